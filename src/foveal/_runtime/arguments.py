@@ -1,0 +1,98 @@
+"""Kernel arguments, described apart from the values that change from call to call.
+
+A kernel's arguments are a tree of tuples. Its leaves say all that the compiler may assume, so no
+value can cause a compilation by being 1 or a multiple of 16:
+
+    Pointer, Float        taken from each call's operands
+    Int64, int            fixed for one set of shapes, but run-time values to the kernel
+    tl.constexpr, None    compile-time values
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+VECTOR_BYTES = 16  # the widest load or store
+SCRATCH = -1  # a call's operands are its tensors, its scalars, and last its scratch buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """The address of a call's operand number `slot`."""
+
+    slot: int
+    dtype: torch.dtype
+    aligned: bool = False  # to VECTOR_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Float:
+    """A call's operand number `slot`, as a float32."""
+
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Int64:
+    """A stride or size that may pass 32 bits, known to be a multiple of `multiple`."""
+
+    value: int
+    multiple: int = 1
+
+
+class View(NamedTuple):
+    """A tensor and its strides. A last axis that must be contiguous has no stride here."""
+
+    ptr: Any
+    stride: tuple[Any, ...]
+
+
+def is_vectorizable(x: torch.Tensor) -> bool:
+    """Whether every row along the last axis starts at a multiple of VECTOR_BYTES."""
+    steps = (stride * x.itemsize for stride in live_strides(x)[:-1])
+    return all(n % VECTOR_BYTES == 0 for n in (x.data_ptr(), *steps))
+
+
+def live_strides(x: torch.Tensor) -> tuple[int, ...]:
+    """The strides, with 0 for axes of one element, whose stride PyTorch leaves arbitrary."""
+    return tuple(
+        stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
+    )
+
+
+def pointer_dtype(x: torch.Tensor) -> torch.dtype:
+    """FP8 travels as bytes, because some targets reject a pointer to it."""
+    return torch.uint8 if x.itemsize == 1 else x.dtype
+
+
+def strided(slot: int, x: torch.Tensor | None) -> View | None:
+    """A view with any strides and any alignment."""
+    if x is None:
+        return None
+    return View(Pointer(slot, pointer_dtype(x)), tuple(map(Int64, x.stride())))
+
+
+def rows(slot: int, x: torch.Tensor) -> View:
+    """A view whose last axis is contiguous; accesses are vectorised if the rows are aligned."""
+    aligned = is_vectorizable(x)
+    multiple = VECTOR_BYTES // x.itemsize if aligned else 1
+    strides = tuple(Int64(stride, multiple) for stride in live_strides(x)[:-1])
+    return View(Pointer(slot, pointer_dtype(x), aligned), strides)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    children = [map_leaves(function, child) for child in tree]
+    return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each leaf with its path, in the order in which `map_leaves` visits them."""
+    if isinstance(tree, tuple):
+        for index, child in enumerate(tree):
+            yield from leaves(child, (*path, index))
+    else:
+        yield path, tree

@@ -1,0 +1,86 @@
+"""Checks on arguments. Each error names the argument, its value and the remedy.
+
+None of them reads device memory.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def check_type(name: str, value: object, expected: type, remedy: str) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, expected a {expected.__name__}; {remedy}"
+        )
+
+
+def finite_float(name: str, value: float) -> float:
+    if type(value) is float and -_FLOAT32_MAX <= value <= _FLOAT32_MAX:  # on every call's path
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a Python float")
+    if not abs(value) <= _FLOAT32_MAX:
+        raise ValueError(f"{name} is {value}; pass a number that is finite in float32")
+    return float(value)
+
+
+def check_tensor(
+    name: str, x: torch.Tensor, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+) -> None:
+    """`x` is a dense tensor of one of these dtypes, on the device of the call's first operand."""
+    check_type(name, x, torch.Tensor, f"pass a tensor of dtype {dtypes[0]}")
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} has layout {x.layout}; pass {name}.to_dense()")
+    if x.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        is_raw = x.dtype in (torch.uint8, torch.int8) and dtypes[0].itemsize == 1
+        remedy = f"{name}.{'view' if is_raw else 'to'}({dtypes[0]})"
+        raise TypeError(f"{name} has dtype {x.dtype}, expected {expected}; pass {remedy}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} is on {x.device}, expected {device}; pass {name}.to('{device}')")
+
+
+def check_shape(name: str, x: torch.Tensor, *shapes: Sequence[int | str], remedy: str) -> None:
+    """`x` has one of these shapes, in which a string stands for any size."""
+
+    def fits(shape: Sequence[int | str]) -> bool:
+        sizes = zip(x.shape, shape, strict=True)
+        return x.ndim == len(shape) and all(isinstance(n, str) or m == n for m, n in sizes)
+
+    if not any(map(fits, shapes)):
+        expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(f"{name} has shape {list(x.shape)}, expected {expected}; {remedy}")
+
+
+def check_scale(name: str, x: torch.Tensor, device: torch.device) -> None:
+    check_tensor(name, x, [torch.float32], device)
+    if x.numel() != 1:
+        raise ValueError(f"{name} has shape {list(x.shape)}; pass one scale for the whole tensor")
+
+
+def check_limit(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has {size} {unit}, and the limit is {limit}; split the call")
+
+
+def check_unit_stride(name: str, x: torch.Tensor) -> None:
+    if x.numel() and x.shape[-1] > 1 and x.stride(-1) != 1:
+        raise ValueError(
+            f"{name} has strides {x.stride()}, but its last axis must be contiguous;"
+            " allocate it with that axis innermost"
+        )
+
+
+def check_writable(name: str, x: torch.Tensor) -> None:
+    """No two elements of `x` share memory."""
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach and x.numel():
+            raise ValueError(
+                f"{name} has shape {list(x.shape)} and strides {x.stride()}, so its elements may"
+                " overlap; pass a tensor from torch.empty, or a slice of one"
+            )
+        reach += stride * (size - 1)

@@ -1,0 +1,100 @@
+"""What a back end asks to have launched, and its compilation for a target."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from foveal._runtime.arguments import VECTOR_BYTES, Float, Int64, Pointer, leaves, map_leaves
+from foveal._runtime.target import Target
+
+_TYPE_NAMES = {
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+}
+_compiling = threading.Lock()
+
+
+class Launch(NamedTuple):
+    """One kernel launch on a one-dimensional grid. `arguments` is a tree as in arguments.py."""
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]  # for the compiler, such as num_warps
+
+    def compile(self, target: Target) -> CompiledKernel:
+        """The binary, built once for each variant. This needs no GPU."""
+        variant = map_leaves(_without_value, self.arguments)
+        with _compiling:
+            return _compile(self.kernel, variant, tuple(self.options.items()), target)
+
+    def filled(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments as Triton's own launcher and interpreter take them."""
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, Pointer):
+                x = operands[leaf.slot]
+                return x.view(leaf.dtype) if isinstance(x, torch.Tensor) else x
+            if isinstance(leaf, Float):
+                return float(operands[leaf.slot])
+            return leaf.value if isinstance(leaf, Int64) else leaf
+
+        return map_leaves(fill, self.arguments)
+
+
+class Program(NamedTuple):
+    """What a kernel back end does for one call."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: int = 0
+    tiles: str = ""  # for the log
+
+
+def _without_value(leaf: Any) -> Any:
+    if isinstance(leaf, Int64):
+        return Int64(0, leaf.multiple)
+    return 0 if isinstance(leaf, int) else leaf
+
+
+def _type_name(leaf: Any) -> str:
+    if isinstance(leaf, Pointer):
+        return "*" + _TYPE_NAMES[leaf.dtype]
+    if leaf is None or isinstance(leaf, tl.constexpr):
+        return "constexpr"
+    return {Float: "fp32", Int64: "i64", int: "i32"}[type(leaf)]
+
+
+@functools.cache
+def _compile(
+    kernel: Any, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], target: Target
+) -> CompiledKernel:
+    signature = dict(zip(kernel.arg_names, map_leaves(_type_name, arguments), strict=True))
+    constants, attributes = {}, {}
+    for path, leaf in leaves(arguments):
+        if _type_name(leaf) == "constexpr":
+            constants[path] = None if leaf is None else leaf.value
+        elif isinstance(leaf, Pointer) and leaf.aligned:
+            attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
+        elif isinstance(leaf, Int64) and leaf.multiple > 1:
+            attributes[path] = [["tt.divisibility", leaf.multiple]]
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    if target.platform == "cuda":
+        gpu = GPUTarget("cuda", target.capability, 32)
+    else:
+        gpu = GPUTarget("hip", target.arch, 64)
+    source = source_type(kernel, signature, constants, attributes)
+    return triton.compile(source, gpu, {"enable_fp_fusion": True, **dict(options)})

@@ -1,0 +1,108 @@
+"""Where a request's query and keys are."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from foveal._runtime.arguments import View
+
+
+class Requests(NamedTuple):
+    """A Batch as kernels see it: Views of its index tensors, or None.
+
+    Ragged keys have `kv_indptr` alone and count as pages of one token, in order. A block table has
+    `kv_lens` and a two-dimensional `table`; a page list has `kv_indptr` and a flat one.
+    """
+
+    q_indptr: Any
+    kv_indptr: Any
+    kv_lens: Any
+    table: Any
+    last_page_lens: Any
+    size: Any  # how many requests there are
+    entries: Any  # the length of the table's last axis
+    page_size: Any  # a constexpr
+
+
+@triton.jit
+def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """x[index], or 0 where not `live`."""
+    return tl.load(x.ptr + index.to(tl.int64) * x.stride[0], live, 0)
+
+
+@triton.jit
+def key_span(requests: Requests, request: tl.tensor) -> tuple:
+    """Return where a request's pages start, and its number of keys: 0 past the batch's end."""
+    live = request < requests.size
+    if requests.kv_lens is not None:
+        start = request
+        length = entry(requests.kv_lens, request, live)
+    else:
+        start = entry(requests.kv_indptr, request, live)
+        length = entry(requests.kv_indptr, request + 1, live) - start
+        if requests.last_page_lens is not None:
+            last = entry(requests.last_page_lens, request, live)
+            length = tl.where(length > 0, (length - 1) * requests.page_size + last, 0)
+    return start, length
+
+
+@triton.jit
+def query_row(requests: Requests, request: tl.tensor) -> tl.tensor:
+    """The request's row of q and of the output, or -1 if it has no query token."""
+    row = request
+    if requests.q_indptr is not None:
+        row = entry(requests.q_indptr, request, True)
+        row = tl.where(entry(requests.q_indptr, request + 1, True) > row, row, -1)
+    return row
+
+
+@triton.jit
+def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tensor:
+    """Pointers to the table's entries for a request's `nth` pages."""
+    table, nth = requests.table, nth.to(tl.int64)
+    if requests.kv_lens is not None:
+        at = start.to(tl.int64) * table.stride[0] + nth * table.stride[1]
+    else:
+        at = (start + nth) * table.stride[0]
+    return table.ptr + at
+
+
+@triton.jit
+def page_of(
+    requests: Requests, start: tl.tensor, position: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """The pages that hold a request's keys at `position`. The table is read only where `live`."""
+    if requests.table is None:
+        page = start + position
+    else:
+        nth = position.to(tl.uint32) // requests.page_size
+        page = tl.load(table_entry(requests, start, nth), live, 0)
+    return page
+
+
+@triton.jit
+def tile_pages(
+    requests: Requests, start: tl.tensor, length: tl.tensor, first: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """The pages of the tile at `first + key`: one scalar if no tile can cross a page's end."""
+    if requests.page_size % key.shape[0] == 0:
+        page = page_of(requests, start, first, first < length)
+    else:
+        page = page_of(requests, start, first + key, first + key < length)
+    return page
+
+
+@triton.jit
+def key_rows(cache: View, requests: Requests, page: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Pointers to the keys' first elements. Offsets are 64-bit: caches outgrow 2**32 bytes."""
+    at = page.to(tl.int64) * cache.stride[0]
+    if requests.page_size > 1:
+        at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
+    return cache.ptr + at
+
+
+@triton.jit
+def head_rows(x: View, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers to x[token, head]."""
+    return x.ptr + (token.to(tl.int64) * x.stride[0] + head.to(tl.int64) * x.stride[1])

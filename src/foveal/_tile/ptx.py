@@ -1,0 +1,29 @@
+"""Single PTX instructions that Triton has no operation for. They need sm_90 or later."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _instruction(TEXT: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(TEXT + " // $0", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """A kernel launched with `launch_pdl` may start early, and calls this before it uses memory."""
+    _instruction("griddepcontrol.wait;")
+
+
+@triton.jit
+def release_next_kernel() -> None:
+    """Let a following kernel that was launched with `launch_pdl` start its prologue."""
+    _instruction("griddepcontrol.launch_dependents;")
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for these addresses in the L2 cache. No address can make it fault."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+    )

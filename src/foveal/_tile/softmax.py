@@ -1,0 +1,55 @@
+"""The online softmax. Scores are in log2 units."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+# Weights are rounded to float16 in this unit, so that a key 29 octaves under the peak keeps all its
+# bits. Unscaled, a long tail 10 nats under one peak would be subnormal.
+WEIGHT_UNIT = tl.constexpr(2.0**-15)
+
+
+class Softmax(NamedTuple):
+    peak: tl.tensor  # [rows] running maximum; starts at -inf
+    mass: tl.tensor  # shaped like a tile of scores: running sums of exp2(score - peak)
+
+
+@triton.jit
+def finite_shift(peak: tl.tensor) -> tl.tensor:
+    """What to subtract from scores: a fully masked row must give weights of 0, not NaN."""
+    return tl.where(peak == -float("inf"), 0.0, peak)
+
+
+@triton.jit
+def softmax_step(state: Softmax, scores: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple:
+    """Return the next state, this tile's float16 weights, and the accumulator's decay."""
+    peak = tl.maximum(state.peak, tl.max(scores, KEY_AXIS))
+    shift = finite_shift(peak)
+    probs, decay = tl.exp2(scores - tl.expand_dims(shift, KEY_AXIS)), tl.exp2(state.peak - shift)
+    mass = state.mass * tl.expand_dims(decay, KEY_AXIS) + probs
+    return Softmax(peak, mass), (probs * (1 / WEIGHT_UNIT)).to(tl.float16), decay
+
+
+@triton.jit
+def reciprocal(mass: tl.tensor) -> tl.tensor:
+    """1 / mass, or 0 for a row that saw no key."""
+    return tl.where(mass == 0, 0.0, 1.0 / mass)
+
+
+@triton.jit
+def softmax_finish(state: Softmax, KEY_AXIS: tl.constexpr) -> tuple:
+    """Return the factor that normalises the accumulator, and the log-sum-exp in log2 units."""
+    mass = tl.sum(state.mass, KEY_AXIS)
+    return reciprocal(mass) * WEIGHT_UNIT, state.peak + tl.log2(mass)
+
+
+@triton.jit
+def merge_weights(log2_sums: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """Return the unnormalised weights of states along AXIS, and their peak and mass on it."""
+    peak = tl.max(log2_sums, AXIS, keep_dims=True)
+    weight = tl.exp2(log2_sums - finite_shift(peak))
+    return weight, peak, tl.sum(weight, AXIS, keep_dims=True)
