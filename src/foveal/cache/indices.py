@@ -1,0 +1,143 @@
+"""A Batch's index tensors inside an op: their checks, their meaning, and their form for kernels."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from foveal._runtime import checks
+from foveal._runtime.arguments import strided
+from foveal._tile.locate import Requests
+
+MAX_REQUESTS = 8192
+MAX_KEYS = 2**30  # of one request: positions are 32-bit, with room for tiles past the end
+MAX_TOTAL_KEYS = 2**34  # of a batch: its tiles are counted in 32 bits
+
+SCHEMA = (
+    "Tensor? q_indptr, Tensor? kv_indptr, Tensor? kv_lens, Tensor? table, Tensor? last_page_lens"
+)
+
+
+class Indices(NamedTuple):
+    """Tensors or None. Requests says which are present for each kind of Batch."""
+
+    q_indptr: Any
+    kv_indptr: Any
+    kv_lens: Any
+    table: Any
+    last_page_lens: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.kv_indptr) - 1 if self.kv_lens is None else len(self.kv_lens)
+
+    @property
+    def table_name(self) -> str:
+        return "kv_indices" if self.kv_lens is None else "block_table"
+
+    def for_kernel(self, first_slot: int, page_size: int) -> Requests:
+        views = [strided(first_slot + nth, x) for nth, x in enumerate(self)]
+        return Requests._make(
+            (
+                *views,
+                self.size,
+                0 if self.table is None else self.table.shape[-1],
+                tl.constexpr(page_size),
+            )
+        )
+
+    def check(self, tokens: int, page_size: int, device: torch.device) -> None:
+        def check_one(name: str, x: torch.Tensor, shape: list[int | str], remedy: str) -> None:
+            checks.check_tensor(name, x, [torch.int32], device)
+            checks.check_shape(name, x, shape, remedy=remedy)
+
+        each, offsets = "give one for each request", "give each request's start, then the end"
+        if self.kv_lens is None:
+            check_one("kv_indptr", self.kv_indptr, ["requests + 1"], offsets)
+            if self.size < 0:
+                raise ValueError("kv_indptr has shape [0]; an empty batch has kv_indptr = [0]")
+            if self.table is not None:
+                check_one("kv_indices", self.table, ["pages"], "flatten it, or use Batch.paged")
+        else:
+            check_one("kv_lens", self.kv_lens, ["requests"], each)
+            check_one(
+                "block_table", self.table, [self.size, "pages"], "give a row for each request"
+            )
+        checks.check_limit("batch", self.size, MAX_REQUESTS, "requests")
+        if page_size < 1:
+            raise ValueError(
+                "kv.data has pages of 0 tokens; pass a cache with a page size from 1 up"
+            )
+        if self.last_page_lens is not None:
+            check_one("last_page_lens", self.last_page_lens, [self.size], each)
+        elif self.kv_lens is None and page_size > 1:
+            raise ValueError(f"last_page_lens is None, but pages hold {page_size} tokens; {each}")
+        if self.q_indptr is not None:
+            check_one("q_indptr", self.q_indptr, [self.size + 1], offsets)
+        if tokens > self.size or (tokens < self.size and self.q_indptr is None):
+            raise ValueError(
+                f"q has {tokens} tokens for {self.size} requests; pass one token for each request,"
+                " or fewer with a q_indptr that says whose they are"
+            )
+
+    def check_contents(self, tokens: int, pages: int, page_size: int) -> None:
+        """Read the tensors on the host, which waits for the device. A graph capture cannot."""
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "FOVEAL_CHECK=1 reads index tensors on the host, which a CUDA graph capture does"
+                " not allow; unset it while capturing"
+            )
+        host = Indices(*(None if x is None else x.cpu().long() for x in self))
+        if host.q_indptr is not None:
+            _check_range("q_indptr", host.q_indptr, 0, tokens)
+            _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, 1)
+        if host.kv_lens is not None:
+            _check_range("kv_lens", host.kv_lens, 0, host.table.shape[1] * page_size)
+        else:
+            end = pages if host.table is None else len(host.table)
+            _check_range("kv_indptr", host.kv_indptr, 0, end)
+            _check_range("the steps of kv_indptr", host.kv_indptr.diff(), 0, end)
+        if host.last_page_lens is not None:
+            used = torch.where(host.kv_indptr.diff() > 0, host.last_page_lens, 0)
+            _check_range("last_page_lens", used, 0, page_size)
+        total = 0
+        for request, (_, owned, length) in enumerate(host.requests(page_size)):
+            checks.check_limit(f"request {request}", length, MAX_KEYS, "keys")
+            _check_range(f"request {request}'s pages in {host.table_name}", owned, 0, pages - 1)
+            total += length
+        checks.check_limit("batch", total, MAX_TOTAL_KEYS, "keys")
+
+    @property
+    def device(self) -> torch.device:
+        return (self.kv_indptr if self.kv_lens is None else self.kv_lens).device
+
+    def requests(self, page_size: int) -> Iterator[tuple[slice, torch.Tensor, int]]:
+        """Each request's rows of q, its pages and its number of keys. Reads device memory."""
+        rows = range(self.size + 1) if self.q_indptr is None else self.q_indptr.tolist()
+        starts = None if self.kv_indptr is None else self.kv_indptr.tolist()
+        for request in range(self.size):
+            if starts is None:
+                length = int(self.kv_lens[request])
+                pages = self.table[request, : -(-length // page_size)]
+            else:
+                start, stop = starts[request : request + 2]
+                ragged = self.table is None
+                pages = (
+                    torch.arange(start, stop, device=self.device)
+                    if ragged
+                    else self.table[start:stop]
+                )
+                length = len(pages) * page_size
+                if length and self.last_page_lens is not None:
+                    length += int(self.last_page_lens[request]) - page_size
+            yield slice(rows[request], rows[request + 1]), pages, length
+
+
+def _check_range(name: str, values: torch.Tensor, low: int, high: int) -> None:
+    wrong = ((values < low) | (values > high)).nonzero()
+    if len(wrong):
+        at = int(wrong[0])
+        raise ValueError(
+            f"{name}: entry {at} is {int(values[at])}; pass a value from {low} to {high}"
+        )

@@ -1,0 +1,27 @@
+"""Drop-ins with other libraries' signatures. They translate arguments and do nothing else."""
+
+import importlib
+import pkgutil
+import sys
+
+__all__ = ["install"]
+
+_DROP_INS = ("aiter",)
+
+
+def install(name: str) -> None:
+    """Make `import <name>` and its submodules resolve to Foveal's drop-in, in this process.
+
+    Call it before anything imports the real library. Calling it again does nothing.
+    """
+    if name not in _DROP_INS:
+        raise ValueError(f"name is {name!r}; pass one of {_DROP_INS}")
+    package = importlib.import_module(f"{__name__}.{name}")
+    if sys.modules.get(name) not in (None, package):
+        raise RuntimeError(
+            f"{name} is already imported, as {sys.modules[name]}; call"
+            f" foveal.compat.install({name!r}) before anything imports it"
+        )
+    sys.modules[name] = package
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        sys.modules[module.name.removeprefix(f"{__name__}.")] = importlib.import_module(module.name)

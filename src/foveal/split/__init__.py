@@ -1,0 +1,1 @@
+"""Split-KV: the partition of the work, and the merge of its results."""
