@@ -1,0 +1,50 @@
+# Every target sets up .venv first. With PYTHON=python3 it installs nothing, and runs src/ with that
+# interpreter: for GPU hosts without network.
+
+ifeq ($(origin PYTHON),command line)
+  READY :=
+  NEWEST_READY :=
+else
+  PYTHON := .venv/bin/python
+  READY := .venv/ready
+  NEWEST_READY := .venv/newest-triton/ready
+endif
+
+export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16
+SELECT := not matrix
+
+.PHONY: run test test-all lint
+
+run: $(READY)
+	$(PYTHON) -m foveal bench mla-decode $(ARGS)
+
+# Triton either compiles or interprets for the life of a process, so those are separate runs.
+test: lint $(NEWEST_READY)
+	$(PYTEST) -m "$(SELECT)"
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
+ifdef READY
+	PYTHONPATH=.venv/newest-triton $(PYTEST) -m "$(or $(NEWEST_SELECT),smoke)"
+endif
+
+test-all:
+	$(MAKE) test SELECT= NEWEST_SELECT=compiles
+
+lint: $(READY)
+ifdef READY
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+else
+	@echo "PYTHON is given, so nothing is installed: skipping the linters and the newest Triton."
+endif
+
+.venv/ready: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/newest-triton/ready: .venv/ready
+	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) triton
+	touch $@

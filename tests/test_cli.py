@@ -1,0 +1,87 @@
+import json
+
+import pytest
+import torch
+from machine import HAS_GPU, IS_HOPPER
+
+import foveal
+from foveal.__main__ import main
+from foveal.bench.cases import LENGTHS, Case
+
+DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
+SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else "70"]
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert foveal.__version__ in text and torch.__version__ in text
+    assert f"e4m3fn cache    {DEFAULT} (" in text
+
+
+def test_bench_saves_what_report_shows(tmp_path, capsys):
+    saved, chart = tmp_path / "result.json", tmp_path / "chart.png"
+    variants = ["--page-size", "0", "5", "--lengths", "one-long", "--query", "fp8"]
+    assert main([*SMALL, *variants, "--json", str(saved), "--plot", str(chart)]) == 0
+    shown = capsys.readouterr()
+    assert ("No GPU" in shown.err) != HAS_GPU and "2/2" in shown.err
+    result = json.loads(saved.read_text())
+    assert result["schema"] == 1 and result["versions"]["torch"] == torch.__version__
+    assert [(row["backend"], row["page_size"]) for row in result["rows"]] == [
+        (DEFAULT, 0),
+        (DEFAULT, 5),
+    ]
+    assert all(
+        row["correct"] and 0 < row["error"] < 8e-3 and row["us"] > 0 for row in result["rows"]
+    )
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    assert main(["report", str(saved)]) == 0
+    assert capsys.readouterr().out == shown.out
+
+
+def test_wrong_output_fails_the_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(foveal, "mla_decode", lambda *_, out, **__: out.zero_())
+    assert main([*SMALL, "--page-size", "64", "--backend", "reference"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+def test_skewed_lengths_keep_the_total(lengths):
+    found = Case(32, 1024, lengths).request_lengths()
+    assert len(found) == 32 and sum(found) == 32 * 1024
+    assert (max(found) == 16 * 1024) == (lengths == "one-long")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--batch", "8193"], "pass 1 to 8192"),
+        (["--keys", "0"], "0 is out of range"),
+        (["--json", "no/such/folder/result.json"], "cannot write"),
+        (["--plot", "chart.txt"], "not a picture"),
+    ],
+)
+def test_bad_flag_stops_before_the_run(flags, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*SMALL, *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_full_refuses_a_variant(capsys):
+    assert main([*SMALL, "--full", "--query", "fp16"]) == 2
+    assert "drop it or --query" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("us,error", "is not JSON"),
+        ("[]", "is not a benchmark result"),
+        ('{"schema": 2}', "upgrade Foveal"),
+        ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),
+    ],
+)
+def test_report_refuses_other_files(tmp_path, text, message, capsys):
+    (tmp_path / "file").write_text(text)
+    assert main(["report", str(tmp_path / "file")]) == 2
+    assert message in capsys.readouterr().err

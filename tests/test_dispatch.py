@@ -1,0 +1,158 @@
+"""The choice of back end, the environment variables, and PyTorch's view of the ops."""
+
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from machine import (
+    DEVICE,
+    INTERPRETING,
+    IS_HOPPER,
+    finish,
+    start_python,
+)
+from problems import FN, Variant, assert_close, assert_same, random_problem
+
+import foveal
+from foveal._runtime.backends import UnsupportedError, choose
+from foveal._runtime.interpreter import repair_interpreter
+from foveal._runtime.target import INTERPRETER, Target
+from foveal.mla import DECODE
+
+
+def gpu(arch):
+    return Target("cuda" if arch.startswith("sm") else "hip", arch, 100, 100_000)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        (gpu("sm_90"), "hopper"),
+        *[
+            (gpu(arch), "portable")
+            for arch in ("sm_80", "sm_89", "sm_100", "sm_120", "gfx942", "gfx950")
+        ],
+        (Target("cpu", "", 0, 0), "reference"),
+        (INTERPRETER, "reference"),
+    ],
+)
+def test_auto(target, expected):
+    assert choose("auto", target, str.upper)[:2] == (expected.upper(), expected)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "gfx90a"])
+def test_a_gpu_gets_the_reference_only_on_request(arch):
+    with pytest.raises(UnsupportedError, match=f"this is {arch}. Pass backend='reference'"):
+        choose("auto", gpu(arch), str)
+    assert choose("reference", gpu(arch), str)[1] == "reference"
+
+
+def test_explicit_choice_raises_its_reason():
+    problem = random_problem([5])
+    with pytest.raises(ValueError, match="it needs an sm_90 GPU"):
+        problem.decode("hopper", problem.lay_out(device="cpu"))
+
+
+def test_environment_replaces_the_default_and_logs(backend, monkeypatch, capsys):
+    problem = random_problem([5])
+    monkeypatch.setenv("FOVEAL_BACKEND", backend)
+    problem.check(None)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setenv("FOVEAL_LOG", "1")
+    problem.check(None)
+    problem.check("reference")
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith(f"foveal.mla_decode: {backend} (requested)")
+    assert ("programs" in first) == (backend != "reference")
+    assert second == "foveal.mla_decode: reference (requested)"
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
+def test_broken_gluon_falls_back_with_a_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "foveal.mla.hopper", None)
+    monkeypatch.delattr(foveal.mla, "hopper", raising=False)
+    monkeypatch.setattr(DECODE, "_calls", {})
+    monkeypatch.setattr(DECODE, "_latest", {})
+    problem = random_problem([300])
+    with pytest.warns(UserWarning, match="Gluon kernels do not build"):
+        assert_same(problem.check("auto"), problem.decode("portable"))
+    with pytest.raises(ValueError, match="Gluon kernels do not build"):
+        problem.decode("hopper")
+
+
+IMPORT = """
+import sys, torch, foveal, foveal.compat.aiter
+assert not torch.cuda.is_initialized()
+ours = [name for name in sys.modules if name.startswith(("foveal", "aiter"))]
+print([name for name in ours if "hopper" in name or name == "aiter"])
+"""
+
+
+def test_import_starts_no_gpu_loads_no_gluon_and_takes_no_name():
+    assert finish(start_python("-c", IMPORT)).splitlines()[-1] == "[]"
+
+
+def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
+    problem = random_problem([70, 70])
+    q, kv, batch = problem.lay_out()
+    problem.check(backend, (q, kv, batch))
+    q.set_(q.transpose(0, 1).contiguous().transpose(0, 1))
+    with torch.inference_mode():
+        problem.check(backend, (q, kv, batch))
+    problem.check(backend, (q, kv, batch))
+
+
+def test_torch_compile_traces_every_op():
+    problem = random_problem([70, 3, 200], Variant("paged", 3, FN))
+    _, kv, batch = problem.lay_out()
+    _, _, lengths, table, _ = batch._indices
+
+    def layer(q, data, scale, lengths, table):
+        arguments = (
+            foveal.quantize(q, "fp8"),
+            foveal.Quantized(data, scale),
+            foveal.Batch.paged(lengths, table),
+        )
+        state = foveal.mla_decode(*arguments, softmax_scale=0.04, return_lse=True)
+        return foveal.merge_states(*state, *state)
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for size in (3, 2):
+        inputs = (
+            problem.q[:size].bfloat16().to(DEVICE),
+            kv.data,
+            kv.scale,
+            lengths[:size],
+            table[:size],
+        )
+        assert_same(compiled(*inputs), layer(*inputs))
+
+
+def test_registered_op_writes_its_outputs():
+    problem = random_problem([70, 3])
+    q, kv, batch = problem.lay_out()
+    result = q.new_empty(2, 16, 512), q.new_empty(2, 16, dtype=torch.float32)
+    torch.ops.foveal.mla_decode(
+        q, None, kv.data, kv.scale, *result, *batch._indices, problem.softmax_scale, None
+    )
+    assert_close(result, problem.expected())
+
+
+@triton.jit
+def there_and_back(source, narrow, wide, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    x = tl.load(source + at).to(tl.bfloat16)
+    tl.store(narrow + at, x)
+    tl.store(wide + at, x.to(tl.float32))
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
+def test_repaired_interpreter_rounds_to_bfloat16():
+    repair_interpreter()
+    x = torch.randn(1024) * torch.logspace(-42, 30, 1024)
+    narrow, wide = torch.empty_like(x, dtype=torch.bfloat16), torch.empty_like(x)
+    there_and_back[(1,)](x, narrow, wide, 1024)
+    assert torch.equal(narrow, x.bfloat16()) and torch.equal(wide, narrow.float())

@@ -1,0 +1,256 @@
+"""What an engine relies on: graphs, streams, threads, and a quiet host."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from machine import DEVICE, finish, start_python
+from problems import FN, KINDS, Variant, assert_close, assert_same, random_problem
+
+import foveal
+from foveal._runtime import driver, launch
+from foveal.mla import DECODE
+
+pytestmark = pytest.mark.gpu
+
+
+def capture(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+def corner(x, like):
+    return x[tuple(map(slice, like.shape))]
+
+
+@pytest.mark.parametrize("variant", [*KINDS, Variant("paged", 3, FN)], ids=str)
+def test_graph_follows_lengths_tables_and_scales(kernel, variant):
+    largest = random_problem([100_000, 300, 300], variant)
+    q, kv, batch = largest.lay_out()
+
+    def refill(problem):
+        new_q, new_kv, new_batch = problem.lay_out()
+        pairs = [(kv.data, new_kv.data), (kv.scale, new_kv.scale)]
+        pairs += zip(batch._indices, new_batch._indices, strict=True)
+        pairs += (
+            [(q.data, new_q.data), (q.scale, new_q.scale)] if variant.query == FN else [(q, new_q)]
+        )
+        for old, new in pairs:
+            if old is not None:
+                corner(old, new).copy_(new)
+
+    refill(random_problem([0, 1, 0], variant))
+    graph, result = capture(lambda: largest.decode(kernel, (q, kv, batch)))
+    for step, lengths in enumerate([[256, 257, 1], [100_000, 0, 257], [0, 0, 0], [1, 300, 64]]):
+        problem = replace(
+            random_problem(lengths, variant), kv_scale=0.2 + step / 7, q_scale=0.4 - step / 11
+        )
+        refill(problem)
+        random_problem([2000] * 40, variant).decode(kernel)  # a larger eager call in between
+        graph.replay()
+        assert_close(result, problem.expected())
+        # The same bits as an eager call means the same partition: none was frozen at capture.
+        assert_same(result, problem.decode(kernel))
+
+
+def test_graphs_on_two_streams_at_once(kernel):
+    problems = [random_problem(lengths) for lengths in ([9000, 3, 700], [64] * 300 + [5000])]
+    arguments = [problem.lay_out() for problem in problems]
+    expected = [problem.check(kernel, x) for problem, x in zip(problems, arguments, strict=True)]
+    misses = torch.zeros(2, dtype=torch.int64, device=DEVICE)
+
+    def step(nth):
+        problems[nth].decode(kernel, arguments[nth])  # two calls back to back
+        out, _ = problems[nth].decode(kernel, arguments[nth])
+        misses[nth] += (out != expected[nth][0]).sum()
+
+    graphs = [capture(lambda nth=nth: step(nth))[0] for nth in range(2)]
+    streams = [torch.cuda.Stream() for _ in graphs]
+    torch.cuda.synchronize()
+    for _ in range(2000):
+        for stream, graph in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert misses.tolist() == [0, 0]
+
+
+def test_call_waits_for_the_one_that_writes_its_query(kernel):
+    """Kernels start before their predecessors end; each must still see all their results."""
+    problem = random_problem([5000, 900, 64])
+    q, kv, batch = problem.lay_out()
+
+    def chain(between):
+        queries = q.expand(9, -1, -1, -1).clone()
+        for step in range(8):
+            problem.decode(kernel, (queries[step], kv, batch), out=queries[step + 1, ..., :512])
+            between()
+        return queries
+
+    expected = chain(torch.cuda.synchronize)
+    graph, result = capture(lambda: chain(lambda: None))
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
+def test_threads_share_a_call(kernel):
+    problems = [random_problem([3000, 70]) for _ in range(4)]
+    arguments = [problem.lay_out() for problem in problems]
+    start = threading.Barrier(4)
+
+    def work(nth):
+        start.wait()
+        return [problems[nth].decode(kernel, arguments[nth]) for _ in range(200)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for problem, results in zip(problems, pool.map(work, range(4)), strict=True):
+            expected = problem.check(kernel)
+            for result in results:
+                assert_same(result, expected)
+
+
+def test_new_thread_whose_first_cuda_call_is_the_launch(kernel):
+    problem = random_problem([300])
+    arguments, out = problem.lay_out(), torch.zeros(1, 16, 512, dtype=torch.bfloat16, device=DEVICE)
+    expected = problem.decode(kernel, arguments, out=torch.empty_like(out), return_lse=False)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(problem.decode, kernel, arguments, out=out, return_lse=False).result()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_device_that_is_not_current():
+    problem = random_problem([300, 5])
+    result = problem.decode("auto", problem.lay_out(device="cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert_close([x.to(DEVICE) for x in result], problem.expected())
+
+
+def peak_bytes(call):
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def test_scratch_is_as_documented_for_any_batch(kernel):
+    processors = torch.cuda.get_device_properties().multi_processor_count
+    sizes = set()
+    for lengths in ([1], [100_000], [3] * 8192):
+        problem = random_problem(lengths)
+        arguments = problem.lay_out()
+        out = problem.decode(kernel, arguments, return_lse=False)
+        sizes.add(peak_bytes(lambda: problem.decode(kernel, arguments, out=out, return_lse=False)))  # noqa: B023
+    assert sizes in ({32_896 * processors}, {2 * 32_896 * processors})
+
+
+def test_sizes_and_strides_never_compile(kernel):
+    random_problem([1]).check(kernel)
+    foveal.quantize(torch.randn(16, device=DEVICE), "fp8", backend=kernel)
+    compiled = launch._compile.cache_info().misses
+    for size, length, pad in [
+        (1, 1, 0),
+        (16, 16, 16),
+        (17, 1023, 1),
+        (33, 64, 3),
+        (257, 5, 16),
+        (2, 4096, 7),
+    ]:
+        problem = random_problem([length] * size)
+        q, kv, batch = problem.lay_out()
+        _, _, lengths, table, _ = batch._indices
+        padded_q = torch.nn.functional.pad(q, (0, 8 * pad))[..., :576]
+        padded_table = torch.nn.functional.pad(table, (pad, 0))[:, pad:-2]
+        problem.check(kernel, (padded_q, kv, foveal.Batch.paged(lengths, padded_table)))
+        foveal.quantize(torch.randn(size * length, device=DEVICE), "fp8", backend=kernel)
+    assert launch._compile.cache_info().misses == compiled
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_eager_calls_never_wait_for_the_device(kernel):
+    problem = random_problem([70, 3])
+    q, kv, batch = problem.lay_out()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(1000):
+            result = problem.decode(kernel, (q, kv, batch))
+        foveal.quantize(q, "fp8", backend=kernel)
+        foveal.merge_states(*result, *result, backend=kernel)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(result, problem.expected())
+
+
+def test_tritons_own_launcher_gives_the_same_bits(monkeypatch):
+    """AMD takes this path."""
+    problem = random_problem([700, 3])
+    expected = problem.check("portable")
+    monkeypatch.setattr(driver, "can_launch", lambda binary: False)
+    monkeypatch.setattr(DECODE, "_calls", {})
+    monkeypatch.setattr(DECODE, "_latest", {})
+    assert_same(expected, problem.decode("portable"))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_contents_cannot_be_checked_during_capture(monkeypatch):
+    problem = random_problem([5])
+    arguments = problem.lay_out()
+    problem.decode("auto", arguments)
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    with (
+        pytest.raises(RuntimeError, match="unset it while capturing"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        problem.decode("auto", arguments)
+
+
+COLD_START = """
+from problems import random_problem
+random_problem([200, 0]).check("auto")
+print("right")
+"""
+
+
+def test_eight_processes_on_one_cold_compile_cache(tmp_path):
+    processes = [
+        start_python("-c", COLD_START, TRITON_CACHE_DIR=str(tmp_path), CC="false") for _ in range(8)
+    ]
+    assert all("right" in finish(process) for process in processes)
+
+
+SMALL_CALLS = """
+import sys, torch, foveal
+from problems import *
+for variant in [RAGGED, PAGED, Variant("indexed", 1, FN, q_indptr=True), Variant("indexed", 4)]:
+    for lengths in ([1], [130, 0, 13], [40] * 280 + [20_000]):
+        problem = random_problem(lengths, variant)
+        result = problem.decode(sys.argv[1])
+foveal.merge_states(*result, *result)
+foveal.quantize(result[0].flatten()[:5001].clone(), "fp8")
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+def test_no_access_outside_any_tensor(kernel):
+    tool = [
+        "compute-sanitizer",
+        "--tool",
+        "memcheck",
+        "--error-exitcode",
+        "1",
+        "--report-api-errors",
+        "no",
+    ]
+    process = start_python(
+        "-c", SMALL_CALLS, kernel, prefix=tool, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
+    )
+    assert "ERROR SUMMARY: 0 errors" in finish(process)
