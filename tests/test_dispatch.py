@@ -18,6 +18,7 @@ from problems import FN, Variant, assert_close, assert_same, random_problem
 import foveal
 from foveal._runtime.backends import UnsupportedError, choose
 from foveal._runtime.interpreter import repair_interpreter
+from foveal._runtime.signature import addresses_of, matcher
 from foveal._runtime.target import INTERPRETER, Target
 from foveal.mla import DECODE
 
@@ -92,6 +93,17 @@ print([name for name in ours if "hopper" in name or name == "aiter"])
 
 def test_import_starts_no_gpu_loads_no_gluon_and_takes_no_name():
     assert finish(start_python("-c", IMPORT)).splitlines()[-1] == "[]"
+
+
+def test_matcher_accepts_its_own_signature_only():
+    x, scale = torch.zeros(4, 8), torch.zeros(1)
+    match = matcher([x, None, scale])
+    again = torch.ones(4, 8), None, torch.ones(1)
+    assert match(again) == addresses_of(again) == (again[0].data_ptr(), 0, again[2].data_ptr())
+    shifted = torch.zeros(33)[1:].view(4, 8)
+    for other in (x[:3], x.T.contiguous().T, x.int(), x.to("meta"), shifted, None, 3):
+        assert match([other, None, scale]) is None
+    assert match([x, scale, None]) is None and match([x, torch.ones(1), scale]) is None
 
 
 def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):

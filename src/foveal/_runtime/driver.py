@@ -113,9 +113,11 @@ class DriverLauncher:
         parameters = (c_void_p * len(addresses))(*addresses)
         return config, (byref(config), _function(binary, self._device), parameters, None)
 
-    def __call__(self, stream: int, operands: Sequence[float]) -> None:
+    def launch(
+        self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
+    ) -> None:
         with self._lock:  # the driver copies the block before it returns
-            self._fill(self._operands, 0, *operands)
+            self._fill(self._operands, 0, *addresses, *scalars, scratch)
             for config, arguments in self._calls:
                 config.stream = stream
                 status = self._launch(*arguments)

@@ -1,7 +1,7 @@
 """An op: its registration with PyTorch, and the cache of its prepared calls.
 
-Checks, the choice of back end and the kernels' arguments depend only on the operands' shapes,
-strides, dtypes, devices and alignment. They are worked out once for each such signature.
+Checks, the choice of back end and the kernels' arguments depend only on a call's signature, so they
+are worked out once for each.
 """
 
 import contextlib
@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.arguments import VECTOR_BYTES
 from foveal._runtime.backends import choose, gluon_guard
 from foveal._runtime.launch import Program
 from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_runner
-from foveal._runtime.settings import OFF, default_backend, read_check, read_log
+from foveal._runtime.settings import OFF, default_backend, read_backend, read_check, read_log
+from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
 from foveal._runtime.target import Target, target_of
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
-_ABSENT = 1 << 62  # stands for the address of an operand that is None
-_ABSENT_OR_MISALIGNED = _ABSENT | VECTOR_BYTES - 1
 _library = torch.library.Library("foveal", "DEF")
 
 
@@ -39,17 +37,7 @@ class Call(NamedTuple):
     run: Runner
     backend: str
     description: str
-    fits: Callable[..., bool]  # may refuse tensors of its signature, but never accepts others
-
-
-def _guard(tensors: Tensors) -> Callable[..., bool]:
-    """torch.compile's test of shapes, strides, dtypes and devices: far quicker than Python's."""
-    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
-    try:
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-    except (AttributeError, TypeError):  # the name is private, and only speed depends on it
-        return lambda *_: False
+    match: Matcher
 
 
 class Op:
@@ -59,7 +47,7 @@ class Op:
         """`tensors` is their part of a torch.library schema; `scalars` names the floats."""
         self.name, self.family, self._scalar_count = name, family, len(scalars)
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._latest: dict[tuple[Any, ...], Call] = {}  # a model's layers repeat one call
+        self._latest: dict[object, Call] = {}  # a model's layers repeat one call
         floats = "".join(f"float {scalar}, " for scalar in scalars)
         _library.define(f"{name}({tensors}, {floats}str? backend) -> ()")
         _library.impl(name, self._dispatched, "CompositeExplicitAutograd")
@@ -77,32 +65,28 @@ class Op:
             self._run(tensors, scalars, backend)
 
     def _run(self, tensors: Tensors, scalars: Sequence[float], backend: str | None) -> None:
-        if backend is None:
-            backend = default_backend()
-        try:
-            addresses = [_ABSENT if x is None else x.data_ptr() for x in tensors]
-        except (AttributeError, RuntimeError):
-            self.family.check(tensors)  # names the operand that is not a dense tensor
-            raise
-        outline = backend, *[address & _ABSENT_OR_MISALIGNED for address in addresses]
-        present = [x for x in tensors if x is not None]
-        call = self._latest.get(outline)
-        if call is None or not call.fits(*present):
-            call = self._latest[outline] = self._look_up(tensors, present, outline)
+        choice = read_backend() if backend is None else backend
+        call = self._latest.get(choice)
+        if call is None or (addresses := call.match(tensors)) is None:
+            call = self._look_up(tensors, default_backend() if backend is None else backend)
+            self._latest[choice], addresses = call, addresses_of(tensors)
         if read_check() not in OFF and self.family.check_contents:
             self.family.check_contents(tensors)
         if read_log() not in OFF:
             print(f"foveal.{self.name}: {call.description}", file=sys.stderr)
         call.run(tensors, addresses, scalars)
 
-    def _look_up(self, tensors: Tensors, present: Tensors, outline: tuple[Any, ...]) -> Call:
-        traits = [(x.shape, x.stride(), x.dtype, x.device) for x in present]
-        signature = *outline, *traits, torch.is_inference_mode_enabled()  # which guards depend on
-        call = self._calls.get(signature)
+    def _look_up(self, tensors: Tensors, backend: str) -> Call:
+        try:
+            key = backend, signature_of(tensors)
+        except (AttributeError, RuntimeError):
+            self.family.check(tensors)  # names the operand that is not a dense tensor
+            raise
+        call = self._calls.get(key)
         if call is None:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
-            call = self._calls[signature] = self.prepare(tensors, outline[0])
+            call = self._calls[key] = self.prepare(tensors, backend)
         return call
 
     def prepare(self, tensors: Tensors, requested: str) -> Call:
@@ -126,10 +110,10 @@ class Op:
 
         (run, tiles), backend, reason = choose(requested, target, build)
         description = f"{backend} ({reason})" + (f"; {tiles}" if tiles else "")
-        return Call(run, backend, description, _guard([x for x in tensors if x is not None]))
+        return Call(run, backend, description, matcher(tensors))
 
     @torch.no_grad()
     def _run_reference(
-        self, tensors: Tensors, addresses: list[int], scalars: Sequence[float]
+        self, tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]
     ) -> None:
         self.family.reference(tensors, scalars)

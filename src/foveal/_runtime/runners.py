@@ -13,7 +13,9 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 
 Tensors = Sequence[Any]  # tensors, or None for an absent one
-Runner = Callable[[Tensors, list[int], Sequence[float]], None]  # tensors, their addresses, scalars
+Runner = Callable[
+    [Tensors, Sequence[int], Sequence[float]], None
+]  # tensors, their addresses, scalars
 
 
 def interpreter_runner(program: Program, device: torch.device) -> Runner:
@@ -21,7 +23,7 @@ def interpreter_runner(program: Program, device: torch.device) -> Runner:
 
     repair_interpreter()
 
-    def run(tensors: Tensors, addresses: list[int], scalars: Sequence[float]) -> None:
+    def run(tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]) -> None:
         scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=device)
         with numpy.errstate(all="ignore"):  # kernels rely on log2(0) and the like
             for launch in program.launches:
@@ -34,17 +36,17 @@ def gpu_runner(
     program: Program, target: Target, device: torch.device, tensor_count: int, scalar_count: int
 ) -> Runner:
     index, scratch_bytes = device.index, program.scratch_bytes
-    launches = [(launch, launch.compile(target)) for launch in program.launches]
-    launcher: Callable[[int, Sequence[float]], None] = partial(_launch_with_triton, launches)
+    launches = [(each, each.compile(target)) for each in program.launches]
+    launch: Callable[..., None] = partial(_launch_with_triton, launches)
     if all(driver.can_launch(binary) for _, binary in launches):
         with torch.cuda.device(index):
-            launcher = driver.DriverLauncher(launches, tensor_count, scalar_count, index)
+            launch = driver.DriverLauncher(launches, tensor_count, scalar_count, index).launch
     # Each is what a public function of torch.cuda calls, after some microseconds of Python.
     allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
     free = torch._C._cuda_cudaCachingAllocator_raw_delete
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
-    def run(tensors: Tensors, addresses: list[int], scalars: Sequence[float]) -> None:
+    def run(tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
                 run(tensors, addresses, scalars)
@@ -53,17 +55,22 @@ def gpu_runner(
             stream = current_stream(index)
             scratch = allocate(scratch_bytes, stream)
             try:
-                launcher(stream, (*addresses, *scalars, scratch))
+                launch(stream, addresses, scalars, scratch)
             finally:
                 free(scratch)
         else:
-            launcher(current_stream(index), (*addresses, *scalars, 0))
+            launch(current_stream(index), addresses, scalars, 0)
 
     return run
 
 
 def _launch_with_triton(
-    launches: Sequence[tuple[Launch, CompiledKernel]], stream: int, operands: Sequence[float]
+    launches: Sequence[tuple[Launch, CompiledKernel]],
+    stream: int,
+    addresses: Sequence[int],
+    scalars: Sequence[float],
+    scratch: int,
 ) -> None:
+    operands = (*addresses, *scalars, scratch)
     for launch, binary in launches:
         binary[launch.programs, 1, 1](*launch.filled(operands), stream=stream)

@@ -68,7 +68,7 @@ def _measure(case: Case, prepare: Prepare, device: torch.device, in_graph: bool)
     us = (
         timing.graph_us([partial(call, x) for x in decodes])
         if in_graph
-        else timing.host_us(finished, 1, 3)
+        else timing.host_us([finished], 1, 3)[0]
     )
     error = _worst_error([decode() for decode in decodes], inputs.expected())
     return {
@@ -89,7 +89,8 @@ def _host_times(backend: str, device: torch.device) -> dict[str, float]:
         "mla_decode with out=": partial(foveal.mla_decode, q, kv, batch, out=out, **options),
         "torch's add_, for scale": partial(one.add_, 1),
     }
-    return {name: round(timing.host_us(call), 1) for name, call in calls.items()}
+    times = timing.host_us(list(calls.values()))
+    return {name: round(us, 1) for name, us in zip(calls, times, strict=True)}
 
 
 def run(cases: Sequence[tuple[Case, str]], device: torch.device, console: Console) -> Result:

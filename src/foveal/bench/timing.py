@@ -47,18 +47,22 @@ def graph_us(calls: Sequence[Call]) -> float:
     return _replay_us(list(calls) * rounds, _REPLAYS)
 
 
-def host_us(call: Call, count: int = 200, rounds: int = 25) -> float:
-    """Microseconds of the host's time a call. `count` calls must not fill the launch queue."""
-    call()
-    times = []
-    for _ in range(rounds):
+def host_us(calls: Sequence[Call], count: int = 200, rounds: int = 51) -> list[float]:
+    """Each call's microseconds on the host. `count` calls must not fill the launch queue.
+
+    The calls take turns, so that a busy spell of the host falls on all of them alike.
+    """
+
+    def once(call: Call) -> float:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(count):
             call()
-        times.append((time.perf_counter() - start) * 1e6 / count)
-    return statistics.median(times)
+        return (time.perf_counter() - start) * 1e6 / count
+
+    times = [[once(call) for call in calls] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 @triton.jit

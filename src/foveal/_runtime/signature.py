@@ -1,0 +1,55 @@
+"""A call's signature: its tensors' shapes, strides, dtypes, devices and alignment."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from foveal._runtime.arguments import VECTOR_BYTES
+
+Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
+
+
+def signature_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    traits = (
+        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
+        for x in tensors
+    )
+    return *traits, torch.is_inference_mode_enabled()  # a matcher holds in one mode only
+
+
+def addresses_of(tensors: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(0 if x is None else x.data_ptr() for x in tensors)
+
+
+def matcher(tensors: Sequence[Any]) -> Matcher:
+    """A function that is `addresses_of` for tensors with the signature of these, and else None.
+
+    It is several times quicker than `signature_of`, by unrolling its loop and leaving the rest to
+    torch.compile's guards. They may refuse tensors that match, such as one that is passed twice.
+    """
+    present = [x for x in tensors if x is not None]
+    sizes, strides = [list(x.shape) for x in present], [list(x.stride()) for x in present]
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        fits = guards(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    except (AttributeError, TypeError):  # the name is private, and only speed depends on it
+        return lambda _: None
+    residues = tuple(x if x is None else x.data_ptr() % VECTOR_BYTES for x in tensors)
+    return functools.partial(_unrolled(residues), fits)
+
+
+@functools.cache
+def _unrolled(residues: tuple[int | None, ...]) -> Callable[..., tuple[int, ...] | None]:
+    """For (0, None), this is
+
+    lambda fits, t: (a0, 0) if t[1] is None and fits(t[0]) and (a0 := t[0].data_ptr()) & 15 == 0 ...
+    """
+    present = [at for at, residue in enumerate(residues) if residue is not None]
+    tests = [f"t[{at}] is None" for at in range(len(residues)) if at not in present]
+    tests.append(f"fits({', '.join(f't[{at}]' for at in present)})")
+    for at in present:
+        tests.append(f"(a{at} := t[{at}].data_ptr()) & {VECTOR_BYTES - 1} == {residues[at]}")
+    addresses = "".join(f"a{at}, " if at in present else "0, " for at in range(len(residues)))
+    return eval(f"lambda fits, t: ({addresses}) if {' and '.join(tests)} else None")
