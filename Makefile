@@ -1,7 +1,7 @@
 # Every target sets up .venv first. With PYTHON=python3 it installs nothing, and runs src/ with that
 # interpreter: for GPU hosts without network.
 
-ifeq ($(origin PYTHON),command line)
+ifneq ($(origin PYTHON),undefined)
   READY :=
   NEWEST_READY :=
 else

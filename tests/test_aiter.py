@@ -113,6 +113,10 @@ def test_decode(backend, variant, monkeypatch, capsys):
 
 BAD = {
     "max_seqlen_q is 2": {"max_seqlen_q": 2},
+    "max_seqlen_q is None": {"max_seqlen_q": None},
+    "^sm_scale is nan": {"sm_scale": float("nan")},
+    "^qo_indptr has dtype torch.int64.*pass qo_indptr.to": {"qo_indptr": torch.arange(2)},
+    "^kv_scale is a float": {"kv_scale": 1.0},
     "nhead_kv is 2": {"nhead_kv": 2},
     "logit_cap is 30": {"logit_cap": 30.0},
     "return_logits is True": {"return_logits": True},

@@ -46,7 +46,9 @@ BAD = {
     r"q has 4 tokens for 2 requests": lambda: {"q": zeros(4, 16, 576)},
     r"q has 1 tokens for 2 requests": lambda: {"q": zeros(1, 16, 576)},
     r"kv is a Tensor.*Quantized\(cache, scale\)": lambda: {"kv": zeros(4, 8, 576, dtype=FN)},
-    r"kv.data has dtype torch.bfloat16": lambda: {"kv": cache(4, 8, 576, dtype=BF16)},
+    r"kv.data has dtype torch.bfloat16.*foveal.quantize": lambda: {
+        "kv": cache(4, 8, 576, dtype=BF16)
+    },
     r"kv.data has dtype torch.uint8.*kv.data.view": lambda: {
         "kv": cache(4, 8, 576, dtype=torch.uint8)
     },
@@ -94,7 +96,7 @@ BAD = {
     r"softmax_scale is a NoneType": lambda: {"softmax_scale": None},
     r"softmax_scale is nan": lambda: {"softmax_scale": float("nan")},
     r"softmax_scale is 1e\+39": lambda: {"softmax_scale": 1e39},
-    r"out has dtype torch.float16": lambda: {"out": zeros(2, 16, 512, dtype=FP16) + 7},
+    r"out has dtype torch.float16; allocate it": lambda: {"out": zeros(2, 16, 512, dtype=FP16) + 7},
     r"out has shape \[3, 16, 512\]": lambda: {"out": zeros(3, 16, 512) + 7},
     r"out has strides": lambda: {"out": (zeros(2, 512, 16) + 7).mT},
     r"out has shape .* may overlap": lambda: {"out": (zeros(1, 16, 512) + 7).expand(2, -1, -1)},
@@ -136,6 +138,9 @@ def test_foveal_check_reads_the_contents(monkeypatch, variant, which, at, value,
     arguments[2]._indices[which][at] = value
     with pytest.raises(ValueError, match=message):
         problem.decode("auto", arguments, out=out.fill_(7))
+    monkeypatch.delenv("FOVEAL_CHECK")
+    with pytest.raises(ValueError, match=message):
+        problem.decode("reference", arguments, out=out)
     assert (out == 7).all()
 
 

@@ -67,6 +67,11 @@ def test_bad_flag_stops_before_the_run(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_shape_that_cannot_fit_stops_before_the_run(capsys):
+    assert main(["bench", "mla-decode", "--batch", "1", "8192", "--keys", str(2**22)]) == 2
+    assert "lower --batch" in capsys.readouterr().err
+
+
 def test_full_refuses_a_variant(capsys):
     assert main([*SMALL, "--full", "--query", "fp16"]) == 2
     assert "drop it or --query" in capsys.readouterr().err

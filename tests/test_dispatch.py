@@ -14,8 +14,11 @@ from machine import (
     start_python,
 )
 from problems import FN, Variant, assert_close, assert_same, random_problem
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import foveal
+from foveal._runtime import launch
 from foveal._runtime.backends import UnsupportedError, choose
 from foveal._runtime.interpreter import repair_interpreter
 from foveal._runtime.signature import addresses_of, matcher
@@ -40,14 +43,34 @@ def gpu(arch):
     ],
 )
 def test_auto(target, expected):
-    assert choose("auto", target, str.upper)[:2] == (expected.upper(), expected)
+    assert choose("auto", target, not target.is_gpu, str.upper)[:2] == (expected.upper(), expected)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "gfx90a"])
 def test_a_gpu_gets_the_reference_only_on_request(arch):
     with pytest.raises(UnsupportedError, match=f"this is {arch}. Pass backend='reference'"):
-        choose("auto", gpu(arch), str)
-    assert choose("reference", gpu(arch), str)[1] == "reference"
+        choose("auto", gpu(arch), False, str)
+    assert choose("reference", gpu(arch), False, str)[1] == "reference"
+
+
+def test_no_other_device_gets_the_reference_unasked():
+    assert choose("auto", INTERPRETER, False, str)[1] == "portable"
+    with pytest.raises(UnsupportedError, match="this is mps"):
+        choose("auto", Target("mps", "", 0, 0), False, str)
+
+
+@triton.jit
+def broken(size):
+    tl.no_such_function(size)
+
+
+@pytest.mark.compiles
+def test_a_failed_compilation_is_not_repeated():
+    before = launch._outcome.cache_info().misses
+    for size in (1, 2):
+        with pytest.raises(Exception, match="no_such_function"):
+            launch.Launch(broken, 1, (size,), {}).compile(gpu("sm_90"))
+    assert launch._outcome.cache_info().misses <= before + 1
 
 
 def test_explicit_choice_raises_its_reason():
@@ -140,6 +163,21 @@ def test_torch_compile_traces_every_op():
             table[:size],
         )
         assert_same(compiled(*inputs), layer(*inputs))
+
+
+def small_layer(q):
+    kv = foveal.quantize(q[0], "fp8")
+    batch = foveal.Batch.ragged(torch.arange(3, dtype=torch.int32, device=q.device) * 8)
+    return foveal.mla_decode(q, kv, batch, softmax_scale=0.04)
+
+
+def test_tracers_and_fake_tensors_see_the_registered_op():
+    q, other = torch.randn(2, 2, 16, 576, dtype=torch.bfloat16, device=DEVICE)
+    assert torch.equal(make_fx(small_layer)(q)(other), small_layer(other))
+    with FakeTensorMode() as mode:
+        fake = mode.from_tensor(q)
+        assert small_layer(fake).shape == (2, 16, 512)
+    assert small_layer(q.to("meta")).shape == (2, 16, 512)
 
 
 def test_registered_op_writes_its_outputs():

@@ -96,6 +96,13 @@ def test_large_batches(kernel, variant, size):
     random_problem(lengths, variant).check(kernel)
 
 
+def test_pages_of_one_token_have_no_last_page_length(backend):
+    problem = random_problem([5, 70], Variant("indexed", 1))
+    q, kv, batch = problem.lay_out()
+    _, indptr, _, indices, _ = batch._indices
+    problem.check(backend, (q, kv, foveal.Batch.indexed(indptr, indices, indptr.diff())))
+
+
 def test_q_indptr_places_the_rows(backend):
     """Requests 1 and 3 have keys but no token; rows 0 and 4 belong to nobody."""
     problem = random_problem([70, 400, 300, 5, 9], RAGGED)

@@ -155,7 +155,7 @@ def test_scratch_is_as_documented_for_any_batch(kernel):
 def test_sizes_and_strides_never_compile(kernel):
     random_problem([1]).check(kernel)
     foveal.quantize(torch.randn(16, device=DEVICE), "fp8", backend=kernel)
-    compiled = launch._compile.cache_info().misses
+    compiled = launch._outcome.cache_info().misses
     for size, length, pad in [
         (1, 1, 0),
         (16, 16, 16),
@@ -171,7 +171,7 @@ def test_sizes_and_strides_never_compile(kernel):
         padded_table = torch.nn.functional.pad(table, (pad, 0))[:, pad:-2]
         problem.check(kernel, (padded_q, kv, foveal.Batch.paged(lengths, padded_table)))
         foveal.quantize(torch.randn(size * length, device=DEVICE), "fp8", backend=kernel)
-    assert launch._compile.cache_info().misses == compiled
+    assert launch._outcome.cache_info().misses == compiled
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -206,7 +206,7 @@ def test_contents_cannot_be_checked_during_capture(monkeypatch):
     problem.decode("auto", arguments)
     monkeypatch.setenv("FOVEAL_CHECK", "1")
     with (
-        pytest.raises(RuntimeError, match="unset it while capturing"),
+        pytest.raises(RuntimeError, match="use neither while capturing"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         problem.decode("auto", arguments)

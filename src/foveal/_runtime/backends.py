@@ -47,14 +47,16 @@ def gluon_guard(warn: bool) -> Iterator[None]:
         raise UnsupportedError(reason) from error
 
 
-def choose(requested: str, target: Target, prepare: Callable[[str], T]) -> tuple[T, str, str]:
+def choose(
+    requested: str, target: Target, on_cpu: bool, prepare: Callable[[str], T]
+) -> tuple[T, str, str]:
     """Return `prepare(backend)`, that back end and the reason for it.
 
-    `prepare` raises UnsupportedError to decline. A GPU call gets `reference` only on request.
+    `prepare` raises UnsupportedError to decline. Only the CPU gets `reference` unasked.
     """
     if requested == "auto":
-        candidates = BACKENDS[:2] if target.is_gpu else BACKENDS[2:]
-        reason = "the first choice on this GPU" if target.is_gpu else "the default without a GPU"
+        candidates = BACKENDS[2:] if on_cpu else BACKENDS[:2]
+        reason = "the default without a GPU" if on_cpu else "the first choice on this GPU"
     elif requested in BACKENDS:
         candidates, reason = (requested,), "requested"
     else:

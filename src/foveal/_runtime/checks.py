@@ -27,18 +27,32 @@ def finite_float(name: str, value: float) -> float:
     return float(value)
 
 
-def check_tensor(
-    name: str, x: torch.Tensor, dtypes: Sequence[torch.dtype], device: torch.device | None = None
-) -> None:
-    """`x` is a dense tensor of one of these dtypes, on the device of the call's first operand."""
-    check_type(name, x, torch.Tensor, f"pass a tensor of dtype {dtypes[0]}")
+def _check_dense(name: str, x: torch.Tensor, dtype: torch.dtype) -> None:
+    check_type(name, x, torch.Tensor, f"pass a tensor of dtype {dtype}")
     if x.layout != torch.strided:
-        raise TypeError(f"{name} has layout {x.layout}; pass {name}.to_dense()")
+        raise TypeError(f"{name} has layout {x.layout}; pass a dense tensor")
+
+
+def _either(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(map(str, dtypes))
+
+
+def check_tensor(
+    name: str,
+    x: torch.Tensor,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """`x` is a dense input of one of these dtypes, on the device of the call's first operand."""
+    _check_dense(name, x, dtypes[0])
     if x.dtype not in dtypes:
-        expected = " or ".join(map(str, dtypes))
-        is_raw = x.dtype in (torch.uint8, torch.int8) and dtypes[0].itemsize == 1
-        remedy = f"{name}.{'view' if is_raw else 'to'}({dtypes[0]})"
-        raise TypeError(f"{name} has dtype {x.dtype}, expected {expected}; pass {remedy}")
+        remedy = f"pass {name}.to({dtypes[0]})"
+        if dtypes[0].itemsize == 1:  # a plain cast to FP8 would have no scale
+            is_raw = x.dtype in (torch.uint8, torch.int8)
+            remedy = (
+                f"pass {name}.view({dtypes[0]})" if is_raw else "convert it with foveal.quantize"
+            )
+        raise TypeError(f"{name} has dtype {x.dtype}, expected {_either(dtypes)}; {remedy}")
     if device is not None and x.device != device:
         raise ValueError(f"{name} is on {x.device}, expected {device}; pass {name}.to('{device}')")
 
@@ -74,8 +88,15 @@ def check_unit_stride(name: str, x: torch.Tensor) -> None:
         )
 
 
-def check_writable(name: str, x: torch.Tensor) -> None:
-    """No two elements of `x` share memory."""
+def check_output(
+    name: str, x: torch.Tensor, dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    """As `check_tensor`, but no converted copy would do, and no two elements may share memory."""
+    _check_dense(name, x, dtypes[0])
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {x.dtype}; allocate it as {_either(dtypes)}")
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}; allocate it on {device}")
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach and x.numel():

@@ -36,7 +36,10 @@ class Launch(NamedTuple):
         """The binary, built once for each variant. This needs no GPU."""
         variant = map_leaves(_without_value, self.arguments)
         with _compiling:
-            return _compile(self.kernel, variant, tuple(self.options.items()), target)
+            outcome = _outcome(self.kernel, variant, tuple(self.options.items()), target)
+        if isinstance(outcome, Exception):
+            raise outcome.with_traceback(None)
+        return outcome
 
     def filled(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments as Triton's own launcher and interpreter take them."""
@@ -75,6 +78,14 @@ def _type_name(leaf: Any) -> str:
 
 
 @functools.cache
+def _outcome(*variant: Any) -> CompiledKernel | Exception:
+    """A failure is kept too, or a fallback would try to compile again for every new shape."""
+    try:
+        return _compile(*variant)
+    except (triton.TritonError, RuntimeError) as error:
+        return error
+
+
 def _compile(
     kernel: Any, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], target: Target
 ) -> CompiledKernel:

@@ -19,6 +19,7 @@ from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_
 from foveal._runtime.target import Target, target_of
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _library = torch.library.Library("foveal", "DEF")
 
 
@@ -59,7 +60,7 @@ class Op:
         self._run(args[:first_scalar], args[first_scalar:-1], args[-1])
 
     def __call__(self, tensors: Tensors, scalars: Sequence[float], backend: str | None) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
             self._registered(*tensors, *scalars, backend)
         else:  # PyTorch's dispatcher would cost more than all the rest
             self._run(tensors, scalars, backend)
@@ -92,6 +93,13 @@ class Op:
     def prepare(self, tensors: Tensors, requested: str) -> Call:
         self.family.check(tensors)
         device = tensors[0].device
+        if device.type == "meta":
+            return Call(lambda *_: None, "", "nothing to compute on meta tensors", lambda _: None)
+        for x in tensors:
+            if x is not None and x.numel() and not x.data_ptr():
+                raise TypeError(
+                    f"an operand is a {type(x).__name__} without memory; pass real tensors"
+                )
         target = target_of(device)
 
         def build(backend: str) -> tuple[Runner, str]:
@@ -108,7 +116,7 @@ class Op:
                 program, target, device, len(tensors), self._scalar_count
             ), program.tiles
 
-        (run, tiles), backend, reason = choose(requested, target, build)
+        (run, tiles), backend, reason = choose(requested, target, device.type == "cpu", build)
         description = f"{backend} ({reason})" + (f"; {tiles}" if tiles else "")
         return Call(run, backend, description, matcher(tensors))
 

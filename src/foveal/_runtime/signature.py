@@ -13,7 +13,9 @@ Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
 
 def signature_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     traits = (
-        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
+        x
+        if x is None
+        else (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
         for x in tensors
     )
     return *traits, torch.is_inference_mode_enabled()  # a matcher holds in one mode only

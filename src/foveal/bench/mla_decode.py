@@ -1,6 +1,7 @@
 """`bench mla-decode`: check and time each case, for Foveal and for its peers."""
 
 import math
+import os
 import platform
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,9 +19,17 @@ from foveal.bench.cases import ERROR_BOUNDS, SOFTMAX_SCALE, Case, Inputs, make_i
 from foveal.bench.peers import Peer, find_peers
 from foveal.bench.result import SCHEMA, Result
 from foveal.mla import DECODE
-from foveal.mla.operands import HEADS, RANK
+from foveal.mla.operands import HEADS, RANK, WIDTH
+
+_PEAK_FACTOR = 3  # a cache is drawn in bfloat16, and then converted
 
 Prepare = Callable[[Inputs], Callable[[], torch.Tensor]]
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _new_out(inputs: Inputs) -> torch.Tensor:
@@ -37,8 +46,14 @@ def _foveal(backend: str, inputs: Inputs) -> Callable[[], torch.Tensor]:
     return partial(foveal.mla_decode, *inputs.arguments(), **options)
 
 
-def chosen_backend(case: Case, requested: str, device: torch.device) -> str:
+def _chosen_backend(case: Case, requested: str, device: torch.device) -> str:
     """The back end that serves a case, from a small call of the same variant."""
+    needed = _PEAK_FACTOR * case.batch * (case.keys + case.page_size) * WIDTH
+    if needed > (free := _free_bytes(device)):
+        raise ValueError(
+            f"{case.batch} x {case.keys} keys need about {needed / 2**30:.0f} GiB, and"
+            f" {free / 2**30:.0f} are free; lower --batch, --keys or --page-size"
+        )
     inputs = make_inputs(case._replace(batch=1, keys=1), device)
     return DECODE.prepare((*inputs[:4], _new_out(inputs), None, *inputs.indices), requested).backend
 
@@ -108,13 +123,18 @@ def run(cases: Sequence[tuple[Case, str]], device: torch.device, console: Consol
         return timed[key]
 
     rows = []
-    for case, requested in track(cases, "Checking and timing", console=console, transient=True):
-        backend = chosen_backend(case, requested, device)
+    # All choices come first, so that a case that cannot be served costs no results.
+    chosen = [
+        (case, _chosen_backend(case, requested, device))
+        for case, requested in track(cases, "Compiling", console=console, transient=True)
+    ]
+    chosen = list(dict.fromkeys(chosen))
+    for case, backend in track(chosen, "Checking and timing", console=console, transient=True):
         in_graph = target.is_gpu and backend != "reference"
         row = {"backend": backend, **_measure(case, partial(_foveal, backend), device, in_graph)}
         rows.append({**row, "peers": {peer.name: beside(peer, case) for peer in peers}})
         if not console.is_terminal:
-            console.print(f"{len(rows)}/{len(cases)}: {case.batch} x {case.keys} on {backend}")
+            console.print(f"{len(rows)}/{len(chosen)}: {case.batch} x {case.keys} on {backend}")
     versions = {
         "foveal": foveal.__version__,
         "torch": torch.__version__,

@@ -15,6 +15,7 @@ class Batch:
 
     Without `q_indptr`, request i has row i of the query. With it (`[requests + 1]`), request i has
     rows `q_indptr[i]:q_indptr[i + 1]`, which is one row or none; rows of no request see no key.
+    The query has at most as many rows as there are requests, so pad the two together.
     """
 
     __slots__ = ("_indices",)
@@ -56,7 +57,7 @@ class Batch:
     ) -> "Batch":
         """A page list: request i has the pages `kv_indices[kv_indptr[i]:kv_indptr[i + 1]]`.
 
-        The last of them holds `last_page_lens[i]` keys. Pages of one token need no such tensor.
+        The last of them holds `last_page_lens[i]` keys. For pages of one token it is not read.
         """
         check_type("kv_indptr", kv_indptr, torch.Tensor, _REMEDY)
         check_type("kv_indices", kv_indices, torch.Tensor, _REMEDY)

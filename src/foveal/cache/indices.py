@@ -85,8 +85,8 @@ class Indices(NamedTuple):
         """Read the tensors on the host, which waits for the device. A graph capture cannot."""
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                "FOVEAL_CHECK=1 reads index tensors on the host, which a CUDA graph capture does"
-                " not allow; unset it while capturing"
+                "FOVEAL_CHECK=1 and the reference back end read index tensors on the host, which a"
+                " CUDA graph capture does not allow; use neither while capturing"
             )
         host = Indices(*(None if x is None else x.cpu().long() for x in self))
         if host.q_indptr is not None:

@@ -95,7 +95,8 @@ def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
 def _check(tensors: Tensors) -> None:
     x, data, scale = tensors
     checks.check_tensor("x", x, _DTYPES)
-    checks.check_tensor("out.data", data, FP8_DTYPES, x.device)
+    checks.check_output("out.data", data, FP8_DTYPES, x.device)
+    checks.check_output("out.scale", scale, [torch.float32], x.device)
     checks.check_shape("out.data", data, x.shape, remedy="give it the shape of x")
     checks.check_scale("out.scale", scale, x.device)
     for name, tensor in (("x", x), ("out.data", data)):
@@ -134,6 +135,7 @@ def quantize(
         )
     else:
         checks.check_type("out", out, Quantized, "pass foveal.Quantized(data, scale)")
-        checks.check_tensor("out.data", out.data, [FORMATS[format]])
+        if getattr(out.data, "dtype", None) != FORMATS[format]:
+            checks.check_output("out.data", out.data, [FORMATS[format]], x.device)
     QUANTIZE((x.contiguous(), out.data, out.scale), (), backend)
     return out

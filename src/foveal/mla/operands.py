@@ -42,7 +42,10 @@ class Operands(NamedTuple):
 def unpack(tensors: Tensors) -> Operands:
     """Name the op's tensors, which have been checked."""
     q, q_scale, kv, kv_scale, out, lse = tensors[:_BATCH]
-    return Operands(q, q_scale, _paged(kv), kv_scale, out, lse, Indices(*tensors[_BATCH:]))
+    kv, batch = _paged(kv), Indices(*tensors[_BATCH:])
+    if kv.shape[1] == 1:  # such a page is always full, and callers disagree on what to pass for it
+        batch = batch._replace(last_page_lens=None)
+    return Operands(q, q_scale, kv, kv_scale, out, lse, batch)
 
 
 def _paged(kv: torch.Tensor) -> torch.Tensor:
@@ -68,13 +71,12 @@ def check(tensors: Tensors) -> None:
         remedy="view the cache that way, or use the kind of Batch that fits it",
     )
     batch.check(len(q), _paged(kv).shape[1], q.device)
-    checks.check_tensor("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
+    checks.check_output("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
     checks.check_shape("out", out, [len(q), HEADS.value, RANK.value], remedy="allocate it that way")
-    checks.check_writable("out", out)
     for name, x in (("q", q), ("kv.data", kv), ("out", out)):
         checks.check_unit_stride(name, x)
     if lse is not None:
-        checks.check_tensor("lse", lse, [torch.float32], q.device)
+        checks.check_output("lse", lse, [torch.float32], q.device)
         checks.check_shape("lse", lse, out.shape[:2], remedy="allocate it that way")
 
 

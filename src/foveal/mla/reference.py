@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from foveal._runtime.runners import Tensors
-from foveal.mla.operands import RANK, Operands, unpack
+from foveal.mla.operands import RANK, Operands, check_contents, unpack
 
 
 def attend(x: Operands, softmax_scale: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -22,6 +22,7 @@ def attend(x: Operands, softmax_scale: float) -> tuple[torch.Tensor, torch.Tenso
 
 
 def decode(tensors: Tensors, scalars: Sequence[float]) -> None:
+    check_contents(tensors)  # what kernels trust must not pass here by luck
     x = unpack(tensors)
     out, lse = attend(x, *scalars)
     x.out.copy_(out)

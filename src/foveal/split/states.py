@@ -98,6 +98,7 @@ def _check(tensors: Tensors) -> None:
     if not 1 <= first.shape[2] <= _MAX_WIDTH:
         raise ValueError(f"out_a has {first.shape[2]} columns; pass 1 to {_MAX_WIDTH} at a time")
     checks.check_limit("out_a", first.shape[0] * first.shape[1], _MAX_ROWS, "rows")
+    checks.check_output("out", tensors[4], [first.dtype], first.device)
     for name, x in zip(_NAMES[::2], tensors[::2], strict=True):
         checks.check_tensor(name, x, [first.dtype], first.device)
         checks.check_shape(name, x, first.shape, remedy="give it the shape of out_a")
@@ -107,7 +108,6 @@ def _check(tensors: Tensors) -> None:
         checks.check_shape(
             name, x, first.shape[:2], remedy="pass [tokens, heads], or .T of the reverse"
         )
-    checks.check_writable("out", tensors[4])
 
 
 MERGE_STATES = Op(

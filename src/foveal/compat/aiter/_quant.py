@@ -2,14 +2,20 @@
 
 import torch
 
-from foveal._runtime.checks import check_tensor
+from foveal._runtime.checks import check_output
 from foveal.cache.formats import FORMATS, FP8_DTYPES, Quantized
 from foveal.cache.quantize import quantize
+from foveal.compat.aiter._options import in_callers_words
 
+_NAMES = {"x": "input", "out.data": "out", "out.scale": "scale"}
 _FORMAT_OF = {dtype: name for name, dtype in FORMATS.items()}
 
 
 def dynamic_per_tensor_quant(out: torch.Tensor, input: torch.Tensor, scale: torch.Tensor) -> None:
     """Overwrite the FP8 tensor `out` and the float32 `scale`, as `foveal.quantize` does."""
-    check_tensor("out", out, FP8_DTYPES)
-    quantize(input, _FORMAT_OF[out.dtype], out=Quantized(out, scale))
+    if getattr(out, "dtype", None) not in _FORMAT_OF:
+        check_output("out", out, FP8_DTYPES, input.device)
+    try:
+        quantize(input, _FORMAT_OF[out.dtype], out=Quantized(out, scale))
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, _NAMES) from None

@@ -5,11 +5,28 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, Quantized
-from foveal.compat.aiter._options import ONE_KV_HEAD, ONE_RANK, ONE_TOKEN, unsupported
+from foveal.compat.aiter._options import (
+    ONE_KV_HEAD,
+    ONE_RANK,
+    ONE_TOKEN,
+    in_callers_words,
+    unsupported,
+)
 from foveal.mla import mla_decode
 from foveal.mla.operands import WIDTH
 
 __all__ = ["mla_decode_fwd"]
+
+_NAMES = {
+    "q.data": "q",
+    "q.scale": "q_scale",
+    "kv.data": "kv_buffer",
+    "kv.scale": "kv_scale",
+    "out": "o",
+    "q_indptr": "qo_indptr",
+    "last_page_lens": "kv_last_page_lens",
+    "softmax_scale": "sm_scale",
+}
 
 
 def mla_decode_fwd(
@@ -47,13 +64,14 @@ def mla_decode_fwd(
 
     Split counts, plan buffers and `intra_batch_mode` are hints, and are not read. As in AITER,
     `q_scale` applies to an FP8 query only, and pages of one token have no `kv_last_page_lens`.
-    One query token sees all its keys, causal or not.
+    One query token sees all its keys, causal or not. The page size is that of `kv_buffer`, which
+    `page_size` must repeat unless it is left at 1.
     """
-    if max_seqlen_q > 1:
+    if max_seqlen_q not in (0, 1):
         raise unsupported("max_seqlen_q", max_seqlen_q, ONE_TOKEN)
     if nhead_kv != 1:
         raise unsupported("nhead_kv", nhead_kv, ONE_KV_HEAD)
-    if logit_cap > 0:
+    if logit_cap is None or logit_cap > 0:
         raise unsupported("logit_cap", logit_cap, "pass 0")
     if return_logits:
         raise unsupported("return_logits", return_logits, "use o, and return_lse for its LSE")
@@ -73,9 +91,12 @@ def mla_decode_fwd(
     kv, scale = Quantized(kv_buffer, kv_scale), WIDTH**-0.5 if sm_scale is None else sm_scale
     last_page_lens = kv_last_page_lens if shape[1] > 1 else None
     batch = Batch.indexed(kv_indptr, kv_indices, last_page_lens, q_indptr=qo_indptr)
-    if return_lse:
-        return mla_decode(query, kv, batch, softmax_scale=scale, out=o, return_lse=True)
-    return mla_decode(query, kv, batch, softmax_scale=scale, out=o), None
+    try:
+        if return_lse:
+            return mla_decode(query, kv, batch, softmax_scale=scale, out=o, return_lse=True)
+        return mla_decode(query, kv, batch, softmax_scale=scale, out=o), None
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, _NAMES) from None
 
 
 def _cache_error(kv_buffer: torch.Tensor, page_size: int) -> Exception:
