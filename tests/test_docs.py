@@ -1,0 +1,24 @@
+import re
+import runpy
+
+from machine import ROOT
+
+from foveal.bench import report, result
+
+
+def test_readme_example_runs():
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(source, names)
+    assert names["out"].isfinite().all() and names["out"].any()
+
+
+def test_tables_are_those_of_the_committed_result():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
+        assert page.read_text() == text, "run docs/generate.py"
+
+
+def test_a_result_of_schema_1_opens_whole():
+    text = report.markdown(result.load(ROOT / "tests" / "data" / "schema-1.json"))
+    assert "NVIDIA H200" in text and "| mla_decode with out= | 28.2 |" in text
+    assert "| 4 x 1024 | 6.6 | 381 | 8% | 1.8e-03 | 10.9 | 2.4e-02 | 1.66x |" in text
