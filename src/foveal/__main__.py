@@ -63,27 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     bench = families.add_parser("mla-decode", help="16 heads over an FP8 cache", allow_abbrev=False)
     bench.description = "Every combination of the values given is checked and timed."
     add = bench.add_argument
-    add(
-        "--batch",
-        type=_between(1, MAX_REQUESTS),
-        nargs="+",
-        metavar="N",
-        help="default: 4 32 64 256",
-    )
-    add(
-        "--keys",
-        type=_between(1, MAX_KEYS),
-        nargs="+",
-        metavar="N",
-        help="mean length; default: 1024 8192",
-    )
-    add(
-        "--page-size",
-        type=_between(0, MAX_KEYS),
-        nargs="+",
-        metavar="N",
-        help="0 is contiguous; default: 64 1",
-    )
+    for flag, low, high, text in (
+        ("--batch", 1, MAX_REQUESTS, "default: 4 32 64 256"),
+        ("--keys", 1, MAX_KEYS, "mean length; default: 1024 8192"),
+        ("--page-size", 0, MAX_KEYS, "0 is contiguous; default: 64 1"),
+    ):
+        add(flag, type=_between(low, high), nargs="+", metavar="N", help=text)
     add("--query", choices=QUERIES, nargs="+", help="default: bf16")
     add("--lengths", choices=LENGTHS, nargs="+", help="default: equal")
     add(

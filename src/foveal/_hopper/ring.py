@@ -57,9 +57,7 @@ def make_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
 @gluon.jit
 def wait_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
     """Return the stage to fill, once its readers are done with the lap before."""
-    return wait(
-        ring.empty, step + ring.empty.shape[0]
-    )  # a lap behind has the parity of a lap ahead
+    return wait(ring.empty, step + ring.empty.shape[0])  # a lap behind has the parity of one ahead
 
 
 @gluon.jit

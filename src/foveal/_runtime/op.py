@@ -112,9 +112,8 @@ class Op:
                     return interpreter_runner(program, device), program.tiles
                 for launch in program.launches:
                     launch.compile(target)
-            return gpu_runner(
-                program, target, device, len(tensors), self._scalar_count
-            ), program.tiles
+            counts = len(tensors), self._scalar_count
+            return gpu_runner(program, target, device, *counts), program.tiles
 
         (run, tiles), backend, reason = choose(requested, target, device.type == "cpu", build)
         description = f"{backend} ({reason})" + (f"; {tiles}" if tiles else "")

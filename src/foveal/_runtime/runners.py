@@ -13,9 +13,8 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 
 Tensors = Sequence[Any]  # tensors, or None for an absent one
-Runner = Callable[
-    [Tensors, Sequence[int], Sequence[float]], None
-]  # tensors, their addresses, scalars
+# Takes the tensors, their addresses, and the scalars.
+Runner = Callable[[Tensors, Sequence[int], Sequence[float]], None]
 
 
 def interpreter_runner(program: Program, device: torch.device) -> Runner:

@@ -86,9 +86,7 @@ def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
     finite = x.abs().nan_to_num(nan=0.0, posinf=0.0).flatten()
     found = (torch.cat([finite, x.new_zeros(1)]).max() / limit).clamp_min(_LEAST_SCALE.value)
     scaled = (x / found).clamp(-limit, limit)
-    data.copy_(
-        torch.where(scaled.isnan(), torch.nan, scaled)
-    )  # one code for NaN, whatever its sign
+    data.copy_(torch.where(scaled.isnan(), torch.nan, scaled))  # one code for either sign of NaN
     scale.copy_(found)
 
 

@@ -50,9 +50,7 @@ COPY_LATENT = gl.constexpr(gl.BlockedLayout([2, 4], [4, 8], [4, 1], [1, 0]))
 COPY_ROPE = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
 QUERY = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))  # [head, column]
 PRODUCTS = gl.constexpr(fp8.mma_layout(4, HEADS))  # [key, head]
-SOFTMAX = gl.constexpr(
-    gl.BlockedLayout([4, 1], [16, 2], [1, 8], [0, 1])
-)  # the same; two heads a warp
+SOFTMAX = gl.constexpr(gl.BlockedLayout([4, 1], [16, 2], [1, 8], [0, 1]))  # two heads a warp
 TOTALS = gl.constexpr(fp8.mma_layout(GATHER_WARPS, HEADS))  # [permuted column, head]
 
 
