@@ -7,6 +7,7 @@ are worked out once for each.
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,20 +17,25 @@ from foveal._runtime.launch import Program
 from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_runner
 from foveal._runtime.settings import OFF, default_backend, read_backend, read_check, read_log
 from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
-from foveal._runtime.target import Target, target_of
+from foveal._runtime.target import target_of
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _library = torch.library.Library("foveal", "DEF")
 
+Options = tuple[Any, ...]
+
 
 class Family(NamedTuple):
-    """The parts of an op. Each takes its tensors, of which the first decides the device."""
+    """The parts of an op.
 
-    check: Callable[[Tensors], None]
-    reference: Callable[[Tensors, Sequence[float]], None]
-    program: Callable[[Tensors, str, Target], Program]  # for a back end; may raise UnsupportedError
-    check_contents: Callable[[Tensors], None] | None = None  # under FOVEAL_CHECK=1
+    Each takes its tensors, of which the first decides the device, and last the op's options.
+    """
+
+    check: Callable[..., None]  # (tensors)
+    reference: Callable[..., None]  # (tensors, scalars)
+    program: Callable[..., Program]  # (tensors, backend, target); may raise UnsupportedError
+    check_contents: Callable[..., None] | None = None  # (tensors), under FOVEAL_CHECK=1
 
 
 class Call(NamedTuple):
@@ -44,54 +50,72 @@ class Call(NamedTuple):
 class Op:
     """Writes its results into tensors that the caller has allocated."""
 
-    def __init__(self, name: str, tensors: str, scalars: Sequence[str], family: Family) -> None:
-        """`tensors` is their part of a torch.library schema; `scalars` names the floats."""
-        self.name, self.family, self._scalar_count = name, family, len(scalars)
+    def __init__(
+        self,
+        name: str,
+        tensors: str,
+        scalars: Sequence[str],
+        family: Family,
+        options: Sequence[str] = (),
+    ) -> None:
+        """`tensors` and each of `options` are parts of a torch.library schema.
+
+        `scalars` names the floats, which may change freely. Options belong to the signature.
+        """
+        self.name, self.family = name, family
+        self._scalar_count, self._option_count = len(scalars), len(options)
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._latest: dict[object, Call] = {}  # a model's layers repeat one call
-        floats = "".join(f"float {scalar}, " for scalar in scalars)
-        _library.define(f"{name}({tensors}, {floats}str? backend) -> ()")
-        _library.impl(name, self._dispatched, "CompositeExplicitAutograd")
+        schema = [tensors, *(f"float {scalar}" for scalar in scalars), *options, "str? backend"]
+        _library.define(f"{name}({', '.join(schema)}) -> ()")
+        _library.impl(name, lambda *args: self._run(*self.split(args)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"foveal::{name}", lambda *args: None, lib=_library)
         self._registered = getattr(torch.ops.foveal, name).default
 
-    def _dispatched(self, *args: Any) -> None:
-        first_scalar = -1 - self._scalar_count
-        self._run(args[:first_scalar], args[first_scalar:-1], args[-1])
+    def split(self, args: tuple[Any, ...]) -> tuple[Tensors, Sequence[float], str | None, Options]:
+        """The registered op's arguments as those of a call."""
+        options = -1 - self._option_count
+        scalars = options - self._scalar_count
+        return args[:scalars], args[scalars:options], args[-1], args[options:-1]
 
-    def __call__(self, tensors: Tensors, scalars: Sequence[float], backend: str | None) -> None:
+    def __call__(
+        self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options = ()
+    ) -> None:
         if torch.compiler.is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
-            self._registered(*tensors, *scalars, backend)
+            self._registered(*tensors, *scalars, *options, backend)
         else:  # PyTorch's dispatcher would cost more than all the rest
-            self._run(tensors, scalars, backend)
+            self._run(tensors, scalars, backend, options)
 
-    def _run(self, tensors: Tensors, scalars: Sequence[float], backend: str | None) -> None:
-        choice = read_backend() if backend is None else backend
+    def _run(
+        self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options
+    ) -> None:
+        choice = read_backend() if backend is None else backend, options
         call = self._latest.get(choice)
         if call is None or (addresses := call.match(tensors)) is None:
-            call = self._look_up(tensors, default_backend() if backend is None else backend)
+            call = self.look_up(tensors, backend, options)
             self._latest[choice], addresses = call, addresses_of(tensors)
         if read_check() not in OFF and self.family.check_contents:
-            self.family.check_contents(tensors)
+            self.family.check_contents(tensors, *options)
         if read_log() not in OFF:
             print(f"foveal.{self.name}: {call.description}", file=sys.stderr)
         call.run(tensors, addresses, scalars)
 
-    def _look_up(self, tensors: Tensors, backend: str) -> Call:
+    def look_up(self, tensors: Tensors, backend: str | None, options: Options = ()) -> Call:
+        backend = default_backend() if backend is None else backend
         try:
-            key = backend, signature_of(tensors)
+            key = backend, options, signature_of(tensors)
         except (AttributeError, RuntimeError):
-            self.family.check(tensors)  # names the operand that is not a dense tensor
+            self.family.check(tensors, *options)  # names the operand that is not a dense tensor
             raise
         call = self._calls.get(key)
         if call is None:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
-            call = self._calls[key] = self.prepare(tensors, backend)
+            call = self._calls[key] = self.prepare(tensors, backend, options)
         return call
 
-    def prepare(self, tensors: Tensors, requested: str) -> Call:
-        self.family.check(tensors)
+    def prepare(self, tensors: Tensors, requested: str, options: Options = ()) -> Call:
+        self.family.check(tensors, *options)
         device = tensors[0].device
         if device.type == "meta":
             return Call(lambda *_: None, "", "nothing to compute on meta tensors", lambda _: None)
@@ -104,10 +128,10 @@ class Op:
 
         def build(backend: str) -> tuple[Runner, str]:
             if backend == "reference":
-                return self._run_reference, ""
+                return partial(self._run_reference, options), ""
             is_gluon = backend == "hopper"
             with gluon_guard(warn=requested == "auto") if is_gluon else contextlib.nullcontext():
-                program = self.family.program(tensors, backend, target)
+                program = self.family.program(tensors, backend, target, *options)
                 if not target.is_gpu:
                     return interpreter_runner(program, device), program.tiles
                 for launch in program.launches:
@@ -121,6 +145,6 @@ class Op:
 
     @torch.no_grad()
     def _run_reference(
-        self, tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]
+        self, options: Options, tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]
     ) -> None:
-        self.family.reference(tensors, scalars)
+        self.family.reference(tensors, scalars, *options)

@@ -1,4 +1,4 @@
-"""Conversions to and from FP8, and of queries to the float16 that the matmuls take.
+"""Conversions to and from FP8 and MXFP4, and of queries to the float16 that the matmuls take.
 
 The portable conversions use integer operations alone: sm_80 has no FP8 type, each AMD part has one
 flavour of it, and the interpreter misrounds it. Every e4m3 value is exact in float16.
@@ -38,6 +38,21 @@ def decode_fp8_pairs(pairs: tl.tensor, FP8: tl.constexpr, NATIVE: tl.constexpr) 
     else:
         even, odd = _high_byte_as_half(pairs << 8, FP8), _high_byte_as_half(pairs, FP8)
     return even, odd
+
+
+@triton.jit
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
+    """The low nibble of each integer as float32."""
+    bits = ((codes & 8).to(tl.int16) << 12) | ((codes & 7).to(tl.int16) << 9)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+
+
+@triton.jit
+def decode_e8m0(codes: tl.tensor) -> tl.tensor:
+    """uint8 scales as float32. Byte 0 is 2**-127, which is subnormal, and 255 is NaN."""
+    codes = codes.to(tl.int32)
+    bits = (codes << 23) | tl.where((codes == 0) | (codes == 255), 1 << 22, 0)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,24 +1,155 @@
-"""Quantised tensors: the bytes and their scale."""
+"""The formats in which keys are stored, and their checks. docs/quantization.md gives the bytes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_fnuz": torch.float8_e4m3fnuz}
-FP8_DTYPES = tuple(FORMATS.values())
+from foveal._runtime import checks
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+MX_BLOCK = 32  # values that share an e8m0 scale
+
+# FlashMLA's record: 512 e4m3 codes, a float32 scale for each 128, and 64 bfloat16 RoPE values.
+RECORD_LATENT, RECORD_GROUP, RECORD_ROPE_AT, RECORD_BYTES, RECORD_WIDTH = 512, 128, 528, 656, 576
+
+
+class Format(NamedTuple):
+    name: str
+    dtypes: tuple[torch.dtype, ...]  # of the data; `quantize` makes the first
+    scale_dtypes: tuple[torch.dtype, ...] = ()  # none if there is no tensor of scales
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtypes[0].itemsize == 2
+
+    @property
+    def is_fp8(self) -> bool:
+        """One scale for the whole tensor."""
+        return self.dtypes[0] in FP8_DTYPES
+
+    def stored_width(self, width: int) -> int:
+        """The size of the data's last axis, for `width` values."""
+        return {RECORD: RECORD_BYTES, MXFP4: width // 2}.get(self, width)
+
+    def width(self, stored_width: int) -> int:
+        """The number of values along the data's last axis."""
+        return {RECORD: RECORD_WIDTH, MXFP4: 2 * stored_width}.get(self, stored_width)
+
+
+BF16 = Format("bf16", (torch.bfloat16,))
+FP16 = Format("fp16", (torch.float16,))
+FP8 = Format("fp8", (torch.float8_e4m3fn,), (torch.float32,))
+FP8_FNUZ = Format("fp8_fnuz", (torch.float8_e4m3fnuz,), (torch.float32,))
+RECORD = Format("fp8_ds_mla", (torch.uint8, torch.int8, torch.float8_e4m3fn))
+MXFP4 = Format("mxfp4", (torch.uint8, torch.float4_e2m1fn_x2), (torch.uint8, torch.float8_e8m0fnu))
+FORMATS = {format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4)}
+
+_BY_DTYPE = {format.dtypes[-1]: format for format in (BF16, FP16, FP8, FP8_FNUZ, MXFP4)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantized:
-    """A tensor whose real values are `data * scale`. It wraps both, and copies neither.
+    """Quantised bytes, with their scales and their format. It wraps tensors, and copies none.
 
     Attributes:
-        data: float8_e4m3fn or float8_e4m3fnuz. The dtype decides the format, never the device.
-        scale: float32 with one element, on the same device. Kernels read it at every launch.
+        data: The bytes, with the values along the last axis.
+        scale: Float32 with one element for FP8, e8m0 bytes for "mxfp4", and None for "fp8_ds_mla",
+            whose records hold their own. Kernels read it at every launch.
+        format: "fp8", "fp8_fnuz", "fp8_ds_mla" or "mxfp4". If it is None, the dtype of `data`
+            decides, never the device. Records and plain bytes must name their format.
     """
 
     data: torch.Tensor
-    scale: torch.Tensor
+    scale: torch.Tensor | None = None
+    format: str | None = None
+
+
+def parts_of(
+    name: str, x: "torch.Tensor | Quantized"
+) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:
+    """The data, scale and format of an argument that may be quantised."""
+    if isinstance(x, Quantized):
+        if x.format is not None and x.format.__class__ is not str:
+            named(f"{name}.format", x.format)
+        return x.data, x.scale, x.format
+    checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
+    return x, None, None
+
+
+def named(name: str, format: str) -> Format:
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(f"{name} is {format!r}; pass one of {tuple(FORMATS)}")
+    return FORMATS[format]
+
+
+def format_of(data: torch.Tensor, format: str | None) -> Format:
+    """The format of tensors that have passed `check_stored`."""
+    return _BY_DTYPE[data.dtype] if format is None else FORMATS[format]
+
+
+def data_name(name: str, scale: torch.Tensor | None, format: str | None) -> str:
+    """What the caller knows an argument's data as."""
+    return name if scale is None and format is None else f"{name}.data"
+
+
+def check_stored(
+    name: str,
+    data: torch.Tensor,
+    scale: torch.Tensor | None,
+    format: str | None,
+    device: torch.device | None = None,
+) -> Format:
+    """The tensors fit their format, which is returned. `block_scales` checks the rest of MXFP4."""
+    label = data_name(name, scale, format)
+    if format is not None:
+        found = named(f"{name}.format", format)
+        checks.check_tensor(label, data, found.dtypes, device)
+    elif getattr(data, "dtype", None) in (torch.uint8, torch.int8):
+        raise TypeError(
+            f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype, or"
+            " pass foveal.Quantized(data, scale, format) with 'fp8_ds_mla' or 'mxfp4'"
+        )
+    else:
+        checks.check_tensor(label, data, list(_BY_DTYPE), device)
+        found = _BY_DTYPE[data.dtype]
+    if scale is None and found.scale_dtypes:
+        raise TypeError(
+            f"{label} has dtype {data.dtype} but no scale; pass foveal.Quantized({name}, scale)"
+        )
+    if scale is not None and not found.scale_dtypes:
+        raise TypeError(
+            f"{name}.scale is given, but {label} is {found.name}, which has none; leave it out"
+        )
+    if scale is not None and found.is_fp8:
+        checks.check_scale(f"{name}.scale", scale, data.device)
+    elif scale is not None:
+        checks.check_tensor(f"{name}.scale", scale, found.scale_dtypes, data.device)
+    if found is RECORD and data.shape[-1:] != (RECORD_BYTES,):
+        raise ValueError(
+            f"{label} has shape {list(data.shape)}, but an fp8_ds_mla record has {RECORD_BYTES}"
+            " bytes; pass them along the last axis"
+        )
+    checks.check_unit_stride(label, data)
+    return found
+
+
+def block_scales(name: str, data: torch.Tensor, scale: torch.Tensor, width: int) -> torch.Tensor:
+    """MXFP4's scales for rows of `width` values, as a view with the leading axes of `data`.
+
+    They may have those axes already, or be a matrix with a row for each of the data's. Spare rows
+    of a matrix and spare columns are padding.
+    """
+    leading, blocks = data.shape[:-1], width // MX_BLOCK
+    if scale.ndim == 2 and len(scale) >= leading.numel():
+        scale = scale[: leading.numel()].view(*leading, scale.shape[1])
+    if scale.ndim != data.ndim or scale.shape[:-1] != leading or scale.shape[-1] < blocks:
+        raise ValueError(
+            f"{name}.scale has shape {list(scale.shape)}; pass {[*leading, blocks]}, or a matrix of"
+            f" at least {[leading.numel(), blocks]}: one scale for each {MX_BLOCK} values"
+        )
+    checks.check_unit_stride(f"{name}.scale", scale)
+    return scale[..., :blocks]
 
 
 def fp8_flavour(dtype: torch.dtype) -> str:

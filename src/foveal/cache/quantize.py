@@ -13,8 +13,9 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.codec import encode_fp8
-from foveal.cache.formats import FORMATS, FP8_DTYPES, Quantized, fp8_flavour
+from foveal.cache.formats import FP8, FP8_DTYPES, FP8_FNUZ, Quantized, fp8_flavour
 
+FORMATS = {format.name: format.dtypes[0] for format in (FP8, FP8_FNUZ)}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK = tl.constexpr(4096)
 _MAX_PROGRAMS = tl.constexpr(1024)

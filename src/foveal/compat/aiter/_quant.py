@@ -3,8 +3,8 @@
 import torch
 
 from foveal._runtime.checks import check_output
-from foveal.cache.formats import FORMATS, FP8_DTYPES, Quantized
-from foveal.cache.quantize import quantize
+from foveal.cache.formats import FP8_DTYPES, Quantized
+from foveal.cache.quantize import FORMATS, quantize
 from foveal.compat.aiter._options import in_callers_words
 
 _NAMES = {"x": "input", "out.data": "out", "out.scale": "scale"}
