@@ -1,9 +1,11 @@
+"""FP8 with one scale for the whole tensor."""
+
 import pytest
 import torch
+from cache_bytes import BF16, FN, FNUZ, FP16, scalar
 from hypothesis import given
 from hypothesis import strategies as st
 from machine import DEVICE, HAS_GPU
-from problems import BF16, FN, FNUZ, FP16, scalar
 
 import foveal
 
@@ -24,7 +26,7 @@ def test_matches_pytorch(backend, format, dtype, source, shape):
     result = foveal.quantize(x.to(DEVICE), format, backend=backend)
     scale = x.float().abs().max() / torch.tensor(torch.finfo(dtype).max)
     assert result.scale.shape == (1,) and result.scale.item() == scale.item()
-    assert result.data.dtype == dtype
+    assert result.data.dtype == dtype and result.format == format
     assert torch.equal(codes(result.data), codes((x.float() / scale).to(dtype)))
 
 

@@ -7,6 +7,8 @@ flavour of it, and the interpreter misrounds it. Every e4m3 value is exact in fl
 import triton
 import triton.language as tl
 
+_LEAST_SCALE = tl.constexpr(2.0**-126)  # zeros must not be divided by zero
+
 
 @triton.jit
 def _high_byte_as_half(bits: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
@@ -56,22 +58,93 @@ def decode_e8m0(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """uint8 `[..., 16]` blocks and `[..., 1]` scales as float32 `[..., 32]`. Not for Gluon."""
+    return tl.interleave(decode_e2m1(packed), decode_e2m1(packed >> 4)) * decode_e8m0(scales)
+
+
+@triton.jit
+def _encode_size(size: tl.tensor, BIAS: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    """The code nearest to a float32 magnitude within a small format's range, ties to even."""
+    CUT: tl.constexpr = 23 - MANTISSA
+    bits = size.to(tl.int32, bitcast=True)
+    rounded = (bits + ((1 << (CUT - 1)) - 1) + ((bits >> CUT) & 1)) >> CUT
+    # Adding a number whose last bit is one subnormal step makes the adder do the rounding.
+    subnormal = (size + 2.0 ** (CUT + 1 - BIAS)).to(tl.int32, bitcast=True) & 0xF
+    return tl.where(size < 2.0 ** (1 - BIAS), subnormal, rounded - ((127 - BIAS) << MANTISSA))
+
+
+@triton.jit
 def encode_fp8(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     """float32 as uint8 codes: to nearest, ties to even, saturating; NaN stays NaN."""
     FNUZ: tl.constexpr = FP8 == "e4m3fnuz"
-    BIAS: tl.constexpr = 8 if FNUZ else 7
-    size = tl.minimum(tl.abs(x), 240.0 if FNUZ else 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - BIAS) << 3)
-    # Adding a number whose last bit is one subnormal step makes the adder do the rounding.
-    subnormal = (size + 2.0 ** (21 - BIAS)).to(tl.int32, bitcast=True) & 0xF
-    code = tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal)
+    code = _encode_size(tl.minimum(tl.abs(x), 240.0 if FNUZ else 448.0), 8 if FNUZ else 7, 3)
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
     if FNUZ:  # it has no negative zero: that code is its NaN
         code = tl.where(x != x, 0x80, tl.where(code == 0, 0, code | sign))
     else:
         code = tl.where(x != x, 0x7F, code | sign)
     return code.to(tl.uint8)
+
+
+@triton.jit
+def encode_float(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """float32 rounded to DTYPE, with one code for NaN, on which devices otherwise differ."""
+    if DTYPE.is_fp32():
+        bits = tl.where(x != x, 0x7FC00000, x.to(tl.int32, bitcast=True))
+    else:
+        NAN: tl.constexpr = 0x7FC0 if DTYPE.is_bf16() else 0x7E00
+        bits = tl.where(x != x, NAN, x.to(DTYPE).to(tl.int16, bitcast=True)).to(tl.int16)
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def finite_size(x: tl.tensor) -> tl.tensor:
+    """The magnitudes from which scales are chosen: NaN and infinities count as 0."""
+    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+
+
+@triton.jit
+def fp8_scale(largest: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """The scale that gives `largest` the largest code."""
+    scale = tl.div_rn(largest, 240.0 if FP8 == "e4m3fnuz" else 448.0)
+    return tl.maximum(scale, tl.full([], _LEAST_SCALE, tl.float32))
+
+
+@triton.jit
+def _exponent(size: tl.tensor, ROUND_UP_FROM: tl.constexpr) -> tl.tensor:
+    """A float32's exponent field, plus one if its mantissa field is ROUND_UP_FROM or more."""
+    return (size.to(tl.int32, bitcast=True) + ((1 << 23) - ROUND_UP_FROM)) >> 23
+
+
+@triton.jit
+def encode_fp8_groups(x: tl.tensor, RULE: tl.constexpr) -> tuple:
+    """float32 `[rows, groups, n]` as e4m3fn codes, and float32 scales `[rows, groups]`."""
+    largest = tl.max(finite_size(x), 2)
+    if RULE == "ceil":  # 448 is 1.75 * 2**8
+        exponent = tl.maximum(_exponent(largest, 0x600001) - 8, 1)
+        scales = (exponent << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = fp8_scale(largest, "e4m3fn")
+    return encode_fp8(tl.div_rn(x, scales[:, :, None]), "e4m3fn"), scales
+
+
+@triton.jit
+def encode_mxfp4(x: tl.tensor, RULE: tl.constexpr) -> tuple:
+    """float32 `[rows, blocks, 32]` as uint8 `[rows, blocks, 16]`, and scales `[rows, blocks]`."""
+    # NaN outranks every finite magnitude as an integer, so one reduction finds both.
+    sizes = tl.where(x != x, 0x7FC00000, finite_size(x).to(tl.int32, bitcast=True))
+    largest = tl.max(sizes, 2)
+    has_nan = largest == 0x7FC00000
+    # 6 is 1.5 * 2**2. "ceil" rounds up from just above a mantissa of 1.5, and "even" from 1.75.
+    exponent = _exponent(tl.where(has_nan, 0, largest), 0x400001 if RULE == "ceil" else 0x600000)
+    scales = tl.maximum(exponent - 2, 0)
+    scaled = x * ((254 - scales) << 23).to(tl.float32, bitcast=True)[:, :, None]
+    sign = (x.to(tl.int32, bitcast=True) >> 28) & 8
+    codes = _encode_size(tl.minimum(tl.abs(scaled), 6.0), 1, 1) | sign
+    codes = tl.where(has_nan[:, :, None], 0, codes).to(tl.uint8)
+    even, odd = tl.split(tl.reshape(codes, [x.shape[0], x.shape[1], 16, 2]))
+    return even | (odd << 4), tl.where(has_nan, 255, scales).to(tl.uint8)
 
 
 @triton.jit

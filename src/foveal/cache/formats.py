@@ -7,6 +7,7 @@ import torch
 
 from foveal._runtime import checks
 
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # of values that are not stored
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 MX_BLOCK = 32  # values that share an e8m0 scale
 
@@ -18,6 +19,7 @@ class Format(NamedTuple):
     name: str
     dtypes: tuple[torch.dtype, ...]  # of the data; `quantize` makes the first
     scale_dtypes: tuple[torch.dtype, ...] = ()  # none if there is no tensor of scales
+    scale_rules: tuple[str, ...] = ()  # the ways to choose a block's scale; the default is first
 
     @property
     def is_half(self) -> bool:
@@ -30,21 +32,28 @@ class Format(NamedTuple):
 
     def stored_width(self, width: int) -> int:
         """The size of the data's last axis, for `width` values."""
-        return {RECORD: RECORD_BYTES, MXFP4: width // 2}.get(self, width)
+        return {RECORD.name: RECORD_BYTES, MXFP4.name: width // 2}.get(self.name, width)
 
     def width(self, stored_width: int) -> int:
         """The number of values along the data's last axis."""
-        return {RECORD: RECORD_WIDTH, MXFP4: 2 * stored_width}.get(self, stored_width)
+        widths = {RECORD.name: RECORD_WIDTH, MXFP4.name: 2 * stored_width}
+        return widths.get(self.name, stored_width)
 
 
 BF16 = Format("bf16", (torch.bfloat16,))
 FP16 = Format("fp16", (torch.float16,))
 FP8 = Format("fp8", (torch.float8_e4m3fn,), (torch.float32,))
 FP8_FNUZ = Format("fp8_fnuz", (torch.float8_e4m3fnuz,), (torch.float32,))
-RECORD = Format("fp8_ds_mla", (torch.uint8, torch.int8, torch.float8_e4m3fn))
-MXFP4 = Format("mxfp4", (torch.uint8, torch.float4_e2m1fn_x2), (torch.uint8, torch.float8_e8m0fnu))
+RECORD = Format("fp8_ds_mla", (torch.uint8, torch.int8, torch.float8_e4m3fn), (), ("ceil", "exact"))
+MXFP4 = Format(
+    "mxfp4",
+    (torch.uint8, torch.float4_e2m1fn_x2),
+    (torch.uint8, torch.float8_e8m0fnu),
+    ("ceil", "even"),
+)
 FORMATS = {format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4)}
 
+_E8M0, _is_compiling = torch.float8_e8m0fnu, torch.compiler.is_compiling
 _BY_DTYPE = {format.dtypes[-1]: format for format in (BF16, FP16, FP8, FP8_FNUZ, MXFP4)}
 
 
@@ -72,7 +81,10 @@ def parts_of(
     if isinstance(x, Quantized):
         if x.format is not None and x.format.__class__ is not str:
             named(f"{name}.format", x.format)
-        return x.data, x.scale, x.format
+        scale = x.scale
+        if _is_compiling() and isinstance(scale, torch.Tensor) and scale.dtype == _E8M0:
+            scale = scale.view(torch.uint8)  # Inductor fails on an op that takes e8m0
+        return x.data, scale, x.format
     checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
     return x, None, None
 
@@ -81,6 +93,18 @@ def named(name: str, format: str) -> Format:
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"{name} is {format!r}; pass one of {tuple(FORMATS)}")
     return FORMATS[format]
+
+
+def scale_rule_of(format: Format, scale_rule: str | None) -> str | None:
+    """The rule that a call follows, or None for a format that has no scales for blocks."""
+    if scale_rule is None:
+        return format.scale_rules[0] if format.scale_rules else None
+    if scale_rule not in format.scale_rules:
+        remedy = f"pass one of {format.scale_rules}" if format.scale_rules else "leave it out"
+        raise ValueError(
+            f"scale_rule is {scale_rule!r}, which {format.name} does not have; {remedy}"
+        )
+    return scale_rule
 
 
 def format_of(data: torch.Tensor, format: str | None) -> Format:
@@ -130,8 +154,20 @@ def check_stored(
             f"{label} has shape {list(data.shape)}, but an fp8_ds_mla record has {RECORD_BYTES}"
             " bytes; pass them along the last axis"
         )
-    checks.check_unit_stride(label, data)
+    if data.ndim:
+        checks.check_unit_stride(label, data)
     return found
+
+
+def claimed_format(
+    name: str, data: torch.Tensor, scale: torch.Tensor | None, format: str | None
+) -> Format:
+    """The format, cheaply enough for every call: only tensors that claim none are checked."""
+    if isinstance(data, torch.Tensor):
+        found = _BY_DTYPE.get(data.dtype) if format is None else FORMATS.get(format)
+        if found is not None:
+            return found
+    return check_stored(name, data, scale, format)
 
 
 def block_scales(name: str, data: torch.Tensor, scale: torch.Tensor, width: int) -> torch.Tensor:

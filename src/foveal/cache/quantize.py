@@ -1,140 +1,178 @@
-"""Dynamic per-tensor FP8 quantisation: one kernel finds the largest values, and one encodes."""
+"""`quantize`, and its op for the formats that need no scale for the whole tensor."""
 
 from collections.abc import Sequence
+from typing import Literal, overload
 
 import torch
 import triton
 import triton.language as tl
 
 from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Int64, Pointer, rows
-from foveal._runtime.launch import Launch, Program
+from foveal._runtime.arguments import pointer_dtype
+from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
-from foveal._tile.codec import encode_fp8
-from foveal.cache.formats import FP8, FP8_DTYPES, FP8_FNUZ, Quantized, fp8_flavour
+from foveal.cache import formats, layouts, reference
+from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD, RECORD_WIDTH, Format, Quantized
+from foveal.cache.per_tensor import QUANTIZE
+from foveal.cache.units import conversion, locate_units
 
-FORMATS = {format.name: format.dtypes[0] for format in (FP8, FP8_FNUZ)}
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_BLOCK = tl.constexpr(4096)
-_MAX_PROGRAMS = tl.constexpr(1024)
-_LEAST_SCALE = tl.constexpr(2.0**-126)  # an all-zero tensor must not divide by zero
+_LATENT = tl.constexpr(formats.RECORD_LATENT)
 
 
 @triton.jit
-def _load_block(x: tl.tensor, start: tl.tensor, size: tl.tensor) -> tl.tensor:
-    at = tl.arange(0, _BLOCK)
-    if start + _BLOCK <= size:  # without a mask the load is vectorised, whatever the size
-        block = tl.load(x + start + at)
-    else:
-        block = tl.load(x + start + at, start + at < size, 0.0)
-    return block.to(tl.float32)
-
-
-@triton.jit
-def largest_kernel(x: tl.tensor, size: tl.tensor, largest: tl.tensor) -> None:
-    """Each program's largest finite magnitude."""
-    found = tl.zeros([_BLOCK], tl.float32)
-    for block in range(tl.program_id(0), tl.cdiv(size, _BLOCK), tl.num_programs(0)):
-        magnitude = tl.abs(_load_block(x, tl.cast(block, tl.int64) * _BLOCK, size))
-        found = tl.maximum(found, tl.where(magnitude < float("inf"), magnitude, 0.0))
-    tl.store(largest + tl.program_id(0), tl.max(found, 0))
-
-
-@triton.jit
-def encode_kernel(
-    x: tl.tensor,
-    size: tl.tensor,
-    largest: tl.tensor,
-    codes: tl.tensor,
-    scale_ptr: tl.tensor,
-    FP8: tl.constexpr,
-    FP8_MAX: tl.constexpr,
+def quantize_kernel(
+    operands: tl.tuple,
+    sizes: tl.tuple,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
 ) -> None:
-    nth, at = tl.arange(0, _MAX_PROGRAMS), tl.arange(0, _BLOCK)
-    found = tl.max(tl.load(largest + nth, nth < tl.num_programs(0), 0.0), 0)
-    scale = tl.maximum(tl.div_rn(found, FP8_MAX), tl.full([], _LEAST_SCALE, tl.float32))
-    tl.store(scale_ptr, scale, tl.program_id(0) == 0)
-    for block in range(tl.program_id(0), tl.cdiv(size, _BLOCK), tl.num_programs(0)):
-        start = tl.cast(block, tl.int64) * _BLOCK
-        encoded = encode_fp8(tl.div_rn(_load_block(x, start, size), scale), FP8)
-        if start + _BLOCK <= size:
-            tl.store(codes + start + at, encoded)
-        else:
-            tl.store(codes + start + at, encoded, start + at < size)
+    x, data, scale, live = locate_units(operands, sizes, count, ROWS, FORMAT)
+    if FORMAT == "fp8_ds_mla":
+        rope = layouts.load_floats(x + _LATENT, live, WIDTH - _LATENT)
+        layouts.store_record(data, layouts.load_floats(x, live, _LATENT), rope, live, RULE)
+    else:
+        layouts.store_values(data, scale, layouts.load_floats(x, live, WIDTH), live, FORMAT, RULE)
 
 
-def _program(tensors: Tensors, backend: str, target: Target) -> Program:
+def _program(
+    tensors: Tensors, backend: str, target: Target, format: str, rule: str | None
+) -> Program:
     """The same for both kernel back ends."""
-    x, data, _ = tensors
-    blocks = max(triton.cdiv(x.numel(), _BLOCK.value), 1)
-    programs = min(blocks, 4 * target.processors, _MAX_PROGRAMS.value)
-    shared = rows(0, x.view(-1)).ptr, Int64(x.numel()), Pointer(SCRATCH, torch.float32)
-    fp8 = tl.constexpr(fp8_flavour(data.dtype)), tl.constexpr(torch.finfo(data.dtype).max)
-    outputs = rows(1, data.view(-1)).ptr, Pointer(2, torch.float32)
-    launches = (
-        Launch(largest_kernel, programs, shared, {"num_warps": 8}),
-        Launch(encode_kernel, programs, (*shared, *outputs, *fp8), {"num_warps": 8}),
-    )
-    return Program(launches, 4 * programs, f"{programs} programs")
+    return conversion(quantize_kernel, tensors, FORMATS[format], rule)
 
 
-def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
+def _reference(tensors: Tensors, scalars: Sequence[float], format: str, rule: str | None) -> None:
     x, data, scale = tensors
-    x = x.float()
-    limit = x.new_full((), torch.finfo(data.dtype).max)
-    finite = x.abs().nan_to_num(nan=0.0, posinf=0.0).flatten()
-    found = (torch.cat([finite, x.new_zeros(1)]).max() / limit).clamp_min(_LEAST_SCALE.value)
-    scaled = (x / found).clamp(-limit, limit)
-    data.copy_(torch.where(scaled.isnan(), torch.nan, scaled))  # one code for either sign of NaN
-    scale.copy_(found)
+    codes, scales = reference.encode(FORMATS[format], x, None, rule)
+    data.view(pointer_dtype(data)).copy_(codes)
+    if scales is not None:
+        formats.block_scales("out", data, scale, x.shape[-1]).view(torch.uint8).copy_(scales)
 
 
-def _check(tensors: Tensors) -> None:
+def _stored_shape(x: torch.Tensor, format: Format) -> tuple[int, ...]:
+    if format.name == RECORD.name and (not x.ndim or x.shape[-1] != RECORD_WIDTH):
+        raise ValueError(
+            f"x has shape {list(x.shape)}, but an fp8_ds_mla record holds {RECORD_WIDTH} values;"
+            " pass the latent part and then the RoPE part along the last axis"
+        )
+    if format.name == MXFP4.name and (not x.ndim or x.shape[-1] % MX_BLOCK):
+        raise ValueError(
+            f"x has shape {list(x.shape)}, but mxfp4 stores blocks of {MX_BLOCK} values; pad the"
+            f" last axis to a multiple of {MX_BLOCK}"
+        )
+    return (*x.shape[:-1], format.stored_width(x.shape[-1])) if x.ndim else ()
+
+
+def _check(tensors: Tensors, format: str, rule: str | None) -> None:
     x, data, scale = tensors
-    checks.check_tensor("x", x, _DTYPES)
-    checks.check_output("out.data", data, FP8_DTYPES, x.device)
-    checks.check_output("out.scale", scale, [torch.float32], x.device)
-    checks.check_shape("out.data", data, x.shape, remedy="give it the shape of x")
-    checks.check_scale("out.scale", scale, x.device)
-    for name, tensor in (("x", x), ("out.data", data)):
-        if not tensor.is_contiguous():
-            raise ValueError(f"{name} has strides {tensor.stride()}; pass a contiguous tensor")
+    found = FORMATS[format]
+    label = "out" if found.is_half else "out.data"
+    checks.check_tensor("x", x, formats.FLOAT_DTYPES)
+    checks.check_output(label, data, found.dtypes, x.device)
+    checks.check_shape(label, data, _stored_shape(x, found), remedy=f"that holds x as {format}")
+    formats.check_stored("out", data, scale, None if found.is_half else format)
+    if found is MXFP4:
+        scales = formats.block_scales("out", data, scale, x.shape[-1])
+        checks.check_output("out.scale", scales, found.scale_dtypes, x.device)
 
 
-QUANTIZE = Op(
-    "quantize",
-    "Tensor x, Tensor(a!) data, Tensor(b!) scale",
+QUANTIZE_BLOCKS = Op(
+    "quantize_blocks",
+    "Tensor x, Tensor(a!) data, Tensor(b!)? scale",
     [],
     Family(_check, _reference, _program),
+    ["str format", "str? scale_rule"],
 )
 
 
-def quantize(
-    x: torch.Tensor, format: str, *, out: Quantized | None = None, backend: str | None = None
-) -> Quantized:
-    """Quantise a tensor with one scale, found on the device.
+def _allocate(x: torch.Tensor, format: Format) -> torch.Tensor | Quantized:
+    data = x.new_empty(_stored_shape(x, format), dtype=format.dtypes[0])
+    if format.is_half:
+        return data
+    if not format.scale_dtypes:
+        return Quantized(data, None, format.name)
+    shape = (1,) if format.is_fp8 else (*x.shape[:-1], x.shape[-1] // MX_BLOCK)
+    return Quantized(data, x.new_empty(shape, dtype=format.scale_dtypes[0]), format.name)
 
-    The scale is the largest finite magnitude over the format's largest value, and at least 2**-126.
-    Each `x / scale` is rounded to nearest, ties to even. Infinities saturate, and NaN stays NaN.
+
+def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.device) -> None:
+    if format.is_half:
+        checks.check_type("out", out, torch.Tensor, f"{format.name} is stored as a plain tensor")
+        return
+    checks.check_type("out", out, Quantized, "pass foveal.Quantized(data, scale, format)")
+    data, _, name = formats.parts_of("out", out)
+    if name != format.name and not (name is None and format.is_fp8):
+        raise ValueError(
+            f"out.format is {name!r}; pass foveal.Quantized(data, scale, {format.name!r})"
+        )
+    if getattr(data, "dtype", None) not in format.dtypes:
+        checks.check_output("out.data", data, format.dtypes, device)
+
+
+@overload
+def quantize(
+    x: torch.Tensor,
+    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "mxfp4"],
+    *,
+    out: Quantized | None = None,
+    scale_rule: str | None = None,
+    backend: str | None = None,
+) -> Quantized: ...
+
+
+@overload
+def quantize(
+    x: torch.Tensor,
+    format: str,
+    *,
+    out: torch.Tensor | Quantized | None = None,
+    scale_rule: str | None = None,
+    backend: str | None = None,
+) -> torch.Tensor | Quantized: ...
+
+
+def quantize(
+    x: torch.Tensor,
+    format: str,
+    *,
+    out: torch.Tensor | Quantized | None = None,
+    scale_rule: str | None = None,
+    backend: str | None = None,
+) -> torch.Tensor | Quantized:
+    """Store a tensor in a cache format, with scales that are found on the device.
+
+    Scales come from the largest finite magnitude, and values are rounded to nearest, ties to even.
+    docs/quantization.md gives the bytes, and the rules for NaN, infinities and zeros.
 
     Args:
-        x: bfloat16, float16 or float32, of any shape.
-        format: "fp8" (float8_e4m3fn) or "fp8_fnuz" (float8_e4m3fnuz, the FP8 of gfx942).
-        out: Contiguous data of x's shape and the format's dtype, and a scale. Both are overwritten.
+        x: bfloat16, float16 or float32: `[..., 576]` for "fp8_ds_mla", `[..., 32 n]` for "mxfp4",
+            and otherwise of any shape.
+        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_ds_mla" or "mxfp4".
+        out: Like the result; its data and scale are overwritten. FP8 data must be contiguous.
+        scale_rule: "ceil" (the default) or "even" for "mxfp4", and "ceil" (the default) or "exact"
+            for "fp8_ds_mla". The other formats have none.
         backend: As for `mla_decode`.
+
+    Returns:
+        A tensor for "bf16" and "fp16", and otherwise a `Quantized`.
     """
     checks.check_type("x", x, torch.Tensor, "pass a floating-point tensor")
-    if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"format is {format!r}; pass one of {tuple(FORMATS)}")
+    found = formats.named("format", format)
+    rule = formats.scale_rule_of(found, scale_rule)
     if out is None:
-        out = Quantized(
-            x.new_empty(x.shape, dtype=FORMATS[format]), x.new_empty(1, dtype=torch.float32)
-        )
+        out = _allocate(x, found)
     else:
-        checks.check_type("out", out, Quantized, "pass foveal.Quantized(data, scale)")
-        if getattr(out.data, "dtype", None) != FORMATS[format]:
-            checks.check_output("out.data", out.data, [FORMATS[format]], x.device)
-    QUANTIZE((x.contiguous(), out.data, out.scale), (), backend)
+        _check_out(out, found, x.device)
+    data, scale, _ = formats.parts_of("out", out)
+    if found.is_fp8:
+        QUANTIZE((x.contiguous(), data, scale), (), backend)
+    else:
+        if x.ndim and x.stride(-1) != 1:
+            x = x.contiguous()
+        QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
     return out

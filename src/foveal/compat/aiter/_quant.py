@@ -3,12 +3,12 @@
 import torch
 
 from foveal._runtime.checks import check_output
-from foveal.cache.formats import FP8_DTYPES, Quantized
-from foveal.cache.quantize import FORMATS, quantize
+from foveal.cache.formats import FP8, FP8_DTYPES, FP8_FNUZ, Quantized
+from foveal.cache.quantize import quantize
 from foveal.compat.aiter._options import in_callers_words
 
 _NAMES = {"x": "input", "out.data": "out", "out.scale": "scale"}
-_FORMAT_OF = {dtype: name for name, dtype in FORMATS.items()}
+_FORMAT_OF = {format.dtypes[0]: format.name for format in (FP8, FP8_FNUZ)}
 
 
 def dynamic_per_tensor_quant(out: torch.Tensor, input: torch.Tensor, scale: torch.Tensor) -> None:

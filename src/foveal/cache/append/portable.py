@@ -1,0 +1,150 @@
+"""The kernel of `append_kv`, for both kernel back ends."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal._runtime.arguments import VECTOR_BYTES, Int64, Pointer, View, rows, strided
+from foveal._runtime.launch import Launch, Program
+from foveal._runtime.runners import Tensors
+from foveal._runtime.target import Target
+from foveal.cache import formats, layouts
+from foveal.cache.append import operands
+from foveal.cache.append.operands import Operands
+from foveal.cache.units import byte_rows
+
+_ROWS = tl.constexpr(4)  # a warp for each key
+_ROPE = tl.constexpr(operands.ROPE)
+_MX_BLOCK = tl.constexpr(formats.MX_BLOCK)
+# A fused multiply-add would round the rotation otherwise than the reference does.
+_OPTIONS = {"num_warps": _ROWS.value, "enable_fp_fusion": False}
+
+
+class Keys(NamedTuple):
+    """One binary serves joined and separate parts: they differ only in these values."""
+
+    latent: View
+    rope: View | None
+    rope_at: Any  # the column of `rope` at which that part starts
+
+
+class Rotation(NamedTuple):
+    cos: Any
+    sin: Any
+    positions: Any
+    length: Any  # of the tables
+    distance: Any  # between the two columns of a pair
+
+
+@triton.jit
+def _rows(x: View, index: tl.tuple) -> tl.tensor:
+    rows = x.ptr
+    for axis in tl.static_range(len(index)):
+        rows += index[axis] * x.stride[axis]
+    return rows
+
+
+@triton.jit
+def _rotated(
+    rope: tl.tensor, rotation: Rotation, position: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """Load the RoPE parts that start at `rope`, and rotate them."""
+    column = tl.arange(0, _ROPE)[None, :]
+    pair = tl.where(rotation.distance == 1, column // 2, column % (_ROPE // 2)).to(tl.int64)
+    cos = tl.load(_rows(rotation.cos, (position, pair)), live, 0.0).to(tl.float32)
+    sin = tl.load(_rows(rotation.sin, (position, pair)), live, 0.0).to(tl.float32)
+    own = layouts.load_floats(rope, live, _ROPE) * cos
+    other = tl.load(rope + (column ^ rotation.distance), live, 0.0).to(tl.float32) * sin
+    return tl.where((column & rotation.distance) == 0, own - other, own + other)
+
+
+@triton.jit
+def append_kernel(
+    kv: Keys,
+    scale: View,
+    new: Keys,
+    slots: View,
+    rotation: Rotation,
+    sizes: tl.tuple,
+    LATENT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    keys, heads, capacity, page_size = sizes
+    key = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
+    token, head = (key // heads).to(tl.int64), (key % heads).to(tl.int64)
+    slot = tl.load(_rows(slots, (token,)), key < keys, -1).to(tl.int64)
+    live = (slot >= 0) & (slot < capacity)
+    if rotation is not None:
+        position = tl.load(_rows(rotation.positions, (token,)), key < keys, -1).to(tl.int64)
+        live &= (position >= 0) & (position < rotation.length)
+
+    # These loads do not wait for the slots.
+    latent = layouts.load_floats(_rows(new.latent, (token, head)), key < keys, LATENT)
+    if rotation is not None:
+        rope = _rotated(_rows(new.rope, (token, head)) + new.rope_at, rotation, position, live)
+    elif new.rope is not None:
+        rope = layouts.load_floats(_rows(new.rope, (token, head)) + new.rope_at, key < keys, _ROPE)
+
+    place = slot // page_size, slot % page_size, head
+    if FORMAT == "fp8_ds_mla":
+        layouts.store_record(_rows(kv.latent, place), latent, rope, live, RULE)
+    else:
+        latent_scale, rope_scale = scale, scale
+        if FORMAT == "mxfp4":
+            latent_scale = _rows(scale, place)
+            rope_scale = latent_scale + LATENT // _MX_BLOCK
+        layouts.store_values(_rows(kv.latent, place), latent_scale, latent, live, FORMAT, RULE)
+        if new.rope is not None:
+            rope_rows = _rows(kv.rope, place) + kv.rope_at
+            layouts.store_values(rope_rows, rope_scale, rope, live, FORMAT, RULE)
+
+
+def _keys(call: Operands, name: str, latent_columns: int) -> Keys:
+    def view(name: str) -> View:
+        return rows(Operands._fields.index(name), getattr(call, name))
+
+    if call.width == call.latent:
+        return Keys(view(name), None, None)
+    if getattr(call, f"{name}_rope") is None:
+        return Keys(view(name), view(name), Int64(latent_columns, VECTOR_BYTES))
+    return Keys(view(name), view(f"{name}_rope"), Int64(0, VECTOR_BYTES))
+
+
+def program(
+    tensors: Tensors,
+    backend: str,
+    target: Target,
+    format: str | None,
+    rule: str | None,
+    interleaved: bool,
+) -> Program:
+    found, slot_of = formats.format_of(tensors[0], format), Operands._fields.index
+    call = Operands(*tensors).uniform(found)
+    keys, capacity = call.new.shape[:2].numel(), call.kv.shape[:2].numel()
+    if not keys or not capacity:
+        return Program(())
+    scale: View | Pointer | None = None
+    if call.scale is not None:
+        at = slot_of("scale")
+        scale = Pointer(at, torch.float32) if found.is_fp8 else byte_rows(at, call.scale)
+    rotation = None
+    if call.cos is not None:
+        cos, sin, positions = (
+            strided(slot_of(name), getattr(call, name)) for name in ("cos", "sin", "positions")
+        )
+        distance = 1 if interleaved else operands.ROPE // 2
+        rotation = Rotation(cos, sin, positions, Int64(len(call.cos)), distance)
+    arguments = (
+        _keys(call, "kv", found.stored_width(call.latent)),
+        scale,
+        _keys(call, "new", call.latent),
+        strided(slot_of("slots"), call.slots),
+        rotation,
+        (keys, call.new.shape[1], Int64(capacity), Int64(call.kv.shape[1])),
+        *map(tl.constexpr, (call.latent, found.name, formats.scale_rule_of(found, rule))),
+    )
+    launch = Launch(append_kernel, triton.cdiv(keys, _ROWS.value), arguments, _OPTIONS)
+    return Program((launch,), tiles=f"{_ROWS.value} keys a program")

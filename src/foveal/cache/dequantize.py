@@ -1,0 +1,106 @@
+"""`dequantize`: the values of any format, as floats."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal._runtime import checks
+from foveal._runtime.launch import Program
+from foveal._runtime.op import Family, Op
+from foveal._runtime.runners import Tensors
+from foveal._runtime.target import Target
+from foveal.cache import formats, layouts, reference
+from foveal.cache.formats import FLOAT_DTYPES, MX_BLOCK, MXFP4, Format, Quantized
+from foveal.cache.units import conversion, locate_units
+
+
+@triton.jit
+def dequantize_kernel(
+    operands: tl.tuple,
+    sizes: tl.tuple,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    out, data, scale, live = locate_units(operands, sizes, count, ROWS, FORMAT)
+    if FORMAT == "fp8_ds_mla":
+        latent, rope = layouts.load_record(data, live)
+        layouts.store_floats(out, latent, live)
+        layouts.store_floats(out + latent.shape[1], rope, live)
+    else:
+        layouts.store_floats(out, layouts.load_values(data, scale, live, WIDTH, FORMAT), live)
+
+
+def _program(tensors: Tensors, backend: str, target: Target, format: str | None) -> Program:
+    """The same for both kernel back ends."""
+    return conversion(dequantize_kernel, tensors, formats.format_of(tensors[1], format))
+
+
+def _reference(tensors: Tensors, scalars: Sequence[float], format: str | None) -> None:
+    out, data, scale = tensors
+    found = formats.format_of(data, format)
+    if found is MXFP4:
+        scale = formats.block_scales("x", data, scale, out.shape[-1])
+    out.copy_(reference.encode_float(reference.decode(found, data, scale).float(), out.dtype))
+
+
+def _shape(data: torch.Tensor, format: Format) -> tuple[int, ...]:
+    return (*data.shape[:-1], format.width(data.shape[-1])) if data.ndim else ()
+
+
+def _check(tensors: Tensors, format: str | None) -> None:
+    out, data, scale = tensors
+    found = formats.check_stored("x", data, scale, format)
+    if found is MXFP4:
+        if not data.ndim or found.width(data.shape[-1]) % MX_BLOCK:
+            raise ValueError(
+                f"x.data has shape {list(data.shape)}, but an mxfp4 block has {MX_BLOCK // 2}"
+                " bytes; pass whole blocks along the last axis"
+            )
+        formats.block_scales("x", data, scale, found.width(data.shape[-1]))
+    checks.check_output("out", out, FLOAT_DTYPES, data.device)
+    checks.check_shape("out", out, _shape(data, found), remedy="give it the shape of x's values")
+    if out.ndim:
+        checks.check_unit_stride("out", out)
+
+
+DEQUANTIZE = Op(
+    "dequantize",
+    "Tensor(a!) out, Tensor data, Tensor? scale",
+    [],
+    Family(_check, _reference, _program),
+    ["str? format"],
+)
+
+
+def dequantize(
+    x: torch.Tensor | Quantized,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """The values that a cache format holds: each code times its scale in float32, then rounded.
+
+    Args:
+        x: A `Quantized` in any format, or a bfloat16 or float16 tensor. Its last axis must be
+            contiguous; the others may have any strides.
+        dtype: bfloat16, float16 or float32.
+        out: `[..., width]`, of `dtype`, with a contiguous last axis.
+        backend: As for `mla_decode`.
+    """
+    data, scale, format = formats.parts_of("x", x)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype is {dtype!r}; pass one of {FLOAT_DTYPES}")
+    if out is None:
+        found = formats.claimed_format("x", data, scale, format)
+        out = data.new_empty(_shape(data, found), dtype=dtype)
+    else:
+        checks.check_type("out", out, torch.Tensor, f"pass a tensor of dtype {dtype}")
+        if out.dtype != dtype:
+            raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; make them agree")
+    DEQUANTIZE((out, data, scale), (), backend, (format,))
+    return out
