@@ -1,0 +1,38 @@
+"""`aiter.utility.fp4_utils`."""
+
+from typing import cast
+
+import torch
+
+from foveal._runtime.checks import check_tensor
+from foveal.cache.formats import MXFP4
+from foveal.cache.quantize import quantize
+from foveal.cache.reference import decode_e2m1, decode_e8m0
+from foveal.compat.aiter import dtypes
+from foveal.compat.aiter._options import unsupported
+
+__all__ = ["dynamic_mxfp4_quant", "e8m0_to_f32", "mxfp4_to_f32"]
+
+
+def dynamic_mxfp4_quant(
+    x: torch.Tensor, scaling_mode: str = "even", shuffle: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`foveal.quantize` of `[M, N]` as fp4x2 `[M, N / 2]` and e8m0 scales `[M, N / 32]`."""
+    if scaling_mode != "even":
+        raise unsupported("scaling_mode", scaling_mode, "pass 'even', or call foveal.quantize")
+    if shuffle:
+        raise unsupported("shuffle", shuffle, "pass False, as attention reads scales in row order")
+    result = quantize(x, "mxfp4", scale_rule="even")
+    return result.data.view(dtypes.fp4x2), cast(torch.Tensor, result.scale).view(dtypes.fp8_e8m0)
+
+
+def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:
+    """Packed `[..., n]` as its unscaled float32 values `[..., 2 n]`."""
+    check_tensor("x", x, MXFP4.dtypes)
+    return decode_e2m1(x)
+
+
+def e8m0_to_f32(scale_e8m0_biased: torch.Tensor) -> torch.Tensor:
+    """Scales as float32. Byte 0 is 2**-127, and 255 is NaN."""
+    check_tensor("scale_e8m0_biased", scale_e8m0_biased, MXFP4.scale_dtypes)
+    return decode_e8m0(scale_e8m0_biased)
