@@ -3,6 +3,7 @@ import inspect
 import runpy
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from machine import DEVICE, HAS_GPU, ROOT
 from problems import (
     BF16,
     FN,
+    FP16,
     Variant,
     assert_close,
     assert_rows_close,
@@ -56,6 +58,8 @@ SIGNATURES = {
         reduce_indptr=None reduce_final_map=None reduce_partial_map=None q_scale=None kv_scale=None
         intra_batch_mode=False return_logits=False return_lse=False g_kv_indptr=None cp_world_size=1
         cp_rank=0 causal=True""",
+    aiter.mla.mla_prefill_fwd: """q kv_buffer o qo_indptr kv_indptr kv_indices kv_last_page_lens
+        max_seqlen_q sm_scale=None logit_cap=0.0 num_kv_splits=None""",
     aiter.get_mla_metadata_info_v1: """batch_size max_seqlen_qo num_head_qo q_dtype kv_dtype
         is_sparse fast_mode=True num_kv_splits=32 intra_batch_mode=False max_split_per_batch=-1""",
     aiter.get_mla_metadata_v1: """seqlens_qo_indptr seqlens_kv_indptr kv_last_page_lens
@@ -74,82 +78,160 @@ def test_signature(function):
     assert [str(p.replace(annotation=p.empty)) for p in parameters] == SIGNATURES[function].split()
 
 
-def call_for(problem):
-    q, kv, batch = problem.lay_out()
+ALL_FP8 = Variant("indexed", 1, FN, q_indptr=True)
+DRAFTS = Variant("indexed", 16, cache=BF16, q_indptr=True, heads=4, tokens=3)
+GROUPED = Variant("indexed", 4, FP16, FP16, q_indptr=True, heads=6, tokens=2, kv_heads=2, rank=256)
+LENGTHS = [150, 0, 1]  # with several tokens, the last request may have fewer keys than tokens
+
+
+def prefill_call(problem, arguments):
+    (q, kv, batch, *_), variant = arguments, problem.variant
     qo_indptr, kv_indptr, _, kv_indices, last_page_lens = batch._indices
-    is_fp8 = isinstance(q, foveal.Quantized)
+    shape, dtype = (*problem.q.shape[:2], variant.rank), FP16 if variant.query == FP16 else BF16
     return {
-        "q": q.data if is_fp8 else q,
-        "kv_buffer": kv.data.unsqueeze(2),
-        "o": torch.full((len(problem.keys), 16, 512), 7, dtype=BF16, device=DEVICE),
-        "qo_indptr": index(range(len(problem.keys) + 1)) if qo_indptr is None else qo_indptr,
+        "q": q.data,
+        "kv_buffer": kv.data if variant.kv_heads > 1 else kv.data.unsqueeze(2),
+        "o": torch.full(shape, 7, dtype=dtype, device=DEVICE),
+        "qo_indptr": qo_indptr,
         "kv_indptr": kv_indptr,
         "kv_indices": kv_indices,
         # For pages of one token, some callers pass whole lengths here.
         "kv_last_page_lens": kv_indptr.diff() if last_page_lens is None else last_page_lens,
-        "max_seqlen_q": 1,
-        "page_size": problem.variant.page_size,
-        "q_scale": q.scale if is_fp8 else scalar(123.0),
-        "kv_scale": kv.scale,
+        "max_seqlen_q": variant.tokens,
     }
 
 
-@pytest.mark.parametrize("variant", [Variant("indexed", 1, FN), Variant("indexed", 16)], ids=str)
-def test_decode(backend, variant, monkeypatch, capsys):
+def decode_call(problem):
+    arguments = problem.lay_out()
+    return prefill_call(problem, arguments) | {
+        "page_size": problem.variant.page_size,
+        "nhead_kv": problem.variant.kv_heads,
+        # Engines pass scales with 16-bit tensors too, and AITER does not apply them.
+        "q_scale": getattr(arguments.q, "scale", scalar(123.0)),
+        "kv_scale": getattr(arguments.kv, "scale", scalar(123.0)),
+    }
+
+
+@pytest.fixture
+def chosen(backend, monkeypatch):
     monkeypatch.setenv("FOVEAL_BACKEND", backend)
+    return backend
+
+
+@pytest.mark.parametrize("variant", [ALL_FP8, DRAFTS, GROUPED], ids=str)
+def test_decode(chosen, variant, monkeypatch, capsys):
     monkeypatch.setenv("FOVEAL_LOG", "1")
-    problem = random_problem([300, 0, 17], variant)  # whose softmax scale is AITER's default
-    call = call_for(problem)
+    problem = replace(random_problem(LENGTHS, variant), softmax_scale=variant.width**-0.5)
+    call = decode_call(problem)
     out, lse = aiter.mla.mla_decode_fwd(**call, return_lse=True)
     assert out is call["o"]
     assert_close((out, lse), problem.expected())
-    assert capsys.readouterr().err.count("\n") == 1 and problem.softmax_scale == 576**-0.5
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"mla_decode: {chosen}" in line
 
-    problem.softmax_scale = 0.07
-    assert aiter.mla.mla_decode_fwd(**call, sm_scale=0.07, num_kv_splits=3, causal=False)[1] is None
+
+def test_decode_follows_its_scales_and_not_its_hints(chosen):
+    problem = replace(random_problem([70], ALL_FP8), q_scale=0.2, kv_scale=0.5, softmax_scale=0.07)
+    hints = {"num_kv_splits": 3, "work_indptr": index([-1]), "intra_batch_mode": True}
+    out, lse = aiter.mla.mla_decode_fwd(**decode_call(problem), **hints, sm_scale=0.07)
+    assert lse is None
     assert_rows_close(out, problem.expected()[0])
-    assert f"mla_decode: {backend}" in capsys.readouterr().err
+
+
+def test_decode_without_the_causal_mask(chosen):
+    problem = random_problem([20, 0, 1], DRAFTS._replace(mask="none"))
+    result = aiter.mla.mla_decode_fwd(**decode_call(problem), causal=False, return_lse=True)
+    assert_close(result, problem.expected())
+
+
+@pytest.mark.parametrize(("variant", "scale"), [(DRAFTS, None), (GROUPED, 0.07)], ids=str)
+def test_prefill(chosen, variant, scale):
+    problem = random_problem([9, 70, 0, 5], variant, tokens=[9, 2, 0, 1])
+    problem.softmax_scale = scale or variant.width**-0.5
+    call = prefill_call(problem, problem.lay_out()) | {"max_seqlen_q": 9}
+    out, lse = aiter.mla.mla_prefill_fwd(**call, sm_scale=scale, num_kv_splits=4)
+    assert out is call["o"] and lse.shape == (12, 1, variant.heads, 1)
+    assert_close((out, lse[:, 0, :, 0]), problem.expected())
+
+
+def cache(*shape, dtype=FN):
+    return {"kv_buffer": torch.empty(shape, dtype=dtype, device=DEVICE)}
 
 
 BAD = {
-    "max_seqlen_q is 2": {"max_seqlen_q": 2},
-    "max_seqlen_q is None": {"max_seqlen_q": None},
     "^sm_scale is nan": {"sm_scale": float("nan")},
+    "^causal is a NoneType": {"causal": None},
     "^qo_indptr has dtype torch.int64.*pass qo_indptr.to": {"qo_indptr": torch.arange(2)},
     "^kv_scale is a float": {"kv_scale": 1.0},
-    "nhead_kv is 2": {"nhead_kv": 2},
-    "logit_cap is 30": {"logit_cap": 30.0},
-    "return_logits is True": {"return_logits": True},
+    "^logit_cap is 30": {"logit_cap": 30.0},
+    "^return_logits is True": {"return_logits": True},
     r"cp_rank\) is \(2, 1\)": {"cp_world_size": 2, "cp_rank": 1},
-    "kv_buffer has shape .* page_size is 16": {"page_size": 16},
-    "kv_scale is None": {"kv_scale": None},
-    "q_scale is None": {"q_scale": None},
-    "kv_buffer has dtype torch.bfloat16": {
-        "kv_buffer": torch.zeros(9, 1, 1, 576, dtype=BF16),
-        "kv_scale": None,
+    "^kv_buffer has shape .* page_size is 16": {"page_size": 16},
+    "^kv_buffer has shape .* nhead_kv is 2": {"nhead_kv": 2},
+    "^kv_buffer has shape .* nhead_kv is 1": cache(9, 1, 2, 576),
+    "^kv_buffer has 3 KV heads": cache(9, 1, 3, 576, dtype=BF16) | {"nhead_kv": 3},
+    "^kv_buffer has shape .* as wide as q, viewed that way$": cache(9, 1, 1, 512),
+    "^kv_buffer has dtype torch.uint8": cache(9, 1, 1, 656, dtype=torch.uint8),
+    "^kv_buffer has dtype torch.float32": cache(9, 1, 1, 576, dtype=torch.float32),
+    "^kv_buffer is a NoneType": {"kv_buffer": None},
+    "^kv_scale is None": {"kv_scale": None},
+    "^q_scale is None": {"q_scale": None},
+    r"^o has shape \[1, 16, 256\], expected \[1, 16, 512\]": {
+        "o": torch.full((1, 16, 256), 7, dtype=BF16, device=DEVICE)
     },
 }
 
 
 @pytest.mark.parametrize("message", BAD)
-def test_unsupported_option(message):
-    call = call_for(random_problem([5], Variant("indexed", 1, FN))) | BAD[message]
+def test_decode_refuses(message):
+    call = decode_call(random_problem([5], ALL_FP8)) | BAD[message]
     with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
         aiter.mla.mla_decode_fwd(**call)
     assert (call["o"] == 7).all()
 
 
+BAD_PREFILL = {
+    "^logit_cap is 30": {"logit_cap": 30.0},
+    "^kv_buffer has dtype .* takes no scale": cache(9, 16, 1, 576),
+    "^kv_buffer has shape": cache(9, 16, 576, dtype=BF16),
+    "^kv_last_page_lens is None": {"kv_last_page_lens": None},
+}
+
+
+@pytest.mark.parametrize("message", BAD_PREFILL)
+def test_prefill_refuses(message):
+    problem = random_problem([5], DRAFTS)
+    call = prefill_call(problem, problem.lay_out()) | BAD_PREFILL[message]
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
+        aiter.mla.mla_prefill_fwd(**call)
+    assert (call["o"] == 7).all()
+
+
+def plan(**options):
+    """For 4 tokens, and 8 heads on each of 2 KV heads."""
+    sizes = aiter.get_mla_metadata_info_v1(1, 4, 16, BF16, BF16, is_sparse=False)
+    buffers = [torch.empty(shape, dtype=dtype) for shape, dtype in sizes]
+    indices = [index([0, 4])] * 3
+    aiter.get_mla_metadata_v1(*indices, 8, 2, True, *buffers, max_seqlen_qo=4, **options)
+    return buffers
+
+
+def test_planner_takes_several_tokens_and_kv_heads():
+    buffers = plan(uni_seqlen_qo=4)
+    assert [x.ndim for x in buffers] == [1, 1, 2, 1, 2, 1] and buffers[0].dtype == torch.uint64
+
+
 @pytest.mark.parametrize(
-    "option",
-    [{"topk": 2048}, {"max_seqlen_qo": 4}, {"is_cp_round_robin": True}, {"mla_version": 4}],
-    ids=str,
+    "option", [{"topk": 2048}, {"is_cp_round_robin": True}, {"mla_version": 4}], ids=str
 )
 def test_planner_refuses_what_decode_would_get_wrong(option):
-    sizes = aiter.get_mla_metadata_info_v1(1, 1, 16, FN, FN, is_sparse=False)
-    buffers = [torch.empty(shape, dtype=dtype) for shape, dtype in sizes]
-    assert [x.ndim for x in buffers] == [1, 1, 2, 1, 2, 1] and buffers[0].dtype == torch.uint64
     with pytest.raises(NotImplementedError, match=next(iter(option))):
-        aiter.get_mla_metadata_v1(*[index([0, 1])] * 3, 16, 1, True, *buffers, **option)
+        plan(**option)
+
+
+def test_planner_refuses_sparse_sizes():
+    with pytest.raises(NotImplementedError, match="is_sparse"):
+        aiter.get_mla_metadata_info_v1(1, 1, 16, FN, FN, is_sparse=True)
 
 
 def test_quant_refuses_int8():
@@ -159,8 +241,7 @@ def test_quant_refuses_int8():
         )
 
 
-def test_example(backend, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", backend)
+def test_example(chosen):
     example = runpy.run_path(str(ROOT / "examples" / "aiter_mla_decode.py"))
     for _ in range(2):  # the second round reuses the plan with fresh tensors
         data = example["make_input"](4, 1024 if HAS_GPU else 70, DEVICE)

@@ -5,8 +5,8 @@ import torch
 from foveal._runtime.checks import check_type
 from foveal.cache.append import append_kv
 from foveal.cache.formats import FP8_DTYPES, Quantized
+from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter import dtypes
-from foveal.compat.aiter._options import in_callers_words, unsupported
 
 _NAMES = {
     "kv": "kv_cache",

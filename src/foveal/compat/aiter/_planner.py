@@ -6,7 +6,10 @@ calls refuse what `mla_decode_fwd` could not then compute; their other arguments
 
 import torch
 
-from foveal.compat.aiter._options import DENSE, ONE_KV_HEAD, ONE_RANK, ONE_TOKEN, unsupported
+from foveal.compat._errors import unsupported
+from foveal.compat.aiter.mla import ONE_RANK
+
+_DENSE = "pass the chosen keys as a page list with pages of one token"
 
 Buffer = tuple[int | tuple[int, ...], torch.dtype]
 
@@ -24,10 +27,8 @@ def get_mla_metadata_info_v1(
     max_split_per_batch: int = -1,
 ) -> tuple[Buffer, ...]:
     """The shapes and dtypes of the six plan buffers: AITER's ranks and dtypes, but tiny."""
-    if max_seqlen_qo > 1:
-        raise unsupported("max_seqlen_qo", max_seqlen_qo, ONE_TOKEN)
     if is_sparse:
-        raise unsupported("is_sparse", is_sparse, DENSE)
+        raise unsupported("is_sparse", is_sparse, _DENSE)
     index = torch.int32
     return (2, torch.uint64), (1, index), ((1, 8), index), (1, index), ((1, 2), index), (1, index)
 
@@ -63,14 +64,9 @@ def get_mla_metadata_v1(
     dtype_kv: torch.dtype | None = None,
 ) -> None:
     """Launch nothing, and leave the buffers as they are: `mla_decode_fwd` never reads them."""
-    if num_heads_k != 1:
-        raise unsupported("num_heads_k", num_heads_k, ONE_KV_HEAD)
-    for name, tokens in (("max_seqlen_qo", max_seqlen_qo), ("uni_seqlen_qo", uni_seqlen_qo)):
-        if tokens > 1:
-            raise unsupported(name, tokens, ONE_TOKEN)
     if topk >= 0:
-        raise unsupported("topk", topk, DENSE)
+        raise unsupported("topk", topk, _DENSE)
     if is_cp_round_robin:
         raise unsupported("is_cp_round_robin", is_cp_round_robin, ONE_RANK)
     if mla_version is not None:
-        raise unsupported("mla_version", mla_version, "leave it out, for 576-wide keys")
+        raise unsupported("mla_version", mla_version, "leave it out, for the default cache layout")

@@ -5,7 +5,7 @@ import torch
 from foveal._runtime.checks import check_output
 from foveal.cache.formats import FP8, FP8_DTYPES, FP8_FNUZ, Quantized
 from foveal.cache.quantize import quantize
-from foveal.compat.aiter._options import in_callers_words
+from foveal.compat._errors import in_callers_words
 
 _NAMES = {"x": "input", "out.data": "out", "out.scale": "scale"}
 _FORMAT_OF = {format.dtypes[0]: format.name for format in (FP8, FP8_FNUZ)}

@@ -1,25 +1,23 @@
 """`aiter.mla`."""
 
+from typing import cast
+
 import torch
 
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, Quantized
-from foveal.compat.aiter._options import (
-    ONE_KV_HEAD,
-    ONE_RANK,
-    ONE_TOKEN,
-    in_callers_words,
-    unsupported,
-)
+from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import mla_decode
-from foveal.mla.operands import WIDTH
+from foveal.mla.checks import HALF_DTYPES
 
-__all__ = ["mla_decode_fwd"]
+__all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
 
+ONE_RANK = "decode each rank's keys as a batch of their own, and combine them with merge_states"
 _NAMES = {
     "q.data": "q",
     "q.scale": "q_scale",
+    "kv": "kv_buffer",
     "kv.data": "kv_buffer",
     "kv.scale": "kv_scale",
     "out": "o",
@@ -62,47 +60,90 @@ def mla_decode_fwd(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`foveal.mla_decode` over a page list, written into `o`. Returns `(o, lse or None)`.
 
-    Split counts, plan buffers and `intra_batch_mode` are hints, and are not read. As in AITER,
-    `q_scale` applies to an FP8 query only, and pages of one token have no `kv_last_page_lens`.
-    One query token sees all its keys, causal or not. The page size is that of `kv_buffer`, which
-    `page_size` must repeat unless it is left at 1.
+    `max_seqlen_q`, split counts, plan buffers and `intra_batch_mode` are hints, and are not read.
+    As in AITER, a scale applies to an FP8 tensor only, and pages of one token have no
+    `kv_last_page_lens`. `page_size` must repeat that of `kv_buffer`, unless it is left at 1.
     """
-    if max_seqlen_q not in (0, 1):
-        raise unsupported("max_seqlen_q", max_seqlen_q, ONE_TOKEN)
-    if nhead_kv != 1:
-        raise unsupported("nhead_kv", nhead_kv, ONE_KV_HEAD)
     if logit_cap is None or logit_cap > 0:
         raise unsupported("logit_cap", logit_cap, "pass 0")
     if return_logits:
         raise unsupported("return_logits", return_logits, "use o, and return_lse for its LSE")
     if cp_world_size != 1 or cp_rank != 0:
         raise unsupported("(cp_world_size, cp_rank)", (cp_world_size, cp_rank), ONE_RANK)
-    shape: tuple[int, ...] = getattr(kv_buffer, "shape", ())
-    if len(shape) != 4 or page_size not in (1, shape[1]) or kv_scale is None:
-        raise _cache_error(kv_buffer, page_size)
+    query, kv = (
+        _scaled("q", q, "q_scale", q_scale),
+        _cache(kv_buffer, page_size, nhead_kv, kv_scale),
+    )
     if o is None:
-        raise TypeError("o is None; pass the [tokens, heads, 512] tensor to write")
-
-    query: torch.Tensor | Quantized = q
-    if getattr(q, "dtype", None) in FP8_DTYPES:
-        if q_scale is None:
-            raise TypeError(f"q_scale is None, but q has dtype {q.dtype}; pass its float32 scale")
-        query = Quantized(q, q_scale)
-    kv, scale = Quantized(kv_buffer, kv_scale), WIDTH**-0.5 if sm_scale is None else sm_scale
-    last_page_lens = kv_last_page_lens if shape[1] > 1 else None
+        raise TypeError("o is None; pass the [tokens, heads, value width] tensor to write")
+    _, size, _, width = kv_buffer.shape
+    scale = (width or 1) ** -0.5 if sm_scale is None else sm_scale
+    last_page_lens = kv_last_page_lens if size > 1 else None
     batch = Batch.indexed(kv_indptr, kv_indices, last_page_lens, q_indptr=qo_indptr)
     try:
         if return_lse:
-            return mla_decode(query, kv, batch, softmax_scale=scale, out=o, return_lse=True)
-        return mla_decode(query, kv, batch, softmax_scale=scale, out=o), None
+            return mla_decode(
+                query, kv, batch, softmax_scale=scale, causal=causal, out=o, return_lse=True
+            )
+        return mla_decode(query, kv, batch, softmax_scale=scale, causal=causal, out=o), None
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
 
 
-def _cache_error(kv_buffer: torch.Tensor, page_size: int) -> Exception:
-    check_tensor("kv_buffer", kv_buffer, FP8_DTYPES)
-    shape: list[int | str] = ["pages", "page_size" if page_size == 1 else page_size, 1, WIDTH]
-    check_shape(
-        "kv_buffer", kv_buffer, shape, remedy=f"view it that way, as page_size is {page_size}"
-    )
-    return TypeError("kv_scale is None; pass the cache's float32 scale")
+def mla_prefill_fwd(
+    q: torch.Tensor,
+    kv_buffer: torch.Tensor,
+    o: torch.Tensor,
+    qo_indptr: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_last_page_lens: torch.Tensor,
+    max_seqlen_q: int,
+    sm_scale: float | None = None,
+    logit_cap: float = 0.0,
+    num_kv_splits: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A causal `mla_decode_fwd` in 16 bits. Returns `o`, and the LSE as `[tokens, 1, heads, 1]`."""
+    for name, x in (("q", q), ("kv_buffer", kv_buffer)):
+        if getattr(x, "dtype", None) in FP8_DTYPES:
+            raise TypeError(
+                f"{name} has dtype {x.dtype}, but this call takes no scale; pass bfloat16 or"
+                " float16, or call mla_decode_fwd, which serves any number of tokens"
+            )
+        check_tensor(name, x, HALF_DTYPES)
+    _, lse = mla_decode_fwd(
+        q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q,
+        nhead_kv=kv_buffer.shape[2] if kv_buffer.ndim == 4 else 1,
+        sm_scale=sm_scale, logit_cap=logit_cap, return_lse=True,
+    )  # fmt: skip
+    return o, cast(torch.Tensor, lse)[:, None, :, None]
+
+
+def _scaled(
+    name: str, x: torch.Tensor, scale_name: str, scale: torch.Tensor | None
+) -> torch.Tensor | Quantized:
+    dtype = getattr(x, "dtype", None)
+    if dtype in HALF_DTYPES:
+        return x
+    if dtype not in FP8_DTYPES:
+        check_tensor(name, x, (*HALF_DTYPES, *FP8_DTYPES) if dtype != torch.uint8 else FP8_DTYPES)
+    if scale is None:
+        raise TypeError(
+            f"{scale_name} is None, but {name} has dtype {dtype}; pass its float32 scale"
+        )
+    return Quantized(x, scale)
+
+
+def _cache(
+    kv_buffer: torch.Tensor, page_size: int, nhead_kv: int, kv_scale: torch.Tensor | None
+) -> torch.Tensor | Quantized:
+    kv = _scaled("kv_buffer", kv_buffer, "kv_scale", kv_scale)
+    shape = kv_buffer.shape
+    if len(shape) != 4 or page_size not in (1, shape[1]) or nhead_kv != shape[2]:
+        check_shape(
+            "kv_buffer",
+            kv_buffer,
+            ["pages", "page_size" if page_size == 1 else page_size, nhead_kv, "width"],
+            remedy=f"view it that way, as page_size is {page_size} and nhead_kv is {nhead_kv}",
+        )
+    return kv

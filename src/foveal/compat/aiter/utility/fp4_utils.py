@@ -8,8 +8,8 @@ from foveal._runtime.checks import check_tensor
 from foveal.cache.formats import MXFP4
 from foveal.cache.quantize import quantize
 from foveal.cache.reference import decode_e2m1, decode_e8m0
+from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
-from foveal.compat.aiter._options import unsupported
 
 __all__ = ["dynamic_mxfp4_quant", "e8m0_to_f32", "mxfp4_to_f32"]
 

@@ -1,0 +1,9 @@
+"""FlashMLA's dense decode."""
+
+from foveal.compat.flash_mla.flash_mla_interface import (
+    FlashMLASchedMeta,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+)
+
+__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
