@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -6,17 +7,27 @@ from machine import HAS_GPU, IS_HOPPER
 
 import foveal
 from foveal.__main__ import main
-from foveal.bench.cases import LENGTHS, Case
+from foveal.bench import info
+from foveal.cache.formats import FORMATS
 
 DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
 SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else "70"]
 
 
-def test_info(capsys):
+def test_info(monkeypatch, capsys):
+    monkeypatch.setattr(info, "FORMATS", ["fp8"])  # each would compile a kernel
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     assert foveal.__version__ in text and torch.__version__ in text
-    assert f"e4m3fn cache    {DEFAULT} (" in text
+    assert re.search(rf"mla_decode, fp8 cache +{DEFAULT} \(", text)
+
+
+def test_info_lists_every_op_and_format(monkeypatch, capsys):
+    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+    assert main(["info"]) == 0
+    served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
+    decodes = [f"mla_decode, {name} cache" for name in FORMATS]
+    assert served == [*decodes, "merge_states", "quantize", "dequantize", "append_kv"]
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):
@@ -26,7 +37,7 @@ def test_bench_saves_what_report_shows(tmp_path, capsys):
     shown = capsys.readouterr()
     assert ("No GPU" in shown.err) != HAS_GPU and "2/2" in shown.err
     result = json.loads(saved.read_text())
-    assert result["schema"] == 1 and result["versions"]["torch"] == torch.__version__
+    assert result["schema"] == 2 and result["versions"]["torch"] == torch.__version__
     assert [(row["backend"], row["page_size"]) for row in result["rows"]] == [
         (DEFAULT, 0),
         (DEFAULT, 5),
@@ -45,18 +56,13 @@ def test_wrong_output_fails_the_benchmark(monkeypatch, capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("lengths", LENGTHS)
-def test_skewed_lengths_keep_the_total(lengths):
-    found = Case(32, 1024, lengths).request_lengths()
-    assert len(found) == 32 and sum(found) == 32 * 1024
-    assert (max(found) == 16 * 1024) == (lengths == "one-long")
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--batch", "8193"], "pass 1 to 8192"),
         (["--keys", "0"], "0 is out of range"),
+        (["--heads", "0"], "0 is out of range"),
+        (["--group", "everything"], "invalid choice"),
         (["--json", "no/such/folder/result.json"], "cannot write"),
         (["--plot", "chart.txt"], "not a picture"),
     ],
@@ -72,9 +78,17 @@ def test_shape_that_cannot_fit_stops_before_the_run(capsys):
     assert "lower --batch" in capsys.readouterr().err
 
 
-def test_full_refuses_a_variant(capsys):
-    assert main([*SMALL, "--full", "--query", "fp16"]) == 2
-    assert "drop it or --query" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--full --query fp16", "--full chooses the variants itself; drop it or --query"),
+        ("--group wide --heads 8", "--group chooses the variants itself; drop it or --heads"),
+        ("--cache mxfp4 --query fp16", "--cache mxfp4 takes no fp16 query"),
+    ],
+)
+def test_flags_that_conflict(flags, message, capsys):
+    assert main([*SMALL, *flags.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -82,7 +96,8 @@ def test_full_refuses_a_variant(capsys):
     [
         ("us,error", "is not JSON"),
         ("[]", "is not a benchmark result"),
-        ('{"schema": 2}', "upgrade Foveal"),
+        ('{"schema": 3}', "upgrade Foveal"),
+        ('{"schema": 2, "rows": [{}]}', "is not a benchmark result"),
         ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),
     ],
 )

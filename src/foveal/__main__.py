@@ -15,10 +15,16 @@ from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS
 from foveal._runtime.target import target_of
 from foveal.bench import info, mla_decode, report, result
-from foveal.bench.cases import LENGTHS, QUERIES, Case
+from foveal.bench.cases import GROUPS, LENGTHS, QUERIES, Case, Group, Job
+from foveal.cache.formats import FORMATS
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.mla.checks import MAX_HEADS
 
-_VARIANT_FLAGS = ("page_size", "query", "lengths", "spaced", "backend")
+_VARIANT_FLAGS = (
+    "page_size", "heads", "tokens", "cache", "query", "lengths", "backend", "invariant", "lse",
+    "spaced",
+)  # fmt: skip
+_CPU_BATCHES, _CPU_KEYS = (2, 8), (128, 1024)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -51,6 +57,31 @@ def _plot_path(text: str) -> Path:
     return _output_path(text)
 
 
+def _add_bench_flags(bench: argparse.ArgumentParser) -> None:
+    bench.description = "Every combination of the values given is checked and timed."
+    add = bench.add_argument
+    for flag, low, high, text in (
+        ("--batch", 1, MAX_REQUESTS, "default: 4 32 64 256"),
+        ("--keys", 1, MAX_KEYS, "mean length; default: 1024 8192"),
+        ("--page-size", 0, MAX_KEYS, "0 is contiguous; default: 64 1"),
+        ("--heads", 1, MAX_HEADS, "default: 16"),
+        ("--tokens", 1, MAX_KEYS, "query tokens of each request, causal; default: 1"),
+    ):
+        add(flag, type=_between(low, high), nargs="+", metavar="N", help=text)
+    add("--cache", choices=FORMATS, nargs="+", help="default: fp8")
+    add("--query", choices=QUERIES, nargs="+", help="default: bf16, or fp16 for an fp16 cache")
+    add("--lengths", choices=LENGTHS, nargs="+", help="default: equal")
+    add(
+        "--backend", choices=("auto", *BACKENDS), nargs="+", help="default: FOVEAL_BACKEND, or auto"
+    )
+    add("--invariant", action="store_true", help="batch_invariant=True, beside the default mode")
+    add("--lse", action="store_true", help="return_lse=True")
+    add("--spaced", action="store_true", help="put an ordinary kernel between the calls")
+    add("--full", action="store_true", help="the cases of the published tables")
+    add("--group", choices=GROUPS, nargs="+", help="only these groups of the published cases")
+    add("--json", type=_output_path, metavar="FILE", help="save the result")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m foveal", description="Attention kernels for LLM inference."
@@ -60,23 +91,8 @@ def _parser() -> argparse.ArgumentParser:
 
     benchmarks = commands.add_parser("bench", help="check and time a kernel beside its peers")
     families = benchmarks.add_subparsers(dest="benchmark", required=True)
-    bench = families.add_parser("mla-decode", help="16 heads over an FP8 cache", allow_abbrev=False)
-    bench.description = "Every combination of the values given is checked and timed."
-    add = bench.add_argument
-    for flag, low, high, text in (
-        ("--batch", 1, MAX_REQUESTS, "default: 4 32 64 256"),
-        ("--keys", 1, MAX_KEYS, "mean length; default: 1024 8192"),
-        ("--page-size", 0, MAX_KEYS, "0 is contiguous; default: 64 1"),
-    ):
-        add(flag, type=_between(low, high), nargs="+", metavar="N", help=text)
-    add("--query", choices=QUERIES, nargs="+", help="default: bf16")
-    add("--lengths", choices=LENGTHS, nargs="+", help="default: equal")
-    add(
-        "--backend", choices=("auto", *BACKENDS), nargs="+", help="default: FOVEAL_BACKEND, or auto"
-    )
-    add("--spaced", action="store_true", help="put an ordinary kernel between the calls")
-    add("--full", action="store_true", help="the variants of the published tables")
-    add("--json", type=_output_path, metavar="FILE", help="save the result")
+    bench = families.add_parser("mla-decode", help="absorbed MLA over a cache", allow_abbrev=False)
+    _add_bench_flags(bench)
 
     show = commands.add_parser("report", help="show a saved result", allow_abbrev=False)
     show.add_argument("file", type=Path)
@@ -86,34 +102,54 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cases(args: argparse.Namespace, has_gpu: bool) -> list[tuple[Case, str]]:
-    default, base = settings.default_backend(), Case(1, 1)
-    variants = [
-        (Case(1, 1, lengths, page_size, query, args.spaced), backend)
-        for backend, lengths, query, page_size in itertools.product(
-            args.backend or [default],
-            args.lengths or ["equal"],
-            args.query or ["bf16"],
-            args.page_size or [64, 1],
-        )
-    ]
-    if args.full:
+def _queries(args: argparse.Namespace, cache: str) -> list[str]:
+    half = "fp16" if cache == "fp16" else "bf16"
+    for query in args.query or ():
+        if query not in (half, "fp8") and not FORMATS[cache].is_fp8:
+            raise ValueError(f"--cache {cache} takes no {query} query; pass --query {half} or fp8")
+    return args.query or [half]
+
+
+def _groups(args: argparse.Namespace) -> dict[str, Group]:
+    """The published groups that are asked for, or else a nameless one of the flags' variants."""
+    if args.full or args.group:
         for flag in _VARIANT_FLAGS:
             if getattr(args, flag):
                 raise ValueError(
-                    f"--full chooses the variants itself; drop it or --{flag.replace('_', '-')}"
+                    f"{'--group' if args.group else '--full'} chooses the variants itself; drop it"
+                    f" or --{flag.replace('_', '-')}"
                 )
-        others = [base._replace(query="fp8"), base._replace(spaced=True)]
-        others += [base._replace(lengths=lengths) for lengths in LENGTHS[1:]]
-        variants += [(case, default) for case in others] + [(base, "portable")] * has_gpu
-    batches = args.batch or ([4, 32, 64, 256] if has_gpu else [2, 8])
-    shapes = list(
-        itertools.product(batches, args.keys or ([1024, 8192] if has_gpu else [128, 1024]))
-    )
-    cases = (
-        (case._replace(batch=b, keys=n), backend) for case, backend in variants for b, n in shapes
-    )
-    return list(dict.fromkeys(cases))
+        return {name: group for name, group in GROUPS.items() if name in (args.group or GROUPS)}
+    variants = [
+        Case(
+            1, 1, lengths, page, query, args.spaced, heads, tokens, cache, args.invariant, args.lse
+        )
+        for cache in args.cache or ["fp8"]
+        for lengths, query, page, heads, tokens in itertools.product(
+            args.lengths or ["equal"],
+            _queries(args, cache),
+            args.page_size or [64, 1],
+            args.heads or [16],
+            args.tokens or [1],
+        )
+    ]
+    return {"": Group(variants)}
+
+
+def _jobs(args: argparse.Namespace, has_gpu: bool) -> list[Job]:
+    jobs = []
+    for name, group in _groups(args).items():
+        variants = list(
+            itertools.product(args.backend or [settings.default_backend()], group.variants)
+        )
+        variants += [("portable", case) for case in group.portable if has_gpu]
+        batches = args.batch or (group.batches if has_gpu else _CPU_BATCHES)
+        lengths = args.keys or (group.keys if has_gpu else _CPU_KEYS)
+        jobs += [
+            Job(case._replace(batch=batch, keys=keys), backend, name)
+            for (backend, case), batch, keys in itertools.product(variants, batches, lengths)
+        ]
+    return list(dict.fromkeys(jobs))
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -130,12 +166,12 @@ def _run(args: argparse.Namespace) -> int:
         found = result.load(args.file)
     else:
         has_gpu = target_of(device).is_gpu
-        cases = _cases(args, has_gpu)
+        jobs = _jobs(args, has_gpu)
         if not has_gpu:
             notes.print(
                 "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
             )
-        found = mla_decode.run(cases, device, notes)
+        found = mla_decode.run(jobs, device, notes)
         if args.json:
             result.save(found, args.json)
     if getattr(args, "markdown", False):
@@ -144,7 +180,7 @@ def _run(args: argparse.Namespace) -> int:
         report.show(found, console)
     if args.plot:
         report.plot(found, args.plot)
-    return 0 if all(row["correct"] for row in found["rows"]) else 1
+    return 0 if result.is_correct(found) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,30 +1,45 @@
-"""The cases of `bench mla-decode`, and their inputs."""
+"""The cases of `bench mla-decode`: what one is, the work in it, and the published ones."""
 
 import itertools
-import math
 import random
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import Quantized
-from foveal.cache.quantize import quantize
-from foveal.mla import operands, reference
+from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD
 
-SOFTMAX_SCALE = operands.WIDTH**-0.5
+RANK, WIDTH = 512, 576
+SOFTMAX_SCALE = WIDTH**-0.5
 QUERIES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
-ERROR_BOUNDS = {"bf16": 8e-3, "fp16": 1.5e-3, "fp8": 4e-2}
 LENGTHS = ("equal", "one-long", "log-uniform")
 
 
 class Case(NamedTuple):
     batch: int
-    keys: int  # the mean of the requests
+    keys: int  # the mean of the requests, with those of their query tokens
     lengths: str = "equal"
     page_size: int = 64  # 0 for contiguous keys, 1 for a page list, else a block table
     query: str = "bf16"
     spaced: bool = False  # an ordinary kernel runs between the calls, and is timed with them
+    heads: int = 16
+    tokens: int = 1  # of each request, under the causal mask
+    cache: str = "fp8"
+    batch_invariant: bool = False
+    lse: bool = False
+
+    def __str__(self) -> str:
+        parts = [f"{self.batch} x {self.keys}", f"{self.heads} heads x {self.tokens}", self.cache]
+        return ", ".join(parts + ["invariant"] * self.batch_invariant + ["LSE"] * self.lse)
+
+    @property
+    def is_basic(self) -> bool:
+        """16 heads and one token over an FP8 cache, with no option."""
+        return self == Case(*self[:6])
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens * self.heads
 
     def request_lengths(self) -> list[int]:
         """They add up to `batch * keys`. Log-uniform ones span a factor of 256."""
@@ -38,63 +53,77 @@ class Case(NamedTuple):
         ends = [0, *(round(unit * weight) for weight in itertools.accumulate(weights))]
         return [end - start for start, end in itertools.pairwise(ends)]
 
+    def key_bytes(self) -> int:
+        format = FORMATS[self.cache]
+        scales = WIDTH // MX_BLOCK if format is MXFP4 else 0
+        return format.stored_width(WIDTH) * format.dtypes[0].itemsize + scales
+
     def least_bytes(self) -> int:
-        """Each key and query read once, and each output written once."""
-        row = operands.WIDTH * QUERIES[self.query].itemsize + operands.RANK.value * 2
-        return self.batch * (self.keys * operands.WIDTH + operands.HEADS.value * row)
+        """Each key and query read once, and each result written once."""
+        row = WIDTH * QUERIES[self.query].itemsize + RANK * 2 + 4 * self.lse
+        return self.batch * self.keys * self.key_bytes() + self.rows * row
+
+    def flops(self) -> int:
+        """Of both products, for the pairs of a query and a key that the causal mask leaves."""
+        pairs = 0
+        for keys in self.request_lengths():
+            seeing = min(self.tokens, keys)
+            pairs += seeing * keys - seeing * (seeing - 1) // 2
+        return 2 * pairs * self.heads * (WIDTH + RANK)
+
+    def baselines(self) -> dict[str, "Case"]:
+        """Foveal's own cases that show what this one's format or mode costs."""
+        found = {}
+        if self.cache in (MXFP4.name, RECORD.name):
+            found["our FP8"] = self._replace(cache="fp8")
+        if self.batch_invariant:
+            found["default mode"] = self._replace(batch_invariant=False)
+        return found
 
 
-class Inputs(NamedTuple):
-    """The op's tensors, with `out` left to the implementation."""
-
-    q: torch.Tensor
-    q_scale: torch.Tensor | None
-    kv: torch.Tensor
-    kv_scale: torch.Tensor
-    indices: tuple[torch.Tensor | None, ...]
-
-    def copy(self) -> "Inputs":
-        def clone(x: torch.Tensor | None) -> torch.Tensor | None:
-            return None if x is None else x.clone()
-
-        indices = tuple(map(clone, self.indices))
-        return Inputs(
-            self.q.clone(), clone(self.q_scale), self.kv.clone(), self.kv_scale.clone(), indices
-        )
-
-    def arguments(self) -> tuple[torch.Tensor | Quantized, Quantized, Batch]:
-        q = self.q if self.q_scale is None else Quantized(self.q, self.q_scale)
-        return q, Quantized(self.kv, self.kv_scale), Batch(_indices=self.indices)
-
-    def expected(self) -> torch.Tensor:
-        """Float64 attention on the dequantised inputs."""
-        x = operands.unpack((*self[:4], None, None, *self.indices))
-        return reference.attend(x, SOFTMAX_SCALE)[0]
+class Job(NamedTuple):
+    case: Case
+    backend: str
+    group: str = ""  # of the published cases
 
 
-def make_inputs(case: Case, device: torch.device) -> Inputs:
-    """Normal random values, in shuffled pages."""
-    generator = torch.Generator(device).manual_seed(0)
+class Group(NamedTuple):
+    """Each variant is run at each batch size and length."""
 
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device)
+    variants: list[Case]
+    batches: tuple[int, ...] = (4, 32, 64, 256)
+    keys: tuple[int, ...] = (1024, 8192)
+    portable: tuple[Case, ...] = ()  # more variants, for that back end
 
-    def index(values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
 
-    lengths, page_size = case.request_lengths(), max(case.page_size, 1)
-    pages = [math.ceil(length / page_size) for length in lengths]
-    order = torch.randperm(sum(pages), generator=generator, dtype=torch.int32, device=device)
-    indptr = index([0, *itertools.accumulate(pages)])
-    if case.page_size > 1:
-        table = torch.nn.utils.rnn.pad_sequence(list(order.split(pages)), batch_first=True)
-        batch = Batch.paged(index(lengths), table)
-    else:
-        batch = Batch.indexed(indptr, order) if case.page_size else Batch.ragged(indptr)
-    kv = normal(sum(pages), page_size, operands.WIDTH).to(torch.float8_e4m3fn)
-    q, q_scale = normal(case.batch, operands.HEADS.value, operands.WIDTH), None
-    if case.query == "fp8":
-        quantized = quantize(q, "fp8", backend="reference")
-        q, q_scale = quantized.data, quantized.scale
-    kv_scale = torch.tensor([0.5], device=device)
-    return Inputs(q.to(QUERIES[case.query]), q_scale, kv, kv_scale, batch._indices)
+_variant = partial(Case, 1, 1)
+_BF16_AND_FP8 = _variant(cache="bf16"), _variant(query="fp8")
+GROUPS = {
+    "fp8": Group(
+        [
+            _variant(),
+            _variant(page_size=1),
+            _variant(query="fp8"),
+            _variant(spaced=True),
+            *(_variant(lengths=lengths) for lengths in LENGTHS[1:]),
+        ],
+        portable=(_variant(),),
+    ),
+    **{cache: Group([_variant(cache=cache)]) for cache in ("bf16", MXFP4.name, RECORD.name)},
+    "invariant": Group([_variant(batch_invariant=True)]),
+    "drafts": Group(
+        [_variant(query="fp8", heads=8, tokens=4, lse=lse) for lse in (False, True)],
+        batches=(64,),
+        keys=(80000,),
+    ),
+    "wide": Group(
+        [case._replace(heads=128, tokens=n) for case in _BF16_AND_FP8 for n in (1, 2)],
+        batches=(128,),
+        keys=(4096, 8192),
+    ),
+    "heads": Group(
+        [case._replace(heads=n) for case in _BF16_AND_FP8 for n in (16, 32, 64, 128)],
+        batches=(128,),
+        keys=(4096,),
+    ),
+}

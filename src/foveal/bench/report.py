@@ -1,17 +1,15 @@
 """A result as tables, for a terminal or in Markdown, and as a chart."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from foveal.bench.result import Result
-
-Row = dict[str, Any]
+from foveal.bench.result import Result, Row, case_of, rivals
 
 
 class Table(NamedTuple):
@@ -20,75 +18,123 @@ class Table(NamedTuple):
     lines: list[list[str]]
 
 
-def _variant(row: Row) -> str:
+class Series(NamedTuple):
+    """The rows of one table."""
+
+    title: str
+    rows: list[Row]
+    is_basic: bool  # its whole group is, so the title need not name the cache, nor a line the heads
+
+
+def _variant(row: Row, is_basic: bool) -> str:
     page = f"page {row['page_size']}" if row["page_size"] else "contiguous"
     parts = [row["backend"], page, f"{row['query']} query"]
+    if not is_basic:
+        parts.insert(1, f"{row['cache']} cache")
     if row["lengths"] != "equal":
         parts.append(f"{row['lengths']} lengths")
-    if row["spaced"]:
-        parts.append("spaced")
-    return ", ".join(parts)
+    parts += ["spaced"] * row["spaced"] + ["batch-invariant"] * row["batch_invariant"]
+    group = f"Group {row['group']}: " if row["group"] and not is_basic else ""
+    return group + ", ".join(parts)
+
+
+def _series(result: Result) -> list[Series]:
+    general = {row["group"] for row in result["rows"] if not case_of(row).is_basic}
+    found: dict[str, Series] = {}
+    for row in result["rows"]:
+        is_basic = row["group"] not in general
+        title = _variant(row, is_basic)
+        found.setdefault(title, Series(title, [], is_basic)).rows.append(row)
+    return list(found.values())
 
 
 def _shape(row: Row) -> str:
     return f"{row['batch']} x {row['keys']}"
 
 
-def _by_variant(result: Result) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in result["rows"]:
-        groups.setdefault(_variant(row), []).append(row)
-    return groups
+def _queries(row: Row) -> str:
+    return f"{row['heads']} x {row['tokens']}" + ", LSE" * row["lse"]
+
+
+def _rate(value: float) -> str:
+    return f"{value:.{0 if value >= 10 else 2}f}"
+
+
+def _judged(text: str, row: Row) -> str:
+    return text if row["correct"] else f"{text} WRONG"
 
 
 def _error(row: Row) -> str:
-    text = "NaN" if row["error"] is None else f"{row['error']:.1e}"
-    return text if row["correct"] else f"{text} WRONG"
+    return _judged("NaN" if row["error"] is None else f"{row['error']:.1e}", row)
 
 
 def _mean_us(rows: Iterable[Row]) -> float:
     return statistics.geometric_mean(row["us"] for row in rows)
 
 
+def _rival_names(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in rivals(row)))
+
+
+def _ratio(
+    rows: list[Row], name: str, summary: Callable[[list[float]], float] = statistics.geometric_mean
+) -> str:
+    """Of a rival's times over Foveal's. A rival that missed a row has none."""
+    if not all(name in rivals(row) for row in rows):
+        return "-"
+    return f"{summary([rivals(row)[name]['us'] / row['us'] for row in rows]):.2f}x"
+
+
 def _details(title: str, rows: list[Row], ceiling: float | None) -> Table:
-    peers = list(rows[0]["peers"])
     header = ["batch x keys", "us", "GB/s", "of ceiling", "error"]
-    header += [column for peer in peers for column in (f"{peer} us", "its error", "ratio")]
     lines = []
     for row in rows:
         share = f"{row['gb_s'] / ceiling:.0%}" if ceiling else "-"
-        rate = f"{row['gb_s']:.{0 if row['gb_s'] >= 10 else 2}f}"
-        lines.append([_shape(row), f"{row['us']:.1f}", rate, share, _error(row)])
-        for other in row["peers"].values():
-            lines[-1] += f"{other['us']:.1f}", _error(other), f"{other['us'] / row['us']:.2f}x"
-    lines.append(["geomean", f"{_mean_us(rows):.1f}", "", "", ""])
-    for peer in peers:
-        mean = _mean_us(row["peers"][peer] for row in rows)
-        lines[-1] += f"{mean:.1f}", "", f"{mean / _mean_us(rows):.2f}x"
-    return Table(title, header, lines)
+        lines.append([_shape(row), f"{row['us']:.1f}", _rate(row["gb_s"]), share, _error(row)])
+    means = ["geomean", f"{_mean_us(rows):.1f}", "", "", ""]
+    for name in _rival_names(rows):
+        header += f"{name} us", "its error", "ratio"
+        others = [rivals(row).get(name, {}) for row in rows]
+        for line, row, other in zip(lines, rows, others, strict=True):
+            line += (f"{other['us']:.1f}", _error(other)) if other else ("-", "-")
+            line.append(_ratio([row], name))
+        means += f"{_mean_us(others):.1f}" if all(others) else "-", "", _ratio(rows, name)
+    return Table(title, header, [*lines, means])
 
 
-def _summary(groups: dict[str, list[Row]]) -> Table:
-    peers = list(next(iter(groups.values()))[0]["peers"])
-    header = [
-        "variant",
-        "us",
-        *(column for peer in peers for column in (f"against {peer}", "least")),
-    ]
+def _compact(title: str, rows: list[Row]) -> Table:
+    names = _rival_names(rows)
+    header = ["heads x tokens", "batch x keys", "us", "GB/s", "TFLOP/s", "error"]
     lines = []
-    for title, rows in groups.items():
-        lines.append([title, f"{_mean_us(rows):.1f}"])
-        for peer in peers:
-            ratios = [row["peers"][peer]["us"] / row["us"] for row in rows]
-            lines[-1] += f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"
+    for row in rows:
+        rates = _rate(row["gb_s"]), _rate(row["tflop_s"])
+        lines.append([_queries(row), _shape(row), f"{row['us']:.1f}", *rates, _error(row)])
+        for name in names:
+            other = rivals(row).get(name)
+            lines[-1].append(_judged(_ratio([row], name), other) if other else "-")
+    if len(set(map(_shape, rows))) > 1:
+        ratios = (_ratio(rows, name) for name in names)
+        lines.append(["geomean", "", f"{_mean_us(rows):.1f}", "", "", "", *ratios])
+    return Table(title, header + [f"to {name}" for name in names], lines)
+
+
+def _summary(series: list[Series]) -> Table:
+    header = ["variant", "us"]
+    lines = [[title, f"{_mean_us(rows):.1f}"] for title, rows, _ in series]
+    for name in _rival_names(row for one in series for row in one.rows):
+        header += f"against {name}", "least"
+        for line, one in zip(lines, series, strict=True):
+            line += _ratio(one.rows, name), _ratio(one.rows, name, min)
     return Table("Geometric means", header, lines)
 
 
 def tables(result: Result) -> list[Table]:
-    groups = _by_variant(result)
-    found = [_details(title, rows, result["read_ceiling_gb_s"]) for title, rows in groups.items()]
-    if len(groups) > 1:
-        found.append(_summary(groups))
+    series = _series(result)
+    basic = [one for one in series if one.is_basic]
+    found = [_details(title, rows, result["read_ceiling_gb_s"]) for title, rows, _ in basic]
+    if len(basic) > 1:
+        found.append(_summary(basic))
+    found += [_compact(title, rows) for title, rows, is_basic in series if not is_basic]
     if result["host_us"]:
         lines = [[name, f"{us:.1f}"] for name, us in result["host_us"].items()]
         found.append(Table("Host time of one eager call", ["call", "us"], lines))
@@ -129,15 +175,22 @@ def plot(result: Result, path: Path) -> None:
     """Bars of GB/s for each shape, with the peers of the first variant."""
     from matplotlib.figure import Figure
 
-    series = {f"Foveal: {title}": rows for title, rows in _by_variant(result).items()}
-    first = next(iter(series.values()))
-    series |= {peer: [row["peers"][peer] for row in first] for peer in first[0]["peers"]}
-    shapes = list(dict.fromkeys(map(_shape, result["rows"])))
+    def shape(row: Row) -> str:
+        return _shape(row) if _queries(row) == "16 x 1" else f"{_shape(row)}\n{_queries(row)}"
+
+    ours = _series(result)
+    series = {
+        f"Foveal: {title}": {shape(row): row["gb_s"] for row in rows} for title, rows, _ in ours
+    }
+    for row in ours[0].rows:
+        for peer, other in row["peers"].items():
+            series.setdefault(peer, {})[shape(row)] = other["gb_s"]
+    shapes = list(dict.fromkeys(map(shape, result["rows"])))
     figure = Figure(figsize=(max(7, 1.3 * len(shapes)), 5), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(series)
-    for nth, (label, rows) in enumerate(series.items()):
-        places = [shapes.index(_shape(row)) - 0.4 + (nth + 0.5) * width for row in rows]
-        axes.bar(places, [row["gb_s"] for row in rows], width, label=label)
+    for nth, (label, rates) in enumerate(series.items()):
+        places = [shapes.index(name) - 0.4 + (nth + 0.5) * width for name in rates]
+        axes.bar(places, list(rates.values()), width, label=label)
     if result["read_ceiling_gb_s"]:
         axes.axhline(
             result["read_ceiling_gb_s"], color="gray", linestyle="--", label="read ceiling"

@@ -1,25 +1,32 @@
 """A benchmark's result, and its JSON file. docs/benchmarks.md describes the fields."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
-SCHEMA = 1  # users keep these files: a new schema needs a migration in `load`
+from foveal.bench.cases import Case
+
+SCHEMA = 2  # users keep these files: a new schema needs a migration in `load`
 _FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
-_ROW_FIELDS = {
-    "batch",
-    "keys",
-    "lengths",
-    "page_size",
-    "query",
-    "spaced",
-    "us",
-    "gb_s",
-    "error",
-    "correct",
-}
+_TIMED_FIELDS = {*Case._fields, "us", "gb_s", "tflop_s", "error", "correct", "checked"}
 
 Result = dict[str, Any]
+Row = dict[str, Any]
+
+
+def case_of(row: Row) -> Case:
+    return Case._make(row[name] for name in Case._fields)
+
+
+def rivals(row: Row) -> dict[str, Row]:
+    """All that a row has a ratio to."""
+    return {**row["peers"], **row["baselines"]}
+
+
+def is_correct(result: Result) -> bool:
+    """Whether all of Foveal's outputs were right."""
+    return all(x["correct"] for row in result["rows"] for x in (row, *row["baselines"].values()))
 
 
 def save(result: Result, path: Path) -> None:
@@ -29,14 +36,22 @@ def save(result: Result, path: Path) -> None:
     path.write_text(f'{head[:-2]},\n "rows": [\n  {rows}\n ]\n}}\n')
 
 
+def _migrate_1(result: Result) -> None:
+    """Schema 1 had one kind of case, and checked all its requests."""
+    for row in result["rows"]:
+        row.update(group="", baselines={})
+        for timed in (row, *row["peers"].values()):
+            timed.update(heads=16, tokens=1, cache="fp8", batch_invariant=False, lse=False)
+            tflop_s = round(case_of(timed).flops() / timed["us"] / 1e6, 4)
+            timed.update(tflop_s=tflop_s, checked=timed["batch"])
+    result["schema"] = 2
+
+
 def _is_whole(result: Result) -> bool:
-    try:
-        rows = result["rows"]
-        times = [*rows, *(other for row in rows for other in row["peers"].values())]
-        has_fields = result.keys() >= _FIELDS and all(row.keys() >= _ROW_FIELDS for row in times)
-        return bool(rows) and has_fields and all("backend" in row for row in rows)
-    except (AttributeError, KeyError, TypeError):
-        return False
+    rows = result["rows"]
+    times = [*rows, *(other for row in rows for other in rivals(row).values())]
+    has_fields = result.keys() >= _FIELDS and all(row.keys() >= _TIMED_FIELDS for row in times)
+    return bool(rows) and has_fields and all(row.keys() >= {"group", "backend"} for row in rows)
 
 
 def load(path: Path) -> Result:
@@ -50,6 +65,9 @@ def load(path: Path) -> Result:
         raise ValueError(
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
         )
-    if schema != SCHEMA or not _is_whole(result):
-        raise ValueError(f"{path} is not a benchmark result; {remedy}")
-    return result
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ZeroDivisionError):
+        if schema == 1:
+            _migrate_1(result)
+        if result["schema"] == SCHEMA and _is_whole(result):
+            return result
+    raise ValueError(f"{path} is not a benchmark result; {remedy}")
