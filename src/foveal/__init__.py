@@ -1,11 +1,24 @@
 """Attention kernels for LLM inference. The names here and in `foveal.compat` are the public API."""
 
 from foveal import compat
+from foveal._runtime.planning import plan
+from foveal.cache.append import append_kv
 from foveal.cache.batch import Batch
+from foveal.cache.dequantize import dequantize
 from foveal.cache.formats import Quantized
 from foveal.cache.quantize import quantize
 from foveal.mla import mla_decode
 from foveal.split.states import merge_states
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "Quantized", "compat", "merge_states", "mla_decode", "quantize"]
+__all__ = [
+    "Batch",
+    "Quantized",
+    "append_kv",
+    "compat",
+    "dequantize",
+    "merge_states",
+    "mla_decode",
+    "plan",
+    "quantize",
+]

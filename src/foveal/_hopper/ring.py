@@ -39,18 +39,21 @@ def signal(signals: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
 
 
 @gluon.jit
+def stage_of(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
+    return (step.to(gl.uint32) % signals.shape[0]).to(gl.int32)
+
+
+@gluon.jit
 def wait(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
     """Return the step's stage, once that has been signalled for this step."""
-    STAGES: gl.constexpr = signals.shape[0]
-    step = step.to(gl.uint32)
-    stage = (step % STAGES).to(gl.int32)
-    mbarrier.wait(signals.index(stage), (step // STAGES & 1).to(gl.int32))
+    stage, lap = stage_of(signals, step), step.to(gl.uint32) // signals.shape[0]
+    mbarrier.wait(signals.index(stage), (lap & 1).to(gl.int32))
     return stage
 
 
 @gluon.jit
 def make_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    """WRITERS counts the threads that `publish_copies`, and READERS the groups that `release`."""
+    """WRITERS counts threads that `publish_copies` and groups that `signal`; READERS `release`."""
     return Ring(make_signals(STAGES, WRITERS), make_signals(STAGES, READERS))
 
 

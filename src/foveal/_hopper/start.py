@@ -55,7 +55,15 @@ def prefetch_indices(requests: Requests, PROGRAMS: gl.constexpr) -> None:
     sector = 8 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     lengths = requests.kv_indptr if requests.kv_lens is None else requests.kv_lens
     if program == 0:
-        prefetch(lengths.ptr + gl.minimum(sector, requests.size - 1) * lengths.stride[0])
+        nth = gl.minimum(sector, requests.size - (requests.kv_lens is not None))
+        prefetch(lengths.ptr + nth * lengths.stride[0])
+        if requests.q_indptr is not None:
+            prefetch(
+                requests.q_indptr.ptr
+                + gl.minimum(sector, requests.size) * requests.q_indptr.stride[0]
+            )
+        if requests.last_page_lens is not None:
+            prefetch(requests.last_page_lens.ptr + nth * requests.last_page_lens.stride[0])
     if requests.kv_lens is not None:
         row = program * requests.size // PROGRAMS
         prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))

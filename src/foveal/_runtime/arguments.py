@@ -49,6 +49,20 @@ class View(NamedTuple):
     stride: tuple[Any, ...]
 
 
+class Divisor(NamedTuple):
+    """A number by which kernels divide with one multiplication. See `locate.divide`."""
+
+    value: Any
+    factor: Any = None  # None if the value is a constexpr
+    shift: Any = None
+
+
+def divisor(value: int) -> Divisor:
+    """A run-time value, for dividends below 2**31."""
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, Int64(-(-(1 << shift) // value)), shift)
+
+
 def is_vectorizable(x: torch.Tensor) -> bool:
     """Whether every row along the last axis starts at a multiple of VECTOR_BYTES."""
     steps = (stride * x.itemsize for stride in live_strides(x)[:-1])

@@ -81,7 +81,7 @@ def check_limit(name: str, size: int, limit: int, unit: str) -> None:
 
 
 def check_unit_stride(name: str, x: torch.Tensor) -> None:
-    if x.numel() and x.shape[-1] > 1 and x.stride(-1) != 1:
+    if x.numel() > 1 and x.shape[-1] > 1 and x.stride(-1) != 1:
         raise ValueError(
             f"{name} has strides {x.stride()}, but its last axis must be contiguous;"
             " allocate it with that axis innermost"

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from foveal._runtime.arguments import VECTOR_BYTES, Float, Int64, Pointer, leaves, map_leaves
+from foveal._runtime.plans import Segment
 from foveal._runtime.target import Target
 
 _TYPE_NAMES = {
@@ -22,6 +23,7 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
+    torch.float64: "fp64",
 }
 _compiling = threading.Lock()
 
@@ -63,6 +65,7 @@ class Program(NamedTuple):
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
     tiles: str = ""  # for the log
+    segments: Callable[[Sequence[Any]], Iterable[Segment]] = lambda tensors: ()  # for a Plan
 
 
 def _without_value(leaf: Any) -> Any:

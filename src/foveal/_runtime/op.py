@@ -6,7 +6,8 @@ are worked out once for each.
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ import torch
 
 from foveal._runtime.backends import choose, gluon_guard
 from foveal._runtime.launch import Program
+from foveal._runtime.plans import Plan, Segment
 from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_runner
-from foveal._runtime.settings import OFF, default_backend, read_backend, read_check, read_log
+from foveal._runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
 from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
 from foveal._runtime.target import target_of
 
@@ -24,6 +26,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _library = torch.library.Library("foveal", "DEF")
 
 Options = tuple[Any, ...]
+REGISTERED: dict[object, "Op"] = {}
 
 
 class Family(NamedTuple):
@@ -42,9 +45,12 @@ class Call(NamedTuple):
     """A call that has been checked and compiled."""
 
     run: Runner
-    backend: str
-    description: str
     match: Matcher
+    summary: Plan  # without its segments
+    segments: Callable[[Tensors], Iterable[Segment]]
+
+    def plan(self, tensors: Tensors) -> Plan:
+        return replace(self.summary, segments=tuple(self.segments(tensors)))
 
 
 class Op:
@@ -71,6 +77,7 @@ class Op:
         _library.impl(name, lambda *args: self._run(*self.split(args)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"foveal::{name}", lambda *args: None, lib=_library)
         self._registered = getattr(torch.ops.foveal, name).default
+        REGISTERED[self._registered] = self
 
     def split(self, args: tuple[Any, ...]) -> tuple[Tensors, Sequence[float], str | None, Options]:
         """The registered op's arguments as those of a call."""
@@ -96,8 +103,8 @@ class Op:
             self._latest[choice], addresses = call, addresses_of(tensors)
         if read_check() not in OFF and self.family.check_contents:
             self.family.check_contents(tensors, *options)
-        if read_log() not in OFF:
-            print(f"foveal.{self.name}: {call.description}", file=sys.stderr)
+        if (log := read_log()) not in OFF:
+            print(call.plan(tensors) if log in PLAN else call.summary, file=sys.stderr)
         call.run(tensors, addresses, scalars)
 
     def look_up(self, tensors: Tensors, backend: str | None, options: Options = ()) -> Call:
@@ -118,7 +125,8 @@ class Op:
         self.family.check(tensors, *options)
         device = tensors[0].device
         if device.type == "meta":
-            return Call(lambda *_: None, "", "nothing to compute on meta tensors", lambda _: None)
+            summary = Plan(self.name, "no back end", "meta tensors hold nothing to compute")
+            return Call(lambda *_: None, lambda _: None, summary, lambda _: ())
         for x in tensors:
             if x is not None and x.numel() and not x.data_ptr():
                 raise TypeError(
@@ -126,22 +134,22 @@ class Op:
                 )
         target = target_of(device)
 
-        def build(backend: str) -> tuple[Runner, str]:
+        def build(backend: str) -> tuple[Runner, Program]:
             if backend == "reference":
-                return partial(self._run_reference, options), ""
+                return partial(self._run_reference, options), Program(())
             is_gluon = backend == "hopper"
             with gluon_guard(warn=requested == "auto") if is_gluon else contextlib.nullcontext():
                 program = self.family.program(tensors, backend, target, *options)
                 if not target.is_gpu:
-                    return interpreter_runner(program, device), program.tiles
+                    return interpreter_runner(program, device), program
                 for launch in program.launches:
                     launch.compile(target)
             counts = len(tensors), self._scalar_count
-            return gpu_runner(program, target, device, *counts), program.tiles
+            return gpu_runner(program, target, device, *counts), program
 
-        (run, tiles), backend, reason = choose(requested, target, device.type == "cpu", build)
-        description = f"{backend} ({reason})" + (f"; {tiles}" if tiles else "")
-        return Call(run, backend, description, matcher(tensors))
+        (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
+        summary = Plan(self.name, backend, reason, program.tiles, program.scratch_bytes)
+        return Call(run, matcher(tensors), summary, program.segments)
 
     @torch.no_grad()
     def _run_reference(

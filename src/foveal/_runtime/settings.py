@@ -13,6 +13,7 @@ def _reader(name: str) -> Callable[[], bytes | str | None]:
 # Each returns the variable's raw value, or None.
 read_backend, read_check, read_log = map(_reader, ("FOVEAL_BACKEND", "FOVEAL_CHECK", "FOVEAL_LOG"))
 OFF = frozenset((None, b"", b"0", "", "0"))
+PLAN = frozenset((b"plan", "plan"))
 
 
 def default_backend() -> str:

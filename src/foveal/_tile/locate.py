@@ -1,11 +1,11 @@
-"""Where a request's query and keys are."""
+"""Where a request's keys are."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
+from foveal._runtime.arguments import Divisor, View
 
 
 class Requests(NamedTuple):
@@ -23,6 +23,17 @@ class Requests(NamedTuple):
     size: Any  # how many requests there are
     entries: Any  # the length of the table's last axis
     page_size: Any  # a constexpr
+
+
+@triton.jit
+def divide(x: tl.tensor, by: Divisor) -> tuple:
+    """The quotient and the remainder of an int32 that is not negative."""
+    if by.factor is None:
+        quotient = x.to(tl.uint32) // by.value
+    else:
+        product = x.to(tl.uint32).to(tl.uint64) * by.factor.to(tl.uint32).to(tl.uint64)
+        quotient = product >> by.shift.to(tl.uint64)
+    return quotient.to(tl.int32), x - quotient.to(tl.int32) * by.value
 
 
 @triton.jit
@@ -45,16 +56,6 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
             last = entry(requests.last_page_lens, request, live)
             length = tl.where(length > 0, (length - 1) * requests.page_size + last, 0)
     return start, length
-
-
-@triton.jit
-def query_row(requests: Requests, request: tl.tensor) -> tl.tensor:
-    """The request's row of q and of the output, or -1 if it has no query token."""
-    row = request
-    if requests.q_indptr is not None:
-        row = entry(requests.q_indptr, request, True)
-        row = tl.where(entry(requests.q_indptr, request + 1, True) > row, row, -1)
-    return row
 
 
 @triton.jit
@@ -94,9 +95,11 @@ def tile_pages(
 
 
 @triton.jit
-def key_rows(cache: View, requests: Requests, page: tl.tensor, position: tl.tensor) -> tl.tensor:
+def key_rows(
+    cache: View, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
+) -> tl.tensor:
     """Pointers to the keys' first elements. Offsets are 64-bit: caches outgrow 2**32 bytes."""
-    at = page.to(tl.int64) * cache.stride[0]
+    at = page.to(tl.int64) * cache.stride[0] + kv_head.to(tl.int64) * cache.stride[2]
     if requests.page_size > 1:
         at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
     return cache.ptr + at

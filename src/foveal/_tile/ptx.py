@@ -22,6 +22,12 @@ def release_next_kernel() -> None:
 
 
 @triton.jit
+def keep_branch() -> None:
+    """Keep the compiler from turning the enclosing branch into selects, which always run."""
+    _instruction("")
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Ask for these addresses in the L2 cache. No address can make it fault."""
     tl.inline_asm_elementwise(

@@ -8,14 +8,21 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
-# Weights are rounded to float16 in this unit, so that a key 29 octaves under the peak keeps all its
-# bits. Unscaled, a long tail 10 nats under one peak would be subnormal.
-WEIGHT_UNIT = tl.constexpr(2.0**-15)
+
+@triton.constexpr_function
+def weight_unit(dtype: tl.dtype, slack: int) -> float:
+    """In float16, a key 29 - slack octaves under the peak then keeps all its bits.
+
+    Unscaled, a long tail 10 nats under one peak would be subnormal.
+    """
+    return 2.0 ** (slack - 15) if dtype == tl.float16 else 1.0
 
 
 class Softmax(NamedTuple):
     peak: tl.tensor  # [rows] running maximum; starts at -inf
-    mass: tl.tensor  # shaped like a tile of scores: running sums of exp2(score - peak)
+    # Running sums of exp2(score - peak). Shaped like a tile of scores it saves a reduction a tile;
+    # with a key axis of 1 it saves registers.
+    mass: tl.tensor
 
 
 @triton.jit
@@ -25,13 +32,27 @@ def finite_shift(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(state: Softmax, scores: tl.tensor, KEY_AXIS: tl.constexpr) -> tuple:
-    """Return the next state, this tile's float16 weights, and the accumulator's decay."""
+def softmax_step(
+    state: Softmax,
+    scores: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+    TYPE: tl.constexpr,
+    SLACK: tl.constexpr = 0,
+) -> tuple:
+    """Return the next state, this tile's weights as TYPE, and the accumulator's decay.
+
+    The peak may lag behind the maximum by SLACK octaves, so that most decays are exactly 1.
+    """
     peak = tl.maximum(state.peak, tl.max(scores, KEY_AXIS))
+    if SLACK:
+        peak = tl.where(peak - state.peak > SLACK, peak, state.peak)
     shift = finite_shift(peak)
     probs, decay = tl.exp2(scores - tl.expand_dims(shift, KEY_AXIS)), tl.exp2(state.peak - shift)
-    mass = state.mass * tl.expand_dims(decay, KEY_AXIS) + probs
-    return Softmax(peak, mass), (probs * (1 / WEIGHT_UNIT)).to(tl.float16), decay
+    added = probs
+    if state.mass.shape[KEY_AXIS] == 1:
+        added = tl.sum(probs, KEY_AXIS, keep_dims=True)
+    mass = state.mass * tl.expand_dims(decay, KEY_AXIS) + added
+    return Softmax(peak, mass), (probs * (1 / weight_unit(TYPE, SLACK))).to(TYPE), decay
 
 
 @triton.jit
@@ -41,10 +62,12 @@ def reciprocal(mass: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_finish(state: Softmax, KEY_AXIS: tl.constexpr) -> tuple:
+def softmax_finish(
+    state: Softmax, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr, SLACK: tl.constexpr = 0
+) -> tuple:
     """Return the factor that normalises the accumulator, and the log-sum-exp in log2 units."""
     mass = tl.sum(state.mass, KEY_AXIS)
-    return reciprocal(mass) * WEIGHT_UNIT, state.peak + tl.log2(mass)
+    return reciprocal(mass) * weight_unit(TYPE, SLACK), state.peak + tl.log2(mass)
 
 
 @triton.jit

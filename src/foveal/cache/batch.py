@@ -13,9 +13,9 @@ class Batch:
     The tensors are int32, on the query's device, with any strides. They are wrapped, not copied,
     and only kernels read them: update them in place, and a captured CUDA graph follows.
 
-    Without `q_indptr`, request i has row i of the query. With it (`[requests + 1]`), request i has
-    rows `q_indptr[i]:q_indptr[i + 1]`, which is one row or none; rows of no request see no key.
-    The query has at most as many rows as there are requests, so pad the two together.
+    Without `q_indptr`, the requests share the query's tokens equally, in order. With it
+    (`[requests + 1]`), request i has tokens `q_indptr[i]:q_indptr[i + 1]`, and tokens of no request
+    see no key. A request's keys include those of its query tokens, which come last.
     """
 
     __slots__ = ("_indices",)

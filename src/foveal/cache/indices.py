@@ -12,7 +12,6 @@ from foveal._tile.locate import Requests
 
 MAX_REQUESTS = 8192
 MAX_KEYS = 2**30  # of one request: positions are 32-bit, with room for tiles past the end
-MAX_TOTAL_KEYS = 2**34  # of a batch: its tiles are counted in 32 bits
 
 SCHEMA = (
     "Tensor? q_indptr, Tensor? kv_indptr, Tensor? kv_lens, Tensor? table, Tensor? last_page_lens"
@@ -35,6 +34,10 @@ class Indices(NamedTuple):
     @property
     def table_name(self) -> str:
         return "kv_indices" if self.kv_lens is None else "block_table"
+
+    def most_keys(self, pages: int, page_size: int) -> int:
+        """The longest request that tensors of these shapes can describe."""
+        return min((pages if self.table is None else self.table.shape[-1]) * page_size, MAX_KEYS)
 
     def for_kernel(self, first_slot: int, page_size: int) -> Requests:
         views = [strided(first_slot + nth, x) for nth, x in enumerate(self)]
@@ -65,33 +68,32 @@ class Indices(NamedTuple):
                 "block_table", self.table, [self.size, "pages"], "give a row for each request"
             )
         checks.check_limit("batch", self.size, MAX_REQUESTS, "requests")
-        if page_size < 1:
-            raise ValueError(
-                "kv.data has pages of 0 tokens; pass a cache with a page size from 1 up"
-            )
         if self.last_page_lens is not None:
             check_one("last_page_lens", self.last_page_lens, [self.size], each)
         elif self.kv_lens is None and page_size > 1:
             raise ValueError(f"last_page_lens is None, but pages hold {page_size} tokens; {each}")
         if self.q_indptr is not None:
             check_one("q_indptr", self.q_indptr, [self.size + 1], offsets)
-        if tokens > self.size or (tokens < self.size and self.q_indptr is None):
+        elif (tokens % self.size or not tokens) if self.size else tokens:
             raise ValueError(
-                f"q has {tokens} tokens for {self.size} requests; pass one token for each request,"
-                " or fewer with a q_indptr that says whose they are"
+                f"q has {tokens} tokens for {self.size} requests; pass as many for each request,"
+                " or give the batch a q_indptr that says whose they are"
             )
 
-    def check_contents(self, tokens: int, pages: int, page_size: int) -> None:
-        """Read the tensors on the host, which waits for the device. A graph capture cannot."""
+    def on_host(self) -> "Indices":
+        """Copies, for which the host waits for the device. A graph capture cannot."""
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                "FOVEAL_CHECK=1 and the reference back end read index tensors on the host, which a"
-                " CUDA graph capture does not allow; use neither while capturing"
+                "FOVEAL_CHECK=1, plans and the reference back end read index tensors on the host,"
+                " which a CUDA graph capture does not allow; use none of them while capturing"
             )
-        host = Indices(*(None if x is None else x.cpu().long() for x in self))
+        return Indices(*(None if x is None else x.cpu().long() for x in self))
+
+    def check_contents(self, tokens: int, pages: int, page_size: int) -> None:
+        host = self.on_host()
         if host.q_indptr is not None:
             _check_range("q_indptr", host.q_indptr, 0, tokens)
-            _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, 1)
+            _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, tokens)
         if host.kv_lens is not None:
             _check_range("kv_lens", host.kv_lens, 0, host.table.shape[1] * page_size)
         else:
@@ -101,20 +103,20 @@ class Indices(NamedTuple):
         if host.last_page_lens is not None:
             used = torch.where(host.kv_indptr.diff() > 0, host.last_page_lens, 0)
             _check_range("last_page_lens", used, 0, page_size)
-        total = 0
-        for request, (_, owned, length) in enumerate(host.requests(page_size)):
+        for request, (_, owned, length) in enumerate(host.requests(tokens, page_size)):
             checks.check_limit(f"request {request}", length, MAX_KEYS, "keys")
             _check_range(f"request {request}'s pages in {host.table_name}", owned, 0, pages - 1)
-            total += length
-        checks.check_limit("batch", total, MAX_TOTAL_KEYS, "keys")
 
     @property
     def device(self) -> torch.device:
         return (self.kv_indptr if self.kv_lens is None else self.kv_lens).device
 
-    def requests(self, page_size: int) -> Iterator[tuple[slice, torch.Tensor, int]]:
+    def requests(self, tokens: int, page_size: int) -> Iterator[tuple[slice, torch.Tensor, int]]:
         """Each request's rows of q, its pages and its number of keys. Reads device memory."""
-        rows = range(self.size + 1) if self.q_indptr is None else self.q_indptr.tolist()
+        if self.q_indptr is None:
+            rows = [request * tokens // max(self.size, 1) for request in range(self.size + 1)]
+        else:
+            rows = self.q_indptr.tolist()
         starts = None if self.kv_indptr is None else self.kv_indptr.tolist()
         for request in range(self.size):
             if starts is None:

@@ -1,6 +1,6 @@
 """Multi-head latent attention."""
 
-from typing import Literal, overload
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
@@ -10,14 +10,12 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.batch import Batch
-from foveal.cache.formats import Quantized
-from foveal.mla import operands, portable, reference
-
-_HEADS, _RANK = operands.HEADS.value, operands.RANK.value
+from foveal.cache.formats import Quantized, parts_of
+from foveal.mla import checks, operands, portable, reference
 
 
-def _program(tensors: Tensors, backend: str, target: Target) -> Program:
-    x = operands.unpack(tensors)
+def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
+    x = operands.unpack(tensors, *options)
     if backend == "hopper":
         from foveal.mla import hopper
 
@@ -31,83 +29,103 @@ DECODE = Op(
     "mla_decode",
     operands.SCHEMA,
     ["softmax_scale"],
-    Family(operands.check, reference.decode, _program, operands.check_contents),
+    Family(checks.check, reference.decode, _program, checks.check_contents),
+    operands.OPTIONS,
 )
+
+
+class _Keywords(TypedDict, total=False):
+    softmax_scale: Required[float]
+    q_rope: torch.Tensor | None
+    kv_rope: torch.Tensor | None
+    causal: bool
+    tree_mask: torch.Tensor | None
+    batch_invariant: bool
+    out: torch.Tensor | None
+    backend: str | None
 
 
 @overload
 def mla_decode(
     q: torch.Tensor | Quantized,
-    kv: Quantized,
+    kv: torch.Tensor | Quantized,
     batch: Batch,
     *,
-    softmax_scale: float,
-    out: torch.Tensor | None = None,
     return_lse: Literal[False] = False,
-    backend: str | None = None,
+    **keywords: Unpack[_Keywords],
 ) -> torch.Tensor: ...
 
 
 @overload
 def mla_decode(
     q: torch.Tensor | Quantized,
-    kv: Quantized,
+    kv: torch.Tensor | Quantized,
     batch: Batch,
     *,
-    softmax_scale: float,
-    out: torch.Tensor | None = None,
     return_lse: Literal[True],
-    backend: str | None = None,
+    **keywords: Unpack[_Keywords],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 
 def mla_decode(
     q: torch.Tensor | Quantized,
-    kv: Quantized,
+    kv: torch.Tensor | Quantized,
     batch: Batch,
     *,
     softmax_scale: float,
+    q_rope: torch.Tensor | None = None,
+    kv_rope: torch.Tensor | None = None,
+    causal: bool = True,
+    tree_mask: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """Absorbed MLA for one new token of each request, over an FP8 cache. It has no gradient.
+    """Absorbed MLA for the new tokens of each request, over its cache. It has no gradient.
+
+    A key has a latent part of `rank` (256 or 512) columns, which is also its value, and then a
+    RoPE part of 64 columns or none.
 
     Args:
-        q: `[tokens, 16, 576]`, the 512 latent columns and then the 64 RoPE columns. bfloat16,
-            float16, or FP8 with its scale.
-        kv: The cache. `[keys, 576]` for a ragged batch, else `[pages, page_size, 576]`; either may
-            have an axis of one KV head before the last. A key's first 512 columns are its value.
-        batch: Where each request's keys are.
+        q: `[tokens, heads, width]` in bfloat16, float16, or FP8 with its scale. With a cache that
+            is not FP8, a 16-bit q is float16 for a float16 cache and else bfloat16.
+        kv: The cache, in any format. `[keys, width]` for a ragged batch, else
+            `[pages, page_size, width]`; either may have an axis of KV heads before the last.
+        batch: Where each request's tokens and keys are.
         softmax_scale: Multiplies the scores. It has no default, because models do not use
             `576 ** -0.5`: DeepSeek's is `192 ** -0.5` times the YaRN factor.
-        out: `[tokens, 16, 512]` in q's dtype. For an FP8 q it is bfloat16 (the default) or float16.
-        return_lse: Also return the float32 `[tokens, 16]` natural log-sum-exp of the scaled scores.
+        q_rope, kv_rope: The RoPE part, if it is apart from the latent part. It is stored like that
+            part, and shares its scale.
+        causal: Whether a token is blind to the keys of its request's later tokens.
+        tree_mask: Bool `[requests, n, n]`, where no request has more than n tokens. It replaces the
+            causal rule: token i sees the key of token j if `tree_mask[request, i, j]`.
+        batch_invariant: Give each request the same bits in any batch.
+        out: `[tokens, heads, rank]` in q's dtype. For an FP8 q: bfloat16 (the default) or float16.
+        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
         `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf.
     """
-    q_scale = None
-    if isinstance(q, Quantized):
-        q_scale, q = q.scale, q.data
-        if q_scale is None:
-            raise TypeError(
-                "q.scale is a NoneType; pass its scale, or a 16-bit q as a plain tensor"
-            )
-    if not (isinstance(q, torch.Tensor) and isinstance(kv, Quantized) and isinstance(batch, Batch)):
-        check_type("q", q, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
-        check_type("kv", kv, Quantized, "pass foveal.Quantized(cache, scale)")
+    q_scale = lse = None
+    if not isinstance(q, torch.Tensor):
+        q, q_scale = checks.query_parts(q)
+    kv, kv_scale, format = parts_of("kv", kv)
+    if not (isinstance(batch, Batch) and type(causal) is type(batch_invariant) is bool):
         check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")
+        check_type("causal", causal, bool, "pass True or False")
+        check_type("batch_invariant", batch_invariant, bool, "pass True or False")
     softmax_scale = finite_float("softmax_scale", softmax_scale)
-    lse = None
     if out is None or return_lse:
-        tokens = q.shape[0] if q.ndim else 0
+        shape = q.shape
+        tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
         if out is None and q_scale is None:
-            out = q.new_empty(tokens, _HEADS, _RANK)
+            out = q.new_empty(tokens, heads, width - width % 256)
         elif out is None:
-            out = q.new_empty(tokens, _HEADS, _RANK, dtype=torch.bfloat16)
+            out = q.new_empty(tokens, heads, width - width % 256, dtype=torch.bfloat16)
         if return_lse:
-            lse = q.new_empty(tokens, _HEADS, dtype=torch.float32)
-    DECODE((q, q_scale, kv.data, kv.scale, out, lse, *batch._indices), (softmax_scale,), backend)
+            lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse, *batch._indices
+    DECODE(tensors, (softmax_scale,), backend, (format, causal, batch_invariant, False))
     return out if lse is None else (out, lse)

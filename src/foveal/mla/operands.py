@@ -1,141 +1,157 @@
-"""The operands of MLA decode: their order, their checks, and their form for kernels."""
+"""The operands of MLA decode: their order, their meaning, and their form for kernels."""
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Float, Pointer, rows, strided
+from foveal._runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
+from foveal._runtime.launch import Launch, Program
+from foveal._runtime.plans import Segment
 from foveal._runtime.runners import Tensors
-from foveal._tile.locate import Requests
-from foveal._tile.softmax import LOG2_E
 from foveal.cache import indices
-from foveal.cache.formats import FP8_DTYPES, fp8_flavour
+from foveal.cache.formats import (
+    MXFP4,
+    RECORD,
+    RECORD_ROPE_AT,
+    Format,
+    block_scales,
+    format_of,
+    fp8_flavour,
+)
 from foveal.cache.indices import Indices
-from foveal.split.partials import Results
+from foveal.mla.inputs import Cache, Inputs
+from foveal.split.partials import Results, scratch_bytes
+from foveal.split.partition import Partition
+from foveal.split.schedule import Demand, Schedule
 
-HEADS = tl.constexpr(16)
-RANK = tl.constexpr(512)  # the latent part of a key, which is also its value
-ROPE = tl.constexpr(64)
-WIDTH = RANK.value + ROPE.value
-HALF_DTYPES = (torch.bfloat16, torch.float16)
+RANKS = (256, 512)  # of the latent part of a key, which is also its value
+ROPE = 64
 
 SCHEMA = (
-    "Tensor q, Tensor? q_scale, Tensor kv, Tensor kv_scale, Tensor(a!) out, Tensor(b!)? lse,"
-    f" {indices.SCHEMA}"
+    "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"
+    f" Tensor? tree_mask, Tensor(a!) out, Tensor(b!)? lse, {indices.SCHEMA}"
 )
-_Q, _Q_SCALE, _KV, _KV_SCALE, _OUT, _LSE, _BATCH, _SOFTMAX_SCALE = 0, 1, 2, 3, 4, 5, 6, 11
+OPTIONS = ("str? format", "bool causal", "bool batch_invariant", "bool empty_lse_is_positive")
+_Q, _Q_ROPE, _Q_SCALE, _KV, _KV_ROPE, _KV_SCALE, _TREE_MASK, _OUT, _LSE, BATCH = range(10)
+_SOFTMAX_SCALE = BATCH + len(Indices._fields)
 
 
 class Operands(NamedTuple):
     q: torch.Tensor  # [tokens, heads, width]
+    q_rope: torch.Tensor | None
     q_scale: torch.Tensor | None
-    kv: torch.Tensor  # [pages, page size, width]
-    kv_scale: torch.Tensor
+    kv: torch.Tensor  # [pages, page size, KV heads, stored width]
+    kv_rope: torch.Tensor | None  # likewise
+    kv_scale: torch.Tensor | None  # likewise for MXFP4
+    tree_mask: torch.Tensor | None
     out: torch.Tensor
     lse: torch.Tensor | None
     batch: Indices
+    format: Format
+    causal: bool  # False under a tree mask, which replaces it
+    invariant: bool
+    empty_lse: float  # of a row that sees no key: -inf, or +inf for FlashMLA's callers
+
+    @property
+    def rank(self) -> int:
+        return self.q.shape[2] - self.q.shape[2] % RANKS[0]
+
+    @property
+    def rope(self) -> int:
+        return self.q.shape[2] - self.rank if self.q_rope is None else ROPE
+
+    @property
+    def demand(self) -> Demand:
+        (tokens, heads, _), (pages, page_size, kv_heads, _) = self.q.shape, self.kv.shape
+        return Demand(
+            self.batch.size, tokens, self.batch.q_indptr is not None, heads // kv_heads, kv_heads,
+            self.batch.most_keys(pages, page_size), self.causal, self.invariant,
+        )  # fmt: skip
 
 
-def unpack(tensors: Tensors) -> Operands:
-    """Name the op's tensors, which have been checked."""
-    q, q_scale, kv, kv_scale, out, lse = tensors[:_BATCH]
-    kv, batch = _paged(kv), Indices(*tensors[_BATCH:])
+def paged(x: torch.Tensor, batch: Indices) -> torch.Tensor:
+    """Part of a cache with all four axes. Ragged keys count as pages of one token."""
+    x = x.unsqueeze(1) if batch.table is None else x
+    return x.unsqueeze(2) if x.ndim == 3 else x
+
+
+def unpack(
+    tensors: Tensors, format: str | None, causal: bool, invariant: bool, positive: bool
+) -> Operands:
+    """Name the op's arguments, which have been checked."""
+    q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse = tensors[:BATCH]
+    batch, found = Indices(*tensors[BATCH:]), format_of(kv, format)
+    if found is MXFP4:
+        width = q.shape[2] + (0 if q_rope is None else ROPE)
+        kv_scale = paged(block_scales("kv", kv, kv_scale, width), batch)
+    kv, kv_rope = paged(kv, batch), kv_rope if kv_rope is None else paged(kv_rope, batch)
     if kv.shape[1] == 1:  # such a page is always full, and callers disagree on what to pass for it
         batch = batch._replace(last_page_lens=None)
-    return Operands(q, q_scale, kv, kv_scale, out, lse, batch)
+    tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
+    options = causal and tree_mask is None, invariant, math.inf if positive else -math.inf
+    return Operands._make((*tensors, batch, found, *options))
 
 
-def _paged(kv: torch.Tensor) -> torch.Tensor:
-    return kv.unsqueeze(1) if kv.ndim == 2 else kv.squeeze(2) if kv.ndim == 4 else kv
+def _rows(slot: int, x: torch.Tensor | None) -> View | None:
+    return None if x is None else rows(slot, x)
 
 
-def check(tensors: Tensors) -> None:
-    q, q_scale, kv, kv_scale, out, lse = tensors[:_BATCH]
-    batch = Indices(*tensors[_BATCH:])
-    _check_query(q, q_scale)
-    checks.check_tensor("kv.data", kv, FP8_DTYPES, q.device)
-    checks.check_scale("kv.scale", kv_scale, q.device)
-    shapes: list[list[int | str]] = [
-        ["pages", "page_size", WIDTH],
-        ["pages", "page_size", 1, WIDTH],
-    ]
-    if batch.table is None:
-        shapes = [["keys", WIDTH], ["keys", 1, WIDTH]]
-    checks.check_shape(
-        "kv.data",
-        kv,
-        *shapes,
-        remedy="view the cache that way, or use the kind of Batch that fits it",
-    )
-    batch.check(len(q), _paged(kv).shape[1], q.device)
-    checks.check_output("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
-    checks.check_shape("out", out, [len(q), HEADS.value, RANK.value], remedy="allocate it that way")
-    for name, x in (("q", q), ("kv.data", kv), ("out", out)):
-        checks.check_unit_stride(name, x)
-    if lse is not None:
-        checks.check_output("lse", lse, [torch.float32], q.device)
-        checks.check_shape("lse", lse, out.shape[:2], remedy="allocate it that way")
+def _cache(x: Operands) -> Cache:
+    scale: Any = _rows(_KV_SCALE, x.kv_scale) if x.format is MXFP4 else None
+    kind = x.format.name if x.format in (RECORD, MXFP4) else "half"
+    if x.format.is_fp8:
+        kind, scale = "fp8", Pointer(_KV_SCALE, torch.float32)
+    fp8 = fp8_flavour(x.kv.dtype) if x.format.is_fp8 else "e4m3fn"
+    rope_at = RECORD_ROPE_AT if x.format is RECORD else x.format.stored_width(x.rank)
+    constants = map(tl.constexpr, (kind, fp8, rope_at))
+    return Cache(rows(_KV, x.kv), _rows(_KV_ROPE, x.kv_rope), scale, *constants)
 
 
-def _check_query(q: torch.Tensor, q_scale: torch.Tensor | None) -> None:
-    if q_scale is not None:
-        checks.check_tensor("q.data", q, FP8_DTYPES)
-        checks.check_scale("q.scale", q_scale, q.device)
-    elif getattr(q, "dtype", None) in FP8_DTYPES:
-        raise TypeError(f"q has dtype {q.dtype} but no scale; pass foveal.Quantized(q, scale)")
-    else:
-        checks.check_tensor("q", q, HALF_DTYPES)
-    checks.check_shape(
-        "q", q, ["tokens", HEADS.value, WIDTH],
-        remedy=f"pass the absorbed query, RoPE part last, in groups of {HEADS.value} heads",
-    )  # fmt: skip
-
-
-def check_contents(tensors: Tensors) -> None:
-    x = unpack(tensors)
-    x.batch.check_contents(len(x.q), *x.kv.shape[:2])
-
-
-class Inputs(NamedTuple):
-    """What a decode kernel reads, apart from the Requests."""
-
-    q: Any  # View [tokens, heads, width]
-    q_scale: Any  # pointer, or None
-    q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
-    kv: Any  # View [pages, page size, width] of bytes
-    kv_scale: Any
-    kv_fp8: Any
-    softmax_scale: Any
-
-
-def kernel_arguments(x: Operands, programs: int) -> tuple[Inputs, Requests, Results]:
+def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition, Results]:
     """The arguments that all decode kernels share."""
-    kv_scale = Pointer(_KV_SCALE, torch.float32)
+    cache = _cache(x)
     inputs = Inputs(
         rows(_Q, x.q),
+        _rows(_Q_ROPE, x.q_rope),
         None if x.q_scale is None else Pointer(_Q_SCALE, torch.float32),
         None if x.q_scale is None else tl.constexpr(fp8_flavour(x.q.dtype)),
-        rows(_KV, x.kv),
-        kv_scale,
-        tl.constexpr(fp8_flavour(x.kv.dtype)),
+        cache,
         Float(_SOFTMAX_SCALE),
+        tl.constexpr(x.rank),
+        tl.constexpr(x.rope),
     )
-    out, lse, scratch = (
+    results = Results(
         rows(_OUT, x.out),
         strided(_LSE, x.lse),
+        cache.scale if x.format.is_fp8 else None,
         Pointer(SCRATCH, torch.float16, aligned=True),
+        len(x.q),
+        x.q.shape[1],
+        schedule.slots,
+        tl.constexpr(schedule.block),
+        tl.constexpr(x.rank),
+        tl.constexpr(x.empty_lse),
     )
-    results = Results(out, lse, kv_scale, scratch, len(x.q), HEADS, RANK, tl.constexpr(programs))
-    return inputs, x.batch.for_kernel(_BATCH, x.kv.shape[1]), results
+    requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
+    return inputs, schedule.for_kernel(requests, strided(_TREE_MASK, x.tree_mask)), results
 
 
-@triton.jit
-def score_scale(inputs: Inputs) -> tl.tensor:
-    """What turns a product of stored values into a score in log2 units."""
-    scale = tl.load(inputs.kv_scale)
-    if inputs.q_scale is not None:
-        scale *= tl.load(inputs.q_scale)
-    return scale * (inputs.softmax_scale * LOG2_E)
+def _segments(schedule: Schedule, page_size: int, tensors: Tensors) -> list[Segment]:
+    batch = Indices(*tensors[BATCH:]).on_host()
+    if page_size == 1:
+        batch = batch._replace(last_page_lens=None)
+    requests = batch.requests(schedule.demand.tokens, page_size)
+    return schedule.segments((rows.stop - rows.start, keys) for rows, _, keys in requests)
+
+
+def program_of(
+    x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str
+) -> Program:
+    """`attend` has `kernel_arguments` first. `more` adds to the description of its tiles."""
+    segments = partial(_segments, schedule, x.kv.shape[1])
+    return Program(
+        (attend, merge), scratch_bytes(attend.arguments[2]), f"{schedule}, {more}", segments
+    )

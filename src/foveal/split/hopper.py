@@ -8,10 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from foveal._runtime.launch import Launch
-from foveal._tile.locate import Requests
-from foveal.split.merge import WARPS, merge_partials
+from foveal.split.merge import WARPS, merge_partials, merge_programs
 from foveal.split.partials import Results
-from foveal.split.partition import SCAN
+from foveal.split.partition import SCAN, Partition
 
 REGISTERS = 64  # a thread's: an eighth of a processor's in all
 
@@ -35,13 +34,12 @@ def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> 
 
 
 @gluon.jit
-def merge_partials_kernel(requests: Requests, results: Results, TILE: gl.constexpr) -> None:
-    lane = gl.arange(0, SCAN, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    merge_partials(requests, results, lane, _axes, TILE, True)
+def merge_partials_kernel(partition: Partition, results: Results) -> None:
+    scan = gl.arange(0, SCAN, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    merge_partials(partition, results, scan, _axes, True)
 
 
-def merge_launch(requests: Requests, results: Results, tile: int) -> Launch:
-    """The launch that follows a Hopper attention kernel with `tile` keys a tile."""
-    arguments = requests, results, gl.constexpr(tile)
+def merge_launch(partition: Partition, results: Results) -> Launch:
+    """The launch that follows a Hopper attention kernel."""
     options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
-    return Launch(merge_partials_kernel, results.programs.value, arguments, options)
+    return Launch(merge_partials_kernel, merge_programs(partition), (partition, results), options)

@@ -1,4 +1,4 @@
-"""The kernel that merges the partial results of split requests.
+"""The kernel that merges the partial results of split sweeps.
 
 It is a launch of its own, so no block ever waits for another and the scratch needs no initial
 value. On sm_90 and later it starts early, and finds its work while the attention kernel runs.
@@ -11,109 +11,186 @@ import triton.language as tl
 
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
-from foveal._tile.locate import Requests, entry, head_rows, key_span, query_row
+from foveal._tile.locate import Requests, divide, entry, head_rows
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal._tile.softmax import LN_2, merge_weights, reciprocal
-from foveal.split.partials import PARTIAL_UNIT, Results, partial_lse, partial_out
-from foveal.split.partition import MAX_PROGRAMS, SCAN, find_run, partial_slot, tile_count
+from foveal._tile.queries import Block, blocks_per_kv_head, live_rows, place
+from foveal._tile.softmax import merge_weights, reciprocal
+from foveal.split.partials import (
+    PARTIAL_UNIT,
+    Results,
+    final_lse,
+    partial_lse,
+    partial_out,
+    value_scale,
+)
+from foveal.split.partition import (
+    MAX_CHUNKS,
+    MAX_PROGRAMS,
+    SCAN,
+    Partition,
+    block_at,
+    chunk_slot,
+    chunks_of,
+    find_run,
+    partial_slot,
+    request_at,
+)
 
 WARPS = tl.constexpr(4)
-TILE_VALUES = tl.constexpr(8192)  # what a program loads at once: about its share of all the scratch
+_VALUES = tl.constexpr(8192)  # what a program loads at once: about its share of all the scratch
 _MAX_BITS = tl.constexpr(MAX_PROGRAMS.value.bit_length() - 1)
+_ROWS = tl.constexpr(16)  # a taller block is shared among more programs
 
 
 class _Work(NamedTuple):
-    """A program's part in the merge of one request."""
+    """A program's part in the merge of one block of rows."""
 
-    row: tl.tensor
-    first: tl.tensor  # the program that had the request's first tile
+    block: Block
+    slot: tl.tensor  # partial result n is in slot + n * step,
+    step: tl.tensor
+    skew: tl.tensor  # and the first so many further on
     count: tl.tensor  # of partial results
-    rank: tl.tensor  # among the `team` of programs that merge this request
-    team: tl.tensor
+    rank: tl.tensor  # among the `crew` of programs that merge this block
+    crew: tl.tensor
 
 
 @triton.jit
-def _merge(results: Results, work: _Work, axes: tl.tuple, EARLY: tl.constexpr) -> None:
-    """`axes` are the ranges of a [piece, split, column] tile. A piece is part of one head."""
+def _merge(
+    partition: Partition, results: Results, work: _Work, axes: tl.tuple, EARLY: tl.constexpr
+) -> None:
+    """`axes` are the ranges of a [piece, split, column] tile. A piece is part of one row."""
     PIECES: tl.constexpr = axes[0].shape[0]
     COLUMNS: tl.constexpr = axes[2].shape[2]
-    PER_HEAD: tl.constexpr = results.width // COLUMNS
+    PER_ROW: tl.constexpr = results.width // COLUMNS
     split = axes[1]
-    live, slot = split < work.count, partial_slot(work.first + split, split == 0)
-    scale = tl.load(results.scale) * PARTIAL_UNIT
-    for first in range(work.rank * PIECES, results.heads * PER_HEAD, work.team * PIECES):
+    live, slot = split < work.count, tl.where(split == 0, work.skew, split * work.step)
+    sums, means = partial_lse(results, work.slot), partial_out(results, work.slot)
+    scale = value_scale(results) * (1.0 if results.scale is None else PARTIAL_UNIT)
+    rows = tl.minimum(live_rows(partition.queries, work.block), results.block)
+    for first in range(work.rank * PIECES, rows * PER_ROW, work.crew * PIECES):
         piece = (first + axes[0]).to(tl.uint32)
-        head, part = (piece // PER_HEAD).to(tl.int32), (piece % PER_HEAD).to(tl.int32)
-        column = part * COLUMNS + axes[2]
+        row, part = (piece // PER_ROW).to(tl.int32), (piece % PER_ROW).to(tl.int32)
+        token, head, _ = place(partition.queries, work.block, row)
+        token, column = work.block.token + token, part * COLUMNS + axes[2]
+        at = slot * results.block + row
         if EARLY:
             wait_for_previous_kernel()
-        lse = tl.load(partial_lse(results, slot, head), live, -float("inf"))
-        values = tl.load(partial_out(results, slot, head) + column, live, 0.0)
+        lse = tl.load(sums + 2 * at, live, -float("inf"))
+        values = tl.load(means + (at * results.width + column), live, 0.0)
+        if results.scale is None:
+            unit = tl.load(sums + (2 * at + 1), live, 0.0)
         weight, peak, mass = merge_weights(lse, 1)
+        if results.scale is None:
+            weight *= unit
         total = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
         merged = (total * (reciprocal(mass) * scale)).to(results.out.ptr.dtype.element_ty)
-        tl.store(head_rows(results.out, work.row, head) + column, merged)
+        tl.store(head_rows(results.out, token, head) + column, merged, row < rows)
         if results.lse is not None:
-            lse_ptr = head_rows(results.lse, work.row, head)
-            tl.store(lse_ptr, (peak + tl.log2(mass)) * LN_2, part == 0)
+            lse_ptr = head_rows(results.lse, token, head)
+            tl.store(lse_ptr, final_lse(results, peak + tl.log2(mass)), (part == 0) & (row < rows))
 
 
 @triton.jit
-def _clear_padding(requests: Requests, results: Results, lane: tl.tensor) -> None:
-    """Rows that belong to no request see no key."""
-    zero = tl.program_id(0) * 0
-    begin = entry(requests.q_indptr, zero, True)
-    owned = entry(requests.q_indptr, zero + requests.size, True) - begin
-    for item in range(tl.program_id(0), (results.tokens - owned) * results.heads, results.programs):
-        nth, head = (zero + item) // results.heads, (zero + item) % results.heads
-        row = tl.where(nth < begin, nth, nth + owned)
-        for column in tl.static_range(0, results.width, lane.shape[0]):
-            tl.store(head_rows(results.out, row, head) + column + lane, 0.0)
-        if results.lse is not None:
-            tl.store(head_rows(results.lse, row, head), -float("inf"))
-
-
-@triton.jit
-def merge_partials(
-    requests: Requests,
+def _merge_by_count(
+    partition: Partition,
     results: Results,
-    lane: tl.tensor,
+    work: _Work,
     AXES: tl.constexpr,
-    TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A split request is merged by the programs whose runs start within it.
-
-    `AXES(pieces, splits, columns)` makes the ranges that `_merge` takes. If EARLY, the attention
-    kernel has waited for its own predecessor before it released this one, so everything but the
-    scratch can be used at once.
-    """
-    if EARLY:
-        release_next_kernel()
-    program = tl.program_id(0)
-    cursor, share = find_run(requests, lane, program, results.programs, TILE)
-    if requests.q_indptr is not None:
-        _clear_padding(requests, results, lane)
-    if cursor.left > 0:
-        _, length = key_span(requests, cursor.request)
-        begin = program * share - cursor.tile
-        first, last = begin // share, (begin + tile_count(length, TILE) - 1) // share
-        leader = first + (first * share < begin).to(tl.int32)
-        row, count = query_row(requests, cursor.request), last + 1 - first
-        work = _Work(row, first, count, program - leader, last + 1 - leader)
-        for bits in tl.static_range(_MAX_BITS):
-            if 1 << bits < results.programs:
-                if (count > 1 << bits) & (count <= 2 << bits) & (row >= 0):
-                    _merge(results, work, _tile(AXES, 2 << bits, results.width), EARLY)
-    if EARLY:
-        wait_for_previous_kernel()  # whoever waits for this kernel must have waited for that one
+    """The count alone decides the tile, and so the order of the additions."""
+    MOST: tl.constexpr = partition.programs if partition.request_slots is None else MAX_CHUNKS
+    for bits in tl.static_range(_MAX_BITS):
+        if 1 << bits < MOST:
+            if (work.count > 1 << bits) & (work.count <= 2 << bits):
+                _merge(partition, results, work, _tile(AXES, 2 << bits, results.width), EARLY)
 
 
 @triton.jit
 def _tile(AXES: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
     """At least one piece a warp, while that leaves a piece 16 bytes."""
-    COLUMNS: tl.constexpr = max(min(TILE_VALUES // (WARPS * SPLITS), WIDTH), 8)
-    return AXES(TILE_VALUES // (SPLITS * COLUMNS), SPLITS, COLUMNS)
+    COLUMNS: tl.constexpr = max(min(_VALUES // (WARPS * SPLITS), WIDTH), 8)
+    return AXES(_VALUES // (SPLITS * COLUMNS), SPLITS, COLUMNS)
+
+
+@triton.jit
+def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> None:
+    """Tokens that belong to no request see no key."""
+    zero = tl.program_id(0) * 0
+    begin = entry(requests.q_indptr, zero, True)
+    owned = entry(requests.q_indptr, zero + requests.size, True) - begin
+    for item in range(
+        tl.program_id(0), (results.tokens - owned) * results.heads, tl.num_programs(0)
+    ):
+        nth, head = (zero + item) // results.heads, (zero + item) % results.heads
+        token = tl.where(nth < begin, nth, nth + owned)
+        for column in tl.static_range(0, results.width, scan.shape[0]):
+            tl.store(head_rows(results.out, token, head) + column + scan, 0.0)
+        if results.lse is not None:
+            tl.store(head_rows(results.lse, token, head), results.empty_lse)
+
+
+@triton.jit
+def _share_of_run(partition: Partition, scan: tl.tensor) -> _Work:
+    """A split sweep is merged by the programs whose runs start within it, each in its own lane."""
+    HELPERS: tl.constexpr = partition.queries.block // _ROWS
+    program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
+    cursor, share = find_run(partition, scan, program)
+    team, lane = divide(program, partition.lanes)
+    request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
+    block, tile = block_at(partition, cursor, request, program)
+    begin = team * share - tile
+    first, last = begin // share, (begin + request.tiles - 1) // share
+    leader = first + (first * share < begin).to(tl.int32)
+    zero = program * 0
+    return _Work(
+        block,
+        partial_slot(first * lanes + lane, zero),
+        partial_slot(zero + lanes, zero),
+        partial_slot(zero, zero + 1),
+        tl.where(cursor.left > 0, last + 1 - first, 0),
+        (team - leader) * HELPERS + tl.program_id(0) % HELPERS,
+        (last + 1 - leader) * HELPERS,
+    )
+
+
+@triton.jit
+def merge_partials(
+    partition: Partition,
+    results: Results,
+    scan: tl.tensor,
+    AXES: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`AXES(pieces, splits, columns)` makes the ranges that `_merge` takes.
+
+    If EARLY, the attention kernel has waited for its own predecessor before it released this one,
+    so everything but the scratch can be used at once.
+    """
+    if EARLY:
+        release_next_kernel()
+    if partition.requests.q_indptr is not None:
+        _clear_padding(partition.requests, results, scan)
+    if partition.request_slots is None:
+        _merge_by_count(partition, results, _share_of_run(partition, scan), AXES, EARLY)
+    else:  # each request has a crew of its own
+        crew = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
+        nth, rank = tl.program_id(0) // crew, tl.program_id(0) % crew
+        request = request_at(partition, nth)
+        chunks = chunks_of(partition, request)[1]
+        blocks = (
+            blocks_per_kv_head(partition.queries, request.tokens) * partition.queries.kv_heads.value
+        )
+        for each in range(tl.where(chunks > 1, blocks, 0)):
+            index, kv_head = divide(tl.cast(each, tl.int32), partition.queries.kv_heads)
+            block = Block(
+                nth, request.token, request.tokens, kv_head, index * partition.queries.block
+            )
+            slot = chunk_slot(partition, block, chunks)
+            work = _Work(block, slot, nth * 0 + 1, nth * 0, chunks, rank, crew)
+            _merge_by_count(partition, results, work, AXES, EARLY)
+    if EARLY:
+        wait_for_previous_kernel()  # whoever waits for this kernel must have waited for that one
 
 
 @triton.jit
@@ -123,10 +200,8 @@ def _axes(PIECES: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
-def merge_partials_kernel(
-    requests: Requests, results: Results, TILE: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    merge_partials(requests, results, tl.arange(0, SCAN), _axes, TILE, EARLY)
+def merge_partials_kernel(partition: Partition, results: Results, EARLY: tl.constexpr) -> None:
+    merge_partials(partition, results, tl.arange(0, SCAN), _axes, EARLY)
 
 
 def early_start(target: Target) -> dict[str, Any]:
@@ -134,9 +209,17 @@ def early_start(target: Target) -> dict[str, Any]:
     return {"launch_pdl": True} if target.capability >= 90 else {}
 
 
-def merge_launch(requests: Requests, results: Results, tile: int, target: Target) -> Launch:
-    """The launch that follows a portable attention kernel with `tile` keys a tile."""
+def merge_programs(partition: Partition) -> int:
+    programs, requests = partition.programs.value, max(partition.requests.size, 1)
+    if partition.request_slots is None:
+        return programs * (partition.queries.block.value // _ROWS.value)
+    # As many as the device holds at once, but no more than there is work for.
+    return requests * max(min(8 * programs // requests, partition.request_slots), 1)
+
+
+def merge_launch(partition: Partition, results: Results, target: Target) -> Launch:
+    """The launch that follows a portable attention kernel."""
     early = early_start(target)
-    arguments = requests, results, tl.constexpr(tile), tl.constexpr(bool(early))
+    arguments = partition, results, tl.constexpr(bool(early))
     options = {"num_warps": WARPS.value, **early}
-    return Launch(merge_partials_kernel, results.programs.value, arguments, options)
+    return Launch(merge_partials_kernel, merge_programs(partition), arguments, options)

@@ -5,65 +5,103 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from foveal._tile.codec import half_unit
 from foveal._tile.locate import head_rows
+from foveal._tile.queries import Queries, live_rows, place
 from foveal._tile.softmax import LN_2
 from foveal.split.partition import Segment
 
-# A partial result is a weighted mean of e4m3 values, at most 448. In this unit it fits float16 and
-# stays clear of its subnormals.
+# Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
+# this unit it stays clear of the subnormals. Other values have no such bound, so each row has a
+# unit of its own.
 PARTIAL_UNIT = tl.constexpr(2.0**-7)
 
 
 class Results(NamedTuple):
     out: Any  # View [tokens, heads, width]
     lse: Any  # View [tokens, heads], or None
-    scale: Any  # pointer to the float32 scale of the values
+    scale: Any  # pointer to the float32 scale of FP8 values, else None
     scratch: Any  # float16 pointer; see partial_out and partial_lse
     tokens: Any
-    heads: Any  # a constexpr, like the next two
-    width: Any
-    programs: Any
+    heads: Any
+    slots: Any
+    block: Any  # constexpr: the rows of a slot
+    width: Any  # constexpr
+    empty_lse: Any  # constexpr: the LSE of a row that sees no key
 
 
 def scratch_bytes(results: Results) -> int:
-    """Two slots a program."""
-    return 2 * results.programs.value * results.heads.value * (2 * results.width.value + 4)
+    return results.slots * results.block.value * (2 * results.width.value + 8)
 
 
 @triton.jit
-def partial_out(results: Results, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Pointers to rows of normalised values, in PARTIAL_UNIT and without the values' scale."""
-    return results.scratch + (slot * results.heads + head) * results.width
+def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
+    """A pointer to a slot's [row, column] normalised values, in their unit. Slots are contiguous."""
+    return results.scratch + slot.to(tl.int64) * (results.block * results.width)
 
 
 @triton.jit
-def partial_lse(results: Results, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Pointers to float32 log-sum-exps in log2 units, which follow all the rows."""
-    first = results.scratch + 2 * results.programs * results.heads * results.width
-    return first.to(tl.pointer_type(tl.float32)) + (slot * results.heads + head)
+def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
+    """Likewise for [row, 2] float32: the log-sum-exp in log2 units, and any unit of the row."""
+    first = partial_out(results, results.slots).to(tl.pointer_type(tl.float32))
+    return first + slot * (2 * results.block)
 
 
 @triton.jit
-def out_factor(segment: Segment, value_scale: tl.tensor) -> tl.tensor:
-    """What `store_out` needs a weighted mean of stored values to be multiplied by."""
-    return tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT, value_scale)
+def final_lse(results: Results, log2_sum: tl.tensor) -> tl.tensor:
+    return tl.where(log2_sum == -float("inf"), results.empty_lse, log2_sum * LN_2)
+
+
+@triton.jit
+def value_scale(results: Results) -> tl.tensor:
+    scale = 1.0
+    if results.scale is not None:
+        scale = tl.load(results.scale)
+    return scale
+
+
+@triton.jit
+def out_factor(results: Results, segment: Segment, scale: tl.tensor) -> tl.tensor:
+    """What `store_out` needs a mean of stored values to be multiplied by, given `value_scale`."""
+    if results.scale is not None:
+        scale = tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT, scale)
+    return scale
 
 
 @triton.jit
 def store_out(
-    results: Results, segment: Segment, head: tl.tensor, column: tl.tensor, values: tl.tensor
+    results: Results,
+    queries: Queries,
+    segment: Segment,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
 ) -> None:
+    """`values` are [row, column], to which `row`, within the block, and `column` broadcast."""
     if segment.slot >= 0:
-        rows = partial_out(results, segment.slot, head)
-        tl.store(rows[:, None] + column[None, :], values.to(tl.float16))
-    elif segment.row >= 0:
-        pointers = head_rows(results.out, segment.row, head)[:, None] + column[None, :]
-        tl.store(pointers, values.to(pointers.dtype.element_ty))
+        is_live, partial = row < live_rows(queries, segment.block), values
+        if results.scale is None:
+            unit, per_unit = half_unit(tl.max(tl.abs(values), 1, keep_dims=True))
+            tl.store(partial_lse(results, segment.slot) + (2 * row + 1), unit, is_live)
+            partial = values * per_unit
+        at = row * results.width + column
+        tl.store(partial_out(results, segment.slot) + at, partial.to(tl.float16), is_live)
+    else:
+        token, head, live = place(queries, segment.block, row)
+        pointers = head_rows(results.out, segment.block.token + token, head) + column
+        tl.store(pointers, values.to(pointers.dtype.element_ty), live)
 
 
 @triton.jit
-def store_lse(results: Results, segment: Segment, head: tl.tensor, log2_sum: tl.tensor) -> None:
+def store_lse(
+    results: Results, queries: Queries, segment: Segment, row: tl.tensor, log2_sum: tl.tensor
+) -> None:
+    token, head, live = place(queries, segment.block, row)
     if segment.slot >= 0:
-        tl.store(partial_lse(results, segment.slot, head), log2_sum)
+        tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)
     elif results.lse is not None:
-        tl.store(head_rows(results.lse, segment.row, head), log2_sum * LN_2, segment.row >= 0)
+        tl.store(
+            head_rows(results.lse, segment.block.token + token, head),
+            final_lse(results, log2_sum),
+            live,
+        )

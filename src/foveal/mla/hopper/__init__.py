@@ -1,28 +1,34 @@
 """The Hopper back end of MLA decode."""
 
-import torch
+import triton.language as tl
 
 from foveal._runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
-from foveal.mla.hopper.kernel import KEY_STAGES, MEAN_REGISTERS, TILE, mla_decode_kernel
-from foveal.mla.operands import Operands, kernel_arguments
+from foveal.cache.formats import FP8_FNUZ
+from foveal.mla.hopper.narrow import mla_narrow_kernel
+from foveal.mla.hopper.rungs import TILE_KEYS, WIDE_ROWS, Sizes, choose_rung
+from foveal.mla.hopper.wide import mla_wide_kernel
+from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.split.hopper import merge_launch
-from foveal.split.partials import scratch_bytes
+from foveal.split.schedule import Schedule
 
 
 def program(x: Operands, target: Target) -> Program:
-    for name, tensor in (("q", x.q), ("kv.data", x.kv)):
-        if tensor.dtype == torch.float8_e4m3fnuz:
-            raise UnsupportedError(f"{name} has dtype {tensor.dtype}, which it does not read")
-        if not is_vectorizable(tensor):
+    if x.format is FP8_FNUZ:
+        raise UnsupportedError(f"kv.data has dtype {x.kv.dtype}, which it does not read")
+    for name, part in (("kv", x.kv), ("kv_rope", x.kv_rope)):
+        if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
-    programs = target.processors
-    inputs, requests, results = kernel_arguments(x, programs)
-    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
-    attend = Launch(mla_decode_kernel, programs, (inputs, requests, results), options)
-    tiles = f"{programs} programs, {KEY_STAGES.value} stages of {TILE.value} keys"
-    return Program(
-        (attend, merge_launch(requests, results, TILE.value)), scratch_bytes(results), tiles
+    rung = choose_rung(x)
+    schedule = Schedule(x.demand, rung.rows, TILE_KEYS, target.processors)
+    inputs, partition, results = kernel_arguments(x, schedule)
+    attend = Launch(
+        mla_wide_kernel if rung.rows == WIDE_ROWS else mla_narrow_kernel,
+        schedule.programs,
+        (inputs, partition, results, Sizes._make(map(tl.constexpr, rung.sizes))),
+        {"num_warps": 4, "launch_pdl": True, "maxnreg": rung.mean_registers},
     )
+    merge = merge_launch(partition, results)
+    return program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages")

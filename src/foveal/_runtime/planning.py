@@ -1,0 +1,44 @@
+"""`foveal.plan`: a call is made as usual, up to the point where its op would run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from foveal._runtime.op import REGISTERED
+from foveal._runtime.plans import Plan
+
+
+class _Reached(Exception):
+    """Ends the call at its op, so that nothing after that runs either."""
+
+
+class _StopAtOp(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in REGISTERED:
+            raise _Reached(REGISTERED[func], args)
+        return func(*args, **kwargs or {})
+
+
+def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """What `op(*args, **kwargs)` would do, without doing it. `op` is one of Foveal's, or a drop-in.
+
+    The arguments are checked and the kernels compiled, as by the call. Index tensors are read on
+    the host, which waits for the device.
+    """
+    if not callable(op):
+        raise TypeError(f"op is a {type(op).__name__}; pass a function such as foveal.mla_decode")
+    try:
+        with _StopAtOp():
+            op(*args, **kwargs)
+    except _Reached as reached:
+        found, operands = reached.args
+    else:
+        raise ValueError(f"op is {op!r}, which ran no op of Foveal's; pass one that does")
+    tensors, _, backend, options = found.split(operands)
+    call = found.look_up(tensors, backend, options)
+    if found.family.check_contents and not tensors[0].is_meta:
+        found.family.check_contents(tensors, *options)
+    return call.plan(tensors)

@@ -1,0 +1,57 @@
+"""What a call does, in a form for people to read."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Segment(NamedTuple):
+    """One block of threads attends with some rows of a request to some of its keys."""
+
+    block: int
+    request: int
+    kv_head: int
+    rows: range  # (token, head) pairs of the request and the KV head, the head changing fastest
+    keys: range  # positions within the request
+    slot: int | None  # in scratch, of a partial result that a second kernel merges
+
+    def cells(self) -> tuple[str, ...]:
+        spans = (f"{span.start}:{span.stop}" for span in (self.rows, self.keys))
+        result = "out" if self.slot is None else f"slot {self.slot}"
+        return *map(str, self[:3]), *spans, result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `foveal.plan` returns. It prints as a table.
+
+    Attributes:
+        op: The name of the op.
+        backend: The back end that serves the call.
+        reason: Why it is that one.
+        tiles: The kernel's sizes, in words.
+        scratch_bytes: What the call takes from PyTorch's allocator while it runs.
+        segments: Which block takes which keys of which request. Only kernels that split keys have
+            them, and they hold for the lengths at the time of planning.
+    """
+
+    op: str
+    backend: str
+    reason: str
+    tiles: str = ""
+    scratch_bytes: int = 0
+    segments: tuple[Segment, ...] = ()
+
+    @property
+    def description(self) -> str:
+        scratch = f"{self.scratch_bytes:,} bytes of scratch" if self.scratch_bytes else ""
+        return "; ".join(filter(None, (f"{self.backend} ({self.reason})", self.tiles, scratch)))
+
+    def __str__(self) -> str:
+        table = [segment.cells() for segment in self.segments]
+        if table:
+            table.insert(0, ("block", "request", "kv head", "rows", "keys", "result"))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ("  ".join(map(str.rjust, row, widths)) for row in table)
+        return "\n".join((f"foveal.{self.op}: {self.description}", *lines))
+
+    __repr__ = __str__

@@ -1,0 +1,97 @@
+"""Where a request's queries are, and which keys they see.
+
+The query heads of one KV head are a group. A request's rows are the (token, head) pairs of a
+group, with the head changing fastest, and kernels take them a block at a time.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from foveal._tile.locate import Requests, divide, entry
+
+
+class Queries(NamedTuple):
+    block: Any  # constexpr: the rows of a block
+    single: Any  # constexpr: every request is one token and one block, which saves arithmetic
+    tokens: Any  # of each request, or None with a q_indptr
+    group: Any  # Divisor
+    kv_heads: Any  # Divisor
+    causal: Any  # constexpr
+    tree_mask: Any  # View [request, token, token] of bytes, or None
+
+
+class Block(NamedTuple):
+    request: tl.tensor
+    token: tl.tensor  # the request's first, in q and the output
+    tokens: tl.tensor  # the request's
+    kv_head: tl.tensor
+    row: tl.tensor  # the block's first, within the request
+
+
+@triton.jit
+def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tuple:
+    """Return a request's first token and its number of them."""
+    if requests.q_indptr is None:
+        first, tokens = request * queries.tokens, request * 0 + queries.tokens
+    else:
+        first = entry(requests.q_indptr, request, request < requests.size)
+        tokens = entry(requests.q_indptr, request + 1, request < requests.size) - first
+    return first, tokens
+
+
+@triton.jit
+def blocks_per_kv_head(queries: Queries, tokens: tl.tensor) -> tl.tensor:
+    rows = (tokens * queries.group.value + (queries.block - 1)).to(tl.uint32)
+    return (rows // queries.block).to(tl.int32)
+
+
+@triton.jit
+def live_rows(queries: Queries, block: Block) -> tl.tensor:
+    """How many rows the request has from this block on. The last block may be partly padding."""
+    return block.tokens * queries.group.value - block.row
+
+
+@triton.jit
+def place(queries: Queries, block: Block, nth: tl.tensor) -> tuple:
+    """Return the token within the request, the query head and the liveness of a block's rows."""
+    if queries.single:
+        token, head = nth * 0, nth
+    else:
+        token, head = divide(block.row + nth, queries.group)
+        head += block.kv_head * queries.group.value
+    return token, head, nth < live_rows(queries, block)
+
+
+@triton.jit
+def visible_keys(queries: Queries, block: Block, keys: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The position from which a token sees none of its request's keys."""
+    if queries.causal:
+        keys = tl.minimum(keys, keys - block.tokens + token + 1)
+    return keys
+
+
+@triton.jit
+def mask_scores(
+    scores: tl.tensor,
+    queries: Queries,
+    block: Block,
+    keys: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    key: tl.tensor,
+) -> tl.tensor:
+    """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores."""
+    scores = tl.where(
+        key < visible_keys(queries, block, keys, token) - first, scores, -float("inf")
+    )
+    if queries.tree_mask is not None:
+        offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
+        if offset + key.shape[0] * key.shape[1] > 0:
+            mask, nth = queries.tree_mask, offset + key
+            at = block.request.to(tl.int64) * mask.stride[0] + token.to(tl.int64) * mask.stride[1]
+            inside = (nth >= 0) & (nth < block.tokens) & (token < block.tokens)
+            sees = tl.load(mask.ptr + (at + nth.to(tl.int64) * mask.stride[2]), inside, 1)
+            scores = tl.where(sees != 0, scores, -float("inf"))
+    return scores

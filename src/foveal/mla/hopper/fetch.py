@@ -1,0 +1,211 @@
+"""The group of four warps that walks a block's run and copies its tiles of keys."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from foveal._hopper import fp4, ring
+from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
+from foveal._hopper.start import Mailbox, make_mailbox, prefetch_indices, receive, send
+from foveal._tile.locate import Requests, key_rows, tile_pages
+from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal.cache import formats
+from foveal.mla.hopper.query import guess_query, make_staging, request_query
+from foveal.mla.hopper.rungs import TILE_KEYS, Sizes
+from foveal.mla.inputs import Inputs, rope_rows
+from foveal.split.partition import SCAN, Cursor, Partition, Segment, find_run, next_segment
+
+TILE = gl.constexpr(TILE_KEYS)
+MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
+RECORD_GROUP = gl.constexpr(formats.RECORD_GROUP)
+
+
+class Keys(NamedTuple):
+    """Tiles in shared memory, [stage, key, column], in parts whose widths are powers of two.
+
+    16-bit values keep their type, and codes are int32 words.
+    """
+
+    rings: Any  # each has an equal piece of the latent part, and the first has all the rest
+    latent: Any
+    rope: Any  # a tuple of one, or none
+    scales: Any  # a tuple: a record's, or MXFP4's factors for each of the parts above
+    units: Any  # a tuple of MXFP4's [stage, key], or none
+
+
+class Fetched(NamedTuple):
+    run: Mailbox  # the first Cursor
+    staging: Any  # of queries
+    keys: Keys
+
+
+@gluon.jit
+def make_fetched(inputs: Inputs, sizes: Sizes) -> Fetched:
+    """For `fetch` to fill, and one group to release."""
+    KIND: gl.constexpr = inputs.cache.kind
+    STAGES: gl.constexpr = sizes.stages
+    TYPE: gl.constexpr = inputs.cache.data.ptr.dtype.element_ty if KIND == "half" else gl.int32
+    PACK: gl.constexpr = 1 if KIND == "half" else 8 if KIND == "mxfp4" else 4
+    rope: gl.tuple = ()
+    scales: gl.tuple = ()
+    units: gl.tuple = ()
+    rings: gl.tuple = (ring.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1),)
+    if sizes.pieces == 2:
+        rings = rings[0], ring.make_ring(STAGES, 128, 1)
+    if KIND == "fp8_ds_mla":
+        rope = (make_rows(STAGES, TILE, inputs.rope, gl.bfloat16),)
+        scales = (_make_scales(STAGES, inputs.rank // RECORD_GROUP, gl.float32, [1, 0]),)
+    elif inputs.rope:
+        rope = (make_rows(STAGES, TILE, inputs.rope // PACK, TYPE),)
+    if KIND == "mxfp4":
+        BY_KEY: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        units = (gl.allocate_shared_memory(gl.float32, [STAGES, TILE], BY_KEY),)
+        scales = (_make_scales(STAGES, inputs.rank // MX_BLOCK, gl.bfloat16, [0, 1]),)
+        if inputs.rope:
+            scales = scales + (_make_scales(STAGES, inputs.rope // MX_BLOCK, gl.bfloat16, [0, 1]),)
+    keys = Keys(rings, make_rows(STAGES, TILE, inputs.rank // PACK, TYPE), rope, scales, units)
+    return Fetched(make_mailbox(), make_staging(inputs, sizes.query), keys)
+
+
+@gluon.jit
+def _make_scales(
+    STAGES: gl.constexpr, COUNT: gl.constexpr, TYPE: gl.constexpr, ORDER: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, ORDER)
+    return gl.allocate_shared_memory(TYPE, [STAGES, TILE, COUNT], LAYOUT)
+
+
+@gluon.jit
+def in_key_units(x: gl.tensor, keys: Keys, stage: gl.tensor, KEY_AXIS: gl.constexpr) -> gl.tensor:
+    """Products or weights times the unit in which each key is decoded, if it has one."""
+    if len(keys.units):
+        unit = keys.units[0].index(stage).load(gl.SliceLayout(1 - KEY_AXIS, x.type.layout))
+        x = (x.to(gl.float32) * gl.expand_dims(unit, 1 - KEY_AXIS)).to(x.dtype)
+    return x
+
+
+@gluon.jit
+def piece_of(keys: Keys, stage: gl.tensor, NTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The latent columns that one of the rings guards."""
+    COLUMNS: gl.constexpr = keys.latent.shape[2] // len(keys.rings)
+    return keys.latent.index(stage).slice(NTH * COLUMNS, COLUMNS, 1)
+
+
+@gluon.jit
+def receive_run(fetched: Fetched) -> Cursor:
+    request, tile, left = receive(fetched.run, 3)
+    return Cursor(request, tile, left)
+
+
+@gluon.jit
+def _find_run(partition: Partition) -> Cursor:
+    """Every warp scans all the lengths, which takes no barrier. A narrow scan is 0.4 us quicker."""
+    if partition.requests.size <= 64:
+        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
+        cursor = find_run(partition, narrow, gl.program_id(0))[0]
+    else:
+        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
+        cursor = find_run(partition, wide, gl.program_id(0))[0]
+    return cursor
+
+
+@gluon.jit
+def _look_up(requests: Requests, segment: Segment, tile: gl.tensor) -> tuple:
+    """A tile's pages, for copies of long rows and of short ones."""
+    return (
+        tile_pages(requests, segment.start, segment.keys, tile * TILE, copy_range(TILE, False)),
+        tile_pages(requests, segment.start, segment.keys, tile * TILE, copy_range(TILE, True)),
+    )
+
+
+@gluon.jit
+def _load_scales(
+    inputs: Inputs,
+    requests: Requests,
+    segment: Segment,
+    tile: gl.tensor,
+    pages: gl.tuple,
+    keys: Keys,
+) -> tuple:
+    """MXFP4's rows of scales have no alignment that cp.async could use."""
+    BY_BLOCK: gl.constexpr = gl.SliceLayout(0, copy_layout(TILE, True, 32))
+    at = tile * TILE + copy_range(TILE, True)
+    rows = key_rows(inputs.cache.scale, requests, pages[1], at, segment.block.kv_head)[:, None]
+    found: gl.tuple = ()
+    for part in gl.static_range(len(keys.scales)):
+        block = part * keys.scales[0].shape[2] + gl.arange(0, keys.scales[part].shape[2], BY_BLOCK)
+        found = found + (gl.load(rows + block[None, :], (at < segment.keys)[:, None], 0),)
+    return found
+
+
+@gluon.jit
+def _fetch_tile(
+    inputs: Inputs,
+    requests: Requests,
+    segment: Segment,
+    tile: gl.tensor,
+    pages: gl.tuple,
+    keys: Keys,
+    step: gl.tensor,
+    sizes: Sizes,
+) -> None:
+    kv_head = segment.block.kv_head
+    at = tile * TILE + copy_range(TILE, False), tile * TILE + copy_range(TILE, True)
+    live = at[0] < segment.keys, at[1] < segment.keys
+    latent = key_rows(inputs.cache.data, requests, pages[0], at[0], kv_head)
+    if inputs.rope:
+        FORM: gl.constexpr = 1 if is_short(keys.rope[0].type) else 0
+        rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
+    if inputs.cache.kind == "mxfp4":
+        scales = _load_scales(inputs, requests, segment, tile, pages, keys)
+    if sizes.in_flight < sizes.stages:
+        if step >= sizes.in_flight:
+            ring.wait_full(keys.rings[0], step - sizes.in_flight)
+    for nth in gl.static_range(len(keys.rings)):
+        stage = ring.wait_empty(keys.rings[nth], step)
+        copy_rows(
+            piece_of(keys, stage, nth),
+            latent + nth * inputs.cache.rope_at // len(keys.rings),
+            live[0],
+        )
+        if nth == 0 and inputs.rope:
+            copy_rows(keys.rope[0].index(stage), rope, live[FORM])
+        if inputs.cache.kind == "fp8_ds_mla":
+            records = key_rows(inputs.cache.data, requests, pages[1], at[1], kv_head)
+            copy_rows(keys.scales[0].index(stage), records + inputs.rank, live[1])
+        ring.publish_copies(keys.rings[nth], stage)
+    if inputs.cache.kind == "mxfp4":
+        factors, unit = fp4.split_scales(scales)
+        for part in gl.static_range(len(factors)):
+            keys.scales[part].index(stage).store(factors[part])
+        keys.units[0].index(stage).store(unit)
+        ring.signal(keys.rings[0].full, stage)
+
+
+@gluon.jit
+def fetch(
+    inputs: Inputs, partition: Partition, tokens: gl.tensor, fetched: Fetched, sizes: Sizes
+) -> None:
+    """No other group touches global memory before it has received the run from this one."""
+    prefetch_indices(partition.requests, partition.programs)
+    guess_query(inputs, partition, tokens)
+    if inputs.cache.kind == "fp8":
+        prefetch(inputs.cache.scale)
+    wait_for_previous_kernel()
+    release_next_kernel()
+    cursor = _find_run(partition)
+    send(fetched.run, cursor)
+    segments, step = 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor, False)
+        upcoming = _look_up(partition.requests, segment, segment.first)
+        request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
+        for tile in range(segment.first, segment.stop):
+            pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
+            _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
+            step += 1
+        segments += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)

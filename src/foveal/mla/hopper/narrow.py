@@ -1,0 +1,202 @@
+"""MLA decode for blocks of 16 or 32 rows: three groups of warps, joined by rings in shared memory.
+
+    fetch    copies each tile of keys
+    score    S^T = K Q^T, scaled and masked
+    gather   the softmax step, then O^T += V^T P^T; writes each segment's result
+
+Both products are transposed, so that the rows are wgmma's N axis and need no padding to 64.
+Each group's time for a tile is the latency of one instruction stream, so the work is divided to
+make those equal. With the softmax in `score`, an H200 reads FP8 15% slower.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from foveal._hopper import ring
+from foveal._hopper.api import barrier
+from foveal._hopper.operands import mma_layout, opaque_zero, value_order
+from foveal._tile.queries import mask_scores, place
+from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal.mla.hopper.fetch import TILE, Fetched, fetch, in_key_units, make_fetched, receive_run
+from foveal.mla.hopper.products import key_products
+from foveal.mla.hopper.query import make_query, query_units, take_query
+from foveal.mla.hopper.rungs import Sizes
+from foveal.mla.hopper.values import decode_half, load_codes, store_block, store_turned
+from foveal.mla.inputs import Inputs, score_scale, value_type
+from foveal.split.partials import Results, out_factor, store_lse, value_scale
+from foveal.split.partition import Partition, next_segment
+
+
+class Shared(NamedTuple):
+    fetched: Fetched
+    # From `score` to `gather`, in step with the keys, whose ring also frees these stages.
+    scores: Any  # [stage, key, row]
+    scored: Any
+    query: Any
+    lent: Any
+
+
+@gluon.jit
+def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, PART: gl.constexpr) -> None:
+    ROWS: gl.constexpr = partition.queries.block
+    PRODUCTS: gl.constexpr = mma_layout(4, ROWS)  # [key, row]
+    BY_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
+    query, staging, keys = shared.query, shared.fetched.staging, shared.fetched.keys
+    key = gl.arange(0, TILE, gl.SliceLayout(1, PRODUCTS))[:, None]
+    cursor = receive_run(shared.fetched)
+    common_scale = score_scale(inputs)
+    segments, step = 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor, False)
+        block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+        if PART == 0:
+            if sizes.scorers > 1:
+                ring.wait_empty(shared.lent[0], segments)
+            unit = take_query(inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW)
+            if sizes.scorers > 1:
+                ring.signal(shared.lent[0].full, 0)
+        else:
+            ring.wait_full(shared.lent[0], segments)
+            unit = query_units(inputs, query, BY_ROW)
+        scale = (unit * common_scale)[None, :]
+        token = place(partition.queries, block, row)[0][None, :]
+        for tile in range(segment.first, segment.stop):
+            stage = ring.wait_full(keys.rings[0], step)
+            scores = key_products(inputs, keys, step, query, PART, sizes.scorers) * scale
+            if PART == 0:
+                scores = mask_scores(scores, partition.queries, block, segment.keys, token, tile * TILE, key)
+            shared.scores[PART].index(stage).store(scores)
+            ring.signal(shared.scored, stage)
+            step += 1
+        if PART == 1:
+            ring.release(shared.lent[0], 0)
+        segments += 1
+
+
+@gluon.jit
+def _weigh(shared: Shared, stage: gl.tensor, state: Softmax, passed: gl.tuple) -> Softmax:
+    """The softmax step. It leaves the weights and the decay in `passed`, for after a barrier."""
+    scores = shared.scores[0].index(stage).load(state.mass.type.layout)
+    if len(shared.scores) > 1:
+        scores += shared.scores[1].index(stage).load(state.mass.type.layout)
+    state, weights, decay = softmax_step(state, scores, 0, passed[0].dtype)
+    passed[0].store(in_key_units(weights, shared.fetched.keys, stage, 0))
+    passed[1].store(decay)
+    fence_async_shared()
+    return state
+
+
+@gluon.jit
+def _add(
+    total: gl.tensor, decay: gl.tensor, values: gl.tensor, weights: gl.shared_memory_descriptor
+) -> gl.tensor:
+    """Tensor cores truncate as they accumulate, so each tile's sum starts from zero."""
+    return total * decay + warpgroup_mma(values, weights, gl.zeros_like(total), use_acc=False)
+
+
+@gluon.jit
+def _gather_tile(
+    KIND: gl.constexpr,
+    shared: Shared,
+    stage: gl.tensor,
+    passed: gl.tuple,
+    state: Softmax,
+    totals: gl.tuple,
+) -> tuple:
+    TOTALS: gl.constexpr = totals[0].type.layout
+    weights, keys = passed[0], shared.fetched.keys
+    if KIND == "half":
+        state = _weigh(shared, stage, state, passed)
+        barrier()
+        decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
+        totals = (_add(totals[0], decay, keys.latent.index(stage).permute((1, 0)), weights),)
+        ring.release(keys.rings[0], stage)
+    else:
+        HAS_ROOM: gl.constexpr = weights.shape[1] == 16  # in registers, for both halves at once
+        codes = load_codes(keys, stage, 0, TILE)
+        low = decode_half(KIND, codes, 0, TOTALS)
+        if HAS_ROOM:
+            high = decode_half(KIND, codes, 1, TOTALS)
+        state = _weigh(shared, stage, state, passed)
+        ring.release(keys.rings[0], stage)
+        decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
+        low_total = _add(totals[0], decay, low, weights)
+        if not HAS_ROOM:
+            high = decode_half(KIND, codes, 1, TOTALS)
+        totals = low_total, _add(totals[1], decay, high, weights)
+    return state, totals
+
+
+@gluon.jit
+def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
+    ROWS: gl.constexpr = results.block
+    KIND: gl.constexpr = inputs.cache.kind
+    TYPE: gl.constexpr = value_type(KIND, inputs.cache.data.ptr.dtype)
+    PARTS: gl.constexpr = 1 if KIND == "half" else 2
+    SOFTMAX: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, gl.num_warps()], [0, 1])
+    TOTALS: gl.constexpr = mma_layout(gl.num_warps(), ROWS)  # [column, row]
+    ROW_MAJOR: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=True)
+    weights = gl.allocate_shared_memory(TYPE, [TILE, ROWS], ROW_MAJOR)
+    factors = gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    cursor = receive_run(shared.fetched)
+    out_scale = value_scale(results)
+    step = 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        totals = (gl.zeros([results.width // PARTS, ROWS], gl.float32, TOTALS),) * PARTS
+        state = Softmax(
+            gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(0, SOFTMAX)),
+            gl.zeros([TILE, ROWS], gl.float32, SOFTMAX),
+        )
+        for _ in range(segment.first, segment.stop):
+            stage = ring.wait(shared.scored, step)
+            state, totals = _gather_tile(KIND, shared, stage, (weights, factors), state, totals)
+            step += 1
+
+        norm, log2_sum = softmax_finish(state, 0, TYPE)
+        factors.store(norm * out_factor(results, segment, out_scale))
+        factor, zero = factors.load(gl.SliceLayout(0, TOTALS))[None, :], opaque_zero(step)
+        if KIND == "half":
+            total = (totals[0] * factor).permute(1, 0)
+            store_turned(results, partition.queries, segment, total, zero)
+        else:
+            total = value_order(totals[0] * factor, totals[1] * factor)
+            store_block(results, partition.queries, segment, total, zero)
+        row = gl.arange(0, ROWS, gl.SliceLayout(0, SOFTMAX)) + zero
+        store_lse(results, partition.queries, segment, row, log2_sum)
+
+
+@gluon.jit
+def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
+    BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
+    scores: gl.tuple = ()
+    lent: gl.tuple = ()
+    for _ in gl.static_range(sizes.scorers):
+        scores = scores + (gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW),)
+    if sizes.scorers > 1:
+        lent = (ring.make_ring(1, 1, 1),)
+    shared = Shared(make_fetched(inputs, sizes), scores, ring.make_signals(sizes.stages, sizes.scorers), make_query(inputs, results.block, False), lent)
+    if sizes.scorers > 1:
+        gl.warp_specialize(
+            [
+                (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
+                (_score, (inputs, partition, shared, sizes, gl.constexpr(0))),
+                (_score, (inputs, partition, shared, sizes, gl.constexpr(1))),
+                (_gather, (inputs, partition, results, shared)),
+            ],
+            [4, 4, results.width // 64],
+            [sizes.score_registers, sizes.score_registers, sizes.gather_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
+                (_score, (inputs, partition, shared, sizes, gl.constexpr(0))),
+                (_gather, (inputs, partition, results, shared)),
+            ],
+            [4, results.width // 64],
+            [sizes.score_registers, sizes.gather_registers],
+        )

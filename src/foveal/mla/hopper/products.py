@@ -1,0 +1,180 @@
+"""The products of a block of query rows with a tile of keys, by one group of four warps."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from foveal._hopper import fp4, fp8, ring
+from foveal._hopper.operands import as_operand, load_keys, mma_layout, opaque_zero, word_scales
+from foveal.mla.hopper.fetch import MX_BLOCK, RECORD_GROUP, TILE, Keys, in_key_units, piece_of
+from foveal.mla.hopper.query import Query
+from foveal.mla.inputs import Inputs
+
+_CHUNK = gl.constexpr(64)  # columns of the keys that are converted at a time
+_AHEAD = gl.constexpr(2)  # chunks that are loaded before they are converted
+
+
+@gluon.jit
+def _start_product(
+    k: gl.shared_memory_descriptor,
+    q: gl.shared_memory_descriptor,
+    total: gl.tensor,
+    ADD: gl.constexpr,
+    BY_KEY: gl.constexpr,
+) -> gl.tensor:
+    if BY_KEY:
+        total = warpgroup_mma(k, q.permute((1, 0)), total, use_acc=ADD, is_async=True)
+    else:
+        total = warpgroup_mma(q, k.permute((1, 0)), total, use_acc=ADD, is_async=True)
+    return total
+
+
+@gluon.jit
+def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexpr) -> gl.tensor:
+    """K Q^T if BY_KEY, else Q K^T, for 16-bit keys. Their first ring must be full."""
+    ROWS: gl.constexpr = query.units.shape[0]
+    COLUMNS: gl.constexpr = keys.latent.shape[2] // len(keys.rings)
+    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    total = gl.zeros([TILE, ROWS], gl.float32, mma_layout(4, ROWS))
+    fence_async_shared()
+    if len(keys.rope):
+        rope = query.parts[1].index(zero)
+        total = _start_product(keys.rope[0].index(stage), rope, total, False, BY_KEY)
+    for nth in gl.static_range(len(keys.rings)):
+        if nth > 0:
+            ring.wait_full(keys.rings[nth], step)
+            fence_async_shared()
+        q = query.parts[0].index(zero).slice(nth * COLUMNS, COLUMNS, 1)
+        total = _start_product(
+            piece_of(keys, stage, nth), q, total, nth + len(keys.rope) > 0, BY_KEY
+        )
+    return warpgroup_mma_wait(0, deps=[total])
+
+
+@gluon.jit
+def fp8_products(keys: Keys, step: gl.tensor, query: Query) -> gl.tensor:
+    """Q K^T on the FP8 tensor cores, which keep about 13 bits: so as two sums, of half the size."""
+    HALF: gl.constexpr = query.parts[0].shape[2] // 2
+    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    ROWS: gl.constexpr = query.units.shape[0]
+    zeros = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
+    q = query.parts[0].index(zero)
+    k = keys.latent.index(stage)._reinterpret(q.dtype, q.shape, q.layout)
+    fence_async_shared()
+    low = _start_product(k.slice(0, HALF, 1), q.slice(0, HALF, 1), zeros, False, False)
+    high = _start_product(k.slice(HALF, HALF, 1), q.slice(HALF, HALF, 1), zeros, False, False)
+    if len(keys.rope):
+        q = query.parts[1].index(zero)
+        k = keys.rope[0].index(stage)._reinterpret(q.dtype, q.shape, q.layout)
+        high = _start_product(k, q, high, True, False)
+    low, high = warpgroup_mma_wait(0, deps=[low, high])
+    return gl.convert_layout(low + high, mma_layout(4, TILE), assert_trivial=True)
+
+
+@gluon.jit
+def _load_chunk(
+    KIND: gl.constexpr,
+    keys: Keys,
+    stage: gl.tensor,
+    PART: gl.constexpr,
+    NTH: gl.constexpr,
+    MMA: gl.constexpr,
+) -> tuple:
+    """The words of a chunk, and for MXFP4 their scales."""
+    WORDS: gl.constexpr = _CHUNK // (8 if KIND == "mxfp4" else 4)
+    BLOCKS: gl.constexpr = _CHUNK // MX_BLOCK
+    part = ((keys.latent,) + keys.rope)[PART].index(stage)
+    chunk: gl.tuple = (load_keys(part.slice(NTH * WORDS, WORDS, 1), MMA),)
+    if KIND == "mxfp4":
+        scales = keys.scales[PART].index(stage).slice(NTH * BLOCKS, BLOCKS, 1)
+        chunk = chunk + (word_scales(scales, chunk[0]),)
+    return chunk
+
+
+@gluon.jit
+def _decode_chunk(chunk: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+    if len(chunk) == 2:
+        keys = fp4.decode_keys(chunk[0], chunk[1])
+    else:
+        keys = fp8.decode_keys(chunk[0])
+    return as_operand(keys, MMA)
+
+
+@gluon.jit
+def _coded_products(
+    KIND: gl.constexpr,
+    keys: Keys,
+    stage: gl.tensor,
+    query: Query,
+    zero: gl.tensor,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
+    WITH_ROPE: gl.constexpr,
+) -> gl.tensor:
+    """K Q^T over COUNT chunks of the latent part from FIRST on, and perhaps the RoPE part.
+
+    While the tensor cores take one chunk, the next is converted and others are loaded.
+    """
+    ROWS: gl.constexpr = query.units.shape[0]
+    MMA: gl.constexpr = mma_layout(4, ROWS)
+    chunks: gl.tuple = ()
+    q: gl.tuple = ()
+    if WITH_ROPE:
+        chunks, q = (_load_chunk(KIND, keys, stage, 1, 0, MMA),), (query.parts[1].index(zero),)
+    for nth in gl.static_range(FIRST, FIRST + COUNT):
+        q = q + (query.parts[0].index(zero).slice(nth * _CHUNK, _CHUNK, 1),)
+    total = gl.zeros([TILE, ROWS], gl.float32, MMA)
+    operands: gl.tuple = ()
+    for nth in gl.static_range(len(q)):
+        for later in gl.static_range(len(chunks), min(nth + 1 + (_AHEAD if COUNT > 4 or KIND == "mxfp4" else 1), len(q))):
+            chunks = chunks + (
+                _load_chunk(KIND, keys, stage, 0, FIRST + COUNT - len(q) + later, MMA),
+            )
+        operands = operands + (_decode_chunk(chunks[nth], MMA),)
+        total = warpgroup_mma(
+            operands[nth], q[nth].permute((1, 0)), total, use_acc=nth > 0, is_async=True
+        )
+        if nth > 0:
+            warpgroup_mma_wait(1, deps=[operands[nth - 1]])
+    return warpgroup_mma_wait(0, deps=[total, operands[len(q) - 1]])[0]
+
+
+@gluon.jit
+def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor) -> gl.tensor:
+    """A record's scales multiply its groups' products, since no 16-bit type holds its keys."""
+    ROWS: gl.constexpr = query.units.shape[0]
+    MMA: gl.constexpr = mma_layout(4, ROWS)
+    CHUNKS: gl.constexpr = RECORD_GROUP // _CHUNK
+    GROUPS: gl.constexpr = keys.scales[0].shape[2]
+    rope, total = query.parts[1].index(zero), gl.zeros([TILE, ROWS], gl.float32, MMA)
+    fence_async_shared()
+    total = warpgroup_mma(keys.rope[0].index(stage), rope.permute((1, 0)), total, use_acc=False)
+    for group in gl.static_range(GROUPS):
+        scale = keys.scales[0].index(stage).slice(group, 1, 1).load(MMA)
+        total += scale * _coded_products(
+            "fp8", keys, stage, query, zero, group * CHUNKS, CHUNKS, False
+        )
+    return total
+
+
+@gluon.jit
+def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query, PART: gl.constexpr = 0, PARTS: gl.constexpr = 1) -> gl.tensor:
+    """K Q^T, with the rows as wgmma's N axis.
+
+    The keys are its A operand, which may come from registers, so any codes are converted on the way
+    and never stored that way.
+    """
+    KIND: gl.constexpr = inputs.cache.kind
+    CHUNKS: gl.constexpr = inputs.rank // _CHUNK // PARTS
+    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    if KIND == "half":
+        total = half_products(keys, step, query, True)
+    elif KIND == "fp8_ds_mla":
+        total = _record_products(keys, stage, query, zero)
+    else:
+        total = _coded_products(KIND, keys, stage, query, zero, PART * CHUNKS, CHUNKS, inputs.rope > 0 and PART == PARTS - 1)
+    return in_key_units(total, keys, stage, 0)

@@ -1,0 +1,170 @@
+"""A block of query rows on its way into shared memory, as an operand of wgmma.
+
+It takes one of three routes, each run by a group of four warps:
+
+    staged   `fetch` copies it ahead of the keys, and `score` converts it. The quickest start
+    copied   `score` copies it into place, if it needs no conversion
+    loaded   `score` converts it from global memory, which takes no room and no alignment
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+
+from foveal._hopper import fp4, fp8, ring
+from foveal._hopper.api import barrier
+from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
+from foveal._tile.locate import head_rows
+from foveal._tile.ptx import prefetch
+from foveal._tile.queries import Block, Queries
+from foveal.mla.inputs import Inputs, query_rows, value_type, widen_query
+from foveal.split.partition import Partition
+
+_ROWS = gl.constexpr(16)  # that are converted at a time
+_LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+class Query(NamedTuple):
+    """Index each part with `opaque_zero`."""
+
+    parts: Any  # [1, row, column]: the latent part, and any RoPE part
+    units: Any  # [row]
+
+
+@gluon.jit
+def make_query(inputs: Inputs, ROWS: gl.constexpr, AS_FP8: gl.constexpr) -> Query:
+    """Each part has the type in which the keys' is multiplied."""
+    WIDENED: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
+    TYPE: gl.constexpr = gl.float8e4nv if AS_FP8 else WIDENED
+    LATENT: gl.constexpr = gl.float16 if inputs.cache.kind == "fp8_ds_mla" else TYPE
+    parts: gl.tuple = (make_rows(1, ROWS, inputs.rank, LATENT),)
+    if inputs.rope:
+        parts = parts + (make_rows(1, ROWS, inputs.rope, TYPE),)
+    units = gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Query(parts, units)
+
+
+@gluon.jit
+def make_staging(inputs: Inputs, ROUTE: gl.constexpr) -> tuple:
+    """A ring and the parts of its stages, or nothing for the other routes."""
+    TYPE: gl.constexpr = inputs.q.ptr.dtype.element_ty
+    staging: gl.tuple = ()
+    if ROUTE == "staged":
+        staging = ring.make_ring(2, 128, 1), make_rows(2, _ROWS, inputs.rank, TYPE)
+        if inputs.rope:
+            staging = staging + (make_rows(2, _ROWS, inputs.rope, TYPE),)
+    return staging
+
+
+@gluon.jit
+def _copy(
+    inputs: Inputs, queries: Queries, block: Block, parts: gl.tuple, stage: gl.tensor
+) -> None:
+    for nth in gl.static_range(len(parts)):
+        rows = query_rows(
+            inputs, queries, block, copy_range(queries.block, is_short(parts[nth].type))
+        )
+        copy_rows(parts[nth].index(stage), rows[nth], rows[2])
+
+
+@gluon.jit
+def guess_query(inputs: Inputs, partition: Partition, tokens: gl.tensor) -> None:
+    """Ask the L2 for the query at this block's fraction of the batch: all of a small batch's."""
+    LAST: gl.constexpr = inputs.rank + inputs.rope * (inputs.q_rope is None) - 1
+    line = gl.arange(0, 256, _LINE)
+    token = gl.program_id(0).to(gl.int64) * tokens // partition.programs
+    rows = head_rows(inputs.q, token, gl.minimum(line // 16, partition.queries.group.value - 1))
+    prefetch(rows + gl.minimum(line % 16 * 64, LAST))
+
+
+@gluon.jit
+def request_query(
+    inputs: Inputs, queries: Queries, block: Block, staging: gl.tuple, step: gl.tensor
+) -> None:
+    """The part of `fetch`: stage the rows, or else ask the L2 for them."""
+    if len(staging):
+        stage = ring.wait_empty(staging[0], step)
+        _copy(inputs, queries, block, staging[1:], stage)
+        ring.publish_copies(staging[0], stage)
+    else:
+        line = gl.arange(0, 128, _LINE)
+        for first in range(0, queries.block, 16):
+            latent, rope, live = query_rows(inputs, queries, block, first + line // 8)
+            prefetch(gl.where(live, latent + line % 8 * (inputs.rank // 8), inputs.q.ptr))
+            if inputs.rope:
+                prefetch(gl.where(live, rope + line % 8 * (inputs.rope // 8), inputs.q.ptr))
+
+
+@gluon.jit
+def _convert(
+    inputs: Inputs, raw: gl.tuple, query: Query, zero: gl.tensor, FIRST: gl.constexpr
+) -> None:
+    parts: gl.tuple = ()
+    for nth in gl.static_range(len(raw)):
+        part = raw[nth]
+        if inputs.q_fp8 == "e4m3fn":
+            part = part.to(gl.float8e4nv, bitcast=True).to(gl.float16)
+        parts = parts + (part,)
+    parts, unit = widen_query(parts, inputs.q_fp8, query.parts[0].dtype)
+    for nth in gl.static_range(len(parts)):
+        part = parts[nth].to(query.parts[nth].dtype)
+        if inputs.cache.kind == "mxfp4":
+            part = fp4.key_order(part)
+        elif inputs.cache.kind != "half" and part.dtype == gl.float16:
+            part = fp8.key_order(part)
+        query.parts[nth].index(zero).slice(FIRST, _ROWS).store(part)
+    if len(unit.shape):
+        query.units.slice(FIRST, _ROWS).store(unit)
+
+
+@gluon.jit
+def take_query(
+    inputs: Inputs,
+    queries: Queries,
+    block: Block,
+    staging: gl.tuple,
+    step: gl.tensor,
+    query: Query,
+    ROUTE: gl.constexpr,
+    BY_ROW: gl.constexpr,
+) -> gl.tensor:
+    """The part of `score`: fill `query`, and return its rows' units in the layout BY_ROW."""
+    COLUMNS: gl.constexpr = 32 if inputs.cache.kind == "mxfp4" else 16  # that `key_order` permutes
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, COLUMNS], [4, 8], [4, 1], [1, 0])
+    zero = step >> 31
+    raw: gl.tuple = ()
+    if ROUTE == "staged":
+        stage = ring.wait_full(staging[0], step)
+        for nth in gl.static_range(len(query.parts)):
+            raw = raw + (staging[1 + nth].index(stage).load(LAYOUT),)
+        _convert(inputs, raw, query, zero, 0)
+        fence_async_shared()
+        ring.release(staging[0], stage)
+    elif ROUTE == "copied":
+        _copy(inputs, queries, block, query.parts, zero)
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        fence_async_shared()
+        barrier()
+    else:
+        for first in gl.static_range(0, queries.block, _ROWS):
+            row = zero + gl.arange(first, first + _ROWS, gl.SliceLayout(1, LAYOUT))
+            rows, raw = query_rows(inputs, queries, block, row[:, None]), ()
+            for nth in gl.static_range(len(query.parts)):
+                column = gl.arange(0, query.parts[nth].shape[2], gl.SliceLayout(0, LAYOUT))
+                raw = raw + (gl.load(rows[nth] + column[None, :], rows[2], 0),)
+            _convert(inputs, raw, query, zero, first)
+        fence_async_shared()
+        barrier()
+    return query_units(inputs, query, BY_ROW)
+
+
+@gluon.jit
+def query_units(inputs: Inputs, query: Query, BY_ROW: gl.constexpr) -> gl.tensor:
+    if inputs.q.ptr.dtype.element_ty == gl.bfloat16 and query.parts[0].dtype == gl.float16:
+        unit = query.units.load(BY_ROW)
+    else:
+        unit = gl.full(query.units.shape, 1.0, gl.float32, BY_ROW)
+    return unit

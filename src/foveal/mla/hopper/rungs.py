@@ -1,0 +1,79 @@
+"""The sizes of the Hopper kernels, as a pure function of the problem."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from foveal._runtime.arguments import is_vectorizable
+from foveal.cache.formats import MX_BLOCK, MXFP4
+from foveal.mla.operands import Operands
+
+TILE_KEYS = 64
+WIDE_ROWS = 64
+
+_SHARED_BYTES = 225 * 1024  # a block's, less barriers and alignment
+# This much in flight a block saturates memory. With more, one block's first tile queues behind
+# others' fourth.
+_BYTES_IN_FLIGHT = 72 * 1024
+
+
+class Sizes(NamedTuple):
+    """Plain values on the host, and constexprs in a kernel."""
+
+    stages: Any  # tiles of keys in shared memory
+    in_flight: Any  # of them
+    pieces: Any  # of a tile, which are filled and freed apart
+    query: Any  # its route, as in query.py
+    in_fp8: Any  # the scores are taken on the FP8 tensor cores
+    score_registers: Any  # a thread's
+    gather_registers: Any
+    scorers: Any = 1
+
+
+class Rung(NamedTuple):
+    rows: int
+    sizes: Sizes
+    mean_registers: int  # of a thread at the launch; `fetch` gets what the others leave
+
+
+def _registers(rows: int, is_direct: bool) -> tuple[int, int, int]:
+    """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill.
+
+    With 16 rows they leave room for a block of the merge, which then starts early.
+    """
+    if rows == WIDE_ROWS:
+        return (56, 104, 176) if is_direct else (40, 120, 176)
+    return (56, 104, 144) if rows == 16 else (48, 96, 184)
+
+
+def choose_rung(x: Operands) -> Rung:
+    """The least block that holds the rows of a mean request, and as many stages as are of use."""
+    rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
+    is_wide, width = rows == WIDE_ROWS, x.rank + x.rope
+    # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16.
+    in_fp8 = is_wide and x.format.is_fp8 and x.q.dtype == torch.float8_e4m3fn
+    is_direct = in_fp8 or x.format.is_half
+    route = "loaded"
+    if all(is_vectorizable(part) for part in (x.q, x.q_rope) if part is not None):
+        is_ready = is_direct and x.q.dtype == x.kv.dtype
+        route = "staged" if rows == 16 else "copied" if is_ready else route
+
+    tile = TILE_KEYS * x.format.stored_width(width) * x.kv.itemsize
+    if x.format is MXFP4:
+        tile += TILE_KEYS * (2 * width // MX_BLOCK + 4)
+    query = rows * width * ((1 if in_fp8 else 2) + (2 * x.q.itemsize if route == "staged" else 0))
+    scores, weights = 4 * rows * TILE_KEYS, 2 * rows * TILE_KEYS
+    if is_wide:
+        others = weights * (1 if x.format.is_half else 2) + (0 if is_direct else scores)
+        room = (_SHARED_BYTES - query - others) // tile
+    else:
+        turning = 32 * x.rank * x.format.is_half  # of the result
+        room = (_SHARED_BYTES - query - weights - turning) // (tile + scores)
+    in_flight = max(_BYTES_IN_FLIGHT // tile, 2)
+    pieces = 2 if is_wide and x.format.is_half else 1
+
+    fetch, score, gather = _registers(rows, is_direct)
+    groups = [fetch, score] + [gather] * (x.rank // 256)
+    mean = -(-sum(groups) // (8 * len(groups))) * 8
+    sizes = Sizes(min(room, in_flight + 2), in_flight, pieces, route, in_fp8, score, gather)
+    return Rung(rows, sizes, mean)

@@ -1,0 +1,256 @@
+"""MLA decode for blocks of 64 rows, which the tensor cores bound and not the memory.
+
+    fetch    copies each tile of keys
+    score    S = Q K^T and the softmax step; writes each segment's LSE
+    gather   O += P V; writes each segment's result
+
+The accumulator takes half of a processor's registers, so `gather` does little else. 16-bit values
+go to wgmma from shared memory. Quantised ones are converted in registers, which makes them the A
+operand, so there both products are transposed.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from foveal._hopper import ring
+from foveal._hopper.copies import make_rows
+from foveal._hopper.operands import mma_layout, opaque_zero, value_order
+from foveal._tile.ptx import keep_branch
+from foveal._tile.queries import mask_scores, place
+from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal.mla.hopper.fetch import (
+    TILE,
+    Fetched,
+    Keys,
+    fetch,
+    in_key_units,
+    make_fetched,
+    piece_of,
+    receive_run,
+)
+from foveal.mla.hopper.products import fp8_products, half_products, key_products
+from foveal.mla.hopper.query import Query, make_query, take_query
+from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
+from foveal.mla.hopper.values import decode_half, load_codes, store_block
+from foveal.mla.inputs import Inputs, score_scale, value_type
+from foveal.split.partials import Results, out_factor, store_lse, value_scale
+from foveal.split.partition import Partition, next_segment
+
+ROWS = gl.constexpr(WIDE_ROWS)
+_STEP = gl.constexpr(16)  # keys whose values are converted at a time
+_SLACK = gl.constexpr(3)  # of the softmax, so that `gather` seldom has to rescale
+_TURNED = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # [row, key]
+
+
+class Shared(NamedTuple):
+    fetched: Fetched
+    # From `score` to `gather`: each tile's weights and decay, then the segment's final factor.
+    passed: Any  # Ring
+    weights: Any  # [stage, row, key]
+    factors: Any  # [stage, row]
+
+
+@gluon.jit
+def _tile_scores(
+    inputs: Inputs, keys: Keys, step: gl.tensor, query: Query, turned: gl.tuple
+) -> gl.tensor:
+    """Q K^T. If it has to be turned, the result is in `turned` after a barrier instead."""
+    ring.wait_full(keys.rings[0], step)
+    if len(turned):
+        scores = key_products(inputs, keys, step, query)
+        turned[0].index(opaque_zero(step)).store(scores)
+    elif inputs.cache.kind == "half":
+        scores = half_products(keys, step, query, False)
+    else:
+        scores = fp8_products(keys, step, query)
+    return scores
+
+
+@gluon.jit
+def _score(
+    inputs: Inputs, partition: Partition, results: Results, shared: Shared, sizes: Sizes
+) -> None:
+    IS_DIRECT: gl.constexpr = inputs.cache.kind == "half" or sizes.in_fp8
+    # With room for two tiles of weights, one is held back until the next products are done. The
+    # tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
+    HOLDS_BACK: gl.constexpr = shared.weights.shape[0] > 1
+    TYPE: gl.constexpr = shared.weights.dtype
+    SCORES: gl.constexpr = mma_layout(4, TILE) if IS_DIRECT else _TURNED
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    query, keys = make_query(inputs, ROWS, sizes.in_fp8), shared.fetched.keys
+    turned: gl.tuple = ()
+    if not IS_DIRECT:  # a row's scores come from all four warps, and the softmax wants them in one
+        LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [0, 1])
+        turned = (gl.allocate_shared_memory(gl.float32, [1, TILE, ROWS], LAYOUT),)
+    cursor = receive_run(shared.fetched)
+    common_scale, out_scale = score_scale(inputs), value_scale(results)
+    step, sent = 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+        unit = take_query(inputs, partition.queries, block, (), step, query, sizes.query, BY_ROW)
+        scale = (unit * common_scale)[:, None]
+        token = place(partition.queries, block, row)[0][:, None]
+        peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
+        state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), 0
+        for tile in range(segment.first, segment.stop):
+            scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
+            if HOLDS_BACK:
+                if tile > segment.first:
+                    ring.signal(shared.passed.full, slot)
+            if not IS_DIRECT:
+                scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
+            scores, first = scores * scale, tile * TILE
+            if first + TILE > segment.keys - block.tokens:
+                keep_branch()
+                key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
+                scores = mask_scores(
+                    scores, partition.queries, block, segment.keys, token, first, key
+                )
+            state, weights, decay = softmax_step(state, scores, 1, TYPE, _SLACK)
+            weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
+            slot = ring.wait_empty(shared.passed, sent)
+            shared.weights.index(slot).store(weights)
+            shared.factors.index(slot).store(decay)
+            fence_async_shared()
+            if not HOLDS_BACK:
+                ring.signal(shared.passed.full, slot)
+            step, sent = step + 1, sent + 1
+        if HOLDS_BACK:
+            if segment.stop > segment.first:
+                ring.signal(shared.passed.full, slot)
+
+        norm, log2_sum = softmax_finish(state, 1, TYPE, _SLACK)
+        store_lse(results, partition.queries, segment, row, log2_sum)
+        slot = ring.wait_empty(shared.passed, sent)
+        shared.factors.index(slot).store(norm * out_factor(results, segment, out_scale))
+        ring.signal(shared.passed.full, slot)
+        sent += 1
+
+
+@gluon.jit
+def _scaled(totals: gl.tuple, factors: gl.shared_memory_descriptor, AXIS: gl.constexpr) -> tuple:
+    """Each row times its factor. The totals have their columns along AXIS."""
+    factor = gl.expand_dims(factors.load(gl.SliceLayout(AXIS, totals[0].type.layout)), AXIS)
+    return totals[0] * factor, totals[1] * factor
+
+
+@gluon.jit
+def _has_decay(factors: gl.shared_memory_descriptor) -> gl.tensor:
+    """Every warp reads them all, which takes no barrier."""
+    decay = factors.load(gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0]))
+    return gl.max((decay != 1).to(gl.int32), 0) > 0
+
+
+@gluon.jit
+def _add_half(
+    totals: gl.tuple, keys: Keys, stage: gl.tensor, weights: gl.shared_memory_descriptor
+) -> tuple:
+    """The tile's first piece is freed while the tensor cores take its second."""
+    low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
+    high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
+    low = warpgroup_mma_wait(1, deps=[low])
+    ring.release(keys.rings[0], stage)
+    return low, warpgroup_mma_wait(0, deps=[high])
+
+
+@gluon.constexpr_function
+def _four_columns(width: int) -> gl.DistributedLinearLayout:
+    """Both totals of `_add_half` after one exchange between lanes, for stores of whole sectors."""
+    registers = [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, width // 2]]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    warps = [[16, 0], [32, 0]] + [[0, 128]] * (width // 512)
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [ROWS.value, width])
+
+
+@gluon.jit
+def _add_coded(
+    KIND: gl.constexpr,
+    totals: gl.tuple,
+    keys: Keys,
+    stage: gl.tensor,
+    weights: gl.shared_memory_descriptor,
+) -> tuple:
+    """While the tensor cores take one half of some values, the next half is converted."""
+    MMA: gl.constexpr = totals[0].type.layout
+    sums, operands = totals, ()
+    for first in gl.static_range(0, TILE, _STEP):
+        codes = load_codes(keys, stage, first, _STEP)
+        some = weights.slice(first, _STEP, 1).permute((1, 0))
+        for half in gl.static_range(2):
+            operands = (decode_half(KIND, codes, half, MMA),) + operands
+            sums = sums[1], warpgroup_mma(operands[0], some, sums[0], is_async=True)
+            if len(operands) > 1:
+                warpgroup_mma_wait(1, deps=[operands[1]])
+    done = warpgroup_mma_wait(0, deps=[sums[0], sums[1], operands[0]])
+    return done[0], done[1]
+
+
+@gluon.jit
+def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
+    KIND: gl.constexpr = inputs.cache.kind
+    AXIS: gl.constexpr = 1 if KIND == "half" else 0  # of the columns
+    HALF: gl.constexpr = results.width // 2
+    if KIND == "half":
+        LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, HALF // 128], [16, 128, 16])
+        zeros = gl.zeros([ROWS, HALF], gl.float32, LAYOUT)
+    else:
+        zeros = gl.zeros([HALF, ROWS], gl.float32, mma_layout(gl.num_warps(), ROWS))
+    keys, cursor = shared.fetched.keys, receive_run(shared.fetched)
+    step, taken = 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        totals = zeros, zeros
+        for _ in range(segment.first, segment.stop):
+            slot = ring.wait_full(shared.passed, taken)
+            stage = ring.stage_of(keys.rings[0].full, step)
+            if _has_decay(shared.factors.index(slot)):
+                totals = _scaled(totals, shared.factors.index(slot), AXIS)
+            weights = shared.weights.index(slot + opaque_zero(step))
+            if KIND == "half":
+                totals = _add_half(totals, keys, stage, weights)
+            else:
+                totals = _add_coded(KIND, totals, keys, stage, weights)
+            ring.release(keys.rings[len(keys.rings) - 1], stage)
+            ring.release(shared.passed, slot)
+            step, taken = step + 1, taken + 1
+
+        slot = ring.wait_full(shared.passed, taken)
+        totals = _scaled(totals, shared.factors.index(slot), AXIS)
+        ring.release(shared.passed, slot)
+        taken += 1
+        if KIND == "half":
+            total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, results.width)
+            total = gl.convert_layout(total, _four_columns(results.width))
+        else:
+            total = value_order(totals[0], totals[1])
+        store_block(results, partition.queries, segment, total, opaque_zero(step))
+
+
+@gluon.jit
+def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
+    TYPE: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
+    PASSED: gl.constexpr = 1 if inputs.cache.kind == "half" else 2  # as many as there is room for
+    BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    shared = Shared(
+        make_fetched(inputs, sizes),
+        ring.make_ring(PASSED, 1, 1),
+        make_rows(PASSED, ROWS, TILE, TYPE),
+        gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
+    )
+    gl.warp_specialize(
+        [
+            (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
+            (_score, (inputs, partition, results, shared, sizes)),
+            (_gather, (inputs, partition, results, shared)),
+        ],
+        [4, results.width // 64],
+        [sizes.score_registers, sizes.gather_registers],
+    )

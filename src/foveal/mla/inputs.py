@@ -1,0 +1,97 @@
+"""What a decode kernel reads, and the jit functions that Triton and Gluon kernels read it with."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from foveal._tile.codec import decode_fp8, half_unit
+from foveal._tile.locate import Requests, head_rows, key_rows
+from foveal._tile.queries import Block, Queries, place
+from foveal._tile.softmax import LOG2_E
+
+
+class Cache(NamedTuple):
+    """Views are [pages, page size, KV heads, width], of 16-bit values or else of bytes."""
+
+    data: Any
+    rope: Any  # None if any RoPE part is in `data`
+    scale: Any  # a pointer for "fp8", a View for "mxfp4", else None
+    kind: Any  # constexpr: "half", "fp8", "fp8_ds_mla" or "mxfp4"
+    fp8: Any  # constexpr: the flavour of any FP8 codes
+    rope_at: Any  # constexpr: where a joined RoPE part starts, in elements of `data`
+
+
+class Inputs(NamedTuple):
+    q: Any  # View [tokens, heads, width]
+    q_rope: Any  # View, or None if any RoPE part is in `q`
+    q_scale: Any  # pointer, or None
+    q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
+    cache: Any
+    softmax_scale: Any
+    rank: Any  # constexpr
+    rope: Any  # constexpr: the width of the RoPE part, which may be 0
+
+
+@triton.constexpr_function
+def value_type(kind: str, pointer: tl.dtype) -> tl.dtype:
+    """The type in which a cache's values, and so the softmax weights, are multiplied."""
+    return pointer.element_ty if kind == "half" else tl.float16 if kind == "fp8" else tl.bfloat16
+
+
+@triton.jit
+def score_scale(inputs: Inputs) -> tl.tensor:
+    """What turns a product of stored values into a score in log2 units."""
+    scale = 1.0
+    if inputs.cache.kind == "fp8":
+        scale = tl.load(inputs.cache.scale)
+    if inputs.q_scale is not None:
+        scale *= tl.load(inputs.q_scale)
+    return scale * (inputs.softmax_scale * LOG2_E)
+
+
+@triton.jit
+def query_rows(inputs: Inputs, queries: Queries, block: Block, row: tl.tensor) -> tuple:
+    """Return pointers to the latent and the RoPE part of a block's rows, and which are live."""
+    token, head, live = place(queries, block, row)
+    latent = head_rows(inputs.q, block.token + token, head)
+    if inputs.q_rope is None:
+        rope = latent + inputs.rank
+    else:
+        rope = head_rows(inputs.q_rope, block.token + token, head)
+    return latent, rope, live
+
+
+@triton.jit
+def rope_rows(
+    cache: Cache, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
+) -> tl.tensor:
+    """`key_rows` for the RoPE part."""
+    if cache.rope is None:
+        rows = key_rows(cache.data, requests, page, position, kv_head) + cache.rope_at
+    else:
+        rows = key_rows(cache.rope, requests, page, position, kv_head)
+    return rows
+
+
+@triton.jit
+def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple:
+    """Return [row, column] parts of a query as values that are exact in TYPE, and each row's unit.
+
+    The unit is 1.0 unless bfloat16 has to fit float16.
+    """
+    unit = 1.0
+    found: tl.tuple = ()
+    if parts[0].dtype == tl.bfloat16 and TYPE == tl.float16:
+        largest = tl.max(tl.abs(parts[0].to(tl.float32)), 1)
+        if len(parts) > 1:
+            largest = tl.maximum(largest, tl.max(tl.abs(parts[1].to(tl.float32)), 1))
+        unit, per_unit = half_unit(largest)
+    for nth in tl.static_range(len(parts)):
+        if parts[0].dtype == tl.uint8:
+            found = found + (decode_fp8(parts[nth], FP8).to(tl.float32),)
+        elif parts[0].dtype == tl.bfloat16 and TYPE == tl.float16:
+            found = found + (parts[nth].to(tl.float32) * per_unit[:, None],)
+        else:
+            found = found + (parts[nth],)
+    return found, unit

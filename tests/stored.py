@@ -1,0 +1,45 @@
+"""Keys as stored, for the MLA tests' oracle. It shares no code with the library's codecs.
+
+An MXFP4 row here is its packed codes followed by its scales.
+"""
+
+import torch
+
+RECORD, MXFP4 = "fp8_ds_mla", "mxfp4"
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def encode(x, cache):
+    """Some nearby values that the format holds. A record's scales are not powers of two."""
+    if cache == RECORD:
+        groups = x[..., :512].unflatten(-1, (4, 128))
+        scale = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448
+        codes = (groups / scale).to(torch.float8_e4m3fn).flatten(-2)
+        parts = codes, scale.flatten(-2), x[..., 512:].bfloat16()
+        return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
+    if cache == MXFP4:
+        blocks = x.unflatten(-1, (-1, 32))
+        exponent = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil().clamp(-127, 127)
+        sizes = (blocks.abs() * torch.exp2(-exponent)).contiguous()
+        codes = torch.bucketize(sizes, (E2M1[1:] + E2M1[:-1]) / 2, out_int32=True).byte()
+        codes = (codes + 8 * (blocks < 0).byte()).flatten(-2)
+        scales = (exponent + 127).nan_to_num(255).byte().flatten(-2)
+        return torch.cat([codes[..., ::2] + 16 * codes[..., 1::2], scales], -1)
+    return x.to(cache)
+
+
+def decode(stored, cache):
+    """Float64, without the scale of an FP8 cache."""
+    if cache == RECORD:
+        codes, scale, rope = (part.contiguous() for part in stored.split([512, 16, 128], -1))
+        scale = scale.view(torch.float32).double().repeat_interleave(128, -1)
+        latent = codes.view(torch.float8_e4m3fn).double() * scale
+        return torch.cat([latent, rope.view(torch.bfloat16).double()], -1)
+    if cache == MXFP4:
+        blocks = stored.shape[-1] // 17
+        packed, exponent = stored.split([16 * blocks, blocks], -1)
+        codes = torch.stack([packed % 16, packed // 16], -1).flatten(-2).long()
+        values = torch.cat([E2M1, -E2M1]).double().to(stored.device)[codes]
+        scale = torch.where(exponent == 255, torch.nan, torch.exp2(exponent.double() - 127))
+        return values * scale.repeat_interleave(32, -1)
+    return stored.double()
