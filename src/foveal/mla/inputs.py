@@ -82,7 +82,7 @@ def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple
     """
     unit = 1.0
     found: tl.tuple = ()
-    if parts[0].dtype == tl.bfloat16 and TYPE == tl.float16:
+    if parts[0].dtype == tl.bfloat16 and TYPE.is_fp16():
         largest = tl.max(tl.abs(parts[0].to(tl.float32)), 1)
         if len(parts) > 1:
             largest = tl.maximum(largest, tl.max(tl.abs(parts[1].to(tl.float32)), 1))
@@ -90,7 +90,7 @@ def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple
     for nth in tl.static_range(len(parts)):
         if parts[0].dtype == tl.uint8:
             found = found + (decode_fp8(parts[nth], FP8).to(tl.float32),)
-        elif parts[0].dtype == tl.bfloat16 and TYPE == tl.float16:
+        elif parts[0].dtype == tl.bfloat16 and TYPE.is_fp16():
             found = found + (parts[nth].to(tl.float32) * per_unit[:, None],)
         else:
             found = found + (parts[nth],)

@@ -29,6 +29,7 @@ from foveal.split.schedule import Demand, Schedule
 
 RANKS = (256, 512)  # of the latent part of a key, which is also its value
 ROPE = 64
+HINT = 0
 
 SCHEMA = (
     "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"
@@ -134,6 +135,7 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         tl.constexpr(schedule.block),
         tl.constexpr(x.rank),
         tl.constexpr(x.empty_lse),
+        tl.constexpr(HINT),
     )
     requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
     return inputs, schedule.for_kernel(requests, strided(_TREE_MASK, x.tree_mask)), results

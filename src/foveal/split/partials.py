@@ -28,6 +28,7 @@ class Results(NamedTuple):
     block: Any  # constexpr: the rows of a slot
     width: Any  # constexpr
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
+    hint: Any
 
 
 def scratch_bytes(results: Results) -> int:
@@ -36,7 +37,7 @@ def scratch_bytes(results: Results) -> int:
 
 @triton.jit
 def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
-    """A pointer to a slot's [row, column] normalised values, in their unit. Slots are contiguous."""
+    """A pointer to a slot's [row, column] means, in their unit. Slots are contiguous."""
     return results.scratch + slot.to(tl.int64) * (results.block * results.width)
 
 
@@ -45,6 +46,12 @@ def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
     """Likewise for [row, 2] float32: the log-sum-exp in log2 units, and any unit of the row."""
     first = partial_out(results, results.slots).to(tl.pointer_type(tl.float32))
     return first + slot * (2 * results.block)
+
+
+@triton.jit
+def spare_scratch(results: Results) -> tl.tensor:
+    """A float32 pointer to whatever a kernel has asked for beyond `scratch_bytes`."""
+    return partial_lse(results, results.slots)
 
 
 @triton.jit
@@ -85,7 +92,12 @@ def store_out(
             tl.store(partial_lse(results, segment.slot) + (2 * row + 1), unit, is_live)
             partial = values * per_unit
         at = row * results.width + column
-        tl.store(partial_out(results, segment.slot) + at, partial.to(tl.float16), is_live)
+        tl.store(
+            partial_out(results, segment.slot) + at,
+            partial.to(tl.float16),
+            is_live,
+            eviction_policy="evict_last" if results.hint & 1 else "",
+        )
     else:
         token, head, live = place(queries, segment.block, row)
         pointers = head_rows(results.out, segment.block.token + token, head) + column

@@ -9,8 +9,9 @@ sweep that lies in one run is a segment. Only a run's first and last segment can
 whole sweep; those leave partial results in scratch, so the scratch depends on the number of
 programs alone.
 
-In the batch-invariant mode a sweep is cut into chunks by its request's own sizes. Each chunk is a
-segment of the run in which it starts, and has a slot in scratch for itself.
+In the batch-invariant mode a sweep is cut into chunks by its request's own sizes. Each chunk
+belongs to the run in which it starts, and has a slot in scratch for itself. Otherwise a segment is
+one chunk.
 
 schedule.py repeats this arithmetic on the host.
 """
@@ -34,6 +35,7 @@ SCAN = tl.constexpr(256)  # requests whose lengths are read at once
 MAX_PROGRAMS = tl.constexpr(512)  # the most partial results that the merge takes for one block
 MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
+RUN_STRIDE = tl.constexpr(8)
 
 
 class Partition(NamedTuple):
@@ -69,7 +71,9 @@ class Segment(NamedTuple):
     keys: tl.tensor  # positions from here on are past the request's end
     first: tl.tensor  # its tiles are range(first, stop), which may be empty
     stop: tl.tensor
-    slot: tl.tensor  # of its partial result, or -1 if it is a whole sweep
+    slot: tl.tensor  # of its first partial result, or -1 if its one chunk is a whole sweep
+    chunks: tl.tensor
+    chunk_bits: tl.tensor  # log2 of the tiles in a chunk, in the batch-invariant mode
 
 
 @triton.jit
@@ -163,6 +167,19 @@ def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _run_of(partition: Partition, team: tl.tensor) -> tl.tensor:
+    """Which run a team takes. Programs that are left without a team come after the last.
+
+    If chunks are longer than runs, only every second, fourth or eighth run has work. A GPU deals
+    programs out to its groups of processors in turn, so in order they would crowd into a few.
+    """
+    if partition.request_slots is not None:
+        odd = partition.teams.value - 1 | 1
+        team = tl.where(team < odd, team * RUN_STRIDE % odd, team)
+    return team
+
+
+@triton.jit
 def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
     """Return the start of a program's run, and the tiles in a full run.
 
@@ -175,7 +192,7 @@ def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple
     for others in range(STEP, partition.requests.size, STEP):
         total += tl.sum(_tile_counts(partition, others + scan), 0)
     share = divide(total + (partition.teams.value - 1), partition.teams)[0]
-    tile = divide(program, partition.lanes)[0] * share
+    tile = _run_of(partition, divide(program, partition.lanes)[0]) * share
     left = tl.minimum(share, total - tile)
 
     request = program * 0
@@ -204,23 +221,34 @@ def _visible_tiles(partition: Partition, block: Block, keys: tl.tensor) -> tl.te
 
 
 @triton.jit
-def next_segment(partition: Partition, cursor: Cursor, BY_CHUNK: tl.constexpr = True) -> tuple:
-    """Return this program's segment at the cursor, and the cursor behind it.
-
-    Without BY_CHUNK, a run's chunks of one sweep come as one, for warps that make no result.
-    """
+def next_segment(partition: Partition, cursor: Cursor) -> tuple:
+    """Return this program's segment at the cursor, and the cursor behind it."""
     request = request_at(partition, cursor.request)
     block, first = block_at(partition, cursor, request, tl.program_id(0))
     if partition.request_slots is None:
         stop = tl.minimum(request.tiles, first + cursor.left)
-        slot = partial_slot(tl.program_id(0), first == 0)
+        slot = tl.where(
+            stop - first == request.tiles, -1, partial_slot(tl.program_id(0), first == 0)
+        )
+        bits, chunks = first * 0, first * 0 + 1
     else:
-        bits, chunks = chunks_of(partition, request)
-        stop = _chunk_end(request, bits, first + (1 if BY_CHUNK else cursor.left))
-        slot = chunk_slot(partition, block, chunks) + (first >> bits)
-    slot = tl.where(stop - first == request.tiles, -1, slot)
+        bits, in_sweep = chunks_of(partition, request)
+        stop = _chunk_end(request, bits, first + cursor.left)
+        slot = tl.where(in_sweep == 1, -1, chunk_slot(partition, block, in_sweep) + (first >> bits))
+        chunks = ((stop - first - 1) >> bits) + 1
     cursor = _advance(partition, cursor, request, stop - first)
     if not partition.queries.single:
         if (request.tokens > 1) | (live_rows(partition.queries, block) <= 0):
             stop = tl.minimum(stop, _visible_tiles(partition, block, request.keys))
-    return Segment(block, request.start, request.keys, first, stop, slot), cursor
+    return Segment(block, request.start, request.keys, first, stop, slot, chunks, bits), cursor
+
+
+@triton.jit
+def chunk_at(partition: Partition, segment: Segment, nth: tl.tensor) -> Segment:
+    """The part of a segment that makes one result, for nth in range(segment.chunks)."""
+    first, stop, slot = segment.first, segment.stop, segment.slot
+    if partition.request_slots is not None:
+        first += nth << segment.chunk_bits
+        stop, slot = tl.minimum(stop, first + (1 << segment.chunk_bits)), slot + nth
+    one, bits = first * 0 + 1, segment.chunk_bits
+    return Segment(segment.block, segment.start, segment.keys, first, stop, slot, one, bits)

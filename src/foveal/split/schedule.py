@@ -11,7 +11,7 @@ from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.plans import Segment
 from foveal._tile.locate import Requests
 from foveal._tile.queries import Queries
-from foveal.split.partition import LEAST_CHUNK_KEYS, MAX_CHUNKS, Partition
+from foveal.split.partition import LEAST_CHUNK_KEYS, MAX_CHUNKS, RUN_STRIDE, Partition
 
 _MOST_LANES = 8  # more would save little traffic, and leave more programs without a team
 
@@ -74,7 +74,7 @@ class Schedule(NamedTuple):
     def for_kernel(self, requests: Requests, tree_mask: Any) -> Partition:
         demand = self.demand
         single = demand.mean_tokens == demand.kv_heads == 1 and demand.group <= self.block
-        single &= not (demand.is_ragged or demand.invariant)
+        single &= not demand.is_ragged
         # A constant saves a few instructions, but only a 1 is worth a binary of its own.
         kv_heads, lanes = (
             Divisor(tl.constexpr(1)) if n == 1 else divisor(n)
@@ -108,9 +108,15 @@ class Schedule(NamedTuple):
             size = self._chunk(sweep) if self.demand.invariant else share
             cuts = range(0 if self.demand.invariant else -begin % share, sweep.tiles, size)
             for first, stop in itertools.pairwise(sorted({0, *cuts, sweep.tiles})):
-                found += self._team_segments(sweep, (begin + first) // share, first, stop)
+                team = self._team_of((begin + first) // share)
+                found += self._team_segments(sweep, team, first, stop)
             begin += sweep.tiles
         return sorted(found, key=lambda segment: segment.block)
+
+    def _team_of(self, run: int) -> int:
+        odd = self.programs // self.lanes - 1 | 1
+        is_shuffled = self.demand.invariant and run < odd
+        return run * pow(RUN_STRIDE.value, -1, odd) % odd if is_shuffled else run
 
     def _sweeps(self, requests: Iterable[tuple[int, int]]) -> Iterator["_Sweep"]:
         for request, (tokens, keys) in enumerate(requests):

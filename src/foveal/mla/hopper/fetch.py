@@ -199,7 +199,7 @@ def fetch(
     send(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+        segment, cursor = next_segment(partition, cursor)
         upcoming = _look_up(partition.requests, segment, segment.first)
         request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
         for tile in range(segment.first, segment.stop):

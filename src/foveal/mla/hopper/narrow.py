@@ -27,7 +27,7 @@ from foveal.mla.hopper.rungs import Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_block, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.split.partials import Results, out_factor, store_lse, value_scale
-from foveal.split.partition import Partition, next_segment
+from foveal.split.partition import Partition, Segment, chunk_at, next_segment
 
 
 class Shared(NamedTuple):
@@ -40,7 +40,9 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, PART: gl.constexpr) -> None:
+def _score(
+    inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, PART: gl.constexpr
+) -> None:
     ROWS: gl.constexpr = partition.queries.block
     PRODUCTS: gl.constexpr = mma_layout(4, ROWS)  # [key, row]
     BY_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
@@ -50,12 +52,14 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, P
     common_scale = score_scale(inputs)
     segments, step = 0, 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+        segment, cursor = next_segment(partition, cursor)
         block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
         if PART == 0:
             if sizes.scorers > 1:
                 ring.wait_empty(shared.lent[0], segments)
-            unit = take_query(inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW)
+            unit = take_query(
+                inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW
+            )
             if sizes.scorers > 1:
                 ring.signal(shared.lent[0].full, 0)
         else:
@@ -67,7 +71,9 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, P
             stage = ring.wait_full(keys.rings[0], step)
             scores = key_products(inputs, keys, step, query, PART, sizes.scorers) * scale
             if PART == 0:
-                scores = mask_scores(scores, partition.queries, block, segment.keys, token, tile * TILE, key)
+                scores = mask_scores(
+                    scores, partition.queries, block, segment.keys, token, tile * TILE, key
+                )
             shared.scores[PART].index(stage).store(scores)
             ring.signal(shared.scored, stage)
             step += 1
@@ -131,6 +137,29 @@ def _gather_tile(
 
 
 @gluon.jit
+def _write(
+    partition: Partition,
+    results: Results,
+    chunk: Segment,
+    state: Softmax,
+    totals: gl.tuple,
+    passed: gl.tuple,
+    scale: gl.tensor,
+    zero: gl.tensor,
+) -> None:
+    norm, log2_sum = softmax_finish(state, 0, passed[0].dtype)
+    passed[1].store(norm * out_factor(results, chunk, scale))
+    factor = passed[1].load(gl.SliceLayout(0, totals[0].type.layout))[None, :]
+    if len(totals) == 1:
+        store_turned(results, partition.queries, chunk, (totals[0] * factor).permute(1, 0), zero)
+    else:
+        total = value_order(totals[0] * factor, totals[1] * factor)
+        store_block(results, partition.queries, chunk, total, zero)
+    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
+    store_lse(results, partition.queries, chunk, row, log2_sum)
+
+
+@gluon.jit
 def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
     ROWS: gl.constexpr = results.block
     KIND: gl.constexpr = inputs.cache.kind
@@ -139,34 +168,27 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
     SOFTMAX: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, gl.num_warps()], [0, 1])
     TOTALS: gl.constexpr = mma_layout(gl.num_warps(), ROWS)  # [column, row]
     ROW_MAJOR: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=True)
-    weights = gl.allocate_shared_memory(TYPE, [TILE, ROWS], ROW_MAJOR)
-    factors = gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    passed = (
+        gl.allocate_shared_memory(TYPE, [TILE, ROWS], ROW_MAJOR),
+        gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    )
     cursor = receive_run(shared.fetched)
-    out_scale = value_scale(results)
+    scale = value_scale(results)
     step = 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        totals = (gl.zeros([results.width // PARTS, ROWS], gl.float32, TOTALS),) * PARTS
-        state = Softmax(
-            gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(0, SOFTMAX)),
-            gl.zeros([TILE, ROWS], gl.float32, SOFTMAX),
-        )
-        for _ in range(segment.first, segment.stop):
-            stage = ring.wait(shared.scored, step)
-            state, totals = _gather_tile(KIND, shared, stage, (weights, factors), state, totals)
-            step += 1
-
-        norm, log2_sum = softmax_finish(state, 0, TYPE)
-        factors.store(norm * out_factor(results, segment, out_scale))
-        factor, zero = factors.load(gl.SliceLayout(0, TOTALS))[None, :], opaque_zero(step)
-        if KIND == "half":
-            total = (totals[0] * factor).permute(1, 0)
-            store_turned(results, partition.queries, segment, total, zero)
-        else:
-            total = value_order(totals[0] * factor, totals[1] * factor)
-            store_block(results, partition.queries, segment, total, zero)
-        row = gl.arange(0, ROWS, gl.SliceLayout(0, SOFTMAX)) + zero
-        store_lse(results, partition.queries, segment, row, log2_sum)
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            totals = (gl.zeros([results.width // PARTS, ROWS], gl.float32, TOTALS),) * PARTS
+            state = Softmax(
+                gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(0, SOFTMAX)),
+                gl.zeros([TILE, ROWS], gl.float32, SOFTMAX),
+            )
+            for _ in range(chunk.first, chunk.stop):
+                stage = ring.wait(shared.scored, step)
+                state, totals = _gather_tile(KIND, shared, stage, passed, state, totals)
+                step += 1
+            _write(partition, results, chunk, state, totals, passed, scale, opaque_zero(step))
 
 
 @gluon.jit
@@ -175,10 +197,18 @@ def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, si
     scores: gl.tuple = ()
     lent: gl.tuple = ()
     for _ in gl.static_range(sizes.scorers):
-        scores = scores + (gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW),)
+        scores = scores + (
+            gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW),
+        )
     if sizes.scorers > 1:
         lent = (ring.make_ring(1, 1, 1),)
-    shared = Shared(make_fetched(inputs, sizes), scores, ring.make_signals(sizes.stages, sizes.scorers), make_query(inputs, results.block, False), lent)
+    shared = Shared(
+        make_fetched(inputs, sizes),
+        scores,
+        ring.make_signals(sizes.stages, sizes.scorers),
+        make_query(inputs, results.block, False),
+        lent,
+    )
     if sizes.scorers > 1:
         gl.warp_specialize(
             [

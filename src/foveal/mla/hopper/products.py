@@ -130,7 +130,9 @@ def _coded_products(
     total = gl.zeros([TILE, ROWS], gl.float32, MMA)
     operands: gl.tuple = ()
     for nth in gl.static_range(len(q)):
-        for later in gl.static_range(len(chunks), min(nth + 1 + (_AHEAD if COUNT > 4 or KIND == "mxfp4" else 1), len(q))):
+        for later in gl.static_range(
+            len(chunks), min(nth + 1 + (_AHEAD if COUNT > 4 or KIND == "mxfp4" else 1), len(q))
+        ):
             chunks = chunks + (
                 _load_chunk(KIND, keys, stage, 0, FIRST + COUNT - len(q) + later, MMA),
             )
@@ -162,7 +164,14 @@ def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
 
 
 @gluon.jit
-def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query, PART: gl.constexpr = 0, PARTS: gl.constexpr = 1) -> gl.tensor:
+def key_products(
+    inputs: Inputs,
+    keys: Keys,
+    step: gl.tensor,
+    query: Query,
+    PART: gl.constexpr = 0,
+    PARTS: gl.constexpr = 1,
+) -> gl.tensor:
     """K Q^T, with the rows as wgmma's N axis.
 
     The keys are its A operand, which may come from registers, so any codes are converted on the way
@@ -176,5 +185,14 @@ def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query, PART
     elif KIND == "fp8_ds_mla":
         total = _record_products(keys, stage, query, zero)
     else:
-        total = _coded_products(KIND, keys, stage, query, zero, PART * CHUNKS, CHUNKS, inputs.rope > 0 and PART == PARTS - 1)
+        total = _coded_products(
+            KIND,
+            keys,
+            stage,
+            query,
+            zero,
+            PART * CHUNKS,
+            CHUNKS,
+            inputs.rope > 0 and PART == PARTS - 1,
+        )
     return in_key_units(total, keys, stage, 0)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal._runtime.arguments import is_vectorizable
-from foveal.cache.formats import MX_BLOCK, MXFP4
+from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, Format
 from foveal.mla.operands import Operands
 
 TILE_KEYS = 64
@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     score_registers: Any  # a thread's
     gather_registers: Any
     scorers: Any = 1
+    holds: Any = False
 
 
 class Rung(NamedTuple):
@@ -36,22 +37,27 @@ class Rung(NamedTuple):
     mean_registers: int  # of a thread at the launch; `fetch` gets what the others leave
 
 
-def _registers(rows: int, is_direct: bool) -> tuple[int, int, int]:
+def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, int]:
     """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill.
 
     With 16 rows they leave room for a block of the merge, which then starts early.
     """
-    if rows == WIDE_ROWS:
-        return (56, 104, 176) if is_direct else (40, 120, 176)
-    return (56, 104, 144) if rows == 16 else (48, 96, 184)
+    if rows == 16:
+        return 56, 104, 144
+    if rows == 32:
+        return (48, 96, 184) if format is MXFP4 else (40, 104, 184)
+    if is_direct:
+        return 56, 104, 176
+    return (32, 128, 176) if format is RECORD else (40, 120, 176)
 
 
 def choose_rung(x: Operands) -> Rung:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
     is_wide, width = rows == WIDE_ROWS, x.rank + x.rope
-    # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16.
-    in_fp8 = is_wide and x.format.is_fp8 and x.q.dtype == torch.float8_e4m3fn
+    # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16. But a score is
+    # then off by about 1e-3 of its terms' size, which is too much for an LSE.
+    in_fp8 = is_wide and x.format.is_fp8 and x.q.dtype == torch.float8_e4m3fn and x.lse is None
     is_direct = in_fp8 or x.format.is_half
     route = "loaded"
     if all(is_vectorizable(part) for part in (x.q, x.q_rope) if part is not None):
@@ -72,7 +78,7 @@ def choose_rung(x: Operands) -> Rung:
     in_flight = max(_BYTES_IN_FLIGHT // tile, 2)
     pieces = 2 if is_wide and x.format.is_half else 1
 
-    fetch, score, gather = _registers(rows, is_direct)
+    fetch, score, gather = _registers(rows, x.format, is_direct)
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
     sizes = Sizes(min(room, in_flight + 2), in_flight, pieces, route, in_fp8, score, gather)

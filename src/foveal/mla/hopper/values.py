@@ -41,7 +41,7 @@ def decode_half(
 def store_block(
     results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
 ) -> None:
-    """`total` is [row, column], from row `first` on. Each store must fill whole sectors of 32 bytes.
+    """`total` is [row, column], from row `first` on. Stores must fill whole 32-byte sectors.
 
     The L2 cache reads a sector that is written in part from memory, which costs 7 us a wide block.
     """
@@ -54,7 +54,7 @@ def store_block(
 def store_turned(
     results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
 ) -> None:
-    """`store_block` for threads that have few neighbouring columns, through 16 KB of shared memory."""
+    """`store_block` for threads with few neighbouring columns, via 16 KB of shared memory."""
     ROWS: gl.constexpr = total.shape[0]
     if ROWS > 8:
         halves = gl.split(total.reshape(2, ROWS // 2, total.shape[1]).permute(1, 2, 0))

@@ -23,7 +23,7 @@ from foveal._hopper import ring
 from foveal._hopper.copies import make_rows
 from foveal._hopper.operands import mma_layout, opaque_zero, value_order
 from foveal._tile.ptx import keep_branch
-from foveal._tile.queries import mask_scores, place
+from foveal._tile.queries import Queries, mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import (
     TILE,
@@ -40,12 +40,15 @@ from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_block
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.partials import Results, out_factor, store_lse, value_scale
-from foveal.split.partition import Partition, next_segment
+from foveal.split.partials import Results, out_factor, spare_scratch, store_lse, value_scale
+from foveal.split.partition import Partition, Segment, chunk_at, next_segment
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
 _SLACK = gl.constexpr(3)  # of the softmax, so that `gather` seldom has to rescale
+# Tensor cores truncate as they accumulate, by up to 2**-25 of the total for each key. After so many
+# tiles the totals go to a bank in scratch, and the sum starts from zero.
+_LAP = gl.constexpr(256)
 _TURNED = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # [row, key]
 
 
@@ -55,6 +58,8 @@ class Shared(NamedTuple):
     passed: Any  # Ring
     weights: Any  # [stage, row, key]
     factors: Any  # [stage, row]
+    idle: Any  # a tuple of one signal, or none: `score` has left the tensor cores to `gather`
+    decayed: Any  # [row], for `gather` alone
 
 
 @gluon.jit
@@ -74,17 +79,68 @@ def _tile_scores(
 
 
 @gluon.jit
+def _let_gather(shared: Shared, slot: gl.tensor, IS_IDLE: gl.constexpr) -> None:
+    """Called when a tile's weights are stored, and again IS_IDLE when the next products are done.
+
+    What `gather` keeps for the second call runs while this group is in the softmax. That is all
+    of its work if there is room for two tiles of weights: 3 to 13% on an H200.
+    """
+    if (shared.weights.shape[0] > 1) == IS_IDLE:
+        ring.signal(shared.passed.full, slot)
+    if IS_IDLE and len(shared.idle):
+        ring.signal(shared.idle[0], 0)
+
+
+@gluon.jit
+def _score_chunk(
+    inputs: Inputs,
+    queries: Queries,
+    shared: Shared,
+    chunk: Segment,
+    query: Query,
+    turned: gl.tuple,
+    scale: gl.tensor,
+    step: gl.tensor,
+    sent: gl.tensor,
+) -> tuple:
+    """Return the state, `step` and `sent` after the chunk's tiles."""
+    SCORES: gl.constexpr = scale.type.layout
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    block, keys = chunk.block, shared.fetched.keys
+    token = place(queries, block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step))[0][:, None]
+    peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
+    state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), gl.to_tensor(0)
+    for tile in range(chunk.first, chunk.stop):
+        scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
+        if tile > chunk.first:
+            _let_gather(shared, slot, True)
+        if len(turned):
+            scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
+        scores, first = scores * scale, tile * TILE
+        if first + TILE > chunk.keys - block.tokens:
+            keep_branch()
+            key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
+            scores = mask_scores(scores, queries, block, chunk.keys, token, first, key)
+        state, weights, decay = softmax_step(state, scores, 1, shared.weights.dtype, _SLACK)
+        weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
+        slot = ring.wait_empty(shared.passed, sent)
+        shared.weights.index(slot).store(weights)
+        shared.factors.index(slot).store(decay)
+        fence_async_shared()
+        _let_gather(shared, slot, False)
+        step, sent = step + 1, sent + 1
+    if chunk.stop > chunk.first:
+        _let_gather(shared, slot, True)
+    return state, step, sent
+
+
+@gluon.jit
 def _score(
     inputs: Inputs, partition: Partition, results: Results, shared: Shared, sizes: Sizes
 ) -> None:
     IS_DIRECT: gl.constexpr = inputs.cache.kind == "half" or sizes.in_fp8
-    # With room for two tiles of weights, one is held back until the next products are done. The
-    # tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
-    HOLDS_BACK: gl.constexpr = shared.weights.shape[0] > 1
-    TYPE: gl.constexpr = shared.weights.dtype
-    SCORES: gl.constexpr = mma_layout(4, TILE) if IS_DIRECT else _TURNED
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    query, keys = make_query(inputs, ROWS, sizes.in_fp8), shared.fetched.keys
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(4, TILE) if IS_DIRECT else _TURNED)
+    query = make_query(inputs, ROWS, sizes.in_fp8)
     turned: gl.tuple = ()
     if not IS_DIRECT:  # a row's scores come from all four warps, and the softmax wants them in one
         LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [0, 1])
@@ -94,70 +150,55 @@ def _score(
     step, sent = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
-        unit = take_query(inputs, partition.queries, block, (), step, query, sizes.query, BY_ROW)
+        unit = take_query(
+            inputs, partition.queries, segment.block, (), step, query, sizes.query, BY_ROW
+        )
         scale = (unit * common_scale)[:, None]
-        token = place(partition.queries, block, row)[0][:, None]
-        peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
-        state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), 0
-        for tile in range(segment.first, segment.stop):
-            scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
-            if HOLDS_BACK:
-                if tile > segment.first:
-                    ring.signal(shared.passed.full, slot)
-            if not IS_DIRECT:
-                scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
-            scores, first = scores * scale, tile * TILE
-            if first + TILE > segment.keys - block.tokens:
-                keep_branch()
-                key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
-                scores = mask_scores(
-                    scores, partition.queries, block, segment.keys, token, first, key
-                )
-            state, weights, decay = softmax_step(state, scores, 1, TYPE, _SLACK)
-            weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            state, step, sent = _score_chunk(
+                inputs, partition.queries, shared, chunk, query, turned, scale, step, sent
+            )
+            norm, log2_sum = softmax_finish(state, 1, shared.weights.dtype, _SLACK)
+            row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+            store_lse(results, partition.queries, chunk, row, log2_sum)
             slot = ring.wait_empty(shared.passed, sent)
-            shared.weights.index(slot).store(weights)
-            shared.factors.index(slot).store(decay)
-            fence_async_shared()
-            if not HOLDS_BACK:
-                ring.signal(shared.passed.full, slot)
-            step, sent = step + 1, sent + 1
-        if HOLDS_BACK:
-            if segment.stop > segment.first:
-                ring.signal(shared.passed.full, slot)
+            shared.factors.index(slot).store(norm * out_factor(results, chunk, out_scale))
+            ring.signal(shared.passed.full, slot)
+            sent += 1
 
-        norm, log2_sum = softmax_finish(state, 1, TYPE, _SLACK)
-        store_lse(results, partition.queries, segment, row, log2_sum)
-        slot = ring.wait_empty(shared.passed, sent)
-        shared.factors.index(slot).store(norm * out_factor(results, segment, out_scale))
-        ring.signal(shared.passed.full, slot)
-        sent += 1
+
+@gluon.jit
+def _by_row(
+    factors: gl.shared_memory_descriptor, totals: gl.tuple, AXIS: gl.constexpr
+) -> gl.tensor:
+    """A factor for each row, to broadcast over totals whose columns lie along AXIS."""
+    return gl.expand_dims(factors.load(gl.SliceLayout(AXIS, totals[0].type.layout)), AXIS)
 
 
 @gluon.jit
 def _scaled(totals: gl.tuple, factors: gl.shared_memory_descriptor, AXIS: gl.constexpr) -> tuple:
-    """Each row times its factor. The totals have their columns along AXIS."""
-    factor = gl.expand_dims(factors.load(gl.SliceLayout(AXIS, totals[0].type.layout)), AXIS)
+    factor = _by_row(factors, totals, AXIS)
     return totals[0] * factor, totals[1] * factor
 
 
 @gluon.jit
-def _has_decay(factors: gl.shared_memory_descriptor) -> gl.tensor:
-    """Every warp reads them all, which takes no barrier."""
-    decay = factors.load(gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0]))
-    return gl.max((decay != 1).to(gl.int32), 0) > 0
-
-
-@gluon.jit
 def _add_half(
-    totals: gl.tuple, keys: Keys, stage: gl.tensor, weights: gl.shared_memory_descriptor
+    totals: gl.tuple, shared: Shared, step: gl.tensor, weights: gl.shared_memory_descriptor
 ) -> tuple:
-    """The tile's first piece is freed while the tensor cores take its second."""
-    low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
-    high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
-    low = warpgroup_mma_wait(1, deps=[low])
-    ring.release(keys.rings[0], stage)
+    """The tile's first piece is freed before the tensor cores are done with its second."""
+    keys = shared.fetched.keys
+    stage = ring.stage_of(keys.rings[0].full, step)
+    if len(shared.idle):
+        low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0])
+        ring.release(keys.rings[0], stage)
+        ring.wait(shared.idle[0], step)
+        high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
+    else:
+        low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
+        high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
+        low = warpgroup_mma_wait(1, deps=[low])
+        ring.release(keys.rings[0], stage)
     return low, warpgroup_mma_wait(0, deps=[high])
 
 
@@ -180,7 +221,8 @@ def _add_coded(
 ) -> tuple:
     """While the tensor cores take one half of some values, the next half is converted."""
     MMA: gl.constexpr = totals[0].type.layout
-    sums, operands = totals, ()
+    sums = totals
+    operands: gl.tuple = ()
     for first in gl.static_range(0, TILE, _STEP):
         codes = load_codes(keys, stage, first, _STEP)
         some = weights.slice(first, _STEP, 1).permute((1, 0))
@@ -194,8 +236,53 @@ def _add_coded(
 
 
 @gluon.jit
-def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
-    KIND: gl.constexpr = inputs.cache.kind
+def _banked(results: Results, total: gl.tensor, NTH: gl.constexpr, zero: gl.tensor) -> gl.tensor:
+    """Pointers to this program's float32 copy of one of its totals."""
+    outer = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + zero
+    inner = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+    first = spare_scratch(results) + (2 * gl.program_id(0) + NTH) * total.numel
+    return (first + outer * total.shape[1])[:, None] + inner[None, :]
+
+
+@gluon.jit
+def _gather_lap(
+    KIND: gl.constexpr,
+    shared: Shared,
+    totals: gl.tuple,
+    tiles: gl.tensor,
+    step: gl.tensor,
+    taken: gl.tensor,
+) -> tuple:
+    """Return the totals after so many more tiles, and the product of the decays on the way."""
+    EVERY_WARP: gl.constexpr = gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0])
+    keys, decayed = shared.fetched.keys, gl.full([ROWS], 1.0, gl.float32, EVERY_WARP)
+    for nth in range(step, step + tiles):
+        slot = ring.wait_full(shared.passed, nth + (taken - step))
+        stage = ring.stage_of(keys.rings[0].full, nth)
+        decay = shared.factors.index(slot).load(EVERY_WARP)
+        if gl.max((decay != 1).to(gl.int32), 0) > 0:
+            totals = _scaled(totals, shared.factors.index(slot), 1 if KIND == "half" else 0)
+            decayed *= decay
+        weights = shared.weights.index(slot + opaque_zero(nth))
+        if KIND == "half":
+            totals = _add_half(totals, shared, nth, weights)
+        else:
+            totals = _add_coded(KIND, totals, keys, stage, weights)
+        ring.release(keys.rings[len(keys.rings) - 1], stage)
+        ring.release(shared.passed, slot)
+    return totals, decayed
+
+
+@gluon.jit
+def _gather_chunk(
+    KIND: gl.constexpr,
+    results: Results,
+    shared: Shared,
+    left: gl.tensor,
+    step: gl.tensor,
+    taken: gl.tensor,
+) -> tuple:
+    """Return the [row, column] result of so many tiles, and `step` and `taken` after them."""
     AXIS: gl.constexpr = 1 if KIND == "half" else 0  # of the columns
     HALF: gl.constexpr = results.width // 2
     if KIND == "half":
@@ -203,35 +290,44 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
         zeros = gl.zeros([ROWS, HALF], gl.float32, LAYOUT)
     else:
         zeros = gl.zeros([HALF, ROWS], gl.float32, mma_layout(gl.num_warps(), ROWS))
-    keys, cursor = shared.fetched.keys, receive_run(shared.fetched)
+    totals = zeros, zeros
+    for done in range(0, left, _LAP):
+        tiles = gl.minimum(left - done, _LAP)
+        totals, decayed = _gather_lap(KIND, shared, (zeros, zeros), tiles, step, taken)
+        step, taken = step + tiles, taken + tiles
+        low = _banked(results, zeros, 0, opaque_zero(step))
+        high = _banked(results, zeros, 1, opaque_zero(step))
+        if done > 0:
+            shared.decayed.store(decayed)
+            decay = _by_row(shared.decayed, totals, AXIS)
+            totals = totals[0] + decay * gl.load(low), totals[1] + decay * gl.load(high)
+        if left - done > _LAP:
+            gl.store(low, totals[0])
+            gl.store(high, totals[1])
+
+    slot = ring.wait_full(shared.passed, taken)
+    totals = _scaled(totals, shared.factors.index(slot), AXIS)
+    ring.release(shared.passed, slot)
+    if KIND == "half":
+        total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, 2 * HALF)
+        total = gl.convert_layout(total, _four_columns(2 * HALF))
+    else:
+        total = value_order(totals[0], totals[1])
+    return total, step, taken + 1
+
+
+@gluon.jit
+def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
+    cursor = receive_run(shared.fetched)
     step, taken = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        totals = zeros, zeros
-        for _ in range(segment.first, segment.stop):
-            slot = ring.wait_full(shared.passed, taken)
-            stage = ring.stage_of(keys.rings[0].full, step)
-            if _has_decay(shared.factors.index(slot)):
-                totals = _scaled(totals, shared.factors.index(slot), AXIS)
-            weights = shared.weights.index(slot + opaque_zero(step))
-            if KIND == "half":
-                totals = _add_half(totals, keys, stage, weights)
-            else:
-                totals = _add_coded(KIND, totals, keys, stage, weights)
-            ring.release(keys.rings[len(keys.rings) - 1], stage)
-            ring.release(shared.passed, slot)
-            step, taken = step + 1, taken + 1
-
-        slot = ring.wait_full(shared.passed, taken)
-        totals = _scaled(totals, shared.factors.index(slot), AXIS)
-        ring.release(shared.passed, slot)
-        taken += 1
-        if KIND == "half":
-            total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, results.width)
-            total = gl.convert_layout(total, _four_columns(results.width))
-        else:
-            total = value_order(totals[0], totals[1])
-        store_block(results, partition.queries, segment, total, opaque_zero(step))
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            total, step, taken = _gather_chunk(
+                inputs.cache.kind, results, shared, chunk.stop - chunk.first, step, taken
+            )
+            store_block(results, partition.queries, chunk, total, opaque_zero(step))
 
 
 @gluon.jit
@@ -239,11 +335,16 @@ def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, size
     TYPE: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
     PASSED: gl.constexpr = 1 if inputs.cache.kind == "half" else 2  # as many as there is room for
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    idle: gl.tuple = ()
+    if sizes.holds:
+        idle = (ring.make_signals(1, 1),)
     shared = Shared(
         make_fetched(inputs, sizes),
         ring.make_ring(PASSED, 1, 1),
         make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
+        idle,
+        gl.allocate_shared_memory(gl.float32, [ROWS], BY_ROW),
     )
     gl.warp_specialize(
         [

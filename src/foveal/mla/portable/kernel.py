@@ -1,0 +1,126 @@
+"""MLA decode in Triton. See planes.py for the form of its operands."""
+
+import triton
+import triton.language as tl
+
+from foveal._tile.locate import tile_pages
+from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.queries import mask_scores, place
+from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal.mla.inputs import (
+    Inputs,
+    score_scale,
+    value_type,
+)
+from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
+from foveal.split.partials import Results, out_factor, store_lse, store_out, value_scale
+from foveal.split.partition import (
+    SCAN,
+    Partition,
+    Segment,
+    chunk_at,
+    find_run,
+    next_segment,
+)
+
+
+@triton.jit
+def _products(q: tl.tuple, keys: tl.tuple, scales: tl.tuple) -> tl.tensor:
+    """A record's scales multiply its groups' products, since no 16-bit type holds its keys.
+
+    Otherwise each plane has a sum of its own. As one chain, the dots take 13% longer on an H200.
+    """
+    zeros = tl.zeros([q[0][0].shape[0], keys[0][0].shape[0]], tl.float32)
+    if len(scales):
+        total = tl.dot(q[len(scales)][0], keys[len(scales)][0].T)
+        for nth in tl.static_range(len(scales)):
+            part = tl.dot(q[nth][1], keys[nth][1].T, tl.dot(q[nth][0], keys[nth][0].T))
+            total = tl.fma(part, scales[nth], total)
+    else:
+        for plane in tl.static_range(len(q[0])):
+            part = zeros
+            for nth in tl.static_range(len(q) - 1, -1, -1):
+                part = tl.dot(q[nth][plane], keys[nth][plane].T, part)
+            if plane == 0:
+                total = part
+            else:
+                total = tl.fma(total, 1.0, part)  # a plain sum would be folded into the chain
+    return total
+
+
+@triton.jit
+def _accumulate(
+    totals: tl.tuple, decay: tl.tensor, weights: tl.tensor, keys: tl.tuple, scales: tl.tuple
+) -> tuple:
+    """Tensor cores truncate as they accumulate, so each tile's sum starts from zero."""
+    found: tl.tuple = ()
+    for nth in tl.static_range(len(totals)):
+        scaled = weights
+        if len(scales):
+            scaled = (weights * scales[nth]).to(tl.bfloat16)
+        planes: tl.tuple = ()
+        for plane in tl.static_range(len(totals[nth])):
+            added = tl.dot(scaled, keys[nth][plane])
+            planes = planes + (tl.fma(totals[nth][plane], decay[:, None], added),)
+        found = found + (planes,)
+    return found
+
+
+@triton.jit
+def _attend(
+    inputs: Inputs,
+    partition: Partition,
+    chunk: Segment,
+    upcoming: tl.tensor,
+    q: tl.tuple,
+    scale: tl.tensor,
+    LOAD: tl.constexpr,
+) -> tuple:
+    """Return a chunk's [row, column] sum, `softmax_finish` of it, and the next tile's pages."""
+    ROWS: tl.constexpr = partition.queries.block
+    TILE: tl.constexpr = partition.tile
+    GROUP: tl.constexpr = len(q[0]) * q[0][0].shape[1]
+    WEIGHTS: tl.constexpr = tl.float32 if inputs.cache.kind == "fp8_ds_mla" else q[0][0].dtype
+    key, token = tl.arange(0, TILE), place(partition.queries, chunk.block, tl.arange(0, ROWS))[0]
+    state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS, TILE], tl.float32))
+    totals = zero_planes(inputs.rank // GROUP, len(q[0]), ROWS, GROUP // len(q[0]))
+    for tile in range(chunk.first, chunk.stop):
+        # Looked up a tile ahead, or the pipeliner gives the lookup half of its stages.
+        page, first = upcoming, tl.cast(tile, tl.int32) * TILE
+        upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, first + TILE, key)
+        keys, scales = load_tile(inputs, partition, chunk, page, first + key, GROUP, LOAD)
+        scores = _products(q, keys, scales) * scale
+        scores = mask_scores(
+            scores, partition.queries, chunk.block, chunk.keys, token[:, None], first, key[None, :]
+        )
+        state, weights, decay = softmax_step(state, scores, 1, WEIGHTS)
+        totals = _accumulate(totals, decay, weights, keys, scales)
+    norm, log2_sum = softmax_finish(state, 1, WEIGHTS)
+    return whole(totals), norm, log2_sum, upcoming
+
+
+@triton.jit
+def mla_decode_kernel(
+    inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    TILE: tl.constexpr = partition.tile
+    TYPE: tl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
+    GROUP: tl.constexpr = RECORD_GROUP if inputs.cache.kind == "fp8_ds_mla" else inputs.rank
+    if EARLY:
+        wait_for_previous_kernel()
+        release_next_kernel()
+    common_scale, out_scale = score_scale(inputs), value_scale(results)
+    row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
+    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        first, key = segment.first * TILE, tl.arange(0, TILE)
+        pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
+        q, unit = load_query(inputs, partition, segment, GROUP, TYPE)
+        scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            total, norm, log2_sum, pages = _attend(inputs, partition, chunk, pages, q, scale, LOAD)
+            factor = (norm * out_factor(results, chunk, out_scale))[:, None]
+            store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
+            store_lse(results, partition.queries, chunk, row, log2_sum)
