@@ -154,6 +154,11 @@ def _check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal
         "tree_mask", mask, [batch.size, size, size],
         remedy="give each request a row and a column for each token; expand a mask that they share",
     )  # fmt: skip
+    if batch.size and len(q) > batch.size * size:
+        raise ValueError(
+            f"tree_mask has shape {list(mask.shape)}, too small for the {len(q)} tokens of q; pad"
+            " the masks to the largest request"
+        )
 
 
 def check_contents(tensors: Tensors, *options: Any) -> None:
