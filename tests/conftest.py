@@ -1,8 +1,12 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from machine import HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
+from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
 
+from foveal._runtime.launch import Launch
+from foveal.mla import DECODE
+
+pytest.register_assert_rewrite("problems")
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,
@@ -37,6 +41,35 @@ def kernel(request):
     return request.param
 
 
+@pytest.fixture
+def fresh_calls(monkeypatch):
+    """Decode prepares every call anew, and forgets it after the test."""
+    monkeypatch.setattr(DECODE, "_calls", {})
+    monkeypatch.setattr(DECODE, "_latest", {})
+
+
+@pytest.fixture
+def scratches(monkeypatch, fresh_calls):
+    """The scratch of each call that decode's kernels serve. It starts as 0xFF, which is NaN."""
+    found, filled = [], Launch.filled
+
+    def allocate(size, stream):
+        found.append(torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE))
+        return found[-1].data_ptr()
+
+    def watched(launch, operands):
+        if not any(operands[-1] is seen for seen in found):
+            found.append(operands[-1].fill_(0xFF))
+        return filled(launch, operands)
+
+    if INTERPRETING:
+        monkeypatch.setattr(Launch, "filled", watched)
+    else:
+        monkeypatch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate)
+        monkeypatch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None)
+    return found
+
+
 @pytest.fixture(autouse=True)
 def _defaults(monkeypatch):
     for name in ("FOVEAL_BACKEND", "FOVEAL_CHECK", "FOVEAL_LOG"):
@@ -45,6 +78,29 @@ def _defaults(monkeypatch):
     yield
     if HAS_GPU:  # many workers share the card
         torch.cuda.empty_cache()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, one worker runs a binary's tests, so that only it compiles it.
+
+    Tests that start processes come next, and apart, so that no worker is dealt several.
+    """
+    if not (HAS_GPU and config.pluginmanager.hasplugin("xdist")):
+        return
+    grouped, slow, others = [], [], []
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = params.get("kernel", params.get("backend"))
+        if "variant" in params and backend in ("hopper", "portable"):
+            name = f"{backend}-{params.get('arch', 'gpu')}-{params['variant']}"
+            item.add_marker(pytest.mark.xdist_group(name))
+            grouped.append(item)
+        else:
+            (slow if item.path.name == "test_processes.py" else others).append(item)
+    for nth, item in enumerate(slow):
+        others.insert(10 * nth, item)
+    items[:] = others + grouped
 
 
 def pytest_runtest_setup(item):

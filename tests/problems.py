@@ -2,99 +2,20 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from machine import DEVICE
 from stored import MXFP4, RECORD, decode, encode
+from variants import BF16, FN, FNUZ, FP16, PAGED, Variant
 
 import foveal
 
-BF16, FP16 = torch.bfloat16, torch.float16
-FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 BOUNDS = {BF16: 8e-3, FP16: 1.5e-3, torch.float32: 1e-5}
+FP8_CORES_BOUND = 4e-2
 WILD = 2147480000
 SCALE = 1 / 24
-
-
-class Variant(NamedTuple):
-    """All that selects a binary, apart from `return_lse`, and the sizes that select a rung."""
-
-    kind: str = "paged"
-    page_size: int = 64
-    query: torch.dtype = BF16
-    cache: torch.dtype | str = FN
-    q_indptr: bool = False  # with several tokens, the requests then differ in them
-    offset: int = 0  # elements in front of each key; 16 keeps keys aligned, and 1 does not
-    heads: int = 16
-    tokens: int = 1
-    kv_heads: int = 1
-    rank: int = 512
-    rope: int = 64
-    apart: str = ""  # which of "q" and "kv" have their RoPE part in a tensor of its own
-    mask: str = "causal"  # or "none", or "tree"
-    invariant: bool = False
-
-    def __str__(self):
-        dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.query, self.cache))
-        extras = [
-            name + ("" if value is True else f"={value}".replace(" ", "+"))
-            for name, value in list(self._asdict().items())[4:]
-            if value != self._field_defaults[name]
-        ]
-        return "-".join([f"{self.kind}{self.page_size}", *dtypes, *extras])
-
-    @property
-    def on_hopper(self):
-        return self.cache != FNUZ and self.offset % 16 == 0
-
-    @property
-    def width(self):
-        return self.rank + self.rope
-
-
-PAGED, RAGGED, PAGE_LIST = Variant(), Variant("ragged", 1), Variant("indexed", 1)
-KINDS = [RAGGED, PAGED, PAGE_LIST]
-
-# Each format on each rung of the Hopper kernels, with the other features spread over them. The
-# hard cases run on all of these.
-DRAFTS = Variant(query=FN, heads=8, tokens=4)
-RUNGS = [
-    Variant(cache=BF16),
-    Variant("indexed", 1, cache=RECORD, heads=12),
-    Variant("ragged", 1, cache=MXFP4),
-    DRAFTS,
-    Variant("paged", 16, FP16, FP16, heads=20, apart="q kv"),
-    Variant(cache=RECORD, heads=6, tokens=5, mask="tree"),
-    Variant("indexed", 4, cache=MXFP4, q_indptr=True, heads=32, invariant=True),
-    Variant(cache=BF16, heads=128),
-    Variant(query=FN, heads=64, tokens=2, mask="none"),
-    Variant("paged", 3, cache=RECORD, heads=48),
-    Variant("paged", 16, cache=MXFP4, heads=96, apart="kv"),
-    Variant(invariant=True),
-]
-# The table that the interpreter, the compiler and the GPU all go through.
-VARIANTS = [
-    *KINDS,
-    *RUNGS,
-    Variant(query=FP16),
-    Variant("ragged", 1, FP16, offset=16),
-    Variant("indexed", 1, FN, q_indptr=True),
-    Variant("paged", 1, q_indptr=True, heads=1),
-    Variant("paged", 3, FN),
-    Variant("paged", 128, FP16, offset=16, heads=8, kv_heads=2, rope=0),
-    Variant("paged", 544, FNUZ, BF16, heads=4, tokens=3, rank=256),
-    Variant("indexed", 4),
-    Variant("indexed", 64, FP16, q_indptr=True, heads=20, tokens=17, mask="tree", apart="q"),
-    Variant(
-        "ragged", 1, FP16, FP16, q_indptr=True, heads=126, tokens=5, kv_heads=3, rank=256, rope=0
-    ),
-    Variant("ragged", 1, cache=MXFP4, heads=6, tokens=2, kv_heads=2, rank=256, rope=0),
-    Variant("indexed", 1, FNUZ, FNUZ, q_indptr=True),
-    Variant("paged", 16, BF16, FNUZ),
-    Variant("paged", 64, offset=1),
-    Variant("paged", 64, cache=RECORD, offset=1),
-]
 
 
 def index(values, device=DEVICE):
@@ -124,20 +45,51 @@ class Problem:
         """`keys` are the values to store, before any `kv_scale`."""
         return replace(self, keys=[encode(k.float(), self.variant.cache) for k in keys], **changes)
 
+    def key_values(self):
+        """What `with_keys` takes."""
+        return [decode(keys, self.variant.cache) for keys in self.keys]
+
     def token_counts(self):
         return [self.variant.tokens] * len(self.keys) if self.tokens is None else self.tokens
 
-    def _pool(self, owned, pages, poison):
+    def rows(self, request):
+        """The request's part of q and of the results."""
+        counts = self.token_counts()
+        return slice(first := sum(counts[:request]), first + counts[request])
+
+    def select(self, requests):
+        """A batch of these requests. If one is repeated, its copies share their pages."""
+        q = torch.cat([self.q.view(torch.uint8)[self.rows(nth)] for nth in requests])
+        return replace(
+            self,
+            q=q.view(self.q.dtype),
+            keys=[self.keys[nth] for nth in requests],
+            tokens=self.tokens and [self.tokens[nth] for nth in requests],
+            tree=None if self.tree is None else self.tree[requests],
+        )
+
+    def _pool(self, poison):
+        """Return the stored rows of all pages, and each request's pages."""
         variant, page_size = self.variant, self.variant.page_size
-        like = encode(torch.zeros(key_shape(0, variant)), variant.cache)
-        shape = pages, page_size, *like.shape[1:-1], variant.offset + like.shape[-1]
+        is_ragged = variant.kind == "ragged"
+        names = range(len(self.keys)) if is_ragged else list(map(id, self.keys))
+        distinct = dict(zip(names, self.keys, strict=True))
+        counts = [-(-len(keys) // page_size) for keys in distinct.values()]
+        used = sum(counts)
+        order = 2 + (torch.arange(used) if is_ragged else torch.randperm(used + 1)[:used])
+        owned = dict(zip(distinct, order.int().split(counts), strict=True))
+
+        like = encode(torch.zeros(key_shape(0, variant), device=self.q.device), variant.cache)
+        shape = used + 5, page_size, *like.shape[1:-1], variant.offset + like.shape[-1]
         nan = 0x80 if variant.cache == FNUZ else 0xFF
-        pool = torch.empty(shape, dtype=like.dtype).view(torch.uint8).fill_(nan * poison)
-        for keys, own in zip(self.keys, owned, strict=True):
-            at = torch.arange(len(keys))
+        pool = like.new_empty(shape).view(torch.uint8).fill_(nan * poison)
+        if used:
+            slots = (order[:, None] * page_size + torch.arange(page_size)).split(counts)
+            slots = [x.flatten()[: len(k)] for x, k in zip(slots, distinct.values(), strict=True)]
+            stored = torch.cat([keys.view(torch.uint8) for keys in distinct.values()])
             columns = slice(variant.offset * like.itemsize, None)
-            pool[own[at // page_size], at % page_size, ..., columns] = keys.view(torch.uint8)
-        return pool.view(like.dtype)
+            pool.flatten(0, 1)[torch.cat(slots).to(pool.device), ..., columns] = stored
+        return pool.view(like.dtype), [owned[name] for name in names]
 
     def wrap(self, pool):
         """Stored rows as a cache argument, without its last columns if those go apart."""
@@ -167,51 +119,51 @@ class Problem:
                 row[: len(pages)] = pages
             return foveal.Batch.paged(index(lengths, device), table.to(device), q_indptr=rows)
         last = [(length - 1) % page_size + 1 if length else wild for length in lengths]
+        edge = index([wild], "cpu")
         return foveal.Batch.indexed(
             index(offsets(counts, 1), device),
-            index([wild, *itertools.chain(*(pages.tolist() for pages in owned)), wild], device),
+            torch.cat([edge, *owned, edge]).to(device),
             index(last, device) if page_size > 1 else None,
             q_indptr=rows,
         )
 
     def lay_out(self, poison=True, device=DEVICE):
         """With poison, all memory that no request owns is NaN or a wild index."""
-        variant = self.variant
-        counts = [-(-len(k) // variant.page_size) for k in self.keys]
-        used = sum(counts)
-        order = torch.arange(used) if variant.kind == "ragged" else torch.randperm(used + 1)[:used]
-        owned = (2 + order).split(counts)
-        pool = self._pool(owned, used + 5, poison).to(device)
-        kv, kv_rope = self.wrap(pool[..., variant.offset :])
-        q, q_rope = self.q.to(device), None
+        variant, (pool, owned) = self.variant, self._pool(poison)
+        kv, kv_rope = self.wrap(pool.to(device)[..., variant.offset :])
+        q, q_rope = self.q.to(device, copy=True), None
         if "q" in variant.apart.split():
             q, q_rope = (part.contiguous() for part in q.split([variant.rank, variant.rope], -1))
         if q.itemsize == 1:
             q = foveal.Quantized(q, scalar(self.q_scale, device))
-        tree = None if self.tree is None else self.tree.to(device)
+        tree = None if self.tree is None else self.tree.to(device, copy=True)
         return Arguments(q, kv, self._batch(owned, poison, device), q_rope, kv_rope, tree)
 
+    def visible(self, request):
+        """Bool [token, key]. The request's own tokens have its last keys."""
+        tokens, keys = self.token_counts()[request], len(self.keys[request])
+        sees = torch.ones(tokens, tokens, dtype=torch.bool, device=self.q.device)
+        if self.variant.mask != "none":
+            sees = sees.tril() if self.tree is None else self.tree[request, :tokens, :tokens]
+        return torch.cat([sees.new_ones(tokens, keys), sees], 1)[:, tokens:]
+
     def scores(self, request):
-        """The request's masked [token, head, key] scores and its [key, head, rank] values."""
-        variant, (first, stop) = self.variant, offsets(self.token_counts())[request : request + 2]
-        q = self.q[first:stop].to(DEVICE).double()
+        """Masked [token, KV head, head, key] scores, and [key, KV head, rank] values."""
+        variant, q = self.variant, self.q[self.rows(request)].double()
         if variant.query.itemsize == 1:
-            q *= scalar(self.q_scale).double()
-        keys = decode(self.keys[request].to(DEVICE), variant.cache)
+            q *= scalar(self.q_scale, "cpu").item()
+        keys = decode(self.keys[request], variant.cache)
         if variant.cache in (FN, FNUZ):
-            keys *= scalar(self.kv_scale).double()
+            keys *= scalar(self.kv_scale, "cpu").item()
         keys = keys.reshape(len(keys), variant.kv_heads, variant.width)
         scores = torch.einsum("thgd,khd->thgk", q.unflatten(1, (variant.kv_heads, -1)), keys)
-        sees = torch.ones(len(q), len(q), dtype=torch.bool)
-        if variant.mask != "none":
-            sees = sees.tril() if self.tree is None else self.tree[request, : len(q), : len(q)]
-        sees = torch.cat([sees.new_ones(len(q), len(keys)), sees], 1)[:, len(q) :].to(DEVICE)
-        scores = (scores * self.softmax_scale).masked_fill(~sees[:, None, None], -torch.inf)
+        hidden = ~self.visible(request)[:, None, None]
+        scores = (scores * self.softmax_scale).masked_fill(hidden, -torch.inf)
         return scores, keys[..., : variant.rank]
 
     def expected(self):
         """Float64 attention on the dequantised inputs, and its LSE."""
-        out = torch.zeros(*self.q.shape[:2], self.variant.rank, dtype=torch.float64, device=DEVICE)
+        out = self.q.new_zeros(*self.q.shape[:2], self.variant.rank, dtype=torch.float64)
         lse = torch.full_like(out[..., 0], -torch.inf)
         for request, (first, stop) in enumerate(itertools.pairwise(offsets(self.token_counts()))):
             if len(self.keys[request]) and stop > first:
@@ -237,10 +189,23 @@ class Problem:
     def decode(self, backend, arguments=None, **options):
         return self.call(foveal.mla_decode, backend, arguments, **options)
 
-    def check(self, backend, arguments=None, **options):
+    def plan(self, backend, arguments=None, **options):
+        return self.call(partial(foveal.plan, foveal.mla_decode), backend, arguments, **options)
+
+    def results(self, backend, arguments=None, **options):
+        """`(out, lse)`, and then `out` without an LSE if that takes the FP8 tensor cores."""
+        variant, tokens = self.variant, -(-len(self.q) // max(len(self.keys), 1))
+        arguments = arguments or self.lay_out()
         result = self.decode(backend, arguments, **options)
-        assert_close(result, self.expected())
+        is_wide = variant._replace(tokens=tokens).rung[0] > 32
+        if backend == "hopper" and is_wide and variant.query == variant.cache == FN:
+            result += (self.decode(backend, arguments, return_lse=False),)
         return result
+
+    def check(self, backend, arguments=None, **options):
+        result = self.results(backend, arguments, **options)
+        assert_close(result, self.expected())
+        return result[:2]
 
 
 class Arguments(NamedTuple):
@@ -251,45 +216,58 @@ class Arguments(NamedTuple):
     kv_rope: torch.Tensor | None = None
     tree_mask: torch.Tensor | None = None
 
+    def tensors(self):
+        parts = [(x.data, x.scale) if isinstance(x, foveal.Quantized) else [x] for x in self[:2]]
+        found = itertools.chain(*parts, self.batch._indices, self[3:])
+        return [x for x in found if x is not None]
+
 
 def key_shape(length, variant):
     return length, *[variant.kv_heads] * (variant.kv_heads > 1), variant.width
 
 
-def random_problem(lengths, variant=PAGED, q_gain=1.0, tokens=None):
+def random_problem(lengths, variant=PAGED, q_gain=1.0, tokens=None, device=DEVICE):
     most = max(tokens or [variant.tokens])
     if tokens is None and variant.q_indptr and most > 1:
         tokens = list(itertools.islice(itertools.cycle([most, 1, most - 1, 0, 2]), len(lengths)))
     count = most * len(lengths) if tokens is None else sum(tokens)
-    q = torch.randn(count, variant.heads, variant.width) * q_gain
+    q = torch.randn(count, variant.heads, variant.width, device=device) * q_gain
     q /= 0.3 if variant.query.itemsize == 1 else 1
-    keys = torch.randn(key_shape(sum(lengths), variant))
+    keys = torch.randn(key_shape(sum(lengths), variant), device=device)
     if variant.cache in (FN, FNUZ):
         keys *= 2.7
     else:  # so that neighbouring scales differ
         blocks = keys.unflatten(-1, (-1, 32))
-        blocks *= 0.25 + torch.rand(*blocks.shape[:-1], 1)
-    tree = torch.rand(len(lengths), most, most) < 0.5 if variant.mask == "tree" else None
+        blocks *= 0.25 + torch.rand(*blocks.shape[:-1], 1, device=device)
+    tree = None
+    if variant.mask == "tree":
+        tree = torch.rand(len(lengths), most, most, device=device) < 0.5
     stored = list(encode(keys, variant.cache).split(list(lengths)))
     return Problem(variant, q.to(variant.query), stored, tokens=tokens, tree=tree)
 
 
-def assert_rows_close(out, expected):
+def assert_rows_close(out, expected, bound=None):
     """Each row's relative L2 error is within its dtype's bound; a row of zeros must be exact."""
     assert out.shape == expected.shape
     error, size = (out.double() - expected).norm(dim=-1), expected.norm(dim=-1)
-    assert (error <= BOUNDS[out.dtype] * size).all(), (
-        f"worst error {(error / size).nan_to_num(-1).max()}"
+    assert (error <= (bound or BOUNDS[out.dtype]) * size).all(), (
+        f"worst error {(error / size).nan_to_num(-1).max()}, {out.isnan().sum()} NaNs"
     )
 
 
-def assert_close(result, expected):
-    (out, lse), (expected_out, expected_lse) = result, expected
-    assert_rows_close(out, expected_out)
+def assert_lse_close(lse, expected):
     assert lse.dtype == torch.float32
-    assert torch.equal(lse.isneginf(), expected_lse.isneginf())
-    live = ~expected_lse.isneginf()
-    assert ((lse - expected_lse)[live].abs() <= 1e-3 * expected_lse[live].abs().clamp_min(1)).all()
+    assert torch.equal(lse.isneginf(), expected.isneginf())
+    error = ((lse - expected).abs() / expected.abs().clamp_min(1))[~expected.isneginf()]
+    assert (error <= 1e-3).all(), f"worst LSE error {error.max()}"
+
+
+def assert_close(result, expected):
+    """`result` is as `Problem.results` gives it."""
+    assert_rows_close(result[0], expected[0])
+    for out in result[2:]:
+        assert_rows_close(out, expected[0], FP8_CORES_BOUND)
+    assert_lse_close(result[1], expected[1])
 
 
 def assert_same(result, other):

@@ -3,10 +3,22 @@
 An MXFP4 row here is its packed codes followed by its scales.
 """
 
+import functools
+
 import torch
 
 RECORD, MXFP4 = "fp8_ds_mla", "mxfp4"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+@functools.cache
+def _tables(device):
+    """The value of each e2m1 code, and the midpoints between their sizes."""
+    return torch.cat([E2M1, -E2M1]).double().to(device), ((E2M1[1:] + E2M1[:-1]) / 2).to(device)
+
+
+def _power_of_two(exponent):
+    return ((exponent.long() + 1023) << 52).view(torch.float64)
 
 
 def encode(x, cache):
@@ -20,8 +32,8 @@ def encode(x, cache):
     if cache == MXFP4:
         blocks = x.unflatten(-1, (-1, 32))
         exponent = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil().clamp(-127, 127)
-        sizes = (blocks.abs() * torch.exp2(-exponent)).contiguous()
-        codes = torch.bucketize(sizes, (E2M1[1:] + E2M1[:-1]) / 2, out_int32=True).byte()
+        sizes = (blocks.abs() * _power_of_two(-exponent).float()).contiguous()
+        codes = torch.bucketize(sizes, _tables(x.device)[1], out_int32=True).byte()
         codes = (codes + 8 * (blocks < 0).byte()).flatten(-2)
         scales = (exponent + 127).nan_to_num(255).byte().flatten(-2)
         return torch.cat([codes[..., ::2] + 16 * codes[..., 1::2], scales], -1)
@@ -32,14 +44,14 @@ def decode(stored, cache):
     """Float64, without the scale of an FP8 cache."""
     if cache == RECORD:
         codes, scale, rope = (part.contiguous() for part in stored.split([512, 16, 128], -1))
-        scale = scale.view(torch.float32).double().repeat_interleave(128, -1)
-        latent = codes.view(torch.float8_e4m3fn).double() * scale
+        groups = codes.view(torch.float8_e4m3fn).double().unflatten(-1, (4, 128))
+        latent = groups.mul_(scale.view(torch.float32)[..., None]).flatten(-2)
         return torch.cat([latent, rope.view(torch.bfloat16).double()], -1)
     if cache == MXFP4:
         blocks = stored.shape[-1] // 17
         packed, exponent = stored.split([16 * blocks, blocks], -1)
-        codes = torch.stack([packed % 16, packed // 16], -1).flatten(-2).long()
-        values = torch.cat([E2M1, -E2M1]).double().to(stored.device)[codes]
-        scale = torch.where(exponent == 255, torch.nan, torch.exp2(exponent.double() - 127))
-        return values * scale.repeat_interleave(32, -1)
+        codes = torch.stack([packed % 16, packed // 16], -1).flatten(-2)
+        values = _tables(stored.device)[0][codes.int()].unflatten(-1, (blocks, 32))
+        scale = _power_of_two(exponent.long() - 127).masked_fill(exponent == 255, torch.nan)
+        return values.mul_(scale[..., None]).flatten(-2)
     return stored.double()

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from machine import DEVICE
-from problems import BF16, FN, FP16, PAGE_LIST, RAGGED, Variant, index, random_problem, scalar
+from problems import index, random_problem, scalar
+from variants import ANY_SHAPE, BF16, FN, FP16, PAGE_LIST, RAGGED, WIDE_TREE, Variant
 
 import foveal
 from foveal import Batch, Quantized
@@ -17,6 +18,22 @@ def cache(*shape, dtype=FN):
     return Quantized(zeros(*shape, dtype=dtype), scalar(1.0))
 
 
+def raw(*shape):
+    return zeros(*shape, dtype=torch.uint8)
+
+
+def mask(*shape, **options):
+    return zeros(*shape, dtype=torch.bool, **options)
+
+
+def mxfp4(scale, width=288):
+    return Quantized(raw(4, 8, width), scale, "mxfp4")
+
+
+def records(scale=None, width=656):
+    return Quantized(raw(4, 8, width), scale, "fp8_ds_mla")
+
+
 def good_call():
     return {
         "q": zeros(2, 16, 576),
@@ -24,6 +41,7 @@ def good_call():
         "batch": Batch.paged(index([3, 9]), index([[0, 0], [1, 2]])),
         "softmax_scale": 0.1,
         "out": zeros(2, 16, 512) + 7,
+        "backend": "reference",  # all back ends share the checks, and this one compiles nothing
     }
 
 
@@ -37,28 +55,43 @@ BAD = {
         "q": Quantized(zeros(2, 16, 576, dtype=FN), zeros(2).float())
     },
     r"q.scale is a NoneType": lambda: {"q": Quantized(zeros(2, 16, 576), None)},
-    r"q has shape \[2, 8, 576\], expected \[tokens, 16, 576\]": lambda: {"q": zeros(2, 8, 576)},
-    r"q has shape \[2, 16, 512\]": lambda: {"q": zeros(2, 16, 512)},
+    r"q has shape \[2, 16, 128\].*width in \[256, 320, 512, 576\]": lambda: {
+        "q": zeros(2, 16, 128)
+    },
+    r"q has 0 heads; pass 1 to 1024": lambda: {"q": zeros(2, 0, 576)},
+    r"q has 1025 heads; pass 1 to 1024": lambda: {"q": zeros(2, 1025, 576)},
+    r"q has 1073741840 rows.*limit is 1073741824": lambda: {
+        "q": zeros(1, 16, 576).expand(2**26 + 1, -1, -1)
+    },
     r"q has shape \[2, 1, 16, 576\]": lambda: {"q": zeros(2, 1, 16, 576)},
     r"q has shape \[\]": lambda: {"q": zeros()},
     r"q has strides \(9216, 1, 16\)": lambda: {"q": zeros(2, 576, 16).mT},
     r"q has layout torch.sparse_coo": lambda: {"q": zeros(2, 16, 576).to_sparse()},
-    r"q has 4 tokens for 2 requests": lambda: {"q": zeros(4, 16, 576)},
+    r"q has 3 tokens for 2 requests": lambda: {"q": zeros(3, 16, 576)},
+    r"q has 0 tokens for 2 requests": lambda: {"q": zeros(0, 16, 576)},
     r"q has 1 tokens for 2 requests": lambda: {"q": zeros(1, 16, 576)},
-    r"kv is a Tensor.*Quantized\(cache, scale\)": lambda: {"kv": zeros(4, 8, 576, dtype=FN)},
-    r"kv.data has dtype torch.bfloat16.*foveal.quantize": lambda: {
-        "kv": cache(4, 8, 576, dtype=BF16)
+    r"kv is a list": lambda: {"kv": [1.0]},
+    r"kv has dtype torch.float8_e4m3fn but no scale.*Quantized\(kv, scale\)": lambda: {
+        "kv": zeros(4, 8, 576, dtype=FN)
     },
-    r"kv.data has dtype torch.uint8.*kv.data.view": lambda: {
+    r"kv has dtype torch.float32": lambda: {"kv": zeros(4, 8, 576).float()},
+    r"kv.scale is given, but kv.data is bf16": lambda: {"kv": cache(4, 8, 576, dtype=BF16)},
+    r"kv.data has dtype torch.uint8, which names no format": lambda: {
         "kv": cache(4, 8, 576, dtype=torch.uint8)
     },
     r"kv.data has dtype torch.float8_e5m2": lambda: {
         "kv": cache(4, 8, 576, dtype=torch.float8_e5m2)
     },
-    r"kv.data has shape \[4, 8, 2, 576\]": lambda: {"kv": cache(4, 8, 2, 576)},
+    r"kv.data has 3 KV heads, and q has 16 heads": lambda: {"kv": cache(4, 8, 3, 576)},
+    r"kv.data has 32 KV heads": lambda: {"kv": cache(4, 8, 32, 576)},
+    r"kv.data has 0 KV heads": lambda: {"kv": cache(4, 8, 0, 576)},
+    r"kv.data has shape \[4, 8, 576\], expected \[pages, page_size, 512\]": lambda: {
+        "q": zeros(2, 16, 512)
+    },
     r"kv.data has shape \[32, 576\]": lambda: {"kv": cache(32, 576)},
-    r"kv.data has shape \[4, 8, 576\], expected \[keys": lambda: {
-        "batch": Batch.ragged(index(INDPTR))
+    r"kv.data has shape \[4, 8, 1, 576\], expected \[keys": lambda: {
+        "kv": cache(4, 8, 1, 576),
+        "batch": Batch.ragged(index(INDPTR)),
     },
     r"kv.data has pages of 0 tokens": lambda: {"kv": cache(4, 0, 576)},
     r"kv.data has strides": lambda: {"kv": Quantized(zeros(4, 576, 8, dtype=FN).mT, scalar(1))},
@@ -66,7 +99,6 @@ BAD = {
         "kv": Quantized(zeros(4, 8, 576, dtype=FN, device="meta"), scalar(1))
     },
     r"kv.scale is a float": lambda: {"kv": Quantized(zeros(4, 8, 576, dtype=FN), 1.0)},
-    r"kv.scale is a NoneType": lambda: {"kv": Quantized(zeros(4, 8, 576, dtype=FN), None)},
     r"kv.scale has dtype torch.float64": lambda: {
         "kv": Quantized(zeros(4, 8, 576, dtype=FN), scalar(1).double())
     },
@@ -101,6 +133,80 @@ BAD = {
     r"out has strides": lambda: {"out": (zeros(2, 512, 16) + 7).mT},
     r"out has shape .* may overlap": lambda: {"out": (zeros(1, 16, 512) + 7).expand(2, -1, -1)},
     r"backend \(or FOVEAL_BACKEND\) is 'triton'": lambda: {"backend": "triton"},
+    r"causal is a int": lambda: {"causal": 1},
+    r"batch_invariant is a NoneType": lambda: {"batch_invariant": None},
+    # Formats that do not fit their tensors.
+    r"q has dtype torch.bfloat16, but the cache is fp16": lambda: {"kv": zeros(4, 8, 576).half()},
+    r"q has dtype torch.float16, but the cache is bf16": lambda: {
+        "q": zeros(2, 16, 576).half(),
+        "kv": zeros(4, 8, 576),
+    },
+    r"q has dtype torch.float16, but the cache is mxfp4": lambda: {
+        "q": zeros(2, 16, 576).half(),
+        "kv": mxfp4(raw(4, 8, 18)),
+    },
+    r"q.format is 'mxfp4'": lambda: {"q": Quantized(raw(2, 16, 288), raw(2, 16, 18), "mxfp4")},
+    r"kv.format is 'int4'; pass one of": lambda: {"kv": Quantized(raw(4, 8, 288), None, "int4")},
+    r"kv.data has dtype torch.float8_e4m3fn, expected torch.float8_e4m3fnuz": lambda: {
+        "kv": Quantized(zeros(4, 8, 576, dtype=FN), scalar(1), "fp8_fnuz")
+    },
+    r"kv.data has dtype torch.bfloat16, expected torch.uint8": lambda: {
+        "kv": Quantized(zeros(4, 8, 328), None, "fp8_ds_mla")
+    },
+    r"kv.data has shape \[4, 8, 576\], but an fp8_ds_mla record": lambda: {
+        "kv": records(width=576)
+    },
+    r"kv.scale is given, but kv.data is fp8_ds_mla": lambda: {"kv": records(scalar(1))},
+    r"'fp8_ds_mla'.* but q has 512 and 0": lambda: {"q": zeros(2, 16, 512), "kv": records()},
+    r"'fp8_ds_mla'.* kv_rope is given": lambda: {"kv": records(), "kv_rope": zeros(4, 8, 64)},
+    r"kv.data has dtype torch.uint8 but no scale": lambda: {"kv": mxfp4(None)},
+    r"kv.scale has dtype torch.float32": lambda: {"kv": mxfp4(scalar(1))},
+    r"kv.scale has shape \[4, 8, 16\]; pass \[4, 8, 18\]": lambda: {"kv": mxfp4(raw(4, 8, 16))},
+    r"kv.scale has shape \[31, 18\]": lambda: {"kv": mxfp4(raw(31, 18))},
+    r"kv.scale has strides": lambda: {"kv": mxfp4(raw(4, 18, 8).mT)},
+    r"kv.data has shape \[4, 8, 576\], expected \[pages, page_size, 288\]": lambda: {
+        "kv": mxfp4(raw(4, 8, 18), 576)
+    },
+    # RoPE parts that are apart.
+    r"q has shape \[2, 16, 576\].*which is in q_rope": lambda: {"q_rope": zeros(2, 16, 64)},
+    r"q_rope is a list": lambda: {"q": zeros(2, 16, 512), "q_rope": []},
+    r"q_rope has shape \[2, 16, 32\]": lambda: {"q": zeros(2, 16, 512), "q_rope": zeros(2, 16, 32)},
+    r"q_rope has dtype torch.float16": lambda: {
+        "q": zeros(2, 16, 512),
+        "q_rope": zeros(2, 16, 64).half(),
+    },
+    r"q_rope has strides": lambda: {"q": zeros(2, 16, 512), "q_rope": zeros(2, 64, 16).mT},
+    r"kv.data has shape \[4, 8, 576\], expected .*512\]": lambda: {"kv_rope": cache(4, 8, 64).data},
+    r"kv_rope has dtype torch.bfloat16": lambda: {
+        "kv": cache(4, 8, 512),
+        "kv_rope": zeros(4, 8, 64),
+    },
+    r"kv_rope has shape \[3, 8, 64\]": lambda: {"kv": zeros(4, 8, 512), "kv_rope": zeros(3, 8, 64)},
+    r"kv_rope is on meta": lambda: {
+        "kv": zeros(4, 8, 512),
+        "kv_rope": zeros(4, 8, 64, device="meta"),
+    },
+    r"kv_rope is given, but q has no RoPE part": lambda: {
+        "q": zeros(2, 16, 512),
+        "kv": zeros(4, 8, 512),
+        "kv_rope": zeros(4, 8, 64),
+    },
+    # Tree masks.
+    r"tree_mask is a list": lambda: {"tree_mask": [[[True]]] * 2},
+    r"tree_mask has dtype torch.uint8": lambda: {"tree_mask": raw(2, 1, 1)},
+    r"tree_mask is on meta": lambda: {"tree_mask": mask(2, 1, 1, device="meta")},
+    r"tree_mask has shape \[2, 2, 2\], expected \[2, 1, 1\]": lambda: {"tree_mask": mask(2, 2, 2)},
+    r"tree_mask has shape \[1, 1\].*expand a mask": lambda: {"tree_mask": mask(1, 1)},
+    r"tree_mask has shape \[1, 1, 1\]": lambda: {"tree_mask": mask(1, 1, 1)},
+    r"tree_mask has shape \[2, 1, 2\], expected \[2, 2, 2\]": lambda: {
+        "batch": Batch.paged(index(LENS), index(TABLE), q_indptr=index([0, 2, 2])),
+        "tree_mask": mask(2, 1, 2),
+    },
+    r"tree_mask has shape \[2, 1, 1\], too small for the 3 tokens": lambda: {
+        "q": zeros(3, 16, 576),
+        "batch": Batch.paged(index(LENS), index(TABLE), q_indptr=index([0, 2, 3])),
+        "tree_mask": mask(2, 1, 1),
+    },
 }
 
 
@@ -124,8 +230,9 @@ BAD_CONTENTS = [
     (RAGGED, 1, 2, 79, "kv_indptr: entry 2 is 79; pass a value from 0 to 78"),
     (PAGE_LIST, 3, 2, 78, "request 0's pages in kv_indices: entry 1 is 78"),
     (Variant("indexed", 4), 4, 1, 70, "last_page_lens: entry 1 is 70"),
-    (Variant("paged", 1, q_indptr=True), 0, 1, 0, "the steps of q_indptr: entry 1 is 2"),
-    (Variant("paged", 1, q_indptr=True), 0, 2, 3, "q_indptr: entry 2 is 3"),
+    (ANY_SHAPE[0], 0, 2, 0, "the steps of q_indptr: entry 1 is -1"),
+    (ANY_SHAPE[0], 0, 2, 3, "q_indptr: entry 2 is 3"),
+    (WIDE_TREE, 0, 1, 18, r"tree_mask has shape \[2, 17, 17\], but request 0 has 18 tokens"),
 ]
 
 
@@ -133,8 +240,8 @@ BAD_CONTENTS = [
 def test_foveal_check_reads_the_contents(monkeypatch, variant, which, at, value, message):
     monkeypatch.setenv("FOVEAL_CHECK", "1")
     problem = random_problem([3, 70], variant)
-    arguments, out = problem.lay_out(), zeros(2, 16, 512)
-    problem.check("auto", arguments, out=out)
+    arguments = problem.lay_out()
+    out, _ = problem.check("auto", arguments)
     arguments[2]._indices[which][at] = value
     with pytest.raises(ValueError, match=message):
         problem.decode("auto", arguments, out=out.fill_(7))

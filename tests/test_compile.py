@@ -4,13 +4,34 @@ import itertools
 import re
 import subprocess
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import triton
-from problems import BF16, FN, FNUZ, FP16, PAGE_LIST, PAGED, VARIANTS, Variant, random_problem
+from problems import random_problem
+from stored import MXFP4, RECORD
+from variants import (
+    BF16,
+    DRAFTS,
+    FN,
+    FNUZ,
+    FNUZ_CACHE,
+    FP16,
+    HALF,
+    KINDS,
+    PACKED,
+    PAGE_LIST,
+    PAGED,
+    RUNGS,
+    TREE,
+    UNALIGNED,
+    VARIANTS,
+    WIDE_FP8,
+    WIDE_HALF,
+    Variant,
+)
 
-import foveal
 from foveal._runtime.target import Target
 from foveal.cache.quantize import QUANTIZE
 from foveal.mla import DECODE
@@ -26,20 +47,37 @@ TARGETS = {
     "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
     "gfx950": Target("hip", "gfx950", 256, 160 * 1024),
 }
-BACKENDS = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
-# One variant for each way that the portable kernel loads keys, and so for each rung of its tiles.
-RUNGS = [PAGED, Variant("indexed", 1, FNUZ, FNUZ, q_indptr=True), Variant("paged", 64, offset=1)]
+# The portable kernel's tiles follow the format and the way that it loads keys.
+LOADS = [PAGED, HALF, TREE, PACKED, FNUZ_CACHE, UNALIGNED]
+USUAL = {
+    ("hopper", "sm_90"): KINDS + RUNGS,
+    ("portable", "sm_90"): LOADS,
+    ("portable", "sm_89"): [PAGED, HALF, TREE],  # the least shared memory of NVIDIA's
+    ("portable", "sm_80"): [PAGED, HALF, PACKED],  # no FP8 conversion
+    ("portable", "gfx942"): [FNUZ_CACHE, HALF, TREE, PACKED],
+    ("portable", "gfx950"): [PAGED],
+}
+SMOKE = {("hopper", "sm_90"): [PAGED, WIDE_HALF]}
 MATRIX = [
     Variant(kind, page_size, query, cache, q_indptr)
-    for kind, page_size in [
-        ("ragged", 1),
-        ("paged", 64),
-        ("paged", 16),
-        ("indexed", 1),
-        ("indexed", 64),
+    for kind, page_size, q_indptr in [
+        ("ragged", 1, False),
+        ("paged", 64, True),
+        ("paged", 16, False),
+        ("indexed", 1, True),
+        ("indexed", 64, False),
     ]
-    for query, cache in [(BF16, FN), (FP16, FN), (FN, FN), (BF16, FNUZ), (FNUZ, FNUZ)]
-    for q_indptr in (False, True)
+    for query, cache in [
+        (BF16, FN),
+        (FP16, FN),
+        (FN, FN),
+        (BF16, FNUZ),
+        (FNUZ, FNUZ),
+        (BF16, BF16),
+        (FP16, FP16),
+        (BF16, RECORD),
+        (BF16, MXFP4),
+    ]
 ]
 
 
@@ -62,12 +100,11 @@ def spilled_bytes(binary):
     return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", binary.asm["amdgcn"])[1])
 
 
-def build(op, tensors, backend, arch, spill_limit=0):
-    op.family.check(tensors)
+def build(op, tensors, backend, arch, options=(), spill_limit=0):
+    op.family.check(tensors, *options)
     target = TARGETS[arch]
-    binaries = [
-        launch.compile(target) for launch in op.family.program(tensors, backend, target).launches
-    ]
+    program = op.family.program(tensors, backend, target, *options)
+    binaries = [launch.compile(target) for launch in program.launches]
     assert binaries
     for binary in binaries:
         assert binary.metadata.shared <= target.shared_bytes
@@ -76,31 +113,24 @@ def build(op, tensors, backend, arch, spill_limit=0):
 
 
 def build_decode(variant, backend, arch, with_lse=True):
-    q, kv, batch = random_problem([5], variant).lay_out(device="cpu")
-    q, q_scale = (q.data, q.scale) if isinstance(q, foveal.Quantized) else (q, None)
-    out = torch.empty(1, 16, 512, dtype=q.dtype if q_scale is None else BF16)
-    tensors = (
-        q,
-        q_scale,
-        kv.data,
-        kv.scale,
-        out,
-        torch.empty(1, 16) if with_lse else None,
-        *batch._indices,
-    )
+    problem = random_problem([5] * 6, variant, device="cpu")
+    with mock.patch("foveal.mla.DECODE") as op:
+        problem.decode(backend, problem.lay_out(device="cpu"), return_lse=with_lse)
+    tensors, _, _, options = op.call_args.args
     # Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile.
     limit = {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
-    return build(DECODE, tensors, backend, arch, limit)
+    return build(DECODE, tensors, backend, arch, options, limit)
 
 
 def decode_cases():
-    for (backend, arch), with_lse in itertools.product(BACKENDS, (True, False)):
-        for variant in dict.fromkeys(VARIANTS + MATRIX):
+    for (backend, arch), with_lse in itertools.product(USUAL, (True, False)):
+        for variant in dict.fromkeys(VARIANTS + MATRIX if with_lse else KINDS + RUNGS):
             if backend == "portable" or variant.on_hopper:
-                usual = with_lse and variant in (VARIANTS if backend == "hopper" else RUNGS)
-                marks = [pytest.mark.matrix] * (not usual) + [pytest.mark.smoke] * (
-                    usual and variant == PAGED
+                is_usual = with_lse and variant in USUAL[backend, arch]
+                is_smoke = is_usual and variant in SMOKE.get(
+                    (backend, arch), USUAL[backend, arch][:1]
                 )
+                marks = [pytest.mark.matrix] * (not is_usual) + [pytest.mark.smoke] * is_smoke
                 name = f"{backend}-{arch}-{variant}" + "-lse" * with_lse
                 yield pytest.param(variant, backend, arch, with_lse, marks=marks, id=name)
 
@@ -123,6 +153,18 @@ def test_hopper_takes_the_fast_paths(variant):
     # The merge starts early only if it fits on a processor beside the attention kernel.
     assert sum(usage(x, "REG") * 32 * x.metadata.num_warps for x in (attend, merge)) <= 65536
     assert sum(x.metadata.shared + 1024 for x in (attend, merge)) <= 228 * 1024
+
+
+@pytest.mark.parametrize(
+    ("variant", "with_lse"),
+    [(DRAFTS, True), (WIDE_HALF, True), (WIDE_FP8, True), (WIDE_FP8, False)],
+    ids=str,
+)
+def test_hopper_multiplies_in_fp8_only_for_a_wide_fp8_query_without_lse(variant, with_lse):
+    code = sass(build_decode(variant, "hopper", "sm_90", with_lse)[0], "-sass")
+    assert "HGMMA" in code and " HMMA" not in code
+    assert ("QGMMA" in code) == (not with_lse)
+    assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU
-from problems import BF16, FP16, assert_rows_close, index, offsets
+from problems import assert_rows_close, index, offsets
+from variants import BF16, FP16
 
 import foveal
 

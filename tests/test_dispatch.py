@@ -13,9 +13,10 @@ from machine import (
     finish,
     start_python,
 )
-from problems import FN, Variant, assert_close, assert_same, random_problem
+from problems import assert_close, assert_same, random_problem
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from variants import APART, FP8_QUERY, PACKED_INVARIANT, TREE, each
 
 import foveal
 from foveal._runtime import launch
@@ -23,7 +24,6 @@ from foveal._runtime.backends import UnsupportedError, choose
 from foveal._runtime.interpreter import repair_interpreter
 from foveal._runtime.signature import addresses_of, matcher
 from foveal._runtime.target import INTERPRETER, Target
-from foveal.mla import DECODE
 
 
 def gpu(arch):
@@ -94,11 +94,9 @@ def test_environment_replaces_the_default_and_logs(backend, monkeypatch, capsys)
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
-def test_broken_gluon_falls_back_with_a_warning(monkeypatch):
+def test_broken_gluon_falls_back_with_a_warning(monkeypatch, fresh_calls):
     monkeypatch.setitem(sys.modules, "foveal.mla.hopper", None)
     monkeypatch.delattr(foveal.mla, "hopper", raising=False)
-    monkeypatch.setattr(DECODE, "_calls", {})
-    monkeypatch.setattr(DECODE, "_latest", {})
     problem = random_problem([300])
     with pytest.warns(UserWarning, match="Gluon kernels do not build"):
         assert_same(problem.check("auto"), problem.decode("portable"))
@@ -131,7 +129,7 @@ def test_matcher_accepts_its_own_signature_only():
 
 def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
     problem = random_problem([70, 70])
-    q, kv, batch = problem.lay_out()
+    q, kv, batch, *_ = problem.lay_out()
     problem.check(backend, (q, kv, batch))
     q.set_(q.transpose(0, 1).contiguous().transpose(0, 1))
     with torch.inference_mode():
@@ -140,8 +138,8 @@ def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
 
 
 def test_torch_compile_traces_every_op():
-    problem = random_problem([70, 3, 200], Variant("paged", 3, FN))
-    _, kv, batch = problem.lay_out()
+    problem = random_problem([70, 3, 200], FP8_QUERY)
+    _, kv, batch, *_ = problem.lay_out()
     _, _, lengths, table, _ = batch._indices
 
     def layer(q, data, scale, lengths, table):
@@ -165,6 +163,21 @@ def test_torch_compile_traces_every_op():
         assert_same(compiled(*inputs), layer(*inputs))
 
 
+@each([APART, TREE, PACKED_INVARIANT])
+def test_torch_compile_passes_on_every_argument(variant):
+    problem = random_problem([70, 3, 200], variant)
+    arguments = problem.lay_out()
+    options = {"softmax_scale": 0.04, "batch_invariant": variant.invariant, "return_lse": True}
+
+    def layer(q, kv, batch, q_rope, kv_rope, tree_mask):
+        return foveal.mla_decode(
+            q, kv, batch, q_rope=q_rope, kv_rope=kv_rope, tree_mask=tree_mask, **options
+        )
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(*arguments), layer(*arguments))
+
+
 def small_layer(q):
     kv = foveal.quantize(q[0], "fp8")
     batch = foveal.Batch.ragged(torch.arange(3, dtype=torch.int32, device=q.device) * 8)
@@ -182,11 +195,10 @@ def test_tracers_and_fake_tensors_see_the_registered_op():
 
 def test_registered_op_writes_its_outputs():
     problem = random_problem([70, 3])
-    q, kv, batch = problem.lay_out()
+    q, kv, batch, *_ = problem.lay_out()
     result = q.new_empty(2, 16, 512), q.new_empty(2, 16, dtype=torch.float32)
-    torch.ops.foveal.mla_decode(
-        q, None, kv.data, kv.scale, *result, *batch._indices, problem.softmax_scale, None
-    )
+    tensors = q, None, None, kv.data, None, kv.scale, None, *result, *batch._indices
+    torch.ops.foveal.mla_decode(*tensors, problem.softmax_scale, None, True, False, False, None)
     assert_close(result, problem.expected())
 
 

@@ -1,62 +1,54 @@
 """What an engine relies on: graphs, streams, threads, and a quiet host."""
 
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from machine import DEVICE, finish, start_python
-from problems import FN, KINDS, Variant, assert_close, assert_same, random_problem
+from graphs import capture, refill
+from machine import DEVICE
+from problems import assert_close, assert_same, random_problem
+from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_TREE, each
 
 import foveal
 from foveal._runtime import driver, launch
-from foveal.mla import DECODE
 
 pytestmark = pytest.mark.gpu
 
 
-def capture(call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
-
-
-def corner(x, like):
-    return x[tuple(map(slice, like.shape))]
-
-
-@pytest.mark.parametrize("variant", [*KINDS, Variant("paged", 3, FN)], ids=str)
+@each([*KINDS, *RUNGS])
 def test_graph_follows_lengths_tables_and_scales(kernel, variant):
     largest = random_problem([100_000, 300, 300], variant)
-    q, kv, batch = largest.lay_out()
-
-    def refill(problem):
-        new_q, new_kv, new_batch = problem.lay_out()
-        pairs = [(kv.data, new_kv.data), (kv.scale, new_kv.scale)]
-        pairs += zip(batch._indices, new_batch._indices, strict=True)
-        pairs += (
-            [(q.data, new_q.data), (q.scale, new_q.scale)] if variant.query == FN else [(q, new_q)]
-        )
-        for old, new in pairs:
-            if old is not None:
-                corner(old, new).copy_(new)
-
-    refill(random_problem([0, 1, 0], variant))
-    graph, result = capture(lambda: largest.decode(kernel, (q, kv, batch)))
+    arguments = largest.lay_out()
+    larger = random_problem([2000], variant).select([0] * 40)
+    refill(arguments, random_problem([0, 1, 0], variant).lay_out())
+    graph, result = capture(lambda: largest.results(kernel, arguments))
     for step, lengths in enumerate([[256, 257, 1], [100_000, 0, 257], [0, 0, 0], [1, 300, 64]]):
         problem = replace(
-            random_problem(lengths, variant), kv_scale=0.2 + step / 7, q_scale=0.4 - step / 11
+            random_problem(lengths, variant), kv_scale=0.2 + step / 20, q_scale=0.3 - step / 31
         )
-        refill(problem)
-        random_problem([2000] * 40, variant).decode(kernel)  # a larger eager call in between
+        refill(arguments, problem.lay_out())
+        larger.decode(kernel)  # an eager call in between
         graph.replay()
         assert_close(result, problem.expected())
         # The same bits as an eager call means the same partition: none was frozen at capture.
-        assert_same(result, problem.decode(kernel))
+        assert_same(result, problem.results(kernel))
+
+
+@each([ANY_SHAPE[3], WIDE_TREE])
+def test_graph_follows_token_counts(kernel, variant):
+    first, *others = (
+        random_problem([3000, 70, 9], variant, tokens=tokens)
+        for tokens in ([17, 0, 1], [6, 6, 6], [0, 1, 17], [1, 16, 1])
+    )
+    arguments = first.lay_out()
+    graph, result = capture(lambda: first.decode(kernel, arguments))
+    for problem in others:
+        refill(arguments, problem.lay_out())
+        graph.replay()
+        assert_close(result, problem.expected())
 
 
 def test_graphs_on_two_streams_at_once(kernel):
@@ -84,7 +76,7 @@ def test_graphs_on_two_streams_at_once(kernel):
 def test_call_waits_for_the_one_that_writes_its_query(kernel):
     """Kernels start before their predecessors end; each must still see all their results."""
     problem = random_problem([5000, 900, 64])
-    q, kv, batch = problem.lay_out()
+    q, kv, batch, *_ = problem.lay_out()
 
     def chain(between):
         queries = q.expand(9, -1, -1, -1).clone()
@@ -116,8 +108,9 @@ def test_threads_share_a_call(kernel):
                 assert_same(result, expected)
 
 
-def test_new_thread_whose_first_cuda_call_is_the_launch(kernel):
-    problem = random_problem([300])
+@each([RAGGED])
+def test_new_thread_whose_first_cuda_call_is_the_launch(kernel, variant):
+    problem = random_problem([300], variant)
     arguments, out = problem.lay_out(), torch.zeros(1, 16, 512, dtype=torch.bfloat16, device=DEVICE)
     expected = problem.decode(kernel, arguments, out=torch.empty_like(out), return_lse=False)
     with ThreadPoolExecutor(1) as pool:
@@ -141,15 +134,18 @@ def peak_bytes(call):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def test_scratch_is_as_documented_for_any_batch(kernel):
+@each([PAGED])
+def test_scratch_is_as_documented_for_any_batch(kernel, variant):
     processors = torch.cuda.get_device_properties().multi_processor_count
     sizes = set()
     for lengths in ([1], [100_000], [3] * 8192):
-        problem = random_problem(lengths)
+        problem = random_problem(lengths, variant)
         arguments = problem.lay_out()
-        out = problem.decode(kernel, arguments, return_lse=False)
-        sizes.add(peak_bytes(lambda: problem.decode(kernel, arguments, out=out, return_lse=False)))  # noqa: B023
-    assert sizes in ({32_896 * processors}, {2 * 32_896 * processors})
+        out, lse = problem.decode(kernel, arguments)
+        size = peak_bytes(partial(problem.decode, kernel, arguments, out=out)) - lse.nbytes
+        assert size == problem.plan(kernel, arguments).scratch_bytes
+        sizes.add(size)
+    assert sizes in ({33_024 * processors}, {2 * 33_024 * processors})
 
 
 def test_sizes_and_strides_never_compile(kernel):
@@ -165,7 +161,7 @@ def test_sizes_and_strides_never_compile(kernel):
         (2, 4096, 7),
     ]:
         problem = random_problem([length] * size)
-        q, kv, batch = problem.lay_out()
+        q, kv, batch, *_ = problem.lay_out()
         _, _, lengths, table, _ = batch._indices
         padded_q = torch.nn.functional.pad(q, (0, 8 * pad))[..., :576]
         padded_table = torch.nn.functional.pad(table, (pad, 0))[:, pad:-2]
@@ -177,7 +173,7 @@ def test_sizes_and_strides_never_compile(kernel):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_eager_calls_never_wait_for_the_device(kernel):
     problem = random_problem([70, 3])
-    q, kv, batch = problem.lay_out()
+    q, kv, batch, *_ = problem.lay_out()
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(1000):
@@ -189,13 +185,12 @@ def test_eager_calls_never_wait_for_the_device(kernel):
     assert_close(result, problem.expected())
 
 
-def test_tritons_own_launcher_gives_the_same_bits(monkeypatch):
+def test_tritons_own_launcher_gives_the_same_bits(monkeypatch, request):
     """AMD takes this path."""
     problem = random_problem([700, 3])
     expected = problem.check("portable")
     monkeypatch.setattr(driver, "can_launch", lambda binary: False)
-    monkeypatch.setattr(DECODE, "_calls", {})
-    monkeypatch.setattr(DECODE, "_latest", {})
+    request.getfixturevalue("fresh_calls")
     assert_same(expected, problem.decode("portable"))
 
 
@@ -206,51 +201,7 @@ def test_contents_cannot_be_checked_during_capture(monkeypatch):
     problem.decode("auto", arguments)
     monkeypatch.setenv("FOVEAL_CHECK", "1")
     with (
-        pytest.raises(RuntimeError, match="use neither while capturing"),
+        pytest.raises(RuntimeError, match="use none of them while capturing"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         problem.decode("auto", arguments)
-
-
-COLD_START = """
-from problems import random_problem
-random_problem([200, 0]).check("auto")
-print("right")
-"""
-
-
-def test_eight_processes_on_one_cold_compile_cache(tmp_path):
-    processes = [
-        start_python("-c", COLD_START, TRITON_CACHE_DIR=str(tmp_path), CC="false") for _ in range(8)
-    ]
-    assert all("right" in finish(process) for process in processes)
-
-
-SMALL_CALLS = """
-import sys, torch, foveal
-from problems import *
-for variant in [RAGGED, PAGED, Variant("indexed", 1, FN, q_indptr=True), Variant("indexed", 4)]:
-    for lengths in ([1], [130, 0, 13], [40] * 280 + [20_000]):
-        problem = random_problem(lengths, variant)
-        result = problem.decode(sys.argv[1])
-foveal.merge_states(*result, *result)
-foveal.quantize(result[0].flatten()[:5001].clone(), "fp8")
-torch.cuda.synchronize()
-"""
-
-
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-def test_no_access_outside_any_tensor(kernel):
-    tool = [
-        "compute-sanitizer",
-        "--tool",
-        "memcheck",
-        "--error-exitcode",
-        "1",
-        "--report-api-errors",
-        "no",
-    ]
-    process = start_python(
-        "-c", SMALL_CALLS, kernel, prefix=tool, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-    )
-    assert "ERROR SUMMARY: 0 errors" in finish(process)

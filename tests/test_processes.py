@@ -1,0 +1,55 @@
+"""What takes processes of its own: a cold compile cache, and a memory checker."""
+
+import shutil
+
+import pytest
+from machine import finish, start_python
+
+pytestmark = pytest.mark.gpu
+
+COLD_START = """
+from problems import random_problem
+random_problem([200, 0]).check("auto")
+print("right")
+"""
+
+
+def test_eight_processes_on_one_cold_compile_cache(tmp_path):
+    processes = [
+        start_python("-c", COLD_START, TRITON_CACHE_DIR=str(tmp_path), CC="false") for _ in range(8)
+    ]
+    assert all("right" in finish(process) for process in processes)
+
+
+# The problems are drawn on the CPU, so that the checker has few of PyTorch's kernels to patch.
+SMALL_CALLS = """
+import sys, torch, foveal
+from problems import random_problem
+from variants import KINDS, RUNGS, WIDE_TREE
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+for variant in [*KINDS, *RUNGS, WIDE_TREE][part::parts]:
+    for lengths in ([1], [130, 0, 13]):
+        result = random_problem(lengths, variant, device="cpu").results(backend)[:2]
+    many = 280 if variant in KINDS else 66
+    random_problem([40, 3000], variant, device="cpu").select([0] * many + [1]).results(backend)
+foveal.merge_states(*result, *result)
+foveal.quantize(result[0].flatten()[:5001].clone(), "fp8")
+torch.cuda.synchronize()
+"""
+PARTS = 4
+
+
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_no_access_outside_any_tensor(kernel, part):
+    tool = "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no"
+    process = start_python(
+        "-c",
+        SMALL_CALLS,
+        kernel,
+        part,
+        PARTS,
+        prefix=tool.split(),
+        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
+    )
+    assert "ERROR SUMMARY: 0 errors" in finish(process)
