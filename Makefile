@@ -11,7 +11,7 @@ else
 endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
-PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
 SELECT := not matrix
 
 .PHONY: run test test-all lint

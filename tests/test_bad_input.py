@@ -177,7 +177,7 @@ BAD = {
     },
     r"q_rope has strides": lambda: {"q": zeros(2, 16, 512), "q_rope": zeros(2, 64, 16).mT},
     r"kv.data has shape \[4, 8, 576\], expected .*512\]": lambda: {"kv_rope": cache(4, 8, 64).data},
-    r"kv_rope has dtype torch.bfloat16": lambda: {
+    r"kv_rope has dtype torch.bfloat16.*in the same scale": lambda: {
         "kv": cache(4, 8, 512),
         "kv_rope": zeros(4, 8, 64),
     },
@@ -193,7 +193,7 @@ BAD = {
     },
     # Tree masks.
     r"tree_mask is a list": lambda: {"tree_mask": [[[True]]] * 2},
-    r"tree_mask has dtype torch.uint8": lambda: {"tree_mask": raw(2, 1, 1)},
+    r"tree_mask has dtype torch.uint8.*True where": lambda: {"tree_mask": raw(2, 1, 1)},
     r"tree_mask is on meta": lambda: {"tree_mask": mask(2, 1, 1, device="meta")},
     r"tree_mask has shape \[2, 2, 2\], expected \[2, 1, 1\]": lambda: {"tree_mask": mask(2, 2, 2)},
     r"tree_mask has shape \[1, 1\].*expand a mask": lambda: {"tree_mask": mask(1, 1)},

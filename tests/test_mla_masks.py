@@ -93,3 +93,14 @@ def test_padding_of_a_tree_is_not_read(backend, variant):
         for mask, tree, count in zip(padded, problem.tree, tokens, strict=True):
             mask[:count, :count] = tree[:count, :count]
         assert_same(expected, problem.decode(backend, tree_mask=padded))
+
+
+@each([WIDE_TREE], [])
+def test_nothing_is_read_past_a_tree_that_is_too_small(kernel, variant):
+    """The host cannot know that one request has more than its share of the tokens."""
+    problem = random_problem([70, 30], variant, tokens=[1, 7])
+    results = []
+    for fill in (False, True):
+        around = torch.full((2, 8, 8), fill, device=DEVICE)
+        results.append(problem.decode(kernel, tree_mask=around[:, :4, :4].fill_(True)))
+    assert_same(*results)

@@ -83,6 +83,8 @@ def test_plan_checks_its_arguments():
     arguments.batch._indices[2][0] = -1
     with pytest.raises(ValueError, match="kv_lens: entry 0 is -1"):
         problem.plan("reference", arguments)
+    with pytest.raises(TypeError, match="tree_mask is a list"):
+        problem.plan("reference", tree_mask=[[True]])
     with pytest.raises(TypeError, match="op is a str; pass a function"):
         foveal.plan("mla_decode")
     with pytest.raises(ValueError, match="ran no op of Foveal's"):

@@ -2,6 +2,7 @@
 
 from foveal import compat
 from foveal._runtime.planning import plan
+from foveal._runtime.plans import Plan
 from foveal.cache.append import append_kv
 from foveal.cache.batch import Batch
 from foveal.cache.dequantize import dequantize
@@ -13,6 +14,7 @@ from foveal.split.states import merge_states
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "Plan",
     "Quantized",
     "append_kv",
     "compat",

@@ -91,9 +91,3 @@ def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     total = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
     total = total.reshape(ROWS, 64 * WARPS)
     return gl.convert_layout(total, output_layout(ROWS, 64 * WARPS), assert_trivial=True)
-
-
-@gluon.jit
-def opaque_zero(count: gl.tensor) -> gl.tensor:
-    """A zero that keeps the compiler from hoisting addresses out of a loop and spilling them."""
-    return count >> 31

@@ -42,12 +42,14 @@ def check_tensor(
     x: torch.Tensor,
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
+    remedy: str = "",
 ) -> None:
     """`x` is a dense input of one of these dtypes, on the device of the call's first operand."""
     _check_dense(name, x, dtypes[0])
     if x.dtype not in dtypes:
-        remedy = f"pass {name}.to({dtypes[0]})"
-        if dtypes[0].itemsize == 1:  # a plain cast to FP8 would have no scale
+        if not remedy and dtypes[0].itemsize > 1:
+            remedy = f"pass {name}.to({dtypes[0]})"
+        elif not remedy:  # a plain cast to FP8 would have no scale
             is_raw = x.dtype in (torch.uint8, torch.int8)
             remedy = (
                 f"pass {name}.view({dtypes[0]})" if is_raw else "convert it with foveal.quantize"

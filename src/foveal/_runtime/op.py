@@ -89,6 +89,8 @@ class Op:
         self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options = ()
     ) -> None:
         if torch.compiler.is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
+            if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
+                self.family.check(tensors, *options)  # says more than the dispatcher would
             self._registered(*tensors, *scalars, *options, backend)
         else:  # PyTorch's dispatcher would cost more than all the rest
             self._run(tensors, scalars, backend, options)

@@ -14,10 +14,11 @@ class Segment(NamedTuple):
     keys: range  # positions within the request
     slot: int | None  # in scratch, of a partial result that a second kernel merges
 
-    def cells(self) -> tuple[str, ...]:
-        spans = (f"{span.start}:{span.stop}" for span in (self.rows, self.keys))
-        result = "out" if self.slot is None else f"slot {self.slot}"
-        return *map(str, self[:3]), *spans, result
+
+def _cells(segment: Segment) -> tuple[str, ...]:
+    spans = (f"{span.start}:{span.stop}" for span in (segment.rows, segment.keys))
+    result = "out" if segment.slot is None else f"slot {segment.slot}"
+    return *map(str, segment[:3]), *spans, result
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ class Plan:
 
     @property
     def description(self) -> str:
+        """All but the op and the segments, in one line."""
         scratch = f"{self.scratch_bytes:,} bytes of scratch" if self.scratch_bytes else ""
         return "; ".join(filter(None, (f"{self.backend} ({self.reason})", self.tiles, scratch)))
 
     def __str__(self) -> str:
-        table = [segment.cells() for segment in self.segments]
+        table = list(map(_cells, self.segments))
         if table:
             table.insert(0, ("block", "request", "kv head", "rows", "keys", "result"))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -37,6 +37,12 @@ def divide(x: tl.tensor, by: Divisor) -> tuple:
 
 
 @triton.jit
+def opaque_zero(count: tl.tensor) -> tl.tensor:
+    """A zero that keeps the compiler from hoisting addresses out of a loop and spilling them."""
+    return count >> 31
+
+
+@triton.jit
 def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
     """x[index], or 0 where not `live`."""
     return tl.load(x.ptr + index.to(tl.int64) * x.stride[0], live, 0)

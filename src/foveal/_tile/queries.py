@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import Requests, divide, entry
+from foveal._tile.locate import Requests, divide, entry, opaque_zero
+
+
+class Tree(NamedTuple):
+    mask: Any  # View [request, token, token] of bytes
+    size: Any  # of its last two axes
 
 
 class Queries(NamedTuple):
@@ -19,7 +24,7 @@ class Queries(NamedTuple):
     group: Any  # Divisor
     kv_heads: Any  # Divisor
     causal: Any  # constexpr
-    tree_mask: Any  # View [request, token, token] of bytes, or None
+    tree: Any  # Tree, or None
 
 
 class Block(NamedTuple):
@@ -86,12 +91,13 @@ def mask_scores(
     scores = tl.where(
         key < visible_keys(queries, block, keys, token) - first, scores, -float("inf")
     )
-    if queries.tree_mask is not None:
+    if queries.tree is not None:
         offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
         if offset + key.shape[0] * key.shape[1] > 0:
-            mask, nth = queries.tree_mask, offset + key
-            at = block.request.to(tl.int64) * mask.stride[0] + token.to(tl.int64) * mask.stride[1]
-            inside = (nth >= 0) & (nth < block.tokens) & (token < block.tokens)
+            mask, nth = queries.tree.mask, offset + key
+            row = token + opaque_zero(first)
+            at = block.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]
+            inside = (nth >= 0) & (nth < queries.tree.size) & (row < queries.tree.size)
             sees = tl.load(mask.ptr + (at + nth.to(tl.int64) * mask.stride[2]), inside, 1)
             scores = tl.where(sees != 0, scores, -float("inf"))
     return scores

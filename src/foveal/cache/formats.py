@@ -9,6 +9,9 @@ from foveal._runtime import checks
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # of values that are not stored
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+RANKS = (256, 512)  # the widths of a key's latent part, which is also its value
+ROPE = 64  # the width of its RoPE part, if it has one
+ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
 MX_BLOCK = 32  # values that share an e8m0 scale
 
 # FlashMLA's record: 512 e4m3 codes, a float32 scale for each 128, and 64 bfloat16 RoPE values.
@@ -138,8 +141,9 @@ def check_stored(
         checks.check_tensor(label, data, list(_BY_DTYPE), device)
         found = _BY_DTYPE[data.dtype]
     if scale is None and found.scale_dtypes:
+        rest = "format='fp8_ds_mla'" if data.shape[-1:] == (RECORD_BYTES,) else "scale"
         raise TypeError(
-            f"{label} has dtype {data.dtype} but no scale; pass foveal.Quantized({name}, scale)"
+            f"{label} has dtype {data.dtype} but no scale; pass foveal.Quantized({name}, {rest})"
         )
     if scale is not None and not found.scale_dtypes:
         raise TypeError(

@@ -12,7 +12,7 @@ from foveal.cache import formats
 _MX_BLOCK = tl.constexpr(formats.MX_BLOCK)
 _LATENT = tl.constexpr(formats.RECORD_LATENT)
 _GROUP = tl.constexpr(formats.RECORD_GROUP)
-_ROPE = tl.constexpr(formats.RECORD_WIDTH - formats.RECORD_LATENT)
+_ROPE = tl.constexpr(formats.ROPE)
 _ROPE_AT = tl.constexpr(formats.RECORD_ROPE_AT)
 
 

@@ -10,7 +10,7 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.batch import Batch
-from foveal.cache.formats import Quantized, parts_of
+from foveal.cache.formats import RANKS, Quantized, parts_of
 from foveal.mla import checks, operands, portable, reference
 
 
@@ -98,8 +98,9 @@ def mla_decode(
         q_rope, kv_rope: The RoPE part, if it is apart from the latent part. It is stored like that
             part, and shares its scale.
         causal: Whether a token is blind to the keys of its request's later tokens.
-        tree_mask: Bool `[requests, n, n]`, where no request has more than n tokens. It replaces the
-            causal rule: token i sees the key of token j if `tree_mask[request, i, j]`.
+        tree_mask: Bool `[requests, n, n]`, where n is the tokens of a request, or with a
+            `q_indptr` at least those of the largest. It replaces the causal rule:
+            token i sees the key of token j if `tree_mask[request, i, j]`.
         batch_invariant: Give each request the same bits in any batch.
         out: `[tokens, heads, rank]` in q's dtype. For an FP8 q: bfloat16 (the default) or float16.
         return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
@@ -121,9 +122,9 @@ def mla_decode(
         shape = q.shape
         tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
         if out is None and q_scale is None:
-            out = q.new_empty(tokens, heads, width - width % 256)
+            out = q.new_empty(tokens, heads, width - width % RANKS[0])
         elif out is None:
-            out = q.new_empty(tokens, heads, width - width % 256, dtype=torch.bfloat16)
+            out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
         if return_lse:
             lse = q.new_empty(tokens, heads, dtype=torch.float32)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse, *batch._indices

@@ -11,9 +11,12 @@ from foveal.cache.formats import (
     FP8_DTYPES,
     FP16,
     MXFP4,
+    RANKS,
     RECORD,
     RECORD_LATENT,
     RECORD_WIDTH,
+    ROPE,
+    ROPE_REMEDY,
     Format,
     Quantized,
     block_scales,
@@ -22,7 +25,7 @@ from foveal.cache.formats import (
     parts_of,
 )
 from foveal.cache.indices import Indices
-from foveal.mla.operands import BATCH, RANKS, ROPE, paged, unpack
+from foveal.mla.operands import BATCH, paged, unpack
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 MAX_HEADS = 1024
@@ -110,7 +113,7 @@ def _check_query(
 
 
 def _check_rope(name: str, rope: torch.Tensor, latent: torch.Tensor, width: int) -> None:
-    checks.check_tensor(name, rope, [latent.dtype], latent.device)
+    checks.check_tensor(name, rope, [latent.dtype], latent.device, ROPE_REMEDY)
     shape = [*latent.shape[:-1], width]
     checks.check_shape(name, rope, shape, remedy="store it like the latent part")
     checks.check_unit_stride(name, rope)
@@ -146,7 +149,7 @@ def _check_cache(
 def _check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal: bool) -> None:
     if not causal:
         raise ValueError("causal is False, but tree_mask decides what is seen; pass only the mask")
-    checks.check_tensor("tree_mask", mask, [torch.bool], q.device)
+    checks.check_tensor("tree_mask", mask, [torch.bool], q.device, "pass True where a key is seen")
     size = mask.shape[-1] if mask.ndim else 0
     if batch.q_indptr is None and batch.size:
         size = len(q) // batch.size
@@ -157,7 +160,7 @@ def _check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal
     if batch.size and len(q) > batch.size * size:
         raise ValueError(
             f"tree_mask has shape {list(mask.shape)}, too small for the {len(q)} tokens of q; pad"
-            " the masks to the largest request"
+            " the masks to the largest request, and so that they have a row for each token of q"
         )
 
 

@@ -11,11 +11,14 @@ from foveal._runtime.arguments import SCRATCH, Float, Pointer, View, rows, strid
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.plans import Segment
 from foveal._runtime.runners import Tensors
+from foveal._tile.queries import Tree
 from foveal.cache import indices
 from foveal.cache.formats import (
     MXFP4,
+    RANKS,
     RECORD,
     RECORD_ROPE_AT,
+    ROPE,
     Format,
     block_scales,
     format_of,
@@ -26,10 +29,6 @@ from foveal.mla.inputs import Cache, Inputs
 from foveal.split.partials import Results, scratch_bytes
 from foveal.split.partition import Partition
 from foveal.split.schedule import Demand, Schedule
-
-RANKS = (256, 512)  # of the latent part of a key, which is also its value
-ROPE = 64
-HINT = 0
 
 SCHEMA = (
     "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"
@@ -135,10 +134,11 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         tl.constexpr(schedule.block),
         tl.constexpr(x.rank),
         tl.constexpr(x.empty_lse),
-        tl.constexpr(HINT),
     )
     requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
-    return inputs, schedule.for_kernel(requests, strided(_TREE_MASK, x.tree_mask)), results
+    mask = x.tree_mask
+    tree = None if mask is None else Tree(strided(_TREE_MASK, mask), mask.shape[2])
+    return inputs, schedule.for_kernel(requests, tree), results
 
 
 def _segments(schedule: Schedule, page_size: int, tensors: Tensors) -> list[Segment]:

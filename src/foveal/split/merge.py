@@ -76,12 +76,8 @@ def _merge(
         if EARLY:
             wait_for_previous_kernel()
         lse = tl.load(sums + 2 * at, live, -float("inf"))
-        values = tl.load(
-            means + (at * results.width + column),
-            live,
-            0.0,
-            eviction_policy="evict_first" if results.hint & 2 else "",
-        )
+        pointers = means + (at * results.width + column)
+        values = tl.load(pointers, live, 0.0, eviction_policy="evict_first")
         if results.scale is None:
             unit = tl.load(sums + (2 * at + 1), live, 0.0)
         weight, peak, mass = merge_weights(lse, 1)

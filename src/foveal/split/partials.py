@@ -28,7 +28,6 @@ class Results(NamedTuple):
     block: Any  # constexpr: the rows of a slot
     width: Any  # constexpr
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
-    hint: Any
 
 
 def scratch_bytes(results: Results) -> int:
@@ -91,17 +90,13 @@ def store_out(
             unit, per_unit = half_unit(tl.max(tl.abs(values), 1, keep_dims=True))
             tl.store(partial_lse(results, segment.slot) + (2 * row + 1), unit, is_live)
             partial = values * per_unit
-        at = row * results.width + column
-        tl.store(
-            partial_out(results, segment.slot) + at,
-            partial.to(tl.float16),
-            is_live,
-            eviction_policy="evict_last" if results.hint & 1 else "",
-        )
+        pointers = partial_out(results, segment.slot) + (row * results.width + column)
+        # Or the keys that stream past would push it out of the L2 cache before the merge.
+        tl.store(pointers, partial.to(tl.float16), is_live, eviction_policy="evict_last")
     else:
         token, head, live = place(queries, segment.block, row)
-        pointers = head_rows(results.out, segment.block.token + token, head) + column
-        tl.store(pointers, values.to(pointers.dtype.element_ty), live)
+        out = head_rows(results.out, segment.block.token + token, head) + column
+        tl.store(out, values.to(out.dtype.element_ty), live)
 
 
 @triton.jit

@@ -35,6 +35,7 @@ SCAN = tl.constexpr(256)  # requests whose lengths are read at once
 MAX_PROGRAMS = tl.constexpr(512)  # the most partial results that the merge takes for one block
 MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
+SQUARE = tl.constexpr(32)  # a chunk has at least so many keys for each chunk of its sweep
 RUN_STRIDE = tl.constexpr(8)
 
 
@@ -123,7 +124,7 @@ def chunks_of(partition: Partition, request: Request) -> tuple:
     blocks = blocks_per_kv_head(partition.queries, request.tokens)
     blocks = tl.minimum(blocks * partition.queries.kv_heads.value, MAX_CHUNKS)
     bits, count = request.tiles * 0 + _log2(LEAST), (request.tiles - 1) // LEAST + 1
-    while (count > 1) & ((count * 32 > partition.tile << bits) | (count * blocks > MAX_CHUNKS)):
+    while (count > 1) & ((count * SQUARE > partition.tile << bits) | (count * blocks > MAX_CHUNKS)):
         bits, count = bits + 1, (count + 1) >> 1
     return bits, count
 
@@ -208,7 +209,7 @@ def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple
         found = request_at(partition, request)
         tile = _in_sweep(partition, cursor, found)[1]
         stop = _chunk_end(found, chunks_of(partition, found)[0], tile)
-        cursor = _advance(partition, cursor, found, stop - tile)
+        cursor = _advance(partition, cursor, found, tl.maximum(stop - tile, 0))  # none if idle
     return cursor, share
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from triton import cdiv
@@ -10,8 +10,8 @@ from triton import cdiv
 from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.plans import Segment
 from foveal._tile.locate import Requests
-from foveal._tile.queries import Queries
-from foveal.split.partition import LEAST_CHUNK_KEYS, MAX_CHUNKS, RUN_STRIDE, Partition
+from foveal._tile.queries import Queries, Tree
+from foveal.split.partition import LEAST_CHUNK_KEYS, MAX_CHUNKS, RUN_STRIDE, SQUARE, Partition
 
 _MOST_LANES = 8  # more would save little traffic, and leave more programs without a team
 
@@ -58,7 +58,8 @@ class Schedule(NamedTuple):
         """No request that fits the shapes has more chunks, in the batch-invariant mode."""
         demand = self.demand
         blocks = self._blocks(demand.tokens if demand.is_ragged else demand.mean_tokens)
-        chunks = cdiv(demand.most_keys, LEAST_CHUNK_KEYS.value)
+        sizes = (LEAST_CHUNK_KEYS.value << bits for bits in range(MAX_CHUNKS.value.bit_length()))
+        chunks = max(min(cdiv(demand.most_keys, size), size // SQUARE.value) for size in sizes)
         return min(blocks * demand.kv_heads * chunks, MAX_CHUNKS.value) if chunks > 1 else 0
 
     @property
@@ -71,7 +72,7 @@ class Schedule(NamedTuple):
         teams = f" in teams of {self.lanes}" if self.lanes > 1 else ""
         return f"{self.programs} programs{teams}, tiles of {self.block} rows x {self.tile} keys"
 
-    def for_kernel(self, requests: Requests, tree_mask: Any) -> Partition:
+    def for_kernel(self, requests: Requests, tree: Tree | None) -> Partition:
         demand = self.demand
         single = demand.mean_tokens == demand.kv_heads == 1 and demand.group <= self.block
         single &= not demand.is_ragged
@@ -87,9 +88,7 @@ class Schedule(NamedTuple):
         block, is_single, causal = map(
             tl.constexpr, (self.block, single, demand.causal and not single)
         )
-        queries = Queries(
-            block, is_single, tokens, divisor(demand.group), kv_heads, causal, tree_mask
-        )
+        queries = Queries(block, is_single, tokens, divisor(demand.group), kv_heads, causal, tree)
         constants = tl.constexpr(self.tile), tl.constexpr(self.programs)
         slots = self.request_slots if demand.invariant else None
         return Partition(requests, queries, *constants, lanes, teams, slots)
@@ -131,7 +130,7 @@ class Schedule(NamedTuple):
         blocks = self._blocks(sweep.tokens) * self.demand.kv_heads
         size = LEAST_CHUNK_KEYS.value // self.tile
         while (count := cdiv(sweep.tiles, size)) > 1 and (
-            count * 32 > size * self.tile or count * blocks > MAX_CHUNKS.value
+            count * SQUARE.value > size * self.tile or count * blocks > MAX_CHUNKS.value
         ):
             size *= 2
         return size

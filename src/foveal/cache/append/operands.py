@@ -7,10 +7,8 @@ import torch
 from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
 from foveal.cache import formats
-from foveal.cache.formats import FLOAT_DTYPES, MXFP4, RECORD, RECORD_WIDTH, Format
+from foveal.cache.formats import FLOAT_DTYPES, MXFP4, RANKS, RECORD, RECORD_WIDTH, ROPE, Format
 
-ROPE = 64
-_LATENTS = (256, 512)
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MAX_ROWS = 2**31 - 1
@@ -33,7 +31,7 @@ class Operands(NamedTuple):
 
     @property
     def latent(self) -> int:
-        return self.width if self.width in _LATENTS else self.width - ROPE
+        return self.width if self.width in RANKS else self.width - ROPE
 
     def as_pages(self, x: torch.Tensor) -> torch.Tensor:
         """A part of the cache as `[pages, page_size, kv_heads, columns]`."""
@@ -67,11 +65,11 @@ def _check_new(call: Operands) -> None:
         shape = *new.shape[:-1], ROPE
         checks.check_shape("new_rope", call.new_rope, shape, remedy="pass each key's RoPE part")
         checks.check_unit_stride("new_rope", call.new_rope)
-    if call.new_rope is not None and new.shape[-1] not in _LATENTS:
+    if call.new_rope is not None and new.shape[-1] not in RANKS:
         raise ValueError(
             f"new has {new.shape[-1]} columns beside new_rope; pass a latent part of 256 or 512"
         )
-    if call.latent not in _LATENTS:
+    if call.latent not in RANKS:
         raise ValueError(
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"

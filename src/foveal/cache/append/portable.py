@@ -11,12 +11,11 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts
-from foveal.cache.append import operands
 from foveal.cache.append.operands import Operands
 from foveal.cache.units import byte_rows
 
 _ROWS = tl.constexpr(4)  # a warp for each key
-_ROPE = tl.constexpr(operands.ROPE)
+_ROPE = tl.constexpr(formats.ROPE)
 _MX_BLOCK = tl.constexpr(formats.MX_BLOCK)
 # A fused multiply-add would round the rotation otherwise than the reference does.
 _OPTIONS = {"num_warps": _ROWS.value, "enable_fp_fusion": False}
@@ -135,7 +134,7 @@ def program(
         cos, sin, positions = (
             strided(slot_of(name), getattr(call, name)) for name in ("cos", "sin", "positions")
         )
-        distance = 1 if interleaved else operands.ROPE // 2
+        distance = 1 if interleaved else formats.ROPE // 2
         rotation = Rotation(cos, sin, positions, Int64(len(call.cos)), distance)
     arguments = (
         _keys(call, "kv", found.stored_width(call.latent)),

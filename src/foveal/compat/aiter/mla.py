@@ -111,9 +111,11 @@ def mla_prefill_fwd(
                 " float16, or call mla_decode_fwd, which serves any number of tokens"
             )
         check_tensor(name, x, HALF_DTYPES)
+    shape = "pages", "page_size", "kv_heads", "width"
+    check_shape("kv_buffer", kv_buffer, shape, remedy="view it that way")
     _, lse = mla_decode_fwd(
         q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q,
-        nhead_kv=kv_buffer.shape[2] if kv_buffer.ndim == 4 else 1,
+        nhead_kv=kv_buffer.shape[2],
         sm_scale=sm_scale, logit_cap=logit_cap, return_lse=True,
     )  # fmt: skip
     return o, cast(torch.Tensor, lse)[:, None, :, None]

@@ -6,11 +6,10 @@ import torch
 
 from foveal._runtime.checks import check_shape, check_tensor, check_type, finite_float
 from foveal.cache.batch import Batch
-from foveal.cache.formats import RECORD, RECORD_BYTES, RECORD_WIDTH
+from foveal.cache.formats import RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import DECODE
 from foveal.mla.checks import HALF_DTYPES
-from foveal.mla.operands import RANKS, ROPE
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 

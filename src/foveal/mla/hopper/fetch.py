@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from foveal._hopper import fp4, ring
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.start import Mailbox, make_mailbox, prefetch_indices, receive, send
-from foveal._tile.locate import Requests, key_rows, tile_pages
+from foveal._tile.locate import Requests, divide, key_rows, tile_pages
 from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.cache import formats
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
@@ -185,6 +185,29 @@ def _fetch_tile(
 
 
 @gluon.jit
+def _prefetch_tile(
+    inputs: Inputs,
+    partition: Partition,
+    segment: Segment,
+    tile: gl.tensor,
+    pages: gl.tensor,
+    sizes: Sizes,
+) -> None:
+    key = copy_range(TILE, True)
+    at = tile * TILE + key
+    rows = key_rows(inputs.cache.data, partition.requests, pages, at, segment.block.kv_head)
+    mine = divide(key, partition.lanes)[1] == divide(gl.program_id(0), partition.lanes)[1]
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 l; mov.u32 l, %laneid; and.b32 l, l, 3; setp.lt.u32 p, l, $2; @p cp.async.bulk.prefetch.L2.global [$1], 1152; } // $0",
+        "=r,l,r",
+        [rows, (mine & (at < segment.keys) & (tile < segment.stop)).to(gl.int32)],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@gluon.jit
 def fetch(
     inputs: Inputs, partition: Partition, tokens: gl.tensor, fetched: Fetched, sizes: Sizes
 ) -> None:
@@ -205,6 +228,8 @@ def fetch(
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
             _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
+            if sizes.ahead:
+                _prefetch_tile(inputs, partition, segment, tile + 1, upcoming[1], sizes)
             step += 1
         segments += 1
     async_copy.commit_group()

@@ -17,7 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from foveal._hopper import ring
 from foveal._hopper.api import barrier
-from foveal._hopper.operands import mma_layout, opaque_zero, value_order
+from foveal._hopper.operands import mma_layout, value_order
+from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import TILE, Fetched, fetch, in_key_units, make_fetched, receive_run
@@ -121,15 +122,23 @@ def _gather_tile(
         totals = (_add(totals[0], decay, keys.latent.index(stage).permute((1, 0)), weights),)
         ring.release(keys.rings[0], stage)
     else:
-        HAS_ROOM: gl.constexpr = weights.shape[1] == 16  # in registers, for both halves at once
+        # What the registers hold of the second half meanwhile: its values, its codes, or nothing.
+        HAS_ROOM: gl.constexpr = weights.shape[1] == 16
+        RELOADS: gl.constexpr = KIND == "fp8_ds_mla" and not HAS_ROOM
         codes = load_codes(keys, stage, 0, TILE)
         low = decode_half(KIND, codes, 0, TOTALS)
         if HAS_ROOM:
             high = decode_half(KIND, codes, 1, TOTALS)
         state = _weigh(shared, stage, state, passed)
-        ring.release(keys.rings[0], stage)
+        if RELOADS:
+            barrier()
+        else:
+            ring.release(keys.rings[0], stage)
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
         low_total = _add(totals[0], decay, low, weights)
+        if RELOADS:
+            codes = load_codes(keys, stage, 0, TILE)
+            ring.release(keys.rings[0], stage)
         if not HAS_ROOM:
             high = decode_half(KIND, codes, 1, TOTALS)
         totals = low_total, _add(totals[1], decay, high, weights)

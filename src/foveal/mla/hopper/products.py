@@ -9,7 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal._hopper import fp4, fp8, ring
-from foveal._hopper.operands import as_operand, load_keys, mma_layout, opaque_zero, word_scales
+from foveal._hopper.operands import as_operand, load_keys, mma_layout, word_scales
+from foveal._tile.locate import opaque_zero
 from foveal.mla.hopper.fetch import MX_BLOCK, RECORD_GROUP, TILE, Keys, in_key_units, piece_of
 from foveal.mla.hopper.query import Query
 from foveal.mla.inputs import Inputs

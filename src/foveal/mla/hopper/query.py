@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from foveal._hopper import fp4, fp8, ring
 from foveal._hopper.api import barrier
 from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
-from foveal._tile.locate import head_rows
+from foveal._tile.locate import head_rows, opaque_zero
 from foveal._tile.ptx import prefetch
 from foveal._tile.queries import Block, Queries
 from foveal.mla.inputs import Inputs, query_rows, value_type, widen_query
@@ -133,7 +133,7 @@ def take_query(
     """The part of `score`: fill `query`, and return its rows' units in the layout BY_ROW."""
     COLUMNS: gl.constexpr = 32 if inputs.cache.kind == "mxfp4" else 16  # that `key_order` permutes
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, COLUMNS], [4, 8], [4, 1], [1, 0])
-    zero = step >> 31
+    zero = opaque_zero(step)
     raw: gl.tuple = ()
     if ROUTE == "staged":
         stage = ring.wait_full(staging[0], step)

@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
     gather_registers: Any
     scorers: Any = 1
     holds: Any = False
+    ahead: Any = 0
 
 
 class Rung(NamedTuple):
@@ -44,11 +45,11 @@ def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, in
     """
     if rows == 16:
         return 56, 104, 144
+    if format is RECORD:
+        return 32, 128, 176
     if rows == 32:
         return (48, 96, 184) if format is MXFP4 else (40, 104, 184)
-    if is_direct:
-        return 56, 104, 176
-    return (32, 128, 176) if format is RECORD else (40, 120, 176)
+    return (56, 104, 176) if is_direct else (40, 120, 176)
 
 
 def choose_rung(x: Operands) -> Rung:

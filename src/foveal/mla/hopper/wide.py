@@ -21,7 +21,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from foveal._hopper import ring
 from foveal._hopper.copies import make_rows
-from foveal._hopper.operands import mma_layout, opaque_zero, value_order
+from foveal._hopper.operands import mma_layout, value_order
+from foveal._tile.locate import opaque_zero
 from foveal._tile.ptx import keep_branch
 from foveal._tile.queries import Queries, mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
