@@ -112,6 +112,16 @@ def build(op, tensors, backend, arch, options=(), spill_limit=0):
     return binaries
 
 
+def assert_no_idle_barrier(binary):
+    """One that no other group of warps gets is dead, and shares its memory with live data."""
+    text = binary.asm["ttgir"]
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc .*x1xi64", text)
+    passed = re.findall(
+        r"%\w+", " ".join(re.findall(r"warp_specialize(?:.partitions)?\((.*?)\)", text))
+    )
+    assert barriers and set(barriers) <= set(passed)
+
+
 def build_decode(variant, backend, arch, with_lse=True):
     problem = random_problem([5] * 6, variant, device="cpu")
     with mock.patch("foveal.mla.DECODE") as op:
@@ -119,7 +129,10 @@ def build_decode(variant, backend, arch, with_lse=True):
     tensors, _, _, options = op.call_args.args
     # Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile.
     limit = {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
-    return build(DECODE, tensors, backend, arch, options, limit)
+    binaries = build(DECODE, tensors, backend, arch, options, limit)
+    if backend == "hopper":
+        assert_no_idle_barrier(binaries[0])
+    return binaries
 
 
 def decode_cases():

@@ -41,8 +41,7 @@ def test_dirty_outputs_and_scratch(kernel, variant, scratches):
     junk = [torch.full(out.shape[:2], torch.nan, device=DEVICE) for _ in range(8)]
     del junk  # the allocator hands one of these out again as the LSE
     problem.check(kernel, arguments, out=out)
-    (scratch,) = scratches
-    assert (scratch != 0xFF).any()
+    assert scratches and all((scratch != 0xFF).any() for scratch in scratches)
 
 
 @pytest.mark.gpu

@@ -14,11 +14,6 @@ from foveal.cache.indices import Indices
 from foveal.split.partition import SCAN, find_run, next_segment
 from foveal.split.schedule import Demand, Schedule
 
-pytestmark = [
-    pytest.mark.interpreted,
-    pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1"),
-]
-
 
 @triton.jit
 def count_tiles(partition, counts):
@@ -30,13 +25,19 @@ def count_tiles(partition, counts):
     tl.store(counts + tl.program_id(0), tiles)
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-@pytest.mark.parametrize(("size", "keys"), [(4, 8192), (300, 1024)])
-def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, invariant):
-    """Results cannot show work that is done twice. The larger batch leaves two programs idle."""
+@pytest.mark.interpreted
+@pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize(
+    ("size", "keys", "heads", "invariant"),
+    [(4, 8192, 16, True), (300, 1024, 16, True), (300, 1024, 16, False), (128, 4096, 128, False)],
+)
+def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, heads, invariant):
+    """Results cannot show work that is done twice. Each batch leaves some programs idle."""
     lengths = torch.full((size,), keys, dtype=torch.int32)
     indices = Indices(None, None, lengths, lengths.new_zeros(size, keys // 64), None)
-    schedule = Schedule(Demand(size, size, False, 16, 1, keys, True, invariant), 16, 64, 132)
+    schedule = Schedule(
+        Demand(size, size, False, heads, 1, keys, True, invariant), min(heads, 64), 64, 132
+    )
     partition, counts = schedule.for_kernel(indices.for_kernel(0, 64), None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
@@ -44,6 +45,12 @@ def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, invariant)
     for segment in schedule.segments([(1, keys)] * size):
         planned[segment.block] += len(segment.keys) // 64
     assert counts.tolist() == [planned[block] for block in range(132)]
+
+
+@pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
+def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_split):
+    schedule = Schedule(Demand(size, size, False, 128, 1, 4096, True, False), 64, 64, 132)
+    assert any(x.slot is not None for x in schedule.segments([(1, 4096)] * size)) == is_split
 
 
 @pytest.mark.parametrize("heads", [16, 48, 2000])

@@ -4,6 +4,8 @@ Each side counts the stages that it has handled, and passes that count as `step`
 
 Never make a barrier that nothing waits on. The compiler gives its memory to another buffer without
 invalidating it, and the hardware may later write the barrier's cached state over that buffer.
+That shows only when processes share the GPU. Triton evaluates an annotated assignment twice, so
+make no barrier in one.
 """
 
 from typing import Any, NamedTuple

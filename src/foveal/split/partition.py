@@ -37,6 +37,8 @@ MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
 SQUARE = tl.constexpr(32)  # a chunk has at least so many keys for each chunk of its sweep
 RUN_STRIDE = tl.constexpr(8)
+TALL = tl.constexpr(64)  # rows
+SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
 
 
 class Partition(NamedTuple):
@@ -168,6 +170,22 @@ def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _share(partition: Partition, total: tl.tensor) -> tl.tensor:
+    """The tiles in a full run.
+
+    A tall block's partial results cost as much as several tiles. So if the requests may be of equal
+    work, runs grow a little to hold whole ones.
+    """
+    share = divide(total + (partition.teams.value - 1), partition.teams)[0]
+    if partition.queries.block >= TALL and partition.request_slots is None:
+        size = tl.maximum(partition.requests.size, 1)
+        whole = total // size * divide(size + (partition.teams.value - 1), partition.teams)[0]
+        is_near = whole - share <= tl.minimum(share // SPARE_PART, SPARE_TILES)
+        share = tl.where((total % size == 0) & is_near, whole, share)
+    return share
+
+
+@triton.jit
 def _run_of(partition: Partition, team: tl.tensor) -> tl.tensor:
     """Which run a team takes. Programs that are left without a team come after the last.
 
@@ -192,7 +210,7 @@ def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple
     scanned = total
     for others in range(STEP, partition.requests.size, STEP):
         total += tl.sum(_tile_counts(partition, others + scan), 0)
-    share = divide(total + (partition.teams.value - 1), partition.teams)[0]
+    share = _share(partition, total)
     tile = _run_of(partition, divide(program, partition.lanes)[0]) * share
     left = tl.minimum(share, total - tile)
 

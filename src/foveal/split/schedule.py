@@ -11,7 +11,8 @@ from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.plans import Segment
 from foveal._tile.locate import Requests
 from foveal._tile.queries import Queries, Tree
-from foveal.split.partition import LEAST_CHUNK_KEYS, MAX_CHUNKS, RUN_STRIDE, SQUARE, Partition
+from foveal.split import partition
+from foveal.split.partition import Partition
 
 _MOST_LANES = 8  # more would save little traffic, and leave more programs without a team
 
@@ -58,9 +59,16 @@ class Schedule(NamedTuple):
         """No request that fits the shapes has more chunks, in the batch-invariant mode."""
         demand = self.demand
         blocks = self._blocks(demand.tokens if demand.is_ragged else demand.mean_tokens)
-        sizes = (LEAST_CHUNK_KEYS.value << bits for bits in range(MAX_CHUNKS.value.bit_length()))
-        chunks = max(min(cdiv(demand.most_keys, size), size // SQUARE.value) for size in sizes)
-        return min(blocks * demand.kv_heads * chunks, MAX_CHUNKS.value) if chunks > 1 else 0
+        sizes = (
+            partition.LEAST_CHUNK_KEYS.value << bits
+            for bits in range(partition.MAX_CHUNKS.value.bit_length())
+        )
+        chunks = max(
+            min(cdiv(demand.most_keys, size), size // partition.SQUARE.value) for size in sizes
+        )
+        return (
+            min(blocks * demand.kv_heads * chunks, partition.MAX_CHUNKS.value) if chunks > 1 else 0
+        )
 
     @property
     def slots(self) -> int:
@@ -99,8 +107,7 @@ class Schedule(NamedTuple):
         Segments without rows are left out.
         """
         sweeps = list(self._sweeps(requests))
-        total = sum(sweep.tiles for sweep in sweeps)
-        share = cdiv(total, self.programs // self.lanes)
+        share = self._share(sum(sweep.tiles for sweep in sweeps))
         found: list[Segment] = []
         begin = 0
         for sweep in sweeps:
@@ -112,10 +119,17 @@ class Schedule(NamedTuple):
             begin += sweep.tiles
         return sorted(found, key=lambda segment: segment.block)
 
+    def _share(self, total: int) -> int:
+        teams, size = self.programs // self.lanes, max(self.demand.requests, 1)
+        share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
+        spare = min(share // partition.SPARE_PART.value, partition.SPARE_TILES.value)
+        is_tall = self.block >= partition.TALL.value and not self.demand.invariant
+        return whole if is_tall and total % size == 0 and whole - share <= spare else share
+
     def _team_of(self, run: int) -> int:
         odd = self.programs // self.lanes - 1 | 1
         is_shuffled = self.demand.invariant and run < odd
-        return run * pow(RUN_STRIDE.value, -1, odd) % odd if is_shuffled else run
+        return run * pow(partition.RUN_STRIDE.value, -1, odd) % odd if is_shuffled else run
 
     def _sweeps(self, requests: Iterable[tuple[int, int]]) -> Iterator["_Sweep"]:
         for request, (tokens, keys) in enumerate(requests):
@@ -128,9 +142,10 @@ class Schedule(NamedTuple):
 
     def _chunk(self, sweep: "_Sweep") -> int:
         blocks = self._blocks(sweep.tokens) * self.demand.kv_heads
-        size = LEAST_CHUNK_KEYS.value // self.tile
+        size = partition.LEAST_CHUNK_KEYS.value // self.tile
         while (count := cdiv(sweep.tiles, size)) > 1 and (
-            count * SQUARE.value > size * self.tile or count * blocks > MAX_CHUNKS.value
+            count * partition.SQUARE.value > size * self.tile
+            or count * blocks > partition.MAX_CHUNKS.value
         ):
             size *= 2
         return size

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from foveal._hopper import fp4, ring
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.start import Mailbox, make_mailbox, prefetch_indices, receive, send
-from foveal._tile.locate import Requests, divide, key_rows, tile_pages
+from foveal._tile.locate import Requests, key_rows, tile_pages
 from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.cache import formats
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
@@ -51,9 +51,10 @@ def make_fetched(inputs: Inputs, sizes: Sizes) -> Fetched:
     rope: gl.tuple = ()
     scales: gl.tuple = ()
     units: gl.tuple = ()
-    rings: gl.tuple = (ring.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1),)
+    first = ring.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1)
+    rings: gl.tuple = (first,)
     if sizes.pieces == 2:
-        rings = rings[0], ring.make_ring(STAGES, 128, 1)
+        rings = first, ring.make_ring(STAGES, 128, 1)
     if KIND == "fp8_ds_mla":
         rope = (make_rows(STAGES, TILE, inputs.rope, gl.bfloat16),)
         scales = (_make_scales(STAGES, inputs.rank // RECORD_GROUP, gl.float32, [1, 0]),)
@@ -149,7 +150,7 @@ def _fetch_tile(
     pages: gl.tuple,
     keys: Keys,
     step: gl.tensor,
-    sizes: Sizes,
+    in_flight: gl.tensor,
 ) -> None:
     kv_head = segment.block.kv_head
     at = tile * TILE + copy_range(TILE, False), tile * TILE + copy_range(TILE, True)
@@ -160,9 +161,8 @@ def _fetch_tile(
         rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
     if inputs.cache.kind == "mxfp4":
         scales = _load_scales(inputs, requests, segment, tile, pages, keys)
-    if sizes.in_flight < sizes.stages:
-        if step >= sizes.in_flight:
-            ring.wait_full(keys.rings[0], step - sizes.in_flight)
+    if (in_flight < keys.latent.shape[0]) & (step >= in_flight):
+        ring.wait_full(keys.rings[0], step - in_flight)
     for nth in gl.static_range(len(keys.rings)):
         stage = ring.wait_empty(keys.rings[nth], step)
         copy_rows(
@@ -185,29 +185,6 @@ def _fetch_tile(
 
 
 @gluon.jit
-def _prefetch_tile(
-    inputs: Inputs,
-    partition: Partition,
-    segment: Segment,
-    tile: gl.tensor,
-    pages: gl.tensor,
-    sizes: Sizes,
-) -> None:
-    key = copy_range(TILE, True)
-    at = tile * TILE + key
-    rows = key_rows(inputs.cache.data, partition.requests, pages, at, segment.block.kv_head)
-    mine = divide(key, partition.lanes)[1] == divide(gl.program_id(0), partition.lanes)[1]
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 l; mov.u32 l, %laneid; and.b32 l, l, 3; setp.lt.u32 p, l, $2; @p cp.async.bulk.prefetch.L2.global [$1], 1152; } // $0",
-        "=r,l,r",
-        [rows, (mine & (at < segment.keys) & (tile < segment.stop)).to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )
-
-
-@gluon.jit
 def fetch(
     inputs: Inputs, partition: Partition, tokens: gl.tensor, fetched: Fetched, sizes: Sizes
 ) -> None:
@@ -225,11 +202,16 @@ def fetch(
         segment, cursor = next_segment(partition, cursor)
         upcoming = _look_up(partition.requests, segment, segment.first)
         request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
+        in_flight = gl.to_tensor(sizes.in_flight)
+        if partition.request_slots is not None:
+            # With a chunk of twice its share, half the blocks are idle and memory has room.
+            is_sparse = 2 * cursor.left + (segment.stop - segment.first) <= 0
+            in_flight = gl.where(is_sparse & (segments == 0), sizes.stages, in_flight)
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
-            _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
-            if sizes.ahead:
-                _prefetch_tile(inputs, partition, segment, tile + 1, upcoming[1], sizes)
+            _fetch_tile(
+                inputs, partition.requests, segment, tile, pages, fetched.keys, step, in_flight
+            )
             step += 1
         segments += 1
     async_copy.commit_group()

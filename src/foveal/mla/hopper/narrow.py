@@ -23,7 +23,7 @@ from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import TILE, Fetched, fetch, in_key_units, make_fetched, receive_run
 from foveal.mla.hopper.products import key_products
-from foveal.mla.hopper.query import make_query, query_units, take_query
+from foveal.mla.hopper.query import make_query, take_query
 from foveal.mla.hopper.rungs import Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_block, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
@@ -36,18 +36,15 @@ class Shared(NamedTuple):
     # From `score` to `gather`, in step with the keys, whose ring also frees these stages.
     scores: Any  # [stage, key, row]
     scored: Any
-    query: Any
-    lent: Any
 
 
 @gluon.jit
-def _score(
-    inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes, PART: gl.constexpr
-) -> None:
+def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -> None:
     ROWS: gl.constexpr = partition.queries.block
     PRODUCTS: gl.constexpr = mma_layout(4, ROWS)  # [key, row]
     BY_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
-    query, staging, keys = shared.query, shared.fetched.staging, shared.fetched.keys
+    query = make_query(inputs, ROWS, False)
+    staging, keys = shared.fetched.staging, shared.fetched.keys
     key = gl.arange(0, TILE, gl.SliceLayout(1, PRODUCTS))[:, None]
     cursor = receive_run(shared.fetched)
     common_scale = score_scale(inputs)
@@ -55,40 +52,27 @@ def _score(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
-        if PART == 0:
-            if sizes.scorers > 1:
-                ring.wait_empty(shared.lent[0], segments)
-            unit = take_query(
-                inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW
-            )
-            if sizes.scorers > 1:
-                ring.signal(shared.lent[0].full, 0)
-        else:
-            ring.wait_full(shared.lent[0], segments)
-            unit = query_units(inputs, query, BY_ROW)
+        unit = take_query(
+            inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW
+        )
         scale = (unit * common_scale)[None, :]
         token = place(partition.queries, block, row)[0][None, :]
         for tile in range(segment.first, segment.stop):
             stage = ring.wait_full(keys.rings[0], step)
-            scores = key_products(inputs, keys, step, query, PART, sizes.scorers) * scale
-            if PART == 0:
-                scores = mask_scores(
-                    scores, partition.queries, block, segment.keys, token, tile * TILE, key
-                )
-            shared.scores[PART].index(stage).store(scores)
+            scores = key_products(inputs, keys, step, query) * scale
+            scores = mask_scores(
+                scores, partition.queries, block, segment.keys, token, tile * TILE, key
+            )
+            shared.scores.index(stage).store(scores)
             ring.signal(shared.scored, stage)
             step += 1
-        if PART == 1:
-            ring.release(shared.lent[0], 0)
         segments += 1
 
 
 @gluon.jit
 def _weigh(shared: Shared, stage: gl.tensor, state: Softmax, passed: gl.tuple) -> Softmax:
     """The softmax step. It leaves the weights and the decay in `passed`, for after a barrier."""
-    scores = shared.scores[0].index(stage).load(state.mass.type.layout)
-    if len(shared.scores) > 1:
-        scores += shared.scores[1].index(stage).load(state.mass.type.layout)
+    scores = shared.scores.index(stage).load(state.mass.type.layout)
     state, weights, decay = softmax_step(state, scores, 0, passed[0].dtype)
     passed[0].store(in_key_units(weights, shared.fetched.keys, stage, 0))
     passed[1].store(decay)
@@ -203,39 +187,14 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
 @gluon.jit
 def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
-    scores: gl.tuple = ()
-    lent: gl.tuple = ()
-    for _ in gl.static_range(sizes.scorers):
-        scores = scores + (
-            gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW),
-        )
-    if sizes.scorers > 1:
-        lent = (ring.make_ring(1, 1, 1),)
-    shared = Shared(
-        make_fetched(inputs, sizes),
-        scores,
-        ring.make_signals(sizes.stages, sizes.scorers),
-        make_query(inputs, results.block, False),
-        lent,
+    scores = gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW)
+    shared = Shared(make_fetched(inputs, sizes), scores, ring.make_signals(sizes.stages, 1))
+    gl.warp_specialize(
+        [
+            (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
+            (_score, (inputs, partition, shared, sizes)),
+            (_gather, (inputs, partition, results, shared)),
+        ],
+        [4, results.width // 64],
+        [sizes.score_registers, sizes.gather_registers],
     )
-    if sizes.scorers > 1:
-        gl.warp_specialize(
-            [
-                (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
-                (_score, (inputs, partition, shared, sizes, gl.constexpr(0))),
-                (_score, (inputs, partition, shared, sizes, gl.constexpr(1))),
-                (_gather, (inputs, partition, results, shared)),
-            ],
-            [4, 4, results.width // 64],
-            [sizes.score_registers, sizes.score_registers, sizes.gather_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),
-                (_score, (inputs, partition, shared, sizes, gl.constexpr(0))),
-                (_gather, (inputs, partition, results, shared)),
-            ],
-            [4, results.width // 64],
-            [sizes.score_registers, sizes.gather_registers],
-        )

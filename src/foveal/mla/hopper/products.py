@@ -89,10 +89,11 @@ def _load_chunk(
     WORDS: gl.constexpr = _CHUNK // (8 if KIND == "mxfp4" else 4)
     BLOCKS: gl.constexpr = _CHUNK // MX_BLOCK
     part = ((keys.latent,) + keys.rope)[PART].index(stage)
-    chunk: gl.tuple = (load_keys(part.slice(NTH * WORDS, WORDS, 1), MMA),)
+    words = load_keys(part.slice(NTH * WORDS, WORDS, 1), MMA)
+    chunk: gl.tuple = (words,)
     if KIND == "mxfp4":
         scales = keys.scales[PART].index(stage).slice(NTH * BLOCKS, BLOCKS, 1)
-        chunk = chunk + (word_scales(scales, chunk[0]),)
+        chunk = words, word_scales(scales, words)
     return chunk
 
 
@@ -131,9 +132,7 @@ def _coded_products(
     total = gl.zeros([TILE, ROWS], gl.float32, MMA)
     operands: gl.tuple = ()
     for nth in gl.static_range(len(q)):
-        for later in gl.static_range(
-            len(chunks), min(nth + 1 + (_AHEAD if COUNT > 4 or KIND == "mxfp4" else 1), len(q))
-        ):
+        for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, len(q))):
             chunks = chunks + (
                 _load_chunk(KIND, keys, stage, 0, FIRST + COUNT - len(q) + later, MMA),
             )
@@ -165,35 +164,19 @@ def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
 
 
 @gluon.jit
-def key_products(
-    inputs: Inputs,
-    keys: Keys,
-    step: gl.tensor,
-    query: Query,
-    PART: gl.constexpr = 0,
-    PARTS: gl.constexpr = 1,
-) -> gl.tensor:
+def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query) -> gl.tensor:
     """K Q^T, with the rows as wgmma's N axis.
 
     The keys are its A operand, which may come from registers, so any codes are converted on the way
     and never stored that way.
     """
     KIND: gl.constexpr = inputs.cache.kind
-    CHUNKS: gl.constexpr = inputs.rank // _CHUNK // PARTS
+    CHUNKS: gl.constexpr = inputs.rank // _CHUNK
     stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
     if KIND == "half":
         total = half_products(keys, step, query, True)
     elif KIND == "fp8_ds_mla":
         total = _record_products(keys, stage, query, zero)
     else:
-        total = _coded_products(
-            KIND,
-            keys,
-            stage,
-            query,
-            zero,
-            PART * CHUNKS,
-            CHUNKS,
-            inputs.rope > 0 and PART == PARTS - 1,
-        )
+        total = _coded_products(KIND, keys, stage, query, zero, 0, CHUNKS, inputs.rope > 0)
     return in_key_units(total, keys, stage, 0)

@@ -39,9 +39,10 @@ def make_query(inputs: Inputs, ROWS: gl.constexpr, AS_FP8: gl.constexpr) -> Quer
     WIDENED: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
     TYPE: gl.constexpr = gl.float8e4nv if AS_FP8 else WIDENED
     LATENT: gl.constexpr = gl.float16 if inputs.cache.kind == "fp8_ds_mla" else TYPE
-    parts: gl.tuple = (make_rows(1, ROWS, inputs.rank, LATENT),)
+    latent = make_rows(1, ROWS, inputs.rank, LATENT)
+    parts: gl.tuple = (latent,)
     if inputs.rope:
-        parts = parts + (make_rows(1, ROWS, inputs.rope, TYPE),)
+        parts = latent, make_rows(1, ROWS, inputs.rope, TYPE)
     units = gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Query(parts, units)
 
@@ -158,11 +159,6 @@ def take_query(
             _convert(inputs, raw, query, zero, first)
         fence_async_shared()
         barrier()
-    return query_units(inputs, query, BY_ROW)
-
-
-@gluon.jit
-def query_units(inputs: Inputs, query: Query, BY_ROW: gl.constexpr) -> gl.tensor:
     if inputs.q.ptr.dtype.element_ty == gl.bfloat16 and query.parts[0].dtype == gl.float16:
         unit = query.units.load(BY_ROW)
     else:

@@ -27,9 +27,6 @@ class Sizes(NamedTuple):
     in_fp8: Any  # the scores are taken on the FP8 tensor cores
     score_registers: Any  # a thread's
     gather_registers: Any
-    scorers: Any = 1
-    holds: Any = False
-    ahead: Any = 0
 
 
 class Rung(NamedTuple):

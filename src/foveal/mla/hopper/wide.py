@@ -59,7 +59,6 @@ class Shared(NamedTuple):
     passed: Any  # Ring
     weights: Any  # [stage, row, key]
     factors: Any  # [stage, row]
-    idle: Any  # a tuple of one signal, or none: `score` has left the tensor cores to `gather`
     decayed: Any  # [row], for `gather` alone
 
 
@@ -80,19 +79,6 @@ def _tile_scores(
 
 
 @gluon.jit
-def _let_gather(shared: Shared, slot: gl.tensor, IS_IDLE: gl.constexpr) -> None:
-    """Called when a tile's weights are stored, and again IS_IDLE when the next products are done.
-
-    What `gather` keeps for the second call runs while this group is in the softmax. That is all
-    of its work if there is room for two tiles of weights: 3 to 13% on an H200.
-    """
-    if (shared.weights.shape[0] > 1) == IS_IDLE:
-        ring.signal(shared.passed.full, slot)
-    if IS_IDLE and len(shared.idle):
-        ring.signal(shared.idle[0], 0)
-
-
-@gluon.jit
 def _score_chunk(
     inputs: Inputs,
     queries: Queries,
@@ -105,6 +91,9 @@ def _score_chunk(
     sent: gl.tensor,
 ) -> tuple:
     """Return the state, `step` and `sent` after the chunk's tiles."""
+    # With room for two tiles of weights, one is held back until the next products are done. The
+    # tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
+    HOLDS_BACK: gl.constexpr = shared.weights.shape[0] > 1
     SCORES: gl.constexpr = scale.type.layout
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     block, keys = chunk.block, shared.fetched.keys
@@ -113,8 +102,9 @@ def _score_chunk(
     state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), gl.to_tensor(0)
     for tile in range(chunk.first, chunk.stop):
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
-        if tile > chunk.first:
-            _let_gather(shared, slot, True)
+        if HOLDS_BACK:
+            if tile > chunk.first:
+                ring.signal(shared.passed.full, slot)
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
         scores, first = scores * scale, tile * TILE
@@ -128,10 +118,12 @@ def _score_chunk(
         shared.weights.index(slot).store(weights)
         shared.factors.index(slot).store(decay)
         fence_async_shared()
-        _let_gather(shared, slot, False)
+        if not HOLDS_BACK:
+            ring.signal(shared.passed.full, slot)
         step, sent = step + 1, sent + 1
-    if chunk.stop > chunk.first:
-        _let_gather(shared, slot, True)
+    if HOLDS_BACK:
+        if chunk.stop > chunk.first:
+            ring.signal(shared.passed.full, slot)
     return state, step, sent
 
 
@@ -185,21 +177,13 @@ def _scaled(totals: gl.tuple, factors: gl.shared_memory_descriptor, AXIS: gl.con
 
 @gluon.jit
 def _add_half(
-    totals: gl.tuple, shared: Shared, step: gl.tensor, weights: gl.shared_memory_descriptor
+    totals: gl.tuple, keys: Keys, stage: gl.tensor, weights: gl.shared_memory_descriptor
 ) -> tuple:
-    """The tile's first piece is freed before the tensor cores are done with its second."""
-    keys = shared.fetched.keys
-    stage = ring.stage_of(keys.rings[0].full, step)
-    if len(shared.idle):
-        low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0])
-        ring.release(keys.rings[0], stage)
-        ring.wait(shared.idle[0], step)
-        high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
-    else:
-        low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
-        high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
-        low = warpgroup_mma_wait(1, deps=[low])
-        ring.release(keys.rings[0], stage)
+    """The tile's first piece is freed while the tensor cores take its second."""
+    low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
+    high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
+    low = warpgroup_mma_wait(1, deps=[low])
+    ring.release(keys.rings[0], stage)
     return low, warpgroup_mma_wait(0, deps=[high])
 
 
@@ -266,7 +250,7 @@ def _gather_lap(
             decayed *= decay
         weights = shared.weights.index(slot + opaque_zero(nth))
         if KIND == "half":
-            totals = _add_half(totals, shared, nth, weights)
+            totals = _add_half(totals, keys, stage, weights)
         else:
             totals = _add_coded(KIND, totals, keys, stage, weights)
         ring.release(keys.rings[len(keys.rings) - 1], stage)
@@ -336,15 +320,11 @@ def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, size
     TYPE: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
     PASSED: gl.constexpr = 1 if inputs.cache.kind == "half" else 2  # as many as there is room for
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    idle: gl.tuple = ()
-    if sizes.holds:
-        idle = (ring.make_signals(1, 1),)
     shared = Shared(
         make_fetched(inputs, sizes),
         ring.make_ring(PASSED, 1, 1),
         make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
-        idle,
         gl.allocate_shared_memory(gl.float32, [ROWS], BY_ROW),
     )
     gl.warp_specialize(

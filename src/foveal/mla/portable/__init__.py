@@ -24,10 +24,13 @@ class Tiles(NamedTuple):
 
 
 def decode_tiles(target: Target, format: formats.Format, load: str) -> Tiles:
-    """Only the first rung has been timed. The others are chosen to fit their targets' registers."""
+    """Only the first two rungs have been timed. The others are chosen to fit their targets."""
     if format.is_fp8 and load == "native" and target.shared_bytes >= 227 * 1024:
         # H200, 256 x 8192: 350 us. One program of 8 warps: 430 with 128 keys, 510 with 64.
         return Tiles(rows=16, keys=64, num_warps=4, num_stages=3, per_processor=2)
+    if format.is_half and load != "bytes" and target.shared_bytes >= 227 * 1024:
+        # H200, 64 x 8192: 161 us. With 32 keys: 258, or 165 for two programs of 4 warps.
+        return Tiles(rows=16, keys=64, num_warps=8, num_stages=3)
     if load == "bytes":
         return Tiles(rows=16, keys=16, num_warps=4, num_stages=2)
     if target.platform == "cuda":
