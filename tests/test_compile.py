@@ -162,7 +162,7 @@ def test_hopper_takes_the_fast_paths(variant):
     assert code.count("WARPGROUP.ARRIVE") == 9 + 2, "ptxas has serialised the wgmmas"
     assert code.count("F2FP.F16.E4M3") == 144 + 64, "a key is converted more than twice"
     assert code.count("LDGSTS.") == code.count("LDGSTS.E.BYPASS.128") > 0
-    assert "LDG.E.128" in sass(merge, "-sass")
+    assert "LDG.E.EF.128" in sass(merge, "-sass")
     # The merge starts early only if it fits on a processor beside the attention kernel.
     assert sum(usage(x, "REG") * 32 * x.metadata.num_warps for x in (attend, merge)) <= 65536
     assert sum(x.metadata.shared + 1024 for x in (attend, merge)) <= 228 * 1024

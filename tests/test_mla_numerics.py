@@ -93,7 +93,11 @@ def test_needle(backend, variant):
     length = LONG if backend != "reference" else 512
     scores = torch.zeros(length)
     scores[length * 2 // 3] = math.log(length) + 3
-    with_scores(variant, scores, randn(length, 512)).check(backend)
+    problem = with_scores(variant, scores, randn(length, 512))
+    if HAS_GPU and backend != "reference":  # unsplit, all that came before the needle must decay
+        check_split_and_unsplit(problem, backend)
+    else:
+        problem.check(backend)
 
 
 SPREADS = {

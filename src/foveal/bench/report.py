@@ -72,11 +72,11 @@ def _mean_us(rows: Iterable[Row]) -> float:
     return statistics.geometric_mean(row["us"] for row in rows)
 
 
-def _rival_names(rows: Iterable[Row]) -> list[str]:
+def rival_names(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in rivals(row)))
 
 
-def _ratio(
+def ratio(
     rows: list[Row], name: str, summary: Callable[[list[float]], float] = statistics.geometric_mean
 ) -> str:
     """Of a rival's times over Foveal's. A rival that missed a row has none."""
@@ -92,18 +92,18 @@ def _details(title: str, rows: list[Row], ceiling: float | None) -> Table:
         share = f"{row['gb_s'] / ceiling:.0%}" if ceiling else "-"
         lines.append([_shape(row), f"{row['us']:.1f}", _rate(row["gb_s"]), share, _error(row)])
     means = ["geomean", f"{_mean_us(rows):.1f}", "", "", ""]
-    for name in _rival_names(rows):
+    for name in rival_names(rows):
         header += f"{name} us", "its error", "ratio"
         others = [rivals(row).get(name, {}) for row in rows]
         for line, row, other in zip(lines, rows, others, strict=True):
             line += (f"{other['us']:.1f}", _error(other)) if other else ("-", "-")
-            line.append(_ratio([row], name))
-        means += f"{_mean_us(others):.1f}" if all(others) else "-", "", _ratio(rows, name)
+            line.append(ratio([row], name))
+        means += f"{_mean_us(others):.1f}" if all(others) else "-", "", ratio(rows, name)
     return Table(title, header, [*lines, means])
 
 
 def _compact(title: str, rows: list[Row]) -> Table:
-    names = _rival_names(rows)
+    names = rival_names(rows)
     header = ["heads x tokens", "batch x keys", "us", "GB/s", "TFLOP/s", "error"]
     lines = []
     for row in rows:
@@ -111,9 +111,9 @@ def _compact(title: str, rows: list[Row]) -> Table:
         lines.append([_queries(row), _shape(row), f"{row['us']:.1f}", *rates, _error(row)])
         for name in names:
             other = rivals(row).get(name)
-            lines[-1].append(_judged(_ratio([row], name), other) if other else "-")
+            lines[-1].append(_judged(ratio([row], name), other) if other else "-")
     if len(set(map(_shape, rows))) > 1:
-        ratios = (_ratio(rows, name) for name in names)
+        ratios = (ratio(rows, name) for name in names)
         lines.append(["geomean", "", f"{_mean_us(rows):.1f}", "", "", "", *ratios])
     return Table(title, header + [f"to {name}" for name in names], lines)
 
@@ -121,10 +121,10 @@ def _compact(title: str, rows: list[Row]) -> Table:
 def _summary(series: list[Series]) -> Table:
     header = ["variant", "us"]
     lines = [[title, f"{_mean_us(rows):.1f}"] for title, rows, _ in series]
-    for name in _rival_names(row for one in series for row in one.rows):
+    for name in rival_names(row for one in series for row in one.rows):
         header += f"against {name}", "least"
         for line, one in zip(lines, series, strict=True):
-            line += _ratio(one.rows, name), _ratio(one.rows, name, min)
+            line += ratio(one.rows, name), ratio(one.rows, name, min)
     return Table("Geometric means", header, lines)
 
 
