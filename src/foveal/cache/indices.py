@@ -89,7 +89,8 @@ class Indices(NamedTuple):
             )
         return Indices(*(None if x is None else x.cpu().long() for x in self))
 
-    def check_contents(self, tokens: int, pages: int, page_size: int) -> None:
+    def check_contents(self, tokens: int, pages: int, page_size: int) -> list[tuple[int, int]]:
+        """Read the tensors on the host. Returns each request's numbers of tokens and keys."""
         host = self.on_host()
         if host.q_indptr is not None:
             _check_range("q_indptr", host.q_indptr, 0, tokens)
@@ -103,9 +104,12 @@ class Indices(NamedTuple):
         if host.last_page_lens is not None:
             used = torch.where(host.kv_indptr.diff() > 0, host.last_page_lens, 0)
             _check_range("last_page_lens", used, 0, page_size)
-        for request, (_, owned, length) in enumerate(host.requests(tokens, page_size)):
+        sizes = []
+        for request, (rows, owned, length) in enumerate(host.requests(tokens, page_size)):
             checks.check_limit(f"request {request}", length, MAX_KEYS, "keys")
             _check_range(f"request {request}'s pages in {host.table_name}", owned, 0, pages - 1)
+            sizes.append((rows.stop - rows.start, length))
+        return sizes
 
     @property
     def device(self) -> torch.device:

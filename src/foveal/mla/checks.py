@@ -167,10 +167,8 @@ def _check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal
 def check_contents(tensors: Tensors, *options: Any) -> None:
     x = unpack(tensors, *options)
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.kv.shape
-    x.batch.check_contents(tokens, pages, page_size)
     work = 0
-    for request, (rows, _, keys) in enumerate(x.batch.on_host().requests(tokens, page_size)):
-        count = rows.stop - rows.start
+    for request, (count, keys) in enumerate(x.batch.check_contents(tokens, pages, page_size)):
         if x.tree_mask is not None and count > x.tree_mask.shape[1]:
             raise ValueError(
                 f"tree_mask has shape {list(x.tree_mask.shape)}, but request {request} has {count}"
