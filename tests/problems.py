@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from cache_bytes import scalar
 from machine import DEVICE
 from stored import MXFP4, RECORD, decode, encode
 from variants import BF16, FN, FNUZ, FP16, PAGED, Variant
@@ -24,10 +25,6 @@ def index(values, device=DEVICE):
 
 def offsets(counts, first=0):
     return list(itertools.accumulate(counts, initial=first))
-
-
-def scalar(value, device=DEVICE):
-    return torch.tensor([value], dtype=torch.float32, device=device)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cache_bytes import scalar
 from machine import DEVICE, HAS_GPU, ROOT
 from problems import (
     BF16,
@@ -17,7 +18,6 @@ from problems import (
     assert_rows_close,
     index,
     random_problem,
-    scalar,
 )
 
 import foveal

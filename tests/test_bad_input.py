@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from cache_bytes import scalar
 from machine import DEVICE
-from problems import index, random_problem, scalar
+from problems import index, random_problem
 from variants import ANY_SHAPE, BF16, FN, FP16, PAGE_LIST, RAGGED, WIDE_TREE, Variant
 
 import foveal

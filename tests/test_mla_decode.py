@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from cache_bytes import scalar
 from hypothesis import given
 from hypothesis import strategies as st
 from machine import DEVICE, HAS_GPU, INTERPRETING
@@ -13,7 +14,6 @@ from problems import (
     index,
     offsets,
     random_problem,
-    scalar,
 )
 from variants import (
     ANY_SHAPE,
