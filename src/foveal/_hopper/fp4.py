@@ -68,14 +68,6 @@ def decode_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def key_order(q: gl.tensor) -> gl.tensor:
-    """Permute the columns of a [row, column] query as `decode_keys` permutes those of the keys."""
-    ROWS: gl.constexpr = q.shape[0]
-    COLUMNS: gl.constexpr = q.shape[1]
-    return q.reshape(ROWS, COLUMNS // 32, 4, 2, 4).permute(0, 1, 4, 2, 3).reshape(ROWS, COLUMNS)
-
-
-@gluon.jit
 def decode_values(words: gl.tensor, scale: gl.tensor, HIGH: gl.constexpr) -> tuple:
     """Four of the columns of each word. Neighbouring registers must hold neighbouring tokens."""
     return gl.inline_asm_elementwise(

@@ -19,14 +19,6 @@ def decode_keys(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def key_order(q: gl.tensor) -> gl.tensor:
-    """Permute the columns of a [row, column] query as `decode_keys` permutes those of the keys."""
-    ROWS: gl.constexpr = q.shape[0]
-    COLUMNS: gl.constexpr = q.shape[1]
-    return q.reshape(ROWS, COLUMNS // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
-
-
-@gluon.jit
 def decode_values(words: gl.tensor) -> tuple:
     """The four columns of each word. Neighbouring registers must hold neighbouring tokens."""
     return gl.inline_asm_elementwise(

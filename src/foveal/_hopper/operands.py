@@ -1,8 +1,8 @@
 """Layouts that take quantised keys and values from shared memory to wgmma, through registers.
 
 A tile is 64 tokens, typed int32: several codes a word. No value moves between threads. Instead the
-matmuls see the columns in the order in which they arrive, and the other side follows suit: a
-format's `key_order` permutes the query, and `value_order` undoes the permutation of the output.
+matmuls see the columns in the order in which they arrive, and the other side follows suit:
+`key_order` permutes the query, and `value_order` undoes the permutation of the output.
 
 A thread has eight neighbouring columns of the values, and multiplies them as two halves of four.
 """
@@ -26,6 +26,19 @@ def as_operand(x: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
 def load_keys(words: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
     """For a format's `decode_keys`, but apart from it, so that a kernel can load well ahead."""
     return words.load(gl.DotOperandLayout(0, MMA, 1))
+
+
+@gluon.jit
+def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
+    """Permute a [row, column] query as `decode_keys` permutes keys with so many CODES a word."""
+    ROWS: gl.constexpr = q.shape[0]
+    COLUMNS: gl.constexpr = q.shape[1]
+    words = q.reshape(ROWS, COLUMNS // (4 * CODES), 4, 2, CODES // 2)
+    if CODES == 8:
+        words = words.permute(0, 1, 4, 2, 3)
+    else:
+        words = words.permute(0, 1, 3, 2, 4)
+    return words.reshape(ROWS, COLUMNS)
 
 
 @gluon.jit

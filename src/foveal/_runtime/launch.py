@@ -17,7 +17,6 @@ from foveal._runtime.target import Target
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
-    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float16: "fp16",

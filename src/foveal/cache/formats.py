@@ -77,6 +77,11 @@ class Quantized:
     format: str | None = None
 
 
+def rank_of(width: int) -> int:
+    """The width of the latent part of a key or a query, with or without its RoPE part."""
+    return width - width % RANKS[0]
+
+
 def parts_of(
     name: str, x: "torch.Tensor | Quantized"
 ) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:

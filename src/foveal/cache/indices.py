@@ -39,6 +39,10 @@ class Indices(NamedTuple):
         """The longest request that tensors of these shapes can describe."""
         return min((pages if self.table is None else self.table.shape[-1]) * page_size, MAX_KEYS)
 
+    def for_pages(self, page_size: int) -> "Indices":
+        """A page of one token is always full, and callers disagree on what to pass for it."""
+        return self._replace(last_page_lens=None) if page_size == 1 else self
+
     def for_kernel(self, first_slot: int, page_size: int) -> Requests:
         views = [strided(first_slot + nth, x) for nth, x in enumerate(self)]
         return Requests._make(

@@ -23,6 +23,7 @@ from foveal.cache.formats import (
     check_stored,
     data_name,
     parts_of,
+    rank_of,
 )
 from foveal.cache.indices import Indices
 from foveal.mla.operands import BATCH, paged, unpack
@@ -107,7 +108,7 @@ def _check_query(
     checks.check_limit("q", tokens * heads, MAX_ROWS, "rows (tokens times heads)")
     checks.check_unit_stride("q", q)
     if q_rope is None:
-        return width - width % RANKS[0], width % RANKS[0]
+        return rank_of(width), width - rank_of(width)
     _check_rope("q_rope", q_rope, q, ROPE)
     return width, ROPE
 

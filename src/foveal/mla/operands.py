@@ -15,7 +15,6 @@ from foveal._tile.queries import Tree
 from foveal.cache import indices
 from foveal.cache.formats import (
     MXFP4,
-    RANKS,
     RECORD,
     RECORD_ROPE_AT,
     ROPE,
@@ -23,6 +22,7 @@ from foveal.cache.formats import (
     block_scales,
     format_of,
     fp8_flavour,
+    rank_of,
 )
 from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
@@ -57,7 +57,7 @@ class Operands(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.q.shape[2] - self.q.shape[2] % RANKS[0]
+        return rank_of(self.q.shape[2])
 
     @property
     def rope(self) -> int:
@@ -88,8 +88,7 @@ def unpack(
         width = q.shape[2] + (0 if q_rope is None else ROPE)
         kv_scale = paged(block_scales("kv", kv, kv_scale, width), batch)
     kv, kv_rope = paged(kv, batch), kv_rope if kv_rope is None else paged(kv_rope, batch)
-    if kv.shape[1] == 1:  # such a page is always full, and callers disagree on what to pass for it
-        batch = batch._replace(last_page_lens=None)
+    batch = batch.for_pages(kv.shape[1])
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
     options = causal and tree_mask is None, invariant, math.inf if positive else -math.inf
     return Operands._make((*tensors, batch, found, *options))
@@ -142,18 +141,15 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
 
 
 def _segments(schedule: Schedule, page_size: int, tensors: Tensors) -> list[Segment]:
-    batch = Indices(*tensors[BATCH:]).on_host()
-    if page_size == 1:
-        batch = batch._replace(last_page_lens=None)
+    batch = Indices(*tensors[BATCH:]).for_pages(page_size).on_host()
     requests = batch.requests(schedule.demand.tokens, page_size)
     return schedule.segments((rows.stop - rows.start, keys) for rows, _, keys in requests)
 
 
 def program_of(
-    x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str
+    x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
 ) -> Program:
     """`attend` has `kernel_arguments` first. `more` adds to the description of its tiles."""
     segments = partial(_segments, schedule, x.kv.shape[1])
-    return Program(
-        (attend, merge), scratch_bytes(attend.arguments[2]), f"{schedule}, {more}", segments
-    )
+    scratch = scratch_bytes(attend.arguments[2], banks)
+    return Program((attend, merge), scratch, f"{schedule}, {more}", segments)

@@ -30,8 +30,10 @@ class Results(NamedTuple):
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
 
 
-def scratch_bytes(results: Results) -> int:
-    return results.slots * results.block.value * (2 * results.width.value + 8)
+def scratch_bytes(results: Results, banks: int = 0) -> int:
+    """The slots, and then `banks` float32 copies of a block's totals at `first_bank`."""
+    width = results.width.value
+    return results.block.value * (results.slots * (2 * width + 8) + banks * 4 * width)
 
 
 @triton.jit
@@ -48,8 +50,7 @@ def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def spare_scratch(results: Results) -> tl.tensor:
-    """A float32 pointer to whatever a kernel has asked for beyond `scratch_bytes`."""
+def first_bank(results: Results) -> tl.tensor:
     return partial_lse(results, results.slots)
 
 

@@ -36,7 +36,6 @@ MAX_PROGRAMS = tl.constexpr(512)  # the most partial results that the merge take
 MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
 SQUARE = tl.constexpr(32)  # a chunk has at least so many keys for each chunk of its sweep
-RUN_STRIDE = tl.constexpr(8)
 TALL = tl.constexpr(64)  # rows
 SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
 
@@ -186,19 +185,6 @@ def _share(partition: Partition, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _run_of(partition: Partition, team: tl.tensor) -> tl.tensor:
-    """Which run a team takes. Programs that are left without a team come after the last.
-
-    If chunks are longer than runs, only every second, fourth or eighth run has work. A GPU deals
-    programs out to its groups of processors in turn, so in order they would crowd into a few.
-    """
-    if partition.request_slots is not None:
-        odd = partition.teams.value - 1 | 1
-        team = tl.where(team < odd, team * RUN_STRIDE % odd, team)
-    return team
-
-
-@triton.jit
 def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
     """Return the start of a program's run, and the tiles in a full run.
 
@@ -211,7 +197,7 @@ def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple
     for others in range(STEP, partition.requests.size, STEP):
         total += tl.sum(_tile_counts(partition, others + scan), 0)
     share = _share(partition, total)
-    tile = _run_of(partition, divide(program, partition.lanes)[0]) * share
+    tile = divide(program, partition.lanes)[0] * share
     left = tl.minimum(share, total - tile)
 
     request = program * 0

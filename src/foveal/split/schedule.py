@@ -114,8 +114,7 @@ class Schedule(NamedTuple):
             size = self._chunk(sweep) if self.demand.invariant else share
             cuts = range(0 if self.demand.invariant else -begin % share, sweep.tiles, size)
             for first, stop in itertools.pairwise(sorted({0, *cuts, sweep.tiles})):
-                team = self._team_of((begin + first) // share)
-                found += self._team_segments(sweep, team, first, stop)
+                found += self._team_segments(sweep, (begin + first) // share, first, stop)
             begin += sweep.tiles
         return sorted(found, key=lambda segment: segment.block)
 
@@ -125,11 +124,6 @@ class Schedule(NamedTuple):
         spare = min(share // partition.SPARE_PART.value, partition.SPARE_TILES.value)
         is_tall = self.block >= partition.TALL.value and not self.demand.invariant
         return whole if is_tall and total % size == 0 and whole - share <= spare else share
-
-    def _team_of(self, run: int) -> int:
-        odd = self.programs // self.lanes - 1 | 1
-        is_shuffled = self.demand.invariant and run < odd
-        return run * pow(partition.RUN_STRIDE.value, -1, odd) % odd if is_shuffled else run
 
     def _sweeps(self, requests: Iterable[tuple[int, int]]) -> Iterator["_Sweep"]:
         for request, (tokens, keys) in enumerate(requests):

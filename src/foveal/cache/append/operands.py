@@ -31,7 +31,7 @@ class Operands(NamedTuple):
 
     @property
     def latent(self) -> int:
-        return self.width if self.width in RANKS else self.width - ROPE
+        return formats.rank_of(self.width)
 
     def as_pages(self, x: torch.Tensor) -> torch.Tensor:
         """A part of the cache as `[pages, page_size, kv_heads, columns]`."""
@@ -69,7 +69,7 @@ def _check_new(call: Operands) -> None:
         raise ValueError(
             f"new has {new.shape[-1]} columns beside new_rope; pass a latent part of 256 or 512"
         )
-    if call.latent not in RANKS:
+    if call.latent not in RANKS or call.width - call.latent not in (0, ROPE):
         raise ValueError(
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"

@@ -31,6 +31,5 @@ def program(x: Operands, target: Target) -> Program:
         {"num_warps": 4, "launch_pdl": True, "maxnreg": rung.mean_registers},
     )
     merge = merge_launch(partition, results)
-    found = program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages")
-    banks = schedule.programs * 4 * WIDE_ROWS * x.rank * (rung.rows == WIDE_ROWS)
-    return found._replace(scratch_bytes=found.scratch_bytes + banks)
+    banks = schedule.programs if rung.rows == WIDE_ROWS else 0
+    return program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages", banks)

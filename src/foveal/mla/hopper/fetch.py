@@ -150,7 +150,7 @@ def _fetch_tile(
     pages: gl.tuple,
     keys: Keys,
     step: gl.tensor,
-    in_flight: gl.tensor,
+    sizes: Sizes,
 ) -> None:
     kv_head = segment.block.kv_head
     at = tile * TILE + copy_range(TILE, False), tile * TILE + copy_range(TILE, True)
@@ -161,8 +161,9 @@ def _fetch_tile(
         rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
     if inputs.cache.kind == "mxfp4":
         scales = _load_scales(inputs, requests, segment, tile, pages, keys)
-    if (in_flight < keys.latent.shape[0]) & (step >= in_flight):
-        ring.wait_full(keys.rings[0], step - in_flight)
+    if sizes.in_flight < sizes.stages:
+        if step >= sizes.in_flight:
+            ring.wait_full(keys.rings[0], step - sizes.in_flight)
     for nth in gl.static_range(len(keys.rings)):
         stage = ring.wait_empty(keys.rings[nth], step)
         copy_rows(
@@ -202,16 +203,9 @@ def fetch(
         segment, cursor = next_segment(partition, cursor)
         upcoming = _look_up(partition.requests, segment, segment.first)
         request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
-        in_flight = gl.to_tensor(sizes.in_flight)
-        if partition.request_slots is not None:
-            # With a chunk of twice its share, half the blocks are idle and memory has room.
-            is_sparse = 2 * cursor.left + (segment.stop - segment.first) <= 0
-            in_flight = gl.where(is_sparse & (segments == 0), sizes.stages, in_flight)
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
-            _fetch_tile(
-                inputs, partition.requests, segment, tile, pages, fetched.keys, step, in_flight
-            )
+            _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
             step += 1
         segments += 1
     async_copy.commit_group()

@@ -13,9 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from foveal._hopper import fp4, fp8, ring
+from foveal._hopper import ring
 from foveal._hopper.api import barrier
 from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
+from foveal._hopper.operands import key_order
 from foveal._tile.locate import head_rows, opaque_zero
 from foveal._tile.ptx import prefetch
 from foveal._tile.queries import Block, Queries
@@ -112,9 +113,9 @@ def _convert(
     for nth in gl.static_range(len(parts)):
         part = parts[nth].to(query.parts[nth].dtype)
         if inputs.cache.kind == "mxfp4":
-            part = fp4.key_order(part)
+            part = key_order(part, 8)
         elif inputs.cache.kind != "half" and part.dtype == gl.float16:
-            part = fp8.key_order(part)
+            part = key_order(part, 4)
         query.parts[nth].index(zero).slice(FIRST, _ROWS).store(part)
     if len(unit.shape):
         query.units.slice(FIRST, _ROWS).store(unit)

@@ -41,7 +41,7 @@ from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_block
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.partials import Results, out_factor, spare_scratch, store_lse, value_scale
+from foveal.split.partials import Results, first_bank, out_factor, store_lse, value_scale
 from foveal.split.partition import Partition, Segment, chunk_at, next_segment
 
 ROWS = gl.constexpr(WIDE_ROWS)
@@ -225,7 +225,7 @@ def _banked(results: Results, total: gl.tensor, NTH: gl.constexpr, zero: gl.tens
     """Pointers to this program's float32 copy of one of its totals."""
     outer = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + zero
     inner = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    first = spare_scratch(results) + (2 * gl.program_id(0) + NTH) * total.numel
+    first = first_bank(results) + (2 * gl.program_id(0) + NTH) * total.numel
     return (first + outer * total.shape[1])[:, None] + inner[None, :]
 
 
