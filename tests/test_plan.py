@@ -21,7 +21,7 @@ from variants import (
 )
 
 import foveal
-from foveal.mla import operands
+from foveal.split import program
 
 RAGGED_TOKENS = ANY_SHAPE[3]._replace(heads=20, tokens=17)
 # Several blocks and KV heads, in a size that the interpreter can take.
@@ -133,7 +133,7 @@ def test_segments_cover_each_visible_key_once(kernel, variant):
 
 def plan_and_layout(problem, backend, arguments):
     """The plan of a call that is not yet prepared, and the `Results` that its kernels get."""
-    with mock.patch.object(operands, "scratch_bytes", wraps=operands.scratch_bytes) as spy:
+    with mock.patch.object(program, "scratch_bytes", wraps=program.scratch_bytes) as spy:
         return problem.plan(backend, arguments), spy.call_args.args[0]
 
 

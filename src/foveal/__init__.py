@@ -9,6 +9,7 @@ from foveal.cache.dequantize import dequantize
 from foveal.cache.formats import Quantized
 from foveal.cache.quantize import quantize
 from foveal.mla import mla_decode
+from foveal.paged import paged_attention
 from foveal.split.states import merge_states
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "dequantize",
     "merge_states",
     "mla_decode",
+    "paged_attention",
     "plan",
     "quantize",
 ]

@@ -18,7 +18,7 @@ from foveal.bench import info, mla_decode, report, result
 from foveal.bench.cases import GROUPS, LENGTHS, QUERIES, Case, Group, Job
 from foveal.cache.formats import FORMATS
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-from foveal.mla.checks import MAX_HEADS
+from foveal.cache.query import MAX_HEADS
 
 _VARIANT_FLAGS = (
     "page_size", "heads", "tokens", "cache", "query", "lengths", "backend", "invariant", "lse",

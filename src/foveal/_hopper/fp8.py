@@ -30,3 +30,13 @@ def decode_values(words: gl.tensor) -> tuple:
         "=r,=r,=r,=r,r,r", [words],
         (gl.float16, gl.float16, gl.float16, gl.float16), True, 2,
     )  # fmt: skip
+
+
+@gluon.jit
+def widen_pairs(pairs: gl.tensor) -> gl.tensor:
+    """[token, pair] of codes as [token, column], in their own order."""
+    even, odd = gl.inline_asm_elementwise(
+        "{ .reg .b32 x; cvt.rn.f16x2.e4m3x2 x, $2; mov.b32 {$0, $1}, x; }",
+        "=h,=h,h", [pairs], (gl.float16, gl.float16), True, 1,
+    )  # fmt: skip
+    return gl.join(even, odd).reshape(pairs.shape[0], 2 * pairs.shape[1])

@@ -104,3 +104,16 @@ def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     total = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
     total = total.reshape(ROWS, 64 * WARPS)
     return gl.convert_layout(total, output_layout(ROWS, 64 * WARPS), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _four_columns(columns: int) -> gl.DistributedLinearLayout:
+    registers = [[0, 1], [0, 2], [8, 0], *([0, n] for n in _doublings(16, columns))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def whole_sectors(total: gl.tensor) -> gl.tensor:
+    """Four warps' accumulator after one exchange between lanes, for stores of whole sectors."""
+    return gl.convert_layout(total, _four_columns(total.shape[1]))

@@ -64,7 +64,7 @@ def prefetch_indices(requests: Requests, PROGRAMS: gl.constexpr) -> None:
             )
         if requests.last_page_lens is not None:
             prefetch(requests.last_page_lens.ptr + nth * requests.last_page_lens.stride[0])
-    if requests.kv_lens is not None:
+    if requests.kv_lens is not None and requests.table is not None:
         row = program * requests.size // PROGRAMS
         prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
     elif requests.table is not None:

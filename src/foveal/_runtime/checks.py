@@ -71,10 +71,14 @@ def check_shape(name: str, x: torch.Tensor, *shapes: Sequence[int | str], remedy
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {expected}; {remedy}")
 
 
-def check_scale(name: str, x: torch.Tensor, device: torch.device) -> None:
+def check_scale(name: str, x: torch.Tensor, device: torch.device, heads: int = 1) -> None:
+    """One for the tensor, or one for each of so many heads."""
     check_tensor(name, x, [torch.float32], device)
-    if x.numel() != 1:
-        raise ValueError(f"{name} has shape {list(x.shape)}; pass one scale for the whole tensor")
+    if x.numel() != 1 and x.shape != (heads,):
+        others = f", or [{heads}]: one for each KV head" * (heads > 1)
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}; pass one scale for the whole tensor{others}"
+        )
 
 
 def check_limit(name: str, size: int, limit: int, unit: str) -> None:

@@ -157,3 +157,26 @@ def half_unit(largest: tl.tensor) -> tuple:
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15) - 14
     unit = (exponent << 23).to(tl.float32, bitcast=True)
     return unit, ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple:
+    """Return [row, column] parts of a query as values that are exact in TYPE, and each row's unit.
+
+    The unit is 1.0 unless bfloat16 has to fit float16.
+    """
+    unit = 1.0
+    found: tl.tuple = ()
+    if parts[0].dtype == tl.bfloat16 and TYPE.is_fp16():
+        largest = tl.max(tl.abs(parts[0].to(tl.float32)), 1)
+        if len(parts) > 1:
+            largest = tl.maximum(largest, tl.max(tl.abs(parts[1].to(tl.float32)), 1))
+        unit, per_unit = half_unit(largest)
+    for nth in tl.static_range(len(parts)):
+        if parts[0].dtype == tl.uint8:
+            found = found + (decode_fp8(parts[nth], FP8).to(tl.float32),)
+        elif parts[0].dtype == tl.bfloat16 and TYPE.is_fp16():
+            found = found + (parts[nth].to(tl.float32) * per_unit[:, None],)
+        else:
+            found = found + (parts[nth],)
+    return found, unit

@@ -12,7 +12,8 @@ class Requests(NamedTuple):
     """A Batch as kernels see it: Views of its index tensors, or None.
 
     Ragged keys have `kv_indptr` alone and count as pages of one token, in order. A block table has
-    `kv_lens` and a two-dimensional `table`; a page list has `kv_indptr` and a flat one.
+    `kv_lens` and a two-dimensional `table`; a page list has `kv_indptr` and a flat one. With
+    `kv_lens` alone, page i is all of request i's cache.
     """
 
     q_indptr: Any
@@ -23,6 +24,7 @@ class Requests(NamedTuple):
     size: Any  # how many requests there are
     entries: Any  # the length of the table's last axis
     page_size: Any  # a constexpr
+    added: Any = None  # keys that each request has beyond its `kv_lens`
 
 
 @triton.jit
@@ -55,6 +57,8 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
     if requests.kv_lens is not None:
         start = request
         length = entry(requests.kv_lens, request, live)
+        if requests.added is not None:
+            length = tl.where(live, length + requests.added, 0)
     else:
         start = entry(requests.kv_indptr, request, live)
         length = entry(requests.kv_indptr, request + 1, live) - start
@@ -81,7 +85,7 @@ def page_of(
 ) -> tl.tensor:
     """The pages that hold a request's keys at `position`. The table is read only where `live`."""
     if requests.table is None:
-        page = start + position
+        page = start + position * (requests.kv_lens is None)
     else:
         nth = position.to(tl.uint32) // requests.page_size
         page = tl.load(table_entry(requests, start, nth), live, 0)
@@ -109,6 +113,15 @@ def key_rows(
     if requests.page_size > 1:
         at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
     return cache.ptr + at
+
+
+@triton.jit
+def head_scale(scale: View, kv_head: tl.tensor) -> tl.tensor:
+    """A KV head's scale. A View without a stride has one for all."""
+    pointer = scale.ptr
+    if len(scale.stride):
+        pointer += kv_head.to(tl.int64) * scale.stride[0]
+    return tl.load(pointer)
 
 
 @triton.jit

@@ -27,6 +27,17 @@ def keep_branch() -> None:
     _instruction("")
 
 
+@triton.constexpr_function
+def _on_barrier(operation: str, number: int, threads: int) -> str:
+    return f"bar.{operation} {number}, {threads};"
+
+
+@triton.jit
+def named_barrier(OPERATION: tl.constexpr, NUMBER: tl.constexpr, THREADS: tl.constexpr) -> None:
+    """OPERATION is "sync" or "arrive". Triton uses the low numbers, one for each group of warps."""
+    _instruction(_on_barrier(OPERATION, NUMBER, THREADS))
+
+
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Ask for these addresses in the L2 cache. No address can make it fault."""

@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 
 from foveal._tile.locate import Requests, divide, entry, opaque_zero
+from foveal._tile.softmax import LOG2_E
 
 
 class Tree(NamedTuple):
-    mask: Any  # View [request, token, token] of bytes
+    mask: Any  # View [request, token, token]: bytes that hide keys, or floats to add to scores
     size: Any  # of its last two axes
 
 
@@ -23,7 +24,11 @@ class Queries(NamedTuple):
     tokens: Any  # of each request, or None with a q_indptr
     group: Any  # Divisor
     kv_heads: Any  # Divisor
-    causal: Any  # constexpr
+    block_tokens: Any  # about how many a block has
+    # A token sees so many keys to either side of its own, or all for None. Causal: `right` is 0.
+    left: Any
+    right: Any
+    first_keys: Any  # View [request] of the first key that any token sees, or None
     tree: Any  # Tree, or None
 
 
@@ -70,11 +75,46 @@ def place(queries: Queries, block: Block, nth: tl.tensor) -> tuple:
 
 
 @triton.jit
-def visible_keys(queries: Queries, block: Block, keys: tl.tensor, token: tl.tensor) -> tl.tensor:
+def visible_stop(
+    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor
+) -> tl.tensor:
     """The position from which a token sees none of its request's keys."""
-    if queries.causal:
-        keys = tl.minimum(keys, keys - block.tokens + token + 1)
+    if queries.right is not None:
+        keys = tl.minimum(keys, keys - tokens + token + 1 + queries.right)
     return keys
+
+
+@triton.jit
+def visible_start(
+    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor, low: tl.tensor
+) -> tl.tensor:
+    """The first position from `low` on that a token sees."""
+    if queries.left is not None:
+        low = tl.maximum(keys - tokens + token - queries.left, low)
+    return low
+
+
+@triton.jit
+def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.tensor:
+    first = request * 0
+    if queries.first_keys is not None:
+        first = entry(queries.first_keys, request, request < requests.size)
+    return first
+
+
+@triton.jit
+def unmasked_keys(queries: Queries, block: Block, keys: tl.tensor, low: tl.tensor) -> tuple:
+    """Return a range of positions in which `mask_scores` changes nothing."""
+    stop = visible_stop(queries, keys, block.tokens, place(queries, block, keys * 0)[0])
+    if queries.tree is not None:
+        stop = tl.minimum(stop, keys - block.tokens)
+    return visible_start(queries, keys, block.tokens, last_token(queries, block), low), stop
+
+
+@triton.jit
+def last_token(queries: Queries, block: Block) -> tl.tensor:
+    token = place(queries, block, block.row * 0 + (queries.block - 1))[0]
+    return tl.minimum(token, block.tokens - 1)
 
 
 @triton.jit
@@ -86,18 +126,25 @@ def mask_scores(
     token: tl.tensor,
     first: tl.tensor,
     key: tl.tensor,
+    low: tl.tensor = None,
 ) -> tl.tensor:
-    """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores."""
-    scores = tl.where(
-        key < visible_keys(queries, block, keys, token) - first, scores, -float("inf")
-    )
+    """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores.
+
+    No token sees a key before `low`, if there is one.
+    """
+    sees = key < visible_stop(queries, keys, block.tokens, token) - first
+    if low is not None:
+        sees &= key >= visible_start(queries, keys, block.tokens, token, low) - first
     if queries.tree is not None:
         offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
-        if offset + key.shape[0] * key.shape[1] > 0:
+        if offset + key.numel > 0:
             mask, nth = queries.tree.mask, offset + key
             row = token + opaque_zero(first)
             at = block.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]
+            pointers = mask.ptr + (at + nth.to(tl.int64) * mask.stride[2])
             inside = (nth >= 0) & (nth < queries.tree.size) & (row < queries.tree.size)
-            sees = tl.load(mask.ptr + (at + nth.to(tl.int64) * mask.stride[2]), inside, 1)
-            scores = tl.where(sees != 0, scores, -float("inf"))
-    return scores
+            if mask.ptr.dtype.element_ty == tl.uint8:
+                scores = tl.where(tl.load(pointers, inside, 1) != 0, scores, -float("inf"))
+            else:
+                scores += tl.load(pointers, inside, 0.0).to(tl.float32) * LOG2_E
+    return tl.where(sees, scores, -float("inf"))

@@ -76,3 +76,10 @@ def merge_weights(log2_sums: tl.tensor, AXIS: tl.constexpr) -> tuple:
     peak = tl.max(log2_sums, AXIS, keep_dims=True)
     weight = tl.exp2(log2_sums - finite_shift(peak))
     return weight, peak, tl.sum(weight, AXIS, keep_dims=True)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """To about 3e-6. The hardware's own is good to 5e-4, which a softcap of 50 would magnify."""
+    far = 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0)
+    return tl.where(tl.abs(x) < 0.0625, x * (1.0 - x * x * (1 / 3)), far)

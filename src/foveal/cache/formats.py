@@ -12,6 +12,8 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 RANKS = (256, 512)  # the widths of a key's latent part, which is also its value
 ROPE = 64  # the width of its RoPE part, if it has one
 ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
+HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # of keys and values that are not latent
+_HEAD_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 MX_BLOCK = 32  # values that share an e8m0 scale
 
 # FlashMLA's record: 512 e4m3 codes, a float32 scale for each 128, and 64 bfloat16 RoPE values.
@@ -131,8 +133,12 @@ def check_stored(
     scale: torch.Tensor | None,
     format: str | None,
     device: torch.device | None = None,
+    has_heads: bool = False,
 ) -> Format:
-    """The tensors fit their format, which is returned. `block_scales` checks the rest of MXFP4."""
+    """The tensors fit their format, which is returned. `block_scales` checks the rest of MXFP4.
+
+    If `has_heads`, the last axis but one is of KV heads, and each may have an FP8 scale of its own.
+    """
     label = data_name(name, scale, format)
     if format is not None:
         found = named(f"{name}.format", format)
@@ -155,7 +161,8 @@ def check_stored(
             f"{name}.scale is given, but {label} is {found.name}, which has none; leave it out"
         )
     if scale is not None and found.is_fp8:
-        checks.check_scale(f"{name}.scale", scale, data.device)
+        heads = data.shape[-2] if has_heads and data.ndim > 1 else 1
+        checks.check_scale(f"{name}.scale", scale, data.device, heads)
     elif scale is not None:
         checks.check_tensor(f"{name}.scale", scale, found.scale_dtypes, data.device)
     if found is RECORD and data.shape[-1:] != (RECORD_BYTES,):
@@ -166,6 +173,51 @@ def check_stored(
     if data.ndim:
         checks.check_unit_stride(label, data)
     return found
+
+
+def check_pair(
+    k: tuple[torch.Tensor, torch.Tensor | None],
+    v: tuple[torch.Tensor, torch.Tensor | None],
+    device: torch.device | None = None,
+    names: tuple[str, str] = ("k", "v"),
+) -> Format:
+    """Keys and values, each with its scale, are alike: `[..., KV heads, head size]`."""
+    for name, (data, scale) in zip(names, (k, v), strict=True):
+        label = data_name(name, scale, None)
+        if getattr(data, "dtype", None) in (torch.uint8, torch.int8):
+            raise TypeError(f"{label} has dtype {data.dtype}; view FP8 bytes as their own dtype")
+        checks.check_tensor(label, data, _HEAD_DTYPES, device)
+        found, device = check_stored(name, data, scale, None, has_heads=True), data.device
+    if v[0].dtype != k[0].dtype:
+        raise TypeError(
+            f"{label} has dtype {v[0].dtype}, and {names[0]} has {k[0].dtype}; store them alike"
+        )
+    checks.check_shape(label, v[0], k[0].shape, remedy=f"give it the shape of {names[0]}")
+    return found
+
+
+def check_head_size(name: str, size: int) -> None:
+    if size % HEAD_STEP or not 0 < size <= MAX_HEAD_SIZE:
+        raise ValueError(
+            f"{name} has a head size of {size}; pass a multiple of {HEAD_STEP} up to"
+            f" {MAX_HEAD_SIZE}, padded with zeros if need be"
+        )
+
+
+def head_parts(
+    name: str, x: "torch.Tensor | Quantized"
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data and the scale of an argument that may be in FP8, but in no other quantised format."""
+    if isinstance(x, torch.Tensor):
+        return x, None
+    data, scale, format = parts_of(name, x)
+    dtype = getattr(data, "dtype", None)
+    if format is not None and (named(f"{name}.format", format).dtypes != (dtype,)):
+        raise TypeError(
+            f"{name}.format is {format!r} and {name}.data has dtype {dtype}; pass FP8 in its own"
+            " dtype, or 16-bit values as a plain tensor"
+        )
+    return data, scale
 
 
 def claimed_format(

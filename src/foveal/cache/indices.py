@@ -1,6 +1,6 @@
 """A Batch's index tensors inside an op: their checks, their meaning, and their form for kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,24 +35,37 @@ class Indices(NamedTuple):
     def table_name(self) -> str:
         return "kv_indices" if self.kv_lens is None else "block_table"
 
+    @property
+    def is_ragged(self) -> bool:
+        """The cache has no axis of pages."""
+        return self.table is None and self.kv_lens is None
+
+    @property
+    def is_unpaged(self) -> bool:
+        """Page i is all of request i's cache."""
+        return self.table is None and self.kv_lens is not None
+
     def most_keys(self, pages: int, page_size: int) -> int:
         """The longest request that tensors of these shapes can describe."""
-        return min((pages if self.table is None else self.table.shape[-1]) * page_size, MAX_KEYS)
+        if not self.is_ragged:
+            pages = 1 if self.is_unpaged else self.table.shape[-1]
+        return min(pages * page_size, MAX_KEYS)
+
+    def as_pages(self, x: torch.Tensor) -> torch.Tensor:
+        """Part of a cache with all four axes. Ragged keys count as pages of one token."""
+        x = x.unsqueeze(1) if self.is_ragged else x
+        return x.unsqueeze(2) if x.ndim == 3 else x
 
     def for_pages(self, page_size: int) -> "Indices":
         """A page of one token is always full, and callers disagree on what to pass for it."""
         return self._replace(last_page_lens=None) if page_size == 1 else self
 
-    def for_kernel(self, first_slot: int, page_size: int) -> Requests:
+    def for_kernel(self, first_slot: int, page_size: int, added: int | None = None) -> Requests:
         views = [strided(first_slot + nth, x) for nth, x in enumerate(self)]
-        return Requests._make(
-            (
-                *views,
-                self.size,
-                0 if self.table is None else self.table.shape[-1],
-                tl.constexpr(page_size),
-            )
-        )
+        entries = 0 if self.table is None else self.table.shape[-1]
+        # Where a request's one page holds all its keys, no size of that page needs a binary.
+        size = tl.constexpr(MAX_KEYS if self.is_unpaged else page_size)
+        return Requests._make((*views, self.size, entries, size, added))
 
     def check(self, tokens: int, page_size: int, device: torch.device) -> None:
         def check_one(name: str, x: torch.Tensor, shape: list[int | str], remedy: str) -> None:
@@ -68,9 +81,9 @@ class Indices(NamedTuple):
                 check_one("kv_indices", self.table, ["pages"], "flatten it, or use Batch.paged")
         else:
             check_one("kv_lens", self.kv_lens, ["requests"], each)
-            check_one(
-                "block_table", self.table, [self.size, "pages"], "give a row for each request"
-            )
+            if self.table is not None:
+                remedy = "give a row for each request"
+                check_one("block_table", self.table, [self.size, "pages"], remedy)
         checks.check_limit("batch", self.size, MAX_REQUESTS, "requests")
         if self.last_page_lens is not None:
             check_one("last_page_lens", self.last_page_lens, [self.size], each)
@@ -84,23 +97,33 @@ class Indices(NamedTuple):
                 " or give the batch a q_indptr that says whose they are"
             )
 
-    def on_host(self) -> "Indices":
-        """Copies, for which the host waits for the device. A graph capture cannot."""
+    def on_host(self, added: int = 0) -> "Indices":
+        """Copies, with `added` more keys in `kv_lens`. A graph capture cannot wait for them."""
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "FOVEAL_CHECK=1, plans and the reference back end read index tensors on the host,"
                 " which a CUDA graph capture does not allow; use none of them while capturing"
             )
-        return Indices(*(None if x is None else x.cpu().long() for x in self))
+        host = Indices(*(None if x is None else x.cpu().long() for x in self))
+        return host._replace(kv_lens=host.kv_lens + added) if added else host
 
-    def check_contents(self, tokens: int, pages: int, page_size: int) -> list[tuple[int, int]]:
-        """Read the tensors on the host. Returns each request's numbers of tokens and keys."""
+    def check_contents(
+        self,
+        tokens: int,
+        pages: int,
+        page_size: int,
+        first_key: Callable[[int, int, int], int] = lambda request, tokens, keys: 0,
+    ) -> list[tuple[int, int]]:
+        """Read the tensors on the host. Returns each request's numbers of tokens and keys.
+
+        Pages that lie before a request's `first_key` are never read, and may be anything.
+        """
         host = self.on_host()
         if host.q_indptr is not None:
             _check_range("q_indptr", host.q_indptr, 0, tokens)
             _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, tokens)
         if host.kv_lens is not None:
-            _check_range("kv_lens", host.kv_lens, 0, host.table.shape[1] * page_size)
+            _check_range("kv_lens", host.kv_lens, 0, host.most_keys(pages, page_size))
         else:
             end = pages if host.table is None else len(host.table)
             _check_range("kv_indptr", host.kv_indptr, 0, end)
@@ -111,8 +134,10 @@ class Indices(NamedTuple):
         sizes = []
         for request, (rows, owned, length) in enumerate(host.requests(tokens, page_size)):
             checks.check_limit(f"request {request}", length, MAX_KEYS, "keys")
-            _check_range(f"request {request}'s pages in {host.table_name}", owned, 0, pages - 1)
             sizes.append((rows.stop - rows.start, length))
+            if unread := first_key(request, *sizes[-1]) // page_size:
+                owned = torch.cat([owned[:unread] * 0, owned[unread:]])
+            _check_range(f"request {request}'s pages in {host.table_name}", owned, 0, pages - 1)
         return sizes
 
     @property
@@ -129,7 +154,8 @@ class Indices(NamedTuple):
         for request in range(self.size):
             if starts is None:
                 length = int(self.kv_lens[request])
-                pages = self.table[request, : -(-length // page_size)]
+                row = self.kv_lens.new_tensor([request]) if self.is_unpaged else self.table[request]
+                pages = row[: -(-length // page_size)]
             else:
                 start, stop = starts[request : request + 2]
                 ragged = self.table is None

@@ -11,6 +11,7 @@ from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.batch import Batch
 from foveal.cache.formats import RANKS, Quantized, parts_of
+from foveal.cache.query import query_parts
 from foveal.mla import checks, operands, portable, reference
 
 
@@ -111,7 +112,7 @@ def mla_decode(
     """
     q_scale = lse = None
     if not isinstance(q, torch.Tensor):
-        q, q_scale = checks.query_parts(q)
+        q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
     if not (isinstance(batch, Batch) and type(causal) is type(batch_invariant) is bool):
         check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")

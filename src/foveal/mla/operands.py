@@ -9,7 +9,6 @@ import triton.language as tl
 
 from foveal._runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.plans import Segment
 from foveal._runtime.runners import Tensors
 from foveal._tile.queries import Tree
 from foveal.cache import indices
@@ -26,8 +25,10 @@ from foveal.cache.formats import (
 )
 from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
-from foveal.split.partials import Results, scratch_bytes
+from foveal.split.mirror import Sizes
+from foveal.split.partials import Results
 from foveal.split.partition import Partition
+from foveal.split.program import split_program
 from foveal.split.schedule import Demand, Schedule
 
 SCHEMA = (
@@ -68,14 +69,9 @@ class Operands(NamedTuple):
         (tokens, heads, _), (pages, page_size, kv_heads, _) = self.q.shape, self.kv.shape
         return Demand(
             self.batch.size, tokens, self.batch.q_indptr is not None, heads // kv_heads, kv_heads,
-            self.batch.most_keys(pages, page_size), self.causal, self.invariant,
+            self.batch.most_keys(pages, page_size), self.invariant,
+            right=0 if self.causal else None,
         )  # fmt: skip
-
-
-def paged(x: torch.Tensor, batch: Indices) -> torch.Tensor:
-    """Part of a cache with all four axes. Ragged keys count as pages of one token."""
-    x = x.unsqueeze(1) if batch.table is None else x
-    return x.unsqueeze(2) if x.ndim == 3 else x
 
 
 def unpack(
@@ -86,8 +82,8 @@ def unpack(
     batch, found = Indices(*tensors[BATCH:]), format_of(kv, format)
     if found is MXFP4:
         width = q.shape[2] + (0 if q_rope is None else ROPE)
-        kv_scale = paged(block_scales("kv", kv, kv_scale, width), batch)
-    kv, kv_rope = paged(kv, batch), kv_rope if kv_rope is None else paged(kv_rope, batch)
+        kv_scale = batch.as_pages(block_scales("kv", kv, kv_scale, width))
+    kv, kv_rope = batch.as_pages(kv), kv_rope if kv_rope is None else batch.as_pages(kv_rope)
     batch = batch.for_pages(kv.shape[1])
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
     options = causal and tree_mask is None, invariant, math.inf if positive else -math.inf
@@ -125,12 +121,13 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     results = Results(
         rows(_OUT, x.out),
         strided(_LSE, x.lse),
-        cache.scale if x.format.is_fp8 else None,
+        View(cache.scale, ()) if x.format.is_fp8 else None,
         Pointer(SCRATCH, torch.float16, aligned=True),
         len(x.q),
         x.q.shape[1],
         schedule.slots,
         tl.constexpr(schedule.block),
+        tl.constexpr(x.rank),
         tl.constexpr(x.rank),
         tl.constexpr(x.empty_lse),
     )
@@ -140,16 +137,13 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     return inputs, schedule.for_kernel(requests, tree), results
 
 
-def _segments(schedule: Schedule, page_size: int, tensors: Tensors) -> list[Segment]:
+def _sizes(tokens: int, page_size: int, tensors: Tensors) -> list[Sizes]:
     batch = Indices(*tensors[BATCH:]).for_pages(page_size).on_host()
-    requests = batch.requests(schedule.demand.tokens, page_size)
-    return schedule.segments((rows.stop - rows.start, keys) for rows, _, keys in requests)
+    return [Sizes(x.stop - x.start, keys) for x, _, keys in batch.requests(tokens, page_size)]
 
 
 def program_of(
     x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
 ) -> Program:
-    """`attend` has `kernel_arguments` first. `more` adds to the description of its tiles."""
-    segments = partial(_segments, schedule, x.kv.shape[1])
-    scratch = scratch_bytes(attend.arguments[2], banks)
-    return Program((attend, merge), scratch, f"{schedule}, {more}", segments)
+    sizes = partial(_sizes, len(x.q), x.kv.shape[1])
+    return split_program(schedule, (attend, merge), more, sizes, banks)

@@ -1,18 +1,23 @@
-"""The merge of partial results, laid out for Hopper.
+"""The Gluon side of split-KV: finding a run, storing results, and the merge.
 
-No reduction crosses warps, and a block fits beside one of the attention kernel. Triton's own
-layouts for the same code take 0.6 to 2.5 us longer.
+In the merge no reduction crosses warps, and a block fits beside one of the attention kernel.
+Triton's own layouts for the same code take 0.6 to 2.5 us longer.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from foveal._runtime.launch import Launch
+from foveal._tile.queries import Queries
 from foveal.split.merge import WARPS, merge_partials, merge_programs
-from foveal.split.partials import Results
-from foveal.split.partition import SCAN, Partition
+from foveal.split.partials import Results, first_bank, store_out
+from foveal.split.partition import Cursor, Partition, Segment
+from foveal.split.runs import SCAN, find_run
 
-REGISTERS = 64  # a thread's: an eighth of a processor's in all
+REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
+# Tensor cores truncate as they accumulate, by up to 2**-25 of the total for each key. After so many
+# keys a kernel moves its totals to a bank in scratch, and starts the sum from zero.
+LAP_KEYS = gl.constexpr(16384)
 
 
 @gluon.jit
@@ -42,4 +47,40 @@ def merge_partials_kernel(partition: Partition, results: Results) -> None:
 def merge_launch(partition: Partition, results: Results) -> Launch:
     """The launch that follows a Hopper attention kernel."""
     options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
-    return Launch(merge_partials_kernel, merge_programs(partition), (partition, results), options)
+    return Launch(
+        merge_partials_kernel, merge_programs(partition, results), (partition, results), options
+    )
+
+
+@gluon.jit
+def banked(results: Results, total: gl.tensor, NTH: gl.constexpr, zero: gl.tensor) -> gl.tensor:
+    """Pointers to this program's float32 copy of one of its two totals."""
+    outer = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + zero
+    inner = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+    first = first_bank(results) + (2 * gl.program_id(0) + NTH) * total.numel
+    return (first + outer * total.shape[1])[:, None] + inner[None, :]
+
+
+@gluon.jit
+def store_block(
+    results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
+) -> None:
+    """`total` is [row, column], from row `first` on. Stores must fill whole 32-byte sectors.
+
+    The L2 cache reads a sector that is written in part from memory, which costs 7 us a wide block.
+    """
+    row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + first
+    column = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+    store_out(results, queries, segment, row[:, None], column[None, :], total)
+
+
+@gluon.jit
+def find_own_run(partition: Partition) -> Cursor:
+    """Every warp scans all the lengths, which takes no barrier. A narrow scan is 0.4 us quicker."""
+    if partition.requests.size <= 64:
+        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
+        cursor = find_run(partition, narrow, gl.program_id(0))[0]
+    else:
+        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
+        cursor = find_run(partition, wide, gl.program_id(0))[0]
+    return cursor

@@ -1,4 +1,4 @@
-"""The kernel that merges the partial results of split sweeps.
+"""The kernel that merges the partial results of split blocks.
 
 It is a launch of its own, so no block ever waits for another and the scratch needs no initial
 value. On sm_90 and later it starts early, and finds its work while the attention kernel runs.
@@ -13,33 +13,32 @@ from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal._tile.locate import Requests, divide, entry, head_rows
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal._tile.queries import Block, blocks_per_kv_head, live_rows, place
+from foveal._tile.queries import Block, live_rows, place
 from foveal._tile.softmax import merge_weights, reciprocal
 from foveal.split.partials import (
     PARTIAL_UNIT,
     Results,
+    add_sinks,
     final_lse,
     partial_lse,
     partial_out,
+    store_final,
     value_scale,
 )
 from foveal.split.partition import (
     MAX_CHUNKS,
     MAX_PROGRAMS,
-    SCAN,
     Partition,
-    block_at,
     chunk_slot,
     chunks_of,
-    find_run,
-    partial_slot,
     request_at,
+    turn_at,
 )
+from foveal.split.runs import SCAN, find_run, partial_slot
 
 WARPS = tl.constexpr(4)
 _VALUES = tl.constexpr(8192)  # what a program loads at once: about its share of all the scratch
 _MAX_BITS = tl.constexpr(MAX_PROGRAMS.value.bit_length() - 1)
-_ROWS = tl.constexpr(16)  # a taller block is shared among more programs
 
 
 class _Work(NamedTuple):
@@ -65,7 +64,8 @@ def _merge(
     split = axes[1]
     live, slot = split < work.count, tl.where(split == 0, work.skew, split * work.step)
     sums, means = partial_lse(results, work.slot), partial_out(results, work.slot)
-    scale = value_scale(results) * (1.0 if results.scale is None else PARTIAL_UNIT)
+    scale = value_scale(results, work.block.kv_head)
+    scale *= 1.0 if results.scale is None else PARTIAL_UNIT
     rows = tl.minimum(live_rows(partition.queries, work.block), results.block)
     for first in range(work.rank * PIECES, rows * PER_ROW, work.crew * PIECES):
         piece = (first + axes[0]).to(tl.uint32)
@@ -84,11 +84,12 @@ def _merge(
         if results.scale is None:
             weight *= unit
         total = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
-        merged = (total * (reciprocal(mass) * scale)).to(results.out.ptr.dtype.element_ty)
-        tl.store(head_rows(results.out, token, head) + column, merged, row < rows)
+        share, log2_sum = add_sinks(results, head, row < rows, peak + tl.log2(mass))
+        merged = total * (reciprocal(mass) * (scale * share))
+        store_final(results, head_rows(results.out, token, head), column, merged, row < rows)
         if results.lse is not None:
             lse_ptr = head_rows(results.lse, token, head)
-            tl.store(lse_ptr, final_lse(results, peak + tl.log2(mass)), (part == 0) & (row < rows))
+            tl.store(lse_ptr, final_lse(results, log2_sum), (part == 0) & (row < rows))
 
 
 @triton.jit
@@ -104,14 +105,21 @@ def _merge_by_count(
     for bits in tl.static_range(_MAX_BITS):
         if 1 << bits < MOST:
             if (work.count > 1 << bits) & (work.count <= 2 << bits):
-                _merge(partition, results, work, _tile(AXES, 2 << bits, results.width), EARLY)
+                _merge(partition, results, work, _tile(AXES, 2 << bits, results), EARLY)
 
 
 @triton.jit
-def _tile(AXES: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+def _tile(AXES: tl.constexpr, SPLITS: tl.constexpr, results: Results) -> tuple:
     """At least one piece a warp, while that leaves a piece 16 bytes."""
-    COLUMNS: tl.constexpr = max(min(_VALUES // (WARPS * SPLITS), WIDTH), 8)
-    return AXES(_VALUES // (SPLITS * COLUMNS), SPLITS, COLUMNS)
+    COLUMNS: tl.constexpr = max(min(_VALUES // (WARPS * SPLITS), results.width), 8)
+    PIECES: tl.constexpr = min(_VALUES // SPLITS, results.block * results.width) // COLUMNS
+    return AXES(PIECES, SPLITS, COLUMNS)
+
+
+@triton.constexpr_function
+def _helpers(block: int, width: int) -> int:
+    """A large block is shared among so many programs for each of the attention kernel's."""
+    return max(block * width // _VALUES.value, 1)
 
 
 @triton.jit
@@ -125,27 +133,28 @@ def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> Non
     ):
         nth, head = (zero + item) // results.heads, (zero + item) % results.heads
         token = tl.where(nth < begin, nth, nth + owned)
-        for column in tl.static_range(0, results.width, scan.shape[0]):
-            tl.store(head_rows(results.out, token, head) + column + scan, 0.0)
+        for first in tl.static_range(0, results.columns, scan.shape[0]):
+            pointers = head_rows(results.out, token, head) + first + scan
+            tl.store(pointers, 0, first + scan < results.columns)
         if results.lse is not None:
             tl.store(head_rows(results.lse, token, head), results.empty_lse)
 
 
 @triton.jit
-def _share_of_run(partition: Partition, scan: tl.tensor) -> _Work:
-    """A split sweep is merged by the programs whose runs start within it, each in its own lane."""
-    HELPERS: tl.constexpr = partition.queries.block // _ROWS
+def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _Work:
+    """A split turn is merged by the programs whose runs start within it, each in its own lane."""
+    HELPERS: tl.constexpr = _helpers(results.block, results.width)
     program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
     cursor, share = find_run(partition, scan, program)
     team, lane = divide(program, partition.lanes)
     request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
-    block, tile = block_at(partition, cursor, request, program)
-    begin = team * share - tile
-    first, last = begin // share, (begin + request.tiles - 1) // share
+    turn = turn_at(partition, cursor, request, program)
+    begin = team * share - turn.at
+    first, last = begin // share, (begin + turn.length - 1) // share
     leader = first + (first * share < begin).to(tl.int32)
     zero = program * 0
     return _Work(
-        block,
+        turn.block,
         partial_slot(first * lanes + lane, zero),
         partial_slot(zero + lanes, zero),
         partial_slot(zero, zero + 1),
@@ -173,15 +182,13 @@ def merge_partials(
     if partition.requests.q_indptr is not None:
         _clear_padding(partition.requests, results, scan)
     if partition.request_slots is None:
-        _merge_by_count(partition, results, _share_of_run(partition, scan), AXES, EARLY)
+        _merge_by_count(partition, results, _share_of_run(partition, results, scan), AXES, EARLY)
     else:  # each request has a crew of its own
         crew = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
         nth, rank = tl.program_id(0) // crew, tl.program_id(0) % crew
         request = request_at(partition, nth)
         chunks = chunks_of(partition, request)[1]
-        blocks = (
-            blocks_per_kv_head(partition.queries, request.tokens) * partition.queries.kv_heads.value
-        )
+        blocks = request.blocks * partition.queries.kv_heads.value
         for each in range(tl.where(chunks > 1, blocks, 0)):
             index, kv_head = divide(tl.cast(each, tl.int32), partition.queries.kv_heads)
             block = Block(
@@ -210,10 +217,10 @@ def early_start(target: Target) -> dict[str, Any]:
     return {"launch_pdl": True} if target.capability >= 90 else {}
 
 
-def merge_programs(partition: Partition) -> int:
+def merge_programs(partition: Partition, results: Results) -> int:
     programs, requests = partition.programs.value, max(partition.requests.size, 1)
     if partition.request_slots is None:
-        return programs * (partition.queries.block.value // _ROWS.value)
+        return programs * _helpers(results.block.value, results.width.value)
     # As many as the device holds at once, but no more than there is work for.
     return requests * max(min(8 * programs // requests, partition.request_slots), 1)
 
@@ -223,4 +230,4 @@ def merge_launch(partition: Partition, results: Results, target: Target) -> Laun
     early = early_start(target)
     arguments = partition, results, tl.constexpr(bool(early))
     options = {"num_warps": WARPS.value, **early}
-    return Launch(merge_partials_kernel, merge_programs(partition), arguments, options)
+    return Launch(merge_partials_kernel, merge_programs(partition, results), arguments, options)

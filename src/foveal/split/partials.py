@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.codec import half_unit
-from foveal._tile.locate import head_rows
+from foveal._tile.codec import encode_fp8, half_unit
+from foveal._tile.locate import entry, head_rows, head_scale
 from foveal._tile.queries import Queries, live_rows, place
-from foveal._tile.softmax import LN_2
+from foveal._tile.softmax import LN_2, LOG2_E, finite_shift, reciprocal
 from foveal.split.partition import Segment
 
 # Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
@@ -17,17 +17,28 @@ from foveal.split.partition import Segment
 PARTIAL_UNIT = tl.constexpr(2.0**-7)
 
 
+_LARGEST_SINK = tl.constexpr(2.0**127)  # infinity would give a NaN
+
+
+class Encoding(NamedTuple):
+    scale: Any  # float32 pointer
+    fp8: Any  # constexpr: the flavour
+
+
 class Results(NamedTuple):
     out: Any  # View [tokens, heads, width]
     lse: Any  # View [tokens, heads], or None
-    scale: Any  # pointer to the float32 scale of FP8 values, else None
+    scale: Any  # View of the float32 scales of FP8 values, as `head_scale` takes it, else None
     scratch: Any  # float16 pointer; see partial_out and partial_lse
     tokens: Any
     heads: Any
     slots: Any
     block: Any  # constexpr: the rows of a slot
-    width: Any  # constexpr
+    width: Any  # constexpr: the columns of a slot, a power of two
+    columns: Any  # constexpr: those of `out`
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
+    sinks: Any = None  # View [heads] of logits that take weight and have no value
+    encoding: Any = None  # Encoding of an FP8 `out`
 
 
 def scratch_bytes(results: Results, banks: int = 0) -> int:
@@ -60,11 +71,57 @@ def final_lse(results: Results, log2_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def value_scale(results: Results) -> tl.tensor:
+def value_scale(results: Results, kv_head: tl.tensor = None) -> tl.tensor:
     scale = 1.0
     if results.scale is not None:
-        scale = tl.load(results.scale)
+        scale = head_scale(results.scale, kv_head)
     return scale
+
+
+@triton.jit
+def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.tensor) -> tuple:
+    """Return the share of the weight that any sinks leave to the keys, and the sum with them."""
+    share = 1.0
+    if results.sinks is not None:
+        sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
+        sink = tl.where(sink > _LARGEST_SINK, _LARGEST_SINK, sink)
+        peak = tl.maximum(log2_sum, sink)
+        own = tl.exp2(log2_sum - finite_shift(peak))
+        mass = own + tl.exp2(sink - finite_shift(peak))
+        share, log2_sum = own * reciprocal(mass), peak + tl.log2(mass)
+    return share, log2_sum
+
+
+@triton.jit
+def finish_rows(
+    results: Results,
+    queries: Queries,
+    segment: Segment,
+    row: tl.tensor,
+    norm: tl.tensor,
+    log2_sum: tl.tensor,
+) -> tl.tensor:
+    """Store the LSE, and return the factor that makes a sum of values fit for `store_out`."""
+    factor = norm * out_factor(results, segment, value_scale(results, segment.block.kv_head))
+    if results.sinks is not None:
+        if segment.slot < 0:  # else the merge adds them, once
+            _, head, live = place(queries, segment.block, row)
+            share, log2_sum = add_sinks(results, head, live, log2_sum)
+            factor *= share
+    store_lse(results, queries, segment, row, log2_sum)
+    return factor
+
+
+@triton.jit
+def store_final(
+    results: Results, rows: tl.tensor, column: tl.tensor, values: tl.tensor, live: tl.tensor
+) -> None:
+    """Store float32 values in the output's type, given `head_rows` of it."""
+    if results.columns < results.width:
+        live &= column < results.columns
+    if results.encoding is not None:
+        values = encode_fp8(values / tl.load(results.encoding.scale), results.encoding.fp8)
+    tl.store(rows + column, values.to(rows.dtype.element_ty), live)
 
 
 @triton.jit
@@ -96,8 +153,8 @@ def store_out(
         tl.store(pointers, partial.to(tl.float16), is_live, eviction_policy="evict_last")
     else:
         token, head, live = place(queries, segment.block, row)
-        out = head_rows(results.out, segment.block.token + token, head) + column
-        tl.store(out, values.to(out.dtype.element_ty), live)
+        rows = head_rows(results.out, segment.block.token + token, head)
+        store_final(results, rows, column, values, live)
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, Quantized
+from foveal.cache.query import HALF_DTYPES
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import mla_decode
-from foveal.mla.checks import HALF_DTYPES
 
 __all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
 

@@ -7,9 +7,9 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor, check_type, finite_float
 from foveal.cache.batch import Batch
 from foveal.cache.formats import RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
+from foveal.cache.query import HALF_DTYPES
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import DECODE
-from foveal.mla.checks import HALF_DTYPES
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 

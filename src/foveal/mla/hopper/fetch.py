@@ -15,7 +15,9 @@ from foveal.cache import formats
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
 from foveal.mla.hopper.rungs import TILE_KEYS, Sizes
 from foveal.mla.inputs import Inputs, rope_rows
-from foveal.split.partition import SCAN, Cursor, Partition, Segment, find_run, next_segment
+from foveal.split.hopper import find_own_run
+from foveal.split.partition import Cursor, Partition, Segment
+from foveal.split.runs import next_segment
 
 TILE = gl.constexpr(TILE_KEYS)
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
@@ -98,18 +100,6 @@ def piece_of(keys: Keys, stage: gl.tensor, NTH: gl.constexpr) -> gl.shared_memor
 def receive_run(fetched: Fetched) -> Cursor:
     request, tile, left = receive(fetched.run, 3)
     return Cursor(request, tile, left)
-
-
-@gluon.jit
-def _find_run(partition: Partition) -> Cursor:
-    """Every warp scans all the lengths, which takes no barrier. A narrow scan is 0.4 us quicker."""
-    if partition.requests.size <= 64:
-        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
-        cursor = find_run(partition, narrow, gl.program_id(0))[0]
-    else:
-        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
-        cursor = find_run(partition, wide, gl.program_id(0))[0]
-    return cursor
 
 
 @gluon.jit
@@ -196,7 +186,7 @@ def fetch(
         prefetch(inputs.cache.scale)
     wait_for_previous_kernel()
     release_next_kernel()
-    cursor = _find_run(partition)
+    cursor = find_own_run(partition)
     send(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:

@@ -25,10 +25,12 @@ from foveal.mla.hopper.fetch import TILE, Fetched, fetch, in_key_units, make_fet
 from foveal.mla.hopper.products import key_products
 from foveal.mla.hopper.query import make_query, take_query
 from foveal.mla.hopper.rungs import Sizes
-from foveal.mla.hopper.values import decode_half, load_codes, store_block, store_turned
+from foveal.mla.hopper.values import decode_half, load_codes, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
+from foveal.split.hopper import store_block
 from foveal.split.partials import Results, out_factor, store_lse, value_scale
-from foveal.split.partition import Partition, Segment, chunk_at, next_segment
+from foveal.split.partition import Partition, Segment
+from foveal.split.runs import chunk_at, next_segment
 
 
 class Shared(NamedTuple):

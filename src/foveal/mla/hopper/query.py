@@ -17,10 +17,11 @@ from foveal._hopper import ring
 from foveal._hopper.api import barrier
 from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.operands import key_order
+from foveal._tile.codec import widen_query
 from foveal._tile.locate import head_rows, opaque_zero
 from foveal._tile.ptx import prefetch
 from foveal._tile.queries import Block, Queries
-from foveal.mla.inputs import Inputs, query_rows, value_type, widen_query
+from foveal.mla.inputs import Inputs, query_rows, value_type
 from foveal.split.partition import Partition
 
 _ROWS = gl.constexpr(16)  # that are converted at a time

@@ -1,4 +1,4 @@
-"""A tile's quantised values as the A operand of V^T P^T, and the store of a block's result."""
+"""A tile's quantised values as the A operand of V^T P^T, and a store of a block's result."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,7 +7,8 @@ from foveal._hopper import fp4, fp8
 from foveal._hopper.operands import load_values, value_operand, word_scales
 from foveal._tile.queries import Queries
 from foveal.mla.hopper.fetch import Keys
-from foveal.split.partials import Results, store_out
+from foveal.split.hopper import store_block
+from foveal.split.partials import Results
 from foveal.split.partition import Segment
 
 
@@ -35,19 +36,6 @@ def decode_half(
             scaled = scaled + ((columns[nth].to(gl.float32) * codes[2]).to(gl.bfloat16),)
         columns = scaled
     return value_operand(columns, MMA)
-
-
-@gluon.jit
-def store_block(
-    results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
-) -> None:
-    """`total` is [row, column], from row `first` on. Stores must fill whole 32-byte sectors.
-
-    The L2 cache reads a sector that is written in part from memory, which costs 7 us a wide block.
-    """
-    row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + first
-    column = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    store_out(results, queries, segment, row[:, None], column[None, :], total)
 
 
 @gluon.jit

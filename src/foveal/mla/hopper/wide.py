@@ -39,17 +39,17 @@ from foveal.mla.hopper.fetch import (
 from foveal.mla.hopper.products import fp8_products, half_products, key_products
 from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
-from foveal.mla.hopper.values import decode_half, load_codes, store_block
+from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.partials import Results, first_bank, out_factor, store_lse, value_scale
-from foveal.split.partition import Partition, Segment, chunk_at, next_segment
+from foveal.split.hopper import LAP_KEYS, banked, store_block
+from foveal.split.partials import Results, out_factor, store_lse, value_scale
+from foveal.split.partition import Partition, Segment
+from foveal.split.runs import chunk_at, next_segment
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
 _SLACK = gl.constexpr(3)  # of the softmax, so that `gather` seldom has to rescale
-# Tensor cores truncate as they accumulate, by up to 2**-25 of the total for each key. After so many
-# tiles the totals go to a bank in scratch, and the sum starts from zero.
-_LAP = gl.constexpr(256)
+_LAP = gl.constexpr(LAP_KEYS // TILE)
 _TURNED = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # [row, key]
 
 
@@ -221,15 +221,6 @@ def _add_coded(
 
 
 @gluon.jit
-def _banked(results: Results, total: gl.tensor, NTH: gl.constexpr, zero: gl.tensor) -> gl.tensor:
-    """Pointers to this program's float32 copy of one of its totals."""
-    outer = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + zero
-    inner = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    first = first_bank(results) + (2 * gl.program_id(0) + NTH) * total.numel
-    return (first + outer * total.shape[1])[:, None] + inner[None, :]
-
-
-@gluon.jit
 def _gather_lap(
     KIND: gl.constexpr,
     shared: Shared,
@@ -280,8 +271,8 @@ def _gather_chunk(
         tiles = gl.minimum(left - done, _LAP)
         totals, decayed = _gather_lap(KIND, shared, (zeros, zeros), tiles, step, taken)
         step, taken = step + tiles, taken + tiles
-        low = _banked(results, zeros, 0, opaque_zero(step))
-        high = _banked(results, zeros, 1, opaque_zero(step))
+        low = banked(results, zeros, 0, opaque_zero(step))
+        high = banked(results, zeros, 1, opaque_zero(step))
         if done > 0:
             shared.decayed.store(decayed)
             decay = _by_row(shared.decayed, totals, AXIS)

@@ -14,14 +14,8 @@ from foveal.mla.inputs import (
 )
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
 from foveal.split.partials import Results, out_factor, store_lse, store_out, value_scale
-from foveal.split.partition import (
-    SCAN,
-    Partition,
-    Segment,
-    chunk_at,
-    find_run,
-    next_segment,
-)
+from foveal.split.partition import Partition, Segment
+from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
 
 
 @triton.jit

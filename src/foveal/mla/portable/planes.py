@@ -1,23 +1,17 @@
-"""Queries and tiles of keys, loaded in the form that the portable kernel multiplies.
-
-Quantised keys are loaded as int16, several codes an element, and taken apart into planes just
-before the dots: plane p of n has columns p, p + n and so on. With 16-bit elements the compiler
-pipelines the loads and transposes the values with ldmatrix; with 8-bit ones it does neither, and
-the kernel takes twice as long.
-"""
+"""Queries and tiles of keys, loaded as the planes that the portable kernel multiplies."""
 
 import triton
 import triton.language as tl
 
-from foveal._tile.codec import decode_e2m1, decode_e8m0, decode_fp8_pairs
+from foveal._tile.codec import decode_e2m1, decode_e8m0, decode_fp8_pairs, widen_query
 from foveal._tile.locate import key_rows
+from foveal._tile.planes import load_pairs, unzip, zip_planes
 from foveal.cache import formats
 from foveal.mla.inputs import (
     Cache,
     Inputs,
     query_rows,
     rope_rows,
-    widen_query,
 )
 from foveal.split.partition import (
     Partition,
@@ -47,33 +41,13 @@ def zero_planes(
 
 
 @triton.jit
-def _unzip(x: tl.tensor, PLANES: tl.constexpr) -> tuple:
-    planes: tl.tuple = (x,)
-    if PLANES > 1:
-        even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-        planes = (even, odd)
-        if PLANES > 2:
-            even, odd = _unzip(even, 2), _unzip(odd, 2)
-            planes = (even[0], odd[0], even[1], odd[1])
-    return planes
-
-
-@triton.jit
-def _zip(planes: tl.tuple) -> tl.tensor:
-    x = planes[0]
-    if len(planes) == 2:
-        x = tl.interleave(x, planes[1])
-    elif len(planes) == 4:
-        x = tl.interleave(tl.interleave(x, planes[2]), tl.interleave(planes[1], planes[3]))
-    return x
-
-
-@triton.jit
 def whole(groups: tl.tuple) -> tl.tensor:
     """The planes of one group of columns, or of four, as one tensor."""
-    x = _zip(groups[0])
+    x = zip_planes(groups[0])
     if len(groups) > 1:
-        x = tl.join(tl.join(x, _zip(groups[2])), tl.join(_zip(groups[1]), _zip(groups[3])))
+        x = tl.join(
+            tl.join(x, zip_planes(groups[2])), tl.join(zip_planes(groups[1]), zip_planes(groups[3]))
+        )
         x = x.permute(0, 2, 3, 1).reshape(x.shape[0], 4 * x.shape[1])
     return x
 
@@ -94,7 +68,7 @@ def load_query(
     q: tl.tuple = ()
     for nth in tl.static_range(len(parts)):
         q = q + (
-            _unzip(parts[nth].to(TYPE), plane_count(inputs.cache.kind, nth * GROUP == inputs.rank)),
+            unzip(parts[nth].to(TYPE), plane_count(inputs.cache.kind, nth * GROUP == inputs.rank)),
         )
     return q, unit
 
@@ -103,14 +77,7 @@ def load_query(
 def _load_pairs(
     rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, LOAD: tl.constexpr
 ) -> tl.tensor:
-    """Bytes as int16. Rows that are not live are zeros, never a stale NaN."""
-    pair = tl.arange(0, COUNT)[None, :]
-    if LOAD == "bytes":
-        low = tl.load(rows[:, None] + 2 * pair, live[:, None], 0).to(tl.int16)
-        pairs = low | tl.load(rows[:, None] + 2 * pair + 1, live[:, None], 0).to(tl.int16) << 8
-    else:
-        pairs = tl.load(rows.to(tl.pointer_type(tl.int16))[:, None] + pair, live[:, None], 0)
-    return pairs
+    return load_pairs(rows[:, None], tl.arange(0, COUNT)[None, :], live[:, None], LOAD)
 
 
 @triton.jit

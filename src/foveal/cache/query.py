@@ -1,0 +1,95 @@
+"""The checks that every attention op makes of its query, its tree mask and its amount of work."""
+
+from collections.abc import Iterable
+
+import torch
+from triton import cdiv
+
+from foveal._runtime import checks
+from foveal.cache.formats import FP8_DTYPES, Quantized, head_parts
+from foveal.cache.indices import Indices
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+MAX_HEADS = 1024
+MAX_ROWS = 2**30  # tokens times heads: rows are counted in 32 bits
+MAX_WORK = 2**34  # keys times blocks of 16 rows, over a batch: its tiles are counted in 32 bits
+
+
+def query_parts(q: torch.Tensor | Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the scale of a query that is not a plain tensor."""
+    data, scale = head_parts("q", q)
+    if not isinstance(data, torch.Tensor) or scale is None:
+        checks.check_type("q.data", data, torch.Tensor, "pass an FP8 tensor")
+        raise TypeError("q.scale is a NoneType; pass its scale, or a 16-bit q as a plain tensor")
+    return data, scale
+
+
+def check_query_type(q: torch.Tensor, q_scale: torch.Tensor | None) -> None:
+    if q_scale is not None:
+        checks.check_tensor("q.data", q, FP8_DTYPES)
+        checks.check_scale("q.scale", q_scale, q.device)
+    elif getattr(q, "dtype", None) in FP8_DTYPES:
+        raise TypeError(f"q has dtype {q.dtype} but no scale; pass foveal.Quantized(q, scale)")
+    else:
+        checks.check_tensor("q", q, HALF_DTYPES)
+
+
+def check_query_sizes(q: torch.Tensor) -> None:
+    """It has three axes."""
+    tokens, heads, _ = q.shape
+    if not 1 <= heads <= MAX_HEADS:
+        raise ValueError(f"q has {heads} heads; pass 1 to {MAX_HEADS} at a time")
+    checks.check_limit("q", tokens * heads, MAX_ROWS, "rows (tokens times heads)")
+    checks.check_unit_stride("q", q)
+
+
+def check_pages(name: str, cache: torch.Tensor, q: torch.Tensor, batch: Indices) -> None:
+    """The query, the batch and a cache that has the batch's axes fit each other."""
+    _, page_size, kv_heads, _ = batch.as_pages(cache).shape
+    if not kv_heads or q.shape[1] % kv_heads:
+        raise ValueError(
+            f"{name} has {kv_heads} KV heads, and q has {q.shape[1]} heads; pass a whole number of"
+            " query heads for each KV head"
+        )
+    if page_size < 1:
+        raise ValueError(f"{name} has pages of 0 tokens; pass a cache with a page size from 1 up")
+    batch.check(len(q), page_size, q.device)
+
+
+def check_lse(lse: torch.Tensor | None, q: torch.Tensor) -> None:
+    if lse is not None:
+        checks.check_output("lse", lse, [torch.float32], q.device)
+        checks.check_shape("lse", lse, q.shape[:2], remedy="allocate it that way")
+
+
+def check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal: bool) -> None:
+    if not causal:
+        raise ValueError("causal is False, but tree_mask decides what is seen; pass only the mask")
+    checks.check_tensor("tree_mask", mask, [torch.bool], q.device, "pass True where a key is seen")
+    size = mask.shape[-1] if mask.ndim else 0
+    if batch.q_indptr is None and batch.size:
+        size = len(q) // batch.size
+    checks.check_shape(
+        "tree_mask", mask, [batch.size, size, size],
+        remedy="give each request a row and a column for each token; expand a mask that they share",
+    )  # fmt: skip
+    if batch.size and len(q) > batch.size * size:
+        raise ValueError(
+            f"tree_mask has shape {list(mask.shape)}, too small for the {len(q)} tokens of q; pad"
+            " the masks to the largest request, and so that they have a row for each token of q"
+        )
+
+
+def check_requests(
+    sizes: Iterable[tuple[int, int]], heads: int, kv_heads: int, tree_mask: torch.Tensor | None
+) -> None:
+    """`sizes` are each request's tokens, and the keys that one of them sees at most."""
+    work = 0
+    for request, (count, keys) in enumerate(sizes):
+        if tree_mask is not None and count > tree_mask.shape[1]:
+            raise ValueError(
+                f"tree_mask has shape {list(tree_mask.shape)}, but request {request} has {count}"
+                " tokens; pad the masks to the largest request"
+            )
+        work += keys * kv_heads * cdiv(count * heads // kv_heads, 16)
+    checks.check_limit("batch", work, MAX_WORK, "keys, counted once for each 16 query rows")

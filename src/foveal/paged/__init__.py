@@ -1,0 +1,146 @@
+"""Attention over a cache of keys and values, for any mix of prefill chunks and decodes."""
+
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import torch
+
+from foveal._runtime.checks import check_type, finite_float
+from foveal._runtime.launch import Program
+from foveal._runtime.op import Family, Op
+from foveal._runtime.runners import Tensors
+from foveal._runtime.target import Target
+from foveal.cache.batch import Batch
+from foveal.cache.formats import Quantized, head_parts
+from foveal.cache.query import query_parts
+from foveal.paged import checks, operands, options, portable, reference
+
+
+def _program(tensors: Tensors, backend: str, target: Target, *settings: Any) -> Program:
+    x = operands.unpack(tensors, *settings)
+    if backend == "hopper":
+        from foveal.paged import hopper
+
+        program = hopper.program(x, target)
+    else:
+        program = portable.program(x, target)
+    return program if len(x.q) else Program(())
+
+
+ATTEND = Op(
+    "paged_attention",
+    operands.SCHEMA,
+    ["softmax_scale", "softcap"],
+    Family(checks.check, reference.attention, _program, checks.check_contents),
+    options.SCHEMA,
+)
+
+
+class _Keywords(TypedDict, total=False):
+    softmax_scale: float | None
+    causal: bool
+    window: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: torch.Tensor | None
+    sinks: torch.Tensor | None
+    tree_mask: torch.Tensor | None
+    max_q_len: int | None
+    batch_invariant: bool
+    out: torch.Tensor | Quantized | None
+    backend: str | None
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
+    max_q_len: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | Quantized | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Attention for the new tokens of each request, over its cache. It has no gradient.
+
+    A request's keys include those of its tokens, which come last: token i of n is at position
+    `keys - n + i`. Query head h reads KV head `h // (heads // kv_heads)`.
+
+    Args:
+        q: `[tokens, heads, size]` in bfloat16, float16, or FP8 with its scale. The size is a
+            multiple of 8 up to 256.
+        k, v: `[pages, page_size, kv_heads, size]`, or `[keys, kv_heads, size]` for a ragged batch,
+            with any strides but the last. In q's dtype, or in FP8 with one scale or `[kv_heads]`.
+        batch: Where each request's tokens and keys are.
+        softmax_scale: Multiplies the scores. Defaults to `size ** -0.5`.
+        causal: Whether a token is blind to the keys of its request's later tokens.
+        window: `(left, right)`: a token sees so many keys to either side of its own, and -1 is no
+            limit. A model's window of W tokens is `(W - 1, 0)`.
+        softcap: Replaces a scaled score s by `softcap * tanh(s / softcap)`. None or 0 is off.
+        alibi_slopes: Float32 `[heads]` or `[requests, heads]`. A score loses its head's slope times
+            the distance between its token and its key.
+        sinks: `[heads]` logits that join the softmax and have no value. They count in the LSE.
+        tree_mask: Bool `[requests, n, n]`, as for `mla_decode`. It replaces the causal rule.
+        max_q_len: The most tokens of any request, if the batch has a `q_indptr`. It only guides the
+            choice of tiles, and results are right whatever it is.
+        batch_invariant: Give each request the same bits in any batch.
+        out: Shaped like q and in its dtype. For an FP8 q: the cache's dtype if that has 16 bits,
+            else bfloat16 (the default) or float16. A `Quantized` FP8 one is written in its scale.
+        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+
+    Returns:
+        `out` (for FP8, its data), or `(out, lse)`. A row that sees no key is zeros, and its LSE is
+        -inf, or its sink.
+    """
+    q_scale = out_scale = lse = None
+    if not isinstance(q, torch.Tensor):
+        q, q_scale = query_parts(q)
+    (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
+    if not isinstance(batch, Batch):
+        check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")
+    scalars = options.scalars(q, softmax_scale, softcap)
+    settings = options.settings(causal, window, scalars[1], max_q_len, batch_invariant)
+    if out is not None:
+        out, out_scale = head_parts("out", out)
+    elif q_scale is None:
+        out = q.new_empty(q.shape)
+    else:
+        is_half = getattr(k, "dtype", None) == torch.float16
+        out = q.new_empty(q.shape, dtype=torch.float16 if is_half else torch.bfloat16)
+    if return_lse:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None
+    ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, settings)
+    return out if lse is None else (out, lse)

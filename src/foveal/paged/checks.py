@@ -1,0 +1,94 @@
+"""The checks of paged attention's tensors."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime import checks
+from foveal._runtime.runners import Tensors
+from foveal.cache import query
+from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size, check_pair, data_name
+from foveal.paged.operands import Operands, named, unpack
+
+
+def check(tensors: Tensors, *options: Any) -> None:
+    x = named(tensors, *options)
+    q, batch = x.q, x.batch
+    query.check_query_type(q, x.q_scale)
+    checks.check_shape("q", q, ["tokens", "heads", "size"], remedy="flatten the batch axes")
+    check_head_size("q", q.shape[2])
+    query.check_query_sizes(q)
+    format = check_pair((x.k, x.k_scale), (x.v, x.v_scale), q.device)
+    name = data_name("k", x.k_scale, None)
+    if x.q_scale is None and not format.is_fp8 and q.dtype != x.k.dtype:
+        raise TypeError(
+            f"q has dtype {q.dtype}, but the cache is {format.name}; pass q.to({x.k.dtype})"
+        )
+    leading = ["keys"] if batch.is_ragged else ["pages", "page_size"]
+    checks.check_shape(
+        name, x.k, [*leading, "kv_heads", q.shape[2]],
+        remedy="pass heads of q's size, viewed that way, or use the kind of Batch that fits them",
+    )  # fmt: skip
+    query.check_pages(name, x.k, q, batch)
+    if batch.is_unpaged and len(x.k) < batch.size:
+        raise ValueError(
+            f"{name} has room for {len(x.k)} requests, and there are {batch.size}; give each its own"
+        )
+    _check_modifiers(x)
+    _check_out(x)
+    query.check_lse(x.lse, q)
+
+
+def _check_modifiers(x: Operands) -> None:
+    heads, device = x.q.shape[1], x.q.device
+    if x.alibi_slopes is not None:
+        checks.check_tensor("alibi_slopes", x.alibi_slopes, [torch.float32], device)
+        checks.check_shape(
+            "alibi_slopes", x.alibi_slopes, [heads], [x.batch.size, heads],
+            remedy="pass one for each query head",
+        )  # fmt: skip
+    if x.sinks is not None:
+        checks.check_tensor("sinks", x.sinks, FLOAT_DTYPES[::-1], device)
+        checks.check_shape("sinks", x.sinks, [heads], remedy="pass one for each query head")
+    if x.tree_mask is not None:
+        query.check_tree_mask(x.tree_mask, x.q, x.batch, x.options.causal)
+    if x.bias is not None:
+        checks.check_tensor("bias", x.bias, FLOAT_DTYPES[::-1], device)
+        size = x.bias.shape[-1] if x.bias.ndim else "tokens"
+        checks.check_shape("bias", x.bias, [size, size], remedy="pass one square matrix")
+    if x.first_keys is not None:
+        checks.check_tensor("first_keys", x.first_keys, [torch.int32], device)
+        checks.check_shape(
+            "first_keys", x.first_keys, [x.batch.size], remedy="give one for each request"
+        )
+
+
+def _check_out(x: Operands) -> None:
+    name, dtypes = "out", query.HALF_DTYPES
+    if x.out_scale is not None:
+        checks.check_scale("out.scale", x.out_scale, x.q.device)
+        name, dtypes = "out.data", FP8_DTYPES
+    elif getattr(x.out, "dtype", None) in FP8_DTYPES:
+        raise TypeError(
+            f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
+        )
+    half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
+    checks.check_output(name, x.out, half[:1] or dtypes, x.q.device)
+    checks.check_shape(name, x.out, x.q.shape, remedy="allocate it that way")
+    checks.check_unit_stride(name, x.out)
+
+
+def check_contents(tensors: Tensors, *options: Any) -> None:
+    x = unpack(tensors, *options)
+    (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
+    batch, (left, right) = x.batch.on_host(x.options.added), x.window
+    firsts = [0] * batch.size if x.first_keys is None else x.first_keys.tolist()
+    if min(firsts, default=0) < 0:
+        raise ValueError(f"first_keys has the entry {min(firsts)}; pass positions from 0 up")
+
+    def first_key(request: int, count: int, keys: int) -> int:
+        return max(keys - count - left, firsts[request]) if count else keys + page_size
+
+    sizes = batch.check_contents(tokens, pages, page_size, first_key)
+    seen = ((count, min(keys, left + right + 1)) for count, keys in sizes)
+    query.check_requests(seen, heads, kv_heads, x.tree_mask)

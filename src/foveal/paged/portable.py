@@ -1,0 +1,128 @@
+"""The portable back end of paged attention: Triton, for NVIDIA, AMD and the interpreter."""
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal._runtime.arguments import View, is_vectorizable
+from foveal._runtime.launch import Launch, Program
+from foveal._runtime.target import Target
+from foveal._tile.codec import decode_fp8_pairs
+from foveal._tile.locate import key_rows, tile_pages
+from foveal._tile.planes import load_pairs, unzip, zip_planes
+from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal.paged import ladder
+from foveal.paged.inputs import (
+    Inputs,
+    Rows,
+    describe_rows,
+    is_read,
+    load_query,
+    tile_scores,
+    within,
+)
+from foveal.paged.operands import Operands, kernel_arguments, program_of
+from foveal.split.merge import early_start, merge_launch
+from foveal.split.partials import Results, finish_rows, store_out
+from foveal.split.partition import Partition, Segment
+from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
+
+
+@triton.jit
+def _load_tile(
+    inputs: Inputs,
+    cache: View,
+    partition: Partition,
+    chunk: Segment,
+    page: tl.tensor,
+    position: tl.tensor,
+    LOAD: tl.constexpr,
+) -> tuple:
+    """The [key, column] planes of some keys or values: one, or two for FP8."""
+    rows = key_rows(cache, partition.requests, page, position, chunk.block.kv_head)[:, None]
+    live = is_read(chunk, position)[:, None]
+    if inputs.kv_fp8 is None:
+        column = tl.arange(0, inputs.width)[None, :]
+        planes: tl.tuple = (tl.load(rows + column, within(inputs, live, column), 0.0),)
+    else:
+        pair = tl.arange(0, inputs.width // 2)[None, :]
+        if inputs.size < inputs.width:
+            live &= pair < inputs.size // 2
+        pairs = load_pairs(rows, pair, live, LOAD)
+        planes = decode_fp8_pairs(pairs, inputs.kv_fp8, LOAD == "native")
+    return planes
+
+
+@triton.jit
+def _attend(
+    inputs: Inputs,
+    partition: Partition,
+    chunk: Segment,
+    q: tl.tuple,
+    rows: Rows,
+    LOAD: tl.constexpr,
+) -> tuple:
+    """Return a chunk's [row, column] sum, and its softmax."""
+    ROWS: tl.constexpr = partition.queries.block
+    TILE: tl.constexpr = partition.tile
+    key = tl.arange(0, TILE)
+    mass = tl.zeros([ROWS, TILE if ROWS == 16 else 1], tl.float32)
+    state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), mass)
+    totals = (tl.zeros(q[0].shape, tl.float32),) * len(q)
+    upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, chunk.first * TILE, key)
+    for tile in range(chunk.first, chunk.stop):
+        # Looked up a tile ahead, or the pipeliner gives the lookup half of its stages.
+        page, first = upcoming, tl.cast(tile, tl.int32) * TILE
+        upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, first + TILE, key)
+        keys = _load_tile(inputs, inputs.k, partition, chunk, page, first + key, LOAD)
+        values = _load_tile(inputs, inputs.v, partition, chunk, page, first + key, LOAD)
+        products = tl.dot(q[0], keys[0].T)
+        if len(q) > 1:
+            products = tl.dot(q[1], keys[1].T, products)
+        scores = tile_scores(
+            products, inputs, partition.queries, chunk, rows, first, key[None, :], TILE
+        )
+        state, weights, decay = softmax_step(state, scores, 1, q[0].dtype)
+        # Tensor cores truncate as they accumulate, so each tile's sum starts from zero.
+        added: tl.tuple = ()
+        for nth in tl.static_range(len(q)):
+            added = added + (tl.fma(totals[nth], decay[:, None], tl.dot(weights, values[nth])),)
+        totals = added
+    return zip_planes(totals), state
+
+
+@triton.jit
+def paged_attention_kernel(
+    inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    if EARLY:
+        wait_for_previous_kernel()
+        release_next_kernel()
+    row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
+    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
+        unit = (tl.full(row.shape, 1.0, tl.float32) * unit)[:, None]
+        rows = describe_rows(inputs, partition.queries, segment, row[:, None], unit)
+        planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            total, state = _attend(inputs, partition, chunk, planes, rows, LOAD)
+            norm, log2_sum = softmax_finish(state, 1, q.dtype)
+            factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
+            store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
+
+
+def program(x: Operands, target: Target) -> Program:
+    load = "pairs" if is_vectorizable(x.k) and is_vectorizable(x.v) else "bytes"
+    if load == "pairs" and target.capability >= 89 and x.k.dtype == torch.float8_e4m3fn:
+        load = "native"
+    (rung, schedule), early = ladder.choose(x, "portable", target), early_start(target)
+    inputs, partition, results = kernel_arguments(x, schedule)
+    arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))
+    options = {"num_warps": rung.warps, "num_stages": rung.stages, **early}
+    attend = Launch(paged_attention_kernel, schedule.programs, arguments, options)
+    merge = merge_launch(partition, results, target)
+    return program_of(x, schedule, attend, merge, f"{rung.warps} warps, {rung.stages} stages")

@@ -1,0 +1,154 @@
+"""The segments that kernels will find, worked out on the host for `plan`.
+
+It repeats the arithmetic of partition.py and runs.py.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from triton import cdiv
+
+from foveal._runtime.plans import Segment
+from foveal.split import partition, runs
+from foveal.split.schedule import Schedule
+
+
+class Sizes(NamedTuple):
+    """Of a request."""
+
+    tokens: int
+    keys: int
+    first_key: int = 0
+
+
+class _Request(NamedTuple):
+    nth: int
+    sizes: Sizes
+    length: int
+    sweeps: int
+    is_folded: bool
+    cost: int
+
+
+class _Turn(NamedTuple):
+    lane: int
+    kv_head: int
+    block: int
+    at: int  # where it starts, within the request
+    length: int
+
+
+def _keys_seen(schedule: Schedule, sizes: Sizes, first: int, last: int) -> range:
+    """By the tokens from `first` to `last`."""
+    demand, (tokens, keys, low) = schedule.demand, sizes
+    if demand.left is not None:
+        low = max(keys - tokens + first - demand.left, low)
+    if demand.right is not None:
+        keys = min(keys, keys - tokens + last + 1 + demand.right)
+    return range(low, keys)
+
+
+def _rows(schedule: Schedule, sizes: Sizes, block: int) -> range:
+    return range(sizes.tokens * schedule.demand.group)[block * schedule.block :][: schedule.block]
+
+
+def _block_keys(schedule: Schedule, sizes: Sizes, block: int) -> range:
+    rows, group = _rows(schedule, sizes, block), schedule.demand.group
+    return _keys_seen(schedule, sizes, rows[0] // group, rows[-1] // group)
+
+
+def _tiles(schedule: Schedule, keys: range) -> int:
+    """At least one."""
+    return cdiv(keys.stop, schedule.tile) - keys.start // schedule.tile if keys else 1
+
+
+def _request(schedule: Schedule, nth: int, sizes: Sizes) -> _Request:
+    demand, tokens = schedule.demand, sizes.tokens
+    each, blocks = min(tokens, schedule.block_tokens), schedule.blocks(tokens)
+    head, middle, tail = (
+        _tiles(schedule, _keys_seen(schedule, sizes, token, token + each - 1)) if tokens else 1
+        for token in ((tokens - each) * halves // 2 for halves in range(3))
+    )
+    tiles, pair = max(head, tail), head + tail
+    if demand.left is not None:
+        tiles, pair = max(tiles, middle), max(pair, 2 * middle)
+    sweeps, folded = (
+        max(cdiv(turns * demand.kv_heads, schedule.lanes), 1) for turns in (blocks, cdiv(blocks, 2))
+    )
+    is_folded = folded * pair < sweeps * tiles
+    if demand.invariant:
+        is_folded &= 2 * blocks * demand.kv_heads > partition.MAX_CHUNKS.value
+    if is_folded:
+        tiles, sweeps = pair, folded
+    cost = schedule.costs[2 * tokens * demand.group <= schedule.block] if schedule.costs else 1
+    return _Request(nth, sizes, tiles * cost, sweeps, is_folded, cost)
+
+
+def _turns(schedule: Schedule, request: _Request) -> Iterator[_Turn]:
+    blocks, length = schedule.blocks(request.sizes.tokens), request.length
+    turns = cdiv(blocks, 1 + request.is_folded)
+    for nth in range(turns * schedule.demand.kv_heads):
+        (sweep, lane), (kv_head, block) = divmod(nth, schedule.lanes), divmod(nth, turns)
+        fold, late = 0, blocks - 1 - block
+        if request.is_folded:
+            tiles = _tiles(schedule, _block_keys(schedule, request.sizes, late))
+            fold = min(tiles * request.cost, length - 1)
+            yield _Turn(lane, kv_head, late, sweep * length, fold)
+        if not (fold and block == late):
+            yield _Turn(lane, kv_head, block, sweep * length + fold, length - fold)
+
+
+def _share(schedule: Schedule, total: int) -> int:
+    teams, size = schedule.programs // schedule.lanes, max(schedule.demand.requests, 1)
+    share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
+    spare = min(share // runs.SPARE_PART.value, runs.SPARE_TILES.value)
+    is_tall = schedule.block >= runs.TALL.value and not schedule.demand.invariant
+    return whole if is_tall and total % size == 0 and whole - share <= spare else share
+
+
+def _chunk(schedule: Schedule, request: _Request) -> int:
+    blocks = schedule.blocks(request.sizes.tokens) * schedule.demand.kv_heads
+    size = max(partition.LEAST_CHUNK_KEYS.value // schedule.tile, 1)
+    while (count := cdiv(request.length, size)) > 1 and (
+        count * partition.SQUARE.value > size * schedule.tile
+        or count * blocks > partition.MAX_CHUNKS.value
+    ):
+        size *= 2
+    return size
+
+
+def _cut(
+    schedule: Schedule, request: _Request, turn: _Turn, begin: int, share: int
+) -> Iterator[Segment]:
+    """`begin` is the turn's place in the sequence of all sweeps."""
+    demand, tile = schedule.demand, schedule.tile
+    size = _chunk(schedule, request) if demand.invariant else share
+    cuts = range(0 if demand.invariant else -begin % share, turn.length, size)
+    rows = _rows(schedule, request.sizes, turn.block)
+    seen = _block_keys(schedule, request.sizes, turn.block)
+    for first, stop in itertools.pairwise(sorted({0, *cuts, turn.length})):
+        program = (begin + first) // share * schedule.lanes + turn.lane
+        low, high = ((seen.start // tile + at // request.cost) * tile for at in (first, stop))
+        high = seen.stop if stop == turn.length else min(high, seen.stop)
+        keys = range(max(low, seen.start), high) or range(0)
+        slot = 2 * program + (first == 0)
+        if demand.invariant:
+            slot = (turn.block * demand.kv_heads + turn.kv_head) * cdiv(turn.length, size)
+            slot += request.nth * schedule.request_slots + first // size
+        is_whole = stop - first == turn.length
+        yield Segment(program, request.nth, turn.kv_head, rows, keys, None if is_whole else slot)
+
+
+def segments(schedule: Schedule, batch: Iterable[Sizes]) -> list[Segment]:
+    """What `runs.next_segment` finds, in its order. Segments without rows are left out."""
+    requests = [_request(schedule, nth, sizes) for nth, sizes in enumerate(batch)]
+    ends = list(itertools.accumulate((x.length * x.sweeps for x in requests), initial=0))
+    share = _share(schedule, ends[-1])
+    found = [
+        segment
+        for request, begin in zip(requests, ends, strict=False)
+        for turn in _turns(schedule, request)
+        for segment in _cut(schedule, request, turn, begin + turn.at, share)
+    ]
+    return sorted(found, key=lambda segment: segment.block)

@@ -1,0 +1,24 @@
+"""The Program of an op that splits its keys."""
+
+from collections.abc import Callable, Iterable
+
+from foveal._runtime.launch import Launch, Program
+from foveal._runtime.runners import Tensors
+from foveal.split.mirror import Sizes, segments
+from foveal.split.partials import scratch_bytes
+from foveal.split.schedule import Schedule
+
+
+def split_program(
+    schedule: Schedule,
+    launches: tuple[Launch, Launch],
+    more: str,
+    sizes: Callable[[Tensors], Iterable[Sizes]],
+    banks: int = 0,
+) -> Program:
+    """`launches` are attention, whose third argument is its Results, and the merge.
+
+    `more` adds to the description of the tiles, and `sizes` reads a call's requests on the host.
+    """
+    scratch = scratch_bytes(launches[0].arguments[2], banks)
+    return Program(launches, scratch, f"{schedule}, {more}", lambda x: segments(schedule, sizes(x)))

@@ -1,0 +1,142 @@
+"""A program's share of the partition.
+
+The tiles of all sweeps form one sequence, dealt out to the teams in equal runs. The part of one
+turn that lies in one run is a segment. Only a run's first and last segment can be less than a
+whole turn; those leave partial results in scratch, whose size follows the number of programs.
+
+In the batch-invariant mode a turn is cut into chunks by its request's own sizes. Each chunk belongs
+to the run in which it starts, and has a slot in scratch for itself. Otherwise a segment is one
+chunk.
+"""
+
+import triton
+import triton.language as tl
+
+from foveal._tile.locate import divide
+from foveal.split.partition import (
+    Cursor,
+    Partition,
+    Request,
+    Segment,
+    Turn,
+    block_tiles,
+    chunk_slot,
+    chunks_of,
+    request_at,
+    turn_at,
+)
+
+SCAN = tl.constexpr(256)  # requests whose lengths are read at once
+TALL = tl.constexpr(64)  # rows
+SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
+
+
+@triton.jit
+def _chunk_end(turn: Turn, bits: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The first place from tile `stop` on where a chunk ends."""
+    return tl.minimum((((stop - 1) >> bits) + 1) << bits, turn.length)
+
+
+@triton.jit
+def partial_slot(program: tl.tensor, starts_turn: tl.tensor) -> tl.tensor:
+    """A run continues at most one turn and leaves at most one new turn unfinished."""
+    return 2 * program + starts_turn.to(tl.int32)
+
+
+@triton.jit
+def _advance(partition: Partition, cursor: Cursor, request: Request, tiles: tl.tensor) -> Cursor:
+    """The end of one request is the start of the next."""
+    is_done = cursor.tile + tiles == request.length * request.sweeps
+    tile = tl.where(is_done, 0, cursor.tile + tiles)
+    return Cursor(cursor.request + is_done.to(tl.int32), tile, cursor.left - tiles)
+
+
+@triton.jit
+def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
+    request = request_at(partition, nth)
+    return tl.where(nth < partition.requests.size, request.length * request.sweeps, 0)
+
+
+@triton.jit
+def _share(partition: Partition, total: tl.tensor) -> tl.tensor:
+    """The tiles in a full run.
+
+    A tall block's partial results cost as much as several tiles. So if the requests may be of equal
+    work, runs grow a little to hold whole ones.
+    """
+    share = divide(total + (partition.teams.value - 1), partition.teams)[0]
+    if partition.queries.block >= TALL and partition.request_slots is None:
+        size = tl.maximum(partition.requests.size, 1)
+        whole = total // size * divide(size + (partition.teams.value - 1), partition.teams)[0]
+        is_near = whole - share <= tl.minimum(share // SPARE_PART, SPARE_TILES)
+        share = tl.where((total % size == 0) & is_near, whole, share)
+    return share
+
+
+@triton.jit
+def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
+    """Return the start of a program's run, and the tiles in a full run.
+
+    `scan` is range(n), and n lengths are read at a time.
+    """
+    STEP: tl.constexpr = scan.shape[0]
+    tiles = _tile_counts(partition, scan)
+    total = tl.sum(tiles, 0)
+    scanned = total
+    for others in range(STEP, partition.requests.size, STEP):
+        total += tl.sum(_tile_counts(partition, others + scan), 0)
+    share = _share(partition, total)
+    tile = divide(program, partition.lanes)[0] * share
+    left = tl.minimum(share, total - tile)
+
+    request = program * 0
+    while (tile >= scanned) & (left > 0):
+        tile -= scanned
+        request += STEP
+        tiles = _tile_counts(partition, request + scan)
+        scanned = tl.sum(tiles, 0)
+    behind = tl.cumsum(tiles, 0) <= tile
+    request += tl.sum(behind.to(tl.int32), 0)
+    cursor = Cursor(request, tile - tl.sum(tl.where(behind, tiles, 0), 0), left)
+    if partition.request_slots is not None:  # a chunk that is under way is the previous run's
+        found = request_at(partition, request)
+        turn = turn_at(partition, cursor, found, program)
+        stop = _chunk_end(turn, chunks_of(partition, found)[0], turn.at)
+        cursor = _advance(partition, cursor, found, tl.maximum(stop - turn.at, 0))  # none if idle
+    return cursor, share
+
+
+@triton.jit
+def next_segment(partition: Partition, cursor: Cursor) -> tuple:
+    """Return this program's segment at the cursor, and the cursor behind it."""
+    request = request_at(partition, cursor.request)
+    turn = turn_at(partition, cursor, request, tl.program_id(0))
+    first = turn.at
+    if partition.request_slots is None:
+        stop = tl.minimum(turn.length, first + cursor.left)
+        slot = tl.where(stop - first == turn.length, -1, partial_slot(tl.program_id(0), first == 0))
+        bits, chunks = first * 0, first * 0 + 1
+    else:
+        bits, count = chunks_of(partition, request)
+        stop = _chunk_end(turn, bits, first + cursor.left)
+        slot = tl.where(count == 1, -1, chunk_slot(partition, turn.block, count) + (first >> bits))
+        chunks = ((stop - first - 1) >> bits) + 1
+    cursor, low = _advance(partition, cursor, request, stop - first), first * 0
+    if not partition.queries.single:
+        begin, end, low = block_tiles(partition, request, turn.block)
+        first = tl.minimum(begin + first // request.cost, end)
+        stop = tl.where(stop == turn.length, end, tl.minimum(begin + stop // request.cost, end))
+    segment = Segment(turn.block, request.start, request.keys, low, first, stop, slot, chunks, bits)
+    return segment, cursor
+
+
+@triton.jit
+def chunk_at(partition: Partition, segment: Segment, nth: tl.tensor) -> Segment:
+    """The part of a segment that makes one result, for nth in range(segment.chunks)."""
+    first, stop, slot = segment.first, segment.stop, segment.slot
+    if partition.request_slots is not None:
+        first, slot = first + (nth << segment.chunk_bits), slot + nth
+        if nth + 1 < segment.chunks:
+            stop = tl.minimum(stop, first + (1 << segment.chunk_bits))
+    block, one, bits = segment.block, first * 0 + 1, segment.chunk_bits
+    return Segment(block, segment.start, segment.keys, segment.low, first, stop, slot, one, bits)
