@@ -127,14 +127,17 @@ def mask_scores(
     first: tl.tensor,
     key: tl.tensor,
     low: tl.tensor = None,
+    LANE: tl.constexpr = 0,
 ) -> tl.tensor:
     """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores.
 
-    No token sees a key before `low`, if there is one.
+    No token sees a key before `low`, if there is one. If the bits LANE of `key` are those that
+    differ between threads, the comparisons are with constants.
     """
-    sees = key < visible_stop(queries, keys, block.tokens, token) - first
+    own, rest = first + (key & LANE), key & ~LANE
+    sees = rest < visible_stop(queries, keys, block.tokens, token) - own
     if low is not None:
-        sees &= key >= visible_start(queries, keys, block.tokens, token, low) - first
+        sees &= rest >= visible_start(queries, keys, block.tokens, token, low) - own
     if queries.tree is not None:
         offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
         if offset + key.numel > 0:

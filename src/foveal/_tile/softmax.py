@@ -32,6 +32,11 @@ def finite_shift(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_weights(probs: tl.tensor, TYPE: tl.constexpr, SLACK: tl.constexpr = 0) -> tl.tensor:
+    return (probs * (1 / weight_unit(TYPE, SLACK))).to(TYPE)
+
+
+@triton.jit
 def softmax_step(
     state: Softmax,
     scores: tl.tensor,
@@ -52,7 +57,7 @@ def softmax_step(
     if state.mass.shape[KEY_AXIS] == 1:
         added = tl.sum(probs, KEY_AXIS, keep_dims=True)
     mass = state.mass * tl.expand_dims(decay, KEY_AXIS) + added
-    return Softmax(peak, mass), (probs * (1 / weight_unit(TYPE, SLACK))).to(TYPE), decay
+    return Softmax(peak, mass), as_weights(probs, TYPE, SLACK), decay
 
 
 @triton.jit

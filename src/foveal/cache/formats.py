@@ -207,7 +207,7 @@ def check_head_size(name: str, size: int) -> None:
 def head_parts(
     name: str, x: "torch.Tensor | Quantized"
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The data and the scale of an argument that may be in FP8, but in no other quantised format."""
+    """The data and the scale of an argument that may be in FP8, but in no other format."""
     if isinstance(x, torch.Tensor):
         return x, None
     data, scale, format = parts_of(name, x)

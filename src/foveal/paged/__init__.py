@@ -4,7 +4,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
-from foveal._runtime.checks import check_type, finite_float
+from foveal._runtime.checks import check_type
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors

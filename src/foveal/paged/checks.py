@@ -32,7 +32,7 @@ def check(tensors: Tensors, *options: Any) -> None:
     query.check_pages(name, x.k, q, batch)
     if batch.is_unpaged and len(x.k) < batch.size:
         raise ValueError(
-            f"{name} has room for {len(x.k)} requests, and there are {batch.size}; give each its own"
+            f"{name} has room for {len(x.k)} requests, and there are {batch.size}; give each a row"
         )
     _check_modifiers(x)
     _check_out(x)

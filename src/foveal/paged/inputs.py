@@ -12,6 +12,9 @@ from foveal._tile.softmax import LOG2_E, tanh
 from foveal.split.partition import Segment
 
 
+_LANE = tl.constexpr(6)  # the bits of a column that differ between threads, in NVIDIA's layout
+
+
 class Inputs(NamedTuple):
     q: Any  # View [tokens, heads, size]
     q_scale: Any  # pointer, or None
@@ -25,6 +28,7 @@ class Inputs(NamedTuple):
     slopes: Any  # View [request, head], or None
     width: Any  # constexpr: the head size, padded to a power of two
     size: Any  # constexpr
+    tune: Any = None
 
 
 class Rows(NamedTuple):
@@ -101,11 +105,11 @@ def tile_scores(
     if inputs.softcap is not None:
         scores = tanh(scores) * (inputs.softcap * LOG2_E)
     if inputs.slopes is not None:
-        behind = (segment.keys - block.tokens - first + rows.token).to(tl.float32)
-        scores -= rows.slope * tl.abs(behind - key.to(tl.float32))
+        behind = segment.keys - block.tokens - first + rows.token - (key & _LANE)
+        scores -= rows.slope * tl.abs(behind.to(tl.float32) - (key & ~_LANE).to(tl.float32))
     if (first < rows.start) | (first + TILE > rows.stop):
         scores = mask_scores(
-            scores, queries, block, segment.keys, rows.token, first, key, segment.low
+            scores, queries, block, segment.keys, rows.token, first, key, segment.low, _LANE
         )
     return scores
 

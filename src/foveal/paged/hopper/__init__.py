@@ -1,0 +1,46 @@
+"""The Hopper back end of paged attention."""
+
+import triton.language as tl
+
+from foveal._runtime.arguments import live_strides
+from foveal._runtime.backends import UnsupportedError
+from foveal._runtime.launch import Launch, Program
+from foveal._runtime.target import Target
+from foveal.cache.formats import FP8_FNUZ, HEAD_STEP
+from foveal.paged import ladder
+from foveal.paged.hopper import tall
+from foveal.paged.hopper.narrow import paged_narrow_kernel
+from foveal.paged.operands import Operands, kernel_arguments, program_of
+from foveal.split.hopper import merge_launch
+
+
+TUNE = 0
+
+
+def _copy_bytes(x: Operands) -> int:
+    """The most that one cp.async can take of any row."""
+    if x.k.dtype in FP8_FNUZ.dtypes:
+        raise UnsupportedError(f"k.data has dtype {x.k.dtype}, which it does not read")
+    least, bits = HEAD_STEP * x.k.itemsize, x.q.shape[2] * x.k.itemsize
+    for name, cache in (("k", x.k), ("v", x.v)):
+        bits |= cache.data_ptr()
+        for stride in live_strides(cache)[:-1]:
+            bits |= stride * cache.itemsize
+        if bits % least:
+            raise UnsupportedError(f"{name} has rows that are not aligned to {least} bytes")
+    return least if bits % 16 else 16
+
+
+def program(x: Operands, target: Target) -> Program:
+    copy_bytes = _copy_bytes(x)
+    rung, schedule = ladder.choose(x, "hopper", target)
+    inputs, partition, results = kernel_arguments(x, schedule)
+    inputs = inputs._replace(tune=tl.constexpr(TUNE))
+    is_tall = rung.rows == ladder.TALL_ROWS
+    arguments = inputs, partition, results, tl.constexpr(rung.stages), tl.constexpr(copy_bytes)
+    registers = tall.MEAN_REGISTERS if is_tall else min(448 // rung.per_processor, 255)
+    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": registers}
+    kernel = tall.paged_tall_kernel if is_tall else paged_narrow_kernel
+    attend = Launch(kernel, schedule.programs, arguments, options)
+    merge, banks = merge_launch(partition, results), schedule.programs * is_tall
+    return program_of(x, schedule, attend, merge, f"{rung.stages} stages", banks)
