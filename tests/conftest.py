@@ -5,8 +5,9 @@ from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
 
 from foveal._runtime.launch import Launch
 from foveal.mla import DECODE
+from foveal.paged import ATTEND
 
-pytest.register_assert_rewrite("problems")
+pytest.register_assert_rewrite("problems", "paged_problems")
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,
@@ -43,14 +44,15 @@ def kernel(request):
 
 @pytest.fixture
 def fresh_calls(monkeypatch):
-    """Decode prepares every call anew, and forgets it after the test."""
-    monkeypatch.setattr(DECODE, "_calls", {})
-    monkeypatch.setattr(DECODE, "_latest", {})
+    """The attention ops prepare every call anew, and forget it after the test."""
+    for op in (DECODE, ATTEND):
+        monkeypatch.setattr(op, "_calls", {})
+        monkeypatch.setattr(op, "_latest", {})
 
 
 @pytest.fixture
 def scratches(monkeypatch, fresh_calls):
-    """The scratch of each call that decode's kernels serve. It starts as 0xFF, which is NaN."""
+    """The scratch of each call that attention kernels serve. It starts as 0xFF, which is NaN."""
     found, filled = [], Launch.filled
 
     def allocate(size, stream):

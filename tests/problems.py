@@ -27,6 +27,53 @@ def offsets(counts, first=0):
     return list(itertools.accumulate(counts, initial=first))
 
 
+def nan_byte(dtype):
+    return 0x80 if dtype == FNUZ else 0xFF
+
+
+def fill_pool(variant, keys, like, poison):
+    """Return shuffled pages of each request's `keys`, which are `like` that, and their numbers."""
+    page_size, is_ragged = variant.page_size, variant.kind == "ragged"
+    names = range(len(keys)) if is_ragged else list(map(id, keys))
+    distinct = dict(zip(names, keys, strict=True))
+    counts = [-(-len(k) // page_size) for k in distinct.values()]
+    used = sum(counts)
+    order = 2 + (torch.arange(used) if is_ragged else torch.randperm(used + 1)[:used])
+    owned = dict(zip(distinct, order.int().split(counts), strict=True))
+
+    shape = used + 5, page_size, *like.shape[1:-1], variant.offset + like.shape[-1]
+    pool = like.new_empty(shape).view(torch.uint8).fill_(nan_byte(like.dtype) * poison)
+    if used:
+        slots = (order[:, None] * page_size + torch.arange(page_size)).split(counts)
+        slots = [x.flatten()[: len(k)] for x, k in zip(slots, distinct.values(), strict=True)]
+        stored = torch.cat([k.view(torch.uint8) for k in distinct.values()])
+        columns = slice(variant.offset * like.itemsize, None)
+        pool.flatten(0, 1)[torch.cat(slots).to(pool.device), ..., columns] = stored
+    return pool.view(like.dtype), [owned[name] for name in names]
+
+
+def make_batch(variant, keys, owned, q_indptr, poison, device):
+    """With poison, entries that no request owns are wild."""
+    kind, page_size = variant.kind, variant.page_size
+    lengths, counts, wild = list(map(len, keys)), list(map(len, owned)), WILD * poison
+    rows = index(q_indptr, device) if variant.q_indptr else None
+    if kind == "ragged":
+        return foveal.Batch.ragged(index(offsets(counts, 2), device), q_indptr=rows)
+    if kind == "paged":
+        table = torch.full((len(lengths), max(counts, default=0) + 2), wild, dtype=torch.int32)
+        for row, pages in zip(table, owned, strict=True):
+            row[: len(pages)] = pages
+        return foveal.Batch.paged(index(lengths, device), table.to(device), q_indptr=rows)
+    last = [(length - 1) % page_size + 1 if length else wild for length in lengths]
+    edge = index([wild], "cpu")
+    return foveal.Batch.indexed(
+        index(offsets(counts, 1), device),
+        torch.cat([edge, *owned, edge]).to(device),
+        index(last, device) if page_size > 1 else None,
+        q_indptr=rows,
+    )
+
+
 @dataclass
 class Problem:
     variant: Variant
@@ -65,29 +112,6 @@ class Problem:
             tree=None if self.tree is None else self.tree[requests],
         )
 
-    def _pool(self, poison):
-        """Return the stored rows of all pages, and each request's pages."""
-        variant, page_size = self.variant, self.variant.page_size
-        is_ragged = variant.kind == "ragged"
-        names = range(len(self.keys)) if is_ragged else list(map(id, self.keys))
-        distinct = dict(zip(names, self.keys, strict=True))
-        counts = [-(-len(keys) // page_size) for keys in distinct.values()]
-        used = sum(counts)
-        order = 2 + (torch.arange(used) if is_ragged else torch.randperm(used + 1)[:used])
-        owned = dict(zip(distinct, order.int().split(counts), strict=True))
-
-        like = encode(torch.zeros(key_shape(0, variant), device=self.q.device), variant.cache)
-        shape = used + 5, page_size, *like.shape[1:-1], variant.offset + like.shape[-1]
-        nan = 0x80 if variant.cache == FNUZ else 0xFF
-        pool = like.new_empty(shape).view(torch.uint8).fill_(nan * poison)
-        if used:
-            slots = (order[:, None] * page_size + torch.arange(page_size)).split(counts)
-            slots = [x.flatten()[: len(k)] for x, k in zip(slots, distinct.values(), strict=True)]
-            stored = torch.cat([keys.view(torch.uint8) for keys in distinct.values()])
-            columns = slice(variant.offset * like.itemsize, None)
-            pool.flatten(0, 1)[torch.cat(slots).to(pool.device), ..., columns] = stored
-        return pool.view(like.dtype), [owned[name] for name in names]
-
     def wrap(self, pool):
         """Stored rows as a cache argument, without its last columns if those go apart."""
         variant, scale, rope = self.variant, None, None
@@ -104,29 +128,13 @@ class Problem:
         format = variant.cache if variant.cache in (RECORD, MXFP4) else None
         return (pool if pool.itemsize == 2 else foveal.Quantized(pool, scale, format)), rope
 
-    def _batch(self, owned, poison, device):
-        kind, page_size = self.variant[:2]
-        lengths, counts, wild = [len(k) for k in self.keys], list(map(len, owned)), WILD * poison
-        rows = index(offsets(self.token_counts()), device) if self.variant.q_indptr else None
-        if kind == "ragged":
-            return foveal.Batch.ragged(index(offsets(counts, 2), device), q_indptr=rows)
-        if kind == "paged":
-            table = torch.full((len(lengths), max(counts, default=0) + 2), wild, dtype=torch.int32)
-            for row, pages in zip(table, owned, strict=True):
-                row[: len(pages)] = pages
-            return foveal.Batch.paged(index(lengths, device), table.to(device), q_indptr=rows)
-        last = [(length - 1) % page_size + 1 if length else wild for length in lengths]
-        edge = index([wild], "cpu")
-        return foveal.Batch.indexed(
-            index(offsets(counts, 1), device),
-            torch.cat([edge, *owned, edge]).to(device),
-            index(last, device) if page_size > 1 else None,
-            q_indptr=rows,
-        )
-
     def lay_out(self, poison=True, device=DEVICE):
         """With poison, all memory that no request owns is NaN or a wild index."""
-        variant, (pool, owned) = self.variant, self._pool(poison)
+        variant = self.variant
+        like = encode(torch.zeros(key_shape(0, variant), device=self.q.device), variant.cache)
+        pool, owned = fill_pool(variant, self.keys, like, poison)
+        rows = offsets(self.token_counts())
+        batch = make_batch(variant, self.keys, owned, rows, poison, device)
         kv, kv_rope = self.wrap(pool.to(device)[..., variant.offset :])
         q, q_rope = self.q.to(device, copy=True), None
         if "q" in variant.apart.split():
@@ -134,7 +142,7 @@ class Problem:
         if q.itemsize == 1:
             q = foveal.Quantized(q, scalar(self.q_scale, device))
         tree = None if self.tree is None else self.tree.to(device, copy=True)
-        return Arguments(q, kv, self._batch(owned, poison, device), q_rope, kv_rope, tree)
+        return Arguments(q, kv, batch, q_rope, kv_rope, tree)
 
     def visible(self, request):
         """Bool [token, key]. The request's own tokens have its last keys."""

@@ -100,6 +100,11 @@ def spilled_bytes(binary):
     return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", binary.asm["amdgcn"])[1])
 
 
+def spill_limit_of(backend, arch):
+    """Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile."""
+    return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
+
+
 def build(op, tensors, backend, arch, options=(), spill_limit=0):
     op.family.check(tensors, *options)
     target = TARGETS[arch]
@@ -127,9 +132,7 @@ def build_decode(variant, backend, arch, with_lse=True):
     with mock.patch("foveal.mla.DECODE") as op:
         problem.decode(backend, problem.lay_out(device="cpu"), return_lse=with_lse)
     tensors, _, _, options = op.call_args.args
-    # Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile.
-    limit = {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
-    binaries = build(DECODE, tensors, backend, arch, options, limit)
+    binaries = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch))
     if backend == "hopper":
         assert_no_idle_barrier(binaries[0])
     return binaries

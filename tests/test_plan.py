@@ -110,10 +110,8 @@ def planned(variants):
     return [x for x in variants if x.on_hopper] + [SMALL, SMALL_INVARIANT] * (not HAS_GPU)
 
 
-@each(planned([*VARIANTS, RAGGED_TOKENS]))
-def test_segments_cover_each_visible_key_once(kernel, variant):
-    problem = random_problem([700, 0, 65, 1, 4100, 64, 2], variant)
-    segments = problem.plan(kernel).segments
+def assert_covers(problem, segments):
+    variant = problem.variant
     for request, tokens in enumerate(problem.token_counts()):
         visible = problem.visible(request).cpu().repeat_interleave(variant.group, 0)
         counts = torch.zeros(variant.kv_heads, *visible.shape, dtype=torch.int8)
@@ -129,6 +127,12 @@ def test_segments_cover_each_visible_key_once(kernel, variant):
         assert (((partial > 1) & (whole == 0)) | ((partial == 0) & (whole == 1))).all()
     slots = [x.slot for x in segments if x.slot is not None]
     assert len(slots) == len(set(slots))
+
+
+@each(planned([*VARIANTS, RAGGED_TOKENS]))
+def test_segments_cover_each_visible_key_once(kernel, variant):
+    problem = random_problem([700, 0, 65, 1, 4100, 64, 2], variant)
+    assert_covers(problem, problem.plan(kernel).segments)
 
 
 def plan_and_layout(problem, backend, arguments):
@@ -148,27 +152,35 @@ def is_written(sums):
     return sums.view(torch.int32) != -1
 
 
+def assert_scratch_as_planned(problem, plan, layout, scratch):
+    """Each slot has the sum over its segment's keys, and no other slot is written."""
+    assert len(scratch) == plan.scratch_bytes
+    sums = partial_sums(scratch, layout).cpu()
+    expected = torch.full(sums.shape, torch.nan, dtype=torch.float64, device=DEVICE)
+    split = [x for x in plan.segments if x.slot is not None]
+    scores = {nth: problem.scores(nth)[0] for nth in {x.request for x in split}}
+    for x in split:
+        some = scores[x.request][:, x.kv_head, :, x.keys.start : x.keys.stop].flatten(0, 1)
+        expected[x.slot, : len(x.rows)] = some[x.rows.start : x.rows.stop].logsumexp(-1)
+    expected, written = expected.cpu(), is_written(sums)
+    assert torch.equal(written, ~expected.isnan())
+    assert_lse_close(sums[written] * math.log(2), expected[written])
+
+
+def is_split(plan):
+    return any(x.slot is not None for x in plan.segments)
+
+
 @each(planned([*VARIANTS, RAGGED_TOKENS]), [PAGED, INVARIANT, DRAFTS, SMALL, SMALL_INVARIANT])
 def test_kernels_use_the_planned_partition(kernel, variant, scratches):
-    """Each slot has the sum over its segment's keys, and no other slot is written."""
     batches = [[9000, 0, 65, 1, 20_000, 300, 2], [1025], [300] * 70] if HAS_GPU else [[520, 0, 66]]
     for lengths in batches:
         problem = random_problem(lengths, variant)
         arguments = problem.lay_out()
         plan, layout = plan_and_layout(problem, kernel, arguments)
         problem.decode(kernel, arguments)
-        assert len(scratches[-1]) == plan.scratch_bytes
-        sums = partial_sums(scratches[-1], layout).cpu()
-        expected = torch.full(sums.shape, torch.nan, dtype=torch.float64, device=DEVICE)
-        split = [x for x in plan.segments if x.slot is not None]
-        scores = {nth: problem.scores(nth)[0] for nth in {x.request for x in split}}
-        for x in split:
-            some = scores[x.request][:, x.kv_head, :, x.keys.start : x.keys.stop].flatten(0, 1)
-            expected[x.slot, : len(x.rows)] = some[x.rows.start : x.rows.stop].logsumexp(-1)
-        expected, written = expected.cpu(), is_written(sums)
-        assert split or lengths != batches[0]
-        assert torch.equal(written, ~expected.isnan())
-        assert_lse_close(sums[written] * math.log(2), expected[written])
+        assert is_split(plan) or lengths != batches[0]
+        assert_scratch_as_planned(problem, plan, layout, scratches[-1])
 
 
 @pytest.mark.interpreted
