@@ -1,18 +1,23 @@
 """The device's partition against the host's, with as many programs as a real GPU has."""
 
 import collections
+from typing import NamedTuple
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from machine import INTERPRETING
+from problems import index, offsets
 
-from foveal._runtime.arguments import Pointer
+from foveal._runtime.arguments import Pointer, strided
 from foveal._runtime.launch import Launch
-from foveal.cache.indices import Indices
+from foveal._tile.queries import live_rows
+from foveal.cache.indices import MAX_KEYS, Indices
 from foveal.split.mirror import Sizes, segments
-from foveal.split.runs import SCAN, find_run, next_segment
+from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
 from foveal.split.schedule import Demand, Schedule
 
 
@@ -46,6 +51,89 @@ def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, heads, inv
     for segment in segments(schedule, [Sizes(1, keys)] * size):
         planned[segment.block] += len(segment.keys) // 64
     assert counts.tolist() == [planned[block] for block in range(132)]
+
+
+@triton.jit
+def record_chunks(partition, records):
+    """The interpreter runs the programs in order. `records[0]` counts the numbers after it."""
+    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        block = segment.block
+        if live_rows(partition.queries, block) > 0:
+            for nth in range(segment.chunks):
+                chunk, at = chunk_at(partition, segment, nth), tl.load(records)
+                fields = tl.program_id(0), block.request, block.kv_head, block.row, chunk.slot
+                fields = fields + (chunk.low, chunk.first, chunk.stop)
+                for field in tl.static_range(8):
+                    tl.store(records + at + 1 + field, fields[field])
+                tl.store(records, at + 8)
+
+
+class Case(NamedTuple):
+    batch: list  # of each request's tokens, keys and first key
+    group: int = 4
+    kv_heads: int = 1
+    left: int = MAX_KEYS
+    right: int = 0
+    block: int = 16
+    programs: int = 7
+    most_lanes: int = 1
+    mode: str = "plain"  # or "costs", or "invariant"
+
+
+def either(*values):
+    return st.sampled_from(values)
+
+
+SIZES = st.tuples(either(1, 0, 2, 9, 23), st.integers(0, 900), either(0, 0, 70))
+CASES = st.builds(
+    Case,
+    st.lists(SIZES, min_size=1, max_size=4),
+    group=either(1, 3, 4),
+    kv_heads=either(1, 2, 3),
+    left=either(MAX_KEYS, 0, 20, 300),
+    right=either(0, 5, 1000),
+    block=either(16, 64),
+    programs=either(2, 5, 9),
+    most_lanes=either(1, 2, 4),
+    mode=either("plain", "costs", "invariant"),
+)
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
+@settings(max_examples=12)
+@given(CASES)
+@example(Case([(80, 80, 0)], group=1))  # folded, with an odd block in the middle
+@example(Case([(96, 100, 0), (1, 90, 0)], group=1, kv_heads=2, most_lanes=3, mode="costs"))
+@example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], group=1, left=20, right=9, most_lanes=2))
+@example(Case([(5, 900, 0), (1, 600, 70)], kv_heads=2, left=700, most_lanes=3, mode="invariant"))
+@example(Case([(136, 136, 0)], programs=3, mode="invariant"))  # enough blocks to be folded
+@example(Case([(16, 300, 0)] * 4, block=64, programs=4, mode="costs"))  # taken whole
+def test_the_device_finds_the_segments_of_the_mirror(case):
+    tile, (tokens, lengths, firsts) = 16, zip(*case.batch, strict=True)
+    demand = Demand(
+        len(tokens), sum(tokens), True, case.group, case.kv_heads, max(lengths),
+        case.mode == "invariant", case.left, case.right, max(tokens),
+    )  # fmt: skip
+    costs = (3, 2) if case.mode == "costs" else None
+    schedule = Schedule(demand, case.block, tile, case.programs, case.most_lanes, costs, False)
+    indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
+    firsts, records = index(firsts), index([0] * 8192)
+    partition = schedule.for_kernel(indices.for_kernel(2, 1), None, strided(0, firsts))
+    launch = Launch(record_chunks, case.programs, (partition, Pointer(1, torch.int32)), {})
+    record_chunks[(case.programs,)](*launch.filled((firsts, records, *indices)))
+    found = [
+        (*place, range(max(low, first * tile), stop * tile))
+        for *place, low, first, stop in records[1 : 1 + records[0]].view(-1, 8).tolist()
+    ]
+    planned = [
+        (*x[:3], x.rows.start, -1 if x.slot is None else x.slot, range(x.keys.start, stop))
+        for x in segments(schedule, [Sizes(*sizes) for sizes in case.batch])
+        for stop in [triton.cdiv(x.keys.stop, tile) * tile]
+    ]
+    assert found == planned
 
 
 @pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
