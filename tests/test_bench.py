@@ -1,4 +1,4 @@
-"""The benchmark's cases, checks, peers and files. Foveal's side runs on the reference."""
+"""The MLA benchmark's cases, checks, peers and files. Foveal's side runs on the reference."""
 
 import importlib.util
 import json
@@ -10,20 +10,25 @@ import torch
 from machine import DEVICE, IS_HOPPER, ROOT
 
 import foveal
-from foveal.__main__ import _jobs, _parser, main
-from foveal.bench import accuracy, mla_decode, peers, report, result
-from foveal.bench.cases import GROUPS, LENGTHS, Case
-from foveal.bench.inputs import make_inputs
+from foveal.__main__ import _parser, main
+from foveal.bench import measure, peers, report, result, timing
+from foveal.bench.accuracy import judge
+from foveal.bench.cases import LENGTHS
+from foveal.bench.families import FAMILIES
+from foveal.bench.flags import jobs_of
+from foveal.bench.mla import FAMILY, PEERS
+from foveal.bench.mla.cases import GROUPS, Case
+from foveal.bench.mla.inputs import checked_requests, expected, make_inputs
 from foveal.cache.formats import FORMATS
 
-FLASHMLA_FP8, FLASHMLA_BF16, FA3 = peers.PEERS
+FLASHMLA_FP8, FLASHMLA_BF16, FA3 = PEERS
 
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Runs the command, and returns what it saved."""
     monkeypatch.setenv("FOVEAL_BACKEND", "reference")
-    monkeypatch.setattr(mla_decode.timing, "read_ceiling_gb_s", lambda: 1000.0)
+    monkeypatch.setattr(timing, "read_ceiling_gb_s", lambda: 1000.0)
 
     def run(flags, status=0):
         path = tmp_path / "result.json"
@@ -36,11 +41,11 @@ def bench(tmp_path, monkeypatch):
 @pytest.fixture
 def use_peers(monkeypatch):
     """Replaces the peers. They read lengths on the host, so no graph can time them."""
-    monkeypatch.setattr(mla_decode.timing, "cold_copies", lambda _: 2)
-    monkeypatch.setattr(mla_decode.timing, "graph_us", lambda _: 100.0)
+    monkeypatch.setattr(timing, "cold_copies", lambda _: 2)
+    monkeypatch.setattr(timing, "graph_us", lambda _: 100.0)
 
     def use(*found):
-        monkeypatch.setattr(mla_decode, "find_peers", lambda *_: (dict.fromkeys(found, "1"), []))
+        monkeypatch.setattr(measure, "find_peers", lambda *_: (dict.fromkeys(found, "1"), []))
 
     return use
 
@@ -50,14 +55,14 @@ def reference(inputs):
 
 
 def jobs(*flags):
-    return _jobs(_parser().parse_args(["bench", "mla-decode", *flags]), has_gpu=True)
+    return jobs_of(FAMILY, _parser().parse_args(["bench", "mla-decode", *flags]), True)
 
 
 def test_default_cases():
     shapes = [(batch, keys) for batch in (4, 32, 64, 256) for keys in (1024, 8192)]
     cases = [Case(*shape, page_size=size) for size in (64, 1) for shape in shapes]
     assert [job.case for job in jobs()] == cases
-    assert all(len(accuracy.checked_requests(case)) == case.batch for case in cases)
+    assert all(len(checked_requests(case)) == case.batch for case in cases)
 
 
 def test_groups_make_up_the_published_cases():
@@ -95,20 +100,21 @@ def test_flags_reach_the_call(bench, use_peers, monkeypatch):
         seen.add((q.shape, q.dtype, kv.data.dtype, batch_invariant, return_lse))
         return decode(q, kv, batch_invariant=batch_invariant, return_lse=return_lse, **others)
 
-    monkeypatch.setattr(foveal, "mla_decode", spy)
+    monkeypatch.setitem(FAMILIES, FAMILY.name, FAMILY._replace(op=spy))
     found = bench("--batch 2 --keys 9 --heads 5 --tokens 3 --cache fp16 --invariant --lse")
-    assert seen == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
+    timed = {call for call in seen if call[0][0] > 3}  # one request is planned first
+    assert timed == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
     assert [list(row["baselines"]) for row in found["rows"]] == [["default mode"]] * 2
 
 
 def test_large_case_is_sampled_and_its_copies_compared(monkeypatch):
-    monkeypatch.setattr(accuracy, "_MOST_SCORES", 0)
+    monkeypatch.setattr("foveal.bench.mla.inputs._MOST_SCORES", 0)
     inputs = make_inputs(Case(31, 5, page_size=1, heads=2, tokens=2, lse=True), DEVICE)
-    assert accuracy.checked_requests(inputs.case) == list(range(0, 31, 2))
+    assert checked_requests(inputs.case) == list(range(0, 31, 2))
     out, lse = reference(inputs)()
 
     def is_correct(*outputs):
-        return accuracy.judge(inputs, outputs)["correct"]
+        return judge(expected(inputs), outputs)["correct"]
 
     def changed(request, factor):
         copy = out.clone()
@@ -125,8 +131,9 @@ def test_large_case_is_sampled_and_its_copies_compared(monkeypatch):
 def test_nearest_forms():
     case = Case(3, 70, "one-long", 1, heads=8, tokens=4, batch_invariant=True, lse=True)
     for cache, served in ("mxfp4", [FLASHMLA_FP8]), ("fp16", [FLASHMLA_BF16, FA3]):
-        for peer in peers.PEERS:
-            nearest = Case(3, 70, "one-long", 64, peer.cache, False, 8, 4, peer.cache)
+        for peer in PEERS:
+            its = "fp8" if peer is FLASHMLA_FP8 else "bf16"
+            nearest = Case(3, 70, "one-long", 64, its, False, 8, 4, its)
             assert peer.nearest(case._replace(cache=cache)) == (nearest if peer in served else None)
 
 
@@ -136,7 +143,7 @@ def test_peer_that_raises_costs_only_its_own_figure(bench, use_peers, capsys):
             raise RuntimeError("too [short]")
         return reference(inputs)
 
-    use_peers(FLASHMLA_FP8._replace(prepare=choosy))
+    use_peers(FLASHMLA_FP8._replace(prepare=peers.each(choosy)))
     for flags in "", "--heads 4":
         found = bench(f"--batch 2 --keys 9 20 --page-size 64 {flags}")
         assert [list(row["peers"]) for row in found["rows"]] == [[], ["FlashMLA"]]
@@ -144,10 +151,10 @@ def test_peer_that_raises_costs_only_its_own_figure(bench, use_peers, capsys):
         assert "FlashMLA is not timed on 2 x 9" in capsys.readouterr().err
 
 
-def test_peer_that_cannot_be_imported_is_noted(monkeypatch):
-    monkeypatch.setattr(peers, "PEERS", [peer._replace(module="no_peer") for peer in peers.PEERS])
+def test_peer_that_cannot_be_imported_is_noted():
+    missing = [peer._replace(module="no_peer") for peer in PEERS]
     hopper = peers.Target("cuda", "sm_90", 132, 0)
-    found, notes = peers.find_peers(hopper, [Case(1, 1, cache="bf16")])
+    found, notes = peers.find_peers(missing, hopper, [Case(1, 1, cache="bf16")])
     assert not found and [note.split()[0] for note in notes] == ["FlashMLA", "FA3"]
     assert all("No module named 'no_peer'" in note for note in notes)
 
@@ -163,15 +170,15 @@ def test_peers_compute_the_same(bench):
 
 def test_wrong_baseline_fails_the_benchmark(bench, use_peers, monkeypatch):
     use_peers()
-    decode = foveal.mla_decode
-    monkeypatch.setattr(foveal, "mla_decode", lambda **x: decode(**x) * x["batch_invariant"])
+    family = FAMILY._replace(op=lambda **x: foveal.mla_decode(**x) * x["batch_invariant"])
+    monkeypatch.setitem(FAMILIES, family.name, family)
     (row,) = bench("--batch 2 --keys 9 --group invariant", status=1)["rows"]
     assert row["correct"] and not row["baselines"]["default mode"]["correct"]
 
 
 def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch):
-    use_peers(*(peer._replace(prepare=reference) for peer in peers.PEERS))
-    monkeypatch.setitem(GROUPS, "fp8", GROUPS["fp8"]._replace(portable=()))  # it would compile
+    use_peers(*(peer._replace(prepare=peers.each(reference)) for peer in PEERS))
+    monkeypatch.setitem(GROUPS, "fp8", GROUPS["fp8"][:1])  # portable would compile
     found = bench(f"--full --batch 2 --keys 9 --plot {tmp_path / 'chart.svg'}")
     ratios = {
         (table.title.partition(":")[0].removeprefix("Group "), *table.header[6:])
@@ -187,7 +194,7 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
     result.save(found, docs / "mla-decode.json")
-    readme, manual = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
+    readme, manual, _ = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
     assert "| 2 x 9 |" in readme and "| 8 x 4, LSE | 2 x 9 |" in manual
 
 
@@ -203,7 +210,7 @@ def test_schema_1_migrates(tmp_path):
     path = ROOT / "tests" / "data" / "schema-1.json"
     old, new = json.loads(path.read_text())["rows"][0], result.load(path)
     row = new["rows"][0]
-    assert new["schema"] == 2 and result.case_of(row) == Case(4, 1024) and row["checked"] == 4
+    assert new["schema"] == 2 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
     assert row["tflop_s"] == pytest.approx(4 * 1024 * 16 * 2176 / old["us"] / 1e6, abs=1e-4)
     assert old.pop("peers")["FlashMLA"].items() <= row["peers"]["FlashMLA"].items()
     assert old.items() <= row.items()

@@ -7,7 +7,8 @@ from machine import HAS_GPU, IS_HOPPER
 
 import foveal
 from foveal.__main__ import main
-from foveal.bench import info
+from foveal.bench import info, mla
+from foveal.bench.families import FAMILIES
 from foveal.cache.formats import FORMATS
 
 DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
@@ -16,10 +17,12 @@ SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else
 
 def test_info(monkeypatch, capsys):
     monkeypatch.setattr(info, "FORMATS", ["fp8"])  # each would compile a kernel
+    monkeypatch.setattr(info, "CACHES", ["bf16"])
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     assert foveal.__version__ in text and torch.__version__ in text
     assert re.search(rf"mla_decode, fp8 cache +{DEFAULT} \(", text)
+    assert re.search(rf"paged_attention, bf16 cache +{DEFAULT} \(", text)
 
 
 def test_info_lists_every_op_and_format(monkeypatch, capsys):
@@ -27,7 +30,8 @@ def test_info_lists_every_op_and_format(monkeypatch, capsys):
     assert main(["info"]) == 0
     served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
     decodes = [f"mla_decode, {name} cache" for name in FORMATS]
-    assert served == [*decodes, "merge_states", "quantize", "dequantize", "append_kv"]
+    paged = [f"paged_attention, {name} cache" for name in ("bf16", "fp16", "fp8")]
+    assert served == [*decodes, *paged, "merge_states", "quantize", "dequantize", "append_kv"]
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):
@@ -51,7 +55,8 @@ def test_bench_saves_what_report_shows(tmp_path, capsys):
 
 
 def test_wrong_output_fails_the_benchmark(monkeypatch, capsys):
-    monkeypatch.setattr(foveal, "mla_decode", lambda *_, out, **__: out.zero_())
+    family = mla.FAMILY._replace(op=lambda **x: foveal.mla_decode(**x).zero_())
+    monkeypatch.setitem(FAMILIES, family.name, family)
     assert main([*SMALL, "--page-size", "64", "--backend", "reference"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
@@ -97,6 +102,7 @@ def test_flags_that_conflict(flags, message, capsys):
         ("us,error", "is not JSON"),
         ("[]", "is not a benchmark result"),
         ('{"schema": 3}', "upgrade Foveal"),
+        ('{"schema": 2, "benchmark": "other"}', "upgrade Foveal"),
         ('{"schema": 2, "rows": [{}]}', "is not a benchmark result"),
         ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),
     ],

@@ -2,39 +2,19 @@
 
 import argparse
 import importlib.util
-import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from foveal._runtime import settings
-from foveal._runtime.backends import BACKENDS
 from foveal._runtime.target import target_of
-from foveal.bench import info, mla_decode, report, result
-from foveal.bench.cases import GROUPS, LENGTHS, QUERIES, Case, Group, Job
-from foveal.cache.formats import FORMATS
-from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-from foveal.cache.query import MAX_HEADS
+from foveal.bench import flags, info, measure, report, result
+from foveal.bench.families import FAMILIES
 
-_VARIANT_FLAGS = (
-    "page_size", "heads", "tokens", "cache", "query", "lengths", "backend", "invariant", "lse",
-    "spaced",
-)  # fmt: skip
-_CPU_BATCHES, _CPU_KEYS = (2, 8), (128, 1024)
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def _between(low: int, high: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is out of range; pass {low} to {high}")
-        return int(text)
-
-    return integer
 
 
 def _output_path(text: str) -> Path:
@@ -57,31 +37,6 @@ def _plot_path(text: str) -> Path:
     return _output_path(text)
 
 
-def _add_bench_flags(bench: argparse.ArgumentParser) -> None:
-    bench.description = "Every combination of the values given is checked and timed."
-    add = bench.add_argument
-    for flag, low, high, text in (
-        ("--batch", 1, MAX_REQUESTS, "default: 4 32 64 256"),
-        ("--keys", 1, MAX_KEYS, "mean length; default: 1024 8192"),
-        ("--page-size", 0, MAX_KEYS, "0 is contiguous; default: 64 1"),
-        ("--heads", 1, MAX_HEADS, "default: 16"),
-        ("--tokens", 1, MAX_KEYS, "query tokens of each request, causal; default: 1"),
-    ):
-        add(flag, type=_between(low, high), nargs="+", metavar="N", help=text)
-    add("--cache", choices=FORMATS, nargs="+", help="default: fp8")
-    add("--query", choices=QUERIES, nargs="+", help="default: bf16, or fp16 for an fp16 cache")
-    add("--lengths", choices=LENGTHS, nargs="+", help="default: equal")
-    add(
-        "--backend", choices=("auto", *BACKENDS), nargs="+", help="default: FOVEAL_BACKEND, or auto"
-    )
-    add("--invariant", action="store_true", help="batch_invariant=True, beside the default mode")
-    add("--lse", action="store_true", help="return_lse=True")
-    add("--spaced", action="store_true", help="put an ordinary kernel between the calls")
-    add("--full", action="store_true", help="the cases of the published tables")
-    add("--group", choices=GROUPS, nargs="+", help="only these groups of the published cases")
-    add("--json", type=_output_path, metavar="FILE", help="save the result")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m foveal", description="Attention kernels for LLM inference."
@@ -91,69 +46,38 @@ def _parser() -> argparse.ArgumentParser:
 
     benchmarks = commands.add_parser("bench", help="check and time a kernel beside its peers")
     families = benchmarks.add_subparsers(dest="benchmark", required=True)
-    bench = families.add_parser("mla-decode", help="absorbed MLA over a cache", allow_abbrev=False)
-    _add_bench_flags(bench)
+    benches = []
+    for name, family in FAMILIES.items():
+        bench = families.add_parser(name, help=family.title, allow_abbrev=False)
+        flags.add_flags(bench, family)
+        bench.add_argument("--json", type=_output_path, metavar="FILE", help="save the result")
+        benches.append(bench)
 
     show = commands.add_parser("report", help="show a saved result", allow_abbrev=False)
     show.add_argument("file", type=Path)
     show.add_argument("--markdown", action="store_true", help="print the tables in Markdown")
-    for command in (bench, show):
+    for command in (*benches, show):
         command.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw a chart")
     return parser
 
 
-def _queries(args: argparse.Namespace, cache: str) -> list[str]:
-    half = "fp16" if cache == "fp16" else "bf16"
-    for query in args.query or ():
-        if query not in (half, "fp8") and not FORMATS[cache].is_fp8:
-            raise ValueError(f"--cache {cache} takes no {query} query; pass --query {half} or fp8")
-    return args.query or [half]
-
-
-def _groups(args: argparse.Namespace) -> dict[str, Group]:
-    """The published groups that are asked for, or else a nameless one of the flags' variants."""
-    if args.full or args.group:
-        for flag in _VARIANT_FLAGS:
-            if getattr(args, flag):
-                raise ValueError(
-                    f"{'--group' if args.group else '--full'} chooses the variants itself; drop it"
-                    f" or --{flag.replace('_', '-')}"
-                )
-        return {name: group for name, group in GROUPS.items() if name in (args.group or GROUPS)}
-    variants = [
-        Case(
-            1, 1, lengths, page, query, args.spaced, heads, tokens, cache, args.invariant, args.lse
+def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
+    family, has_gpu = FAMILIES[args.benchmark], target_of(device).is_gpu
+    jobs, notes = flags.jobs_of(family, args, has_gpu), Console(stderr=True, highlight=False)
+    if not has_gpu:
+        notes.print(
+            "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
         )
-        for cache in args.cache or ["fp8"]
-        for lengths, query, page, heads, tokens in itertools.product(
-            args.lengths or ["equal"],
-            _queries(args, cache),
-            args.page_size or [64, 1],
-            args.heads or [16],
-            args.tokens or [1],
-        )
-    ]
-    return {"": Group(variants)}
 
+    def keep(found: result.Result) -> None:
+        if args.json:
+            result.save(found, args.json)
 
-def _jobs(args: argparse.Namespace, has_gpu: bool) -> list[Job]:
-    jobs = []
-    for name, group in _groups(args).items():
-        variants = list(
-            itertools.product(args.backend or [settings.default_backend()], group.variants)
-        )
-        variants += [("portable", case) for case in group.portable if has_gpu]
-        batches = args.batch or (group.batches if has_gpu else _CPU_BATCHES)
-        lengths = args.keys or (group.keys if has_gpu else _CPU_KEYS)
-        jobs += [
-            Job(case._replace(batch=batch, keys=keys), backend, name)
-            for (backend, case), batch, keys in itertools.product(variants, batches, lengths)
-        ]
-    return list(dict.fromkeys(jobs))
+    return measure.run(family, jobs, flags.peers_of(family, args), device, notes, keep)
 
 
 def _run(args: argparse.Namespace) -> int:
-    console, notes = Console(), Console(stderr=True, highlight=False)
+    console = Console()
     device = (
         torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.is_available()
@@ -162,18 +86,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "info":
         info.show(device, console)
         return 0
-    if args.command == "report":
-        found = result.load(args.file)
-    else:
-        has_gpu = target_of(device).is_gpu
-        jobs = _jobs(args, has_gpu)
-        if not has_gpu:
-            notes.print(
-                "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
-            )
-        found = mla_decode.run(jobs, device, notes)
-        if args.json:
-            result.save(found, args.json)
+    found = result.load(args.file) if args.command == "report" else _bench(args, device)
     if getattr(args, "markdown", False):
         print(report.markdown(found))
     else:

@@ -1,129 +1,123 @@
-"""The cases of `bench mla-decode`: what one is, the work in it, and the published ones."""
+"""What the shared parts ask of a family's cases and inputs, and the helpers for writing them."""
 
 import itertools
 import random
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD
-
-RANK, WIDTH = 512, 576
-SOFTMAX_SCALE = WIDTH**-0.5
-QUERIES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 LENGTHS = ("equal", "one-long", "log-uniform")
+BATCHES, KEYS = (4, 32, 64, 256), (1024, 8192)  # unless a flag or a group says otherwise
 
 
-class Case(NamedTuple):
-    batch: int
-    keys: int  # the mean of the requests, with those of their query tokens
-    lengths: str = "equal"
-    page_size: int = 64  # 0 for contiguous keys, 1 for a page list, else a block table
-    query: str = "bf16"
-    spaced: bool = False  # an ordinary kernel runs between the calls, and is timed with them
-    heads: int = 16
-    tokens: int = 1  # of each request, under the causal mask
-    cache: str = "fp8"
-    batch_invariant: bool = False
-    lse: bool = False
+class Case(Protocol):
+    """A NamedTuple with `batch`, `keys` and `spaced`. Its fields are those of a result's rows."""
 
-    def __str__(self) -> str:
-        parts = [f"{self.batch} x {self.keys}", f"{self.heads} heads x {self.tokens}", self.cache]
-        return ", ".join(parts + ["invariant"] * self.batch_invariant + ["LSE"] * self.lse)
+    @property
+    def spaced(self) -> bool:
+        """An ordinary kernel runs between the calls, and is timed with them."""
+
+    @property
+    def shape(self) -> str:
+        """Its batch and keys, in a table."""
+
+    @property
+    def queries(self) -> str:
+        """Its heads and tokens, in a table."""
 
     @property
     def is_basic(self) -> bool:
-        """16 heads and one token over an FP8 cache, with no option."""
-        return self == Case(*self[:6])
+        """It is of its family's headline kind, whose tables have more detail."""
 
-    @property
-    def rows(self) -> int:
-        return self.batch * self.tokens * self.heads
-
-    def request_lengths(self) -> list[int]:
-        """They add up to `batch * keys`. Log-uniform ones span a factor of 256."""
-        weights = [1.0] * self.batch
-        if self.lengths == "one-long":
-            weights[0] = max(self.batch - 1, 1)
-        elif self.lengths == "log-uniform":
-            draw = random.Random(0)
-            weights = [256 ** draw.random() for _ in weights]
-        unit = self.batch * self.keys / sum(weights)
-        ends = [0, *(round(unit * weight) for weight in itertools.accumulate(weights))]
-        return [end - start for start, end in itertools.pairwise(ends)]
-
-    def key_bytes(self) -> int:
-        format = FORMATS[self.cache]
-        scales = WIDTH // MX_BLOCK if format is MXFP4 else 0
-        return format.stored_width(WIDTH) * format.dtypes[0].itemsize + scales
+    def variant(self, is_basic: bool) -> list[str]:
+        """The rest of it, for a table's title."""
 
     def least_bytes(self) -> int:
         """Each key and query read once, and each result written once."""
-        row = WIDTH * QUERIES[self.query].itemsize + RANK * 2 + 4 * self.lse
-        return self.batch * self.keys * self.key_bytes() + self.rows * row
+
+    def needed_bytes(self) -> int:
+        """Of memory, to draw its inputs and check its results."""
 
     def flops(self) -> int:
-        """Of both products, for the pairs of a query and a key that the causal mask leaves."""
-        pairs = 0
-        for keys in self.request_lengths():
-            seeing = min(self.tokens, keys)
-            pairs += seeing * keys - seeing * (seeing - 1) // 2
-        return 2 * pairs * self.heads * (WIDTH + RANK)
+        """Of both products, for the pairs of a query and a key that the masks leave."""
 
-    def baselines(self) -> dict[str, "Case"]:
+    def baselines(self) -> dict[str, Self]:
         """Foveal's own cases that show what this one's format or mode costs."""
-        found = {}
-        if self.cache in (MXFP4.name, RECORD.name):
-            found["our FP8"] = self._replace(cache="fp8")
-        if self.batch_invariant:
-            found["default mode"] = self._replace(batch_invariant=False)
-        return found
+
+    def drawn(self) -> Self:
+        """Without the options that change neither the inputs nor the expected results."""
+
+    def small(self) -> Self:
+        """A cheap case that takes the same kernels."""
+
+    def __hash__(self) -> int: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+    def _replace(self, *args: Any, **changes: Any) -> Self: ...
+
+
+class Inputs(Protocol):
+    """A NamedTuple of a `case` and its tensors, with `out` left to the implementation."""
+
+    def keywords(self) -> dict[str, Any]:
+        """The arguments of the family's op, apart from `out` and `backend`."""
+
+    def new_out(self) -> torch.Tensor:
+        """Full of NaN."""
+
+    def _replace(self, *args: Any, **changes: Any) -> Self: ...
+
+
+class Grid(NamedTuple):
+    """Each variant at each batch size and length. A published group is a list of these."""
+
+    variants: Sequence[Case]
+    batches: tuple[int, ...] = BATCHES
+    keys: tuple[int, ...] = KEYS
+    backend: str | None = None  # in place of the default, and only on a GPU
+    if_it_fits: bool = False  # a case that does not fit in memory is skipped, not refused
 
 
 class Job(NamedTuple):
     case: Case
     backend: str
     group: str = ""  # of the published cases
+    if_it_fits: bool = False
 
 
-class Group(NamedTuple):
-    """Each variant is run at each batch size and length."""
+def spread(batch: int, keys: int, lengths: str) -> list[int]:
+    """Lengths that add up to `batch * keys`. Log-uniform ones span a factor of 256."""
+    weights = [1.0] * batch
+    if lengths == "one-long":
+        weights[0] = max(batch - 1, 1)
+    elif lengths == "log-uniform":
+        draw = random.Random(0)
+        weights = [256 ** draw.random() for _ in weights]
+    unit = batch * keys / sum(weights)
+    ends = [0, *(round(unit * weight) for weight in itertools.accumulate(weights))]
+    return [end - start for start, end in itertools.pairwise(ends)]
 
-    variants: list[Case]
-    batches: tuple[int, ...] = (4, 32, 64, 256)
-    keys: tuple[int, ...] = (1024, 8192)
-    portable: tuple[Case, ...] = ()  # more variants, for that back end
+
+def causal_pairs(tokens: int, keys: int, window: int = 0) -> int:
+    """The pairs of a token and a key that it sees. A window of 0 is none."""
+
+    def of_prompt(length: int) -> int:
+        growing = min(length, window or length)
+        return growing * (growing + 1) // 2 + (length - growing) * window
+
+    return of_prompt(keys) - of_prompt(max(keys - tokens, 0))
 
 
-_variant = partial(Case, 1, 1)
-_BF16_AND_FP8 = _variant(cache="bf16"), _variant(query="fp8")
-GROUPS = {
-    "fp8": Group(
-        [
-            _variant(),
-            _variant(page_size=1),
-            _variant(query="fp8"),
-            _variant(spaced=True),
-            *(_variant(lengths=lengths) for lengths in LENGTHS[1:]),
-        ],
-        portable=(_variant(),),
-    ),
-    **{cache: Group([_variant(cache=cache)]) for cache in ("bf16", MXFP4.name, RECORD.name)},
-    "invariant": Group([_variant(batch_invariant=True)]),
-    "drafts": Group(
-        [_variant(query="fp8", heads=8, tokens=4, lse=lse) for lse in (False, True)],
-        batches=(64,),
-        keys=(80000,),
-    ),
-    "wide": Group(
-        [case._replace(heads=128, tokens=n) for case in _BF16_AND_FP8 for n in (1, 2)],
-        batches=(128,),
-        keys=(4096, 8192),
-    ),
-    "heads": Group(
-        [case._replace(heads=n) for case in _BF16_AND_FP8 for n in (16, 32, 64, 128)],
-        batches=(128,),
-        keys=(4096,),
-    ),
-}
+def mode_names(lengths: str, spaced: bool, batch_invariant: bool) -> list[str]:
+    """The end of a table's title, from the fields that every family has flags for."""
+    names = [f"{lengths} lengths"] * (lengths != "equal")
+    return names + ["spaced"] * spaced + ["batch-invariant"] * batch_invariant
+
+
+def copy_of(inputs: Any) -> Any:
+    """The same NamedTuples, with copies of all their tensors."""
+    if isinstance(inputs, tuple):
+        return type(inputs)(*map(copy_of, inputs))
+    return inputs.clone() if isinstance(inputs, torch.Tensor) else inputs

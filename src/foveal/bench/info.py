@@ -13,22 +13,33 @@ from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS, UnsupportedError, require_device
 from foveal._runtime.plans import Plan
 from foveal._runtime.target import target_of
+from foveal.bench import mla, paged
 from foveal.bench.cases import Case
-from foveal.bench.inputs import make_inputs
+from foveal.bench.family import Family
+from foveal.bench.mla.inputs import make_inputs
+from foveal.bench.paged.cases import CACHES
 from foveal.cache.formats import FORMATS
 
 
-def _plan_decode(cache: str, device: torch.device) -> Plan:
-    case = Case(batch=1, keys=1, query="fp16" if cache == "fp16" else "bf16", cache=cache)
-    return foveal.plan(foveal.mla_decode, **make_inputs(case, device).keywords())
+def _attention_cases() -> dict[str, tuple[Family, Case]]:
+    found: dict[str, tuple[Family, Case]] = {}
+    for cache in FORMATS:
+        case = mla.Case(batch=1, keys=1, query="fp16" if cache == "fp16" else "bf16", cache=cache)
+        found[f"mla_decode, {cache} cache"] = mla.FAMILY, case
+    for cache in CACHES:
+        found[f"paged_attention, {cache} cache"] = paged.FAMILY, paged.Case(1, 1, cache=cache)
+    return found
 
 
 def _planners(device: torch.device) -> dict[str, Callable[[], Plan]]:
-    inputs = make_inputs(Case(batch=1, keys=1), device)
+    def plan(family: Family, case: Case) -> Plan:
+        return foveal.plan(family.op, **family.make_inputs(case, device).keywords())
+
+    inputs = make_inputs(mla.Case(batch=1, keys=1), device)
     q, kv, out = inputs.q, inputs.keywords()["kv"], inputs.new_out()
     lse, slots = q.new_zeros(q.shape[:2], dtype=torch.float32), q.new_zeros(1, dtype=torch.int64)
     return {
-        **{f"mla_decode, {name} cache": partial(_plan_decode, name, device) for name in FORMATS},
+        **{name: partial(plan, *call) for name, call in _attention_cases().items()},
         "merge_states": partial(foveal.plan, foveal.merge_states, out, lse, out, lse),
         "quantize": partial(foveal.plan, foveal.quantize, q, "fp8"),
         "dequantize": partial(foveal.plan, foveal.dequantize, kv),

@@ -9,7 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from foveal.bench.result import Result, Row, case_of, rivals
+from foveal.bench.cases import Case
+from foveal.bench.result import Result, Row, case_of, family_of, rivals
 
 
 class Table(NamedTuple):
@@ -21,39 +22,30 @@ class Table(NamedTuple):
 class Series(NamedTuple):
     """The rows of one table."""
 
-    title: str
-    rows: list[Row]
+    group: str
+    variant: str
     is_basic: bool  # its whole group is, so the title need not name the cache, nor a line the heads
+    rows: list[Row]
+    cases: list[Case]
 
-
-def _variant(row: Row, is_basic: bool) -> str:
-    page = f"page {row['page_size']}" if row["page_size"] else "contiguous"
-    parts = [row["backend"], page, f"{row['query']} query"]
-    if not is_basic:
-        parts.insert(1, f"{row['cache']} cache")
-    if row["lengths"] != "equal":
-        parts.append(f"{row['lengths']} lengths")
-    parts += ["spaced"] * row["spaced"] + ["batch-invariant"] * row["batch_invariant"]
-    group = f"Group {row['group']}: " if row["group"] and not is_basic else ""
-    return group + ", ".join(parts)
+    @property
+    def title(self) -> str:
+        is_named = self.group and not self.is_basic
+        return f"Group {self.group}: {self.variant}" if is_named else self.variant
 
 
 def _series(result: Result) -> list[Series]:
-    general = {row["group"] for row in result["rows"] if not case_of(row).is_basic}
+    pairs = [(row, case_of(result, row)) for row in result["rows"]]
+    general = {row["group"] for row, case in pairs if not case.is_basic}
     found: dict[str, Series] = {}
-    for row in result["rows"]:
+    for row, case in pairs:
         is_basic = row["group"] not in general
-        title = _variant(row, is_basic)
-        found.setdefault(title, Series(title, [], is_basic)).rows.append(row)
+        variant = ", ".join([row["backend"], *case.variant(is_basic)])
+        series = Series(row["group"], variant, is_basic, [], [])
+        series = found.setdefault(series.title, series)
+        series.rows.append(row)
+        series.cases.append(case)
     return list(found.values())
-
-
-def _shape(row: Row) -> str:
-    return f"{row['batch']} x {row['keys']}"
-
-
-def _queries(row: Row) -> str:
-    return f"{row['heads']} x {row['tokens']}" + ", LSE" * row["lse"]
 
 
 def _rate(value: float) -> str:
@@ -85,12 +77,12 @@ def ratio(
     return f"{summary([rivals(row)[name]['us'] / row['us'] for row in rows]):.2f}x"
 
 
-def _details(title: str, rows: list[Row], ceiling: float | None) -> Table:
+def _details(series: Series, ceiling: float | None) -> Table:
     header = ["batch x keys", "us", "GB/s", "of ceiling", "error"]
-    lines = []
-    for row in rows:
+    rows, lines = series.rows, []
+    for row, case in zip(rows, series.cases, strict=True):
         share = f"{row['gb_s'] / ceiling:.0%}" if ceiling else "-"
-        lines.append([_shape(row), f"{row['us']:.1f}", _rate(row["gb_s"]), share, _error(row)])
+        lines.append([case.shape, f"{row['us']:.1f}", _rate(row["gb_s"]), share, _error(row)])
     means = ["geomean", f"{_mean_us(rows):.1f}", "", "", ""]
     for name in rival_names(rows):
         header += f"{name} us", "its error", "ratio"
@@ -99,28 +91,27 @@ def _details(title: str, rows: list[Row], ceiling: float | None) -> Table:
             line += (f"{other['us']:.1f}", _error(other)) if other else ("-", "-")
             line.append(ratio([row], name))
         means += f"{_mean_us(others):.1f}" if all(others) else "-", "", ratio(rows, name)
-    return Table(title, header, [*lines, means])
+    return Table(series.title, header, [*lines, means])
 
 
-def _compact(title: str, rows: list[Row]) -> Table:
-    names = rival_names(rows)
-    header = ["heads x tokens", "batch x keys", "us", "GB/s", "TFLOP/s", "error"]
-    lines = []
-    for row in rows:
+def _compact(series: Series, queries_heading: str) -> Table:
+    rows, names, lines = series.rows, rival_names(series.rows), []
+    header = [queries_heading, "batch x keys", "us", "GB/s", "TFLOP/s", "error"]
+    for row, case in zip(rows, series.cases, strict=True):
         rates = _rate(row["gb_s"]), _rate(row["tflop_s"])
-        lines.append([_queries(row), _shape(row), f"{row['us']:.1f}", *rates, _error(row)])
+        lines.append([case.queries, case.shape, f"{row['us']:.1f}", *rates, _error(row)])
         for name in names:
             other = rivals(row).get(name)
             lines[-1].append(_judged(ratio([row], name), other) if other else "-")
-    if len(set(map(_shape, rows))) > 1:
+    if len({case.shape for case in series.cases}) > 1:
         ratios = (ratio(rows, name) for name in names)
         lines.append(["geomean", "", f"{_mean_us(rows):.1f}", "", "", "", *ratios])
-    return Table(title, header + [f"to {name}" for name in names], lines)
+    return Table(series.title, header + [f"to {name}" for name in names], lines)
 
 
 def _summary(series: list[Series]) -> Table:
     header = ["variant", "us"]
-    lines = [[title, f"{_mean_us(rows):.1f}"] for title, rows, _ in series]
+    lines = [[one.title, f"{_mean_us(one.rows):.1f}"] for one in series]
     for name in rival_names(row for one in series for row in one.rows):
         header += f"against {name}", "least"
         for line, one in zip(lines, series, strict=True):
@@ -131,10 +122,11 @@ def _summary(series: list[Series]) -> Table:
 def tables(result: Result) -> list[Table]:
     series = _series(result)
     basic = [one for one in series if one.is_basic]
-    found = [_details(title, rows, result["read_ceiling_gb_s"]) for title, rows, _ in basic]
+    found = [_details(one, result["read_ceiling_gb_s"]) for one in basic]
     if len(basic) > 1:
         found.append(_summary(basic))
-    found += [_compact(title, rows) for title, rows, is_basic in series if not is_basic]
+    heading = family_of(result).queries_heading
+    found += [_compact(one, heading) for one in series if not one.is_basic]
     if result["host_us"]:
         lines = [[name, f"{us:.1f}"] for name, us in result["host_us"].items()]
         found.append(Table("Host time of one eager call", ["call", "us"], lines))
@@ -171,21 +163,26 @@ def markdown(result: Result) -> str:
     return "\n\n".join((caption(result), *parts))
 
 
+def _bars(result: Result) -> dict[str, dict[str, float]]:
+    """GB/s by label and shape, with the peers of the first variant."""
+    series = _series(result)
+    ours: dict[str, dict[str, float]] = {}
+    theirs: dict[str, dict[str, float]] = {}
+    for one in series:
+        for row, case in zip(one.rows, one.cases, strict=True):
+            shape = f"{case.shape}, {case.queries}".replace(", ", "\n")
+            ours.setdefault(f"Foveal: {one.variant}", {})[shape] = row["gb_s"]
+            if one.variant == series[0].variant:
+                for peer, other in row["peers"].items():
+                    theirs.setdefault(peer, {})[shape] = other["gb_s"]
+    return ours | theirs
+
+
 def plot(result: Result, path: Path) -> None:
-    """Bars of GB/s for each shape, with the peers of the first variant."""
     from matplotlib.figure import Figure
 
-    def shape(row: Row) -> str:
-        return _shape(row) if _queries(row) == "16 x 1" else f"{_shape(row)}\n{_queries(row)}"
-
-    ours = _series(result)
-    series = {
-        f"Foveal: {title}": {shape(row): row["gb_s"] for row in rows} for title, rows, _ in ours
-    }
-    for row in ours[0].rows:
-        for peer, other in row["peers"].items():
-            series.setdefault(peer, {})[shape(row)] = other["gb_s"]
-    shapes = list(dict.fromkeys(map(shape, result["rows"])))
+    series = _bars(result)
+    shapes = list(dict.fromkeys(shape for rates in series.values() for shape in rates))
     figure = Figure(figsize=(max(7, 1.3 * len(shapes)), 5), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(series)
     for nth, (label, rates) in enumerate(series.items()):
@@ -196,6 +193,7 @@ def plot(result: Result, path: Path) -> None:
             result["read_ceiling_gb_s"], color="gray", linestyle="--", label="read ceiling"
         )
     axes.set_xticks(range(len(shapes)), shapes)
-    axes.set(xlabel="batch x keys", ylabel="GB/s", title=f"MLA decode on {result['device']}")
+    title = f"{family_of(result).title} on {result['device']}"
+    axes.set(xlabel="batch x keys", ylabel="GB/s", title=title)
     figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     figure.savefig(path, dpi=150)

@@ -6,17 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from foveal.bench.cases import Case
+from foveal.bench.families import FAMILIES
+from foveal.bench.family import Family
 
 SCHEMA = 2  # users keep these files: a new schema needs a migration in `load`
 _FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
-_TIMED_FIELDS = {*Case._fields, "us", "gb_s", "tflop_s", "error", "correct", "checked"}
+_TIMED_FIELDS = {"us", "gb_s", "tflop_s", "error", "correct", "checked"}
 
 Result = dict[str, Any]
 Row = dict[str, Any]
 
 
-def case_of(row: Row) -> Case:
-    return Case._make(row[name] for name in Case._fields)
+def family_of(result: Result) -> Family:
+    return FAMILIES[result["benchmark"]]
+
+
+def case_of(result: Result, row: Row) -> Case:
+    case_type = family_of(result).case_type
+    return case_type._make(row[name] for name in case_type._fields)
 
 
 def rivals(row: Row) -> dict[str, Row]:
@@ -42,7 +49,7 @@ def _migrate_1(result: Result) -> None:
         row.update(group="", baselines={})
         for timed in (row, *row["peers"].values()):
             timed.update(heads=16, tokens=1, cache="fp8", batch_invariant=False, lse=False)
-            tflop_s = round(case_of(timed).flops() / timed["us"] / 1e6, 4)
+            tflop_s = round(case_of(result, timed).flops() / timed["us"] / 1e6, 4)
             timed.update(tflop_s=tflop_s, checked=timed["batch"])
     result["schema"] = 2
 
@@ -50,7 +57,8 @@ def _migrate_1(result: Result) -> None:
 def _is_whole(result: Result) -> bool:
     rows = result["rows"]
     times = [*rows, *(other for row in rows for other in rivals(row).values())]
-    has_fields = result.keys() >= _FIELDS and all(row.keys() >= _TIMED_FIELDS for row in times)
+    fields = {*_TIMED_FIELDS, *family_of(result).case_type._fields}
+    has_fields = result.keys() >= _FIELDS and all(row.keys() >= fields for row in times)
     return bool(rows) and has_fields and all(row.keys() >= {"group", "backend"} for row in rows)
 
 
@@ -64,6 +72,11 @@ def load(path: Path) -> Result:
     if isinstance(schema, int) and schema > SCHEMA:
         raise ValueError(
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
+        )
+    name = result.get("benchmark") if schema == SCHEMA else None
+    if isinstance(name, str) and name not in FAMILIES:
+        raise ValueError(
+            f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
     with contextlib.suppress(AttributeError, KeyError, TypeError, ZeroDivisionError):
         if schema == 1:

@@ -14,12 +14,17 @@ Call = Callable[[], object]
 
 _COLD_BYTES = 512 << 20  # ten times a Hopper's L2 cache
 _MOST_COPIES = 1024
-_REPLAYS = 11
+_REPLAYS, _LONG_REPLAYS = 11, 3
 
 
 def cold_copies(read_bytes: int) -> int:
     """How many copies of the inputs it takes for none to be in the L2 when its turn returns."""
     return min(max(math.ceil(_COLD_BYTES / read_bytes), 2), _MOST_COPIES)
+
+
+def is_cold(read_bytes: int) -> bool:
+    """Whether a call pushes its own inputs out of the L2, so that they need no copy."""
+    return read_bytes >= _COLD_BYTES
 
 
 def _replay_us(calls: Sequence[Call], replays: int) -> float:
@@ -45,6 +50,14 @@ def graph_us(calls: Sequence[Call]) -> float:
     rounds = math.ceil(1000 / (_replay_us(calls, 1) * len(calls)))
     time.sleep(0.1)  # lets the card leave any power throttling that earlier work caused
     return _replay_us(list(calls) * rounds, _REPLAYS)
+
+
+def long_graph_us(calls: Sequence[Call]) -> float:
+    """The same for calls of milliseconds, which need few replays."""
+    calls[0]()
+    torch.cuda.synchronize()
+    time.sleep(0.1)
+    return _replay_us(calls, _LONG_REPLAYS)
 
 
 def host_us(calls: Sequence[Call], count: int = 200, rounds: int = 51) -> list[float]:

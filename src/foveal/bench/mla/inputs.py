@@ -1,4 +1,4 @@
-"""A case's tensors, and their form as Foveal's arguments."""
+"""A case's tensors, their form as Foveal's arguments, and the results that they should give."""
 
 import itertools
 import math
@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.bench.cases import QUERIES, RANK, SOFTMAX_SCALE, WIDTH, Case
+from foveal.bench.accuracy import BOUNDS, Expected, evenly_spaced
+from foveal.bench.mla.cases import QUERIES, RANK, SOFTMAX_SCALE, WIDTH, Case
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FORMATS, Quantized, parts_of
 from foveal.cache.indices import Indices
 from foveal.cache.quantize import quantize
+from foveal.mla import operands, reference
+
+_MOST_SCORES = 2**25  # of a case that is checked whole
+_SAMPLE = 16  # requests of a larger one
 
 
 class Inputs(NamedTuple):
-    """The op's tensors, with `out` left to the implementation."""
-
     case: Case
     q: torch.Tensor
     q_scale: torch.Tensor | None
@@ -24,15 +27,7 @@ class Inputs(NamedTuple):
     kv_scale: torch.Tensor | None
     indices: Indices
 
-    def copy(self) -> "Inputs":
-        def clone(x: torch.Tensor | None) -> Any:
-            return None if x is None else x.clone()
-
-        indices = Indices._make(map(clone, self.indices))
-        return Inputs._make((self.case, *map(clone, self[1:5]), indices))
-
     def keywords(self) -> dict[str, Any]:
-        """The arguments of `mla_decode`, apart from `out` and `backend`."""
         case, is_half = self.case, FORMATS[self.case.cache].is_half
         return {
             "q": self.q if self.q_scale is None else Quantized(self.q, self.q_scale),
@@ -78,3 +73,26 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
         quantized = quantize(q, "fp8", backend="reference")
         q, q_scale = quantized.data, quantized.scale
     return Inputs(case, q.to(QUERIES[case.query]), q_scale, kv, kv_scale, Indices(*batch._indices))
+
+
+def checked_requests(case: Case) -> list[int]:
+    is_whole = case.rows * case.keys <= _MOST_SCORES
+    return evenly_spaced(case.batch, case.batch if is_whole else _SAMPLE)
+
+
+def _attend(inputs: Inputs, request: int) -> tuple[torch.Tensor, torch.Tensor]:
+    case, q, q_scale, kv, kv_scale, indices = inputs
+    if indices.kv_lens is None:
+        indices = indices._replace(kv_indptr=indices.kv_indptr[request : request + 2])
+    else:
+        one = slice(request, request + 1)
+        indices = indices._replace(kv_lens=indices.kv_lens[one], table=indices.table[one])
+    q = q[request * case.tokens :][: case.tokens]
+    tensors = q, None, q_scale, kv, None, kv_scale, None, None, None, *indices
+    return reference.attend(operands.unpack(tensors, case.cache, True, False, False), SOFTMAX_SCALE)
+
+
+def expected(inputs: Inputs) -> Expected:
+    case, requests = inputs.case, checked_requests(inputs.case)
+    runs = ((request * case.tokens, *_attend(inputs, request)) for request in requests)
+    return Expected.of(runs, len(requests), BOUNDS[case.query])

@@ -1,0 +1,81 @@
+"""The flags of `bench` that choose cases, and the jobs that they stand for."""
+
+import argparse
+import itertools
+from collections.abc import Mapping, Sequence
+
+from foveal._runtime import settings
+from foveal._runtime.backends import BACKENDS
+from foveal.bench.cases import BATCHES, KEYS, LENGTHS, Grid, Job
+from foveal.bench.family import Family, Flag, choices, numbers, switch
+from foveal.bench.peers import Peer
+from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+
+_CPU_BATCHES, _CPU_KEYS = (2, 8), (128, 1024)
+
+
+def _variant_flags(family: Family) -> dict[str, Flag]:
+    return {
+        **family.flags,
+        "--lengths": choices(LENGTHS, "default: equal"),
+        "--backend": choices(("auto", *BACKENDS), "default: FOVEAL_BACKEND, or auto"),
+        "--invariant": switch("batch_invariant=True, beside the default mode"),
+        "--spaced": switch("put an ordinary kernel between the calls"),
+    }
+
+
+def _is_given(args: argparse.Namespace, flag: str) -> bool:
+    return bool(getattr(args, flag.removeprefix("--").replace("-", "_")))
+
+
+def add_flags(parser: argparse.ArgumentParser, family: Family) -> None:
+    parser.description = "Every combination of the values given is checked and timed."
+    flags = {
+        "--batch": numbers(1, MAX_REQUESTS, f"default: {' '.join(map(str, BATCHES))}"),
+        "--keys": numbers(1, MAX_KEYS, f"mean length; default: {' '.join(map(str, KEYS))}"),
+        **_variant_flags(family),
+        "--full": switch("the cases of the published tables"),
+        "--group": choices(tuple(family.groups), "only these groups of the published cases"),
+    }
+    for peer in family.peers:
+        if peer.flag:
+            flags[peer.flag] = switch(f"also time {peer.name}, which compiles for minutes")
+    for flag, keywords in flags.items():
+        parser.add_argument(flag, **keywords)
+
+
+def _groups(family: Family, args: argparse.Namespace) -> Mapping[str, Sequence[Grid]]:
+    """The published groups that are asked for, or else a nameless one of the flags' variants."""
+    if not (args.full or args.group):
+        return {"": [Grid(family.variants(args))]}
+    for flag in _variant_flags(family):
+        if _is_given(args, flag):
+            chooser = "--group" if args.group else "--full"
+            raise ValueError(f"{chooser} chooses the variants itself; drop it or {flag}")
+    wanted = args.group or family.groups
+    return {name: grids for name, grids in family.groups.items() if name in wanted}
+
+
+def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
+    jobs = []
+    for name, grids in _groups(family, args).items():
+        for grid in grids:
+            if grid.backend and not has_gpu:
+                continue
+            backends = args.backend or [grid.backend or settings.default_backend()]
+            is_cut = name and not has_gpu
+            variants = map(family.without_gpu, grid.variants) if is_cut else grid.variants
+            batches = args.batch or (grid.batches if has_gpu else _CPU_BATCHES)
+            lengths = args.keys or (grid.keys if has_gpu else _CPU_KEYS)
+            combinations = itertools.product(backends, variants, batches, lengths)
+            jobs += [
+                Job(case._replace(batch=batch, keys=keys), backend, name, grid.if_it_fits)
+                for backend, case, batch, keys in combinations
+            ]
+    for job in jobs:
+        family.check(job.case)
+    return list(dict.fromkeys(jobs))
+
+
+def peers_of(family: Family, args: argparse.Namespace) -> list[Peer]:
+    return [peer for peer in family.peers if not peer.flag or _is_given(args, peer.flag)]
