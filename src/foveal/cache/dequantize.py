@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
+from foveal._runtime.arguments import Int64
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
@@ -24,8 +25,13 @@ def dequantize_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     FORMAT: tl.constexpr,
+    head_scales: tl.tuple,
 ) -> None:
     out, data, scale, live = locate_units(operands, sizes, count, ROWS, FORMAT)
+    if head_scales is not None:
+        size, heads, stride = head_scales
+        unit = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        scale += unit * WIDTH // size % heads * stride
     if FORMAT == "fp8_ds_mla":
         latent, rope = layouts.load_record(data, live)
         layouts.store_floats(out, latent, live)
@@ -34,9 +40,19 @@ def dequantize_kernel(
         layouts.store_floats(out, layouts.load_values(data, scale, live, WIDTH, FORMAT), live)
 
 
+def _has_head_scales(format: Format, scale: torch.Tensor) -> bool:
+    return format.is_fp8 and scale.numel() != 1
+
+
 def _program(tensors: Tensors, backend: str, target: Target, format: str | None) -> Program:
     """The same for both kernel back ends."""
-    return conversion(dequantize_kernel, tensors, formats.format_of(tensors[1], format))
+    _, data, scale = tensors
+    found, head_scales = formats.format_of(data, format), None
+    if _has_head_scales(found, scale):
+        head_scales = Int64(data.shape[-1]), Int64(len(scale)), Int64(scale.stride(0))
+    program = conversion(dequantize_kernel, tensors, found)
+    launches = (x._replace(arguments=(*x.arguments, head_scales)) for x in program.launches)
+    return program._replace(launches=tuple(launches))
 
 
 def _reference(tensors: Tensors, scalars: Sequence[float], format: str | None) -> None:
@@ -44,7 +60,11 @@ def _reference(tensors: Tensors, scalars: Sequence[float], format: str | None) -
     found = formats.format_of(data, format)
     if found is MXFP4:
         scale = formats.block_scales("x", data, scale, out.shape[-1])
-    out.copy_(reference.encode_float(reference.decode(found, data, scale).float(), out.dtype))
+    if _has_head_scales(found, scale):
+        values = reference.decode(found, data, scale.new_ones(())) * scale.double()[:, None]
+    else:
+        values = reference.decode(found, data, scale)
+    out.copy_(reference.encode_float(values.float(), out.dtype))
 
 
 def _shape(data: torch.Tensor, format: Format) -> tuple[int, ...]:
@@ -53,7 +73,7 @@ def _shape(data: torch.Tensor, format: Format) -> tuple[int, ...]:
 
 def _check(tensors: Tensors, format: str | None) -> None:
     out, data, scale = tensors
-    found = formats.check_stored("x", data, scale, format)
+    found = formats.check_stored("x", data, scale, format, has_heads=getattr(data, "ndim", 0) > 2)
     if found is MXFP4:
         if not data.ndim or found.width(data.shape[-1]) % MX_BLOCK:
             raise ValueError(
@@ -87,7 +107,8 @@ def dequantize(
 
     Args:
         x: A `Quantized` in any format, or a bfloat16 or float16 tensor. Its last axis must be
-            contiguous; the others may have any strides.
+            contiguous; the others may have any strides. FP8 `[..., tokens, kv_heads, size]` may
+            have a scale for each KV head.
         dtype: bfloat16, float16 or float32.
         out: `[..., width]`, of `dtype`, with a contiguous last axis.
         backend: As for `mla_decode`.

@@ -1,6 +1,7 @@
 """Where each format keeps its codes and scales: loads and stores of rows, for Triton kernels.
 
-Pointers and `live` are `[rows, 1]`, except for FP8's one scale. Values are float32 `[rows, width]`.
+Pointers and `live` are `[rows, 1]`, and values are float32 `[rows, width]`. FP8's scale may be one
+pointer, and `live` may have the shape of the values if each is stored on its own.
 """
 
 import triton

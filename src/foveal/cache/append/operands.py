@@ -1,4 +1,4 @@
-"""The operands of `append_kv`: their checks, and views that give every call the same axes."""
+"""The operands of an append of latent keys: their checks, and views with the same axes."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,8 @@ import torch
 from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
 from foveal.cache import formats
+from foveal.cache.append import tokens
 from foveal.cache.formats import FLOAT_DTYPES, MXFP4, RANKS, RECORD, RECORD_WIDTH, ROPE, Format
-
-_INDEX_DTYPES = (torch.int64, torch.int32)
-_TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_MAX_ROWS = 2**31 - 1
 
 
 class Operands(NamedTuple):
@@ -58,7 +55,7 @@ def _check_new(call: Operands) -> None:
     checks.check_tensor("new", new, FLOAT_DTYPES, device)
     shapes = ["tokens", "width"], ["tokens", "kv_heads", "width"]
     checks.check_shape("new", new, *shapes, remedy="flatten the batch axes")
-    checks.check_limit("new", new.shape[:-1].numel(), _MAX_ROWS, "keys")
+    checks.check_limit("new", new.shape[:-1].numel(), tokens.MAX_ROWS, "keys")
     checks.check_unit_stride("new", new)
     if call.new_rope is not None:
         checks.check_tensor("new_rope", call.new_rope, FLOAT_DTYPES, device)
@@ -74,8 +71,7 @@ def _check_new(call: Operands) -> None:
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"
         )
-    checks.check_tensor("slots", call.slots, _INDEX_DTYPES, device)
-    checks.check_shape("slots", call.slots, new.shape[:1], remedy="pass one for each token")
+    tokens.check_slots(call.slots, len(new), device)
 
 
 def _check_cache(call: Operands, format: Format, label: str) -> None:
@@ -114,28 +110,15 @@ def _check_cache(call: Operands, format: Format, label: str) -> None:
 
 
 def _check_rotation(call: Operands, interleaved: bool) -> None:
-    cos, sin, positions, device = call.cos, call.sin, call.positions, call.kv.device
-    if cos is None and sin is None and positions is None:
-        if not interleaved:
-            raise ValueError(
-                "interleaved is False, but nothing is rotated; pass cos, sin and positions, or"
-                " leave it out"
-            )
+    if not tokens.is_rotated(call.cos, call.sin, call.positions, interleaved):
         return
-    if cos is None or sin is None or positions is None:
-        name = "cos" if cos is None else "sin" if sin is None else "positions"
-        raise TypeError(f"{name} is None; pass all of cos, sin and positions, or none")
     if call.width == call.latent:
         raise ValueError(
             f"cos is given, but the {call.width} columns of new have no RoPE part; pass new_rope,"
             " or leave out cos, sin and positions"
         )
-    checks.check_tensor("cos", cos, _TABLE_DTYPES, device)
-    checks.check_tensor("sin", sin, _TABLE_DTYPES, device)
-    checks.check_shape("cos", cos, ["positions", ROPE // 2], remedy="pass one angle for each pair")
-    checks.check_shape("sin", sin, cos.shape, remedy="give it the shape of cos")
-    checks.check_tensor("positions", positions, _INDEX_DTYPES, device)
-    checks.check_shape("positions", positions, call.slots.shape, remedy="pass one for each token")
+    tokens.check_tables(call.cos, call.sin, call.kv.device, ROPE, whole=True)
+    tokens.check_positions(call.positions, call.slots)
 
 
 def check(tensors: Tensors, format: str | None, rule: str | None, interleaved: bool) -> None:
@@ -148,18 +131,6 @@ def check(tensors: Tensors, format: str | None, rule: str | None, interleaved: b
 
 
 def check_contents(tensors: Tensors, *options: object) -> None:
-    """Slots and positions are in range. This reads the device."""
     call = Operands(*tensors)
-    slots, capacity = call.slots.long(), call.as_pages(call.kv).shape[:2].numel()
-    if past := (slots >= capacity).nonzero().flatten()[:1].tolist():
-        raise ValueError(
-            f"slots[{past[0]}] is {int(slots[past[0]])}, but the cache holds {capacity} tokens;"
-            " pass page * page_size + offset, or -1 to skip a token"
-        )
-    if call.positions is not None and call.cos is not None:
-        outside = (slots >= 0) & ((call.positions < 0) | (call.positions >= len(call.cos)))
-        if past := outside.nonzero().flatten()[:1].tolist():
-            raise ValueError(
-                f"positions[{past[0]}] is {int(call.positions[past[0]])}, but cos has"
-                f" {len(call.cos)} rows; pass a row of the tables"
-            )
+    capacity = call.as_pages(call.kv).shape[:2].numel()
+    tokens.check_ranges(call.slots, capacity, call.positions, call.cos)

@@ -1,4 +1,4 @@
-"""The kernel of `append_kv`, for both kernel back ends."""
+"""The kernel that appends latent keys, for both kernel back ends."""
 
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts
+from foveal.cache.append import tokens
 from foveal.cache.append.operands import Operands
+from foveal.cache.append.tokens import Rotation, has_angles, rotate, rows_at
 from foveal.cache.units import byte_rows
 
-_ROWS = tl.constexpr(4)  # a warp for each key
+_ROWS = tl.constexpr(tokens.COMPILER_OPTIONS["num_warps"])  # a warp for each key
 _ROPE = tl.constexpr(formats.ROPE)
 _MX_BLOCK = tl.constexpr(formats.MX_BLOCK)
-# A fused multiply-add would round the rotation otherwise than the reference does.
-_OPTIONS = {"num_warps": _ROWS.value, "enable_fp_fusion": False}
 
 
 class Keys(NamedTuple):
@@ -29,42 +29,13 @@ class Keys(NamedTuple):
     rope_at: Any  # the column of `rope` at which that part starts
 
 
-class Rotation(NamedTuple):
-    cos: Any
-    sin: Any
-    positions: Any
-    length: Any  # of the tables
-    distance: Any  # between the two columns of a pair
-
-
-@triton.jit
-def _rows(x: View, index: tl.tuple) -> tl.tensor:
-    rows = x.ptr
-    for axis in tl.static_range(len(index)):
-        rows += index[axis] * x.stride[axis]
-    return rows
-
-
-@triton.jit
-def _rotated(
-    rope: tl.tensor, rotation: Rotation, position: tl.tensor, live: tl.tensor
-) -> tl.tensor:
-    """Load the RoPE parts that start at `rope`, and rotate them."""
-    column = tl.arange(0, _ROPE)[None, :]
-    pair = tl.where(rotation.distance == 1, column // 2, column % (_ROPE // 2)).to(tl.int64)
-    cos = tl.load(_rows(rotation.cos, (position, pair)), live, 0.0).to(tl.float32)
-    sin = tl.load(_rows(rotation.sin, (position, pair)), live, 0.0).to(tl.float32)
-    own = layouts.load_floats(rope, live, _ROPE) * cos
-    other = tl.load(rope + (column ^ rotation.distance), live, 0.0).to(tl.float32) * sin
-    return tl.where((column & rotation.distance) == 0, own - other, own + other)
-
-
 @triton.jit
 def append_kernel(
     kv: Keys,
     scale: View,
     new: Keys,
     slots: View,
+    positions: View,
     rotation: Rotation,
     sizes: tl.tuple,
     LATENT: tl.constexpr,
@@ -74,30 +45,31 @@ def append_kernel(
     keys, heads, capacity, page_size = sizes
     key = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
     token, head = (key // heads).to(tl.int64), (key % heads).to(tl.int64)
-    slot = tl.load(_rows(slots, (token,)), key < keys, -1).to(tl.int64)
+    slot = tl.load(rows_at(slots, (token,)), key < keys, -1).to(tl.int64)
     live = (slot >= 0) & (slot < capacity)
     if rotation is not None:
-        position = tl.load(_rows(rotation.positions, (token,)), key < keys, -1).to(tl.int64)
-        live &= (position >= 0) & (position < rotation.length)
+        position = tl.load(rows_at(positions, (token,)), key < keys, -1).to(tl.int64)
+        live &= has_angles(rotation, position)
 
     # These loads do not wait for the slots.
-    latent = layouts.load_floats(_rows(new.latent, (token, head)), key < keys, LATENT)
-    if rotation is not None:
-        rope = _rotated(_rows(new.rope, (token, head)) + new.rope_at, rotation, position, live)
-    elif new.rope is not None:
-        rope = layouts.load_floats(_rows(new.rope, (token, head)) + new.rope_at, key < keys, _ROPE)
+    latent = layouts.load_floats(rows_at(new.latent, (token, head)), key < keys, LATENT)
+    if new.rope is not None:
+        source = rows_at(new.rope, (token, head)) + new.rope_at
+        rope = layouts.load_floats(source, key < keys, _ROPE)
+        if rotation is not None:
+            rope = rotate(rope, source, rotation, position, live)
 
     place = slot // page_size, slot % page_size, head
     if FORMAT == "fp8_ds_mla":
-        layouts.store_record(_rows(kv.latent, place), latent, rope, live, RULE)
+        layouts.store_record(rows_at(kv.latent, place), latent, rope, live, RULE)
     else:
         latent_scale, rope_scale = scale, scale
         if FORMAT == "mxfp4":
-            latent_scale = _rows(scale, place)
+            latent_scale = rows_at(scale, place)
             rope_scale = latent_scale + LATENT // _MX_BLOCK
-        layouts.store_values(_rows(kv.latent, place), latent_scale, latent, live, FORMAT, RULE)
+        layouts.store_values(rows_at(kv.latent, place), latent_scale, latent, live, FORMAT, RULE)
         if new.rope is not None:
-            rope_rows = _rows(kv.rope, place) + kv.rope_at
+            rope_rows = rows_at(kv.rope, place) + kv.rope_at
             layouts.store_values(rope_rows, rope_scale, rope, live, FORMAT, RULE)
 
 
@@ -129,21 +101,20 @@ def program(
     if call.scale is not None:
         at = slot_of("scale")
         scale = Pointer(at, torch.float32) if found.is_fp8 else byte_rows(at, call.scale)
-    rotation = None
-    if call.cos is not None:
-        cos, sin, positions = (
-            strided(slot_of(name), getattr(call, name)) for name in ("cos", "sin", "positions")
-        )
-        distance = 1 if interleaved else formats.ROPE // 2
-        rotation = Rotation(cos, sin, positions, Int64(len(call.cos)), distance)
+    rotation = tokens.rotation_of(call, slot_of, interleaved)
+    if rotation is not None:
+        rotation = rotation._replace(pairs=tl.constexpr(formats.ROPE // 2))
     arguments = (
         _keys(call, "kv", found.stored_width(call.latent)),
         scale,
         _keys(call, "new", call.latent),
         strided(slot_of("slots"), call.slots),
+        strided(slot_of("positions"), call.positions),
         rotation,
         (keys, call.new.shape[1], Int64(capacity), Int64(call.kv.shape[1])),
         *map(tl.constexpr, (call.latent, found.name, formats.scale_rule_of(found, rule))),
     )
-    launch = Launch(append_kernel, triton.cdiv(keys, _ROWS.value), arguments, _OPTIONS)
+    launch = Launch(
+        append_kernel, triton.cdiv(keys, _ROWS.value), arguments, tokens.COMPILER_OPTIONS
+    )
     return Program((launch,), tiles=f"{_ROWS.value} keys a program")
