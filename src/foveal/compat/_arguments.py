@@ -1,0 +1,59 @@
+"""Arguments that other libraries take in looser forms than Foveal's ops do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
+# Nothing is ever dropped, because a captured CUDA graph may still read it.
+_constants: dict[tuple[torch.device, int | None], torch.Tensor] = {}
+
+
+def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:
+    """FlashAttention's window: a negative side has no limit, and `causal` overrules the right."""
+    if type(window_size) is not tuple:
+        if isinstance(window_size, torch.Tensor) and window_size.is_cpu:
+            window_size = window_size.tolist()
+        if isinstance(window_size, (tuple, list)):
+            window_size = tuple(window_size)
+    if type(window_size) is tuple and len(window_size) == 2:
+        left, right = window_size
+        if is_int(left) and is_int(right):
+            return -1 if left < 0 else left, -1 if right < 0 or causal is True else right
+    raise ValueError(
+        f"window_size is {window_size!r}; pass (left, right), each a Python int, or -1 for no limit"
+    )
+
+
+def is_int(value: object) -> bool:
+    return type(value) is int or isinstance(value, torch.SymInt)
+
+
+def _constant(
+    like: torch.Tensor, name: int | None, on_host: Callable[[], torch.Tensor]
+) -> torch.Tensor | None:
+    """A tensor that stays on the device of `like`, or None where none can be kept."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return None
+    found = _constants.get((like.device, name))
+    if found is None and not (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+        with torch.inference_mode(False):  # the copy is waited for, so any stream may read it
+            found = _constants.setdefault((like.device, name), on_host().to(like.device))
+    return found
+
+
+def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
+    """int32 `[count]`, as a view into a list of all numbers: filling a tensor takes a kernel."""
+    if not torch.compiler.is_compiling() and type(value) is int and value < _MOST_NUMBERS:
+        size = max(1 << value.bit_length(), _LEAST_NUMBERS)
+        numbers = _constant(like, size, lambda: torch.arange(size, dtype=torch.int32, device="cpu"))
+        if numbers is not None:
+            return numbers.as_strided((count,), (0,), value)
+    return like.new_full((count,), value, dtype=torch.int32)
+
+
+def unit_scale(like: torch.Tensor) -> torch.Tensor:
+    """A float32 one."""
+    one = _constant(like, None, lambda: torch.ones((), dtype=torch.float32, device="cpu"))
+    return like.new_ones((), dtype=torch.float32) if one is None else one

@@ -1,0 +1,102 @@
+"""`flash_attn.flash_attn_interface`."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_type
+from foveal.compat._arguments import is_int, repeated, window_sides
+from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_axes
+from foveal.paged.options import scalars
+
+__all__ = ["flash_attn_with_kvcache"]
+
+_MOST_SPLITS = 128  # FlashAttention's limit
+
+
+def flash_attn_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    k: torch.Tensor | None = None,
+    v: torch.Tensor | None = None,
+    rotary_cos: torch.Tensor | None = None,
+    rotary_sin: torch.Tensor | None = None,
+    cache_seqlens: int | torch.Tensor | None = None,
+    cache_batch_idx: torch.Tensor | None = None,
+    cache_leftpad: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: torch.Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """`foveal.append_kv` of any `k` and `v` `[B, Sn, Hk, D]`, then `foveal.paged_attention`.
+
+    `q` is `[B, Sq, H, D]`. The caches are `[rows, Smax, Hk, D]`, or `[pages, page_size, Hk, D]`
+    with a `block_table`. `cache_seqlens` counts the keys before the append, and is not advanced.
+    `num_splits` is a hint, and changes nothing. See docs/flash-attn.md.
+
+    Returns:
+        `out` like q, or with `return_softmax_lse` also the LSE `[B, H, Sq]`, which is a transposed
+        view. A row that sees no key is zeros, and its LSE is +inf.
+    """
+    if not (isinstance(q, torch.Tensor) and q.ndim == 4):
+        check_axes(q, k_cache, block_table)
+    if not (type(causal) is type(rotary_interleaved) is bool and is_int(num_splits)):
+        check_type("causal", causal, bool, "pass True or False")
+        check_type("rotary_interleaved", rotary_interleaved, bool, "pass True or False")
+        raise TypeError(f"num_splits is {num_splits!r}; pass a Python int, or 0 for automatic")
+    if not 0 <= num_splits <= _MOST_SPLITS:
+        raise ValueError(f"num_splits is {num_splits}; pass 0 for automatic, up to {_MOST_SPLITS}")
+    floats, shape = scalars(q, softmax_scale, softcap), q.shape
+    options = causal, *window_sides(window_size, causal), floats[1] != 0, rotary_interleaved
+    if not isinstance(cache_seqlens, torch.Tensor):
+        check_axes(q, k_cache, block_table)
+        cache_seqlens = _lengths(cache_seqlens, q, k_cache, k, block_table)
+    if not q.is_contiguous():
+        q = _with_unit_stride(q)
+        if rotary_cos is None:  # attention reads it, and needs one axis of tokens
+            q = q.flatten(0, 1).unflatten(0, shape[:2])
+    op = ATTEND_ONLY
+    if k is not None:
+        op, k, v = APPEND_AND_ATTEND, _with_unit_stride(k), _with_unit_stride(v)
+    out, rotated_q = q.new_empty(shape), None if rotary_cos is None else q.new_empty(shape)
+    lse = q.new_empty(shape[:3], dtype=torch.float32) if return_softmax_lse else None
+    tensors = (
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
+        cache_leftpad, block_table, alibi_slopes, rotated_q, out, lse,
+    )  # fmt: skip
+    op(tensors, floats, None, options)
+    return out if lse is None else (out, lse.transpose(1, 2))
+
+
+def _with_unit_stride(x: Any) -> Any:
+    is_strided = isinstance(x, torch.Tensor) and x.ndim == 4 and x.stride(3) != 1
+    return x.contiguous() if is_strided else x
+
+
+def _lengths(
+    length: Any, q: torch.Tensor, k_cache: torch.Tensor, k: Any, block_table: torch.Tensor | None
+) -> torch.Tensor:
+    """A `cache_seqlens` that the host knows, as a tensor."""
+    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    if length is None and k is None:
+        return repeated(room, q.shape[0], q)
+    if not is_int(length):
+        raise TypeError(
+            f"cache_seqlens is {length!r}; pass the number of keys in the cache before any k and v"
+            " are appended, as a Python int or an int32 tensor"
+        )
+    new = k.shape[1] if getattr(k, "ndim", 0) == 4 else 0  # the op refuses any other k
+    if not 0 <= length <= room - new:
+        name = "k_cache" if block_table is None else "block_table"
+        raise ValueError(
+            f"cache_seqlens is {length} and {new} keys are new, but {name} has room for {room} a"
+            f" request; pass a length from 0 up that fits, or a larger {name}"
+        )
+    return repeated(length, q.shape[0], q)
