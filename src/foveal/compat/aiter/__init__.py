@@ -1,6 +1,6 @@
-"""AITER's MLA calls, their planner and cache write, quantisation and dtypes."""
+"""AITER's MLA calls, their planner and cache write, unified attention, quantisation and dtypes."""
 
-from foveal.compat.aiter import dtypes, mla, utility
+from foveal.compat.aiter import dtypes, mla, ops, utility
 from foveal.compat.aiter._cache import concat_and_cache_mla
 from foveal.compat.aiter._planner import get_mla_metadata_info_v1, get_mla_metadata_v1
 from foveal.compat.aiter._quant import dynamic_per_tensor_quant
@@ -12,5 +12,6 @@ __all__ = [
     "get_mla_metadata_info_v1",
     "get_mla_metadata_v1",
     "mla",
+    "ops",
     "utility",
 ]
