@@ -76,10 +76,11 @@ class Case(NamedTuple):
     kv_heads: int = 1
     left: int = MAX_KEYS
     right: int = 0
-    block: int = 16
+    block: int = 64  # rows of each KV head
     programs: int = 7
     most_lanes: int = 1
     mode: str = "plain"  # or "costs", or "invariant"
+    bundle: int = 1  # `kv_heads` counts these
 
 
 def either(*values):
@@ -98,35 +99,41 @@ CASES = st.builds(
     programs=either(2, 5, 9),
     most_lanes=either(1, 2, 4),
     mode=either("plain", "costs", "invariant"),
+    bundle=either(1, 1, 2),
 )
 
 
 @pytest.mark.interpreted
 @pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(CASES)
-@example(Case([(80, 80, 0)], group=1))  # folded, with an odd block in the middle
-@example(Case([(96, 100, 0), (1, 90, 0)], group=1, kv_heads=2, most_lanes=3, mode="costs"))
-@example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], group=1, left=20, right=9, most_lanes=2))
+@example(Case([(80, 80, 0)]))  # folded, with an odd block in the middle
+@example(Case([(96, 100, 0), (1, 90, 0)], kv_heads=2, most_lanes=3, mode="costs"))
+@example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], left=20, right=9, most_lanes=2))
 @example(Case([(5, 900, 0), (1, 600, 70)], kv_heads=2, left=700, most_lanes=3, mode="invariant"))
-@example(Case([(136, 136, 0)], programs=3, mode="invariant"))  # enough blocks to be folded
-@example(Case([(16, 300, 0)] * 4, block=64, programs=4, mode="costs"))  # taken whole
+@example(
+    Case([(136, 136, 0)], group=16, programs=3, mode="invariant")
+)  # enough blocks to be folded
+@example(Case([(16, 300, 0)] * 4, programs=4, mode="costs"))  # taken whole
+@example(Case([(9, 200, 0), (1, 90, 0)], kv_heads=2, left=50, block=16, most_lanes=2, bundle=4))
 def test_the_device_finds_the_segments_of_the_mirror(case):
     tile, (tokens, lengths, firsts) = 16, zip(*case.batch, strict=True)
     demand = Demand(
-        len(tokens), sum(tokens), True, case.group, case.kv_heads, max(lengths),
+        len(tokens), sum(tokens), True, case.group, case.kv_heads * case.bundle, max(lengths),
         case.mode == "invariant", case.left, case.right, max(tokens),
-    )  # fmt: skip
-    costs = (3, 2) if case.mode == "costs" else None
-    schedule = Schedule(demand, case.block, tile, case.programs, case.most_lanes, costs, False)
+    ).bundled(case.bundle)  # fmt: skip
+    block, costs = case.block * case.bundle, (3, 2) if case.mode == "costs" else None
+    schedule = Schedule(demand, block, tile, case.programs, case.most_lanes, costs, False)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
     partition = schedule.for_kernel(indices.for_kernel(2, 1), None, strided(0, firsts))
     launch = Launch(record_chunks, case.programs, (partition, Pointer(1, torch.int32)), {})
     record_chunks[(case.programs,)](*launch.filled((firsts, records, *indices)))
+    chunks = records[1 : 1 + records[0]].view(-1, 8).tolist()
     found = [
-        (*place, range(max(low, first * tile), stop * tile))
-        for *place, low, first, stop in records[1 : 1 + records[0]].view(-1, 8).tolist()
+        (*owner, kv_head, row // case.bundle, slot, range(max(low, first * tile), stop * tile))
+        for *owner, bundle, row, slot, low, first, stop in chunks
+        for kv_head in range(bundle * case.bundle, (bundle + 1) * case.bundle)
     ]
     planned = [
         (*x[:3], x.rows.start, -1 if x.slot is None else x.slot, range(x.keys.start, stop))

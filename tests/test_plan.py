@@ -110,6 +110,15 @@ def planned(variants):
     return [x for x in variants if x.on_hopper] + [SMALL, SMALL_INVARIANT] * (not HAS_GPU)
 
 
+def bundles(segments):
+    """The segments of each slot: one for each KV head that its block takes at once."""
+    found = {}
+    for x in segments:
+        if x.slot is not None:
+            found.setdefault(x.slot, []).append(x)
+    return found
+
+
 def assert_covers(problem, segments):
     variant = problem.variant
     for request, tokens in enumerate(problem.token_counts()):
@@ -125,8 +134,9 @@ def assert_covers(problem, segments):
         assert (counts <= 1).all() and (counts >= visible).all()
         partial, whole = written.unbind(-1)
         assert (((partial > 1) & (whole == 0)) | ((partial == 0) & (whole == 1))).all()
-    slots = [x.slot for x in segments if x.slot is not None]
-    assert len(slots) == len(set(slots))
+    for bundle in bundles(segments).values():
+        assert len({x._replace(kv_head=0) for x in bundle}) == 1
+        assert len({x.kv_head for x in bundle}) == len(bundle)
 
 
 @each(planned([*VARIANTS, RAGGED_TOKENS]))
@@ -159,9 +169,11 @@ def assert_scratch_as_planned(problem, plan, layout, scratch):
     expected = torch.full(sums.shape, torch.nan, dtype=torch.float64, device=DEVICE)
     split = [x for x in plan.segments if x.slot is not None]
     scores = {nth: problem.scores(nth)[0] for nth in {x.request for x in split}}
+    slots = bundles(split)
     for x in split:
         some = scores[x.request][:, x.kv_head, :, x.keys.start : x.keys.stop].flatten(0, 1)
-        expected[x.slot, : len(x.rows)] = some[x.rows.start : x.rows.stop].logsumexp(-1)
+        own = expected[x.slot, slots[x.slot].index(x) :: len(slots[x.slot])]
+        own[: len(x.rows)] = some[x.rows.start : x.rows.stop].logsumexp(-1)
     expected, written = expected.cpu(), is_written(sums)
     assert torch.equal(written, ~expected.isnan())
     assert_lse_close(sums[written] * math.log(2), expected[written])
