@@ -36,20 +36,27 @@ foveal.merge_states(*result, *result)
 foveal.quantize(result[0].flatten()[:5001].clone(), "fp8")
 torch.cuda.synchronize()
 """
+PAGED_CALLS = """
+import sys, torch
+from paged_problems import random_problem
+from paged_variants import MEMCHECKED
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+for variant in MEMCHECKED[part::parts]:
+    for lengths in ([1], [130, 0, 13, 5]):
+        random_problem(lengths, variant, device="cpu").attend(backend)
+    problem = random_problem([3000, 40], variant, device="cpu", window=(700, 0), padding=(1, 2))
+    problem.select([1] * 280 + [0]).attend(backend)
+torch.cuda.synchronize()
+"""
 PARTS = 4
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_access_outside_any_tensor(kernel, part):
+@pytest.mark.parametrize("calls", [SMALL_CALLS, PAGED_CALLS], ids=["mla", "paged"])
+def test_no_access_outside_any_tensor(kernel, calls, part):
     tool = "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no"
     process = start_python(
-        "-c",
-        SMALL_CALLS,
-        kernel,
-        part,
-        PARTS,
-        prefix=tool.split(),
-        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
+        "-c", calls, kernel, part, PARTS, prefix=tool.split(), PYTORCH_NO_CUDA_MEMORY_CACHING="1"
     )
     assert "ERROR SUMMARY: 0 errors" in finish(process)
