@@ -1,0 +1,55 @@
+"""Paged attention builds for every target, within its shared memory and without heavy spills."""
+
+import pytest
+from paged_problems import on_rung, operands_of, random_problem
+from paged_variants import DECODE, DRAFTS, FNUZ_CACHE, FP8_DECODE, PLAIN, PREFILL, VARIANTS
+from test_compile import assert_no_idle_barrier, build, sass, spill_limit_of
+
+from foveal.paged import ATTEND
+
+pytestmark = pytest.mark.compiles
+
+USUAL = {
+    ("hopper", "sm_90"): [*PLAIN, FP8_DECODE],
+    ("portable", "sm_90"): PLAIN,
+    ("portable", "sm_89"): PLAIN,
+    ("portable", "sm_80"): PLAIN,
+    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL],
+    ("portable", "gfx950"): PLAIN,
+}
+SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]}
+
+
+def build_attention(variant, backend, arch):
+    problem = random_problem([5] * 3, variant, device="cpu")
+    tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
+    with on_rung(variant.rows):
+        return build(ATTEND, tensors, backend, arch, options, spill_limit_of(backend, arch))
+
+
+def cases():
+    for (backend, arch), usual in USUAL.items():
+        for variant in VARIANTS:
+            if backend == "portable" or variant.on_hopper:
+                marks = [pytest.mark.matrix] * (variant not in usual)
+                marks += [pytest.mark.smoke] * (variant in SMOKE.get((backend, arch), ()))
+                name = f"{backend}-{arch}-{variant}"
+                yield pytest.param(variant, backend, arch, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+def test_attention(variant, backend, arch):
+    attend, _ = build_attention(variant, backend, arch)
+    if backend == "hopper" and variant.rows == 128:
+        assert_no_idle_barrier(attend)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("variant", [DECODE, PREFILL], ids=str)
+def test_wide_copies_and_tensor_cores(variant, backend):
+    code = sass(build_attention(variant, backend, "sm_90")[0], "-sass")
+    assert "LDGSTS.E.BYPASS.128" in code
+    if variant == DECODE:
+        assert "HMMA.16816.F32" in code
+    else:
+        assert 0 < code.count("WARPGROUP.ARRIVE") < code.count("HGMMA"), "wgmmas are serialised"
