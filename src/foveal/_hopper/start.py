@@ -24,24 +24,36 @@ def make_mailbox() -> Mailbox:
 
 
 @gluon.jit
-def send(mailbox: Mailbox, scalars: gl.tuple) -> None:
-    nth = gl.arange(0, 4, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    words = nth
+def put_scalars(words: gl.shared_memory_descriptor, scalars: gl.tuple) -> None:
+    COUNT: gl.constexpr = words.shape[0]
+    nth = gl.arange(0, COUNT, gl.BlockedLayout([COUNT], [32], [gl.num_warps()], [0]))
+    found = nth
     for i in gl.static_range(len(scalars)):
-        words = gl.where(nth == i, scalars[i], words)
-    mailbox.words.store(words)
+        found = gl.where(nth == i, scalars[i], found)
+    words.store(found)
+
+
+@gluon.jit
+def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tuple:
+    SIZE: gl.constexpr = words.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([SIZE], [32], [gl.num_warps()], [0])
+    found, nth = words.load(LAYOUT), gl.arange(0, SIZE, LAYOUT)
+    scalars: gl.tuple = ()
+    for i in gl.static_range(COUNT):
+        scalars = scalars + (gl.sum(gl.where(nth == i, found, 0), 0),)
+    return scalars
+
+
+@gluon.jit
+def send(mailbox: Mailbox, scalars: gl.tuple) -> None:
+    put_scalars(mailbox.words, scalars)
     ring.signal(mailbox.sent, 0)
 
 
 @gluon.jit
 def receive(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
     ring.wait(mailbox.sent, gl.to_tensor(0))
-    words, nth = mailbox.words.load(LAYOUT), gl.arange(0, 4, LAYOUT)
-    scalars: gl.tuple = ()
-    for i in gl.static_range(COUNT):
-        scalars = scalars + (gl.sum(gl.where(nth == i, words, 0), 0),)
-    return scalars
+    return get_scalars(mailbox.words, COUNT)
 
 
 @gluon.jit

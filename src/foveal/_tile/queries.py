@@ -2,6 +2,9 @@
 
 The query heads of one KV head are a group. A request's rows are the (token, head) pairs of a
 group, with the head changing fastest, and kernels take them a block at a time.
+
+A kernel may take a bundle of neighbouring KV heads as one, to read longer stretches of memory. Its
+rows then go round the bundle's heads, and `group` and `kv_heads` count bundles.
 """
 
 from typing import Any, NamedTuple
@@ -24,6 +27,7 @@ class Queries(NamedTuple):
     tokens: Any  # of each request, or None with a q_indptr
     group: Any  # Divisor
     kv_heads: Any  # Divisor
+    bundle: Any  # constexpr: KV heads
     block_tokens: Any  # about how many a block has
     # A token sees so many keys to either side of its own, or all for None. Causal: `right` is 0.
     left: Any
@@ -70,8 +74,22 @@ def place(queries: Queries, block: Block, nth: tl.tensor) -> tuple:
         token, head = nth * 0, nth
     else:
         token, head = divide(block.row + nth, queries.group)
+        if queries.bundle > 1:
+            head = (
+                head % queries.bundle * (queries.group.value // queries.bundle)
+                + head // queries.bundle
+            )
         head += block.kv_head * queries.group.value
     return token, head, nth < live_rows(queries, block)
+
+
+@triton.jit
+def kv_head_of(queries: Queries, block: Block, nth: tl.tensor) -> tl.tensor:
+    """The KV head of a block's rows: one scalar without bundles."""
+    kv_head = block.kv_head
+    if queries.bundle > 1:
+        kv_head = kv_head * queries.bundle + nth % queries.bundle
+    return kv_head
 
 
 @triton.jit

@@ -32,6 +32,13 @@ def finite_shift(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _add_mass(mass: tl.tensor, decay: tl.tensor, probs: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    if mass.shape[AXIS] == 1:
+        probs = tl.sum(probs, AXIS, keep_dims=True)
+    return mass * tl.expand_dims(decay, AXIS) + probs
+
+
+@triton.jit
 def as_weights(probs: tl.tensor, TYPE: tl.constexpr, SLACK: tl.constexpr = 0) -> tl.tensor:
     return (probs * (1 / weight_unit(TYPE, SLACK))).to(TYPE)
 
@@ -53,11 +60,27 @@ def softmax_step(
         peak = tl.where(peak - state.peak > SLACK, peak, state.peak)
     shift = finite_shift(peak)
     probs, decay = tl.exp2(scores - tl.expand_dims(shift, KEY_AXIS)), tl.exp2(state.peak - shift)
-    added = probs
-    if state.mass.shape[KEY_AXIS] == 1:
-        added = tl.sum(probs, KEY_AXIS, keep_dims=True)
-    mass = state.mass * tl.expand_dims(decay, KEY_AXIS) + added
+    mass = _add_mass(state.mass, decay, probs, KEY_AXIS)
     return Softmax(peak, mass), as_weights(probs, TYPE, SLACK), decay
+
+
+@triton.jit
+def fused_softmax_step(
+    state: Softmax, products: tl.tensor, largest: tl.tensor, scale: tl.tensor
+) -> tuple:
+    """`softmax_step` in float32 of [row, key] products times each row's positive scale.
+
+    `largest` is each row's, and the peak is in the products' units. One fused multiply-add scales
+    and shifts, which leaves the shift's rounding error in the exponent. So where float32 scores
+    have no fraction left anyway, the scale is cut to a power of two, and the shift is exact.
+    """
+    peak = tl.maximum(state.peak, largest)
+    power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    shift = finite_shift(peak)
+    scale = tl.where(tl.abs(shift * scale) < 2.0**22, scale, power)
+    probs = tl.exp2(tl.fma(products, scale[:, None], (shift * -scale)[:, None]))
+    decay = tl.exp2((state.peak - shift) * scale)
+    return Softmax(peak, _add_mass(state.mass, decay, probs, 1)), probs, decay
 
 
 @triton.jit
@@ -73,6 +96,15 @@ def softmax_finish(
     """Return the factor that normalises the accumulator, and the log-sum-exp in log2 units."""
     mass = tl.sum(state.mass, KEY_AXIS)
     return reciprocal(mass) * weight_unit(TYPE, SLACK), state.peak + tl.log2(mass)
+
+
+@triton.jit
+def merge_two(first: tl.tensor, second: tl.tensor) -> tuple:
+    """Return the shares of two states with these log2 sums, and the log2 sum of both."""
+    peak = tl.maximum(first, second)
+    first, second = tl.exp2(first - finite_shift(peak)), tl.exp2(second - finite_shift(peak))
+    per_mass = reciprocal(first + second)
+    return first * per_mass, second * per_mass, peak + tl.log2(first + second)
 
 
 @triton.jit

@@ -122,7 +122,7 @@ def paged_attention(
 
     Returns:
         `out` (for FP8, its data), or `(out, lse)`. A row that sees no key is zeros, and its LSE is
-        -inf, or its sink.
+        -inf, or its sink. Tokens of no request have no sink.
     """
     q_scale = out_scale = lse = None
     if not isinstance(q, torch.Tensor):

@@ -1,5 +1,9 @@
-"""The tiles of every back end, as a pure function of the problem and the target."""
+"""The tiles of every back end, as a pure function of the problem and the target.
 
+Timings are from an H200, for 32 heads of 128 over 8 KV heads unless a line says otherwise.
+"""
+
+import math
 from typing import NamedTuple
 
 from foveal._runtime.target import Target
@@ -8,7 +12,8 @@ from foveal.split.partition import MAX_PROGRAMS
 from foveal.split.schedule import Demand, Schedule
 
 TALL_ROWS = 128
-_TALL_COSTS = 3, 2  # of a tile, and of one that leaves a warp group idle
+# Of a token's keys that one block reads. Head size 64 reaches 4.2 TB/s with 128 and 4.5 with 512.
+_STRETCH_BYTES = 512
 
 
 class Rung(NamedTuple):
@@ -17,7 +22,9 @@ class Rung(NamedTuple):
     stages: int
     per_processor: int = 1  # programs
     warps: int = 4
-    most_lanes: int = 8
+    most_lanes: int = 4
+    bundle: int = 1  # KV heads of a tile, each with so many rows and keys
+    costs: tuple[int, int] | None = None  # as in Partition
 
 
 def _rows(demand: Demand, width: int) -> int:
@@ -37,34 +44,48 @@ def _rows(demand: Demand, width: int) -> int:
     return 16 if demand.group <= 16 and 0 < 8 * spare <= 16 * demand.requests else TALL_ROWS
 
 
-def _hopper(rows: int, width: int, itemsize: int) -> Rung:
-    if rows == TALL_ROWS:
+def _hopper(rows: int, width: int, itemsize: int, kv_heads: int) -> Rung:
+    row_bytes = width * itemsize
+    if rows > 16:
+        # 64 x 4096 with 32 rows each: 266 us, against 334 on mma.sync. A full tile takes 2.1 us and
+        # a decode's 1.25; over FP8, 2.35 and 1.9.
+        keys = 128 if width <= 128 else 32 * itemsize
         stages = 3 if width <= 128 and itemsize == 2 else 2
-        keys = 128 if width <= 128 else 64 if itemsize == 2 else 32
-        return Rung(rows, keys, stages, most_lanes=4)
-    keys = max(16384 // (width * itemsize), 64)
-    if rows == 32:
-        keys = min(keys, 128)
-    return Rung(rows, keys, 3, 1 if width * itemsize > 256 else 2)
+        return Rung(TALL_ROWS, keys, stages, costs=(5, 3) if itemsize == 2 else (5, 4))
+    if row_bytes < 256:
+        # 4 x 120000 with 64 heads of 64: 225 us, and 230 with 4 warps. Over FP8: 122 and 143.
+        warps, stages = 8, 3
+    else:
+        # 1 x 2048: 8.4 us, and 9.2 with 8 warps. 64 x 4096: 248 us, and 254 with 3 stages.
+        warps, stages = 4, 4 if row_bytes == 256 else 3
+    bundle = math.gcd(kv_heads, _STRETCH_BYTES // row_bytes)
+    keys = max(4096 // row_bytes, 16) * warps // bundle
+    return Rung(rows, keys, stages, warps=warps, bundle=bundle)
 
 
 def _portable(rows: int, width: int, itemsize: int, target: Target) -> Rung:
+    """Only sm_90 has been timed. The others' tiles are chosen to fit."""
     if target.platform != "cuda":
-        return Rung(min(rows, 64), 32 if target.is_gpu else 64, 2, most_lanes=4)
+        return Rung(min(rows, 64), 32 if target.is_gpu else 64, 2)
     is_roomy = target.shared_bytes >= 227 * 1024
-    if rows == TALL_ROWS:
+    if rows == TALL_ROWS:  # 4 prefills of 2048: 467 us
         keys = 64 if width <= (128 if is_roomy else 64) else 32
-        rows = rows if width <= 128 else 64
-        return Rung(rows, keys, 3 if is_roomy else 2, warps=8, most_lanes=4)
+        return Rung(rows if width <= 128 else 64, keys, 3 if is_roomy else 2, warps=8)
+    # 64 x 4096: 250 us, and 275 with three programs a processor. With 32 rows: 338.
     keys = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
-    return Rung(rows, keys, 3, 3 if is_roomy else 2)
+    return Rung(rows, keys, 3, per_processor=2, most_lanes=8)
 
 
 def choose(x: Operands, backend: str, target: Target) -> tuple[Rung, Schedule]:
-    demand, sizes = x.demand, (x.width, x.k.itemsize)
-    rows = _rows(demand, x.width)
-    rung = _hopper(rows, *sizes) if backend == "hopper" else _portable(rows, *sizes, target)
-    programs = min(target.processors * rung.per_processor, MAX_PROGRAMS.value)
-    is_weighed = backend == "hopper" and rows == TALL_ROWS and not demand.invariant
-    costs = _TALL_COSTS if is_weighed else None
-    return rung, Schedule(demand, rung.rows, rung.keys, programs, rung.most_lanes, costs, False)
+    demand = x.demand
+    sizes = _rows(demand, x.width), x.width, x.k.itemsize
+    rung = _hopper(*sizes, demand.kv_heads) if backend == "hopper" else _portable(*sizes, target)
+    return rung, Schedule(
+        demand.bundled(rung.bundle),
+        rung.rows * rung.bundle,
+        rung.keys,
+        min(target.processors * rung.per_processor, MAX_PROGRAMS.value),
+        rung.most_lanes,
+        None if demand.invariant else rung.costs,
+        specialized=False,
+    )

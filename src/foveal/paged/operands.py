@@ -128,10 +128,12 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     """The arguments that all the family's kernels share."""
     q, k, v, out = (rows(Operands._fields.index(n), getattr(x, n)) for n in ("q", "k", "v", "out"))
     width, size = tl.constexpr(x.width), tl.constexpr(x.q.shape[2])
+    is_plain = not x.options.has_softcap and x.alibi_slopes is None and x.bias is None
+    is_plain &= x.k_scale is None or schedule.demand.bundle == 1
     inputs = Inputs(
         q, _scale(x, "q_scale"), _flavour(x.q), k, v, _view(x, "k_scale", 1), _flavour(x.k),
         Float(_SOFTMAX_SCALE), Float(_SOFTCAP) if x.options.has_softcap else None,
-        _view(x, "alibi_slopes", 2), width, size,
+        _view(x, "alibi_slopes", 2), tl.constexpr(is_plain), width, size,
     )  # fmt: skip
     encoding = None if x.out_scale is None else Encoding(_scale(x, "out_scale"), _flavour(x.out))
     results = Results(

@@ -11,12 +11,13 @@ from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import key_rows, tile_pages
 from foveal._tile.planes import load_pairs, unzip, zip_planes
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal._tile.softmax import Softmax, as_weights, fused_softmax_step
 from foveal.paged import ladder
 from foveal.paged.inputs import (
     Inputs,
     Rows,
     describe_rows,
+    finish,
     is_read,
     load_query,
     tile_scores,
@@ -83,7 +84,8 @@ def _attend(
         scores = tile_scores(
             products, inputs, partition.queries, chunk, rows, first, key[None, :], TILE
         )
-        state, weights, decay = softmax_step(state, scores, 1, q[0].dtype)
+        state, probs, decay = fused_softmax_step(state, scores, tl.max(scores, 1), rows.late)
+        weights = as_weights(probs, q[0].dtype)
         # Tensor cores truncate as they accumulate, so each tile's sum starts from zero.
         added: tl.tuple = ()
         for nth in tl.static_range(len(q)):
@@ -104,13 +106,12 @@ def paged_attention_kernel(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
-        unit = (tl.full(row.shape, 1.0, tl.float32) * unit)[:, None]
-        rows = describe_rows(inputs, partition.queries, segment, row[:, None], unit)
+        rows = describe_rows(inputs, partition.queries, segment, row, unit)
         planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             total, state = _attend(inputs, partition, chunk, planes, rows, LOAD)
-            norm, log2_sum = softmax_finish(state, 1, q.dtype)
+            norm, log2_sum = finish(state, rows, q.dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
 

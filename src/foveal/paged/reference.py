@@ -67,8 +67,9 @@ def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Ten
             if x.options.has_softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             scores = _modified(x, request, scores, token, position - (length - tokens))
-            sums = torch.logaddexp(scores.logsumexp(-1), sinks)[..., None]
-            weights = torch.where(sums.isneginf(), 0, (scores - sums).exp())
+            logits = torch.cat([scores, sinks[:, None].expand(len(token), -1, 1)], -1)
+            sums = logits.logsumexp(-1, keepdim=True)
+            weights = logits.softmax(-1)[..., :-1].masked_fill(sums.isinf(), 0.0)
             weights = weights.unflatten(1, (kv_heads, -1))
             out[rows][token] = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
             lse[rows][token] = sums[..., 0]

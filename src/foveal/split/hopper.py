@@ -31,9 +31,11 @@ def _range(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.t
 
 @gluon.jit
 def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> tuple:
-    LANES: gl.constexpr = min(COLUMNS // 8, 32)
+    """A thread has as few pieces as can be, since each has weights and addresses of its own."""
+    ACROSS: gl.constexpr = min(max(32 * WARPS // PIECES, 4), COLUMNS // 8, 32)
+    DOWN: gl.constexpr = min(32 // ACROSS, max(PIECES // WARPS, 1))
     LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 8], [1, 32 // LANES, LANES], [WARPS, 1, 1], [2, 1, 0]
+        [1, 1, 8], [DOWN, 32 // (DOWN * ACROSS), ACROSS], [WARPS, 1, 1], [2, 1, 0]
     )
     return _range(PIECES, 0, LAYOUT), _range(SPLITS, 1, LAYOUT), _range(COLUMNS, 2, LAYOUT)
 
@@ -78,9 +80,9 @@ def store_block(
 def find_own_run(partition: Partition) -> Cursor:
     """Every warp scans all the lengths, which takes no barrier. A narrow scan is 0.4 us quicker."""
     if partition.requests.size <= 64:
-        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
+        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
         cursor = find_run(partition, narrow, gl.program_id(0))[0]
     else:
-        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
+        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [gl.num_warps()], [0]))
         cursor = find_run(partition, wide, gl.program_id(0))[0]
     return cursor

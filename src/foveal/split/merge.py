@@ -13,7 +13,7 @@ from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal._tile.locate import Requests, divide, entry, head_rows
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal._tile.queries import Block, live_rows, place
+from foveal._tile.queries import Block, kv_head_of, live_rows, place
 from foveal._tile.softmax import merge_weights, reciprocal
 from foveal.split.partials import (
     PARTIAL_UNIT,
@@ -62,17 +62,18 @@ def _merge(
     COLUMNS: tl.constexpr = axes[2].shape[2]
     PER_ROW: tl.constexpr = results.width // COLUMNS
     split = axes[1]
-    live, slot = split < work.count, tl.where(split == 0, work.skew, split * work.step)
+    slot = tl.where(split == 0, work.skew, split * work.step)
     sums, means = partial_lse(results, work.slot), partial_out(results, work.slot)
-    scale = value_scale(results, work.block.kv_head)
-    scale *= 1.0 if results.scale is None else PARTIAL_UNIT
     rows = tl.minimum(live_rows(partition.queries, work.block), results.block)
     for first in range(work.rank * PIECES, rows * PER_ROW, work.crew * PIECES):
         piece = (first + axes[0]).to(tl.uint32)
         row, part = (piece // PER_ROW).to(tl.int32), (piece % PER_ROW).to(tl.int32)
         token, head, _ = place(partition.queries, work.block, row)
         token, column = work.block.token + token, part * COLUMNS + axes[2]
-        at = slot * results.block + row
+        # Rows that were never written would have to come from memory.
+        at, live = slot * results.block + tl.minimum(row, rows - 1), split < work.count
+        scale = value_scale(results, kv_head_of(partition.queries, work.block, row))
+        scale *= 1.0 if results.scale is None else PARTIAL_UNIT
         if EARLY:
             wait_for_previous_kernel()
         lse = tl.load(sums + 2 * at, live, -float("inf"))
@@ -143,7 +144,7 @@ def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> Non
 @triton.jit
 def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _Work:
     """A split turn is merged by the programs whose runs start within it, each in its own lane."""
-    HELPERS: tl.constexpr = _helpers(results.block, results.width)
+    HELPERS: tl.constexpr = _helpers(results.block // partition.queries.bundle, results.width)
     program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
     cursor, share = find_run(partition, scan, program)
     team, lane = divide(program, partition.lanes)
@@ -220,7 +221,9 @@ def early_start(target: Target) -> dict[str, Any]:
 def merge_programs(partition: Partition, results: Results) -> int:
     programs, requests = partition.programs.value, max(partition.requests.size, 1)
     if partition.request_slots is None:
-        return programs * _helpers(results.block.value, results.width.value)
+        return programs * _helpers(
+            results.block.value // partition.queries.bundle.value, results.width.value
+        )
     # As many as the device holds at once, but no more than there is work for.
     return requests * max(min(8 * programs // requests, partition.request_slots), 1)
 

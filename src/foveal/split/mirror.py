@@ -77,7 +77,10 @@ def _request(schedule: Schedule, nth: int, sizes: Sizes) -> _Request:
         max(cdiv(turns * demand.kv_heads, schedule.lanes), 1) for turns in (blocks, cdiv(blocks, 2))
     )
     is_folded = folded * pair < sweeps * tiles
-    if demand.invariant:
+    if schedule.block < partition.TALL.value * demand.bundle:
+        is_folded = False
+        tiles = _tiles(schedule, _keys_seen(schedule, sizes, 0, tokens - 1)) if tokens else 1
+    elif demand.invariant:
         is_folded &= 2 * blocks * demand.kv_heads > partition.MAX_CHUNKS.value
     if is_folded:
         tiles, sweeps = pair, folded
@@ -103,7 +106,7 @@ def _share(schedule: Schedule, total: int) -> int:
     teams, size = schedule.programs // schedule.lanes, max(schedule.demand.requests, 1)
     share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
     spare = min(share // runs.SPARE_PART.value, runs.SPARE_TILES.value)
-    is_tall = schedule.block >= runs.TALL.value and not schedule.demand.invariant
+    is_tall = schedule.block >= partition.TALL.value and not schedule.demand.invariant
     return whole if is_tall and total % size == 0 and whole - share <= spare else share
 
 
@@ -122,7 +125,7 @@ def _cut(
     schedule: Schedule, request: _Request, turn: _Turn, begin: int, share: int
 ) -> Iterator[Segment]:
     """`begin` is the turn's place in the sequence of all sweeps."""
-    demand, tile = schedule.demand, schedule.tile
+    demand, tile, bundle = schedule.demand, schedule.tile, schedule.demand.bundle
     size = _chunk(schedule, request) if demand.invariant else share
     cuts = range(0 if demand.invariant else -begin % share, turn.length, size)
     rows = _rows(schedule, request.sizes, turn.block)
@@ -136,8 +139,10 @@ def _cut(
         if demand.invariant:
             slot = (turn.block * demand.kv_heads + turn.kv_head) * cdiv(turn.length, size)
             slot += request.nth * schedule.request_slots + first // size
-        is_whole = stop - first == turn.length
-        yield Segment(program, request.nth, turn.kv_head, rows, keys, None if is_whole else slot)
+        result = None if stop - first == turn.length else slot
+        for kv_head in range(turn.kv_head * bundle, (turn.kv_head + 1) * bundle):
+            own = range(rows.start // bundle, rows.stop // bundle)
+            yield Segment(program, request.nth, kv_head, own, keys, result)
 
 
 def segments(schedule: Schedule, batch: Iterable[Sizes]) -> list[Segment]:

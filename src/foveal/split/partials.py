@@ -7,8 +7,8 @@ import triton.language as tl
 
 from foveal._tile.codec import encode_fp8, half_unit
 from foveal._tile.locate import entry, head_rows, head_scale
-from foveal._tile.queries import Queries, live_rows, place
-from foveal._tile.softmax import LN_2, LOG2_E, finite_shift, reciprocal
+from foveal._tile.queries import Queries, kv_head_of, live_rows, place
+from foveal._tile.softmax import LN_2, LOG2_E, merge_two
 from foveal.split.partition import Segment
 
 # Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
@@ -17,7 +17,7 @@ from foveal.split.partition import Segment
 PARTIAL_UNIT = tl.constexpr(2.0**-7)
 
 
-_LARGEST_SINK = tl.constexpr(2.0**127)  # infinity would give a NaN
+_INF = tl.constexpr(float("inf"))
 
 
 class Encoding(NamedTuple):
@@ -84,11 +84,8 @@ def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.t
     share = 1.0
     if results.sinks is not None:
         sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
-        sink = tl.where(sink > _LARGEST_SINK, _LARGEST_SINK, sink)
-        peak = tl.maximum(log2_sum, sink)
-        own = tl.exp2(log2_sum - finite_shift(peak))
-        mass = own + tl.exp2(sink - finite_shift(peak))
-        share, log2_sum = own * reciprocal(mass), peak + tl.log2(mass)
+        share, _, both = merge_two(log2_sum, sink)
+        share, log2_sum = tl.where(sink == _INF, 0.0, share), tl.where(sink == _INF, sink, both)
     return share, log2_sum
 
 
@@ -102,7 +99,8 @@ def finish_rows(
     log2_sum: tl.tensor,
 ) -> tl.tensor:
     """Store the LSE, and return the factor that makes a sum of values fit for `store_out`."""
-    factor = norm * out_factor(results, segment, value_scale(results, segment.block.kv_head))
+    scale = value_scale(results, kv_head_of(queries, segment.block, row))
+    factor = norm * out_factor(results, segment, scale)
     if results.sinks is not None:
         if segment.slot < 0:  # else the merge adds them, once
             _, head, live = place(queries, segment.block, row)

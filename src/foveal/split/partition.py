@@ -5,8 +5,9 @@ same positions at the same time. Blocks of one KV head then share their keys thr
 and those of different heads read neighbouring memory. A request takes as many sweeps over its
 tiles of keys as it takes to give each of its blocks a lane.
 
-Under a causal mask a request's last block sees more keys than its first. Its sweeps are then
-folded: a lane takes block n from the end and then block n from the start, so all are equally long.
+Under a causal mask a request's last block sees more keys than its first. With tall blocks its
+sweeps are then folded: a lane takes block n from the end and then block n from the start, so all
+are equally long. Otherwise a sweep has one turn for each lane.
 
 runs.py deals the sweeps out to the teams, and mirror.py repeats both files on the host.
 """
@@ -30,6 +31,7 @@ from foveal._tile.queries import (
 )
 
 MAX_PROGRAMS = tl.constexpr(512)  # the most partial results that the merge takes for one block
+TALL = tl.constexpr(64)  # rows of a KV head in a block, from which prefills are expected
 MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
 SQUARE = tl.constexpr(32)  # a chunk has at least so many keys for each chunk of its sweep
@@ -110,6 +112,18 @@ def _estimate(
 
 
 @triton.jit
+def _lengths(partition: Partition, keys: tl.tensor, tokens: tl.tensor, low: tl.tensor) -> tuple:
+    """Return about the most tiles of a block, and of the two blocks of a folded sweep."""
+    head = _estimate(partition, keys, tokens, low, 0)
+    tail = _estimate(partition, keys, tokens, low, 2)
+    tiles, pair = tl.maximum(head, tail), head + tail
+    if partition.queries.left is not None:
+        middle = _estimate(partition, keys, tokens, low, 1)
+        tiles, pair = tl.maximum(tiles, middle), tl.maximum(pair, 2 * middle)
+    return tiles, pair
+
+
+@triton.jit
 def _sweeps(partition: Partition, turns: tl.tensor) -> tl.tensor:
     """For so many turns of each KV head."""
     total = turns * partition.queries.kv_heads.value + (partition.lanes.value - 1)
@@ -128,17 +142,17 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
         keys = tl.where(tokens > 0, keys, 0)
         low = first_key(partition.requests, partition.queries, request)
         blocks = blocks_per_kv_head(partition.queries, tokens)
-        head = _estimate(partition, keys, tokens, low, 0)
-        tail = _estimate(partition, keys, tokens, low, 2)
-        tiles, pair = tl.maximum(head, tail), head + tail
-        if partition.queries.left is not None:
-            middle = _estimate(partition, keys, tokens, low, 1)
-            tiles, pair = tl.maximum(tiles, middle), tl.maximum(pair, 2 * middle)
-        sweeps, folded = _sweeps(partition, blocks), _sweeps(partition, (blocks + 1) >> 1)
-        is_folded = folded * pair < sweeps * tiles
-        if partition.request_slots is not None:  # only a request that is never cut
-            is_folded &= 2 * blocks * partition.queries.kv_heads.value > MAX_CHUNKS
-        tiles, sweeps = tl.where(is_folded, pair, tiles), tl.where(is_folded, folded, sweeps)
+        sweeps = _sweeps(partition, blocks)
+        if partition.queries.block < TALL * partition.queries.bundle:
+            first, stop, _ = _tiles_seen(partition, keys, tokens, low, (0, tokens - 1))
+            tiles = tl.maximum(stop - first, 1)
+        else:
+            tiles, pair = _lengths(partition, keys, tokens, low)
+            folded = _sweeps(partition, (blocks + 1) >> 1)
+            is_folded = folded * pair < sweeps * tiles
+            if partition.request_slots is not None:  # only a request that is never cut
+                is_folded &= 2 * blocks * partition.queries.kv_heads.value > MAX_CHUNKS
+            tiles, sweeps = tl.where(is_folded, pair, tiles), tl.where(is_folded, folded, sweeps)
     if partition.costs is not None:
         is_tall = 2 * tokens * partition.queries.group.value > partition.queries.block
         cost = tl.where(is_tall, partition.costs[0], partition.costs[1])

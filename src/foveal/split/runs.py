@@ -14,6 +14,7 @@ import triton.language as tl
 
 from foveal._tile.locate import divide
 from foveal.split.partition import (
+    TALL,
     Cursor,
     Partition,
     Request,
@@ -27,7 +28,6 @@ from foveal.split.partition import (
 )
 
 SCAN = tl.constexpr(256)  # requests whose lengths are read at once
-TALL = tl.constexpr(64)  # rows
 SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
 
 

@@ -25,6 +25,12 @@ class Demand(NamedTuple):
     left: int | None = None  # as in Queries
     right: int | None = None
     most_tokens: int = 0  # a guess at those of the largest request
+    bundle: int = 1  # KV heads that count as one, in `group` and `kv_heads`
+
+    def bundled(self, heads: int) -> "Demand":
+        return self._replace(
+            group=self.group * heads, kv_heads=self.kv_heads // heads, bundle=heads
+        )
 
     @property
     def mean_tokens(self) -> int:
@@ -87,7 +93,11 @@ class Schedule(NamedTuple):
 
     def __str__(self) -> str:
         teams = f" in teams of {self.lanes}" if self.lanes > 1 else ""
-        return f"{self.programs} programs{teams}, tiles of {self.block} rows x {self.tile} keys"
+        bundle = self.demand.bundle
+        tiles = f"{self.block // bundle} rows x {self.tile} keys" + f" x {bundle} KV heads" * (
+            bundle > 1
+        )
+        return f"{self.programs} programs{teams}, tiles of {tiles}"
 
     def for_kernel(
         self, requests: Requests, tree: Tree | None, first_keys: View | None = None
@@ -111,6 +121,7 @@ class Schedule(NamedTuple):
             tl.constexpr(1) if single else None if demand.is_ragged else demand.mean_tokens,
             divisor(demand.group),
             kv_heads,
+            tl.constexpr(demand.bundle),
             self.block_tokens,
             demand.left,
             right,

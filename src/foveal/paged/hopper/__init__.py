@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from foveal._runtime.arguments import live_strides
+from foveal._runtime.arguments import is_vectorizable, live_strides
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
@@ -10,11 +10,11 @@ from foveal.cache.formats import FP8_FNUZ, HEAD_STEP
 from foveal.paged import ladder
 from foveal.paged.hopper import tall
 from foveal.paged.hopper.narrow import paged_narrow_kernel
+from foveal.paged.hopper.tiles import Sizes
 from foveal.paged.operands import Operands, kernel_arguments, program_of
 from foveal.split.hopper import merge_launch
 
-
-TUNE = 0
+_NARROW_REGISTERS = 57344  # of a block, which leaves room for one of the merge
 
 
 def _copy_bytes(x: Operands) -> int:
@@ -35,11 +35,12 @@ def program(x: Operands, target: Target) -> Program:
     copy_bytes = _copy_bytes(x)
     rung, schedule = ladder.choose(x, "hopper", target)
     inputs, partition, results = kernel_arguments(x, schedule)
-    inputs = inputs._replace(tune=tl.constexpr(TUNE))
     is_tall = rung.rows == ladder.TALL_ROWS
-    arguments = inputs, partition, results, tl.constexpr(rung.stages), tl.constexpr(copy_bytes)
-    registers = tall.MEAN_REGISTERS if is_tall else min(448 // rung.per_processor, 255)
-    options = {"num_warps": 4, "launch_pdl": True, "maxnreg": registers}
+    can_copy_query = x.q.itemsize == 2 and is_vectorizable(x.q)
+    sizes = Sizes._make(map(tl.constexpr, (rung.stages, copy_bytes, is_tall and can_copy_query)))
+    arguments = inputs, partition, results, sizes
+    registers = tall.MEAN_REGISTERS if is_tall else min(_NARROW_REGISTERS // (32 * rung.warps), 255)
+    options = {"num_warps": rung.warps, "launch_pdl": True, "maxnreg": registers}
     kernel = tall.paged_tall_kernel if is_tall else paged_narrow_kernel
     attend = Launch(kernel, schedule.programs, arguments, options)
     merge, banks = merge_launch(partition, results), schedule.programs * is_tall

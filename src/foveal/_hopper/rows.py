@@ -1,0 +1,22 @@
+"""A value for each row of a [row, column] tensor that is laid out like an accumulator."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """To broadcast over `like`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def row_max(x: gl.tensor) -> gl.tensor:
+    """As a tree. `gl.max` takes a thread's values in one chain, each waiting for the last."""
+    ROWS: gl.constexpr = x.shape[0]
+    COLUMNS: gl.constexpr = x.shape[1]
+    if COLUMNS > 8:
+        found = row_max(gl.max(x.reshape(ROWS, 2, COLUMNS // 2), 1))
+    else:
+        found = gl.max(x, 1)
+    return gl.convert_layout(found, gl.SliceLayout(1, x.type.layout), assert_trivial=True)

@@ -1,0 +1,227 @@
+"""The group of four warps that walks a run of tall blocks, and feeds the others.
+
+Through rings in shared memory it passes on each segment, its query, and its keys and values. It
+widens FP8 to float16 on the way.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+
+from foveal._hopper import ring
+from foveal._hopper.api import async_load
+from foveal._hopper.copies import copy_layout, copy_range, make_rows
+from foveal._hopper.fp8 import widen_pairs
+from foveal._hopper.start import get_scalars, prefetch_indices, put_scalars
+from foveal._tile.locate import head_rows, opaque_zero
+from foveal._tile.ptx import wait_for_previous_kernel
+from foveal._tile.queries import Block, live_rows, place
+from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
+from foveal.paged.inputs import Inputs, value_type, within
+from foveal.split.hopper import find_own_run
+from foveal.split.partition import Partition, Segment
+from foveal.split.runs import next_segment
+
+READERS = gl.constexpr(2)  # groups of warps
+
+
+class Stream(NamedTuple):
+    ring: Any
+    stages: Any
+
+
+class Feed(NamedTuple):
+    segments: Stream  # [stage, word]; one without chunks ends the run
+    q: Stream  # [reader, row, column], which are one stage; filled if it `can_copy_query`
+    k: Stream  # [stage, key, column], in 16 bits
+    v: Stream
+    sums: Any  # [row], between the readers
+
+
+@gluon.jit
+def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Stream:
+    tiles = make_rows(STAGES, TILE, inputs.width, value_type(inputs.k.ptr.dtype))
+    return Stream(ring.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, READERS), tiles)
+
+
+@gluon.jit
+def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
+    ROWS: gl.constexpr = partition.queries.block // READERS
+    words = gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    q = make_rows(READERS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
+    return Feed(
+        Stream(ring.make_ring(2, 1, READERS), words),
+        Stream(ring.make_ring(1, 128, READERS), q),
+        _make_tiles(inputs, sizes.stages, partition.tile),
+        _make_tiles(inputs, sizes.stages, partition.tile),
+        gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    )
+
+
+@gluon.jit
+def tile_stride(partition: Partition, segment: Segment) -> gl.tensor:
+    """2 if the readers take turns with the same rows, else 1.
+
+    With four tiles, the second cannot finish before the first has left the segment before.
+    """
+    is_short = READERS * live_rows(partition.queries, segment.block) <= partition.queries.block
+    takes_turns = is_short & (segment.stop - segment.first >= 4) & (partition.request_slots is None)
+    return 1 + takes_turns.to(gl.int32)
+
+
+@gluon.jit
+def release(stream: Stream, step: gl.tensor) -> None:
+    ring.release(stream.ring, ring.stage_of(stream.ring.full, step))
+
+
+@gluon.jit
+def _send(segments: Stream, step: gl.tensor, scalars: gl.tuple) -> None:
+    stage = ring.wait_empty(segments.ring, step)
+    put_scalars(segments.stages.index(stage), scalars)
+    ring.signal(segments.ring.full, stage)
+
+
+@gluon.jit
+def receive_segment(feed: Feed, step: gl.tensor) -> Segment:
+    x = get_scalars(feed.segments.stages.index(ring.wait_full(feed.segments.ring, step)), 13)
+    release(feed.segments, step)
+    block = Block(x[1], x[2], x[3], x[4], x[5])
+    return Segment(block, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
+
+
+@gluon.jit
+def _send_segment(feed: Feed, step: gl.tensor, x: Segment) -> None:
+    place = x.block.request, x.block.token, x.block.tokens, x.block.kv_head, x.block.row
+    span = x.start, x.keys, x.low, x.first, x.stop, x.slot, x.chunk_bits
+    _send(feed.segments, step, (x.chunks,) + place + span)
+
+
+@gluon.jit
+def _send_query(
+    inputs: Inputs, partition: Partition, segment: Segment, q: Stream, step: gl.tensor, sizes: Sizes
+) -> None:
+    """If it cannot be copied, the readers load it, and the ring only keeps them in step."""
+    ROWS: gl.constexpr = q.stages.shape[1]
+    column = gl.arange(0, inputs.width, gl.SliceLayout(0, copy_layout(ROWS, False, 16)))[None, :]
+    stage = ring.wait_empty(q.ring, step)
+    if sizes.can_copy_query:
+        for nth in range(READERS):
+            row = copy_range(ROWS, False) + (
+                nth * ROWS * (2 - tile_stride(partition, segment)) + opaque_zero(step)
+            )
+            row = gl.convert_layout(row, gl.SliceLayout(1, column.type.layout), assert_trivial=True)
+            token, head, live = place(partition.queries, segment.block, row[:, None])
+            rows = head_rows(inputs.q, segment.block.token + token, head)
+            rows = rows.to(gl.pointer_type(q.stages.dtype))
+            async_load(
+                q.stages.index(nth),
+                rows + column,
+                within(inputs, live, column),
+                cache_modifier=".cg",
+            )
+    ring.publish_copies(q.ring, stage)
+
+
+@gluon.jit
+def _widen(codes: gl.shared_memory_descriptor, stream: Stream, step: gl.tensor) -> None:
+    """Pass on a tile of FP8 codes that has landed."""
+    TILE: gl.constexpr = stream.stages.shape[1]
+    STEP: gl.constexpr = 4096 // stream.stages.shape[2]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
+    source, stage = codes.index(step & 1), ring.wait_empty(stream.ring, step)
+    for first in gl.static_range(0, TILE, STEP):
+        pairs = source.slice(first, STEP).load(LAYOUT)
+        stream.stages.index(stage).slice(first, STEP).store(widen_pairs(pairs))
+    fence_async_shared()
+    ring.signal(stream.ring.full, stage)
+
+
+@gluon.jit
+def _send_tile(
+    inputs: Inputs,
+    partition: Partition,
+    segment: Segment,
+    feed: Feed,
+    landings: gl.tuple,
+    tile: gl.tensor,
+    pages: gl.tensor,
+    step: gl.tensor,
+    is_holding: gl.tensor,
+    BYTES: gl.constexpr,
+) -> None:
+    """FP8 is passed on a tile later, when it has landed."""
+    caches, streams = (inputs.k, inputs.v), (feed.k, feed.v)
+    for nth in gl.static_range(2):
+        stage = step & 1
+        if inputs.kv_fp8 is None:
+            stage = ring.wait_empty(streams[nth].ring, step)
+        copy_tile(
+            inputs,
+            caches[nth],
+            partition.requests,
+            segment,
+            landings[nth],
+            stage,
+            tile,
+            pages,
+            BYTES,
+        )
+        if inputs.kv_fp8 is None:
+            ring.publish_copies(streams[nth].ring, stage)
+        else:
+            async_copy.commit_group()
+            async_copy.wait_group(2)
+            if is_holding:
+                _widen(landings[nth], streams[nth], step - 1)
+
+
+@gluon.jit
+def _flush(
+    inputs: Inputs, feed: Feed, landings: gl.tuple, step: gl.tensor, is_holding: gl.tensor
+) -> None:
+    """Pass on the last tile of FP8 when no other follows at once: the readers wait for it."""
+    if inputs.kv_fp8 is not None:
+        if is_holding:
+            async_copy.wait_group(0)
+            _widen(landings[0], feed.k, step - 1)
+            _widen(landings[1], feed.v, step - 1)
+
+
+@gluon.jit
+def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None:
+    """No other group touches global memory before it has received a segment from this one."""
+    BYTES: gl.constexpr = sizes.copy_bytes
+    landings = feed.k.stages, feed.v.stages
+    if inputs.kv_fp8 is not None:
+        landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
+    sink = make_sink()
+    prefetch_indices(partition.requests, partition.programs)
+    # The merge is not released early. It has no room beside this kernel, so all its blocks would
+    # crowd onto the first processors to finish, and take 25 us.
+    wait_for_previous_kernel()
+    cursor = find_own_run(partition)
+    segments, queries, step, passed = 0, 0, 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        upcoming = look_up(partition.requests, segment, landings[0], segment.first, BYTES)
+        _send_segment(feed, segments, segment)
+        for tile in range(segment.first, segment.stop):
+            warm_table(partition, segment, tile, sink)
+            pages = upcoming
+            upcoming = look_up(partition.requests, segment, landings[0], tile + 1, BYTES)
+            _send_tile(
+                inputs, partition, segment, feed, landings, tile, pages, step, step > passed, BYTES
+            )
+            if tile == segment.first:  # the last query's place is free later than a stage is
+                _send_query(inputs, partition, segment, feed.q, queries, sizes)
+                queries += 1
+            step, passed = step + 1, step
+        if segment.stop == segment.first or cursor.left <= 0:
+            _flush(inputs, feed, landings, step, step > passed)
+            passed = step
+        segments += 1
+    _send(feed.segments, segments, (segments * 0,))
+    async_copy.commit_group()
+    async_copy.wait_group(0)
