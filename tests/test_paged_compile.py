@@ -2,7 +2,16 @@
 
 import pytest
 from paged_problems import on_rung, operands_of, random_problem
-from paged_variants import DECODE, DRAFTS, FNUZ_CACHE, FP8_DECODE, PLAIN, PREFILL, VARIANTS
+from paged_variants import (
+    DECODE,
+    DRAFTS,
+    FNUZ_CACHE,
+    FP8_DECODE,
+    FP8_PREFILL,
+    PLAIN,
+    PREFILL,
+    VARIANTS,
+)
 from test_compile import assert_no_idle_barrier, build, sass, spill_limit_of
 
 from foveal.paged import ATTEND
@@ -10,7 +19,7 @@ from foveal.paged import ATTEND
 pytestmark = pytest.mark.compiles
 
 USUAL = {
-    ("hopper", "sm_90"): [*PLAIN, FP8_DECODE],
+    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL],
     ("portable", "sm_90"): PLAIN,
     ("portable", "sm_89"): PLAIN,
     ("portable", "sm_80"): PLAIN,
@@ -40,7 +49,7 @@ def cases():
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
 def test_attention(variant, backend, arch):
     attend, _ = build_attention(variant, backend, arch)
-    if backend == "hopper" and variant.rows == 128:
+    if backend == "hopper" and variant.rows > 16:
         assert_no_idle_barrier(attend)
 
 

@@ -123,7 +123,8 @@ class Indices(NamedTuple):
             _check_range("q_indptr", host.q_indptr, 0, tokens)
             _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, tokens)
         if host.kv_lens is not None:
-            _check_range("kv_lens", host.kv_lens, 0, host.most_keys(pages, page_size))
+            width = 1 if host.is_unpaged else host.table.shape[1]
+            _check_range("kv_lens", host.kv_lens, 0, width * page_size)
         else:
             end = pages if host.table is None else len(host.table)
             _check_range("kv_indptr", host.kv_indptr, 0, end)
