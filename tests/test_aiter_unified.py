@@ -58,8 +58,7 @@ def random_call(sizes=MIXED, query=BF16, cache=BF16, size=128, **options):
 def expected(call):
     def values(name):
         x, scale = call[name], call[f"{name}_descale"]
-        is_scaled = x.itemsize == 1 and scale is not None
-        return x.double() * (scale.flatten()[0].item() if is_scaled else 1)
+        return x.double() * (1 if scale is None else scale.flatten()[0].item())
 
     (q, k, v), results = map(values, "qkv"), []
     options = [call[name] for name in ("softmax_scale", "causal", "window_size", "softcap")]
@@ -106,7 +105,7 @@ def test_signature():
 @on_each_backend
 @pytest.mark.parametrize("window", [(-1, -1), (7, 0)])
 def test_a_mixed_batch(window):
-    check(random_call(window_size=window, **descales(k=1.0, v=1.0)))
+    check(random_call(window_size=window, **descales(q=0.3, k=1.7, v=0.05)))
 
 
 @on_each_backend

@@ -8,8 +8,10 @@ from paged_variants import (
     FNUZ_CACHE,
     FP8_DECODE,
     FP8_PREFILL,
+    INVARIANT,
     PLAIN,
     PREFILL,
+    TINY_HEADS,
     VARIANTS,
 )
 from test_compile import assert_no_idle_barrier, build, sass, spill_limit_of
@@ -19,7 +21,7 @@ from foveal.paged import ATTEND
 pytestmark = pytest.mark.compiles
 
 USUAL = {
-    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL],
+    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, INVARIANT[0], TINY_HEADS],
     ("portable", "sm_90"): PLAIN,
     ("portable", "sm_89"): PLAIN,
     ("portable", "sm_80"): PLAIN,

@@ -159,11 +159,12 @@ def mask_scores(
     if queries.tree is not None:
         offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
         if offset + key.numel > 0:
-            mask, nth = queries.tree.mask, offset + key
-            row = token + opaque_zero(first)
+            mask, size, zero = queries.tree.mask, queries.tree.size, opaque_zero(first)
+            row, nth = token + zero, offset + (key & LANE)
             at = block.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]
             pointers = mask.ptr + (at + nth.to(tl.int64) * mask.stride[2])
-            inside = (nth >= 0) & (nth < queries.tree.size) & (row < queries.tree.size)
+            pointers += rest.to(tl.int64) * (mask.stride[2] + zero)
+            inside = (rest >= -nth) & (rest < size - nth) & (row < size)
             if mask.ptr.dtype.element_ty == tl.uint8:
                 scores = tl.where(tl.load(pointers, inside, 1) != 0, scores, -float("inf"))
             else:

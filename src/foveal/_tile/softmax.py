@@ -117,6 +117,7 @@ def merge_weights(log2_sums: tl.tensor, AXIS: tl.constexpr) -> tuple:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """To about 3e-6. The hardware's own is good to 5e-4, which a softcap of 50 would magnify."""
-    far = 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0)
+    """To about 1e-5. The hardware's own is good to 5e-4, which a softcap of 50 would magnify."""
+    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1.0)  # a division takes more instructions
+    far = 1.0 - 2.0 * root * root
     return tl.where(tl.abs(x) < 0.0625, x * (1.0 - x * x * (1 / 3)), far)

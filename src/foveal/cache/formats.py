@@ -68,8 +68,9 @@ class Quantized:
 
     Attributes:
         data: The bytes, with the values along the last axis.
-        scale: Float32 with one element for FP8, e8m0 bytes for "mxfp4", and None for "fp8_ds_mla",
-            whose records hold their own. Kernels read it at every launch.
+        scale: Float32 for FP8: one element, or `[kv_heads]` for a cache of keys or of values. e8m0
+            bytes for "mxfp4", and None for "fp8_ds_mla", whose records hold their own.
+            Kernels read it at every launch.
         format: "fp8", "fp8_fnuz", "fp8_ds_mla" or "mxfp4". If it is None, the dtype of `data`
             decides, never the device. Records and plain bytes must name their format.
     """
@@ -212,6 +213,11 @@ def head_parts(
         return x, None
     data, scale, format = parts_of(name, x)
     dtype = getattr(data, "dtype", None)
+    if scale is not None and dtype in _HEAD_DTYPES[:2]:
+        raise TypeError(
+            f"{name}.scale is given, but {name}.data has dtype {dtype}, which has none; pass it as"
+            " a plain tensor, or convert it with foveal.quantize"
+        )
     if format is not None and (named(f"{name}.format", format).dtypes != (dtype,)):
         raise TypeError(
             f"{name}.format is {format!r} and {name}.data has dtype {dtype}; pass FP8 in its own"

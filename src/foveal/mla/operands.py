@@ -122,6 +122,7 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         rows(_OUT, x.out),
         strided(_LSE, x.lse),
         View(cache.scale, ()) if x.format.is_fp8 else None,
+        tl.constexpr(x.format.is_fp8),
         Pointer(SCRATCH, torch.float16, aligned=True),
         len(x.q),
         x.q.shape[1],

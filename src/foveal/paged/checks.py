@@ -14,13 +14,13 @@ from foveal.paged.operands import Operands, named, unpack
 def check(tensors: Tensors, *options: Any) -> None:
     x = named(tensors, *options)
     q, batch = x.q, x.batch
-    query.check_query_type(q, x.q_scale)
+    query.check_query_type(q, _fp8_scale(x, "q"))
     checks.check_shape("q", q, ["tokens", "heads", "size"], remedy="flatten the batch axes")
     check_head_size("q", q.shape[2])
     query.check_query_sizes(q)
-    format = check_pair((x.k, x.k_scale), (x.v, x.v_scale), q.device)
+    format = check_pair((x.k, _fp8_scale(x, "k")), (x.v, _fp8_scale(x, "v")), q.device)
     name = data_name("k", x.k_scale, None)
-    if x.q_scale is None and not format.is_fp8 and q.dtype != x.k.dtype:
+    if q.itemsize == 2 and not format.is_fp8 and q.dtype != x.k.dtype:
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {format.name}; pass q.to({x.k.dtype})"
         )
@@ -37,6 +37,15 @@ def check(tensors: Tensors, *options: Any) -> None:
     _check_modifiers(x)
     _check_out(x)
     query.check_lse(x.lse, q)
+
+
+def _fp8_scale(x: Operands, name: str) -> torch.Tensor | None:
+    """Only a drop-in can pass the scale of a 16-bit tensor, which is checked here."""
+    data, scale = getattr(x, name), getattr(x, f"{name}_scale")
+    if scale is None or getattr(data, "dtype", None) not in query.HALF_DTYPES:
+        return scale
+    checks.check_scale(f"{name}.scale", scale, data.device)
+    return None
 
 
 def _check_modifiers(x: Operands) -> None:

@@ -37,19 +37,20 @@ def _rows(demand: Demand, width: int) -> int:
         return TALL_ROWS
     if largest <= 16:
         return 16
-    if largest <= 32 and width <= 128:
-        return 32
-    # A block of 16 reads its keys again for each 16 rows: here at most an eighth more in all.
+    # A few short drafts among many decodes read their keys once for each 16 rows.
     spare = demand.group * (demand.tokens - demand.requests)
-    return 16 if demand.group <= 16 and 0 < 8 * spare <= 16 * demand.requests else TALL_ROWS
+    is_rare = demand.group <= 16 and largest <= 64 and 0 < spare <= 2 * demand.requests
+    return 16 if is_rare else 32 if largest <= 32 and width <= 128 else TALL_ROWS
 
 
-def _hopper(rows: int, width: int, itemsize: int, kv_heads: int) -> Rung:
+def _hopper(rows: int, width: int, itemsize: int, kv_heads: int, is_modified: bool) -> Rung:
     row_bytes = width * itemsize
     if rows > 16:
         # 64 x 4096 with 32 rows each: 266 us, against 334 on mma.sync. A full tile takes 2.1 us and
         # a decode's 1.25; over FP8, 2.35 and 1.9.
         keys = 128 if width <= 128 else 32 * itemsize
+        if is_modified:  # a softcap's or ALiBi's terms need registers too
+            keys = min(keys, 64)
         stages = 3 if width <= 128 and itemsize == 2 else 2
         return Rung(TALL_ROWS, keys, stages, costs=(5, 3) if itemsize == 2 else (5, 4))
     if row_bytes < 256:
@@ -79,7 +80,11 @@ def _portable(rows: int, width: int, itemsize: int, target: Target) -> Rung:
 def choose(x: Operands, backend: str, target: Target) -> tuple[Rung, Schedule]:
     demand = x.demand
     sizes = _rows(demand, x.width), x.width, x.k.itemsize
-    rung = _hopper(*sizes, demand.kv_heads) if backend == "hopper" else _portable(*sizes, target)
+    if backend == "hopper":
+        is_modified = x.options.has_softcap or x.alibi_slopes is not None
+        rung = _hopper(*sizes, demand.kv_heads, is_modified)
+    else:
+        rung = _portable(*sizes, target)
     return rung, Schedule(
         demand.bundled(rung.bundle),
         rung.rows * rung.bundle,

@@ -27,7 +27,7 @@ from foveal.cache.indices import MAX_KEYS, Indices
 from foveal.paged.inputs import Inputs
 from foveal.paged.options import Options
 from foveal.split.mirror import Sizes
-from foveal.split.partials import Encoding, Results
+from foveal.split.partials import Results
 from foveal.split.partition import Partition
 from foveal.split.program import split_program
 from foveal.split.schedule import Demand, Schedule
@@ -41,7 +41,9 @@ _LEAST_WIDTH = 64
 
 
 class Operands(NamedTuple):
-    """`bias`, `first_keys`, `options.added` and an unpaged batch serve the drop-ins."""
+    """`bias`, `first_keys`, `options.added` an unpaged batch and scales of 16-bit tensors
+    serve the drop-ins.
+    """
 
     q: torch.Tensor  # [tokens, heads, size]
     q_scale: torch.Tensor | None
@@ -135,11 +137,11 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         Float(_SOFTMAX_SCALE), Float(_SOFTCAP) if x.options.has_softcap else None,
         _view(x, "alibi_slopes", 2), tl.constexpr(is_plain), width, size,
     )  # fmt: skip
-    encoding = None if x.out_scale is None else Encoding(_scale(x, "out_scale"), _flavour(x.out))
     results = Results(
-        out, _view(x, "lse"), _view(x, "v_scale", 1), Pointer(SCRATCH, torch.float16, aligned=True),
+        out, _view(x, "lse"), _view(x, "v_scale", 1), tl.constexpr(x.v.itemsize == 1),
+        Pointer(SCRATCH, torch.float16, aligned=True),
         len(x.q), x.q.shape[1], schedule.slots, tl.constexpr(schedule.block), width, size,
-        tl.constexpr(x.empty_lse), _view(x, "sinks"), encoding,
+        tl.constexpr(x.empty_lse), _view(x, "sinks"), _scale(x, "out_scale"), _flavour(x.out),
     )  # fmt: skip
     tree = None
     if x.tree_mask is not None:

@@ -1,7 +1,7 @@
 """The Gluon side of split-KV: finding a run, storing results, and the merge.
 
-In the merge no reduction crosses warps, and a block fits beside one of the attention kernel.
-Triton's own layouts for the same code take 0.6 to 2.5 us longer.
+In the merge no reduction crosses warps, and a block fits beside one of a narrow attention
+kernel. Triton's own layouts for the same code take 0.6 to 2.5 us longer.
 """
 
 from triton.experimental import gluon

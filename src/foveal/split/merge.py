@@ -1,7 +1,7 @@
 """The kernel that merges the partial results of split blocks.
 
 It is a launch of its own, so no block ever waits for another and the scratch needs no initial
-value. On sm_90 and later it starts early, and finds its work while the attention kernel runs.
+value. On sm_90 and later it may start early, and find its work while the attention kernel runs.
 """
 
 from typing import Any, NamedTuple
@@ -73,16 +73,16 @@ def _merge(
         # Rows that were never written would have to come from memory.
         at, live = slot * results.block + tl.minimum(row, rows - 1), split < work.count
         scale = value_scale(results, kv_head_of(partition.queries, work.block, row))
-        scale *= 1.0 if results.scale is None else PARTIAL_UNIT
+        scale *= PARTIAL_UNIT if results.is_fp8 else 1.0
         if EARLY:
             wait_for_previous_kernel()
         lse = tl.load(sums + 2 * at, live, -float("inf"))
         pointers = means + (at * results.width + column)
         values = tl.load(pointers, live, 0.0, eviction_policy="evict_first")
-        if results.scale is None:
+        if not results.is_fp8:
             unit = tl.load(sums + (2 * at + 1), live, 0.0)
         weight, peak, mass = merge_weights(lse, 1)
-        if results.scale is None:
+        if not results.is_fp8:
             weight *= unit
         total = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
         share, log2_sum = add_sinks(results, head, row < rows, peak + tl.log2(mass))

@@ -20,15 +20,11 @@ PARTIAL_UNIT = tl.constexpr(2.0**-7)
 _INF = tl.constexpr(float("inf"))
 
 
-class Encoding(NamedTuple):
-    scale: Any  # float32 pointer
-    fp8: Any  # constexpr: the flavour
-
-
 class Results(NamedTuple):
     out: Any  # View [tokens, heads, width]
     lse: Any  # View [tokens, heads], or None
-    scale: Any  # View of the float32 scales of FP8 values, as `head_scale` takes it, else None
+    scale: Any  # View of the values' float32 scales, as `head_scale` takes it, or None
+    is_fp8: Any  # constexpr: the values are FP8 codes
     scratch: Any  # float16 pointer; see partial_out and partial_lse
     tokens: Any
     heads: Any
@@ -38,7 +34,8 @@ class Results(NamedTuple):
     columns: Any  # constexpr: those of `out`
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
     sinks: Any = None  # View [heads] of logits that take weight and have no value
-    encoding: Any = None  # Encoding of an FP8 `out`
+    out_scale: Any = None  # float32 pointer, for an FP8 `out`
+    out_fp8: Any = None  # constexpr: its flavour
 
 
 def scratch_bytes(results: Results, banks: int = 0) -> int:
@@ -117,16 +114,16 @@ def store_final(
     """Store float32 values in the output's type, given `head_rows` of it."""
     if results.columns < results.width:
         live &= column < results.columns
-    if results.encoding is not None:
-        values = encode_fp8(values / tl.load(results.encoding.scale), results.encoding.fp8)
+    if results.out_scale is not None:
+        values = encode_fp8(values / tl.load(results.out_scale), results.out_fp8)
     tl.store(rows + column, values.to(rows.dtype.element_ty), live)
 
 
 @triton.jit
 def out_factor(results: Results, segment: Segment, scale: tl.tensor) -> tl.tensor:
     """What `store_out` needs a mean of stored values to be multiplied by, given `value_scale`."""
-    if results.scale is not None:
-        scale = tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT, scale)
+    if results.scale is not None:  # the merge applies it to partial results
+        scale = tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT if results.is_fp8 else 1.0, scale)
     return scale
 
 
@@ -142,7 +139,7 @@ def store_out(
     """`values` are [row, column], to which `row`, within the block, and `column` broadcast."""
     if segment.slot >= 0:
         is_live, partial = row < live_rows(queries, segment.block), values
-        if results.scale is None:
+        if not results.is_fp8:
             unit, per_unit = half_unit(tl.max(tl.abs(values), 1, keep_dims=True))
             tl.store(partial_lse(results, segment.slot) + (2 * row + 1), unit, is_live)
             partial = values * per_unit

@@ -63,9 +63,10 @@ class Schedule(NamedTuple):
     def lanes(self) -> int:
         """As many as a typical request has blocks, or an equal part of them."""
         demand, most = self.demand, max(min(self.most_lanes, self.programs // 2), 1)
-        blocks = self.blocks(demand.mean_tokens)
-        if demand.most_tokens > 2 * demand.mean_tokens and blocks < 4 * most:
-            blocks = self.blocks(1)  # decodes among a few chunks must not leave lanes idle
+        # Decodes among chunks must not leave lanes idle.
+        blocks = self.blocks(1 if demand.most_tokens > demand.mean_tokens else demand.mean_tokens)
+        if blocks == 1:  # no keys are shared, so fewer lanes are better than idle ones
+            return max(n for n in range(1, most + 1) if demand.kv_heads % n == 0)
         blocks *= demand.kv_heads
         return cdiv(blocks, cdiv(blocks, most))
 

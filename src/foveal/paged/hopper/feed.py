@@ -93,9 +93,9 @@ def receive_segment(feed: Feed, step: gl.tensor) -> Segment:
 
 @gluon.jit
 def _send_segment(feed: Feed, step: gl.tensor, x: Segment) -> None:
-    place = x.block.request, x.block.token, x.block.tokens, x.block.kv_head, x.block.row
+    block = x.block.request, x.block.token, x.block.tokens, x.block.kv_head, x.block.row
     span = x.start, x.keys, x.low, x.first, x.stop, x.slot, x.chunk_bits
-    _send(feed.segments, step, (x.chunks,) + place + span)
+    _send(feed.segments, step, (x.chunks,) + block + span)
 
 
 @gluon.jit

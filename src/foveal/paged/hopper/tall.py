@@ -41,7 +41,6 @@ from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at
 
 MEAN_REGISTERS = 168  # of a thread at the launch; `fill` gets what the others leave
-_REGISTERS = gl.constexpr(216)
 _ROWS = gl.constexpr(64)  # of a group
 _HANDED = gl.constexpr(8)  # a named barrier
 
@@ -191,12 +190,12 @@ def _write(
     zero = opaque_zero(chunk.first)
     row = gl.arange(0, _ROWS, norm.type.layout) + (NTH * _ROWS + zero)
     live = by_row(row - NTH * _ROWS < live_rows(partition.queries, chunk.block), total)
-    if NTH == 1 and stride > 1:
+    if partition.request_slots is None and NTH == 1 and stride > 1:
         gl.store(banked(results, total, 1, zero), total * by_row(norm, total), live)
         feed.sums.store(log2_sum)
         named_barrier("arrive", _HANDED, 256)
     else:
-        if NTH == 0 and stride > 1:
+        if partition.request_slots is None and NTH == 0 and stride > 1:
             named_barrier("sync", _HANDED, 256)
             own, other, log2_sum = merge_two(log2_sum, feed.sums.load(norm.type.layout))
             handed = gl.load(banked(results, total, 1, zero), live, 0.0)
@@ -278,6 +277,7 @@ def _attend(
 
 @gluon.jit
 def paged_tall_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
+    REGISTERS: gl.constexpr = 216 if inputs.width <= 128 else 232
     feed = make_feed(inputs, partition, sizes)
     gl.warp_specialize(
         [
@@ -286,5 +286,5 @@ def paged_tall_kernel(inputs: Inputs, partition: Partition, results: Results, si
             (_attend, (inputs, partition, results, feed, sizes, gl.constexpr(1))),
         ],
         [4, 4],
-        [_REGISTERS, _REGISTERS],
+        [REGISTERS, REGISTERS],
     )

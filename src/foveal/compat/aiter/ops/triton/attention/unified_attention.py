@@ -52,7 +52,7 @@ def unified_attention(
 ) -> torch.Tensor:
     """`foveal.paged_attention` over a block table, written into `out`, which is returned.
 
-    A descale applies to an FP8 tensor only. Its element 0 serves the whole tensor, and None is 1.
+    A descale's element 0 serves the whole tensor, and None is 1.
     """
     if q_scales is not None or shuffled_kv_cache or skip_reduce:
         _refuse(q_scales, shuffled_kv_cache, skip_reduce)
@@ -60,7 +60,8 @@ def unified_attention(
         if not isinstance(x, torch.Tensor):
             check_type(_REQUIRED[nth], x, torch.Tensor, "pass one on the query's device")
     _check_reach(max_seqlen_k, k, block_table)
-    q_scale = _first("q_descale", q_descale, q) if q.dtype in FP8_DTYPES else None
+    has_q_scale = q_descale is not None or q.dtype in FP8_DTYPES
+    q_scale = _first("q_descale", q_descale, q) if has_q_scale else None
     k_scale, v_scale = _cache_scales(k_descale, v_descale, k)
     if output_scale is not None or out.dtype in FP8_DTYPES:
         output_scale = _output_scale(output_scale, out)
@@ -116,7 +117,7 @@ def _first(name: str, scale: Any, like: torch.Tensor) -> torch.Tensor:
 
 
 def _cache_scales(k_descale: Any, v_descale: Any, k: torch.Tensor) -> tuple[Any, Any]:
-    if k.dtype not in FP8_DTYPES:
+    if k_descale is None and v_descale is None and k.dtype not in FP8_DTYPES:
         return None, None
     if (k_descale is None) != (v_descale is None):
         name = "k_descale" if k_descale is None else "v_descale"
