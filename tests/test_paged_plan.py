@@ -75,14 +75,14 @@ BATCHES = {
 @pytest.mark.parametrize("window", [None, (1023, 0)], ids=str)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_work_is_balanced(name, batch, window):
-    """In Hopper's tall kernel, a tile costs less if half of the block's rows are missing."""
+    """In Hopper's tall kernel, a tile costs less if its request has at most 16 rows."""
     program, segments = llama(name, *BATCHES[batch], window=window)
     (programs, _, tile), work = sizes(program), collections.Counter()
     tall, half = program.launches[0].arguments[1].costs or (1, 1)
     bundle = int(program.launches[0].arguments[1].queries.bundle)
     for x in segments:
         tiles = (cdiv(x.keys.stop, tile) - x.keys.start // tile) / bundle
-        work[x.block] += tiles * (1 if len(x.rows) > 64 else int(half) / int(tall))
+        work[x.block] += tiles * (1 if len(x.rows) > 16 else int(half) / int(tall))
     assert programs % 132 == 0
     assert max(work.values()) <= 1.15 * work.total() / programs + 2
 

@@ -100,11 +100,11 @@ def softmax_finish(
 
 @triton.jit
 def merge_two(first: tl.tensor, second: tl.tensor) -> tuple:
-    """Return the shares of two states with these log2 sums, and the log2 sum of both."""
-    peak = tl.maximum(first, second)
-    first, second = tl.exp2(first - finite_shift(peak)), tl.exp2(second - finite_shift(peak))
-    per_mass = reciprocal(first + second)
-    return first * per_mass, second * per_mass, peak + tl.log2(first + second)
+    """Return the first's share of two log2 sums, and the log2 of their sum."""
+    gap = tl.where(first == second, 0.0, first - second)
+    less = tl.exp2(-tl.abs(gap))
+    share = 1.0 / (1.0 + less)
+    return tl.where(gap < 0, less * share, share), tl.maximum(first, second) + tl.log2(1.0 + less)
 
 
 @triton.jit

@@ -135,7 +135,7 @@ def paged_attention(
     if out is not None:
         out, out_scale = head_parts("out", out)
     elif q_scale is None:
-        out = q.new_empty(q.shape)
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
     else:
         is_half = getattr(k, "dtype", None) == torch.float16
         out = q.new_empty(q.shape, dtype=torch.float16 if is_half else torch.bfloat16)

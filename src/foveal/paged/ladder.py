@@ -24,7 +24,7 @@ class Rung(NamedTuple):
     warps: int = 4
     most_lanes: int = 4
     bundle: int = 1  # KV heads of a tile, each with so many rows and keys
-    costs: tuple[int, int] | None = None  # as in Partition
+    costs: tuple[int, int] | None = None  # as in Partition, if decodes have a way of their own
 
 
 def _rows(demand: Demand, width: int) -> int:
@@ -52,7 +52,8 @@ def _hopper(rows: int, width: int, itemsize: int, kv_heads: int, is_modified: bo
         if is_modified:  # a softcap's or ALiBi's terms need registers too
             keys = min(keys, 64)
         stages = 3 if width <= 128 and itemsize == 2 else 2
-        return Rung(TALL_ROWS, keys, stages, costs=(5, 3) if itemsize == 2 else (5, 4))
+        costs = (2, 1) if itemsize == 2 else (5, 4)
+        return Rung(TALL_ROWS, keys, stages, costs=costs if keys == 128 else None)
     if row_bytes < 256:
         # 4 x 120000 with 64 heads of 64: 225 us, and 230 with 4 warps. Over FP8: 122 and 143.
         warps, stages = 8, 3

@@ -84,7 +84,7 @@ def _request(schedule: Schedule, nth: int, sizes: Sizes) -> _Request:
         is_folded &= 2 * blocks * demand.kv_heads > partition.MAX_CHUNKS.value
     if is_folded:
         tiles, sweeps = pair, folded
-    cost = schedule.costs[2 * tokens * demand.group <= schedule.block] if schedule.costs else 1
+    cost = schedule.costs[tokens * demand.group <= partition.SHORT.value] if schedule.costs else 1
     return _Request(nth, sizes, tiles * cost, sweeps, is_folded, cost)
 
 

@@ -17,9 +17,6 @@ from foveal.split.partition import Segment
 PARTIAL_UNIT = tl.constexpr(2.0**-7)
 
 
-_INF = tl.constexpr(float("inf"))
-
-
 class Results(NamedTuple):
     out: Any  # View [tokens, heads, width]
     lse: Any  # View [tokens, heads], or None
@@ -81,8 +78,7 @@ def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.t
     share = 1.0
     if results.sinks is not None:
         sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
-        share, _, both = merge_two(log2_sum, sink)
-        share, log2_sum = tl.where(sink == _INF, 0.0, share), tl.where(sink == _INF, sink, both)
+        share, log2_sum = merge_two(log2_sum, sink)
     return share, log2_sum
 
 

@@ -32,6 +32,7 @@ from foveal._tile.queries import (
 
 MAX_PROGRAMS = tl.constexpr(512)  # the most partial results that the merge takes for one block
 TALL = tl.constexpr(64)  # rows of a KV head in a block, from which prefills are expected
+SHORT = tl.constexpr(16)  # rows, up to which a request may have a cost of its own
 MAX_CHUNKS = tl.constexpr(64)  # of a request, over all its blocks
 LEAST_CHUNK_KEYS = tl.constexpr(256)
 SQUARE = tl.constexpr(32)  # a chunk has at least so many keys for each chunk of its sweep
@@ -45,7 +46,7 @@ class Partition(NamedTuple):
     lanes: Any  # Divisor
     teams: Any  # Divisor
     request_slots: Any  # scratch slots of each request in the batch-invariant mode, else None
-    costs: Any  # constexprs: of a tile, and of one whose blocks are at most half full; or None
+    costs: Any  # constexprs: of a tile, and of one of a SHORT request; or None
 
 
 class Cursor(NamedTuple):
@@ -154,7 +155,7 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
                 is_folded &= 2 * blocks * partition.queries.kv_heads.value > MAX_CHUNKS
             tiles, sweeps = tl.where(is_folded, pair, tiles), tl.where(is_folded, folded, sweeps)
     if partition.costs is not None:
-        is_tall = 2 * tokens * partition.queries.group.value > partition.queries.block
+        is_tall = tokens * partition.queries.group.value > SHORT
         cost = tl.where(is_tall, partition.costs[0], partition.costs[1])
     return Request(start, keys, token, tokens, tiles * cost, sweeps, blocks, is_folded, cost)
 

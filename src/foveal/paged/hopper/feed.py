@@ -21,10 +21,11 @@ from foveal._tile.queries import Block, live_rows, place
 from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
 from foveal.paged.inputs import Inputs, value_type, within
 from foveal.split.hopper import find_own_run
-from foveal.split.partition import Partition, Segment
+from foveal.split.partition import SHORT, Partition, Segment
 from foveal.split.runs import next_segment
 
 READERS = gl.constexpr(2)  # groups of warps
+_MOST_STAGES = gl.constexpr(3)
 
 
 class Stream(NamedTuple):
@@ -37,7 +38,7 @@ class Feed(NamedTuple):
     q: Stream  # [reader, row, column], which are one stage; filled if it `can_copy_query`
     k: Stream  # [stage, key, column], in 16 bits
     v: Stream
-    sums: Any  # [row], between the readers
+    sums: Any  # [warp, row], for `attend_short`
 
 
 @gluon.jit
@@ -48,6 +49,7 @@ def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Str
 
 @gluon.jit
 def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
+    gl.static_assert(sizes.stages <= _MOST_STAGES)
     ROWS: gl.constexpr = partition.queries.block // READERS
     words = gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     q = make_rows(READERS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
@@ -56,19 +58,23 @@ def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
         Stream(ring.make_ring(1, 128, READERS), q),
         _make_tiles(inputs, sizes.stages, partition.tile),
         _make_tiles(inputs, sizes.stages, partition.tile),
-        gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(
+            gl.float32, [4 * READERS, SHORT], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        ),
     )
 
 
 @gluon.jit
-def tile_stride(partition: Partition, segment: Segment) -> gl.tensor:
-    """2 if the readers take turns with the same rows, else 1.
+def is_short(partition: Partition, segment: Segment) -> gl.tensor:
+    """Whether a segment goes to `attend_short`, which loads its own query.
 
-    With four tiles, the second cannot finish before the first has left the segment before.
+    With more tiles than stages, no reader can finish it before the other has left the one before.
     """
-    is_short = READERS * live_rows(partition.queries, segment.block) <= partition.queries.block
-    takes_turns = is_short & (segment.stop - segment.first >= 4) & (partition.request_slots is None)
-    return 1 + takes_turns.to(gl.int32)
+    found = segment.stop < 0
+    if partition.costs is not None:
+        rows = live_rows(partition.queries, segment.block)
+        found = (rows > 0) & (rows <= SHORT) & (segment.stop - segment.first > _MOST_STAGES)
+    return found
 
 
 @gluon.jit
@@ -108,9 +114,7 @@ def _send_query(
     stage = ring.wait_empty(q.ring, step)
     if sizes.can_copy_query:
         for nth in range(READERS):
-            row = copy_range(ROWS, False) + (
-                nth * ROWS * (2 - tile_stride(partition, segment)) + opaque_zero(step)
-            )
+            row = copy_range(ROWS, False) + (nth * ROWS + opaque_zero(step))
             row = gl.convert_layout(row, gl.SliceLayout(1, column.type.layout), assert_trivial=True)
             token, head, live = place(partition.queries, segment.block, row[:, None])
             rows = head_rows(inputs.q, segment.block.token + token, head)
@@ -214,7 +218,8 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
             _send_tile(
                 inputs, partition, segment, feed, landings, tile, pages, step, step > passed, BYTES
             )
-            if tile == segment.first:  # the last query's place is free later than a stage is
+            # The last query's place is free later than a stage is.
+            if (tile == segment.first) & ~is_short(partition, segment):
                 _send_query(inputs, partition, segment, feed.q, queries, sizes)
                 queries += 1
             step, passed = step + 1, step
