@@ -39,6 +39,7 @@ class _Config(ctypes.Structure):
 
 
 _START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PAIRED = _Attribute(4, (2, 1, 1))  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 
 
 @functools.cache
@@ -93,6 +94,7 @@ class DriverLauncher:
         self._operands = (c_int64 * (layout.size // 8))()
         self._launch = _library().cuLaunchKernelEx
         self._sizes: list[c_int64] = []  # the parameters hold only their addresses
+        self._attributes: list[ctypes.Array[_Attribute]] = []  # likewise
         self._calls = [self._prepare(*pair) for pair in launches]
 
     def _prepare(
@@ -106,9 +108,11 @@ class DriverLauncher:
                 self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
                 addresses.append(addressof(self._sizes[-1]))
         metadata = binary.metadata
+        wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
+        self._attributes.append((_Attribute * len(wanted))(*wanted))
         config = _Config(
             (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared, None,
-            addressof(_START_EARLY), int(metadata.launch_pdl),
+            addressof(self._attributes[-1]), len(wanted),
         )  # fmt: skip
         parameters = (c_void_p * len(addresses))(*addresses)
         return config, (byref(config), _function(binary, self._device), parameters, None)

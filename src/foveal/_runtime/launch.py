@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # for the compiler, such as num_warps
+    paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
 
     def compile(self, target: Target) -> CompiledKernel:
         """The binary, built once for each variant. This needs no GPU."""

@@ -47,12 +47,12 @@ def _hopper(rows: int, width: int, itemsize: int, kv_heads: int, is_modified: bo
     row_bytes = width * itemsize
     if rows > 16:
         # 64 x 4096 with 32 rows each: 266 us, against 334 on mma.sync. A full tile takes 2.1 us and
-        # a decode's 1.25; over FP8, 2.35 and 1.9.
+        # a decode's 1.0; over FP8, 2.35 and about 1.5.
         keys = 128 if width <= 128 else 32 * itemsize
         if is_modified:  # a softcap's or ALiBi's terms need registers too
             keys = min(keys, 64)
         stages = 3 if width <= 128 and itemsize == 2 else 2
-        costs = (2, 1) if itemsize == 2 else (5, 4)
+        costs = (2, 1) if itemsize == 2 else (3, 2)
         return Rung(TALL_ROWS, keys, stages, costs=costs if keys == 128 else None)
     if row_bytes < 256:
         # 4 x 120000 with 64 heads of 64: 225 us, and 230 with 4 warps. Over FP8: 122 and 143.

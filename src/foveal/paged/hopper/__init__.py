@@ -39,9 +39,15 @@ def program(x: Operands, target: Target) -> Program:
     can_copy_query = x.q.itemsize == 2 and is_vectorizable(x.q)
     sizes = Sizes._make(map(tl.constexpr, (rung.stages, copy_bytes, is_tall and can_copy_query)))
     arguments = inputs, partition, results, sizes
-    registers = tall.MEAN_REGISTERS if is_tall else min(_NARROW_REGISTERS // (32 * rung.warps), 255)
-    options = {"num_warps": rung.warps, "launch_pdl": True, "maxnreg": registers}
-    kernel = tall.paged_tall_kernel if is_tall else paged_narrow_kernel
-    attend = Launch(kernel, schedule.programs, arguments, options)
+    if is_tall:
+        # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a
+        # mixed batch in 444 us in pairs, and otherwise in 457 to 500.
+        options = {"num_warps": 4, "maxnreg": tall.MEAN_REGISTERS}
+        paired = schedule.programs % 2 == 0
+        attend = Launch(tall.paged_tall_kernel, schedule.programs, arguments, options, paired)
+    else:
+        registers = min(_NARROW_REGISTERS // (32 * rung.warps), 255)
+        options = {"num_warps": rung.warps, "launch_pdl": True, "maxnreg": registers}
+        attend = Launch(paged_narrow_kernel, schedule.programs, arguments, options)
     merge, banks = merge_launch(partition, results), schedule.programs * is_tall
     return program_of(x, schedule, attend, merge, f"{rung.stages} stages", banks)

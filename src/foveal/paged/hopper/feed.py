@@ -16,7 +16,6 @@ from foveal._hopper.copies import copy_layout, copy_range, make_rows
 from foveal._hopper.fp8 import widen_pairs
 from foveal._hopper.start import get_scalars, prefetch_indices, put_scalars
 from foveal._tile.locate import head_rows, opaque_zero
-from foveal._tile.ptx import wait_for_previous_kernel
 from foveal._tile.queries import Block, live_rows, place
 from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
 from foveal.paged.inputs import Inputs, value_type, within
@@ -195,16 +194,12 @@ def _flush(
 
 @gluon.jit
 def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None:
-    """No other group touches global memory before it has received a segment from this one."""
     BYTES: gl.constexpr = sizes.copy_bytes
     landings = feed.k.stages, feed.v.stages
     if inputs.kv_fp8 is not None:
         landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
-    # The merge is not released early. It has no room beside this kernel, so all its blocks would
-    # crowd onto the first processors to finish, and take 25 us.
-    wait_for_previous_kernel()
     cursor = find_own_run(partition)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:

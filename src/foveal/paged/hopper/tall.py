@@ -2,6 +2,9 @@
 
 A group takes a tile's softmax while the tensor cores take the tile before's values.
 Decodes take the way of short.py.
+
+The kernel does not start early, and does not release the merge early. Neither has room beside the
+other, and the blocks would land on whichever processors happen to finish first.
 """
 
 from typing import Any, NamedTuple
