@@ -46,8 +46,8 @@ def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, in
     if format is RECORD:
         return 32, 128, 176
     if rows == 32:
-        return (48, 96, 184) if format is MXFP4 else (40, 104, 184)
-    return (56, 104, 176) if is_direct else (40, 120, 176)
+        return (64, 96, 176) if format is MXFP4 else (40, 104, 184)
+    return (56, 104, 176) if is_direct or format is MXFP4 else (40, 120, 176)
 
 
 def choose_rung(x: Operands) -> Rung:
