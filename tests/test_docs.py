@@ -13,6 +13,13 @@ def test_readme_example_runs():
     assert names["out"].isfinite().all() and names["out"].any()
 
 
+def test_paged_example_runs():
+    page = (ROOT / "docs" / "paged-attention.md").read_text()
+    names = {}
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    assert (names["out"][20, :4] == names["v"][20, 0]).all()  # a lone key's value
+
+
 def test_tables_are_those_of_the_committed_result():
     for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
         assert page.read_text() == text, "run docs/generate.py"

@@ -47,7 +47,7 @@ def _hopper(rows: int, width: int, itemsize: int, kv_heads: int, is_modified: bo
     row_bytes = width * itemsize
     if rows > 16:
         # 64 x 4096 with 32 rows each: 266 us, against 334 on mma.sync. A full tile takes 2.1 us and
-        # a decode's 1.0; over FP8, 2.35 and about 1.5.
+        # a decode's 1.0. Over FP8 a full tile takes 2.35, and the costs are an estimate.
         keys = 128 if width <= 128 else 32 * itemsize
         if is_modified:  # a softcap's or ALiBi's terms need registers too
             keys = min(keys, 64)
