@@ -7,13 +7,13 @@ import torch
 
 from foveal._runtime import checks
 
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # of values that are not stored
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)  # of values that are not stored
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 RANKS = (256, 512)  # the widths of a key's latent part, which is also its value
 ROPE = 64  # the width of its RoPE part, if it has one
 ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
 HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # of keys and values that are not latent
-_HEAD_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 MX_BLOCK = 32  # values that share an e8m0 scale
 
 # FlashMLA's record: 512 e4m3 codes, a float32 scale for each 128, and 64 bfloat16 RoPE values.
@@ -187,7 +187,7 @@ def check_pair(
         label = data_name(name, scale, None)
         if getattr(data, "dtype", None) in (torch.uint8, torch.int8):
             raise TypeError(f"{label} has dtype {data.dtype}; view FP8 bytes as their own dtype")
-        checks.check_tensor(label, data, _HEAD_DTYPES, device)
+        checks.check_tensor(label, data, (*HALF_DTYPES, *FP8_DTYPES), device)
         found, device = check_stored(name, data, scale, None, has_heads=True), data.device
     if v[0].dtype != k[0].dtype:
         raise TypeError(
@@ -213,7 +213,7 @@ def head_parts(
         return x, None
     data, scale, format = parts_of(name, x)
     dtype = getattr(data, "dtype", None)
-    if scale is not None and dtype in _HEAD_DTYPES[:2]:
+    if scale is not None and dtype in HALF_DTYPES:
         raise TypeError(
             f"{name}.scale is given, but {name}.data has dtype {dtype}, which has none; pass it as"
             " a plain tensor, or convert it with foveal.quantize"

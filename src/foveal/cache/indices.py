@@ -171,6 +171,11 @@ class Indices(NamedTuple):
             yield slice(rows[request], rows[request + 1]), pages, length
 
 
+def room_of(cache: torch.Tensor, block_table: torch.Tensor | None) -> int:
+    """The keys that a request has room for: in its row of the table, or else in one page."""
+    return cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
 def _check_range(name: str, values: torch.Tensor, low: int, high: int) -> None:
     wrong = ((values < low) | (values > high)).nonzero()
     if len(wrong):

@@ -6,10 +6,9 @@ import torch
 from triton import cdiv
 
 from foveal._runtime import checks
-from foveal.cache.formats import FP8_DTYPES, Quantized, head_parts
+from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized, head_parts
 from foveal.cache.indices import Indices
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
 MAX_HEADS = 1024
 MAX_ROWS = 2**30  # tokens times heads: rows are counted in 32 bits
 MAX_WORK = 2**34  # keys times blocks of 16 rows, over a batch: its tiles are counted in 32 bits

@@ -8,6 +8,7 @@ from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
 from foveal.cache.formats import (
     FP16,
+    HALF_DTYPES,
     MXFP4,
     RANKS,
     RECORD,
@@ -23,7 +24,6 @@ from foveal.cache.formats import (
 )
 from foveal.cache.indices import Indices
 from foveal.cache.query import (
-    HALF_DTYPES,
     check_lse,
     check_pages,
     check_query_sizes,

@@ -7,7 +7,14 @@ import torch
 from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
 from foveal.cache import query
-from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size, check_pair, data_name
+from foveal.cache.formats import (
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    HALF_DTYPES,
+    check_head_size,
+    check_pair,
+    data_name,
+)
 from foveal.paged.operands import Operands, named, unpack
 
 
@@ -42,7 +49,7 @@ def check(tensors: Tensors, *options: Any) -> None:
 def _fp8_scale(x: Operands, name: str) -> torch.Tensor | None:
     """Only a drop-in can pass the scale of a 16-bit tensor, which is checked here."""
     data, scale = getattr(x, name), getattr(x, f"{name}_scale")
-    if scale is None or getattr(data, "dtype", None) not in query.HALF_DTYPES:
+    if scale is None or getattr(data, "dtype", None) not in HALF_DTYPES:
         return scale
     checks.check_scale(f"{name}.scale", scale, data.device)
     return None
@@ -73,7 +80,7 @@ def _check_modifiers(x: Operands) -> None:
 
 
 def _check_out(x: Operands) -> None:
-    name, dtypes = "out", query.HALF_DTYPES
+    name, dtypes = "out", HALF_DTYPES
     if x.out_scale is not None:
         checks.check_scale("out.scale", x.out_scale, x.q.device)
         name, dtypes = "out.data", FP8_DTYPES

@@ -6,8 +6,7 @@ import torch
 
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES, Quantized
-from foveal.cache.query import HALF_DTYPES
+from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import mla_decode
 

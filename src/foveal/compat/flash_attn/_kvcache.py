@@ -19,7 +19,8 @@ from foveal._runtime.target import Target
 from foveal.cache.append import tokens
 from foveal.cache.append.pair import operands as pair
 from foveal.cache.append.pair import portable, reference
-from foveal.cache.query import HALF_DTYPES
+from foveal.cache.formats import HALF_DTYPES
+from foveal.cache.indices import room_of
 from foveal.compat._errors import in_callers_words
 from foveal.paged import ATTEND
 from foveal.paged.options import settings
@@ -58,9 +59,7 @@ class Operands(NamedTuple):
 
     @property
     def most_keys(self) -> int:
-        return self.k_cache.shape[1] * (
-            1 if self.block_table is None else self.block_table.shape[1]
-        )
+        return room_of(self.k_cache, self.block_table)
 
     def slot_of(self, name: str) -> int:
         """The operand that holds a tensor, by the name that the append or attention gives it."""

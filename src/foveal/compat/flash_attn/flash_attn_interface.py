@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from foveal._runtime.checks import check_type
+from foveal.cache.indices import room_of
 from foveal.compat._arguments import is_int, repeated, window_sides
 from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_axes
 from foveal.paged.options import scalars
@@ -84,7 +85,7 @@ def _lengths(
     length: Any, q: torch.Tensor, k_cache: torch.Tensor, k: Any, block_table: torch.Tensor | None
 ) -> torch.Tensor:
     """A `cache_seqlens` that the host knows, as a tensor."""
-    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    room = room_of(k_cache, block_table)
     if length is None and k is None:
         return repeated(room, q.shape[0], q)
     if not is_int(length):

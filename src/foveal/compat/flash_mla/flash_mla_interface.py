@@ -6,8 +6,7 @@ import torch
 
 from foveal._runtime.checks import check_shape, check_tensor, check_type, finite_float
 from foveal.cache.batch import Batch
-from foveal.cache.formats import RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
-from foveal.cache.query import HALF_DTYPES
+from foveal.cache.formats import HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import DECODE
 

@@ -8,6 +8,7 @@ from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
 from foveal.cache import formats
 from foveal.cache.append import tokens
+from foveal.cache.indices import room_of
 
 SCHEMA = (
     "Tensor(a!) k_cache, Tensor? k_scale, Tensor(b!) v_cache, Tensor? v_scale, Tensor k, Tensor v,"
@@ -42,7 +43,7 @@ class Operands(NamedTuple):
     @property
     def most_keys(self) -> int:
         """Of one request."""
-        return self.k_cache.shape[1] * (1 if self.table is None else self.table.shape[1])
+        return room_of(self.k_cache, self.table)
 
 
 def unpack(tensors: Tensors, interleaved: bool) -> Operands:
