@@ -2,11 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from graphs import capture, refill
+from graphs import capture, misses_on_streams, refill
 from machine import DEVICE, HAS_GPU, INTERPRETING
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
@@ -66,22 +67,8 @@ def test_graphs_on_two_streams_at_once(kernel, variant):
     problems = [random_problem(x, variant) for x in ([9000, 3, 700], [64] * 40 + [5000])]
     arguments = [problem.lay_out() for problem in problems]
     expected = [problem.check(kernel, x) for problem, x in zip(problems, arguments, strict=True)]
-    misses = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-
-    def step(nth):
-        problems[nth].attend(kernel, arguments[nth])  # two calls back to back
-        out, _ = problems[nth].attend(kernel, arguments[nth])
-        misses[nth] += (out != expected[nth][0]).sum()
-
-    graphs = [capture(lambda nth=nth: step(nth))[0] for nth in range(2)]
-    streams = [torch.cuda.Stream() for _ in graphs]
-    torch.cuda.synchronize()
-    for _ in range(1000):
-        for stream, graph in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-    assert misses.tolist() == [0, 0]
+    calls = [partial(p.attend, kernel, x) for p, x in zip(problems, arguments, strict=True)]
+    assert misses_on_streams(calls, expected, 1000) == [0, 0]
 
 
 @gpu

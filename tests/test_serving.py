@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from graphs import capture, refill
+from graphs import capture, misses_on_streams, refill
 from machine import DEVICE
 from problems import assert_close, assert_same, random_problem
 from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_TREE, each
@@ -55,22 +55,8 @@ def test_graphs_on_two_streams_at_once(kernel):
     problems = [random_problem(lengths) for lengths in ([9000, 3, 700], [64] * 300 + [5000])]
     arguments = [problem.lay_out() for problem in problems]
     expected = [problem.check(kernel, x) for problem, x in zip(problems, arguments, strict=True)]
-    misses = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-
-    def step(nth):
-        problems[nth].decode(kernel, arguments[nth])  # two calls back to back
-        out, _ = problems[nth].decode(kernel, arguments[nth])
-        misses[nth] += (out != expected[nth][0]).sum()
-
-    graphs = [capture(lambda nth=nth: step(nth))[0] for nth in range(2)]
-    streams = [torch.cuda.Stream() for _ in graphs]
-    torch.cuda.synchronize()
-    for _ in range(2000):
-        for stream, graph in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-    assert misses.tolist() == [0, 0]
+    calls = [partial(p.decode, kernel, x) for p, x in zip(problems, arguments, strict=True)]
+    assert misses_on_streams(calls, expected, 2000) == [0, 0]
 
 
 def test_call_waits_for_the_one_that_writes_its_query(kernel):
