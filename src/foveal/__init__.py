@@ -10,6 +10,7 @@ from foveal.cache.formats import Quantized
 from foveal.cache.quantize import quantize
 from foveal.mla import mla_decode
 from foveal.paged import paged_attention
+from foveal.prefill import flash_attention
 from foveal.split.states import merge_states
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "append_kv",
     "compat",
     "dequantize",
+    "flash_attention",
     "merge_states",
     "mla_decode",
     "paged_attention",

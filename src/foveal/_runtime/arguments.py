@@ -88,6 +88,14 @@ def strided(slot: int, x: torch.Tensor | None) -> View | None:
     return View(Pointer(slot, pointer_dtype(x)), tuple(map(Int64, x.stride())))
 
 
+def broadcast(slot: int, x: torch.Tensor | None, axes: int) -> View | None:
+    """A view with so many axes, of which those that the tensor lacks come first."""
+    if x is None:
+        return None
+    strides = ((0,) * axes + live_strides(x))[-axes:]
+    return View(Pointer(slot, x.dtype), tuple(map(Int64, strides)))
+
+
 def rows(slot: int, x: torch.Tensor) -> View:
     """A view whose last axis is contiguous; accesses are vectorised if the rows are aligned."""
     aligned = is_vectorizable(x)

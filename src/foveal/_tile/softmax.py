@@ -7,6 +7,9 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+# Tensor cores truncate as they accumulate, by up to 2**-25 of the total for each key. After so many
+# keys a kernel puts its totals aside, and starts the sum from zero.
+LAP_KEYS = tl.constexpr(16384)
 
 
 @triton.constexpr_function

@@ -67,7 +67,9 @@ class Indices(NamedTuple):
         size = tl.constexpr(MAX_KEYS if self.is_unpaged else page_size)
         return Requests._make((*views, self.size, entries, size, added))
 
-    def check(self, tokens: int, page_size: int, device: torch.device) -> None:
+    def check(
+        self, tokens: int, page_size: int, device: torch.device, most: int = MAX_REQUESTS
+    ) -> None:
         def check_one(name: str, x: torch.Tensor, shape: list[int | str], remedy: str) -> None:
             checks.check_tensor(name, x, [torch.int32], device)
             checks.check_shape(name, x, shape, remedy=remedy)
@@ -84,7 +86,7 @@ class Indices(NamedTuple):
             if self.table is not None:
                 remedy = "give a row for each request"
                 check_one("block_table", self.table, [self.size, "pages"], remedy)
-        checks.check_limit("batch", self.size, MAX_REQUESTS, "requests")
+        checks.check_limit("batch", self.size, most, "requests")
         if self.last_page_lens is not None:
             check_one("last_page_lens", self.last_page_lens, [self.size], each)
         elif self.kv_lens is None and page_size > 1:

@@ -34,22 +34,26 @@ def check_query_type(q: torch.Tensor, q_scale: torch.Tensor | None) -> None:
 
 
 def check_query_sizes(q: torch.Tensor) -> None:
-    """It has three axes."""
-    tokens, heads, _ = q.shape
+    """Its last two axes are the heads and their columns."""
+    tokens, heads = q.shape[:-2].numel(), q.shape[-2]
     if not 1 <= heads <= MAX_HEADS:
         raise ValueError(f"q has {heads} heads; pass 1 to {MAX_HEADS} at a time")
     checks.check_limit("q", tokens * heads, MAX_ROWS, "rows (tokens times heads)")
     checks.check_unit_stride("q", q)
 
 
+def check_kv_heads(name: str, kv_heads: int, heads: int) -> None:
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(
+            f"{name} has {kv_heads} KV heads, and q has {heads} heads; pass a whole number of"
+            " query heads for each KV head"
+        )
+
+
 def check_pages(name: str, cache: torch.Tensor, q: torch.Tensor, batch: Indices) -> None:
     """The query, the batch and a cache that has the batch's axes fit each other."""
     _, page_size, kv_heads, _ = batch.as_pages(cache).shape
-    if not kv_heads or q.shape[1] % kv_heads:
-        raise ValueError(
-            f"{name} has {kv_heads} KV heads, and q has {q.shape[1]} heads; pass a whole number of"
-            " query heads for each KV head"
-        )
+    check_kv_heads(name, kv_heads, q.shape[1])
     if page_size < 1:
         raise ValueError(f"{name} has pages of 0 tokens; pass a cache with a page size from 1 up")
     batch.check(len(q), page_size, q.device)

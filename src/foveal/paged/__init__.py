@@ -9,6 +9,7 @@ from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
+from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import Quantized, head_parts
 from foveal.cache.query import query_parts
@@ -130,7 +131,7 @@ def paged_attention(
     (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
     if not isinstance(batch, Batch):
         check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")
-    scalars = options.scalars(q, softmax_scale, softcap)
+    scalars = modifiers.scalars(q, softmax_scale, softcap)
     settings = options.settings(causal, window, scalars[1], max_q_len, batch_invariant)
     if out is not None:
         out, out_scale = head_parts("out", out)

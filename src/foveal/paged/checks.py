@@ -6,7 +6,7 @@ import torch
 
 from foveal._runtime import checks
 from foveal._runtime.runners import Tensors
-from foveal.cache import query
+from foveal.cache import modifiers, query
 from foveal.cache.formats import (
     FLOAT_DTYPES,
     FP8_DTYPES,
@@ -56,16 +56,8 @@ def _fp8_scale(x: Operands, name: str) -> torch.Tensor | None:
 
 
 def _check_modifiers(x: Operands) -> None:
-    heads, device = x.q.shape[1], x.q.device
-    if x.alibi_slopes is not None:
-        checks.check_tensor("alibi_slopes", x.alibi_slopes, [torch.float32], device)
-        checks.check_shape(
-            "alibi_slopes", x.alibi_slopes, [heads], [x.batch.size, heads],
-            remedy="pass one for each query head",
-        )  # fmt: skip
-    if x.sinks is not None:
-        checks.check_tensor("sinks", x.sinks, FLOAT_DTYPES[::-1], device)
-        checks.check_shape("sinks", x.sinks, [heads], remedy="pass one for each query head")
+    device = x.q.device
+    modifiers.check_slopes_and_sinks(x.alibi_slopes, x.sinks, x.q, x.batch.size)
     if x.tree_mask is not None:
         query.check_tree_mask(x.tree_mask, x.q, x.batch, x.options.causal)
     if x.bias is not None:

@@ -11,16 +11,16 @@ from triton import next_power_of_2
 from foveal._runtime.arguments import (
     SCRATCH,
     Float,
-    Int64,
     Pointer,
     View,
-    live_strides,
+    broadcast,
     rows,
     strided,
 )
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.runners import Tensors
 from foveal._tile.queries import Tree
+from foveal._tile.scores import Scoring
 from foveal.cache import indices
 from foveal.cache.formats import fp8_flavour
 from foveal.cache.indices import MAX_KEYS, Indices
@@ -108,12 +108,8 @@ def unpack(tensors: Tensors, *options: Any) -> Operands:
 
 
 def _view(x: Operands, name: str, axes: int = 0) -> View | None:
-    """With so many `axes`, of which those that the tensor lacks are broadcast."""
     tensor, slot = getattr(x, name), Operands._fields.index(name)
-    if tensor is None or not axes:
-        return strided(slot, tensor)
-    strides = ((0,) * axes + live_strides(tensor))[-axes:]
-    return View(Pointer(slot, tensor.dtype), tuple(map(Int64, strides)))
+    return broadcast(slot, tensor, axes) if axes else strided(slot, tensor)
 
 
 def _scale(x: Operands, name: str) -> Pointer | None:
@@ -132,10 +128,11 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     width, size = tl.constexpr(x.width), tl.constexpr(x.q.shape[2])
     is_plain = not x.options.has_softcap and x.alibi_slopes is None and x.bias is None
     is_plain &= x.k_scale is None or schedule.demand.bundle == 1
+    softcap = Float(_SOFTCAP) if x.options.has_softcap else None
+    slopes = _view(x, "alibi_slopes", 2)
     inputs = Inputs(
         q, _scale(x, "q_scale"), _flavour(x.q), k, v, _view(x, "k_scale", 1), _flavour(x.k),
-        Float(_SOFTMAX_SCALE), Float(_SOFTCAP) if x.options.has_softcap else None,
-        _view(x, "alibi_slopes", 2), tl.constexpr(is_plain), width, size,
+        Scoring(Float(_SOFTMAX_SCALE), softcap, slopes, tl.constexpr(is_plain)), width, size,
     )  # fmt: skip
     results = Results(
         out, _view(x, "lse"), _view(x, "v_scale", 1), tl.constexpr(x.v.itemsize == 1),

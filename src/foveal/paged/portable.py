@@ -11,18 +11,10 @@ from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import key_rows, tile_pages
 from foveal._tile.planes import load_pairs, unzip, zip_planes
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.scores import Rows, finish, tile_scores
 from foveal._tile.softmax import Softmax, as_weights, fused_softmax_step
 from foveal.paged import ladder
-from foveal.paged.inputs import (
-    Inputs,
-    Rows,
-    describe_rows,
-    finish,
-    is_read,
-    load_query,
-    tile_scores,
-    within,
-)
+from foveal.paged.inputs import Inputs, describe_rows, is_read, load_query, within
 from foveal.paged.operands import Operands, kernel_arguments, program_of
 from foveal.split.merge import early_start, merge_launch
 from foveal.split.partials import Results, finish_rows, store_out
@@ -82,7 +74,7 @@ def _attend(
         if len(q) > 1:
             products = tl.dot(q[1], keys[1].T, products)
         scores = tile_scores(
-            products, inputs, partition.queries, chunk, rows, first, key[None, :], TILE
+            products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], TILE
         )
         state, probs, decay = fused_softmax_step(state, scores, tl.max(scores, 1), rows.late)
         weights = as_weights(probs, q[0].dtype)

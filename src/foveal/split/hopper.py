@@ -15,9 +15,6 @@ from foveal.split.partition import Cursor, Partition, Segment
 from foveal.split.runs import SCAN, find_run
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
-# Tensor cores truncate as they accumulate, by up to 2**-25 of the total for each key. After so many
-# keys a kernel moves its totals to a bank in scratch, and starts the sum from zero.
-LAP_KEYS = gl.constexpr(16384)
 
 
 @gluon.jit

@@ -6,9 +6,9 @@ import torch
 
 from foveal._runtime.checks import check_type
 from foveal.cache.indices import room_of
+from foveal.cache.modifiers import scalars
 from foveal.compat._arguments import is_int, repeated, window_sides
 from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_axes
-from foveal.paged.options import scalars
 
 __all__ = ["flash_attn_with_kvcache"]
 

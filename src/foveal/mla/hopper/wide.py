@@ -25,7 +25,7 @@ from foveal._hopper.operands import mma_layout, value_order
 from foveal._tile.locate import opaque_zero
 from foveal._tile.ptx import keep_branch
 from foveal._tile.queries import Queries, mask_scores, place
-from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal._tile.softmax import LAP_KEYS, Softmax, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import (
     TILE,
     Fetched,
@@ -41,7 +41,7 @@ from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
 from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.hopper import LAP_KEYS, banked, store_block
+from foveal.split.hopper import banked, store_block
 from foveal.split.partials import Results, out_factor, store_lse, value_scale
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at, next_segment

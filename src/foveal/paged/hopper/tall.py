@@ -24,7 +24,8 @@ from foveal._hopper.rows import by_row, row_max
 from foveal._tile.codec import widen_query
 from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import live_rows
-from foveal._tile.softmax import Softmax, as_weights, finite_shift, fused_softmax_step
+from foveal._tile.scores import Rows, finish, tile_scores
+from foveal._tile.softmax import LAP_KEYS, Softmax, as_weights, finite_shift, fused_softmax_step
 from foveal.paged.hopper.feed import (
     Feed,
     fill,
@@ -35,8 +36,8 @@ from foveal.paged.hopper.feed import (
 )
 from foveal.paged.hopper.short import attend_short
 from foveal.paged.hopper.tiles import Sizes
-from foveal.paged.inputs import Inputs, Rows, describe_rows, finish, load_query, tile_scores
-from foveal.split.hopper import LAP_KEYS, banked, store_block
+from foveal.paged.inputs import Inputs, describe_rows, load_query
+from foveal.split.hopper import banked, store_block
 from foveal.split.partials import Results, finish_rows
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at
@@ -81,7 +82,9 @@ def _weigh(
 ) -> tuple:
     TILE: gl.constexpr = partition.tile
     key = gl.arange(0, TILE, gl.SliceLayout(0, products.type.layout))[None, :]
-    scores = tile_scores(products, inputs, partition.queries, chunk, q.rows, tile * TILE, key, TILE)
+    scores = tile_scores(
+        products, inputs.scoring, partition.queries, chunk, q.rows, tile * TILE, key, TILE
+    )
     return fused_softmax_step(state, scores, row_max(scores), q.rows.late)
 
 

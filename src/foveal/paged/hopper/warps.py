@@ -16,8 +16,9 @@ from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import opaque_zero
 from foveal._tile.planes import unzip, zip_planes
 from foveal._tile.queries import Queries
+from foveal._tile.scores import Rows, finish, tile_scores
 from foveal._tile.softmax import Softmax, as_weights, fused_softmax_step, merge_weights, reciprocal
-from foveal.paged.inputs import Inputs, Rows, describe_rows, finish, load_query, tile_scores
+from foveal.paged.inputs import Inputs, describe_rows, load_query
 from foveal.split.partials import Results, finish_rows, store_out
 from foveal.split.partition import SHORT, Partition, Segment
 
@@ -139,7 +140,9 @@ def score(
         products = _dot(q.planes[nth], planes[nth], products)
     row, key = _indices(products)
     key += row // (ROWS * BUNDLE) * EACH
-    return tile_scores(products, inputs, partition.queries, segment, q.rows, first, key, COUNT)
+    return tile_scores(
+        products, inputs.scoring, partition.queries, segment, q.rows, first, key, COUNT
+    )
 
 
 @gluon.jit

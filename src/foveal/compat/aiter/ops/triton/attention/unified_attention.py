@@ -6,10 +6,11 @@ import torch
 
 from foveal._runtime.checks import check_type
 from foveal.cache.formats import FP8_DTYPES
+from foveal.cache.modifiers import scalars
 from foveal.compat._arguments import is_int, unit_scale, window_sides
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.paged import ATTEND
-from foveal.paged.options import scalars, settings
+from foveal.paged.options import settings
 
 __all__ = ["unified_attention"]
 

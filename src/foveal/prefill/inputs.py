@@ -1,0 +1,128 @@
+"""What a flash kernel reads and writes, and the jit functions for that which all kernels share.
+
+Blocks of rows and tiles of keys are counted from a request's end, where its causal mask is aligned.
+So whatever the lengths, that mask crosses as few tiles as it can. The first block and the first
+tile may start at negative positions.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from foveal._runtime.arguments import View
+from foveal._tile.locate import entry, head_rows
+from foveal._tile.queries import Block, visible_start, visible_stop
+from foveal._tile.scores import Rows, scale_rows
+from foveal._tile.softmax import LN_2, LOG2_E, merge_two
+from foveal.prefill.schedule import Item
+
+
+class Inputs(NamedTuple):
+    """All but the tensors that are multiplied."""
+
+    queries: Any  # each head counts as a KV head of its own
+    group: Any  # of the heads that really share one
+    scoring: Any
+    q_scale: Any  # View [request, KV head], or None
+    k_scale: Any
+    v_scale: Any
+    sinks: Any  # View [head], or None
+    dropout: Any  # or None
+
+
+class Outputs(NamedTuple):
+    out: Any  # View [start, token, head], as for `request_rows`
+    lse: Any  # likewise, or None
+    size: Any  # constexpr: the columns of `out`
+    empty_lse: Any  # constexpr
+
+
+class Work(NamedTuple):
+    """A block of rows, and the tiles `range(first, stop)` that it sees. Tile 0 ends the keys."""
+
+    block: Block  # `token` is an Item's `row_start`, and `kv_head` the query head
+    keys: tl.tensor
+    low: tl.tensor  # 0
+    is_request: tl.tensor  # else `block.request` is 0, and there are no keys
+    key_start: tl.tensor
+    kv_head: tl.tensor
+    first: tl.tensor
+    stop: tl.tensor
+
+
+@triton.jit
+def work_of(inputs: Inputs, item: Item, TILE: tl.constexpr) -> Work:
+    queries, keys, tokens = inputs.queries, item.keys, item.rows
+    end = tokens - item.nth * queries.block
+    row, low = end - queries.block, keys * 0
+    start = visible_start(queries, keys, tokens, tl.maximum(row, 0), low)
+    stop = visible_stop(queries, keys, tokens, end - 1)
+    first = (keys - stop) // TILE
+    last = tl.where(stop > start, tl.cdiv(keys - start, TILE), first)
+    block = Block(tl.maximum(item.request, 0), item.row_start, tokens, item.head, row)
+    kv_head = item.head // inputs.group
+    return Work(block, keys, low, item.request >= 0, item.key_start, kv_head, first, last)
+
+
+@triton.jit
+def tile_start(work: Work, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The position of a tile's first key."""
+    return work.keys - (tl.cast(tile, tl.int32) + 1) * TILE
+
+
+@triton.jit
+def request_rows(x: View, start: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers to a request's rows. For a ragged batch the first two strides are the same."""
+    at = start.to(tl.int64) * x.stride[0] + head.to(tl.int64) * x.stride[2]
+    return x.ptr + at + token.to(tl.int64) * x.stride[1]
+
+
+@triton.jit
+def _descale(scale: View, work: Work) -> tl.tensor:
+    return tl.load(head_rows(scale, work.block.request, work.kv_head), work.is_request, 1.0)
+
+
+@triton.jit
+def describe_rows(inputs: Inputs, work: Work, row: tl.tensor) -> Rows:
+    descale = 1.0
+    if inputs.q_scale is not None:
+        descale = _descale(inputs.q_scale, work) * _descale(inputs.k_scale, work)
+    return scale_rows(inputs.scoring, inputs.queries, work, row, descale, 1.0)
+
+
+@triton.jit
+def finish_rows(
+    inputs: Inputs,
+    outputs: Outputs,
+    work: Work,
+    token: tl.tensor,
+    norm: tl.tensor,
+    log2_sum: tl.tensor,
+) -> tl.tensor:
+    """Store the LSE, and return the factor that turns a sum of stored values into the output."""
+    block = work.block
+    if inputs.v_scale is not None:
+        norm *= _descale(inputs.v_scale, work)
+    if inputs.dropout is not None:
+        norm /= 1.0 - inputs.dropout.rate
+    if inputs.sinks is not None:
+        sink = entry(inputs.sinks, block.kv_head, True).to(tl.float32) * LOG2_E
+        share, log2_sum = merge_two(log2_sum, tl.where(work.is_request, sink, -float("inf")))
+        norm *= share
+    if outputs.lse is not None:
+        lse = tl.where(log2_sum == -float("inf"), outputs.empty_lse, log2_sum * LN_2)
+        tl.store(request_rows(outputs.lse, block.token, token, block.kv_head), lse, token >= 0)
+    return norm
+
+
+@triton.jit
+def store_out(
+    outputs: Outputs, block: Block, token: tl.tensor, column: tl.tensor, values: tl.tensor
+) -> None:
+    """`token` and `column` broadcast to the values."""
+    live = token >= 0
+    if outputs.size < values.shape[1]:
+        live &= column < outputs.size
+    pointers = request_rows(outputs.out, block.token, token, block.kv_head) + column
+    tl.store(pointers, values.to(pointers.dtype.element_ty), live)
