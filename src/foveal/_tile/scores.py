@@ -1,6 +1,6 @@
 """From the products of queries and keys to scores: the scale, softcap, ALiBi and masks."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,17 +20,12 @@ class Scoring(NamedTuple):
     is_plain: Any  # constexpr: a score is a product times one scale for the block, or masked
 
 
-class Span(Protocol):
-    """A block of rows, and the keys of its request: those at `range(low, keys)`."""
+class Span(NamedTuple):
+    """A block of rows, and its request's keys `range(low, keys)`. Any record with these will do."""
 
-    @property
-    def block(self) -> Block: ...
-
-    @property
-    def keys(self) -> tl.tensor: ...
-
-    @property
-    def low(self) -> tl.tensor: ...
+    block: Block
+    keys: tl.tensor
+    low: tl.tensor
 
 
 class Rows(NamedTuple):
