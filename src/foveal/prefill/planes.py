@@ -22,13 +22,12 @@ class Plane(NamedTuple):
     first: Any
     size: Any
     width: Any  # the size, padded to a power of two
-    fp8: Any  # the flavour, or None
+    fp8: Any  # the flavour, or "": Triton cannot take the length of a tuple that holds a None
 
 
-def plane_of(view: View, first: int, size: int, fp8: str | None = None) -> Plane:
+def plane_of(view: View, first: int, size: int, fp8: str = "") -> Plane:
     width = max(triton.next_power_of_2(size), _LEAST_WIDTH)
-    flavour = None if fp8 is None else tl.constexpr(fp8)
-    return Plane(view, tl.constexpr(first), tl.constexpr(size), tl.constexpr(width), flavour)
+    return Plane(view, *map(tl.constexpr, (first, size, width, fp8)))
 
 
 def key_columns(x: Operands) -> list[tuple[str, int, int, int]]:
@@ -44,7 +43,7 @@ def key_columns(x: Operands) -> list[tuple[str, int, int, int]]:
 
 def planes_of(x: Operands) -> tuple[tuple[Plane, ...], tuple[Plane, ...], Plane]:
     """Those of q, the matching ones of the keys, and that of v."""
-    fp8, columns = fp8_flavour(x.q.dtype) if x.q.itemsize == 1 else None, key_columns(x)
+    fp8, columns = fp8_flavour(x.q.dtype) if x.q.itemsize == 1 else "", key_columns(x)
     return (
         tuple(plane_of(heads_view(x, "q"), at, size, fp8) for _, _, at, size in columns),
         tuple(plane_of(heads_view(x, name), at, size, fp8) for name, at, _, size in columns),
@@ -61,7 +60,7 @@ def load_plane(plane: Plane, start: tl.tensor, token: tl.tensor, head: tl.tensor
         live &= column < plane.size
     pointers = request_rows(plane.view, start, token[:, None], head) + (plane.first + column)
     found = tl.load(pointers, live, 0)
-    if plane.fp8 is not None:
+    if plane.fp8 != "":
         found = decode_fp8(found, plane.fp8)
     return found
 
