@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from foveal._runtime.arguments import View
 from foveal._tile.codec import decode_fp8
-from foveal.cache.formats import fp8_flavour
 from foveal.prefill.arguments import heads_view
 from foveal.prefill.inputs import request_rows
 from foveal.prefill.operands import Operands
@@ -22,12 +22,12 @@ class Plane(NamedTuple):
     first: Any
     size: Any
     width: Any  # the size, padded to a power of two
-    fp8: Any  # the flavour, or "": Triton cannot take the length of a tuple that holds a None
+    is_fnuz: Any  # the flavour, if the view is of bytes
 
 
-def plane_of(view: View, first: int, size: int, fp8: str = "") -> Plane:
+def plane_of(view: View, first: int, size: int, is_fnuz: bool = False) -> Plane:
     width = max(triton.next_power_of_2(size), _LEAST_WIDTH)
-    return Plane(view, *map(tl.constexpr, (first, size, width, fp8)))
+    return Plane(view, *map(tl.constexpr, (first, size, width, is_fnuz)))
 
 
 def key_columns(x: Operands) -> list[tuple[str, int, int, int]]:
@@ -43,11 +43,11 @@ def key_columns(x: Operands) -> list[tuple[str, int, int, int]]:
 
 def planes_of(x: Operands) -> tuple[tuple[Plane, ...], tuple[Plane, ...], Plane]:
     """Those of q, the matching ones of the keys, and that of v."""
-    fp8, columns = fp8_flavour(x.q.dtype) if x.q.itemsize == 1 else "", key_columns(x)
+    fnuz, columns = x.q.dtype == torch.float8_e4m3fnuz, key_columns(x)
     return (
-        tuple(plane_of(heads_view(x, "q"), at, size, fp8) for _, _, at, size in columns),
-        tuple(plane_of(heads_view(x, name), at, size, fp8) for name, at, _, size in columns),
-        plane_of(heads_view(x, "v"), 0, x.v.shape[-1], fp8),
+        tuple(plane_of(heads_view(x, "q"), at, size, fnuz) for _, _, at, size in columns),
+        tuple(plane_of(heads_view(x, name), at, size, fnuz) for name, at, _, size in columns),
+        plane_of(heads_view(x, "v"), 0, x.v.shape[-1], fnuz),
     )
 
 
@@ -60,8 +60,8 @@ def load_plane(plane: Plane, start: tl.tensor, token: tl.tensor, head: tl.tensor
         live &= column < plane.size
     pointers = request_rows(plane.view, start, token[:, None], head) + (plane.first + column)
     found = tl.load(pointers, live, 0)
-    if plane.fp8 != "":
-        found = decode_fp8(found, plane.fp8)
+    if found.dtype == tl.uint8:
+        found = decode_fp8(found, "e4m3fnuz" if plane.is_fnuz else "e4m3fn")
     return found
 
 
