@@ -2,11 +2,14 @@
 
 import re
 
+import torch
+
 _NATIVE_REMEDY = re.compile(r", or use (the kind of )?Batch\b.*")  # a drop-in's caller makes none
 
 
 def unsupported(name: str, value: object, remedy: str) -> NotImplementedError:
-    return NotImplementedError(f"{name} is {value!r}, which Foveal does not support; {remedy}")
+    found = f"a tensor {list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+    return NotImplementedError(f"{name} is {found}, which Foveal does not support; {remedy}")
 
 
 def in_callers_words(error: Exception, names: dict[str, str]) -> Exception:

@@ -1,4 +1,4 @@
-"""AITER's MLA calls, their planner and cache write, unified attention, quantisation and dtypes."""
+"""AITER's MLA calls, their planner and cache write, Triton attention, quantisation and dtypes."""
 
 from foveal.compat.aiter import dtypes, mla, ops, utility
 from foveal.compat.aiter._cache import concat_and_cache_mla

@@ -1,5 +1,5 @@
 """`aiter.ops.triton`."""
 
-from foveal.compat.aiter.ops.triton import attention, unified_attention, utils
+from foveal.compat.aiter.ops.triton import attention, mha, mha_v3, unified_attention, utils
 
-__all__ = ["attention", "unified_attention", "utils"]
+__all__ = ["attention", "mha", "mha_v3", "unified_attention", "utils"]

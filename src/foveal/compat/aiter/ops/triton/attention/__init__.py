@@ -1,5 +1,5 @@
 """`aiter.ops.triton.attention`."""
 
-from foveal.compat.aiter.ops.triton.attention import unified_attention
+from foveal.compat.aiter.ops.triton.attention import mha, mha_v3, unified_attention
 
-__all__ = ["unified_attention"]
+__all__ = ["mha", "mha_v3", "unified_attention"]

@@ -1,0 +1,104 @@
+"""`aiter.ops.triton.attention.mha`. Gradients are always `deterministic`."""
+
+from typing import Any
+
+import torch
+
+from foveal.cache.formats import HEAD_STEP
+from foveal.compat import _flash
+from foveal.compat._arguments import window_sides
+from foveal.compat._errors import unsupported
+from foveal.compat._flash import Call, Lengths, translate
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+
+_REMEDIES = {
+    "bias": "pass None; for a bias that grows with distance, pass alibi_slopes",
+    "config": "pass None, as Foveal chooses its own tiles",
+    "block_table": "pass None, or give a paged cache to unified_attention",
+}
+
+
+def flash_attn_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = True,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    sink: torch.Tensor | None = None,
+    config: dict[str, Any] | None = None,
+) -> torch.Tensor | tuple[Any, ...]:
+    """`foveal.flash_attention` of `q` `[B, Sq, H, D]` over `k` and `v` `[B, Sk, Hk, D or Dv]`.
+
+    Returns:
+        `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`, and 0 for a
+        row that sees no key. See docs/aiter.md.
+    """
+    _refuse(bias=bias, config=config)
+    options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
+    return _attend(translate(q, k, v, None, *options), return_lse, return_attn_probs, None)
+
+
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    bias: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    block_table: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    sink: torch.Tensor | None = None,
+    config: dict[str, Any] | None = None,
+) -> torch.Tensor | tuple[Any, ...]:
+    """`flash_attn_func` for requests that lie end to end, as `[T, H, D]`. The LSE is `[T, H]`."""
+    _refuse(bias=bias, config=config, block_table=block_table)
+    lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
+    return _attend(translate(q, k, v, lengths, *options), return_lse, return_attn_probs, out)
+
+
+def _refuse(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise unsupported(name, value, _REMEDIES[name])
+
+
+def _window(window_size: Any) -> tuple[int, int]:
+    """To AITER, (0, -1) is no window."""
+    sides = window_sides(window_size, False)
+    return (-1, -1) if sides == (0, -1) else sides
+
+
+def _attend(
+    call: Call, return_lse: bool, return_attn_probs: bool, out: torch.Tensor | None
+) -> torch.Tensor | tuple[Any, ...]:
+    if out is not None and call.size % HEAD_STEP:
+        raise ValueError(
+            f"out is given, but v has a head size of {call.size}; pass no out, or a multiple of"
+            f" {HEAD_STEP}"
+        )
+    out, lse = _flash.run(call, return_lse, "0", out)
+    more: list[torch.Tensor | None] = []
+    if return_lse:
+        more.append(lse.mT if call.lengths is None else lse)
+    if return_attn_probs:
+        more.append(None if call.seed is None else _flash.signed_weights(call, torch.float32))
+    return (out, *more) if more else out

@@ -1,0 +1,119 @@
+"""The FP8 calls of `aiter.ops.triton.attention.mha_v3`. They have no gradient."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_tensor
+from foveal.cache.formats import check_head_size
+from foveal.cache.indices import Indices
+from foveal.cache.query import check_kv_heads, check_query_sizes
+from foveal.cache.reference import fp8_scale
+from foveal.compat import _flash
+from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._flash import Call, Lengths, translate
+from foveal.compat.aiter import dtypes
+from foveal.prefill.checks import MAX_REQUESTS
+
+__all__ = ["flash_attn_fp8_func", "flash_attn_varlen_fp8_func"]
+
+
+def flash_attn_fp8_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: torch.Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> torch.Tensor:
+    """`foveal.flash_attention` of `[B, S, H, D]` tensors that are first quantised to FP8.
+
+    Each has one scale for each request and KV head. The result is float32.
+    """
+    if qv is not None:
+        raise unsupported("qv", qv, "pass None; for absorbed MLA, call foveal.mla_decode")
+    if num_splits != 1:
+        raise unsupported("num_splits", num_splits, "pass 1, as a request's keys are never split")
+    if pack_gqa is not None:
+        raise unsupported("pack_gqa", pack_gqa, "pass None, as Foveal chooses its own tiles")
+    call = translate(q, k, v, None, 0.0, softmax_scale, causal, window_size, softcap, None)
+    return _attend(call, attention_chunk, sm_margin)
+
+
+def flash_attn_varlen_fp8_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> torch.Tensor:
+    """`flash_attn_fp8_func` for requests that lie end to end, as `[T, H, D]`."""
+    lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    call = translate(q, k, v, lengths, 0.0, softmax_scale, causal, window_size, softcap, None)
+    return _attend(call, attention_chunk, sm_margin)
+
+
+def _attend(call: Call, attention_chunk: int, sm_margin: int) -> torch.Tensor:
+    if attention_chunk not in (0, 1):  # to AITER, both are none
+        raise unsupported("attention_chunk", attention_chunk, "pass 0, and each chunk as a request")
+    if sm_margin != 0:
+        raise unsupported("sm_margin", sm_margin, "pass 0, as kernels use the whole device")
+    call.refuse_gradient("in FP8", "train with mha.flash_attn_func")
+    try:
+        _check(call)
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, _flash.NAMES) from None
+    q_indptr, kv_indptr = call.indptrs
+    q, q_scale = _quantized(call.q, call.k.shape[-2], q_indptr)
+    k, k_scale = _quantized(call.k, call.k.shape[-2], kv_indptr)
+    v, v_scale = _quantized(call.v, call.v.shape[-2], kv_indptr)
+    out = q.new_empty(q.shape[:-1] + v.shape[-1:], dtype=torch.float32)
+    call = call._replace(q=q, k=k, v=v, scales=(q_scale, k_scale, v_scale))
+    return _flash.run(call, False, "-inf", out)[0]
+
+
+def _check(call: Call) -> None:
+    """What quantisation relies on, or would hide from the op."""
+    q = call.q
+    check_query_sizes(q)
+    check_head_size("q", q.shape[-1])
+    for name, x in ("k", call.k), ("v", call.v):
+        check_tensor(name, x, [q.dtype], q.device, "give q, k and v one dtype")
+        check_head_size(name, x.shape[-1])
+        check_kv_heads(name, x.shape[-2], q.shape[-2])
+    if call.lengths is not None:
+        Indices(*call.indptrs, None, None, None).check(len(q), 1, q.device, MAX_REQUESTS)
+
+
+def _quantized(x: torch.Tensor, kv_heads: int, indptr: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes, and their scales `[requests, kv_heads]`."""
+    groups = x.unflatten(-2, (kv_heads, x.shape[-2] // kv_heads))
+    peaks = torch.linalg.vector_norm(groups, torch.inf, (-2, -1)).float()  # of each token
+    if indptr is None:
+        largest = peaks.amax(1) if x.shape[1] else peaks.new_zeros(len(x), kv_heads)
+        scale = fp8_scale(largest, dtypes.fp8)
+        divisor = scale[:, None]
+    else:  # tokens before the first request and after the last may be NaN, so they get own scales
+        token = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        owner = torch.searchsorted(indptr.contiguous(), token, right=True)
+        largest = peaks.new_zeros(len(indptr) + 1, kv_heads)
+        largest.scatter_reduce_(0, owner[:, None].expand_as(peaks), peaks, "amax")
+        scale = fp8_scale(largest, dtypes.fp8)
+        scale, divisor = scale[1:-1], scale[owner]
+    return (groups / divisor[..., None, None]).to(dtypes.fp8).flatten(-3, -2), scale

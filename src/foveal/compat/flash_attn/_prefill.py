@@ -1,0 +1,192 @@
+"""FlashAttention-2's calls for prefill and training. Gradients are always `deterministic`."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime import checks
+from foveal.cache.indices import Indices
+from foveal.compat import _flash
+from foveal.compat._arguments import is_int
+from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
+from foveal.paged import ATTEND
+from foveal.paged.options import settings
+
+_Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_PAGED_NAMES = _flash.NAMES | {"kv_lens": "the steps of cu_seqlens_k"}
+
+
+def flash_attn_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`foveal.flash_attention` of `q` `[B, Sq, H, D]` over `k` and `v` `[B, Sk, Hk, D]`.
+
+    Returns:
+        `out`, or with `return_attn_probs` `(out, lse, S_dmask)`. The LSE is a transposed view
+        `[B, H, Sq]`, and +inf for a row that sees no key. See docs/flash-attn.md.
+    """
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(translate(q, k, v, None, *options), return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: torch.Tensor | None = None,
+) -> _Result:
+    """`flash_attn_func` for requests that lie end to end, as `[T, H, D]`. The LSE is `[H, T]`.
+
+    With a `block_table`, `k` and `v` are `[pages, page_size, Hk, D]`, and the call is
+    `foveal.paged_attention`, which has no dropout and no gradient.
+    """
+    lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    call = translate(q, k, v, lengths, *options, is_paged=block_table is not None)
+    return _attend(call, return_attn_probs, block_table)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_func` of `qkv` `[B, S, 3, H, D]`."""
+    q, k, v = _unpacked("qkv", qkv, DENSE)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(translate(q, k, v, None, *options), return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_func` over `kv` `[B, Sk, 2, Hk, D]`."""
+    k, v = _unpacked("kv", kv, DENSE)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(translate(q, k, v, None, *options), return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_varlen_func` of `qkv` `[T, 3, H, D]`."""
+    q, k, v = _unpacked("qkv", qkv, RAGGED)
+    lengths = Lengths(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    try:
+        return _attend(translate(q, k, v, lengths, *options), return_attn_probs)
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, {name: name[:-2] for name in Lengths._fields}) from None
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_varlen_func` over `kv` `[keys, 2, Hk, D]`."""
+    k, v = _unpacked("kv", kv, RAGGED)
+    lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(translate(q, k, v, lengths, *options), return_attn_probs)
+
+
+def _unpacked(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
+    """A view for each letter of the name."""
+    if not isinstance(x, torch.Tensor) or x.ndim != len(axes) + 1 or x.shape[-3] != len(name):
+        remedy = f"pass torch.stack([{', '.join(name)}], -3)"
+        checks.check_type(name, x, torch.Tensor, remedy)
+        checks.check_shape(name, x, [*axes[:-2], len(name), *axes[-2:]], remedy=remedy)
+    return x.unbind(-3)
+
+
+def _attend(call: Call, return_attn_probs: bool, block_table: Any = None) -> _Result:
+    if block_table is None:
+        out, lse = _flash.run(call, return_attn_probs, "inf")
+    else:
+        try:
+            out, lse = _attend_pages(call, return_attn_probs, block_table)
+        except (TypeError, ValueError) as error:
+            raise in_callers_words(error, _PAGED_NAMES) from None
+    if not return_attn_probs:
+        return out
+    weights = out.new_empty(0) if call.seed is None else _flash.signed_weights(call, out.dtype)
+    return out, lse.mT, weights
+
+
+def _attend_pages(call: Call, return_lse: bool, block_table: Any) -> tuple[torch.Tensor, Any]:
+    assert call.lengths is not None
+    q, (q_indptr, kv_indptr, most, _), (scale, softcap, rate) = call.q, call.lengths, call.scalars
+    if rate:
+        raise unsupported("dropout_p", rate, "pass 0 beside a block_table, or keys without pages")
+    call.refuse_gradient("through a block_table", "pass keys without pages")
+    if kv_indptr.dtype != torch.int32 or kv_indptr.shape != q_indptr.shape or not len(kv_indptr):
+        Indices(q_indptr, kv_indptr, None, None, None).check(len(q), 1, q.device)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    tensors = (
+        q, None, call.k, None, call.v, None, call.alibi_slopes, None, None, None, None, None,
+        out, lse, q_indptr, None, kv_indptr.diff(), block_table, None,
+    )  # fmt: skip
+    options = settings(False, call.window, softcap, most if is_int(most) else None, False, 0, True)
+    ATTEND(tensors, (scale, softcap), None, options)
+    return call.unpadded(out), lse
