@@ -1,6 +1,7 @@
 """Fill the generated parts of the README and the manual from the committed benchmark results."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from foveal.bench import report, result
@@ -8,6 +9,24 @@ from foveal.bench import report, result
 DOCS = Path(__file__).parent
 PAGES = DOCS.parent / "README.md", DOCS / "mla-decode-results.md", DOCS / "paged-results.md"
 UNMEASURED = "No result has been published yet."
+PREFILL_RESULT, PREFILL_PAGE = DOCS / "prefill.json", DOCS / "prefill-results.md"
+NEW_PREFILL_PAGE = """\
+# Flash attention: results
+
+From `docs/prefill.json`, the result of `python -m foveal bench prefill --full`; `docs/generate.py`
+makes the tables. [Benchmarks](benchmarks.md#prefill) has the cases, the peers' calls and the
+method. A ratio above 1 means that Foveal is faster.
+
+## Overview
+
+<!-- prefill -->
+<!-- end -->
+
+## Tables
+
+<!-- prefill_tables -->
+<!-- end -->
+"""
 
 MLA_OVERVIEW = {  # by group and cache
     ("bf16", "bf16"): "16 heads, bf16 cache",
@@ -27,15 +46,34 @@ PAGED_OVERVIEW = {  # by group
     "invariant": "Batch-invariant",
     "long": "Decodes of 120,000 keys, batches from 64",
 }
+PREFILL_OVERVIEW = {  # the fields that a line's rows have
+    "Dense causal prompts of 1024 to 16,384 tokens": {"group": "dense"},
+    "Those with 192/128 heads": {"group": "dense", "head_size": 192},
+    "Ragged prompts of 64 to 2048 tokens, 16 x 192/128": {"group": "ragged"},
+    "`k_rope`, sizes 64 and 256, GQA, non-causal, a window": {"group": "options"},
+    "FP8, 1 x 16384": {"group": "fp8", "keys": 16384},
+    "FP8, 8 x 1024": {"group": "fp8", "keys": 1024},
+    "32 x 128": {"group": "portable"},
+    "16 x 192/128": {"group": "portable-mla"},
+    "Backward, 32 x 128": {"group": "backward"},
+}
 
 
-def overview(cases: dict[str, list[result.Row]]) -> str:
-    lines = []
-    for name, rows in cases.items():
-        ratios = {rival: report.ratio(rows, rival) for rival in report.rival_names(rows)}
-        known = (f"{ratio} {rival}" for rival, ratio in ratios.items() if ratio != "-")
-        lines.append([name, ", ".join(known)])
-    return report.markdown_table(report.Table("", ["case", "speed, as a geometric mean"], lines))
+def speeds(rows: list[result.Row], *summary: Callable[[list[float]], float]) -> str:
+    ratios = {rival: report.ratio(rows, rival, *summary) for rival in report.rival_names(rows)}
+    return ", ".join(f"{ratio} {rival}" for rival, ratio in ratios.items() if ratio != "-")
+
+
+def overview(cases: dict[str, list[result.Row]], with_least: bool = False) -> str:
+    header = ["case", "speed, as a geometric mean"] + ["least"] * with_least
+    lines = [
+        [name, speeds(rows)] + [speeds(rows, min)] * with_least for name, rows in cases.items()
+    ]
+    return report.markdown_table(report.Table("", header, lines))
+
+
+def on_backend(row: result.Row) -> str:
+    return "" if row["backend"] == "hopper" else f", on `{row['backend']}`"
 
 
 def mla_parts() -> dict[str, str]:
@@ -57,23 +95,54 @@ def paged_parts() -> dict[str, str]:
     found = result.load(DOCS / "paged.json")
     cases: dict[str, list[result.Row]] = {}
     for row in found["rows"]:
-        backend = "" if row["backend"] == "hopper" else f", on `{row['backend']}`"
-        cases.setdefault(PAGED_OVERVIEW[row["group"]] + backend, []).append(row)
+        cases.setdefault(PAGED_OVERVIEW[row["group"]] + on_backend(row), []).append(row)
     return {"paged": overview(cases), "paged_tables": report.markdown(found)}
+
+
+def memory_table(rows: list[result.Row]) -> str:
+    names = report.rival_names(rows)
+    header = ["tokens, 16 x 192/128", "peak MiB, with the output", *names]
+    lines = [
+        [f"{row['keys']:,}", report.mebibytes(row)]
+        + [report.mebibytes(row["peers"].get(name, {})) for name in names]
+        for row in rows
+    ]
+    return report.markdown_table(report.Table("", header, lines))
+
+
+def prefill_parts() -> dict[str, str]:
+    if not PREFILL_RESULT.exists():
+        return dict.fromkeys(("prefill", "prefill_tables"), UNMEASURED)
+    found = result.load(PREFILL_RESULT)
+    cases: dict[str, list[result.Row]] = {}
+    for name, fields in PREFILL_OVERVIEW.items():
+        for row in found["rows"]:
+            if row.items() >= fields.items():
+                cases.setdefault(name + on_backend(row), []).append(row)
+    memory = memory_table([row for row in found["rows"] if row["group"] == "memory"])
+    return {
+        "prefill": f"{overview(cases, with_least=True)}\n\n{memory}",
+        "prefill_tables": report.markdown(found),
+    }
 
 
 def generated() -> dict[Path, str]:
     """Each page as it should be. Parts lie between `<!-- name -->` and `<!-- end -->`."""
-    parts = mla_parts() | paged_parts()
+    parts = mla_parts() | paged_parts() | prefill_parts()
+    texts = {page: page.read_text() for page in PAGES}
+    if PREFILL_PAGE.exists():
+        texts[PREFILL_PAGE] = PREFILL_PAGE.read_text()
+    elif PREFILL_RESULT.exists():
+        texts[PREFILL_PAGE] = NEW_PREFILL_PAGE
 
     def fill(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"
 
     part = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    return {page: part.sub(fill, page.read_text()) for page in PAGES}
+    return {page: part.sub(fill, text) for page, text in texts.items()}
 
 
 if __name__ == "__main__":
     for page, text in generated().items():
-        if text != page.read_text():
+        if not page.exists() or text != page.read_text():
             page.write_text(text)

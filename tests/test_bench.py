@@ -194,7 +194,7 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
     result.save(found, docs / "mla-decode.json")
-    readme, manual, _ = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
+    readme, manual, *_ = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
     assert "| 2 x 9 |" in readme and "| 8 x 4, LSE | 2 x 9 |" in manual
 
 

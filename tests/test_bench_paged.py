@@ -16,10 +16,10 @@ import foveal
 from foveal.__main__ import _parser, main
 from foveal._runtime.target import Target
 from foveal.bench import measure, report, result, timing
-from foveal.bench.accuracy import judge
+from foveal.bench.accuracy import judge, sampled_requests
 from foveal.bench.families import FAMILIES
 from foveal.bench.flags import jobs_of
-from foveal.bench.paged import FAMILY, inputs
+from foveal.bench.paged import FAMILY
 from foveal.bench.paged.cases import GROUPS, Case
 from foveal.bench.paged.inputs import expected, make_inputs
 
@@ -133,7 +133,7 @@ def test_work_is_that_of_the_mask(window):
 
 @pytest.mark.parametrize("cache", ["bf16", "fp16", "fp8"])
 def test_cache_is_drawn_in_slices_and_without_pages_behind_the_window(cache, monkeypatch):
-    monkeypatch.setattr(inputs, "_SLICE", 1000)
+    monkeypatch.setattr("foveal.bench.cases._SLICE", 1000)
     x = make_inputs(Case(2, 4096, cache=cache, window=17), DEVICE)
     assert sorted(x.table[:, -2:].flatten().tolist()) == list(range(len(x.k))) == [0, 1, 2, 3]
     assert x.k.float().std(dim=(1, 2, 3)).tolist() == pytest.approx([1] * 4, abs=0.05)
@@ -180,7 +180,7 @@ def test_sample_has_a_chunk_and_a_decode():
         changed = out.clone()
         changed[token] *= factor
         assert not judge(wanted, [changed])["correct"]
-    assert inputs.checked_requests(Case(256, 120000)) == [0, 85, 170, 255]
+    assert sampled_requests(256, 120000) == [0, 85, 170, 255]
 
 
 def test_peers_get_the_same_problem(bench, hopper):
@@ -262,5 +262,5 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     (docs / "paged.json").unlink(missing_ok=True)
     assert "No result" in generated()[tmp_path / "README.md"]
     result.save(found, docs / "paged.json")
-    readme, _, manual = generated().values()
+    readme, _, manual, *_ = generated().values()
     assert "x our bf16 |" in readme and "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in manual

@@ -31,7 +31,8 @@ def test_info_lists_every_op_and_format(monkeypatch, capsys):
     served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
     decodes = [f"mla_decode, {name} cache" for name in FORMATS]
     paged = [f"paged_attention, {name} cache" for name in ("bf16", "fp16", "fp8")]
-    assert served == [*decodes, *paged, "merge_states", "quantize", "dequantize", "append_kv"]
+    others = "flash_attention", "merge_states", "quantize", "dequantize", "append_kv"
+    assert served == [*decodes, *paged, *others]
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):

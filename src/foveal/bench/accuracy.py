@@ -10,6 +10,8 @@ Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # out, or (out, lse)
 
 BOUNDS = {"bf16": 8e-3, "fp16": 1.5e-3, "fp8": 4e-2}  # by the query
 _LSE_BOUND = 1e-3
+_SAMPLE_KEYS, _LEAST_SAMPLE, _MOST_SAMPLE = 2**19, 4, 16  # the last two in requests
+_RUN = 16  # tokens
 
 
 class Expected(NamedTuple):
@@ -42,6 +44,24 @@ def evenly_spaced(size: int, most: int) -> list[int]:
     return [nth * (size - 1) // (most - 1) for nth in range(most)]
 
 
+def sampled_requests(batch: int, keys: int) -> list[int]:
+    """The first and the last are among them, so a mixed batch gives a chunk and a decode."""
+    return evenly_spaced(batch, min(max(_SAMPLE_KEYS // keys, _LEAST_SAMPLE), _MOST_SAMPLE))
+
+
+def sampled_tokens(tokens: int) -> list[range]:
+    """All of a request's, or its first, middle and last few."""
+    if tokens <= 3 * _RUN:
+        return [range(tokens)]
+    return [range(at, at + _RUN) for at in (0, (tokens - _RUN) // 2, tokens - _RUN)]
+
+
+def verdict(error: float, is_correct: bool, requests: int) -> dict[str, Any]:
+    """A row's fields on accuracy."""
+    shown = float(f"{error:.3g}") if math.isfinite(error) else None
+    return {"error": shown, "correct": is_correct, "checked": requests}
+
+
 def _worst_error(outs: Iterable[torch.Tensor], expected: torch.Tensor) -> float:
     """The largest relative L2 error of any row; infinite for a NaN."""
     size = expected.norm(dim=-1).clamp_min(torch.finfo(expected.dtype).tiny)
@@ -55,15 +75,12 @@ def _is_close(lse: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def judge(expected: Expected, outputs: Sequence[Output]) -> dict[str, Any]:
-    """A row's fields on accuracy. Each output is from a copy of the inputs."""
+    """The verdict on outputs, each of which is from a copy of the inputs."""
     _, heads, size = expected.out.shape
     outs = [(x[0] if isinstance(x, tuple) else x).reshape(-1, heads, size) for x in outputs]
     error = _worst_error((out[expected.tokens] for out in outs), expected.out)
     if len(expected.tokens) < len(outs[0]):
         error = max(error, _worst_error(outs, outs[0].float()))
     lses = (x[1][expected.tokens] for x in outputs if isinstance(x, tuple))
-    return {
-        "error": float(f"{error:.3g}") if math.isfinite(error) else None,
-        "correct": error <= expected.bound and all(_is_close(x, expected.lse) for x in lses),
-        "checked": expected.requests,
-    }
+    is_correct = error <= expected.bound and all(_is_close(x, expected.lse) for x in lses)
+    return verdict(error, is_correct, expected.requests)

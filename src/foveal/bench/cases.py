@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 
 LENGTHS = ("equal", "one-long", "log-uniform")
-BATCHES, KEYS = (4, 32, 64, 256), (1024, 8192)  # unless a flag or a group says otherwise
+BATCHES, KEYS = (4, 32, 64, 256), (1024, 8192)  # of a decode, unless a group says otherwise
+_SLICE = 2**27  # values drawn at a time
 
 
 class Case(Protocol):
@@ -78,6 +79,7 @@ class Grid(NamedTuple):
     keys: tuple[int, ...] = KEYS
     backend: str | None = None  # in place of the default, and only on a GPU
     if_it_fits: bool = False  # a case that does not fit in memory is skipped, not refused
+    peers: tuple[str, ...] | None = None  # the names of those to time, if not all
 
 
 class Job(NamedTuple):
@@ -85,6 +87,10 @@ class Job(NamedTuple):
     backend: str
     group: str = ""  # of the published cases
     if_it_fits: bool = False
+    peers: tuple[str, ...] | None = None
+
+    def wants(self, peer: str) -> bool:
+        return self.peers is None or peer in self.peers
 
 
 def spread(batch: int, keys: int, lengths: str) -> list[int]:
@@ -110,10 +116,26 @@ def causal_pairs(tokens: int, keys: int, window: int = 0) -> int:
     return of_prompt(keys) - of_prompt(max(keys - tokens, 0))
 
 
-def mode_names(lengths: str, spaced: bool, batch_invariant: bool) -> list[str]:
-    """The end of a table's title, from the fields that every family has flags for."""
+def window_sides(window: int) -> tuple[int, int] | None:
+    """A causal window of so many keys, as attention ops take it."""
+    return (window - 1, 0) if window else None
+
+
+def mode_names(lengths: str, spaced: bool, batch_invariant: bool = False) -> list[str]:
+    """The end of a table's title, from the fields that the families share."""
     names = [f"{lengths} lengths"] * (lengths != "equal")
     return names + ["spaced"] * spaced + ["batch-invariant"] * batch_invariant
+
+
+def normal(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """A cache may fill the card, so no second one is made on the way."""
+    drawn = torch.empty(shape, dtype=dtype, device=generator.device)
+    for part in drawn.view(-1).split(_SLICE):
+        if dtype.itemsize == 1:
+            part.copy_(torch.empty_like(part, dtype=torch.bfloat16).normal_(generator=generator))
+        else:
+            part.normal_(generator=generator)
+    return drawn
 
 
 def copy_of(inputs: Any) -> Any:

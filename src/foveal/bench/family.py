@@ -1,16 +1,25 @@
 """A family's description: all that the command, the measuring and the tables know of it."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from foveal.bench.accuracy import Expected
-from foveal.bench.cases import Case, Grid, Inputs
-from foveal.bench.peers import Peer
+from foveal.bench import accuracy
+from foveal.bench.cases import BATCHES, KEYS, Case, Grid, Inputs
+from foveal.bench.peers import Attend, Peer
+from foveal.cache.formats import HEAD_STEP
 
 Flag = dict[str, Any]  # the keywords of `add_argument`
+Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # batch sizes, and lengths
+AnyCase = TypeVar("AnyCase", bound=Case)
+
+
+def with_out(op: Callable[..., Any], inputs: Inputs) -> Attend:
+    return partial(op, **inputs.keywords(), out=inputs.new_out())
 
 
 class Family(NamedTuple):
@@ -23,11 +32,17 @@ class Family(NamedTuple):
     flags: Mapping[str, Flag]  # those of its own that choose variants
     variants: Callable[[argparse.Namespace], Sequence[Case]]  # at any batch size and length
     make_inputs: Callable[[Any, torch.device], Inputs]
-    expected: Callable[[Any], Expected]  # of the inputs
+    expected: Callable[[Any], Any]  # of the inputs, for `judge`
     peers: Sequence[Peer]
     host_case: Callable[[Any], Case | None]  # whose host time goes with a run that starts so
     check: Callable[[Any], None] = lambda case: None  # raises for flags that do not go together
     without_gpu: Callable[[Any], Case] = lambda case: case  # a published variant, cut down
+    shapes: Shapes = BATCHES, KEYS  # unless a flag or a group says otherwise
+    cpu_shapes: Shapes = (2, 8), (128, 1024)
+    bind: Callable[[Callable[..., Any], Any], Attend] = with_out  # Foveal's timed call
+    judge: Callable[[Any, Sequence[Any]], dict[str, Any]] = accuracy.judge
+    # Its rivals are then timed in turns, and its tables have peak memory in place of GB/s.
+    is_compute_bound: bool = False
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
@@ -49,3 +64,29 @@ def choices(names: Sequence[str], help: str) -> Flag:
 
 def switch(help: str) -> Flag:
     return {"action": "store_true", "help": help}
+
+
+INVARIANT_FLAG = {"--invariant": switch("batch_invariant=True, beside the default mode")}
+
+
+def varied(plain: AnyCase, args: argparse.Namespace) -> list[AnyCase]:
+    """Each combination of the values of the flags that are named after its fields."""
+    given = {
+        name: vars(args).get(name) for name in plain._asdict() if name not in ("batch", "keys")
+    }
+    values = {name: some for name, some in given.items() if isinstance(some, list)}
+    return [
+        plain._replace(**dict(zip(values, chosen, strict=True)))
+        for chosen in itertools.product(*values.values())
+    ]
+
+
+def check_heads(heads: int, kv_heads: int, sizes: Mapping[str, int]) -> None:
+    """`sizes` are by flag."""
+    if heads % kv_heads:
+        raise ValueError(
+            f"--heads is {heads}, and --kv-heads {kv_heads}; pass a multiple of the KV heads"
+        )
+    for flag, size in sizes.items():
+        if size % HEAD_STEP:
+            raise ValueError(f"{flag} is {size}; pass a multiple of {HEAD_STEP}")

@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS
-from foveal.bench.cases import BATCHES, KEYS, LENGTHS, Grid, Job
+from foveal.bench.cases import LENGTHS, Grid, Job
 from foveal.bench.family import Family, Flag, choices, numbers, switch
 from foveal.bench.peers import Peer
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-
-_CPU_BATCHES, _CPU_KEYS = (2, 8), (128, 1024)
 
 
 def _variant_flags(family: Family) -> dict[str, Flag]:
@@ -19,7 +17,6 @@ def _variant_flags(family: Family) -> dict[str, Flag]:
         **family.flags,
         "--lengths": choices(LENGTHS, "default: equal"),
         "--backend": choices(("auto", *BACKENDS), "default: FOVEAL_BACKEND, or auto"),
-        "--invariant": switch("batch_invariant=True, beside the default mode"),
         "--spaced": switch("put an ordinary kernel between the calls"),
     }
 
@@ -30,9 +27,10 @@ def _is_given(args: argparse.Namespace, flag: str) -> bool:
 
 def add_flags(parser: argparse.ArgumentParser, family: Family) -> None:
     parser.description = "Every combination of the values given is checked and timed."
+    batches, keys = (" ".join(map(str, sizes)) for sizes in family.shapes)
     flags = {
-        "--batch": numbers(1, MAX_REQUESTS, f"default: {' '.join(map(str, BATCHES))}"),
-        "--keys": numbers(1, MAX_KEYS, f"mean length; default: {' '.join(map(str, KEYS))}"),
+        "--batch": numbers(1, MAX_REQUESTS, f"default: {batches}"),
+        "--keys": numbers(1, MAX_KEYS, f"mean length; default: {keys}"),
         **_variant_flags(family),
         "--full": switch("the cases of the published tables"),
         "--group": choices(tuple(family.groups), "only these groups of the published cases"),
@@ -47,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser, family: Family) -> None:
 def _groups(family: Family, args: argparse.Namespace) -> Mapping[str, Sequence[Grid]]:
     """The published groups that are asked for, or else a nameless one of the flags' variants."""
     if not (args.full or args.group):
-        return {"": [Grid(family.variants(args))]}
+        return {"": [Grid(family.variants(args), *family.shapes)]}
     for flag in _variant_flags(family):
         if _is_given(args, flag):
             chooser = "--group" if args.group else "--full"
@@ -65,11 +63,17 @@ def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job
             backends = args.backend or [grid.backend or settings.default_backend()]
             is_cut = name and not has_gpu
             variants = map(family.without_gpu, grid.variants) if is_cut else grid.variants
-            batches = args.batch or (grid.batches if has_gpu else _CPU_BATCHES)
-            lengths = args.keys or (grid.keys if has_gpu else _CPU_KEYS)
-            combinations = itertools.product(backends, variants, batches, lengths)
+            batches, lengths = (grid.batches, grid.keys) if has_gpu else family.cpu_shapes
+            shapes = args.batch or batches, args.keys or lengths
+            combinations = itertools.product(backends, variants, *shapes)
             jobs += [
-                Job(case._replace(batch=batch, keys=keys), backend, name, grid.if_it_fits)
+                Job(
+                    case._replace(batch=batch, keys=keys),
+                    backend,
+                    name,
+                    grid.if_it_fits,
+                    grid.peers,
+                )
                 for backend, case, batch, keys in combinations
             ]
     for job in jobs:

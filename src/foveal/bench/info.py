@@ -13,7 +13,7 @@ from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS, UnsupportedError, require_device
 from foveal._runtime.plans import Plan
 from foveal._runtime.target import target_of
-from foveal.bench import mla, paged
+from foveal.bench import mla, paged, prefill
 from foveal.bench.cases import Case
 from foveal.bench.family import Family
 from foveal.bench.mla.inputs import make_inputs
@@ -28,6 +28,7 @@ def _attention_cases() -> dict[str, tuple[Family, Case]]:
         found[f"mla_decode, {cache} cache"] = mla.FAMILY, case
     for cache in CACHES:
         found[f"paged_attention, {cache} cache"] = paged.FAMILY, paged.Case(1, 1, cache=cache)
+    found["flash_attention"] = prefill.FAMILY, prefill.Case(1, 1)
     return found
 
 

@@ -1,11 +1,11 @@
 """`bench`: check and time each case, for Foveal and for its peers."""
 
-import functools
+import contextlib
 import gc
-import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,59 +15,38 @@ from rich.progress import track
 import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import timing
-from foveal.bench.accuracy import Expected, judge
 from foveal.bench.cases import Case, Inputs, Job, copy_of
 from foveal.bench.family import Family
 from foveal.bench.peers import Attend, Peer, Prepare, each, find_peers
+from foveal.bench.preflight import note, that_fit, with_backends
 from foveal.bench.result import SCHEMA, Result, Row
 
 _HUGE_BYTES = 8 << 30  # a call that reads so much takes 2 ms or more
 
 
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+class _Entry(NamedTuple):
+    """Something to time."""
+
+    case: Case
+    by: str | Peer  # a back end of Foveal's, or a peer
 
 
-def _note(console: Console, text: str) -> None:
-    console.print(text, markup=False, soft_wrap=True)
+class _Ready(NamedTuple):
+    attends: list[Attend]  # a call for each copy of the inputs
+    calls: list[timing.Call]  # the same, as they are timed
+    expected: Any
+    fields: Row  # those that are known before the timing
 
 
-def _that_fit(jobs: Sequence[Job], device: torch.device, console: Console) -> list[Job]:
-    free, found = _free_bytes(device), []
-    for job in jobs:
-        needed = max(case.needed_bytes() for case in (job.case, *job.case.baselines().values()))
-        problem = f"needs about {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} are free"
-        if needed <= free:
-            found.append(job)
-        elif job.if_it_fits:
-            _note(console, f"{job.case} is skipped: it {problem}.")
-        else:
-            raise ValueError(
-                f"{job.case} {problem}; lower --batch, --keys, --tokens or --page-size"
-            )
-    return found
+def _peak_bytes(prepare: Prepare, inputs: Inputs, device: torch.device) -> int:
+    """The most that one call holds beyond its inputs, with its output and what it has prepared."""
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    prepare([inputs])[0]()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
-def _with_backends(
-    family: Family, jobs: Sequence[Job], device: torch.device, console: Console
-) -> list[Job]:
-    """The jobs with the back ends that serve them, found with a small call of each variant."""
-
-    @functools.cache
-    def backend_of(case: Case, requested: str) -> str:
-        keywords = family.make_inputs(case, device).keywords()
-        return foveal.plan(family.op, **keywords, backend=requested).backend
-
-    chosen = (
-        job._replace(backend=backend_of(job.case.small(), job.backend))
-        for job in track(jobs, "Compiling", console=console, transient=True)
-    )
-    return list(dict.fromkeys(chosen))
-
-
-def _us(case: Case, attends: Sequence[Attend], device: torch.device, in_graph: bool) -> float:
+def _spaced(case: Case, attends: Sequence[Attend], device: torch.device) -> list[timing.Call]:
     spacer = torch.zeros(1, device=device)
 
     def call(attend: Attend) -> None:
@@ -75,14 +54,19 @@ def _us(case: Case, attends: Sequence[Attend], device: torch.device, in_graph: b
         if case.spaced:
             spacer.add_(1)
 
+    return [partial(call, attend) for attend in attends]
+
+
+def _us(case: Case, calls: Sequence[timing.Call], device: torch.device, in_graph: bool) -> float:
+    probe = torch.zeros(1, device=device)
+
     def finished() -> None:  # the reference reads lengths on the host, so no graph can hold it
-        call(attends[0])
-        spacer.item()
+        calls[0]()
+        probe.item()
 
     if not in_graph:
         return timing.host_us([finished], 1, 3)[0]
-    clock = timing.long_graph_us if case.least_bytes() >= _HUGE_BYTES else timing.graph_us
-    return clock([partial(call, attend) for attend in attends])
+    return (timing.long_graph_us if case.least_bytes() >= _HUGE_BYTES else timing.graph_us)(calls)
 
 
 class _Bench:
@@ -93,10 +77,10 @@ class _Bench:
     ) -> None:
         self._family, self._peers, self._device, self._console = family, peers, device, console
         self._is_gpu = target_of(device).is_gpu
-        self._timed: dict[tuple[Case, str | Peer], Row] = {}
+        self._timed: dict[_Entry, Row] = {}
         self._case: Case | None = None
         self._copies: list[Inputs] = []
-        self._expected: Expected | None = None
+        self._expected: Any = None
 
     def release(self) -> None:
         was_huge = self._case is not None and self._case.least_bytes() >= _HUGE_BYTES
@@ -106,7 +90,7 @@ class _Bench:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _draw(self, case: Case, in_graph: bool) -> tuple[list[Inputs], Expected]:
+    def _draw(self, case: Case, in_graph: bool) -> tuple[list[Inputs], Any]:
         if self._expected is None or self._case != case.drawn():
             self.release()
             self._case = case.drawn()
@@ -118,56 +102,95 @@ class _Bench:
             self._copies.append(self._copies[0] if is_cold else copy_of(self._copies[0]))
         return [inputs._replace(case=case) for inputs in self._copies[:count]], self._expected
 
-    def _measure(self, case: Case, prepare: Prepare, in_graph: bool) -> Row:
-        copies, expected = self._draw(case, in_graph)
+    def _is_in_graph(self, entry: _Entry) -> bool:
+        return self._is_gpu and entry.by != "reference"
+
+    def _ready(self, entry: _Entry) -> _Ready:
+        family, (case, by) = self._family, entry
+        copies, expected = self._draw(case, self._is_in_graph(entry))
+        if isinstance(by, Peer):
+            prepare = by.prepare
+        else:
+            prepare = each(partial(family.bind, partial(family.op, backend=by)))
+        fields = {}
+        if family.is_compute_bound and self._is_gpu:
+            fields["peak_bytes"] = _peak_bytes(prepare, copies[0], self._device)
         attends = prepare(copies)
-        us = _us(case, attends, self._device, in_graph)
+        return _Ready(attends, _spaced(case, attends, self._device), expected, fields)
+
+    def _figures(self, case: Case, ready: _Ready, us: float) -> Row:
         return {
             **case._asdict(),
             "us": round(us, 2),
             "gb_s": round(case.least_bytes() / us / 1e3, 2),
             "tflop_s": round(case.flops() / us / 1e6, 4),
-            **judge(expected, [attend() for attend in attends]),
+            **ready.fields,
+            **self._family.judge(ready.expected, [attend() for attend in ready.attends]),
         }
 
-    def _ours(self, case: Case, backend: str) -> Row:
-        def prepare(inputs: Inputs) -> Attend:
-            keywords = inputs.keywords()
-            return partial(self._family.op, **keywords, out=inputs.new_out(), backend=backend)
+    @contextlib.contextmanager
+    def _sparing_peers(self, entry: _Entry) -> Iterator[None]:
+        """Another library's limits must not cost the run."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(entry.by, Peer):
+                raise
+            note(self._console, f"{entry.by.name} is not timed on {entry.case}: {error!r}")
 
-        if (case, backend) not in self._timed:
-            in_graph = self._is_gpu and backend != "reference"
-            self._timed[case, backend] = self._measure(case, each(prepare), in_graph)
-        return self._timed[case, backend]
+    def _alone(self, entry: _Entry) -> Row:
+        """Empty if a peer fails."""
+        if entry not in self._timed:
+            found: Row = {}
+            with self._sparing_peers(entry):
+                ready = self._ready(entry)
+                us = _us(entry.case, ready.calls, self._device, self._is_in_graph(entry))
+                found = self._figures(entry.case, ready, us)
+            self._timed[entry] = found
+        return self._timed[entry]
 
-    def _theirs(self, case: Case, peer: Peer) -> Row:
-        """Empty if the peer fails."""
-        if (case, peer) not in self._timed:
-            try:
-                self._timed[case, peer] = self._measure(case, peer.prepare, self._is_gpu)
-            except Exception as error:  # another library's limits must not cost the run
-                _note(self._console, f"{peer.name} is not timed on {case}: {error!r}")
-                self._timed[case, peer] = {}
-        return self._timed[case, peer]
+    def _in_turns(self, entries: Sequence[_Entry]) -> dict[_Entry, Row]:
+        """Without the peers that fail. No time is taken over from another row."""
+        readies, graphs, found = {}, {}, {}
+        for entry in entries:
+            with self._sparing_peers(entry):
+                readies[entry] = ready = self._ready(entry)
+                is_cold = timing.is_cold(entry.case.least_bytes())
+                graphs[entry] = timing.turn_graph(ready.calls[:1] if is_cold else ready.calls)
+        times = timing.in_turns(list(graphs.values()))
+        for entry, us in zip(graphs, times, strict=True):
+            with self._sparing_peers(entry):
+                found[entry] = self._figures(entry.case, readies[entry], us)
+        return found
 
     def row(self, job: Job) -> Row | None:
         """None for a case that may be skipped, and proves too large."""
-        case, backend = job.case, job.backend
+        ours = _Entry(job.case, job.backend)
+        peers = {
+            peer.name: _Entry(nearest, peer)
+            for peer in self._peers
+            if job.wants(peer.name) and (nearest := peer.nearest(job.case))
+        }
+        baselines = {name: _Entry(x, job.backend) for name, x in job.case.baselines().items()}
+        entries = ours, *peers.values(), *baselines.values()
         try:
-            ours = self._ours(case, backend)
-            peers = {
-                peer.name: timed
-                for peer in self._peers
-                if (nearest := peer.nearest(case)) and (timed := self._theirs(nearest, peer))
-            }
-            baselines = {name: self._ours(x, backend) for name, x in case.baselines().items()}
+            with timing.on_capture_stream(self._device):
+                if self._family.is_compute_bound and self._is_in_graph(ours):
+                    timed = self._in_turns(entries)
+                else:
+                    timed = {entry: self._alone(entry) for entry in entries}
         except torch.OutOfMemoryError:
             if not job.if_it_fits:
                 raise
-            _note(self._console, f"{case} is skipped: it ran out of memory.")
+            note(self._console, f"{job.case} is skipped: it ran out of memory.")
             return None
-        row = {"group": job.group, "backend": backend, **ours}
-        return {**row, "baselines": baselines, "peers": peers}
+        return {
+            "group": job.group,
+            "backend": job.backend,
+            **timed[ours],
+            "baselines": {name: timed[entry] for name, entry in baselines.items()},
+            "peers": {name: timed[entry] for name, entry in peers.items() if timed.get(entry)},
+        }
 
 
 def _host_times(family: Family, job: Job, device: torch.device) -> dict[str, float]:
@@ -217,11 +240,11 @@ def run(
 ) -> Result:
     """`keep` gets the result whenever it has grown, so a run that is cut short loses little."""
     target = target_of(device)
-    peers, notes = find_peers(wanted_peers, target, [job.case for job in jobs])
-    for note in notes:
-        _note(console, note)
-    # All choices come first, so that a case that cannot be served costs no results.
-    jobs = _with_backends(family, _that_fit(jobs, device, console), device, console)
+    named = [peer for peer in wanted_peers if any(job.wants(peer.name) for job in jobs)]
+    peers, notes = find_peers(named, target, [job.case for job in jobs])
+    for line in notes:
+        note(console, line)
+    jobs = with_backends(family, that_fit(jobs, device, console), device, console)
     result = _empty_result(family, peers, device)
     bench = _Bench(family, list(peers), device, console)
     for nth, job in enumerate(track(jobs, "Checking and timing", console=console, transient=True)):
@@ -231,7 +254,7 @@ def run(
             result["rows"].append(row)
             keep(result)
             if not console.is_terminal:
-                _note(console, f"{nth + 1}/{len(jobs)}: {_progress(job, row)}")
+                note(console, f"{nth + 1}/{len(jobs)}: {_progress(job, row)}")
     if not result["rows"]:
         raise ValueError("every case was skipped; lower --batch or --keys")
     if target.is_gpu:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from foveal._runtime.target import Target
-from foveal.bench.accuracy import Output
-from foveal.bench.cases import Case
+from foveal.bench.cases import Case, window_sides
 
-Attend = Callable[[], Output]  # returns the rows of `out` in order, in any shape
+FA3_MODULE = "vllm.vllm_flash_attn._vllm_fa3_C"
+
+Attend = Callable[[], Any]  # returns the rows of `out` in order, in any shape, or gradients
 Prepare = Callable[[Sequence[Any]], list[Attend]]  # a call for each copy of the inputs
 
 
@@ -29,6 +30,11 @@ class Peer(NamedTuple):
 def each(prepare: Callable[[Any], Attend]) -> Prepare:
     """For an implementation whose calls share nothing."""
     return lambda copies: list(map(prepare, copies))
+
+
+def peer_window(window: int) -> tuple[int, int]:
+    """As flash-attn takes it, and the libraries that follow it."""
+    return window_sides(window) or (-1, -1)
 
 
 def find_peers(

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from foveal.bench.cases import Case
+from foveal.bench.family import Family
 from foveal.bench.result import Result, Row, case_of, family_of, rivals
 
 
@@ -94,18 +95,27 @@ def _details(series: Series, ceiling: float | None) -> Table:
     return Table(series.title, header, [*lines, means])
 
 
-def _compact(series: Series, queries_heading: str) -> Table:
+def mebibytes(row: Row) -> str:
+    """Its peak memory, which only a GPU has."""
+    return f"{row['peak_bytes'] / 2**20:.0f}" if "peak_bytes" in row else "-"
+
+
+def _compact(series: Series, family: Family) -> Table:
     rows, names, lines = series.rows, rival_names(series.rows), []
-    header = [queries_heading, "batch x keys", "us", "GB/s", "TFLOP/s", "error"]
+    traffic = "peak MiB" if family.is_compute_bound else "GB/s"
+    header = [family.queries_heading, "batch x keys", "us", traffic, "TFLOP/s", "error"]
     for row, case in zip(rows, series.cases, strict=True):
-        rates = _rate(row["gb_s"]), _rate(row["tflop_s"])
-        lines.append([case.queries, case.shape, f"{row['us']:.1f}", *rates, _error(row)])
+        amount = mebibytes(row) if family.is_compute_bound else _rate(row["gb_s"])
+        figures = f"{row['us']:.1f}", amount, _rate(row["tflop_s"]), _error(row)
+        lines.append([case.queries, case.shape, *figures])
         for name in names:
             other = rivals(row).get(name)
             lines[-1].append(_judged(ratio([row], name), other) if other else "-")
     if len({case.shape for case in series.cases}) > 1:
         ratios = (ratio(rows, name) for name in names)
         lines.append(["geomean", "", f"{_mean_us(rows):.1f}", "", "", "", *ratios])
+        if family.is_compute_bound and names:
+            lines.append(["least", *[""] * 5, *(ratio(rows, name, min) for name in names)])
     return Table(series.title, header + [f"to {name}" for name in names], lines)
 
 
@@ -125,8 +135,7 @@ def tables(result: Result) -> list[Table]:
     found = [_details(one, result["read_ceiling_gb_s"]) for one in basic]
     if len(basic) > 1:
         found.append(_summary(basic))
-    heading = family_of(result).queries_heading
-    found += [_compact(one, heading) for one in series if not one.is_basic]
+    found += [_compact(one, family_of(result)) for one in series if not one.is_basic]
     if result["host_us"]:
         lines = [[name, f"{us:.1f}"] for name, us in result["host_us"].items()]
         found.append(Table("Host time of one eager call", ["call", "us"], lines))
@@ -163,37 +172,39 @@ def markdown(result: Result) -> str:
     return "\n\n".join((caption(result), *parts))
 
 
-def _bars(result: Result) -> dict[str, dict[str, float]]:
-    """GB/s by label and shape, with the peers of the first variant."""
+def _bars(result: Result, rate: str) -> dict[str, dict[str, float]]:
+    """That field by label and shape, with the peers of the first variant."""
     series = _series(result)
     ours: dict[str, dict[str, float]] = {}
     theirs: dict[str, dict[str, float]] = {}
     for one in series:
         for row, case in zip(one.rows, one.cases, strict=True):
             shape = f"{case.shape}, {case.queries}".replace(", ", "\n")
-            ours.setdefault(f"Foveal: {one.variant}", {})[shape] = row["gb_s"]
+            ours.setdefault(f"Foveal: {one.variant}", {})[shape] = row[rate]
             if one.variant == series[0].variant:
                 for peer, other in row["peers"].items():
-                    theirs.setdefault(peer, {})[shape] = other["gb_s"]
+                    theirs.setdefault(peer, {})[shape] = other[rate]
     return ours | theirs
 
 
 def plot(result: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    series = _bars(result)
+    family = family_of(result)
+    rate, unit = ("tflop_s", "TFLOP/s") if family.is_compute_bound else ("gb_s", "GB/s")
+    series = _bars(result, rate)
     shapes = list(dict.fromkeys(shape for rates in series.values() for shape in rates))
     figure = Figure(figsize=(max(7, 1.3 * len(shapes)), 5), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(series)
     for nth, (label, rates) in enumerate(series.items()):
         places = [shapes.index(name) - 0.4 + (nth + 0.5) * width for name in rates]
         axes.bar(places, list(rates.values()), width, label=label)
-    if result["read_ceiling_gb_s"]:
+    if result["read_ceiling_gb_s"] and not family.is_compute_bound:
         axes.axhline(
             result["read_ceiling_gb_s"], color="gray", linestyle="--", label="read ceiling"
         )
     axes.set_xticks(range(len(shapes)), shapes)
-    title = f"{family_of(result).title} on {result['device']}"
-    axes.set(xlabel="batch x keys", ylabel="GB/s", title=title)
+    title = f"{family.title} on {result['device']}"
+    axes.set(xlabel="batch x keys", ylabel=unit, title=title)
     figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     figure.savefig(path, dpi=150)

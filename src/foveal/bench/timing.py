@@ -1,10 +1,12 @@
 """Clocks: calls in a CUDA graph, eager calls on the host, and the rate at which a card can read."""
 
+import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,6 +17,8 @@ Call = Callable[[], object]
 _COLD_BYTES = 512 << 20  # ten times a Hopper's L2 cache
 _MOST_COPIES = 1024
 _REPLAYS, _LONG_REPLAYS = 11, 3
+_TURNS, _LONG_TURNS = 6, 2  # six are every order of three rivals
+_TURN_US, _LONG_CALL_US, _REST_S = 4000, 50_000, 0.03
 
 
 def cold_copies(read_bytes: int) -> int:
@@ -27,21 +31,50 @@ def is_cold(read_bytes: int) -> bool:
     return read_bytes >= _COLD_BYTES
 
 
-def _replay_us(calls: Sequence[Call], replays: int) -> float:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    times = []
-    for _ in range(replays):
+@cache
+def _stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Autograd runs a backward on its forward's stream, so only this one's can be captured."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(_stream(device.index)):
+        yield
+
+
+class Graph(NamedTuple):
+    """It does not keep its calls' tensors alive."""
+
+    graph: torch.cuda.CUDAGraph
+    calls: int
+
+    @classmethod
+    def of(cls, calls: Sequence[Call]) -> "Graph":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=_stream(torch.cuda.current_device())):
+            for call in calls:
+                call()
+        return cls(graph, len(calls))
+
+    def us(self) -> float:
+        """Of a call, in one replay."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy while the timed replay is submitted
+        self.graph.replay()  # keeps the GPU busy while the timed replay is submitted
         start.record()
-        graph.replay()
+        self.graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return statistics.median(times)
+        return start.elapsed_time(end) * 1e3 / self.calls
+
+
+def _replay_us(calls: Sequence[Call], replays: int) -> float:
+    graph = Graph.of(calls)
+    return statistics.median(graph.us() for _ in range(replays))
 
 
 def graph_us(calls: Sequence[Call]) -> float:
@@ -58,6 +91,29 @@ def long_graph_us(calls: Sequence[Call]) -> float:
     torch.cuda.synchronize()
     time.sleep(0.1)
     return _replay_us(calls, _LONG_REPLAYS)
+
+
+def turn_graph(calls: Sequence[Call]) -> Graph:
+    """For `in_turns`: it goes round `calls` for a few milliseconds, whatever their speed."""
+    calls[0]()
+    rounds = math.ceil(_TURN_US / (_replay_us(calls[:1], 1) * len(calls)))
+    return Graph.of(list(calls) * rounds)
+
+
+def in_turns(graphs: Sequence[Graph]) -> list[float]:
+    """Microseconds a call of each, for kernels that reach the card's power limit.
+
+    Their clock depends on what ran just before. So each turn follows a rest, and the order changes.
+    """
+    times: list[list[float]] = [[] for _ in graphs]
+    for turn in range(_TURNS):
+        if turn == _LONG_TURNS and max(map(min, times)) > _LONG_CALL_US:
+            break
+        order = [(turn // 2 + nth) % len(graphs) for nth in range(len(graphs))]
+        for nth in reversed(order) if turn % 2 else order:
+            time.sleep(_REST_S)
+            times[nth].append(graphs[nth].us())
+    return list(map(statistics.median, times))
 
 
 def host_us(calls: Sequence[Call], count: int = 200, rounds: int = 51) -> list[float]:

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 
-from foveal.bench.family import Family, choices, numbers, switch
+from foveal.bench.family import INVARIANT_FLAG, Family, choices, numbers, switch
 from foveal.bench.mla.cases import GROUPS, QUERIES, Case
 from foveal.bench.mla.inputs import expected, make_inputs
 from foveal.bench.mla.peers import PEERS
@@ -19,6 +19,7 @@ _FLAGS = {
     "--cache": choices(tuple(FORMATS), "default: fp8"),
     "--query": choices(tuple(QUERIES), "default: bf16, or fp16 for an fp16 cache"),
     "--lse": switch("return_lse=True"),
+    **INVARIANT_FLAG,
 }
 
 

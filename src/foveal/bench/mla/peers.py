@@ -7,7 +7,7 @@ import torch
 
 from foveal.bench.mla.cases import RANK, SOFTMAX_SCALE, WIDTH, Case
 from foveal.bench.mla.inputs import Inputs
-from foveal.bench.peers import Attend, Peer, each
+from foveal.bench.peers import FA3_MODULE, Attend, Peer, each
 from foveal.cache.formats import FORMATS
 
 _PAGE_SIZE = 64  # FlashMLA has no other
@@ -76,5 +76,5 @@ def _peer(name: str, cache: str, module: str, prepare: Callable[[Inputs], Attend
 PEERS = (
     _peer("FlashMLA", "fp8", "vllm._flashmla_extension_C", _flashmla_fp8),
     _peer("FlashMLA", "bf16", "vllm.third_party.flashmla.flash_mla_interface", _flashmla_bf16),
-    _peer("FA3", "bf16", "vllm.vllm_flash_attn._vllm_fa3_C", _fa3),
+    _peer("FA3", "bf16", FA3_MODULE, _fa3),
 )

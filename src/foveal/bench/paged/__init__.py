@@ -1,9 +1,8 @@
 """`bench paged`."""
 
 import argparse
-import itertools
 
-from foveal.bench.family import Family, choices, numbers
+from foveal.bench.family import INVARIANT_FLAG, Family, check_heads, choices, numbers, varied
 from foveal.bench.paged.cases import CACHES, CHUNK_TOKENS, GROUPS, LAYOUTS, Case
 from foveal.bench.paged.inputs import expected, make_inputs
 from foveal.bench.paged.peers import PEERS
@@ -24,6 +23,7 @@ _FLAGS = {
     "--cache": choices(CACHES, "fp8 has a bf16 query; default: bf16"),
     "--layout": choices(LAYOUTS, "of a page; default: NHD"),
     "--window": numbers(0, MAX_KEYS, "keys that a token sees, with its own; default: 0, for all"),
+    **INVARIANT_FLAG,
 }
 
 
@@ -32,26 +32,14 @@ def _variants(args: argparse.Namespace) -> list[Case]:
         raise ValueError(
             f"--chunk-tokens is {args.chunk_tokens[0]}, but there are no chunks; pass --chunks too"
         )
-    given = {name: vars(args).get(name) for name in Case._field_defaults}
-    values = {name: some for name, some in given.items() if isinstance(some, list)}
     plain = Case(
         1, 1, chunk_tokens=CHUNK_TOKENS, batch_invariant=args.invariant, spaced=args.spaced
     )
-    cases = (
-        plain._replace(**dict(zip(values, chosen, strict=True)))
-        for chosen in itertools.product(*values.values())
-    )
-    return [case if case.chunks else case._replace(chunk_tokens=0) for case in cases]
+    return [case if case.chunks else case._replace(chunk_tokens=0) for case in varied(plain, args)]
 
 
 def _check(case: Case) -> None:
-    if case.heads % case.kv_heads:
-        raise ValueError(
-            f"--heads is {case.heads}, and --kv-heads {case.kv_heads}; pass a multiple of the"
-            " KV heads"
-        )
-    if case.head_size % HEAD_STEP:
-        raise ValueError(f"--head-size is {case.head_size}; pass a multiple of {HEAD_STEP}")
+    check_heads(case.heads, case.kv_heads, {"--head-size": case.head_size})
     if case.chunks > case.batch:
         raise ValueError(
             f"--batch is {case.batch}, too few for {case.chunks} chunks; pass {case.chunks} or more"

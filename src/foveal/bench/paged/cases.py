@@ -69,11 +69,6 @@ class Case(NamedTuple):
         return FORMATS[self.cache].dtypes[0]
 
     @property
-    def sides(self) -> tuple[int, int] | None:
-        """The window as attention ops take it."""
-        return (self.window - 1, 0) if self.window else None
-
-    @property
     def total_tokens(self) -> int:
         return self.chunks * self.chunk_tokens + (self.batch - self.chunks) * self.tokens
 

@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.bench.accuracy import BOUNDS, Expected, evenly_spaced
+from foveal.bench.accuracy import BOUNDS, Expected, sampled_requests, sampled_tokens
+from foveal.bench.cases import normal, window_sides
 from foveal.bench.paged.cases import Case
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FORMATS, Quantized
 from foveal.cache.indices import Indices
 from foveal.paged import options, reference
 from foveal.paged.operands import Operands
-
-_SLICE = 2**27  # values drawn at a time
-_SAMPLE_KEYS, _LEAST_SAMPLE, _MOST_SAMPLE = 2**19, 4, 16  # the last two in requests
-_RUN = 16  # tokens
 
 
 class Inputs(NamedTuple):
@@ -37,7 +34,7 @@ class Inputs(NamedTuple):
             "k": self.k if self.k_scale is None else Quantized(self.k, self.k_scale),
             "v": self.v if self.v_scale is None else Quantized(self.v, self.v_scale),
             "batch": Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr),
-            "window": self.case.sides,
+            "window": window_sides(self.case.window),
             "max_q_len": self.case.most_tokens,
             "batch_invariant": self.case.batch_invariant,
         }
@@ -46,22 +43,11 @@ class Inputs(NamedTuple):
         return torch.full_like(self.q, torch.nan)
 
 
-def _normal(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
-    """A cache may fill the card, so no second one is made on the way."""
-    drawn = torch.empty(shape, dtype=dtype, device=generator.device)
-    for part in drawn.view(-1).split(_SLICE):
-        if dtype.itemsize == 1:
-            part.copy_(torch.empty_like(part, dtype=torch.bfloat16).normal_(generator=generator))
-        else:
-            part.normal_(generator=generator)
-    return drawn
-
-
 def _cache(case: Case, pages: int, generator: torch.Generator) -> torch.Tensor:
-    normal = partial(_normal, dtype=case.cache_dtype, generator=generator)
+    draw = partial(normal, dtype=case.cache_dtype, generator=generator)
     if case.layout == "NHD":
-        return normal((pages, case.page_size, case.kv_heads, case.head_size))
-    return normal((pages, case.kv_heads, case.page_size, case.head_size)).transpose(1, 2)
+        return draw((pages, case.page_size, case.kv_heads, case.head_size))
+    return draw((pages, case.kv_heads, case.page_size, case.head_size)).transpose(1, 2)
 
 
 def make_inputs(case: Case, device: torch.device) -> Inputs:
@@ -80,7 +66,7 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     q_shape = case.total_tokens, case.heads, case.head_size
     return Inputs(
         case,
-        _normal(q_shape, FORMATS[case.query].dtypes[0], generator),
+        normal(q_shape, FORMATS[case.query].dtypes[0], generator),
         _cache(case, len(order), generator),
         _cache(case, len(order), generator),
         torch.tensor([0.5], device=device) if case.cache == "fp8" else None,
@@ -91,29 +77,18 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     )
 
 
-def checked_requests(case: Case) -> list[int]:
-    """The first and the last are among them, so a mixed batch gives a chunk and a decode."""
-    most = min(max(_SAMPLE_KEYS // case.keys, _LEAST_SAMPLE), _MOST_SAMPLE)
-    return evenly_spaced(case.batch, most)
-
-
-def _checked_tokens(tokens: int) -> list[range]:
-    """All of a request's, or its first, middle and last few."""
-    if tokens <= 3 * _RUN:
-        return [range(tokens)]
-    return [range(at, at + _RUN) for at in (0, (tokens - _RUN) // 2, tokens - _RUN)]
-
-
 def _runs(inputs: Inputs) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     """A run of causal tokens is a request of its own, without the keys of the later ones."""
     case, requests = inputs.case, inputs.case.requests()
     starts = [0, *itertools.accumulate(request.tokens for request in requests)]
     given: dict[str, Any] = dict.fromkeys(Operands._fields)
     given.update(k=inputs.k, k_scale=inputs.k_scale, v=inputs.v, v_scale=inputs.v_scale)
-    given["options"] = options.Options(*options.settings(True, case.sides, 0.0, None, False))
-    for nth in checked_requests(case):
+    given["options"] = options.Options(
+        *options.settings(True, window_sides(case.window), 0.0, None, False)
+    )
+    for nth in sampled_requests(case.batch, case.keys):
         tokens, keys, _ = requests[nth]
-        for run in _checked_tokens(tokens):
+        for run in sampled_tokens(tokens):
             start = starts[nth] + run.start
             kv_lens = inputs.kv_lens.new_tensor([max(keys - tokens + run.stop, 0)])
             batch = Indices(*Batch.paged(kv_lens, inputs.table[nth : nth + 1])._indices)
@@ -123,4 +98,5 @@ def _runs(inputs: Inputs) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
 
 def expected(inputs: Inputs) -> Expected:
     case = inputs.case
-    return Expected.of(_runs(inputs), len(checked_requests(case)), BOUNDS[case.query])
+    requests = sampled_requests(case.batch, case.keys)
+    return Expected.of(_runs(inputs), len(requests), BOUNDS[case.query])

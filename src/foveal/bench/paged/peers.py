@@ -11,9 +11,8 @@ from triton import cdiv, next_power_of_2
 
 from foveal.bench.paged.cases import Case
 from foveal.bench.paged.inputs import Inputs
-from foveal.bench.peers import Attend, Peer, each
+from foveal.bench.peers import FA3_MODULE, Attend, Peer, each, peer_window
 
-_NO_WINDOW = -1, -1
 _VLLM_SEGMENTS, _VLLM_SPLIT_PROGRAMS = 16, 128  # it splits keys up to so many requests x KV heads
 _FLASHINFER_WORKSPACE = 512 << 20
 
@@ -29,7 +28,7 @@ def _longest(case: Case) -> int:
 def _fa3(x: Inputs) -> Attend:
     from vllm.vllm_flash_attn import flash_attn_interface as fa
 
-    case, longest, window = x.case, _longest(x.case), x.case.sides or _NO_WINDOW
+    case, longest, window = x.case, _longest(x.case), peer_window(x.case.window)
     plan = fa.get_scheduler_metadata(
         case.batch, case.most_tokens, longest, case.heads, case.kv_heads, case.head_size, x.kv_lens,
         qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=True,
@@ -55,7 +54,7 @@ def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
     def attend(x: Inputs, out: torch.Tensor) -> torch.Tensor:
         unified_attention(
             x.q, x.k, x.v, out, x.q_indptr, case.most_tokens, x.kv_lens, longest,
-            case.head_size**-0.5, True, case.sides or _NO_WINDOW, x.table, 0.0, None, None, None,
+            case.head_size**-0.5, True, peer_window(case.window), x.table, 0.0, None, None, None,
             most, _VLLM_SEGMENTS, *scratch,
         )  # fmt: skip
         return out
@@ -89,7 +88,7 @@ def _flashinfer(copies: Sequence[Inputs]) -> list[Attend]:
 
 
 PEERS = (
-    Peer("FA3", "its kernel", "vllm.vllm_flash_attn._vllm_fa3_C", _nearest, each(_fa3)),
+    Peer("FA3", "its kernel", FA3_MODULE, _nearest, each(_fa3)),
     Peer(
         "vLLM Triton", "its kernel", "vllm.v1.attention.ops.triton_unified_attention", _nearest,
         _vllm_triton, arch=None,
