@@ -26,23 +26,29 @@ from torch.nn.functional import pad
 from variants import BF16, FN
 
 import foveal
+from foveal._runtime.op import Op
 from foveal.paged import ATTEND, ladder
+
+
+def cached_apart(op, key):
+    """Within this context, the op keeps its prepared calls apart from those of other keys."""
+    caches = {name: getattr(op, name).setdefault(key, {}) for name in ("_calls", "_latest")}
+    return mock.patch.multiple(op, **caches)
 
 
 @contextlib.contextmanager
 def on_rung(rows):
-    """Any batch takes this rung, so that it tests a known binary. Its calls are cached apart."""
-    caches = {name: getattr(ATTEND, name).setdefault(rows, {}) for name in ("_calls", "_latest")}
+    """Any batch takes this rung, so that it tests a known binary."""
     choice = ladder._rows if rows is None else lambda *_: rows
-    with mock.patch.multiple(ATTEND, **caches), mock.patch.object(ladder, "_rows", choice):
+    with cached_apart(ATTEND, rows), mock.patch.object(ladder, "_rows", choice):
         yield
 
 
 def operands_of(call):
-    """The tensors and the options that a call hands to the op."""
-    with mock.patch("foveal.paged.ATTEND") as op:
+    """The tensors and the options that a call hands to its op."""
+    with mock.patch.object(Op, "_run") as run:
         call()
-    return op.call_args.args[0], op.call_args.args[3]
+    return run.call_args.args[0], run.call_args.args[3]
 
 
 class Arguments(NamedTuple):

@@ -23,24 +23,30 @@ def angles(length, pairs, dtype=torch.float32):
     return torch.cat([turns.cos(), turns.sin()], 1).to(dtype).chunk(2, 1)
 
 
-def attend(q, k, v, scale, causal, window=(-1, -1), softcap=0, slopes=None, sinks=None, bias=None):
-    """One request's `[tokens, heads, size]` and `[keys, kv_heads, size]`, in float64."""
+def attend(
+    q, k, v, scale, causal, window=(-1, -1), softcap=0, slopes=None, sinks=None, bias=None,
+    gains=1, dtype=torch.float64,
+):  # fmt: skip
+    """One request's `[tokens, heads, size]` and `[keys, kv_heads, size]`.
+
+    `gains` multiply the `[heads, tokens, keys]` weights, as dropout does.
+    """
     (tokens, heads, _), keys = q.shape, len(k)
-    k, v = (x.double().repeat_interleave(heads // x.shape[1], 1).transpose(0, 1) for x in (k, v))
-    scores = q.double().transpose(0, 1) @ k.mT * scale
+    k, v = (x.to(dtype).repeat_interleave(heads // x.shape[1], 1).transpose(0, 1) for x in (k, v))
+    scores = q.to(dtype).transpose(0, 1) @ k.mT * scale
     if softcap:
         scores = (scores / softcap).tanh() * softcap
     behind = torch.arange(keys - tokens, keys)[:, None] - torch.arange(keys)
     if slopes is not None:
-        scores -= slopes.double()[:, None, None] * behind.abs()
+        scores -= slopes.to(dtype)[:, None, None] * behind.abs()
     if bias is not None:
         size = min(len(bias), tokens)
-        scores[:, :size, keys - tokens : keys - tokens + size] += bias[:size, :size].double()
+        scores[:, :size, keys - tokens : keys - tokens + size] += bias[:size, :size].to(dtype)
     left, right = window[0], 0 if causal else window[1]
     scores[:, ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0))] = -torch.inf
     extra = torch.full((heads,), -torch.inf) if sinks is None else sinks
-    scores = torch.cat([scores, extra.double()[:, None, None].expand(-1, tokens, 1)], 2)
-    out = scores.softmax(2).nan_to_num(0)[..., :keys] @ v
+    scores = torch.cat([scores, extra.to(dtype)[:, None, None].expand(-1, tokens, 1)], 2)
+    out = scores.softmax(2).nan_to_num(0)[..., :keys] * gains @ v
     return out.transpose(0, 1), scores.logsumexp(2).T
 
 
