@@ -8,7 +8,7 @@ from foveal.mla import DECODE
 from foveal.paged import ATTEND
 from foveal.prefill.op import FORWARD
 
-pytest.register_assert_rewrite("problems", "paged_problems")
+pytest.register_assert_rewrite("problems", "paged_problems", "prefill_problems")
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,

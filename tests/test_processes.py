@@ -48,12 +48,26 @@ for variant in MEMCHECKED[part::parts]:
     problem.select([1] * 280 + [0]).attend(backend)
 torch.cuda.synchronize()
 """
+# Without poison, each tensor ends where its allocation does.
+PREFILL_CALLS = """
+import sys, torch
+from prefill_problems import batches
+from prefill_variants import MEMCHECKED
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+for variant in [x for x in MEMCHECKED if x.on_hopper or backend == "portable"][part::parts]:
+    many = [(3, 40), (0, 5)] * 70 * variant.ragged
+    for sizes in ([(1, 1)], [(130, 257), (5, 0), *many, (200, 13)]):
+        for problem in batches(variant, sizes, device="cpu", padding=(0, 0)):
+            problem.attend(backend, problem.lay_out(poison=False))
+torch.cuda.synchronize()
+"""
+CALLS = {"mla": SMALL_CALLS, "paged": PAGED_CALLS, "prefill": PREFILL_CALLS}
 PARTS = 4
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("calls", [SMALL_CALLS, PAGED_CALLS], ids=["mla", "paged"])
+@pytest.mark.parametrize("calls", CALLS.values(), ids=CALLS)
 def test_no_access_outside_any_tensor(kernel, calls, part):
     tool = "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no"
     process = start_python(

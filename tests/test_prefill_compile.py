@@ -1,0 +1,106 @@
+"""Flash attention builds for every target, within its shared memory and without heavy spills."""
+
+import itertools
+
+import pytest
+import torch
+from paged_problems import operands_of
+from prefill_problems import on_rung, random_problem
+from prefill_variants import DENSE, FP8, FP32, MLA, VARIANTS, WIDE, Variant
+from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from variants import BF16, FN
+
+import foveal
+from foveal.prefill.op import FORWARD
+
+compiles = pytest.mark.compiles
+
+
+def small(variant):
+    return random_problem(variant, [(5, 5)] * 2, device="cpu")
+
+
+def tiles_of(variant, arch):
+    return small(variant).program("portable", TARGETS[arch]).tiles
+
+
+def build_attention(variant, backend, arch):
+    tensors, options = small(variant).operands()
+    with on_rung(variant.halved):
+        return build(FORWARD, tensors, backend, arch, options, spill_limit_of(backend, arch))[-1]
+
+
+def one_for_each_rung(arch):
+    """The variant with the widest rows, which takes the most shared memory."""
+    by_width = sorted(VARIANTS[::-1], key=lambda x: (x.size + x.v_size) * x.dtype.itemsize)
+    return {tiles_of(variant, arch): variant for variant in by_width}
+
+
+def cases():
+    usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
+    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8]
+    for (backend, arch), variant in itertools.product(usual, VARIANTS):
+        if backend == "portable" or variant.on_hopper:
+            marks = [pytest.mark.matrix] * (variant not in usual[backend, arch])
+            marks += [pytest.mark.smoke] * (variant == MLA and arch == "sm_90")
+            yield pytest.param(
+                variant, backend, arch, marks=marks, id=f"{backend}-{arch}-{variant}"
+            )
+
+
+@compiles
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+def test_attention(variant, backend, arch):
+    binary = build_attention(variant, backend, arch)
+    if backend == "hopper":
+        assert_no_idle_barrier(binary)
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("variant", "backend", "copy", "product"),
+    [
+        (MLA, "portable", "LDGSTS.E.BYPASS.128", "HGMMA"),
+        (MLA, "hopper", "UTMALDG", "HGMMA"),
+        (FP8, "hopper", "UTMALDG", "QGMMA"),
+    ],
+    ids=str,
+)
+def test_wide_copies_and_tensor_cores(variant, backend, copy, product):
+    code = sass(build_attention(variant, backend, "sm_90"), "-sass")
+    assert copy in code and product in code and " HMMA" not in code
+    assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_table_has_every_rung(arch):
+    kinds, sizes = [(BF16, ""), (BF16, "dropout"), (FN, ""), (FP32, "")], (8, 128, 136, 192, 256)
+    found = {
+        tiles_of(Variant(size, v_size, dtype, features=features, halved=halved), arch)
+        for (dtype, features), size, v_size, halved in itertools.product(
+            kinds, sizes, sizes, (False, True)
+        )
+    }
+    assert found == set(one_for_each_rung(arch))
+
+
+def launch_for(requests, tokens, arch):
+    """Of 16 heads of 192/128, with the ladder free to choose."""
+    q, v = (torch.empty(n, dtype=BF16).expand(requests, tokens, 16, n) for n in (192, 128))
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, v))
+    program = FORWARD.family.program(tensors, "portable", TARGETS[arch], *options)
+    return program.tiles, program.launches[-1]
+
+
+def test_gfx942_has_the_published_tuning():
+    tiles, launch = launch_for(1, 8192, "gfx942")
+    assert tiles.startswith("128 rows x 64 keys")
+    assert launch.options == {"num_warps": 4, "num_stages": 2, "waves_per_eu": 1}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("requests", "tokens"), [(1, 1280), (500, 64)])
+def test_short_prompts_get_lower_blocks(arch, requests, tokens):
+    tiles, launch = launch_for(requests, tokens, arch)
+    assert tiles.startswith("64 rows") and launch.programs >= TARGETS[arch].processors
+    assert launch_for(1, 8192, arch)[0].startswith("128 rows")
