@@ -15,6 +15,7 @@ class Rungs(NamedTuple):
     queries: Rung
     keys: Rung  # its rows are keys, and its tiles tokens
     apart: bool = False  # keys and values get a launch each, as their sums would not fit together
+    least_width: int = 0  # narrower planes are padded to it
 
     def __str__(self) -> str:
         keys = self.keys
@@ -43,7 +44,7 @@ def choose(x: Operands, target: Target) -> Rungs:
     # Philox, tanh and ALiBi take registers.
     is_busy = x.seed is not None or x.options.has_softcap or x.alibi_slopes is not None
     if target.platform == "interpreter":
-        return Rungs(Rung(64, 32, 4, 1), Rung(64, 32, 4, 1), apart=width > 320)
+        return Rungs(Rung(64, 32, 4, 1), Rung(64, 32, 4, 1), apart=width > 320, least_width=32)
     if x.q.dtype == torch.float32:  # on the vector units
         rung = Rung(16, 16, 4, 1, 1) if is_amd else Rung(16, 16, 8, 1)
         return Rungs(rung, rung)
@@ -53,9 +54,11 @@ def choose(x: Operands, target: Target) -> Rungs:
         return Rungs(Rung(128, 32, 4, 2, 1), Rung(128, 32, 4, 1, 1))
     if is_amd:
         return Rungs(Rung(64, 32, 4, 1, 1), Rung(64, 16, 4, 1, 1))
-    if width <= 256 and not is_busy:
+    if width <= 256 and key <= 128 and not is_busy:
         return Rungs(Rung(128, 32, 8, 2), Rung(64, 32, 4, 2))
-    return Rungs(Rung(32, 32, 8, 2), Rung(32, 32, 8, 2))  # the warps divide the columns
+    # Warps divide the columns only if every plane has more of them than there are rows. Otherwise
+    # each warp holds all the sums, and spills kilobytes.
+    return Rungs(Rung(32, 32, 8, 2), Rung(32, 32, 8, 2), least_width=64)
 
 
 def shares(x: Operands, target: Target, rows: int) -> int:
@@ -67,4 +70,4 @@ def shares(x: Operands, target: Target, rows: int) -> int:
     enough = (
         n for n in range(1, x.group) if x.group % n == 0 and n * items >= 2 * target.processors
     )
-    return next(enough, max(x.group, 1))
+    return next(enough, x.group)

@@ -28,7 +28,7 @@ from foveal.prefill.backward.sums import (
 from foveal.prefill.backward.tiles import Factors, Notes, Result
 from foveal.prefill.inputs import Inputs
 from foveal.prefill.operands import Operands
-from foveal.prefill.planes import key_columns, plane_of, planes_of
+from foveal.prefill.planes import Plane, key_columns, plane_of, planes_of
 from foveal.prefill.schedule import Schedule, order_launches
 
 _FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
@@ -47,6 +47,15 @@ def _pointer(grads: Gradients, name: str) -> Pointer:
 
 def _view(x: Operands, grads: Gradients, name: str) -> View:
     return by_request(x, rows(_slot(name), getattr(grads, name)))
+
+
+def _padded(tree: Any, width: int) -> Any:
+    """With no Plane narrower than this."""
+    if isinstance(tree, Plane):
+        return tree._replace(width=tl.constexpr(max(tree.width.value, width)))
+    if not isinstance(tree, tuple):
+        return tree
+    return getattr(tree, "_make", tuple)(_padded(child, width) for child in tree)
 
 
 class _Scratch:
@@ -158,5 +167,9 @@ def program(x: Operands, grads: Gradients, target: Target) -> Program:
         launches.append(
             Launch(key_gradients_kernel, by_keys.most_items, arguments, rungs.keys.options)
         )
-    busy = tuple(launch for launch in (*launches, *sums, *sink_sums) if launch.programs)
-    return Program(busy, scratch.bytes, str(rungs))
+    padded = tuple(
+        launch._replace(arguments=_padded(launch.arguments, rungs.least_width))
+        for launch in (*launches, *sums, *sink_sums)
+        if launch.programs
+    )
+    return Program(padded, scratch.bytes, str(rungs))
