@@ -81,7 +81,7 @@ BOTH_KERNELS = [
     *PLAIN,
     *MODIFIED,
     *SCALED,
-    JOINED := Variant(192, 128, features=""),
+    Variant(192, 128, features=""),
     RAGGED := Variant(128, 128, ragged=True, features="", halved=True, group=2),
     WIDE_CAPPED := Variant(256, 256, FP16, True, "softcap", halved=True),
     TINY := Variant(8, 8, FP16, True, "slopes"),
@@ -106,4 +106,6 @@ PORTABLE_ONLY = [
     UNALIGNED := Variant(64, 64, offset=1),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
+# For calls with more keys than a lap, which have portable binaries of their own.
+LAPPED = [MLA, SMALL, WIDE, FP8, MODIFIED[0], FLOAT]
 MEMCHECKED = [MLA, DENSE, *MODIFIED, FP8, TINY, TALL, FLOAT_MLA, UNALIGNED]

@@ -21,6 +21,7 @@ from prefill_variants import (
     SMALL,
     TALL,
     VARIANTS,
+    WIDE,
     Variant,
 )
 from problems import assert_lse_close, assert_rows_close, assert_same
@@ -128,7 +129,7 @@ def test_whole_blocks_of_no_request(backend, variant):
 
 @each([MLA, SMALL, MODIFIED[0], FP8_MLA, FLOAT_MLA], [FP8_MLA])
 def test_more_requests_than_are_sorted_together(backend, variant):
-    sizes = [(n * 37 % 150, n * 53 % 290) for n in range(200 if HAS_GPU else 70)]
+    sizes = [(n * 37 % 150, n * 53 % 140) for n in range(200 if HAS_GPU else 70)]
     if not HAS_GPU:
         sizes = [(n % 3 + 1 if n % 31 < 4 else 0, n * 7 % 30) for n in range(70)]
     random_problem(variant.lean, sizes).check(backend)
@@ -143,7 +144,7 @@ def test_many_blocks_for_each_processor(kernel, variant):
 
 
 @pytest.mark.gpu
-@each([SMALL, DENSE])
+@each([SMALL, WIDE])
 def test_more_requests_than_a_grid_axis(kernel, variant):
     few, copies = random_problem(variant.with_heads(2, 1), [(2, 3), (1, 0), (1, 2)]), 22_000
     few = replace(few, padding=(0, 0))

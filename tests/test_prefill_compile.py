@@ -6,26 +6,27 @@ import pytest
 import torch
 from paged_problems import operands_of
 from prefill_problems import on_rung, random_problem
-from prefill_variants import DENSE, FP8, FP32, MLA, VARIANTS, WIDE, Variant
+from prefill_variants import DENSE, FP8, FP32, LAPPED, MLA, VARIANTS, WIDE, Variant
 from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
 from variants import BF16, FN
 
 import foveal
+from foveal._tile.softmax import LAP_KEYS
 from foveal.prefill.op import FORWARD
 
 compiles = pytest.mark.compiles
 
 
-def small(variant):
-    return random_problem(variant, [(5, 5)] * 2, device="cpu")
+def small(variant, keys=5):
+    return random_problem(variant, [(5, keys)] * 2, device="cpu")
 
 
 def tiles_of(variant, arch):
     return small(variant).program("portable", TARGETS[arch]).tiles
 
 
-def build_attention(variant, backend, arch):
-    tensors, options = small(variant).operands()
+def build_attention(variant, backend, arch, keys=5):
+    tensors, options = small(variant, keys).operands()
     with on_rung(variant.halved):
         return build(FORWARD, tensors, backend, arch, options, spill_limit_of(backend, arch))[-1]
 
@@ -54,6 +55,15 @@ def test_attention(variant, backend, arch):
     binary = build_attention(variant, backend, arch)
     if backend == "hopper":
         assert_no_idle_barrier(binary)
+
+
+@compiles
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in LAPPED], ids=str
+)
+def test_portable_with_laps(variant, arch):
+    assert build_attention(variant, "portable", arch, LAP_KEYS.value + 1).name.startswith("flash")
 
 
 @compiles

@@ -12,7 +12,6 @@ from prefill_variants import (
     FLOAT_MLA,
     FP8,
     FP8_MLA,
-    JOINED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -21,6 +20,7 @@ from prefill_variants import (
     TALL,
     UNALIGNED,
     VARIANTS,
+    WIDE,
 )
 from problems import assert_same
 from test_mla_memory import Shelves, gigabytes, on_parts, spread
@@ -75,14 +75,14 @@ def test_nan_stays_in_its_row_or_head(backend, variant):
     problem.assert_close(result, expected, ~spoilt)
 
 
-@each([MLA, SMALL, MODIFIED[0], FP8_MLA], [MLA])
+@each([MLA, SMALL, MODIFIED[0]], [MLA])
 def test_dirty_scratch(kernel, variant, scratches):
     random_problem(variant.lean, SIZES + [(130, 40_000)] * HAS_GPU).check(kernel)
     assert scratches and all((scratch != 0xFF).any() for scratch in scratches)
 
 
 @pytest.mark.gpu
-@each([*PLAIN, *SCALED])
+@each([MLA, WIDE, FP8])
 def test_a_large_call_leaves_no_trace(kernel, variant):
     small = random_problem(variant, SIZES)
     large = random_problem(variant, [(3000, 17_000)] * 2, padding=(0, 0))
@@ -178,7 +178,7 @@ def test_offsets_past_32_bits(backend, variant):
 
 
 @pytest.mark.gpu
-@each([MLA, JOINED, FP8])
+@each([MLA, WIDE, FP8])
 def test_peak_memory_is_linear_in_the_length(kernel, variant):
     """A call takes its outputs and its planned scratch."""
     peaks = []

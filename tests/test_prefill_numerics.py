@@ -11,8 +11,9 @@ from prefill_variants import (
     BOTH_KERNELS,
     DENSE,
     FLOAT,
+    FLOAT_MLA,
     FP8,
-    FP8_MLA,
+    LAPPED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -99,7 +100,7 @@ def test_scores_past_any_finite_starting_maximum(backend, variant, scale):
     with_scores(variant, profile, [1.0, -1.0], 3, softmax_scale=scale).check(backend)
 
 
-@each(SOFTMAXES, [FP8_MLA])
+@each(LAPPED, [FP8])
 @pytest.mark.parametrize("at", [0, -1])
 @pytest.mark.parametrize(("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LONG, 16)] * HAS_GPU, ids=str)
 def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, laps):
@@ -111,14 +112,14 @@ def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, laps):
 
 
 @pytest.mark.gpu
-@each(SOFTMAXES)
+@each(LAPPED)
 def test_long_sum_of_equal_values(kernel, variant):
     problem = with_scores(variant, arange(LONG)[None] < 0, [0.0], 3, noise=False)
     problem.v[:] = 1.125
     problem.check(kernel)
 
 
-@each(SOFTMAXES, [FLOAT])
+@each(LAPPED, [FLOAT])
 def test_needles_in_several_laps(kernel, variant, laps):
     """All that came before each must decay, also the sums that have been put aside."""
     profile = torch.zeros(1, LONG, device=DEVICE)
@@ -129,7 +130,7 @@ def test_needles_in_several_laps(kernel, variant, laps):
     problem.check(kernel)
 
 
-@each(VARIANTS, [MODIFIED[0]])
+@each([*LAPPED, FLOAT_MLA], [MODIFIED[0], FLOAT_MLA])
 def test_lengths_either_side_of_a_lap(kernel, variant, laps):
     """The first tokens of the last request see less than a lap, and its last ones more."""
     sizes = [(TOKENS, LAP + 1), (3, LAP), (70 if INTERPRETING else 300, LAP + 40)]
@@ -137,7 +138,7 @@ def test_lengths_either_side_of_a_lap(kernel, variant, laps):
 
 
 @pytest.mark.gpu
-@each([DENSE, SMALL, WIDE, FP8])
+@each([MLA, SMALL, WIDE, FP8])
 def test_every_processor_takes_several_long_blocks(kernel, variant):
     """The sums that one block puts aside must reach no other. Each head has the same result."""
     one = random_problem(variant.with_heads(1, 1)._replace(scales=""), [(130, 2 * LAP + 300)])

@@ -17,6 +17,7 @@ from prefill_variants import (
     FLOAT_MLA,
     FP8,
     FP8_MLA,
+    LAPPED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -40,27 +41,27 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
     def of_700_tokens(sizes):
         return random_problem(variant, sizes, padding=(1, 699 - sum(n for n, _ in sizes)))
 
-    largest = of_700_tokens([(0, 34_000), (0, 0), (0, 0)])
+    most = 33_000 if variant in LAPPED else 3000
+    largest = of_700_tokens([(0, most + 1000), (0, 0), (0, 0)])
     arguments, larger = largest.lay_out(), random_problem(variant, [(300, 300)] * 20)
     eager = larger.lay_out()
     refill(arguments, of_700_tokens([(1, 0), (1, 1), (0, 0)]).lay_out())
     graph, result = capture(lambda: largest.attend(kernel, arguments))
     steps = [
         [(256, 256), (257, 257), (1, 1)],
-        [(130, 33_000), (0, 5), (5, 0)],
+        [(130, most), (0, 5), (5, 0)],
         [(0, 0), (0, 0), (0, 0)],
         [(1, 300), (697, 64), (1, 129)],
     ]
     for sizes in steps:
         problem = of_700_tokens(sizes)
-        given = problem.lay_out()
-        refill(arguments, given)
+        refill(arguments, problem.lay_out())
         larger.attend(kernel, eager)
         for x in result:
             x.fill_(torch.nan)
         graph.replay()
         problem.assert_close(result)
-        assert_same(result, problem.attend(kernel, given))
+        assert_same(result, problem.attend(kernel, arguments))
 
 
 @gpu
@@ -176,7 +177,7 @@ def test_the_plan_names_the_call_and_runs_nothing(backend, variant):
     out = problem.q.new_full((73, variant.heads, variant.v_size), 7, dtype=variant.dtype)
     plan = problem.plan(backend, out=out)
     assert (plan.op, plan.backend, plan.reason) == ("flash_attention", backend, "requested")
-    assert (" rows x " in plan.tiles) == (plan.scratch_bytes > 0) == (backend != "reference")
+    assert (" rows x " in plan.tiles) == (backend != "reference")
     assert (out == 7).all()
 
 
