@@ -17,6 +17,15 @@ def refill(arguments, others):
         old[tuple(map(slice, new.shape))].copy_(new)
 
 
+def assert_chain_needs_no_wait(chain):
+    """`chain(between)` makes calls that each read the last one's result, and returns them all."""
+    expected = chain(torch.cuda.synchronize)
+    graph, result = capture(lambda: chain(lambda: None))
+    for _ in range(10):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
 def misses_on_streams(calls, expected, replays):
     """For each call, how many elements of its `out` ever differ while all are replayed at once."""
     misses = torch.zeros(len(calls), dtype=torch.int64, device=expected[0][0].device)

@@ -65,6 +65,17 @@ def test_each_feature_alone(backend, variant, name):
     assert_follows(backend, problem.neutral(), alone, name)
 
 
+def modifier_changes(problem):
+    variant = problem.variant
+    if variant.has("softcap"):
+        yield "softcap", replace(problem, softcap=0.5)
+    if variant.has("slopes"):
+        slopes = torch.linspace(0.2, -0.01, variant.heads, device=DEVICE)
+        yield "alibi_slopes [heads]", replace(problem, slopes=slopes)
+    if variant.has("sinks"):
+        yield "sinks", replace(problem, sinks=problem.sinks + 5)
+
+
 def changes(problem):
     """Problems that differ in one argument, and take the same binaries."""
     variant = problem.variant
@@ -77,13 +88,7 @@ def changes(problem):
             yield name, replace(problem, kv_scale=scale)
         gains = torch.linspace(1.5, 0.5, 1 if variant.per_head else variant.kv_heads, device=DEVICE)
         yield "scales' shape", replace(problem, kv_scale=problem.kv_scale[:, :1] * gains)
-    if variant.has("softcap"):
-        yield "softcap", replace(problem, softcap=0.5)
-    if variant.has("slopes"):
-        slopes = torch.linspace(0.2, -0.01, variant.heads, device=DEVICE)
-        yield "alibi_slopes [heads]", replace(problem, slopes=slopes)
-    if variant.has("sinks"):
-        yield "sinks", replace(problem, sinks=problem.sinks + 2)
+    yield from modifier_changes(problem)
 
 
 @each(VARIANTS, [])

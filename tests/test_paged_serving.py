@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from graphs import capture, misses_on_streams, refill
+from graphs import assert_chain_needs_no_wait, capture, misses_on_streams, refill
 from machine import DEVICE, HAS_GPU, INTERPRETING
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
@@ -85,11 +85,7 @@ def test_call_waits_for_the_one_that_writes_its_query(kernel, variant):
             between()
         return queries
 
-    expected = chain(torch.cuda.synchronize)
-    graph, result = capture(lambda: chain(lambda: None))
-    for _ in range(10):
-        graph.replay()
-        assert torch.equal(result, expected)
+    assert_chain_needs_no_wait(chain)
 
 
 @gpu

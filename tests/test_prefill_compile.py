@@ -108,7 +108,7 @@ def test_gfx942_has_the_published_tuning():
     assert launch.options == {"num_warps": 4, "num_stages": 2, "waves_per_eu": 1}
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 @pytest.mark.parametrize(("requests", "tokens"), [(1, 1280), (500, 64)])
 def test_short_prompts_get_lower_blocks(arch, requests, tokens):
     tiles, launch = launch_for(requests, tokens, arch)

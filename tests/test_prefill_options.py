@@ -21,7 +21,7 @@ from prefill_variants import (
     VARIANTS,
 )
 from problems import assert_same
-from test_paged_options import assert_follows
+from test_paged_options import assert_follows, modifier_changes
 from variants import each
 
 SIZES = [(70, 100), (9, 4)] if INTERPRETING else [(300, 450), (260, 130), (1, 200)]
@@ -82,13 +82,7 @@ def changes(problem):
     for nth, gain in enumerate((-0.3, 1.7, 0.05)[: len(problem.scales)]):
         scales = [x * gain if at == nth else x for at, x in enumerate(problem.scales)]
         yield f"{'qkv'[nth]}.scale", replace(problem, scales=scales)
-    if variant.has("softcap"):
-        yield "softcap", replace(problem, softcap=0.5)
-    if variant.has("slopes"):
-        slopes = torch.linspace(0.2, -0.01, variant.heads, device=DEVICE)
-        yield "alibi_slopes [heads]", replace(problem, slopes=slopes)
-    if variant.has("sinks"):
-        yield "sinks", replace(problem, sinks=problem.sinks + 5)
+    yield from modifier_changes(problem)
     if variant.has("dropout"):
         yield "dropout", replace(problem, dropout=0.6)
         yield "the seed's high half", replace(problem, seed=problem.seed + 2**32)

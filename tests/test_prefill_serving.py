@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from graphs import capture, misses_on_streams, refill
+from graphs import assert_chain_needs_no_wait, capture, misses_on_streams, refill
 from machine import HAS_GPU
 from prefill_problems import on_rung, random_problem
 from prefill_variants import (
@@ -99,11 +99,7 @@ def test_call_waits_for_the_one_that_writes_its_inputs(kernel, variant):
             between()
         return states.view(torch.int16)  # tokens of no request start as NaN
 
-    expected = chain(torch.cuda.synchronize)
-    graph, result = capture(lambda: chain(lambda: None))
-    for _ in range(10):
-        graph.replay()
-        assert torch.equal(result, expected)
+    assert_chain_needs_no_wait(chain)
 
 
 @gpu
