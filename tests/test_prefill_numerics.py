@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 from machine import DEVICE, HAS_GPU, INTERPRETING
 from prefill_problems import random_problem
 from prefill_variants import (
@@ -39,7 +40,11 @@ TOKENS = 3 if INTERPRETING else 130
 def laps(monkeypatch, fresh_calls):
     """Without a GPU, the sums restart after fewer keys."""
     if not HAS_GPU:
-        monkeypatch.setattr(ladder, "lap_keys", lambda x: LAP)
+
+        def loop_of(x, target, tile):
+            return ladder.Loop(*map(tl.constexpr, (tile, x.q.itemsize == 4, LAP // tile)))
+
+        monkeypatch.setattr(ladder, "loop_of", loop_of)
 
 
 def arange(count):

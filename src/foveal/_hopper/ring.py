@@ -46,10 +46,12 @@ def stage_of(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def wait(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
-    """Return the step's stage, once that has been signalled for this step."""
+def wait(
+    signals: gl.shared_memory_descriptor, step: gl.tensor, comes: gl.tensor = True
+) -> gl.tensor:
+    """Return the step's stage, once that has been signalled for this step, if the step `comes`."""
     stage, lap = stage_of(signals, step), step.to(gl.uint32) // signals.shape[0]
-    mbarrier.wait(signals.index(stage), (lap & 1).to(gl.int32))
+    mbarrier.wait(signals.index(stage), (lap & 1).to(gl.int32), comes)
     return stage
 
 
@@ -66,9 +68,9 @@ def wait_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def wait_full(ring: Ring, step: gl.tensor) -> gl.tensor:
+def wait_full(ring: Ring, step: gl.tensor, comes: gl.tensor = True) -> gl.tensor:
     """Return the stage to read, once it is filled."""
-    return wait(ring.full, step)
+    return wait(ring.full, step, comes)
 
 
 @gluon.jit

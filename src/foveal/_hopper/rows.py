@@ -5,9 +5,14 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.jit
+def as_rows(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
 def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
     """To broadcast over `like`."""
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+    return as_rows(x, like)[:, None]
 
 
 @gluon.jit
@@ -19,4 +24,15 @@ def row_max(x: gl.tensor) -> gl.tensor:
         found = row_max(gl.max(x.reshape(ROWS, 2, COLUMNS // 2), 1))
     else:
         found = gl.max(x, 1)
-    return gl.convert_layout(found, gl.SliceLayout(1, x.type.layout), assert_trivial=True)
+    return as_rows(found, x)
+
+
+@gluon.jit
+def first_columns(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Eight or more, so that no value moves between threads."""
+    if x.shape[1] > COLUMNS:
+        halves = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1)
+        found = first_columns(gl.split(halves)[0], COLUMNS)
+    else:
+        found = x
+    return found

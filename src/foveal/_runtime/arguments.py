@@ -4,6 +4,7 @@ A kernel's arguments are a tree of tuples. Its leaves say all that the compiler 
 value can cause a compilation by being 1 or a multiple of 16:
 
     Pointer, Float        taken from each call's operands
+    TensorMap             likewise its address; the rest is fixed for one set of shapes
     Int64, int            fixed for one set of shapes, but run-time values to the kernel
     tl.constexpr, None    compile-time values
 """
@@ -40,6 +41,27 @@ class Int64:
 
     value: int
     multiple: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """Part of an operand as Hopper's copy engine reads it: a box at a time, zeros out of bounds.
+
+    The last axis is contiguous, and its address and strides are multiples of VECTOR_BYTES.
+    """
+
+    slot: int
+    dtype: torch.dtype
+    box: tuple[int, ...]
+    offset: int = 0  # bytes from the operand's address
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()  # bytes, of all axes but the last
+    span: int = 0  # bytes from the first element to the last
+
+    @property
+    def swizzle(self) -> int:
+        """Bytes. Triton copies a wider box in several parts."""
+        return min(self.box[-1] * self.dtype.itemsize, 128)
 
 
 class View(NamedTuple):

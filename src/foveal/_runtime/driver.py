@@ -9,15 +9,19 @@ import functools
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_int, c_int64, c_uint, c_void_p
+from ctypes import addressof, byref, c_int, c_int64, c_uint, c_uint64, c_void_p
 
 from triton.compiler import CompiledKernel
 
-from foveal._runtime.arguments import Float, Int64, Pointer, leaves
+from foveal._runtime.arguments import Float, Int64, Pointer, TensorMap, leaves
 from foveal._runtime.launch import Launch
 
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_PROMOTE_128_BYTES = 2  # a CUtensorMapL2promotion
+# The driver sets this bit of a map's second word by its shape alone, which overstates the size if
+# axes overlap. With it, a copy from a smaller tensor can fault.
+_LARGE_MAP, _LARGE_MAP_BYTES = 1 << 21, 2**17
 _SPARE_PARAMETERS = (
     4  # Triton appends pointers to scratch of its own, which these kernels never use
 )
@@ -47,11 +51,16 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+class _NoContextError(RuntimeError):
+    """The first of a call's requests to the driver raises it, so nothing has been launched."""
+
+
 def _check(status: int) -> None:
     if status:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
+        kind = _NoContextError if status == _INVALID_CONTEXT else RuntimeError
+        raise kind(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
 
 
 def _bind_context(device: int) -> None:
@@ -70,6 +79,32 @@ def _function(binary: CompiledKernel, device: int) -> c_void_p:
     _check(cuda.cuModuleGetFunction(byref(function), module, binary.metadata.name.encode()))
     _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, binary.metadata.shared))
     return function
+
+
+class _Map:
+    """A TensorMap as the driver encodes it, which a kernel takes by value."""
+
+    def __init__(self, described: TensorMap, operand: int) -> None:
+        """`operand` is where each call leaves the address of the map's."""
+        self._described, self._operand, self._encoded = described, c_uint64.from_address(operand), 0
+        self._room = (c_uint64 * 24)()
+        self.address = addressof(self._room) + -addressof(self._room) % 64
+        size, rank = described.dtype.itemsize, len(described.box)
+        box = *described.box[:-1], described.swizzle // size
+        self._head = c_void_p(self.address), size.bit_length() - 1, rank
+        self._tail = (
+            (c_uint64 * rank)(*described.shape[::-1]), (c_uint64 * rank)(*described.strides[::-1]),
+            (c_uint * rank)(*box[::-1]), (c_uint * rank)(*[1] * rank),
+            0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,
+        )  # fmt: skip
+
+    def update(self) -> None:
+        if (address := self._operand.value) != self._encoded:
+            start = c_void_p(address + self._described.offset)
+            _check(_library().cuTensorMapEncodeTiled(*self._head, start, *self._tail))
+            if self._described.span < _LARGE_MAP_BYTES:
+                c_uint64.from_address(self.address + 8).value &= ~_LARGE_MAP
+            self._encoded = address
 
 
 def can_launch(binary: CompiledKernel) -> bool:
@@ -95,7 +130,11 @@ class DriverLauncher:
         self._launch = _library().cuLaunchKernelEx
         self._sizes: list[c_int64] = []  # the parameters hold only their addresses
         self._attributes: list[ctypes.Array[_Attribute]] = []  # likewise
+        self._maps: list[_Map] = []
         self._calls = [self._prepare(*pair) for pair in launches]
+
+    def _operand(self, slot: int) -> int:
+        return addressof(self._operands) + slot % len(self._operands) * 8
 
     def _prepare(
         self, launch: Launch, binary: CompiledKernel
@@ -103,7 +142,10 @@ class DriverLauncher:
         addresses = []
         for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
             if isinstance(leaf, Pointer | Float):
-                addresses.append(addressof(self._operands) + leaf.slot % len(self._operands) * 8)
+                addresses.append(self._operand(leaf.slot))
+            elif isinstance(leaf, TensorMap):  # a shape and strides follow, which no kernel reads
+                self._maps.append(_Map(leaf, self._operand(leaf.slot)))
+                addresses += [self._maps[-1].address] * (1 + 2 * len(leaf.box))
             elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
                 self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
                 addresses.append(addressof(self._sizes[-1]))
@@ -122,11 +164,16 @@ class DriverLauncher:
     ) -> None:
         with self._lock:  # the driver copies the block before it returns
             self._fill(self._operands, 0, *addresses, *scalars, scratch)
-            for config, arguments in self._calls:
-                config.stream = stream
-                status = self._launch(*arguments)
-                if status == _INVALID_CONTEXT:
-                    _bind_context(self._device)
-                    status = self._launch(*arguments)
-                if status:
-                    _check(status)
+            try:
+                self._submit(stream)
+            except _NoContextError:
+                _bind_context(self._device)
+                self._submit(stream)
+
+    def _submit(self, stream: int) -> None:
+        for each in self._maps:
+            each.update()
+        for config, arguments in self._calls:
+            config.stream = stream
+            if status := self._launch(*arguments):
+                _check(status)

@@ -11,12 +11,21 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from foveal._runtime.arguments import VECTOR_BYTES, Float, Int64, Pointer, leaves, map_leaves
+from foveal._runtime.arguments import (
+    VECTOR_BYTES,
+    Float,
+    Int64,
+    Pointer,
+    TensorMap,
+    leaves,
+    map_leaves,
+)
 from foveal._runtime.plans import Segment
 from foveal._runtime.target import Target
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float16: "fp16",
@@ -71,12 +80,17 @@ class Program(NamedTuple):
 def _without_value(leaf: Any) -> Any:
     if isinstance(leaf, Int64):
         return Int64(0, leaf.multiple)
+    if isinstance(leaf, TensorMap):
+        return TensorMap(leaf.slot, leaf.dtype, leaf.box)
     return 0 if isinstance(leaf, int) else leaf
 
 
 def _type_name(leaf: Any) -> str:
     if isinstance(leaf, Pointer):
         return "*" + _TYPE_NAMES[leaf.dtype]
+    if isinstance(leaf, TensorMap):
+        layout = f"NVMMASharedLayout({leaf.swizzle}, {8 * leaf.dtype.itemsize}, {len(leaf.box)})"
+        return f"tensordesc<{_TYPE_NAMES[leaf.dtype]}{list(leaf.box)},{layout}>"
     if leaf is None or isinstance(leaf, tl.constexpr):
         return "constexpr"
     return {Float: "fp32", Int64: "i64", int: "i32"}[type(leaf)]

@@ -9,6 +9,8 @@ import torch
 from triton.compiler import CompiledKernel
 
 from foveal._runtime import driver
+from foveal._runtime.arguments import TensorMap, leaves
+from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 
@@ -40,6 +42,8 @@ def gpu_runner(
     if all(driver.can_launch(binary) for _, binary in launches):
         with torch.cuda.device(index):
             launch = driver.DriverLauncher(launches, tensor_count, scalar_count, index).launch
+    elif any(isinstance(x, TensorMap) for each, _ in launches for _, x in leaves(each.arguments)):
+        raise UnsupportedError("a profiler has instrumented a kernel that takes tensor maps")
     # Each is what a public function of torch.cuda calls, after some microseconds of Python.
     allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
     free = torch._C._cuda_cudaCachingAllocator_raw_delete

@@ -10,7 +10,7 @@ from foveal._tile.queries import Block, Queries, mask_scores, place, unmasked_ke
 from foveal._tile.softmax import LOG2_E, Softmax, softmax_finish, tanh
 
 _LEAST_SCALE = tl.constexpr(2.0**-126)
-_LANE = tl.constexpr(6)  # the bits of a column that differ between threads, in NVIDIA's layout
+LANE = tl.constexpr(6)  # the bits of a column that differ between threads, in NVIDIA's layout
 
 
 class Scoring(NamedTuple):
@@ -68,6 +68,23 @@ def scale_rows(
 
 
 @triton.jit
+def unmasked_scores(
+    products: tl.tensor, scoring: Scoring, span: Span, rows: Rows, first: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """`tile_scores` for a tile within `range(rows.start, rows.stop)`."""
+    scores = products
+    if not scoring.is_plain:
+        scores *= rows.early[:, None]
+    if scoring.softcap is not None:
+        scores = tanh(scores) * (scoring.softcap * LOG2_E)
+    if scoring.slopes is not None:
+        behind = (span.keys - span.block.tokens - first + rows.token)[:, None] - (key & LANE)
+        distance = behind.to(tl.float32) - (key & ~LANE).to(tl.float32)
+        scores -= rows.slope[:, None] * tl.abs(distance)
+    return scores
+
+
+@triton.jit
 def tile_scores(
     products: tl.tensor,
     scoring: Scoring,
@@ -77,30 +94,19 @@ def tile_scores(
     first: tl.tensor,
     key: tl.tensor,
     TILE: tl.constexpr,
+    MASKS: tl.constexpr = None,
 ) -> tl.tensor:
-    """[row, key] scores for the keys at `first + key`, in log2 units once times `rows.late`."""
-    block, scores = span.block, products
-    if not scoring.is_plain:
-        scores *= rows.early[:, None]
-    if scoring.softcap is not None:
-        scores = tanh(scores) * (scoring.softcap * LOG2_E)
-    if scoring.slopes is not None:
-        behind = (span.keys - block.tokens - first + rows.token)[:, None] - (key & _LANE)
-        distance = behind.to(tl.float32) - (key & ~_LANE).to(tl.float32)
-        scores -= rows.slope[:, None] * tl.abs(distance)
-    if (first < rows.start) | (first + TILE > rows.stop):
+    """[row, key] scores for the keys at `first + key`, in log2 units once times `rows.late`.
+
+    MASKS says whether the tile may need a mask, or is None to decide that at run time.
+    """
+    scores = unmasked_scores(products, scoring, span, rows, first, key)
+    if (first < rows.start) | (first + TILE > rows.stop) if MASKS is None else MASKS:
         if scoring.is_plain:
             scores *= rows.early[:, None]
+        token = rows.token[:, None]
         scores = mask_scores(
-            scores,
-            queries,
-            block,
-            span.keys,
-            rows.token[:, None],
-            first,
-            key,
-            span.low,
-            _LANE,
+            scores, queries, span.block, span.keys, token, first, key, span.low, LANE
         )
     return scores
 

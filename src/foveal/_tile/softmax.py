@@ -68,20 +68,36 @@ def softmax_step(
 
 
 @triton.jit
+def exact_scale(shift: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The scale for a fused multiply-add that also subtracts `shift * scale`.
+
+    That leaves the rounding error of this product in the exponent. So where float32 scores have no
+    fraction left anyway, the scale is cut to a power of two, and the product is exact.
+    """
+    power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(shift * scale) < 2.0**22, scale, power)
+
+
+@triton.jit
 def fused_softmax_step(
-    state: Softmax, products: tl.tensor, largest: tl.tensor, scale: tl.tensor
+    state: Softmax,
+    products: tl.tensor,
+    largest: tl.tensor,
+    scale: tl.tensor,
+    FUSES: tl.constexpr = True,
 ) -> tuple:
     """`softmax_step` in float32 of [row, key] products times each row's positive scale.
 
-    `largest` is each row's, and the peak is in the products' units. One fused multiply-add scales
-    and shifts, which leaves the shift's rounding error in the exponent. So where float32 scores
-    have no fraction left anyway, the scale is cut to a power of two, and the shift is exact.
+    `largest` is each row's, and the peak is in the products' units. Unless it FUSES the scale and
+    the shift, large scores cost the weights no accuracy.
     """
     peak = tl.maximum(state.peak, largest)
-    power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     shift = finite_shift(peak)
-    scale = tl.where(tl.abs(shift * scale) < 2.0**22, scale, power)
-    probs = tl.exp2(tl.fma(products, scale[:, None], (shift * -scale)[:, None]))
+    if FUSES:
+        scale = exact_scale(shift, scale)
+        probs = tl.exp2(tl.fma(products, scale[:, None], (shift * -scale)[:, None]))
+    else:
+        probs = tl.exp2((products - shift[:, None]) * scale[:, None])
     decay = tl.exp2((state.peak - shift) * scale)
     return Softmax(peak, _add_mass(state.mass, decay, probs, 1)), probs, decay
 

@@ -14,7 +14,7 @@ from foveal._runtime.arguments import View
 from foveal._tile.locate import entry, head_rows
 from foveal._tile.queries import Block, visible_start, visible_stop
 from foveal._tile.scores import Rows, scale_rows
-from foveal._tile.softmax import LN_2, LOG2_E, merge_two
+from foveal._tile.softmax import LN_2, LOG2_E, merge_two, reciprocal
 from foveal.prefill.schedule import Item
 
 
@@ -84,11 +84,16 @@ def _descale(scale: View, work: Work) -> tl.tensor:
 
 
 @triton.jit
-def describe_rows(inputs: Inputs, work: Work, row: tl.tensor) -> Rows:
-    descale = 1.0
+def product_unit(inputs: Inputs, work: Work) -> tl.tensor:
+    unit = 1.0
     if inputs.q_scale is not None:
-        descale = _descale(inputs.q_scale, work) * _descale(inputs.k_scale, work)
-    return scale_rows(inputs.scoring, inputs.queries, work, row, descale, 1.0)
+        unit = _descale(inputs.q_scale, work) * _descale(inputs.k_scale, work)
+    return unit
+
+
+@triton.jit
+def describe_rows(inputs: Inputs, work: Work, row: tl.tensor) -> Rows:
+    return scale_rows(inputs.scoring, inputs.queries, work, row, product_unit(inputs, work), 1.0)
 
 
 @triton.jit
@@ -117,12 +122,41 @@ def finish_rows(
 
 
 @triton.jit
+def _out_at(outputs: Outputs, block: Block, token: tl.tensor, column: tl.tensor) -> tuple:
+    """Pointers to [token, column], and which of them are live."""
+    live = token[:, None] >= 0
+    if outputs.size < column.numel:
+        live &= column[None, :] < outputs.size
+    rows = request_rows(outputs.out, block.token, token[:, None], block.kv_head)
+    return rows + column[None, :], live
+
+
+@triton.jit
 def store_out(
     outputs: Outputs, block: Block, token: tl.tensor, column: tl.tensor, values: tl.tensor
 ) -> None:
-    """`token` and `column` broadcast to the values."""
-    live = token >= 0
-    if outputs.size < values.shape[1]:
-        live &= column < outputs.size
-    pointers = request_rows(outputs.out, block.token, token, block.kv_head) + column
+    pointers, live = _out_at(outputs, block, token, column)
     tl.store(pointers, values.to(pointers.dtype.element_ty), live)
+
+
+@triton.jit
+def put_aside(
+    outputs: Outputs, block: Block, at: tl.tuple, total: tl.tensor, norm: tl.tensor
+) -> tl.tensor:
+    """Move a sum into the output for a while, and return what that could not hold.
+
+    So a long tail of small weights is not added to a large sum, which would round it away. `at`
+    is the tokens and the columns, and `total * norm` fits the output's range.
+    """
+    mean = (total * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
+    store_out(outputs, block, at[0], at[1], mean)
+    return total - mean.to(tl.float32) * reciprocal(norm)[:, None]
+
+
+@triton.jit
+def taken_back(
+    outputs: Outputs, block: Block, at: tl.tuple, norm: tl.tensor, decay: tl.tensor
+) -> tl.tensor:
+    """What `put_aside` has moved, times each row's decay since. A barrier must lie between."""
+    pointers, live = _out_at(outputs, block, at[0], at[1])
+    return tl.load(pointers, live, 0.0).to(tl.float32) * (reciprocal(norm) * decay)[:, None]

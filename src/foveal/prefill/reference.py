@@ -13,7 +13,7 @@ from foveal.prefill.operands import Operands, named
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 
 
-def _real(x: Operands, name: str, request: int, index: Any) -> torch.Tensor:
+def real_rows(x: Operands, name: str, request: int, index: Any) -> torch.Tensor:
     """A request's [token, head, size] in float64."""
     data, scale = getattr(x, name)[index].double(), getattr(x, f"{name}_scale")
     if name == "k" and x.k_rope is not None:
@@ -43,7 +43,7 @@ def weights_of(
     before dropout, their LSE, and which weights are kept. `indices` is one of `x.spans()`.
     """
     softmax_scale, softcap, rate = scalars
-    q, k = _real(x, "q", request, indices[0]), _real(x, "k", request, indices[1])
+    q, k = real_rows(x, "q", request, indices[0]), real_rows(x, "k", request, indices[1])
     tokens, heads, _ = q.shape
     sinks = q.new_full([heads], -torch.inf) if x.sinks is None else x.sinks.double()
     key = torch.arange(-len(k), 0, device=q.device)
@@ -68,7 +68,7 @@ def attend(x: Operands, scalars: Sequence[float]) -> tuple[torch.Tensor, torch.T
     out = x.q.new_zeros((*x.q.shape[:-1], x.v.shape[-1]), dtype=torch.float64)
     lse = out.new_full(out.shape[:-1], -torch.inf)
     for request, indices in enumerate(x.spans()):
-        values = _real(x, "v", request, indices[1])
+        values = real_rows(x, "v", request, indices[1])
         for rows, weights, sums, is_kept in weights_of(x, request, indices, scalars):
             if is_kept is not None:
                 weights = weights * is_kept / (1 - scalars[2])

@@ -4,8 +4,9 @@ An item is one block of one head of one request. Items come in sections of neigh
 whose keys fit the L2 cache together, and within a section the blocks with the most keys come first.
 So the last items are short, and all processors end together.
 
-For a ragged batch a small kernel first lists the blocks, from the longest request down. Rows of no
-request are listed too, as two requests without keys, so that they are written like any others.
+A ragged batch is taken from the longest request down. Rows of no request count as two more
+requests, without keys, so that they are written like any others. For programs that take one item
+each, a small kernel first lists the blocks.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 
 _WORDS = tl.constexpr(8)  # of a slot in the list, and of the header before it
 _TAKEN, _SLOTS = tl.constexpr(0), tl.constexpr(1)  # the header's
-_SORTED = tl.constexpr(64)  # requests that are put in order together
+_SORTED = tl.constexpr(32)  # requests that are put in order together
 
 
 class Schedule(NamedTuple):
@@ -69,20 +70,31 @@ class Item(NamedTuple):
 
 
 @triton.jit
-def _list_blocks(schedule: Schedule, first: tl.tensor, listed: tl.tensor) -> tl.tensor:
-    """List the blocks of some requests after `listed` others, and return how many there are now."""
-    nth = first + tl.arange(0, _SORTED)  # each range of rows, with those of no request around them
+def range_at(schedule: Schedule, nth: tl.tensor) -> tuple:
+    """An Item's request, row start, rows, key start and keys, for a ragged batch's ranges of rows.
+
+    Ranges 1 to `requests` are requests, 0 and the next are of none, and all others are empty.
+    """
     request, size = nth - 1, schedule.requests
     is_request = (request >= 0) & (request < size)
     start = entry(schedule.row_indptr, request, (request >= 0) & (request <= size))
-    stop = tl.where(request == size, schedule.rows, entry(schedule.row_indptr, nth, request < size))
+    stop = entry(schedule.row_indptr, nth, (nth >= 0) & (nth <= size))
+    rows = tl.where(request == size, schedule.rows, stop) - start
     key_start = entry(schedule.key_indptr, request, is_request)
     keys = entry(schedule.key_indptr, nth, is_request) - key_start
-    blocks = tl.cdiv(stop - start, schedule.block)
+    return tl.where(is_request, request, -1), start, rows, key_start, keys
+
+
+@triton.jit
+def _list_blocks(schedule: Schedule, first: tl.tensor, listed: tl.tensor) -> tl.tensor:
+    """List the blocks of some requests after `listed` others, and return how many there are now."""
+    nth = first + tl.arange(0, _SORTED)
+    request, start, rows, key_start, keys = range_at(schedule, nth)
+    blocks = tl.cdiv(rows, schedule.block)
     is_tied = (keys[None, :] == keys[:, None]) & (nth[None, :] < nth[:, None])
     is_before = (keys[None, :] > keys[:, None]) | is_tied
     slot = listed + tl.sum(tl.where(is_before, blocks[None, :], 0), 1)
-    fields = tl.where(is_request, request, -1), slot, start, stop - start, key_start, keys
+    fields = slot, request, start, rows, key_start, keys
     word = tl.arange(0, _WORDS)[None, None, :]
     record = tl.zeros([_SORTED, 1, _WORDS], tl.int32)
     for at in tl.static_range(len(fields)):
@@ -122,19 +134,12 @@ def taken(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def item_at(schedule: Schedule, index: tl.tensor) -> Item:
-    rows, keys, lanes = schedule.rows, schedule.keys, schedule.heads
+def item_in(schedule: Schedule, found: tl.tuple, index: tl.tensor, is_live: tl.tensor) -> Item:
+    """An item of one of `range_at`'s ranges, or of all a dense batch."""
+    request, row_start, rows, key_start, keys = found
+    blocks, lanes = tl.maximum(tl.cdiv(rows, schedule.block), 1), schedule.heads
     if schedule.row_indptr is None:
         lanes *= schedule.requests
-        is_live = index < lanes * tl.cdiv(rows, schedule.block)
-    else:
-        is_live = index // lanes < tl.load(schedule.words + _SLOTS)
-        record = schedule.words + (1 + index // lanes).to(tl.int64) * _WORDS
-        request = tl.load(record, is_live, 0)
-        index -= tl.load(record + 1, is_live, 0) * lanes
-        row_start, rows = tl.load(record + 2, is_live, 0), tl.load(record + 3, is_live, 1)
-        key_start, keys = tl.load(record + 4, is_live, 0), tl.load(record + 5, is_live, 0)
-    blocks = tl.cdiv(rows, schedule.block)
     each = tl.minimum(tl.maximum(schedule.section // blocks, 1) * schedule.group, lanes)
     # Counted from the end, so that the last section is a whole one.
     left = tl.maximum(blocks * lanes - 1 - index, 0)
@@ -145,3 +150,20 @@ def item_at(schedule: Schedule, index: tl.tensor) -> Item:
         request, head = head // schedule.heads, head % schedule.heads
         row_start, key_start = request, request
     return Item(is_live, request, head, nth, row_start, rows, key_start, keys)
+
+
+@triton.jit
+def item_at(schedule: Schedule, index: tl.tensor) -> Item:
+    """For a ragged batch it reads the list."""
+    heads = schedule.heads
+    if schedule.row_indptr is None:
+        is_live = index < schedule.requests * heads * tl.cdiv(schedule.rows, schedule.block)
+        found = 0, 0, schedule.rows, 0, schedule.keys
+    else:
+        is_live = index // heads < tl.load(schedule.words + _SLOTS)
+        record = schedule.words + (1 + index // heads).to(tl.int64) * _WORDS
+        index -= tl.load(record, is_live, 0) * heads
+        found = ()
+        for at in tl.static_range(1, 6):
+            found = found + (tl.load(record + at, is_live, 0),)
+    return item_in(schedule, found, index, is_live)

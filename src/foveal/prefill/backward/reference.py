@@ -11,7 +11,7 @@ import torch
 from foveal._runtime.runners import Tensors
 from foveal.prefill.backward.operands import DIFFERENTIABLE, Gradients, named
 from foveal.prefill.operands import Operands
-from foveal.prefill.reference import _real, weights_of
+from foveal.prefill.reference import real_rows, weights_of
 
 
 def _request(
@@ -21,7 +21,7 @@ def _request(
     softmax_scale, softcap, rate = scalars
     tokens, keys = indices
     q, k, v = (
-        _real(x, name, request, at) for name, at in (("q", tokens), ("k", keys), ("v", keys))
+        real_rows(x, name, request, at) for name, at in (("q", tokens), ("k", keys), ("v", keys))
     )
     groups = k.shape[1], x.group
     q, grad_out = q.unflatten(1, groups), grads.out[tokens].double().unflatten(1, groups)

@@ -1,10 +1,132 @@
 """The Hopper back end of flash attention."""
 
+from dataclasses import replace
+
+import torch
+import triton.language as tl
+from triton import cdiv, next_power_of_2
+
+from foveal._hopper.turns import GROUPS, ROWS
+from foveal._runtime.arguments import SCRATCH, TensorMap, is_vectorizable
 from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.launch import Program
+from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
+from foveal.prefill.arguments import heads_view, inputs_of, outputs_of, schedule_of, slot
+from foveal.prefill.hopper.feed import Maps, Sizes
+from foveal.prefill.hopper.kernel import MEAN_REGISTERS, flash_hopper_kernel
+from foveal.prefill.hopper.widen import widen_launch
 from foveal.prefill.operands import Operands
+from foveal.prefill.planes import key_columns
+from foveal.prefill.schedule import order_launches
+from foveal.split.merge import early_start
+
+_BLOCK = GROUPS.value * ROWS.value
+_MOST_STRIDE = 2**40 - 1  # bytes, in a tensor map
+_OTHER_SHARED_BYTES = 2048
+_ARRAY_REGISTERS = 192  # of a thread's 232, for the query, the scores, the weights and the total
+
+
+def _tensors(x: Operands) -> dict[str, torch.Tensor]:
+    """Those that are multiplied, as [start, token, head, column]. A ragged batch has one start."""
+    found = {"q": x.q, "k": x.k, "v": x.v}
+    if x.k_rope is not None:
+        found["k_rope"] = x.k_rope.unsqueeze(-2)
+    return {name: tensor[None] if x.is_ragged else tensor for name, tensor in found.items()}
+
+
+def _require(x: Operands) -> None:
+    if x.q.dtype in (torch.float32, torch.float8_e4m3fnuz):
+        raise UnsupportedError(f"q has dtype {x.q.dtype}, which its tensor cores do not multiply")
+    if x.seed is not None:
+        raise UnsupportedError("it has no dropout")
+    for name, tensor in _tensors(x).items():
+        is_near = max(tensor.stride()) * tensor.itemsize <= _MOST_STRIDE
+        is_whole = tensor.shape[-1] * tensor.itemsize % 16 == 0
+        if tensor.numel() and not (is_vectorizable(tensor) and is_whole and is_near):
+            raise UnsupportedError(f"the rows of {name} are not aligned to 16 bytes")
+
+
+def _whole_map(x: Operands, at: int, tensor: torch.Tensor, offset: int = 0) -> TensorMap:
+    """Without a box. A ragged request's start is a coordinate of its own, with the tokens' stride.
+
+    So the tokens before that start are out of bounds, and read as zeros.
+    """
+    if not tensor.numel():  # it is never read, but needs an address
+        return TensorMap(SCRATCH, tensor.dtype, (), 0, (1, 1, 1, tensor.shape[3]), (0, 0, 0))
+    starts, tokens, heads, size = tensor.shape
+    start, token, head = (
+        stride * tensor.itemsize * (n > 1)
+        for n, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
+    )
+    span = (starts - 1) * start + (tokens - 1) * token + (heads - 1) * head
+    if x.is_ragged:
+        starts, start = tokens, token
+    shape, strides = (starts, heads, tokens, size), (start, head, token)
+    return TensorMap(at, tensor.dtype, (), offset, shape, strides, span)
+
+
+def _plane(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
+    itemsize = whole.dtype.itemsize
+    return replace(
+        whole,
+        box=(1, 1, tokens, max(next_power_of_2(size), 32 // itemsize)),
+        offset=whole.offset + first * itemsize,
+        shape=(*whole.shape[:3], size),
+    )
+
+
+def _tile(x: Operands) -> int:
+    """Keys. Their scores must fit the registers beside the sums, and two tiles shared memory."""
+    width = sum(next_power_of_2(size) for *_, size in key_columns(x))
+    return 64 if x.v.shape[-1] > 128 or width > 192 else 128
+
+
+def _sizes(maps: Maps, target: Target) -> Sizes:
+    """Queries in registers free their stage at once, and are 2% faster on an H200."""
+    q, k, v = (
+        sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in planes)
+        for planes in maps[:3]
+    )
+    (tile, width), room = maps.v[0].box[2:], target.shared_bytes - _OTHER_SHARED_BYTES
+    holds = q // 512 + tile * 3 // 4 + width // 2 <= _ARRAY_REGISTERS
+    choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
+    for stages in choices:
+        if GROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
+            return Sizes(*map(tl.constexpr, (*stages, holds)))
+    raise UnsupportedError("its shared memory is too small for these head sizes")
+
+
+def _wholes(x: Operands, used: int) -> tuple[dict[str, TensorMap], list[Launch], int]:
+    """Each tensor's map, what widens FP8 tensors into scratch, and the scratch then used."""
+    wholes, launches = {}, []
+    for name, tensor in _tensors(x).items():
+        if tensor.itemsize == 1 and (name == "v" or x.lse is not None):
+            if tensor.numel():
+                launches.append(widen_launch(heads_view(x, name), tensor.shape, used))
+            wide = torch.empty(tensor.transpose(1, 2).shape, dtype=torch.float16, device="meta")
+            wholes[name] = _whole_map(x, SCRATCH, wide.transpose(1, 2), used)
+            used += cdiv(wide.nbytes, 128) * 128
+        else:
+            wholes[name] = _whole_map(x, slot(name), tensor)
+    return wholes, launches, used
 
 
 def program(x: Operands, target: Target) -> Program:
-    raise UnsupportedError("it has no kernel for flash attention")
+    _require(x)
+    schedule = schedule_of(x, _BLOCK, target.processors, counts=True)
+    unlisted = schedule._replace(row_indptr=None, key_indptr=None)
+    wholes, widenings, scratch_bytes = _wholes(x, unlisted.scratch_bytes)
+    columns, tile = key_columns(x), _tile(x)
+    maps = Maps(
+        tuple(_plane(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
+        tuple(_plane(wholes[name], first, size, tile) for name, first, _, size in columns),
+        (_plane(wholes["v"], 0, x.v.shape[-1], tile),),
+        tl.constexpr(x.k_rope is not None),
+    )
+    sizes, early = _sizes(maps, target), early_start(target)
+    programs = min(target.processors, schedule.most_items)
+    arguments = inputs_of(x, _BLOCK), schedule, outputs_of(x), maps, sizes
+    options = {"num_warps": 4, "maxnreg": MEAN_REGISTERS, **early}
+    attend = Launch(flash_hopper_kernel, programs, arguments, options)
+    tiles = f"{_BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {programs} programs"
+    return Program((*widenings, *order_launches(unlisted, early), attend), scratch_bytes, tiles)

@@ -1,0 +1,201 @@
+"""The main loop of attention for two groups of four warps, with 64 rows each.
+
+The groups take turns at the tensor cores. In its turn a group multiplies one tile's weights by the
+values and its queries by the next tile's keys, and in the other's turn it takes that softmax. A
+block of rows goes through `start_products`, `first_tile`, `later_tiles` and `start_values`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from foveal._hopper import lazy, ring
+from foveal._hopper.api import barrier
+from foveal._hopper.operands import mma_layout
+from foveal._hopper.scores import wide_scores
+from foveal._tile.ptx import named_barrier
+
+GROUPS, ROWS = gl.constexpr(2), gl.constexpr(64)
+_FIRST_BARRIER = gl.constexpr(14)  # of the last two named ones
+
+
+class Tiles(NamedTuple):
+    ring: Any
+    planes: Any  # each [stage, key, column]; a box of the copy engine has two more axes of 1
+
+
+class Turns(NamedTuple):
+    k: Tiles
+    v: Tiles  # one plane
+    group: Any  # constexpr: this one's number
+    fences: Any  # constexpr: threads fill the stages, and not the copy engine
+
+
+class Scorer(NamedTuple):
+    """The arguments of `wide_scores`, and by how much a tile's first key is after the last's."""
+
+    scoring: Any
+    queries: Any
+    span: Any
+    rows: Any
+    stride: Any  # constexpr
+
+
+class Sums(NamedTuple):
+    softmax: lazy.Lazy
+    weights: gl.tensor  # of the latest tile
+    total: gl.tensor  # [row, column], of the tiles before it
+
+
+@gluon.jit
+def plane_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_memory_descriptor:
+    """[key, column]."""
+    box = tiles.planes[NTH].index(index)
+    if len(box.shape) > 2:
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(
+            box.layout.swizzle_byte_width, box.layout.element_bitwidth
+        )
+        plane = box._reinterpret(box.dtype, [box.shape[2], box.shape[3]], LAYOUT)
+    else:
+        plane = box
+    return plane
+
+
+@gluon.jit
+def take_turn(turns: Turns) -> None:
+    if turns.fences:
+        fence_async_shared()
+    named_barrier("sync", _FIRST_BARRIER + turns.group, 128 * GROUPS)
+
+
+@gluon.jit
+def pass_turn(turns: Turns) -> None:
+    """Group 1 also calls this once at its start."""
+    named_barrier("arrive", _FIRST_BARRIER + 1 - turns.group, 128 * GROUPS)
+
+
+@gluon.jit
+def _products(turns: Turns, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
+    TILE: gl.constexpr = turns.k.planes[0].shape[-2]
+    LAYOUT: gl.constexpr = mma_layout(4, TILE, q[0].dtype.primitive_bitwidth)
+    products = gl.zeros([ROWS, TILE], gl.float32, LAYOUT)
+    for nth in gl.static_range(len(q)):
+        keys = plane_at(turns.k, nth, stage).permute((1, 0))
+        products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
+    return products
+
+
+@gluon.jit
+def _values(turns: Turns, sums: Sums, stage: gl.tensor) -> gl.tensor:
+    values = plane_at(turns.v, 0, stage)
+    weights = lazy.operand(sums.weights, values.dtype, mma_layout(4, values.shape[1]))
+    return warpgroup_mma(weights, values, sums.total, is_async=True)
+
+
+@gluon.jit
+def _scores(scorer: Scorer, products: gl.tensor, first: gl.tensor) -> gl.tensor:
+    products = gl.convert_layout(products, mma_layout(4, products.shape[1]), assert_trivial=True)
+    return wide_scores(products, scorer.scoring, scorer.queries, scorer.span, scorer.rows, first)
+
+
+@gluon.jit
+def no_total(turns: Turns) -> gl.tensor:
+    WIDTH: gl.constexpr = turns.v.planes[0].shape[-1]
+    return gl.zeros([ROWS, WIDTH], gl.float32, mma_layout(4, WIDTH))
+
+
+@gluon.jit
+def start_products(turns: Turns, q: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """Of a block's first tile. The planes of q are in shared memory or in registers."""
+    stage = ring.wait_full(turns.k.ring, step)
+    take_turn(turns)
+    started = _products(turns, q, stage)
+    pass_turn(turns)
+    return started
+
+
+@gluon.jit
+def first_tile(
+    turns: Turns, scorer: Scorer, started: gl.tensor, first: gl.tensor, step: gl.tensor
+) -> Sums:
+    """`first` is the position of its first key."""
+    TYPE: gl.constexpr = turns.v.planes[0].dtype
+    products = warpgroup_mma_wait(0, deps=[started])
+    ring.release(turns.k.ring, ring.stage_of(turns.k.ring.full, step))
+    scores = _scores(scorer, products, first)
+    state = lazy.begin(scores, scorer.rows.late, TYPE)
+    state, weights = lazy.step(state, scores, scorer.rows.late, no_total(turns), TYPE)[:2]
+    return Sums(state, weights, no_total(turns))
+
+
+@gluon.jit
+def _free_turn(turns: Turns, step: gl.tensor, pred: gl.tensor) -> None:
+    """A step's values and the next one's keys. The group must have passed a barrier since."""
+    values, keys = turns.v.ring.empty, turns.k.ring.empty
+    mbarrier.arrive(values.index(ring.stage_of(values, step)), pred=pred)
+    mbarrier.arrive(keys.index(ring.stage_of(keys, step + 1)), pred=pred)
+
+
+@gluon.jit
+def later_tiles(
+    turns: Turns,
+    scorer: Scorer,
+    q: gl.tuple,
+    sums: Sums,
+    first: gl.tensor,
+    count: gl.tensor,
+    step: gl.tensor,
+) -> Sums:
+    """One tile or more, of which the first starts at position `first` and follows `step`.
+
+    With three stages, the rings are attended to while the tensor cores work: 3% on an H200.
+    """
+    TYPE: gl.constexpr = turns.v.planes[0].dtype
+    AHEAD: gl.constexpr = turns.v.ring.full.shape[0] > 2
+    if AHEAD:
+        values, keys = ring.wait_full(turns.v.ring, step), ring.wait_full(turns.k.ring, step + 1)
+    for nth in range(count):
+        if not AHEAD:
+            values = ring.wait_full(turns.v.ring, step)
+            keys = ring.wait_full(turns.k.ring, step + 1)
+        take_turn(turns)
+        added, started = _values(turns, sums, values), _products(turns, q, keys)
+        pass_turn(turns)
+        if AHEAD:
+            _free_turn(turns, step - 1, nth > 0)
+            values = ring.wait_full(turns.v.ring, step + 1)
+            keys = ring.wait_full(turns.k.ring, step + 2, nth + 1 < count)
+        total, products = warpgroup_mma_wait(0, deps=[added, started])
+        if not AHEAD:
+            barrier()
+            _free_turn(turns, step, True)
+        scores = _scores(scorer, products, first + nth * scorer.stride)
+        state, weights, total = lazy.step(sums.softmax, scores, scorer.rows.late, total, TYPE)
+        sums, step = Sums(state, weights, total), step + 1
+    if AHEAD:
+        barrier()
+        _free_turn(turns, step - 1, True)
+    return sums
+
+
+@gluon.jit
+def start_values(turns: Turns, sums: Sums, step: gl.tensor) -> gl.tensor:
+    """Of a block's last tile. It is half a turn, and does not wait for one."""
+    stage = ring.wait_full(turns.v.ring, step)
+    if turns.fences:
+        fence_async_shared()
+    return _values(turns, sums, stage)
+
+
+@gluon.jit
+def last_total(turns: Turns, sums: Sums, started: gl.tensor, step: gl.tensor) -> gl.tensor:
+    total = warpgroup_mma_wait(0, deps=[started, sums.weights])[0]
+    ring.release(turns.v.ring, ring.stage_of(turns.v.ring.full, step))
+    return total
