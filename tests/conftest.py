@@ -6,6 +6,7 @@ from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
 from foveal._runtime.launch import Launch
 from foveal.mla import DECODE
 from foveal.paged import ATTEND
+from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
 pytest.register_assert_rewrite("problems", "paged_problems", "prefill_problems")
@@ -46,7 +47,7 @@ def kernel(request):
 @pytest.fixture
 def fresh_calls(monkeypatch):
     """The attention ops prepare every call anew, and forget it after the test."""
-    for op in (DECODE, ATTEND, FORWARD):
+    for op in (DECODE, ATTEND, FORWARD, BACKWARD):
         monkeypatch.setattr(op, "_calls", {})
         monkeypatch.setattr(op, "_latest", {})
 

@@ -142,21 +142,19 @@ def store_out(
 @triton.jit
 def put_aside(
     outputs: Outputs, block: Block, at: tl.tuple, total: tl.tensor, norm: tl.tensor
-) -> tl.tensor:
-    """Move a sum into the output for a while, and return what that could not hold.
+) -> None:
+    """Keep a sum in the output for a while. `at` is its tokens and its columns.
 
-    So a long tail of small weights is not added to a large sum, which would round it away. `at`
-    is the tokens and the columns, and `total * norm` fits the output's range.
+    A kernel goes on with what the output's type could not hold, `total - what_is_aside`. So a long
+    tail of small weights is not added to a large sum, which would round it away.
     """
-    mean = (total * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
-    store_out(outputs, block, at[0], at[1], mean)
-    return total - mean.to(tl.float32) * reciprocal(norm)[:, None]
+    store_out(outputs, block, at[0], at[1], total * norm[:, None])
 
 
 @triton.jit
-def taken_back(
+def what_is_aside(
     outputs: Outputs, block: Block, at: tl.tuple, norm: tl.tensor, decay: tl.tensor
 ) -> tl.tensor:
-    """What `put_aside` has moved, times each row's decay since. A barrier must lie between."""
+    """Times each row's decay since. If other threads have put it there, a barrier lies between."""
     pointers, live = _out_at(outputs, block, at[0], at[1])
     return tl.load(pointers, live, 0.0).to(tl.float32) * (reciprocal(norm) * decay)[:, None]

@@ -56,7 +56,7 @@ def _largest(x: Operands, target: Target) -> Rung:
     if target.platform == "interpreter":
         return Rung(64, 32, 4, 1)
     if x.q.dtype == torch.float32:  # on the vector units
-        return Rung(32, 16, 8 if is_wide and not is_amd else 4, 1)
+        return Rung(16 if is_wide and is_amd else 32, 16, 8 if is_wide and not is_amd else 4, 1)
     if x.seed is not None or x.q.itemsize == 1:  # Philox and decoding take registers
         return Rung(64, 32, 8 if is_wide and not is_amd else 4, 1 if is_wide and is_amd else 2)
     if is_amd:  # AITER's tuning for 192/128 on gfx942, whose 64 KB have no room for a third stage
@@ -64,7 +64,7 @@ def _largest(x: Operands, target: Target) -> Rung:
     if is_wide and target.capability < 90:  # so that two warps share the sums of each row
         return Rung(64, 32, 8, 2)
     if target.shared_bytes < 128 * 1024:
-        return Rung(64, 32, 4, 2) if key + value > 256 else Rung(128, 64, 8, 2)
+        return Rung(64, 32, 4, 2) if key + value > 256 else Rung(128, 32, 8, 2)
     if is_wide:
         return Rung(128, 32, 8, 2)
     if target.capability == 90:  # two blocks a processor: 5% faster on an H200 than one of 128 rows

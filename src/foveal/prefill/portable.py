@@ -19,8 +19,8 @@ from foveal.prefill.inputs import (
     product_unit,
     put_aside,
     store_out,
-    taken_back,
     tile_start,
+    what_is_aside,
     work_of,
 )
 from foveal.prefill.ladder import Loop
@@ -143,14 +143,15 @@ def flash_attention_kernel(
                 norm = finish(before, rows, TYPE)[0]
                 if first > work.first:
                     at = rows.token + opaque_zero(first), column
-                    total = put_aside(outputs, work.block, at, sums[1], norm)
+                    put_aside(outputs, work.block, at, sums[1], norm)
+                    tl.debug_barrier()
+                    total = sums[1] - what_is_aside(outputs, work.block, at, norm, 1.0)
                     sums = Softmax(before.peak, tl.zeros_like(before.mass)), total
                 sums = _attend_lap(inputs, work, rows, q, k, v, sums, first, stop, loop)
                 if first > work.first:
                     at = rows.token + opaque_zero(stop), column
                     decay = tl.exp2((before.peak - finite_shift(sums[0].peak)) * rows.late)
-                    tl.debug_barrier()
-                    total = sums[1] + taken_back(outputs, work.block, at, norm, decay)
+                    total = sums[1] + what_is_aside(outputs, work.block, at, norm, decay)
                     sums = Softmax(sums[0].peak, sums[0].mass + before.mass * decay[:, None]), total
                     tl.debug_barrier()
         state, total = sums

@@ -158,7 +158,7 @@ def item_at(schedule: Schedule, index: tl.tensor) -> Item:
     heads = schedule.heads
     if schedule.row_indptr is None:
         is_live = index < schedule.requests * heads * tl.cdiv(schedule.rows, schedule.block)
-        found = 0, 0, schedule.rows, 0, schedule.keys
+        found: tl.tuple = 0, 0, schedule.rows, 0, schedule.keys
     else:
         is_live = index // heads < tl.load(schedule.words + _SLOTS)
         record = schedule.words + (1 + index // heads).to(tl.int64) * _WORDS

@@ -47,7 +47,7 @@ class Feed(NamedTuple):
 
 @gluon.jit
 def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, PARTS: gl.constexpr) -> Tiles:
-    planes = ()
+    planes: gl.tuple = ()
     for nth in gl.static_range(len(maps)):
         planes = planes + (
             gl.allocate_shared_memory(
@@ -74,7 +74,13 @@ def make_feed(maps: Maps, sizes: Sizes) -> Feed:
 @gluon.jit
 def _send_work(feed: Feed, step: gl.tensor, x: Work, is_live: gl.tensor) -> None:
     block, stage = x.block, ring.wait_empty(feed.work.ring, step)
-    words = block.request, block.token, gl.where(is_live, block.tokens, 0), block.kv_head, block.row
+    words: gl.tuple = (
+        block.request,
+        block.token,
+        gl.where(is_live, block.tokens, 0),
+        block.kv_head,
+        block.row,
+    )
     # A block that sees no key gets a tile from before the first, so that no reader needs a branch.
     first = gl.where(x.stop > x.first, x.first, gl.cdiv(x.keys, feed.v.planes[0].shape[3]))
     stop = gl.where(x.stop > x.first, x.stop, first + 1)

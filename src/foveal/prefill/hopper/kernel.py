@@ -22,7 +22,7 @@ from foveal._hopper.turns import (
 )
 from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import Block
-from foveal._tile.softmax import LAP_KEYS
+from foveal._tile.softmax import LAP_KEYS, reciprocal
 from foveal.prefill.hopper.feed import (
     Feed,
     Maps,
@@ -39,8 +39,8 @@ from foveal.prefill.inputs import (
     finish_rows,
     put_aside,
     store_out,
-    taken_back,
     tile_start,
+    what_is_aside,
 )
 from foveal.prefill.schedule import Schedule
 
@@ -78,18 +78,20 @@ def _attend_laps(
     work, scale = scorer.span, scorer.rows.late
     for tile in range(work.first + 1, work.stop, LAP_KEYS // TILE):
         count, before = gl.minimum(LAP_KEYS // TILE, work.stop - tile), sums.softmax
-        norm = before.peak
+        norm = as_rows(before.peak, sums.total)
         if tile > work.first + 1:
-            norm = lazy.finish(before, scale, turns.v.planes[0].dtype)[0]
+            norm = as_rows(lazy.finish(before, scale, turns.v.planes[0].dtype)[0], sums.total)
             at = _places(work.block, sums.total, turns.group * ROWS + opaque_zero(tile))
-            total = put_aside(outputs, work.block, at, sums.total, as_rows(norm, sums.total))
+            put_aside(outputs, work.block, at, sums.total, norm)
+            mean = (sums.total * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
+            total = sums.total - mean.to(gl.float32) * reciprocal(norm)[:, None]
             sums = Sums(before, sums.weights, total)
         first, last = tile_start(work, tile, TILE), step + tile - work.first - 1
         sums = later_tiles(turns, scorer, q, sums, first, count, last)
         if tile > work.first + 1:
             decay = as_rows(lazy.decay_since(before.peak, sums.softmax), sums.total)
             at = _places(work.block, sums.total, turns.group * ROWS + opaque_zero(count))
-            aside = taken_back(outputs, work.block, at, as_rows(norm, sums.total), decay)
+            aside = what_is_aside(outputs, work.block, at, norm, decay)
             sums = Sums(sums.softmax, sums.weights, sums.total + aside)
     return sums
 
@@ -135,6 +137,7 @@ def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: T
 def flash_hopper_kernel(
     inputs: Inputs, schedule: Schedule, outputs: Outputs, maps: Maps, sizes: Sizes
 ) -> None:
+    REGISTERS: gl.constexpr = 232 if maps.v[0].block_shape[3] <= 128 else 240
     feed = make_feed(maps, sizes)
     gl.warp_specialize(
         [
@@ -144,5 +147,5 @@ def flash_hopper_kernel(
             (fetch_tiles, (maps, feed)),
         ],
         [4, 1, 1],
-        [232, 40, 40],
+        [REGISTERS, 504 - 2 * REGISTERS, 504 - 2 * REGISTERS],
     )
