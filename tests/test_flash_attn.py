@@ -228,7 +228,7 @@ def test_one_op_with_the_launches_of_the_native_calls(on_reference, options, lau
         flash_attn_with_kvcache(**call)
     assert len(recorded.names) == 1 and recorded.names[0].startswith("foveal::")
     for op in (_kvcache.ATTEND_ONLY, _kvcache.APPEND_AND_ATTEND):
-        monkeypatch.setattr(op, "_run", lambda *arguments: seen.append(arguments))
+        monkeypatch.setitem(vars(op), "_run", lambda *arguments: seen.append(arguments))
     flash_attn_with_kvcache(**call | {"cache_seqlens": 5})
     ((tensors, _, _, settings),) = seen
     assert tensors[7].stride() == (0,)  # a view, which no kernel had to fill

@@ -179,7 +179,10 @@ def test_lse_merges_a_prefix_with_a_suffix(backend, variant):
     window=st.tuples(st.integers(-1, 300), st.integers(-1, 200)),
 )
 def test_random_batches(backend, variant, sizes, heads, window):
-    random_problem(variant.with_heads(*heads), sizes, causal=False, window=window).check(backend)
+    problem = random_problem(variant.with_heads(*heads), sizes, causal=False, window=window)
+    if variant.has("slopes"):  # or a sink can leave far keys an output that float16 does not hold
+        problem.slopes /= 16
+    problem.check(backend)
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -274,9 +274,10 @@ def test_the_output_gradient_may_be_expanded(backend, axes):
     given, shape = problem.arguments(), (2, 9, 2, 128)
     own = [size if axis in axes else 1 for axis, size in enumerate(shape)]
     grad_out = torch.randn(own, dtype=BF16, device=DEVICE).expand(shape)
-    problem.grads[0] = grad_out.cpu().flatten(0, 1)
-    foveal.flash_attention(**given, backend=backend).backward(grad_out)
-    problem.assert_close({name: given[name].grad.cpu().flatten(0, 1) for name in "qkv"})
+    out, leaves = foveal.flash_attention(**given, backend=backend), [given[name] for name in "qkv"]
+    found = torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
+    expected = torch.autograd.grad(out, leaves, grad_out.contiguous())
+    assert all(map(torch.equal, found, expected)) and all(x.any() for x in found)
 
 
 def test_offsets_pass_32_bits(kernel):

@@ -24,7 +24,7 @@ def detached():
 
 @pytest.fixture
 def no_launch(monkeypatch):
-    monkeypatch.setattr(FORWARD, "_run", lambda *_: pytest.fail("the op ran"))
+    monkeypatch.setitem(vars(FORWARD), "_run", lambda *_: pytest.fail("the op ran"))
 
 
 def test_nothing_is_recorded_without_need():

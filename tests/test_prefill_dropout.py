@@ -76,7 +76,8 @@ def test_the_seed_repeats_a_mask_on_every_back_end(backend, variant):
 @pytest.mark.gpu
 @each([DROPOUT])
 def test_each_replay_draws_a_mask(kernel, variant):
-    graph, weights = capture(weights_call(kernel, 0.5))
+    call = weights_call(kernel, 0.5)  # it owns the inputs
+    graph, weights = capture(call)
     masks = []
     for seed in (5, None, None, 5):
         if seed:
