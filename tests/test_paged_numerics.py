@@ -64,6 +64,15 @@ def test_long_tail_under_one_peak(kernel, variant, gap):
 
 @pytest.mark.gpu
 @each(LONG_SUMS)
+def test_a_tail_that_is_all_of_the_output(kernel, variant):
+    scores = torch.zeros(4096, device=DEVICE)
+    values = torch.full((4096, variant.size), 256.0, device=DEVICE)
+    scores[0], values[0] = 18, 0.0
+    check_split_and_unsplit(with_scores(variant, scores, values), kernel)
+
+
+@pytest.mark.gpu
+@each(LONG_SUMS)
 def test_long_sum_of_equal_values(kernel, variant):
     scores, values = torch.zeros(LONG, device=DEVICE), torch.tensor([1.125], device=DEVICE)
     check_split_and_unsplit(with_scores(variant, scores, values), kernel)

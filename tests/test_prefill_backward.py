@@ -280,6 +280,16 @@ def test_the_output_gradient_may_be_expanded(backend, axes):
     assert all(map(torch.equal, found, expected)) and all(x.any() for x in found)
 
 
+@pytest.mark.parametrize("gain", [300, 20000])
+def test_large_scores_leave_gradients_finite(backend, gain):
+    given = Problem(DENSE, [(40, 40)]).arguments()
+    for name in "qk":
+        given[name] = (given[name].detach() * gain).requires_grad_()
+    foveal.flash_attention(**given, backend=backend).sum().backward()
+    assert all(given[name].grad.isfinite().all() for name in "qkv")
+    assert given["v"].grad.max() <= 40 * given["q"].shape[2]  # no weight is more than 1
+
+
 def test_offsets_pass_32_bits(kernel):
     problem = Problem(DENSE, [(3, 3)])
     given, memory = problem.arguments(), torch.empty(2**31 + 2**12, dtype=BF16, device=DEVICE)

@@ -114,3 +114,11 @@ def test_short_prompts_get_lower_blocks(arch, requests, tokens):
     tiles, launch = launch_for(requests, tokens, arch)
     assert tiles.startswith("64 rows") and launch.programs >= TARGETS[arch].processors
     assert launch_for(1, 8192, arch)[0].startswith("128 rows")
+
+
+def test_an_expanded_fp8_prefix_is_widened_once():
+    q, v = (torch.empty(n, 512, 2, 128, dtype=FN).expand(64, -1, -1, -1) for n in (64, 1))
+    q, v = (foveal.Quantized(x, torch.ones(1)) for x in (q, v))
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, v, v))
+    program = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+    assert program.scratch_bytes <= 2 * v.data[0].numel() + 128

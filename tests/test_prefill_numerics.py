@@ -105,6 +105,16 @@ def test_scores_past_any_finite_starting_maximum(backend, variant, scale):
     with_scores(variant, profile, [1.0, -1.0], 3, softmax_scale=scale).check(backend)
 
 
+@each([SMALL, DENSE], [SMALL])
+@pytest.mark.parametrize("octaves", range(20, 30))
+def test_scores_whose_last_bit_is_some_octaves(backend, variant, octaves):
+    """A weight's own scale is then rounded, along with the peak."""
+    profile = 2 + arange(70 if INTERPRETING else 300)[None] % 7
+    with_scores(variant, profile, [1.0, -1.0], 3, noise=False, softmax_scale=2.0**octaves).check(
+        backend
+    )
+
+
 @each(LAPPED, [FP8])
 @pytest.mark.parametrize("at", [0, -1])
 @pytest.mark.parametrize(("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LONG, 16)] * HAS_GPU, ids=str)
@@ -117,6 +127,16 @@ def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, laps):
 
 
 @pytest.mark.gpu
+@each([SMALL], [SMALL])
+@pytest.mark.parametrize("at", [0, -1])
+def test_a_tail_that_is_all_of_the_output(kernel, variant, at):
+    keys = 4096 if HAS_GPU else 256
+    problem = with_scores(variant, arange(keys)[None] == at % keys, [18.0], 3, noise=False)
+    problem.v[:] = 256
+    problem.v[at] = 0
+    problem.check(kernel)
+
+
 @each(LAPPED)
 def test_long_sum_of_equal_values(kernel, variant):
     problem = with_scores(variant, arange(LONG)[None] < 0, [0.0], 3, noise=False)

@@ -14,14 +14,17 @@ from foveal._hopper.operands import as_operand
 from foveal._hopper.rows import by_row, first_columns, row_max
 from foveal._tile.softmax import exact_scale, finite_shift, reciprocal
 
+_MOST = gl.constexpr(65504.0)  # that a weight may be
+_TIGHT = gl.constexpr(13)
+
 
 @gluon.constexpr_function
-def _at_peak(dtype: gl.dtype) -> int:
-    """The log2 of a weight at the peak. In float16, keys 21 octaves under it lose no bit."""
-    return 7 if dtype.is_fp16() else -8
+def level_for(keys: gl.dtype, values: gl.dtype) -> int:
+    """The log2 of a weight at the peak. The lower it is, the more seldom a maximum is needed.
 
-
-_MOST = gl.constexpr(2.0**15)  # that a thread's weights of a tile may add up to
+    In float16, keys lose bits from 14 octaves under a weight of 1. Only FP8 products can spare any.
+    """
+    return -8 if values.is_bf16() else 7 if keys.is_fp8() else _TIGHT.value
 
 
 class Lazy(NamedTuple):
@@ -39,15 +42,15 @@ def _thread_sums(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _packing(dtype: gl.dtype) -> str:
-    return f"cvt.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2.f32 $0, $2, $1;"
+def _packing(level: int) -> str:
+    return f"cvt.rn.{'bf16' if level < 0 else 'f16'}x2.f32 $0, $2, $1;"
 
 
 @gluon.jit
-def _pack(x: gl.tensor, TYPE: gl.constexpr) -> gl.tensor:
-    """Pairs of TYPE as int32. Across a branch, LLVM would delay a cast or split the pairs."""
+def _pack(x: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
+    """Pairs of weights as int32. Across a branch, LLVM would delay a cast or split the pairs."""
     even, odd = gl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-    return gl.inline_asm_elementwise(_packing(TYPE), "=r,r,r", [even, odd], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(_packing(LEVEL), "=r,r,r", [even, odd], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -77,25 +80,38 @@ def _any_in_warp(flags: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _at(peak: gl.tensor, scale: gl.tensor, TYPE: gl.constexpr) -> tuple:
+def _at(peak: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
     """Return the scale and the bias for a peak."""
     scale = exact_scale(finite_shift(peak), scale)
-    return scale, _at_peak(TYPE) - peak * scale
+    bias = LEVEL - peak * scale
+    if LEVEL == _TIGHT:  # beside a huge peak, the level might be rounded up past float16's range
+        TEXT: gl.constexpr = "fma.rm.f32 $0, $1, $2, $3;"
+        operands = [-peak, scale, gl.zeros_like(peak) + LEVEL]
+        bias = gl.inline_asm_elementwise(TEXT, "=r,r,r,r", operands, gl.float32, True, 1)
+    return scale, bias
 
 
 @gluon.jit
-def begin(scores: gl.tensor, scale: gl.tensor, TYPE: gl.constexpr) -> Lazy:
-    """The state before a first tile. Its first few keys give the peak."""
-    peak = row_max(first_columns(scores, 16))
+def begin(scores: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> Lazy:
+    """The state before a first tile. Where there is room, a few keys give the peak."""
+    peak = row_max(first_columns(scores, scores.shape[1] if LEVEL == _TIGHT else 16))
     peak = gl.convert_layout(peak, scale.type.layout, assert_trivial=True)
-    scale, bias = _at(peak, scale, TYPE)
+    scale, bias = _at(peak, scale, LEVEL)
     return Lazy(peak, scale, bias, gl.zeros_like(_thread_sums(scores)))
 
 
 @gluon.jit
-def _weigh(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, TYPE: gl.constexpr) -> tuple:
+def _weigh(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.constexpr) -> tuple:
+    """Return the weights, their `_thread_sums`, and where those show that some may be too large."""
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))
-    return _pack(probs, TYPE), _thread_sums(probs)
+    sums = _thread_sums(probs)
+    is_over = ~(sums <= _MOST)  # or NaN
+    if LEVEL == _TIGHT:  # only a few weights at the peak may be added
+        fours = gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 16, 2, 4, 2), 4), 2)
+        sums = gl.convert_layout(gl.sum(fours, 1), sums.type.layout, assert_trivial=True)
+        most = gl.convert_layout(gl.max(fours, 1), sums.type.layout, assert_trivial=True)
+        is_over = (most > _MOST) | (sums != sums)
+    return _pack(probs, LEVEL), sums, is_over
 
 
 @gluon.jit
@@ -106,25 +122,26 @@ def decay_since(peak: gl.tensor, state: Lazy) -> gl.tensor:
 
 @gluon.jit
 def step(
-    state: Lazy, scores: gl.tensor, scale: gl.tensor, total: gl.tensor, TYPE: gl.constexpr
+    state: Lazy, scores: gl.tensor, scale: gl.tensor, total: gl.tensor, LEVEL: gl.constexpr
 ) -> tuple:
     """Return the next state, the tile's weights, and the earlier tiles' total in their units.
 
     The scores are in log2 units once times each row's positive scale.
     """
     peak, factor, bias, mass = state
-    weights, sums = _weigh(scores, factor, bias, TYPE)
-    if _any_in_warp(~(sums <= _MOST)):  # or NaN
+    weights, sums, is_over = _weigh(scores, factor, bias, LEVEL)
+    if _any_in_warp(is_over):
         peak = gl.maximum(state.peak, row_max(scores))
-        factor, bias = _at(peak, scale, TYPE)
-        weights, sums = _weigh(scores, factor, gl.where(peak == -float("inf"), 0.0, bias), TYPE)
+        factor, bias = _at(peak, scale, LEVEL)
+        finite = gl.where(peak == -float("inf"), 0.0, bias)
+        weights, sums = _weigh(scores, factor, finite, LEVEL)[:2]
         decay = decay_since(state.peak, Lazy(peak, factor, bias, mass))
         mass, total = mass * by_row(decay, mass), total * by_row(decay, total)
     return Lazy(peak, factor, bias, mass + sums), weights, total
 
 
 @gluon.jit
-def finish(state: Lazy, scale: gl.tensor, TYPE: gl.constexpr) -> tuple:
+def finish(state: Lazy, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
     """Return the factor that normalises the total, and the log-sum-exp in log2 units."""
     mass = gl.convert_layout(gl.sum(state.mass, 1), scale.type.layout, assert_trivial=True)
-    return reciprocal(mass), state.peak * scale + gl.log2(mass * 2.0 ** -_at_peak(TYPE))
+    return reciprocal(mass), state.peak * scale + gl.log2(mass * 2.0**-LEVEL)

@@ -2,7 +2,8 @@
 
 The groups take turns at the tensor cores. In its turn a group multiplies one tile's weights by the
 values and its queries by the next tile's keys, and in the other's turn it takes that softmax. A
-block of rows goes through `start_products`, `first_tile`, `later_tiles` and `start_values`.
+block of rows goes through `start_products`, `first_tile`, `later_tiles`, `start_values` and
+`last_total`.
 """
 
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from foveal._hopper.api import barrier
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.scores import wide_scores
 from foveal._tile.ptx import named_barrier
+from foveal._tile.scores import Rows
 
 GROUPS, ROWS = gl.constexpr(2), gl.constexpr(64)
+MEAN_REGISTERS = 168  # of a thread at the launch, with a third group that feeds these
 _FIRST_BARRIER = gl.constexpr(14)  # of the last two named ones
 
 
@@ -126,12 +129,12 @@ def first_tile(
     turns: Turns, scorer: Scorer, started: gl.tensor, first: gl.tensor, step: gl.tensor
 ) -> Sums:
     """`first` is the position of its first key."""
-    TYPE: gl.constexpr = turns.v.planes[0].dtype
+    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
     products = warpgroup_mma_wait(0, deps=[started])
     ring.release(turns.k.ring, ring.stage_of(turns.k.ring.full, step))
     scores = _scores(scorer, products, first)
-    state = lazy.begin(scores, scorer.rows.late, TYPE)
-    state, weights = lazy.step(state, scores, scorer.rows.late, no_total(turns), TYPE)[:2]
+    state = lazy.begin(scores, scorer.rows.late, LEVEL)
+    state, weights = lazy.step(state, scores, scorer.rows.late, no_total(turns), LEVEL)[:2]
     return Sums(state, weights, no_total(turns))
 
 
@@ -157,7 +160,7 @@ def later_tiles(
 
     With three stages, the rings are attended to while the tensor cores work: 3% on an H200.
     """
-    TYPE: gl.constexpr = turns.v.planes[0].dtype
+    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
     AHEAD: gl.constexpr = turns.v.ring.full.shape[0] > 2
     if AHEAD:
         values, keys = ring.wait_full(turns.v.ring, step), ring.wait_full(turns.k.ring, step + 1)
@@ -177,12 +180,19 @@ def later_tiles(
             barrier()
             _free_turn(turns, step, True)
         scores = _scores(scorer, products, first + nth * scorer.stride)
-        state, weights, total = lazy.step(sums.softmax, scores, scorer.rows.late, total, TYPE)
+        state, weights, total = lazy.step(sums.softmax, scores, scorer.rows.late, total, LEVEL)
         sums, step = Sums(state, weights, total), step + 1
     if AHEAD:
         barrier()
         _free_turn(turns, step - 1, True)
     return sums
+
+
+@gluon.jit
+def finish(turns: Turns, state: lazy.Lazy, rows: Rows) -> tuple:
+    """Return the factor that normalises a total, and the log-sum-exp in log2 units."""
+    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
+    return lazy.finish(state, rows.late, LEVEL)
 
 
 @gluon.jit

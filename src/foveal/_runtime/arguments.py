@@ -56,7 +56,7 @@ class TensorMap:
     offset: int = 0  # bytes from the operand's address
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()  # bytes, of all axes but the last
-    span: int = 0  # bytes from the first element to the last
+    span: int = 0  # bytes from the first row to the last
 
     @property
     def swizzle(self) -> int:

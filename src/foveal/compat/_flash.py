@@ -95,6 +95,7 @@ def translate(
         checks.check_shape("k", k, shape, remedy="pass keys as wide as the queries")
     if lengths is not None:
         _check_lengths(lengths)
+    causal = bool(causal) if type(causal) is int and causal in (0, 1) else causal
     checks.check_type("causal", causal, bool, "pass True or False")
     left, right = modifiers.window_sides(window_sides(window_size, causal), causal)
     scalars = *modifiers.scalars(q, softmax_scale, softcap), dropout_rate("dropout_p", dropout_p)

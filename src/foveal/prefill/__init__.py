@@ -89,17 +89,15 @@ def flash_attention(
         dropout: The share of the weights to drop, by PyTorch's generator for q's device. The
             others are scaled up, and the LSE is that before dropout.
         out: Shaped like q with v's size, and in q's dtype. For FP8: bfloat16 (the default),
-            float16 or float32.
+            float16 or float32. It must not overlap k or v.
         return_lse: Also return the natural log-sum-exp of the scores, in float32 and shaped like
             q without its last axis.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
         `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf, or its sink.
-        Tokens of no request have no sink.
     """
-    (q, q_scale), (k, k_scale) = _parts("q", q), _parts("k", k)
-    v, v_scale = _parts("v", v)
+    (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
     q_indptr = kv_indptr = None
     if batch is not None:
         check_type("batch", batch, Batch, _BATCH_REMEDY)

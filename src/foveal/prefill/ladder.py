@@ -39,7 +39,7 @@ class Loop(NamedTuple):
 
 
 def loop_of(x: Operands, target: Target, tile: int) -> Loop:
-    """wgmma has no registers for a second sum. Laps cost it 10%, so only long requests get them."""
+    """wgmma has no registers for a second sum. Laps cost it 10%, so only a long `k` gets them."""
     is_exact = x.q.dtype == torch.float32
     on_wgmma, lap = target.capability == 90 and not is_exact, None
     if is_exact:

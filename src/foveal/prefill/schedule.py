@@ -4,9 +4,9 @@ An item is one block of one head of one request. Items come in sections of neigh
 whose keys fit the L2 cache together, and within a section the blocks with the most keys come first.
 So the last items are short, and all processors end together.
 
-A ragged batch is taken from the longest request down. Rows of no request count as two more
-requests, without keys, so that they are written like any others. For programs that take one item
-each, a small kernel first lists the blocks.
+A ragged batch is taken in lots of requests, each from the longest down. Rows of no request count as
+two more requests, without keys, so that they are written like any others. For programs that take
+one item each, a small kernel first lists the blocks.
 """
 
 from typing import Any, NamedTuple
@@ -120,7 +120,7 @@ def order_blocks_kernel(schedule: Schedule, EARLY: tl.constexpr) -> None:
 
 
 def order_launches(schedule: Schedule, early: dict[str, Any]) -> tuple[Launch, ...]:
-    """What must run before `item_at` and `take_index`. `early` is `early_start`'s."""
+    """What must run before `item_at` and `taken`. `early` is `early_start`'s."""
     if schedule.words is None:
         return ()
     arguments = schedule, tl.constexpr(bool(early))

@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from foveal._hopper.turns import MEAN_REGISTERS
 from foveal._runtime.arguments import is_vectorizable, live_strides
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
@@ -42,7 +43,7 @@ def program(x: Operands, target: Target) -> Program:
     if is_tall:
         # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a
         # mixed batch in 444 us in pairs, and otherwise in 457 to 500.
-        options = {"num_warps": 4, "maxnreg": tall.MEAN_REGISTERS}
+        options = {"num_warps": 4, "maxnreg": MEAN_REGISTERS}
         paired = schedule.programs % 2 == 0
         attend = Launch(tall.paged_tall_kernel, schedule.programs, arguments, options, paired)
     else:

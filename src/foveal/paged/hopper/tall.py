@@ -8,9 +8,7 @@ other, and the blocks would land on whichever processors happen to finish first.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from foveal._hopper import lazy, ring
 from foveal._hopper.api import barrier
@@ -22,6 +20,7 @@ from foveal._hopper.turns import (
     Sums,
     Tiles,
     Turns,
+    finish,
     first_tile,
     last_total,
     later_tiles,
@@ -51,8 +50,6 @@ from foveal.split.hopper import banked, store_block
 from foveal.split.partials import Results, finish_rows
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at
-
-MEAN_REGISTERS = 168  # of a thread at the launch; `fill` gets what the others leave
 
 
 @gluon.jit
@@ -101,7 +98,7 @@ def _attend_chunk(
         added = start_values(turns, sums, last)
         if is_last:
             release(feed.q, opaque_zero(step))
-        norm, log2_sum = lazy.finish(sums.softmax, late, feed.v.stages.dtype)
+        norm, log2_sum = finish(turns, sums.softmax, scorer.rows)
         total = last_total(turns, sums, added, last)
     first_row = turns.group * ROWS + opaque_zero(chunk.first)
     row = first_row + gl.arange(0, ROWS, norm.type.layout)

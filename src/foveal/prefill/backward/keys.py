@@ -23,8 +23,6 @@ from foveal.prefill.inputs import Inputs, Work, describe_rows, tile_start, work_
 from foveal.prefill.planes import load_plane, load_planes, products_of
 from foveal.prefill.schedule import Item, Schedule, item_at
 
-_SLACK = tl.constexpr(2)  # octaves by which the rounding of a huge LSE may lift a weight above 1
-
 
 @triton.jit
 def _work_for(inputs: Inputs, item: Item, head: tl.tensor, TILE: tl.constexpr) -> Work:
@@ -68,7 +66,7 @@ def _add_head(
             is_kept = kept_tile(inputs.dropout, block.request, head, token, behind, ROWS).T
             dropped = tl.where(is_kept, probs, 0.0)
         if len(value_sums) > 0:
-            weights = as_weights(dropped, values.dtype, _SLACK)
+            weights = as_weights(dropped, values.dtype)
             value_sums = add_products(value_sums, weights, (grad_out,))
         if len(key_sums) > 0:
             grads = product_gradients(
@@ -106,7 +104,7 @@ def key_gradients_kernel(
             key_sums, value_sums = _add_head(
                 inputs, own, factors, notes, keys, values, key_sums, value_sums, TILE
             )
-        unit = weight_unit(values.dtype, _SLACK)
+        unit = weight_unit(values.dtype, 0)
         if inputs.dropout is not None:
             unit /= 1.0 - inputs.dropout.rate
         store_sums(key_results, key_sums, inputs.scoring.softmax_scale, start, key, item.head)

@@ -73,7 +73,8 @@ def tile_probs(
     else:
         scores = tile_scores(products, scoring, inputs.queries, work, rows, first, column, TILE)
         scores -= shift
-    return tl.exp2(scores)
+    # The LSE's rounding error may be many octaves, but no weight is more than 1.
+    return tl.exp2(tl.minimum(scores, 0.0, tl.PropagateNan.ALL))
 
 
 @triton.jit

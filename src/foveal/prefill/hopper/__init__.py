@@ -6,14 +6,20 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from foveal._hopper.turns import GROUPS, ROWS
-from foveal._runtime.arguments import SCRATCH, TensorMap, is_vectorizable
+from foveal._hopper.turns import GROUPS, MEAN_REGISTERS, ROWS
+from foveal._runtime.arguments import (
+    SCRATCH,
+    VECTOR_BYTES,
+    TensorMap,
+    is_vectorizable,
+    live_strides,
+)
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 from foveal.prefill.arguments import heads_view, inputs_of, outputs_of, schedule_of, slot
 from foveal.prefill.hopper.feed import Maps, Sizes
-from foveal.prefill.hopper.kernel import MEAN_REGISTERS, flash_hopper_kernel
+from foveal.prefill.hopper.kernel import flash_hopper_kernel
 from foveal.prefill.hopper.widen import widen_launch
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import key_columns
@@ -23,7 +29,7 @@ from foveal.split.merge import early_start
 _BLOCK = GROUPS.value * ROWS.value
 _MOST_STRIDE = 2**40 - 1  # bytes, in a tensor map
 _OTHER_SHARED_BYTES = 2048
-_ARRAY_REGISTERS = 192  # of a thread's 232, for the query, the scores, the weights and the total
+_ARRAY_REGISTERS = 192  # of a thread, for the query, the scores, the weights and the total
 
 
 def _tensors(x: Operands) -> dict[str, torch.Tensor]:
@@ -40,10 +46,13 @@ def _require(x: Operands) -> None:
     if x.seed is not None:
         raise UnsupportedError("it has no dropout")
     for name, tensor in _tensors(x).items():
-        is_near = max(tensor.stride()) * tensor.itemsize <= _MOST_STRIDE
-        is_whole = tensor.shape[-1] * tensor.itemsize % 16 == 0
-        if tensor.numel() and not (is_vectorizable(tensor) and is_whole and is_near):
-            raise UnsupportedError(f"the rows of {name} are not aligned to 16 bytes")
+        if max(live_strides(tensor)) * tensor.itemsize > _MOST_STRIDE:
+            raise UnsupportedError(f"{name} has a stride of more than {_MOST_STRIDE} bytes")
+        is_whole = tensor.shape[-1] * tensor.itemsize % VECTOR_BYTES == 0
+        if tensor.numel() and not (is_vectorizable(tensor) and is_whole):
+            raise UnsupportedError(
+                f"the rows of {name} are not aligned to {VECTOR_BYTES} bytes at both ends"
+            )
 
 
 def _whole_map(x: Operands, at: int, tensor: torch.Tensor, offset: int = 0) -> TensorMap:
@@ -101,10 +110,11 @@ def _wholes(x: Operands, used: int) -> tuple[dict[str, TensorMap], list[Launch],
     wholes, launches = {}, []
     for name, tensor in _tensors(x).items():
         if tensor.itemsize == 1 and (name == "v" or x.lse is not None):
-            if tensor.numel():
-                launches.append(widen_launch(heads_view(x, name), tensor.shape, used))
-            wide = torch.empty(tensor.transpose(1, 2).shape, dtype=torch.float16, device="meta")
-            wholes[name] = _whole_map(x, SCRATCH, wide.transpose(1, 2), used)
+            own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            if own.numel():
+                launches.append(widen_launch(heads_view(x, name), own.shape, used))
+            wide = torch.empty(own.transpose(1, 2).shape, dtype=torch.float16, device="meta")
+            wholes[name] = _whole_map(x, SCRATCH, wide.transpose(1, 2).expand(tensor.shape), used)
             used += cdiv(wide.nbytes, 128) * 128
         else:
             wholes[name] = _whole_map(x, slot(name), tensor)

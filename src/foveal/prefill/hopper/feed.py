@@ -159,9 +159,7 @@ def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> No
     TILE: gl.constexpr = feed.v.planes[0].shape[3]
     none = gl.full([_SORTED], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     index, step, is_live = gl.program_id(0), gl.to_tensor(0), True
-    first = (
-        (schedule.requests + 1) % _SORTED + 1 - 2 * _SORTED
-    )  # so that the last lot is a full one
+    first = (schedule.requests + 1) % _SORTED + 1 - 2 * _SORTED  # the last lot is a full one
     cursor = _Cursor(first, none, none, step, step, step)
     while is_live:
         if schedule.row_indptr is None:

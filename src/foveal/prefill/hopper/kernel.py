@@ -12,6 +12,7 @@ from foveal._hopper.turns import (
     Scorer,
     Sums,
     Turns,
+    finish,
     first_tile,
     last_total,
     later_tiles,
@@ -44,8 +45,6 @@ from foveal.prefill.inputs import (
 )
 from foveal.prefill.schedule import Schedule
 
-MEAN_REGISTERS = 168  # of a thread at the launch
-
 
 @gluon.jit
 def _query(feed: Feed, index: gl.tensor, LOADS: gl.constexpr) -> tuple:
@@ -70,17 +69,18 @@ def _places(block: Block, total: gl.tensor, first: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def _attend_laps(
-    outputs: Outputs, turns: Turns, scorer: Scorer, q: gl.tuple, sums: Sums, step: gl.tensor
+def _attend_tiles(
+    outputs: Outputs, turns: Turns, scorer: Scorer, q: gl.tuple, started: gl.tensor, step: gl.tensor
 ) -> Sums:
-    """All of a block's tiles but the first, which is that of `step`."""
+    """A block's, of which the first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = -scorer.stride
-    work, scale = scorer.span, scorer.rows.late
+    work = scorer.span
+    sums = first_tile(turns, scorer, started, tile_start(work, work.first, TILE), step)
     for tile in range(work.first + 1, work.stop, LAP_KEYS // TILE):
         count, before = gl.minimum(LAP_KEYS // TILE, work.stop - tile), sums.softmax
         norm = as_rows(before.peak, sums.total)
         if tile > work.first + 1:
-            norm = as_rows(lazy.finish(before, scale, turns.v.planes[0].dtype)[0], sums.total)
+            norm = as_rows(finish(turns, before, scorer.rows)[0], sums.total)
             at = _places(work.block, sums.total, turns.group * ROWS + opaque_zero(tile))
             put_aside(outputs, work.block, at, sums.total, norm)
             mean = (sums.total * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
@@ -112,18 +112,19 @@ def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: T
             ring.release(feed.q.ring, stage)
         first_row = turns.group * ROWS + opaque_zero(step)
         rows = describe_rows(inputs, work, first_row + gl.arange(0, ROWS, BY_ROW))
-        sums = first_tile(
-            turns, Scorer(inputs.scoring, inputs.queries, work, rows, -TILE), started,
-            tile_start(work, work.first, TILE), step,
-        )  # fmt: skip
-        sums = _attend_laps(
-            outputs, turns, Scorer(inputs.scoring, inputs.queries, work, rows, -TILE), q, sums, step
+        sums = _attend_tiles(
+            outputs,
+            turns,
+            Scorer(inputs.scoring, inputs.queries, work, rows, -TILE),
+            q,
+            started,
+            step,
         )
         if not sizes.holds_query:
             ring.release(feed.q.ring, stage)
         items, step = items + 1, step + work.stop - work.first
         added = start_values(turns, sums, step - 1)
-        norm, log2_sum = lazy.finish(sums.softmax, rows.late, feed.v.planes[0].dtype)
+        norm, log2_sum = finish(turns, sums.softmax, rows)
         factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
         upcoming = receive_work(feed, items)
         total = last_total(turns, sums, added, step - 1)
