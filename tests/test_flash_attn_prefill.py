@@ -214,7 +214,7 @@ BAD = {
     r"k has shape \[2, 37, 2, 60\]": lambda: dense(size=59, k=dense(size=60)["k"]),
     "q has a head size of 257": lambda: dense(size=257),
     "dropout_p is 1.0": lambda: dense(dropout_p=1.0),
-    "causal is a int": lambda: dense(causal=1),
+    "causal is a int": lambda: dense(causal=2),
     "window_size is 5": lambda: dense(window_size=5),
     "softcap is -1.0": lambda: dense(softcap=-1.0),
     "cu_seqlens_k is a NoneType": lambda: ragged(cu_seqlens_k=None),
