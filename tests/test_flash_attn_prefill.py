@@ -245,3 +245,10 @@ def test_errors_of_the_packed_forms():
         flash_attn.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens.long(), most)
     with pytest.raises(ValueError, match=r"kv has shape \[1, 23, 3, 2, 64\].*stack\(\[k, v\]"):
         flash_attn.flash_attn_kvpacked_func(qkv[None, :, 0], qkv[None])
+
+
+@on_the_reference
+@pytest.mark.parametrize("causal", [0, 1])
+def test_causal_may_be_a_number(causal):
+    call = dense(causal=bool(causal))
+    assert torch.equal(flash_attn_func(**call | {"causal": causal}), flash_attn_func(**call))
