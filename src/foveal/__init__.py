@@ -8,6 +8,9 @@ from foveal.cache.batch import Batch
 from foveal.cache.dequantize import dequantize
 from foveal.cache.formats import Quantized
 from foveal.cache.quantize import quantize
+from foveal.indexer.logits import indexer_logits
+from foveal.indexer.select import select_keys
+from foveal.indexer.top_k import top_k
 from foveal.mla import mla_decode
 from foveal.paged import paged_attention
 from foveal.prefill import flash_attention
@@ -22,9 +25,12 @@ __all__ = [
     "compat",
     "dequantize",
     "flash_attention",
+    "indexer_logits",
     "merge_states",
     "mla_decode",
     "paged_attention",
     "plan",
     "quantize",
+    "select_keys",
+    "top_k",
 ]

@@ -1,0 +1,178 @@
+"""The operands of the indexer: their order, their checks, and their form for kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from foveal._runtime import checks
+from foveal._runtime.arguments import Int64, Pointer, View, live_strides, rows, strided
+from foveal._runtime.runners import Tensors
+from foveal._runtime.target import Target
+from foveal._tile.locate import Requests
+from foveal.cache.formats import FP8_DTYPES, Quantized, fp8_flavour, parts_of
+from foveal.indexer.logits.inputs import Inputs
+from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, Ranges, check_ranges, ranges_of
+
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor? k_scale, Tensor weights, Tensor? starts, Tensor ends,"
+    " Tensor? block_table, Tensor(a!) out"
+)
+RECORD = "fp8_indexer"
+SIZES, MAX_HEADS = (32, 64, 128), 64
+_SCALE_BYTES = 4
+_FP8_CORES = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+
+
+class Operands(NamedTuple):
+    q: torch.Tensor  # [rows, heads, size]
+    k: torch.Tensor  # [keys, size], or with a table [pages, page size, size], or records
+    k_scale: Any  # like k without its last axis; None for records, whose pages hold them
+    weights: torch.Tensor
+    starts: Any
+    ends: torch.Tensor
+    block_table: Any
+    out: torch.Tensor
+
+    @property
+    def page_size(self) -> int:
+        return 1 if self.block_table is None else self.k.shape[1]
+
+    @property
+    def keys(self) -> int:
+        return most_keys(self.k, self.block_table)
+
+    @property
+    def tokens(self) -> int:
+        """The rows that have the same keys: a request's, or all of a call without a table."""
+        return len(self.q) // (1 if self.block_table is None else max(len(self.block_table), 1))
+
+    def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the codes, [pages, page size, size], and of the scales, [pages, page size]."""
+        if self.k_scale is None:
+            size, page_size = self.q.shape[2], self.page_size
+            pages = self.k.view(torch.uint8).flatten(1)
+            codes, scales = pages.split([page_size * size, page_size * _SCALE_BYTES], 1)
+            return codes.unflatten(1, (page_size, size)).view(self.q.dtype), scales.view(
+                torch.float32
+            )
+        if self.block_table is None:
+            return self.k[:, None], self.k_scale[:, None]
+        return self.k, self.k_scale
+
+
+slot = Operands._fields.index
+
+
+def most_keys(k: torch.Tensor, table: Any) -> int:
+    """That a row can have, or 0 for arguments that the checks refuse."""
+    if table is None:
+        return k.shape[:1].numel()
+    return k.shape[1] * table.shape[1] if k.ndim > 1 and getattr(table, "ndim", 0) == 2 else 0
+
+
+def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data and the scales, of which records have none apart."""
+    remedy = f"pass foveal.Quantized(codes, scales), or foveal.Quantized(pages, format={RECORD!r})"
+    checks.check_type("k", k, Quantized, remedy)
+    data, scale, format = parts_of("k", k)
+    checks.check_type("k.data", data, torch.Tensor, remedy)
+    flavour = {torch.float8_e4m3fn: "fp8", torch.float8_e4m3fnuz: "fp8_fnuz"}.get(data.dtype)
+    if format not in ((RECORD,) if scale is None else (None, flavour)):
+        found = "no scale" if scale is None else f"a scale and dtype {data.dtype}"
+        raise TypeError(f"k has format {format!r} and {found}; {remedy}")
+    return data, scale
+
+
+def check_inputs(tensors: Tensors) -> None:
+    x = Operands(*tensors)
+    q, device = x.q, x.q.device
+    checks.check_tensor(
+        "q", q, FP8_DTYPES, remedy="pass FP8 codes, and fold their scales into weights"
+    )
+    checks.check_shape("q", q, ["rows", "heads", "size"], remedy="flatten the batch axes")
+    if not 1 <= q.shape[1] <= MAX_HEADS or q.shape[2] not in SIZES:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; pass 1 to {MAX_HEADS} heads of a size in {SIZES}"
+        )
+    checks.check_limit("q", len(q), MAX_ROWS, "rows")
+    checks.check_unit_stride("q", q)
+    checks.check_tensor("weights", x.weights, [torch.float32], device)
+    checks.check_shape("weights", x.weights, q.shape[:2], remedy="give one for each row and head")
+    checks.check_type("ends", x.ends, torch.Tensor, "pass where each row's keys end")
+    check_ranges(x.starts, x.ends, x.block_table, len(q), device)
+    if x.k_scale is None:
+        _check_records(x)
+    else:
+        checks.check_tensor("k.data", x.k, [q.dtype], device, "store it like q")
+        leading = ["keys"] if x.block_table is None else ["pages", "page_size"]
+        remedy = "pass keys of q's size, in pages if and only if there is a block_table"
+        checks.check_shape("k.data", x.k, [*leading, q.shape[2]], remedy=remedy)
+        checks.check_unit_stride("k.data", x.k)
+        checks.check_tensor("k.scale", x.k_scale, [torch.float32], device)
+        checks.check_shape("k.scale", x.k_scale, x.k.shape[:-1], remedy="give one for each key")
+    if x.page_size < 1:
+        raise ValueError("k.data has pages of 0 keys; pass a page size from 1 up")
+    checks.check_limit("a row", x.keys, MAX_COLUMNS, "keys")
+
+
+def _check_records(x: Operands) -> None:
+    width = x.q.shape[2] + _SCALE_BYTES
+    checks.check_tensor("k.data", x.k, [torch.uint8], x.q.device)
+    if x.block_table is None:
+        raise ValueError(f"k has format {RECORD!r}, but block_table is None; pass its pages' table")
+    shapes = ["pages", "page_size", width], ["pages", "page_size", 1, width]
+    checks.check_shape("k.data", x.k, *shapes, remedy="pass pages for keys of q's size")
+    is_aligned = (live_strides(x.k)[0] | x.k.storage_offset()) % _SCALE_BYTES == 0
+    if not (is_aligned and x.k[:1].is_contiguous()):
+        raise ValueError(
+            f"k.data has strides {x.k.stride()} and starts at byte {x.k.storage_offset()}; pass"
+            f" contiguous pages that start at multiples of {_SCALE_BYTES} bytes"
+        )
+
+
+def check_contents(tensors: Tensors, *options: Any) -> None:
+    """The pages that rows read are in the cache. Ranges need no check: kernels clamp them."""
+    x = Operands(*tensors)
+    if x.block_table is None:
+        return
+    if x.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "FOVEAL_CHECK=1, plans and the reference back end read block_table on the host, which a"
+            " CUDA graph capture does not allow; use none of them while capturing"
+        )
+    table, ends = x.block_table.cpu().repeat_interleave(x.tokens, 0), x.ends.cpu()[:, None]
+    starts = 0 * ends if x.starts is None else x.starts.cpu()[:, None]
+    first = torch.arange(table.shape[1]) * x.page_size
+    is_read = (first < ends) & (first + x.page_size > starts) & (starts < ends)
+    for row, nth in (is_read & ((table < 0) | (table >= len(x.k)))).nonzero()[:1].tolist():
+        raise ValueError(
+            f"block_table[{row // x.tokens}, {nth}] is {int(table[row, nth])}; pass a page from 0"
+            f" to {len(x.k) - 1}"
+        )
+
+
+def inputs_of(x: Operands, target: Target) -> Inputs:
+    codes, scales = x.pages()
+    keys, at = rows(slot("k"), codes), slot("k" if x.k_scale is None else "k_scale")
+    strides = tuple(tl.constexpr(n) if n <= 1 else Int64(n) for n in (*live_strides(scales), 0))
+    table = strided(slot("block_table"), x.block_table)
+    lengths = None if table is None else strided(slot("ends"), x.ends)
+    cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
+    constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), x.q.dtype == cores
+    return Inputs(
+        rows(slot("q"), x.q),
+        rows(slot("weights"), x.weights)
+        if x.weights.stride(1) == 1
+        else strided(slot("weights"), x.weights),
+        View(keys.ptr, (*keys.stride, Int64(0, 16))),
+        View(Pointer(at, torch.float32), strides),
+        x.page_size * x.q.shape[2] // _SCALE_BYTES * (x.k_scale is None),
+        Requests(None, None, lengths, table, None, 0, 0, tl.constexpr(x.page_size)),
+        x.tokens,
+        *map(tl.constexpr, constants),
+    )
+
+
+def row_ranges(x: Operands, columns: int, some: range) -> Ranges:
+    return ranges_of(slot("starts"), x.starts, x.ends, columns, some)

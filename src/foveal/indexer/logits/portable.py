@@ -1,0 +1,173 @@
+"""The indexer's logits in Triton: a kernel for blocks of rows, one for single rows, and the fill."""
+
+import triton
+import triton.language as tl
+
+from foveal._runtime.arguments import Divisor, divisor
+from foveal._runtime.launch import Launch
+from foveal._runtime.target import Target
+from foveal._tile.codec import decode_fp8
+from foveal._tile.locate import divide, head_rows, key_rows, tile_pages
+from foveal.indexer.logits.inputs import (
+    Inputs,
+    Logits,
+    hull,
+    load_scales,
+    load_weights,
+    relu,
+    store_logits,
+)
+from foveal.indexer.ranges import Ranges, range_of
+
+BLOCK = tl.constexpr(64)  # rows
+_FILLED = tl.constexpr(4096)  # columns of a program
+TUNE: dict = {}
+
+
+@triton.jit
+def _load_codes(inputs: Inputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """[row, column] in a type that the tensor cores multiply."""
+    SIZE: tl.constexpr = inputs.size
+    pointers = rows[:, None] + tl.arange(0, SIZE)[None, :]
+    if inputs.is_native:
+        TYPE: tl.constexpr = tl.float8e4nv if inputs.fp8 == "e4m3fn" else tl.float8e4b8
+        found = tl.load(pointers.to(tl.pointer_type(TYPE)), live[:, None], 0.0)
+    else:
+        found = decode_fp8(tl.load(pointers, live[:, None], 0), inputs.fp8)
+    return found
+
+
+@triton.jit
+def _load_keys(inputs: Inputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tuple:
+    rows = key_rows(inputs.k, inputs.requests, page, key, key * 0)
+    return _load_codes(inputs, rows, live), load_scales(inputs, page, key, live)
+
+
+@triton.jit
+def block_logits_kernel(
+    inputs: Inputs,
+    ranges: Ranges,
+    logits: Logits,
+    tiles: Divisor,
+    blocks: Divisor,
+    TILE: tl.constexpr,
+) -> None:
+    """A program has BLOCK rows of a request and a tile of keys, and goes through the heads."""
+    rest, tile = divide(tl.program_id(0), tiles)
+    request, block = divide(rest, blocks)
+    request += ranges.first // inputs.tokens
+    own = request * inputs.tokens - ranges.first  # the request's first row in the launch
+    row = tl.maximum(own, 0) + block * BLOCK + tl.arange(0, BLOCK)
+    start, end = range_of(ranges, tl.where(row < own + inputs.tokens, row, -1))
+    first, key = tile * TILE, tl.arange(0, TILE)
+    sees = (start < end) & (start < first + TILE) & (end > first)
+    if tl.max(sees.to(tl.int32)) > 0:
+        low, high = hull(ranges, tl.where(sees, start, end), end, 0)
+        live = (first + key >= low) & (first + key < high)
+        page = tile_pages(inputs.requests, request, high, first, key)
+        keys, scales = _load_keys(inputs, page, first + key, live)
+        total = tl.zeros([BLOCK, TILE], tl.float32)
+        for nth in range(inputs.heads):
+            head = tl.cast(nth, tl.int32)
+            q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), sees)
+            weights = load_weights(inputs, ranges.first + row, head, sees)
+            total = tl.fma(relu(tl.dot(q, keys.T)), weights[:, None], total)
+        is_whole = tl.min(((start <= first) & (end >= first + TILE)).to(tl.int32)) > 0
+        span, total = (start[:, None], end[:, None]), total * scales
+        if not logits.is_packed and is_whole:
+            store_logits(logits, row[:, None], span, first, key[None, :], total, True)
+        else:
+            store_logits(logits, row[:, None], span, first, key[None, :], total, False)
+
+
+@triton.jit
+def row_logits_kernel(
+    inputs: Inputs,
+    ranges: Ranges,
+    logits: Logits,
+    rows: Divisor,
+    parts: tl.tensor,
+    TILE: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """A program has a row and one of so many parts of its keys, with the heads as columns."""
+    part, row = divide(tl.program_id(0), rows)
+    start, end = range_of(ranges, row)
+    each = tl.maximum(tl.cdiv(tl.cdiv(end, TILE) - start // TILE, parts), 4)
+    low = start // TILE + part * each
+    high = tl.where(start < end, tl.minimum(low + each, tl.cdiv(end, TILE)), low)
+    if high > low:
+        request, head, key = (
+            (ranges.first + row) // inputs.tokens,
+            tl.arange(0, HEADS),
+            tl.arange(0, TILE),
+        )
+        upcoming = tile_pages(inputs.requests, request, end, low * TILE, key)
+        q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
+        weights = load_weights(inputs, ranges.first + row, head, head < inputs.heads)
+        for tile in range(low, high):
+            # Looked up a tile ahead, or the pipeliner gives the lookup half of its stages.
+            page, first = upcoming, tl.cast(tile, tl.int32) * TILE
+            upcoming = tile_pages(inputs.requests, request, end, first + TILE, key)
+            live = (first + key >= start) & (first + key < end)
+            keys, scales = _load_keys(inputs, page, first + key, live)
+            total = tl.sum(relu(tl.dot(keys, q.T)) * weights[None, :], 1)
+            store_logits(logits, row, (start, end), first, key, total * scales, False)
+
+
+@triton.jit
+def fill_logits_kernel(ranges: Ranges, logits: Logits, chunks: Divisor) -> None:
+    """-inf in the columns that are outside their rows' ranges."""
+    row, chunk = divide(tl.program_id(0), chunks)
+    start, end = range_of(ranges, row)
+    first = chunk * _FILLED
+    if (start > first) | (end < first + _FILLED):
+        column = first + tl.arange(0, _FILLED)
+        pointers = logits.out.ptr + row.to(tl.int64) * logits.out.stride[0] + column
+        is_outside = (start >= first + _FILLED) | (end <= first) | (start == end)
+        if is_outside & (first + _FILLED <= logits.columns):
+            tl.store(pointers, -float("inf"))
+        else:
+            outside = (column < start) | (column >= end)
+            tl.store(pointers, -float("inf"), outside & (column < logits.columns))
+
+
+def fill_launch(ranges: Ranges, logits: Logits) -> Launch:
+    chunks = triton.cdiv(logits.columns, _FILLED.value)
+    arguments = ranges, logits, divisor(chunks)
+    return Launch(fill_logits_kernel, ranges.rows * chunks, arguments, {"num_warps": 4})
+
+
+def block_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
+    tile = TUNE.get("tile", 128 if target.is_gpu else 64)
+    last = ranges.first + ranges.rows - 1
+    requests = last // inputs.tokens - ranges.first // inputs.tokens + 1
+    tiles = triton.cdiv(ranges.columns, tile)
+    blocks = triton.cdiv(min(inputs.tokens, ranges.rows), BLOCK.value)
+    arguments = inputs, ranges, logits, divisor(tiles), divisor(blocks), tl.constexpr(tile)
+    warps = 4 if target.capability == 90 or target.platform == "hip" else 8
+    options = {
+        "num_warps": TUNE.get("warps", warps),
+        "num_stages": TUNE.get("stages", 3 if target.platform == "cuda" else 2),
+    }
+    return Launch(block_logits_kernel, requests * blocks * tiles, arguments, options)
+
+
+def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
+    tile = TUNE.get("tile", 64)
+    parts = triton.cdiv(TUNE.get("waves", 8) * target.processors, ranges.rows)
+    parts = min(parts, triton.cdiv(ranges.columns, 4 * tile))
+    heads = max(triton.next_power_of_2(inputs.heads.value), 16)
+    arguments = (
+        inputs,
+        ranges,
+        logits,
+        divisor(ranges.rows),
+        parts,
+        *map(tl.constexpr, (tile, heads)),
+    )
+    options = {
+        "num_warps": TUNE.get("warps", 4),
+        "num_stages": TUNE.get("stages", 3 if target.platform == "cuda" else 2),
+    }
+    return Launch(row_logits_kernel, ranges.rows * parts, arguments, options)

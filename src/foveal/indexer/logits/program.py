@@ -1,0 +1,35 @@
+"""The choice of a kernel for the indexer's logits."""
+
+import torch
+
+from foveal._runtime import checks
+from foveal._runtime.arguments import is_vectorizable
+from foveal._runtime.launch import Launch
+from foveal._runtime.target import Target
+from foveal.indexer.logits import portable
+from foveal.indexer.logits.inputs import Logits
+from foveal.indexer.logits.operands import Operands, inputs_of
+from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
+
+_LEAST_BLOCK = 16  # rows over the same keys, below which each goes alone
+
+
+def _suits_hopper(x: Operands) -> bool:
+    is_aligned = is_vectorizable(x.q) and is_vectorizable(x.k)
+    return x.block_table is None and x.q.dtype == torch.float8_e4m3fn and is_aligned
+
+
+def logits_launch(
+    x: Operands, ranges: Ranges, logits: Logits, backend: str, target: Target
+) -> Launch:
+    """For some rows. The kernel depends on the whole call alone, and so does a logit's every bit."""
+    inputs = inputs_of(x, target)
+    if x.tokens < _LEAST_BLOCK:
+        return portable.row_launch(inputs, ranges, logits, target)
+    if backend == "hopper" and _suits_hopper(x):
+        from foveal.indexer.logits import hopper
+
+        return hopper.block_launch(x, inputs, ranges, logits, target)
+    launch = portable.block_launch(inputs, ranges, logits, target)
+    checks.check_limit("the call", launch.programs, MAX_PROGRAMS, "tiles of logits")
+    return launch

@@ -1,0 +1,65 @@
+"""Which columns each row has, and the pages that hold their keys."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal._runtime import checks
+from foveal._runtime.arguments import strided
+from foveal._tile.locate import entry
+
+MAX_ROWS = 2**24
+MAX_COLUMNS = 2**30  # they are counted in 32 bits, with room for tiles past the end
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Ranges(NamedTuple):
+    """For a launch that takes the rows `range(first, first + rows)` of a call."""
+
+    starts: Any  # View, or None for zeros
+    ends: Any  # View, or None for all columns
+    columns: Any
+    first: Any
+    rows: Any
+
+
+def ranges_of(slot: int, starts: Any, ends: Any, columns: int, rows: range) -> Ranges:
+    """`slot` is that of the starts, which the ends follow."""
+    return Ranges(strided(slot, starts), strided(slot + 1, ends), columns, rows.start, len(rows))
+
+
+@triton.jit
+def range_of(ranges: Ranges, row: tl.tensor) -> tuple:
+    """The start and the end of the launch's rows, within the columns. Others are empty."""
+    live = (row >= 0) & (row < ranges.rows)
+    start, end = row * 0, tl.where(live, ranges.columns, 0)
+    if ranges.starts is not None:
+        start = tl.maximum(entry(ranges.starts, ranges.first + row, live), 0)
+    if ranges.ends is not None:
+        end = tl.maximum(tl.minimum(entry(ranges.ends, ranges.first + row, live), end), 0)
+    return tl.minimum(start, end), end
+
+
+def range_masks(starts: Any, ends: Any, columns: int, rows: int, device: Any) -> torch.Tensor:
+    """Bool [row, column], in PyTorch."""
+    column = torch.arange(columns, device=device).expand(rows, -1)
+    inside = column >= (0 if starts is None else starts[:, None])
+    return inside if ends is None else inside & (column < ends[:, None])
+
+
+def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.device) -> None:
+    for name, x in (("starts", starts), ("ends", ends)):
+        if x is not None:
+            checks.check_tensor(name, x, [torch.int32], device)
+            checks.check_shape(name, x, [rows], remedy="give one for each row")
+    if table is not None:
+        checks.check_tensor("block_table", table, [torch.int32], device)
+        remedy = "give a row for each request"
+        checks.check_shape("block_table", table, ["requests", "pages"], remedy=remedy)
+        if rows % len(table) if len(table) else rows:
+            raise ValueError(
+                f"block_table has {len(table)} requests for {rows} rows; pass as many rows for each"
+                " request, or repeat a request's pages for each of its rows"
+            )
