@@ -4,12 +4,17 @@ from hypothesis import HealthCheck, settings
 from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
 
 from foveal._runtime.launch import Launch
+from foveal.indexer.logits import LOGITS
+from foveal.indexer.select import SELECT
+from foveal.indexer.top_k import TOP_K
 from foveal.mla import DECODE
 from foveal.paged import ATTEND
 from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
-pytest.register_assert_rewrite("problems", "paged_problems", "prefill_problems")
+pytest.register_assert_rewrite(
+    "problems", "paged_problems", "prefill_problems", "indexer_problems", "indexer_rankings"
+)
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,
@@ -46,15 +51,15 @@ def kernel(request):
 
 @pytest.fixture
 def fresh_calls(monkeypatch):
-    """The attention ops prepare every call anew, and forget it after the test."""
-    for op in (DECODE, ATTEND, FORWARD, BACKWARD):
+    """The attention ops and the indexer's prepare every call anew, and forget it after the test."""
+    for op in (DECODE, ATTEND, FORWARD, BACKWARD, LOGITS, TOP_K, SELECT):
         monkeypatch.setattr(op, "_calls", {})
         monkeypatch.setattr(op, "_latest", {})
 
 
 @pytest.fixture
 def scratches(monkeypatch, fresh_calls):
-    """The scratch of each call that attention kernels serve. It starts as 0xFF, which is NaN."""
+    """The scratch of each call that those ops' kernels serve. It starts as 0xFF, which is NaN."""
     found, filled = [], Launch.filled
 
     def allocate(size, stream):

@@ -1,0 +1,74 @@
+"""The indexer builds for every target, within its shared memory and without heavy spills."""
+
+import itertools
+
+import pytest
+import torch
+from indexer_problems import random_problem
+from indexer_rankings import ranking
+from indexer_variants import DECODE, MODEL, SHORT, SMALL, TOP_KS, VARIANTS, TopK
+from paged_problems import operands_of
+from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from variants import FNUZ
+
+import foveal
+from foveal.indexer.logits import LOGITS
+from foveal.indexer.top_k import TOP_K
+
+pytestmark = pytest.mark.compiles
+
+
+def mark(is_smoke):
+    return pytest.mark.smoke if is_smoke else pytest.mark.matrix
+
+
+def build_logits(variant, backend, arch):
+    """The binaries of the fill and of the logits."""
+    problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
+    given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
+    tensors, options = operands_of(lambda: foveal.indexer_logits(**given, out=out))
+    return build(LOGITS, tensors, backend, arch, options, spill_limit_of(backend, arch))
+
+
+def logits_cases():
+    """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
+    smoke = [(MODEL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
+    variants = [*VARIANTS, *(x._replace(dtype=FNUZ) for x in (MODEL, DECODE))]
+    places = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
+    for (backend, arch), variant in itertools.product(places, variants):
+        if backend == "portable" or variant.on_hopper:
+            marks = mark((variant, backend) in smoke and arch == "sm_90")
+            name = f"{backend}-{arch}-{variant}"
+            yield pytest.param(variant, backend, arch, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(logits_cases()))
+def test_logits(variant, backend, arch):
+    _, binary = build_logits(variant, backend, arch)
+    kind = "hopper" if backend == "hopper" else "block" if variant.has_blocks else "row"
+    assert binary.name.startswith(kind)
+    if backend == "hopper":
+        assert_no_idle_barrier(binary)
+    if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):
+        code = sass(binary, "-sass")
+        assert "QGMMA" in code and " HMMA" not in code, "FP8 is not multiplied as it is"
+        assert ("UTMALDG" in code) == (backend == "hopper")
+
+
+def top_k_cases():
+    """Many rows have fewer threads each, except with the largest chunk."""
+    variants = [*TOP_KS, TopK(8192), TopK(32_768)]
+    for arch, variant, is_many in itertools.product(TARGETS, variants, (False, True)):
+        if not is_many or variant.columns <= 16_384:
+            marks = mark((arch, variant, is_many) == ("sm_90", SHORT, False))
+            name = f"{arch}-{variant}" + "-many" * is_many
+            yield pytest.param(variant, arch, is_many, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "arch", "is_many"), list(top_k_cases()))
+def test_top_k(variant, arch, is_many):
+    problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
+    given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
+    tensors, options = operands_of(lambda: foveal.top_k(**given, k=2048, out=out))
+    binaries = build(TOP_K, tensors, "portable", arch, options, spill_limit_of("portable", arch))
+    assert len(binaries) == 1 + (variant.columns > 2**15) + (variant.columns > 2**19)
