@@ -13,7 +13,9 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
-from foveal.cache.formats import FLOAT_DTYPES, MX_BLOCK, MXFP4, Format, Quantized
+from foveal.cache.formats import FLOAT_DTYPES, INDEXER, MX_BLOCK, MXFP4, Format, Quantized
+from foveal.cache.indexer_keys import DEQUANTIZE_KEYS
+from foveal.cache.indexer_keys.operands import values_shape
 from foveal.cache.units import conversion, locate_units
 
 
@@ -108,7 +110,7 @@ def dequantize(
     Args:
         x: A `Quantized` in any format, or a bfloat16 or float16 tensor. Its last axis must be
             contiguous; the others may have any strides. FP8 `[..., tokens, kv_heads, size]` may
-            have a scale for each KV head.
+            have a scale for each KV head. Each page of "fp8_indexer" must be contiguous.
         dtype: bfloat16, float16 or float32.
         out: `[..., width]`, of `dtype`, with a contiguous last axis.
         backend: As for `mla_decode`.
@@ -116,12 +118,18 @@ def dequantize(
     data, scale, format = formats.parts_of("x", x)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype is {dtype!r}; pass one of {FLOAT_DTYPES}")
-    if out is None:
+    if out is None and format == INDEXER.name:
+        shape = values_shape("x.data", data)
+        out = data.new_empty(shape, dtype=dtype)
+    elif out is None:
         found = formats.claimed_format("x", data, scale, format)
         out = data.new_empty(_shape(data, found), dtype=dtype)
     else:
         checks.check_type("out", out, torch.Tensor, f"pass a tensor of dtype {dtype}")
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; make them agree")
-    DEQUANTIZE((out, data, scale), (), backend, (format,))
+    if format == INDEXER.name:
+        DEQUANTIZE_KEYS((out, data, scale), (), backend)
+    else:
+        DEQUANTIZE((out, data, scale), (), backend, (format,))
     return out

@@ -18,6 +18,8 @@ MX_BLOCK = 32  # values that share an e8m0 scale
 
 # FlashMLA's record: 512 e4m3 codes, a float32 scale for each 128, and 64 bfloat16 RoPE values.
 RECORD_LATENT, RECORD_GROUP, RECORD_ROPE_AT, RECORD_BYTES, RECORD_WIDTH = 512, 128, 528, 656, 576
+# A page of the indexer's keys: all their e4m3 codes, and then a float32 scale for each.
+INDEXER_SIZES, INDEXER_LEAST_AMAX, SCALE_BYTES = (32, 64, 128), 1e-4, 4
 
 
 class Format(NamedTuple):
@@ -57,6 +59,7 @@ MXFP4 = Format(
     ("ceil", "even"),
 )
 FORMATS = {format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4)}
+INDEXER = Format("fp8_indexer", (torch.uint8,), (), RECORD.scale_rules)  # not for attention
 
 _E8M0, _is_compiling = torch.float8_e8m0fnu, torch.compiler.is_compiling
 _BY_DTYPE = {format.dtypes[-1]: format for format in (BF16, FP16, FP8, FP8_FNUZ, MXFP4)}
@@ -69,10 +72,10 @@ class Quantized:
     Attributes:
         data: The bytes, with the values along the last axis.
         scale: Float32 for FP8: one element, or `[kv_heads]` for a cache of keys or of values. e8m0
-            bytes for "mxfp4", and None for "fp8_ds_mla", whose records hold their own.
+            bytes for "mxfp4", and None for "fp8_ds_mla" and "fp8_indexer", which hold their own.
             Kernels read it at every launch.
-        format: "fp8", "fp8_fnuz", "fp8_ds_mla" or "mxfp4". If it is None, the dtype of `data`
-            decides, never the device. Records and plain bytes must name their format.
+        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4". If it is None, the dtype
+            of `data` decides, never the device. Records and plain bytes must name their format.
     """
 
     data: torch.Tensor
@@ -90,7 +93,7 @@ def parts_of(
 ) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:
     """The data, scale and format of an argument that may be quantised."""
     if isinstance(x, Quantized):
-        if x.format is not None and x.format.__class__ is not str:
+        if x.format is not None and not isinstance(x.format, str):
             named(f"{name}.format", x.format)
         scale = x.scale
         if _is_compiling() and isinstance(scale, torch.Tensor) and scale.dtype == _E8M0:
@@ -101,8 +104,17 @@ def parts_of(
 
 
 def named(name: str, format: str) -> Format:
+    """One of attention's formats. An op that also takes the indexer's looks for that first."""
     if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"{name} is {format!r}; pass one of {tuple(FORMATS)}")
+        if isinstance(format, str) and format == INDEXER.name:
+            raise ValueError(
+                f"{name} is {format!r}, which holds only the indexer's keys; pass it to"
+                " indexer_logits or select_keys, or convert it with foveal.dequantize"
+            )
+        raise ValueError(
+            f"{name} is {format!r}; pass one of {tuple(FORMATS)}, or {INDEXER.name!r} for the"
+            " indexer's keys"
+        )
     return FORMATS[format]
 
 
@@ -147,7 +159,8 @@ def check_stored(
     elif getattr(data, "dtype", None) in (torch.uint8, torch.int8):
         raise TypeError(
             f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype, or"
-            " pass foveal.Quantized(data, scale, format) with 'fp8_ds_mla' or 'mxfp4'"
+            " pass foveal.Quantized(data, scale, format) with 'fp8_ds_mla', 'fp8_indexer' or"
+            " 'mxfp4'"
         )
     else:
         checks.check_tensor(label, data, list(_BY_DTYPE), device)

@@ -14,7 +14,18 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
-from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD, RECORD_WIDTH, Format, Quantized
+from foveal.cache.formats import (
+    FORMATS,
+    INDEXER,
+    MX_BLOCK,
+    MXFP4,
+    RECORD,
+    RECORD_WIDTH,
+    Format,
+    Quantized,
+)
+from foveal.cache.indexer_keys import QUANTIZE_KEYS
+from foveal.cache.indexer_keys.operands import stored_shape
 from foveal.cache.per_tensor import QUANTIZE
 from foveal.cache.units import conversion, locate_units
 
@@ -55,6 +66,8 @@ def _reference(tensors: Tensors, scalars: Sequence[float], format: str, rule: st
 
 
 def _stored_shape(x: torch.Tensor, format: Format) -> tuple[int, ...]:
+    if format.name == INDEXER.name:
+        return stored_shape(x)
     if format.name == RECORD.name and (not x.ndim or x.shape[-1] != RECORD_WIDTH):
         raise ValueError(
             f"x has shape {list(x.shape)}, but an fp8_ds_mla record holds {RECORD_WIDTH} values;"
@@ -117,7 +130,7 @@ def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.devi
 @overload
 def quantize(
     x: torch.Tensor,
-    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "mxfp4"],
+    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer", "mxfp4"],
     *,
     out: Quantized | None = None,
     scale_rule: str | None = None,
@@ -151,18 +164,20 @@ def quantize(
 
     Args:
         x: bfloat16, float16 or float32: `[..., 576]` for "fp8_ds_mla", `[..., 32 n]` for "mxfp4",
-            and otherwise of any shape.
-        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_ds_mla" or "mxfp4".
+            `[pages, page_size, size]` or `[pages, page_size, 1, size]` with a size of 32, 64 or 128
+            for "fp8_indexer", and otherwise of any shape.
+        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4".
         out: Like the result; its data and scale are overwritten. FP8 data must be contiguous.
         scale_rule: "ceil" (the default) or "even" for "mxfp4", and "ceil" (the default) or "exact"
-            for "fp8_ds_mla". The other formats have none.
+            for "fp8_ds_mla" and "fp8_indexer". The other formats have none.
         backend: As for `mla_decode`.
 
     Returns:
         A tensor for "bf16" and "fp16", and otherwise a `Quantized`.
     """
     checks.check_type("x", x, torch.Tensor, "pass a floating-point tensor")
-    found = formats.named("format", format)
+    is_indexer = isinstance(format, str) and format == INDEXER.name
+    found = INDEXER if is_indexer else formats.named("format", format)
     rule = formats.scale_rule_of(found, scale_rule)
     if out is None:
         out = _allocate(x, found)
@@ -174,5 +189,8 @@ def quantize(
     else:
         if x.ndim and x.stride(-1) != 1:
             x = x.contiguous()
-        QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
+        if is_indexer:
+            QUANTIZE_KEYS((x, data, scale), (), backend, (rule,))
+        else:
+            QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
     return out

@@ -6,6 +6,7 @@ import torch
 
 from foveal.cache.formats import (
     FP8,
+    INDEXER_LEAST_AMAX,
     MX_BLOCK,
     MXFP4,
     RECORD,
@@ -106,16 +107,32 @@ def _encode_mxfp4(x: torch.Tensor, rule: str | None) -> tuple[torch.Tensor, torc
     return codes[..., 0::2] | codes[..., 1::2] << 4, scales.masked_fill(has_nan, 255).squeeze(-1)
 
 
+def _group_scales(largest: torch.Tensor, rule: str | None) -> torch.Tensor:
+    """The float32 scales of groups of e4m3fn codes."""
+    if rule == "ceil":
+        return decode_e8m0(_power_of_two(largest, 448, rule).clamp_min(1).to(torch.uint8))
+    return fp8_scale(largest, FP8.dtypes[0])
+
+
 def _encode_record(x: torch.Tensor, rule: str | None) -> torch.Tensor:
     groups = x[..., :RECORD_LATENT].unflatten(-1, (RECORD_LATENT // RECORD_GROUP, RECORD_GROUP))
-    largest, dtype = finite_size(groups).amax(-1), FP8.dtypes[0]
-    if rule == "ceil":
-        scales = decode_e8m0(_power_of_two(largest, 448, rule).clamp_min(1).to(torch.uint8))
-    else:
-        scales = fp8_scale(largest, dtype)
-    codes = encode_fp8(groups / scales.unsqueeze(-1), dtype).flatten(-2)
+    scales = _group_scales(finite_size(groups).amax(-1), rule)
+    codes = encode_fp8(groups / scales.unsqueeze(-1), FP8.dtypes[0]).flatten(-2)
     rope = encode_float(x[..., RECORD_LATENT:], torch.bfloat16)
     return torch.cat([codes, scales.view(torch.uint8), rope.view(torch.uint8)], -1)
+
+
+def encode_indexer_keys(x: torch.Tensor, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes of the keys' codes, `[..., size]`, and of their scales, `[..., 4]`."""
+    x = x.float()
+    scales = _group_scales(finite_size(x).amax(-1).clamp_min(INDEXER_LEAST_AMAX), rule)
+    octets = scales.flatten().view(torch.uint8).view(*scales.shape, scales.itemsize)
+    return encode_fp8(x / scales.unsqueeze(-1), FP8.dtypes[0]), octets
+
+
+def decode_indexer_keys(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Those bytes as float32."""
+    return codes.view(FP8.dtypes[0]).float() * _reinterpret(scales, torch.float32)
 
 
 def encode(

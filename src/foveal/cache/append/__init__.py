@@ -6,12 +6,14 @@ import torch
 
 from foveal._runtime import checks
 from foveal._runtime.op import Family, Op
+from foveal.cache import indexer_keys  # as a module, since it imports this package's `tokens`
 from foveal.cache.append import operands, portable, reference
 from foveal.cache.append.pair import APPEND_PAIR
 from foveal.cache.append.pair.operands import CACHES
-from foveal.cache.formats import Quantized, head_parts, parts_of
+from foveal.cache.formats import INDEXER, Quantized, head_parts, parts_of, scale_rule_of
 
 Cache = torch.Tensor | Quantized
+_PAIR = "is a pair of keys and values"
 
 APPEND = Op(
     "append_kv",
@@ -42,6 +44,7 @@ def append_kv(
     `kv` and `new` are pairs of keys and values, for `paged_attention`, or else hold latent keys,
     for `mla_decode`. A latent key is a latent part of 256 or 512 values, with or without a RoPE
     part of 64. The last axis of keys and caches must be contiguous; the rest may have any strides.
+    A cache in "fp8_indexer" takes the indexer's keys, `[tokens, size]`, which are rotated like `k`.
 
     Args:
         kv: `(k_cache, v_cache)`, each as `paged_attention` takes it. Or one cache of latent keys, a
@@ -61,7 +64,7 @@ def append_kv(
         positions: int32 or int64 `[tokens]`, the rows of `cos` and `sin`. One outside them is
             treated like a slot past the cache.
         interleaved: Whether the rotation pairs columns `(2i, 2i + 1)`, or else `(i, i + pairs)`.
-        scale_rule: As for `quantize`. Only for latent keys.
+        scale_rule: As for `quantize`. Not for a pair.
         backend: As for `mla_decode`.
     """
     # Options are keys of the cache of calls, so their types cannot wait for the op's checks.
@@ -69,22 +72,26 @@ def append_kv(
         checks.check_type("interleaved", interleaved, bool, "pass True or False")
     if isinstance(kv, (tuple, list)):
         if not (new_rope is None and kv_rope is None and scale_rule is None):
-            _refuse(new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
+            _refuse(_PAIR, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
         APPEND_PAIR((*_pairs(kv, new), slots, cos, sin, positions), (), backend, (interleaved,))
         return
     data, scale, format = parts_of("kv", kv)
     if scale_rule is not None:
         checks.check_type("scale_rule", scale_rule, str, "pass the name of a rule")
+    if format == INDEXER.name:
+        _refuse("holds the indexer's keys", new_rope=new_rope, kv_rope=kv_rope)
+        options = scale_rule_of(INDEXER, scale_rule), interleaved
+        indexer_keys.APPEND((data, scale, new, slots, cos, sin, positions), (), backend, options)
+        return
     tensors = data, scale, kv_rope, new, new_rope, slots, cos, sin, positions
     APPEND(tensors, (), backend, (format, scale_rule, interleaved))
 
 
-def _refuse(**options: object) -> None:
+def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(
-                f"{name} is given, but it is for latent keys, and kv is a pair of keys and values;"
-                " leave it out"
+                f"{name} is given, but it is for latent keys, and kv {kind}; leave it out"
             )
 
 

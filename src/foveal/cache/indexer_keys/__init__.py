@@ -1,0 +1,26 @@
+"""The format "fp8_indexer". Its unit is a page, not a row, so it has ops of its own."""
+
+from foveal._runtime.op import Family, Op
+from foveal.cache.indexer_keys import operands, portable, reference
+
+QUANTIZE_KEYS = Op(
+    "quantize_indexer_keys",
+    "Tensor x, Tensor(a!) data, Tensor? scale",
+    [],
+    Family(operands.check_quantize, reference.quantize, portable.quantize),
+    ["str scale_rule"],
+)
+DEQUANTIZE_KEYS = Op(
+    "dequantize_indexer_keys",
+    "Tensor(a!) out, Tensor data, Tensor? scale",
+    [],
+    Family(operands.check_dequantize, reference.dequantize, portable.dequantize),
+)
+APPEND = Op(
+    "append_indexer_keys",
+    "Tensor(a!) kv, Tensor? scale, Tensor new, Tensor slots, Tensor? cos, Tensor? sin,"
+    " Tensor? positions",
+    [],
+    Family(operands.check_append, reference.append, portable.append, operands.check_contents),
+    ["str scale_rule", "bool interleaved"],
+)
