@@ -6,7 +6,7 @@ import sys
 
 __all__ = ["install"]
 
-_DROP_INS = ("aiter", "flash_attn", "flash_mla")
+_DROP_INS = ("aiter", "deep_gemm", "flash_attn", "flash_mla")
 
 
 def install(name: str) -> None:

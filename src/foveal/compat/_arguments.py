@@ -1,13 +1,13 @@
 """Arguments that other libraries take in looser forms than Foveal's ops do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Nothing is ever dropped, because a captured CUDA graph may still read it.
-_constants: dict[tuple[torch.device, int | None], torch.Tensor] = {}
+_constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 
 
 def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:
@@ -30,8 +30,19 @@ def is_int(value: object) -> bool:
     return type(value) is int or isinstance(value, torch.SymInt)
 
 
+def check_count(name: str, value: Any, least: int, most: int) -> None:
+    if not (is_int(value) and least <= value <= most):
+        raise ValueError(f"{name} is {value!r}; pass a Python int from {least} to {most}")
+
+
+def with_unit_stride(x: Any) -> Any:
+    """A copy of a tensor whose last axis is strided. Anything else is left to the op's checks."""
+    is_strided = isinstance(x, torch.Tensor) and x.ndim and x.shape[-1] > 1 and x.stride(-1) != 1
+    return x.contiguous() if is_strided else x
+
+
 def _constant(
-    like: torch.Tensor, name: int | None, on_host: Callable[[], torch.Tensor]
+    like: torch.Tensor, name: Hashable, on_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor | None:
     """A tensor that stays on the device of `like`, or None where none can be kept."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
@@ -51,6 +62,18 @@ def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
         if numbers is not None:
             return numbers.as_strided((count,), (0,), value)
     return like.new_full((count,), value, dtype=torch.int32)
+
+
+def token_ends(lengths: torch.Tensor, tokens: int) -> torch.Tensor:
+    """How many keys each of a request's last `tokens` sees. For several it takes a kernel."""
+    if tokens == 1:
+        return lengths
+
+    def steps(device: torch.device | str = "cpu") -> torch.Tensor:
+        return torch.arange(1 - tokens, 1, dtype=torch.int32, device=device)
+
+    kept = _constant(lengths, ("steps", tokens), steps)
+    return (lengths[:, None] + (steps(lengths.device) if kept is None else kept)).flatten()
 
 
 def unit_scale(like: torch.Tensor) -> torch.Tensor:

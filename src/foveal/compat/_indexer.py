@@ -1,0 +1,44 @@
+"""What the drop-ins for the indexer's logits share."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_type
+from foveal.compat._errors import in_callers_words
+from foveal.indexer.logits import LOGITS, new_logits
+
+
+def compute_logits(
+    inputs: tuple[Any, ...],
+    columns: int,
+    dtype: torch.dtype,
+    fill: bool,
+    is_packed: bool,
+    names: dict[str, str],
+) -> torch.Tensor:
+    """`inputs` are the op's operands, without its output."""
+    out = new_logits(inputs[0], columns, dtype)
+    try:
+        LOGITS((*inputs, out), (), None, (fill, is_packed))
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, names) from None
+    return out
+
+
+def ragged_logits(
+    inputs: tuple[Any, ...],
+    names: dict[str, str],
+    fill: bool,
+    dtype: torch.dtype = torch.float32,
+    packed_columns: int = 0,
+) -> torch.Tensor:
+    """`names` has the caller's word for each of q, k, its scales, weights, starts and ends."""
+    for name, x in zip(names.values(), inputs, strict=True):
+        check_type(name, x, torch.Tensor, "pass one")  # to the op, None would mean another form
+    q, k, scale, *rest = inputs
+    if scale.shape[1:] == (1,):  # as when four bytes a key are viewed as float32
+        scale = scale[:, 0]
+    columns = packed_columns or k.shape[:1].numel()
+    operands = q, k, scale, *rest, None
+    return compute_logits(operands, columns, dtype, fill, packed_columns > 0, names)

@@ -1,0 +1,199 @@
+"""DeepGEMM's indexer logits. It has none of the GEMMs."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_shape, check_tensor, check_type
+from foveal.compat._arguments import check_count, token_ends
+from foveal.compat._errors import unsupported
+from foveal.compat._indexer import compute_logits, ragged_logits
+from foveal.indexer.ranges import MAX_COLUMNS
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
+
+_RAGGED_NAMES = {
+    "q": "q",
+    "k.data": "kv[0]",
+    "k.scale": "kv[1]",
+    "weights": "weights",
+    "starts": "cu_seq_len_k_start",
+    "ends": "cu_seq_len_k_end",
+}
+_PAGED_NAMES = {"k.data": "kv_cache", "ends": "context_lens"}
+_LOGITS_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def get_num_sms() -> int:
+    """The current GPU's multiprocessors, or 1 without a GPU."""
+    if not torch.cuda.is_available():
+        return 1
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
+) -> torch.Tensor:
+    """An uninitialised `schedule_meta`, which is never read. Launches nothing.
+
+    It has DeepGEMM's shape, because callers copy it into the buffers of their CUDA graphs.
+    """
+    _refuse_indices(indices)
+    check_tensor("context_lens", context_lens, [torch.int32])
+    check_count("block_kv", block_kv, 1, MAX_COLUMNS)
+    check_count("num_sms", num_sms, 0, MAX_COLUMNS)
+    return context_lens.new_empty(num_sms + 1, 2)
+
+
+def fp8_mqa_logits(
+    q: torch.Tensor,
+    kv: tuple[torch.Tensor, torch.Tensor],
+    weights: torch.Tensor,
+    cu_seq_len_k_start: torch.Tensor,
+    cu_seq_len_k_end: torch.Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> torch.Tensor:
+    """The older form of `fp8_fp4_mqa_logits`."""
+    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    bounds = cu_seq_len_k_start, cu_seq_len_k_end
+    return fp8_fp4_mqa_logits((q, None), kv, weights, *bounds, clean_logits, max_seqlen_k)
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[torch.Tensor, torch.Tensor | None],
+    kv: tuple[torch.Tensor, torch.Tensor],
+    weights: torch.Tensor,
+    cu_seq_len_k_start: torch.Tensor,
+    cu_seq_len_k_end: torch.Tensor,
+    clean_logits: bool | int = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> torch.Tensor:
+    """`foveal.indexer_logits` of `(q [M, H, D], None)` over `(k [N, D], scales [N])`.
+
+    An int in the place of `clean_logits` is `max_seqlen_k`, as vLLM passes it, without cleaning.
+
+    Returns:
+        `[M, N]`, with padded rows. With `max_seqlen_k` it is `[M, max_seqlen_k]`, and each row
+        starts with its own first key.
+    """
+    check_count("max_seqlen_k", max_seqlen_k, 0, MAX_COLUMNS)
+    if not isinstance(clean_logits, bool):
+        check_count("max_seqlen_k, in the place of clean_logits,", clean_logits, 0, MAX_COLUMNS)
+        if max_seqlen_k:
+            raise ValueError(
+                f"max_seqlen_k is {max_seqlen_k}, but the int {clean_logits} in the place of"
+                " clean_logits stands for it too; pass clean_logits=False"
+            )
+        clean_logits, max_seqlen_k = False, clean_logits
+    if clean_logits and max_seqlen_k:
+        raise ValueError(
+            f"max_seqlen_k is {max_seqlen_k}, but compressed rows are not cleaned; pass"
+            " clean_logits=False"
+        )
+    _check_dtype(logits_dtype)
+    keys = _pair("kv", kv, "(k, scales)")
+    inputs = _query(q), *keys, weights, cu_seq_len_k_start, cu_seq_len_k_end
+    return ragged_logits(inputs, _RAGGED_NAMES, clean_logits, logits_dtype, max_seqlen_k)
+
+
+def fp8_paged_mqa_logits(
+    q: torch.Tensor,
+    kv_cache: torch.Tensor,
+    weights: torch.Tensor,
+    context_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    schedule_meta: torch.Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The older form of `fp8_fp4_paged_mqa_logits`."""
+    tensors = kv_cache, weights, context_lens, block_table, schedule_meta
+    return fp8_fp4_paged_mqa_logits(
+        (q, None), *tensors, max_context_len, clean_logits, indices=indices
+    )
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[torch.Tensor, torch.Tensor | None],
+    kv_cache: torch.Tensor,
+    weights: torch.Tensor,
+    context_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    schedule_meta: torch.Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`foveal.indexer_logits` of `(q [B, next_n, H, D], None)` over pages of "fp8_indexer".
+
+    `context_lens` is `[B, next_n]`, the keys of each row, or `[B]`, those of a request's last row.
+
+    Returns:
+        `[B * next_n, max_context_len]`, with padded rows.
+    """
+    _refuse_indices(indices)
+    check_type("schedule_meta", schedule_meta, torch.Tensor, "pass what the metadata call returned")
+    check_count("max_context_len", max_context_len, 0, MAX_COLUMNS)
+    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    _check_dtype(logits_dtype)
+    codes = _query(q)
+    ends = _row_ends(codes, context_lens, block_table)
+    inputs = codes.flatten(0, 1), kv_cache, None, weights, None, ends, block_table
+    return compute_logits(inputs, max_context_len, logits_dtype, clean_logits, False, _PAGED_NAMES)
+
+
+def _row_ends(q: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The op sees only rows, so it would regroup them if the tensors disagreed on the requests."""
+    if q.ndim != 4 or not q.shape[1]:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; pass [requests, next_n, heads, size], with at least one"
+            " token a request"
+        )
+    requests, tokens = q.shape[:2]
+    if getattr(table, "shape", ())[:1] != (requests,):
+        check_tensor("block_table", table, [torch.int32])
+        check_shape("block_table", table, [requests, "pages"], remedy="give a row for each request")
+    check_tensor("context_lens", lengths, [torch.int32], q.device)
+    if lengths.shape == (requests, tokens):
+        return lengths.flatten()
+    remedy = "give one for each query token, or for each request"
+    check_shape("context_lens", lengths, [requests, tokens], [requests], remedy=remedy)
+    return token_ends(lengths, tokens)
+
+
+def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass {form}")
+    if len(value) != 2:
+        raise ValueError(f"{name} has {len(value)} items; pass {form}")
+    return value[0], value[1]
+
+
+def _query(q: Any) -> torch.Tensor:
+    codes, scales = _pair("q", q, "(q, None)")
+    if scales is not None:
+        raise unsupported("q[1]", scales, "pass FP8 with None, and fold its scales into weights")
+    check_type("q", codes, torch.Tensor, "pass FP8 codes")
+    return codes
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in _LOGITS_DTYPES:
+        raise TypeError(f"logits_dtype is {dtype!r}; pass one of {_LOGITS_DTYPES}")
+
+
+def _refuse_indices(indices: torch.Tensor | None) -> None:
+    if indices is not None:
+        remedy = "leave it out, and give each query token its own row of block_table"
+        raise unsupported("indices", indices, remedy)
