@@ -1,5 +1,12 @@
 """`aiter.ops.triton`."""
 
-from foveal.compat.aiter.ops.triton import attention, mha, mha_v3, unified_attention, utils
+from foveal.compat.aiter.ops.triton import (
+    attention,
+    fp8_mqa_logits,
+    mha,
+    mha_v3,
+    unified_attention,
+    utils,
+)
 
-__all__ = ["attention", "mha", "mha_v3", "unified_attention", "utils"]
+__all__ = ["attention", "fp8_mqa_logits", "mha", "mha_v3", "unified_attention", "utils"]

@@ -1,5 +1,5 @@
 """`aiter.ops.triton.attention`."""
 
-from foveal.compat.aiter.ops.triton.attention import mha, mha_v3, unified_attention
+from foveal.compat.aiter.ops.triton.attention import fp8_mqa_logits, mha, mha_v3, unified_attention
 
-__all__ = ["mha", "mha_v3", "unified_attention"]
+__all__ = ["fp8_mqa_logits", "mha", "mha_v3", "unified_attention"]

@@ -1,0 +1,101 @@
+"""AITER's top-k of each row. Foveal's is always what AITER calls stable."""
+
+import torch
+
+from foveal._runtime import checks
+from foveal.compat._arguments import check_count, token_ends, with_unit_stride
+from foveal.compat._errors import in_callers_words
+from foveal.indexer.ranges import MAX_ROWS
+from foveal.indexer.top_k import top_k
+
+_NAMES = {"starts": "rowStarts", "ends": "rowEnds", "out": "indices"}
+
+
+def top_k_per_row_prefill(
+    logits: torch.Tensor,
+    rowStarts: torch.Tensor,
+    rowEnds: torch.Tensor,
+    indices: torch.Tensor,
+    values: torch.Tensor | None,
+    numRows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+    stable: bool = False,
+) -> None:
+    """`foveal.top_k` of the first `numRows` rows: ascending columns of `logits`, and then -1.
+
+    `values`, if it is given, gets those logits, and 0 beside a -1.
+    """
+    logits = _logits(logits, numRows, (stride0, stride1), stable)
+    starts, ends = _first("rowStarts", rowStarts, numRows), _first("rowEnds", rowEnds, numRows)
+    indices = _first("indices", indices, numRows)
+    if values is not None:
+        values = _first("values", values, numRows)
+        checks.check_tensor("values", values, [logits.dtype], logits.device, "allocate it as that")
+        if not torch.compiler.is_compiling():  # which cannot sort symbolic strides
+            checks.check_output("values", values, [logits.dtype], logits.device)
+        checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
+    _select(logits, k, starts, ends, indices)
+    if values is not None:
+        found = logits.gather(1, indices.clamp_min(0)) if logits.shape[1] else values
+        values.copy_(found.masked_fill_(indices < 0, 0))
+
+
+def top_k_per_row_decode(
+    logits: torch.Tensor,
+    next_n: int,
+    seqLens: torch.Tensor,
+    indices: torch.Tensor,
+    numRows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+    stable: bool = False,
+) -> None:
+    """Likewise for `next_n` rows a request, whose last has `seqLens[request]` columns."""
+    logits = _logits(logits, numRows, (stride0, stride1), stable)
+    check_count("next_n", next_n, 1, MAX_ROWS)
+    checks.check_tensor("seqLens", seqLens, [torch.int32], logits.device)
+    if seqLens.ndim != 1:
+        remedy = "give one for each request"
+        checks.check_shape("seqLens", seqLens, ["requests"], ["requests", 1], remedy=remedy)
+    lengths = _first("seqLens", seqLens.flatten(), -(-numRows // next_n))
+    indices = _first("indices", indices, numRows)
+    _select(logits, k, None, _first("seqLens", token_ends(lengths, next_n), numRows), indices)
+
+
+def _first(name: str, x: torch.Tensor, count: int) -> torch.Tensor:
+    checks.check_type(name, x, torch.Tensor, "pass one")
+    if not x.ndim or x.shape[0] < count:
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}, but numRows calls for {count} along its first axis;"
+            " pass at least so many"
+        )
+    return x if x.shape[0] == count else x[:count]
+
+
+def _logits(
+    logits: torch.Tensor, rows: int, strides: tuple[int, int], stable: bool
+) -> torch.Tensor:
+    checks.check_type("stable", stable, bool, "pass True or False")
+    check_count("numRows", rows, 0, MAX_ROWS)
+    logits = _first("logits", logits, rows)
+    if logits.stride() != strides or logits.ndim != 2:
+        checks.check_shape("logits", logits, ["rows", "columns"], remedy="flatten the batch axes")
+        for axis, stride in enumerate(strides):
+            if logits.shape[axis] > 1 and stride != logits.stride(axis):
+                raise ValueError(
+                    f"stride{axis} is {stride!r}, but logits has strides {logits.stride()}; pass"
+                    f" logits.stride({axis}), or the view that you mean"
+                )
+    return with_unit_stride(logits)
+
+
+def _select(
+    logits: torch.Tensor, k: int, starts: torch.Tensor | None, ends: torch.Tensor, out: torch.Tensor
+) -> None:
+    try:
+        top_k(logits, k, ends, starts=starts, out=out)
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, _NAMES) from None

@@ -1,0 +1,172 @@
+"""The indexer's logits and top-k in the AITER drop-in."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+from cache_bytes import FN, FNUZ
+from indexer_calls import assert_logits, codes, factors, ints, plain_logits
+from machine import DEVICE
+from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
+
+import foveal
+from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
+from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
+
+STARTS, ENDS = [0, -5, 60, 9, 30], [90, 4, 500, 9, 20]
+K, UNTOUCHED = 8, 77
+runs = pytest.mark.usefixtures("chosen")
+
+
+def logits_call(dtype=FN):
+    tensors = codes(5, 4, 32, dtype=dtype), codes(90, 32, dtype=dtype), factors(90, least=1)
+    return [*tensors, factors(5, 4), ints(STARTS), ints(ENDS)]
+
+
+def top_k_call(rows, **own):
+    """The logits have many ties. There is a spare row of everything."""
+    return {
+        "logits": factors(rows + 1, 96)[:, :90],
+        "indices": ints([[UNTOUCHED] * K] * (rows + 1)),
+        "numRows": rows,
+        "stride0": 96,
+        "stride1": 1,
+        "k": K,
+    } | own
+
+
+def prefill_call():
+    return top_k_call(5, rowStarts=ints([*STARTS, 0]), rowEnds=ints([*ENDS, 90]), values=None)
+
+
+def decode_call():
+    return top_k_call(2, next_n=1, seqLens=ints([5, 80]))
+
+
+def best_columns(logits, starts, ends):
+    found = []
+    for row, start, end in zip(logits.tolist(), starts, ends, strict=False):
+        ranked = sorted((-x, at) for at, x in enumerate(row) if start <= at < end)
+        found.append((sorted(at for _, at in ranked[:K]) + [-1] * K)[:K])
+    return [*found, [UNTOUCHED] * K]
+
+
+def test_install_serves_both_paths():
+    foveal.compat.install("aiter")
+    try:
+        for path in ("aiter.ops.triton", "aiter.ops.triton.attention"):
+            module = importlib.import_module(f"{path}.fp8_mqa_logits")
+            assert module.fp8_mqa_logits is fp8_mqa_logits
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+            del sys.modules[name]
+
+
+def test_signatures():
+    rest = "numRows stride0 stride1 k=2048 stable=False"
+    for function, expected in {
+        fp8_mqa_logits: "Q KV kv_scales weights cu_starts cu_ends clean_logits=True",
+        top_k_per_row_prefill: f"logits rowStarts rowEnds indices values {rest}",
+        top_k_per_row_decode: f"logits next_n seqLens indices {rest}",
+    }.items():
+        assert parameters_of(function) == expected.split()
+
+
+@runs
+@pytest.mark.parametrize(("dtype", "clean"), [(FN, True), (FNUZ, False)])
+def test_logits_clamp_their_bounds(dtype, clean):
+    call = logits_call(dtype)
+    assert_logits(fp8_mqa_logits(*call, clean), plain_logits(*call[:4], STARTS, ENDS), clean)
+
+
+@runs
+def test_logits_take_any_strides_and_a_column_of_scales():
+    q, k, scales, weights, *bounds = logits_call()
+    found = fp8_mqa_logits(
+        q.mT.contiguous().mT, k.T.contiguous().T, scales[:, None], weights.T.contiguous().T, *bounds
+    )
+    assert_logits(found, plain_logits(q, k, scales, weights, STARTS, ENDS))
+
+
+@runs
+@pytest.mark.parametrize("stable", [False, True])
+def test_prefill_gives_absolute_columns_and_their_values(stable):
+    call = prefill_call() | {"values": torch.full((6, K), 9.0, device=DEVICE)}
+    assert top_k_per_row_prefill(**call, stable=stable) is None
+    expected, logits = best_columns(call["logits"], STARTS, ENDS), call["logits"].tolist()
+    assert call["indices"].tolist() == expected
+    values = [[logits[row][at] if at >= 0 else 0 for at in expected[row]] for row in range(5)]
+    assert call["values"].tolist() == [*values, [9] * K]
+
+
+def test_prefill_without_columns():
+    call = prefill_call() | {"logits": factors(6, 0), "values": factors(6, K), "stride0": 1}
+    top_k_per_row_prefill(**call)
+    assert (call["indices"][:5] == -1).all() and not call["values"][:5].any()
+
+
+@runs
+@pytest.mark.parametrize(
+    ("next_n", "lengths", "ends"),
+    [(1, [[90], [3]], [90, 3]), (3, [40, 1, 10, 50], [38, 39, 40, 0, 0, 1, 8, 9])],
+)
+def test_decode(next_n, lengths, ends):
+    call = top_k_call(len(ends), next_n=next_n, seqLens=ints(lengths))
+    call["logits"] += torch.arange(90, device=DEVICE) / 4  # so that a row's last key counts
+    top_k_per_row_decode(**call)
+    assert call["indices"].tolist() == best_columns(call["logits"], [0] * len(ends), ends)
+
+
+def test_strided_columns():
+    call = decode_call() | {"logits": factors(90, 3).T, "stride0": 1, "stride1": 3}
+    top_k_per_row_decode(**call)
+    assert call["indices"].tolist() == best_columns(call["logits"], [0, 0], [5, 80])
+
+
+def test_only_the_ops_run():
+    logits, prefill, decode = logits_call(), prefill_call(), decode_call()
+    with Recorded() as recorded:
+        fp8_mqa_logits(*logits)
+        top_k_per_row_prefill(**prefill)
+        top_k_per_row_decode(**decode)
+    assert recorded.names == ["foveal::indexer_logits", "foveal::top_k", "foveal::top_k"]
+
+
+@pytest.mark.parametrize("at", range(6))
+def test_logits_name_the_argument(at):
+    call, name = logits_call(), parameters_of(fp8_mqa_logits)[at]
+    for bad in (None, call[at].double()):
+        with pytest.raises(TypeError, match=f"^{name} "):
+            fp8_mqa_logits(*call[:at], bad, *call[at + 1 :])
+
+
+BAD = {
+    r"logits has shape \[6, 90\], but numRows calls for 7": lambda: {"numRows": 7},
+    "numRows is -1": lambda: {"numRows": -1},
+    r"logits has shape \[5\]": lambda: {"logits": factors(5)},
+    r"stride0 is 90, but logits has strides \(96, 1\)": lambda: {"stride0": 90},
+    "stride1 is 2": lambda: {"stride1": 2},
+    "k is 0": lambda: {"k": 0},
+    r"indices has shape \[5, 8\], expected \[5, 4\]": lambda: {"k": 4},
+    "stable is a int": lambda: {"stable": 2048},
+    "rowStarts is a NoneType": lambda: {"rowStarts": None},
+    "rowEnds has dtype torch.int64": lambda: {"rowEnds": ints(ENDS).long()},
+    r"values has shape \[5, 4\]": lambda: {"values": factors(5, 4)},
+    "values has dtype torch.int32": lambda: {"values": factors(5, K).int()},
+}
+BAD_DECODE = {
+    "next_n is 0": lambda: {"next_n": 0},
+    r"seqLens has shape \[1\], but numRows calls for 2": lambda: {"seqLens": ints([5])},
+    r"seqLens has shape \[1, 2\]": lambda: {"next_n": 2, "seqLens": ints([[5, 6]])},
+    "seqLens has dtype torch.int64": lambda: {"seqLens": ints([5, 6]).long()},
+}
+
+
+@pytest.mark.parametrize("message", BAD | BAD_DECODE)
+def test_a_bad_top_k_writes_nothing(message):
+    is_prefill = message in BAD
+    call = (prefill_call() if is_prefill else decode_call()) | (BAD | BAD_DECODE)[message]()
+    with pytest.raises((TypeError, ValueError), match=message):
+        (top_k_per_row_prefill if is_prefill else top_k_per_row_decode)(**call)
+    assert (call["indices"] == UNTOUCHED).all()
