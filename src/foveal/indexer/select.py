@@ -31,7 +31,8 @@ def _padded(x: Operands) -> int:
 
 
 def _row_bytes(x: Operands, count: int, target: Target) -> int:
-    return 4 * _padded(x) + program.shape_of(x.keys, count, target).row_bytes
+    """By the back end with the smaller chunks, so that a budget suits either."""
+    return 4 * _padded(x) + program.shape_of(x.keys, count, "portable", target).row_bytes
 
 
 def _check(tensors: Tensors, count: int, budget: int) -> None:
@@ -67,7 +68,7 @@ def _program(tensors: Tensors, backend: str, target: Target, count: int, budget:
         each -= each % BLOCK.value
     view, shape = (
         program.scratch_view(torch.float32, _padded(x)),
-        program.shape_of(x.keys, count, target),
+        program.shape_of(x.keys, count, backend, target),
     )
     logits, used = Logits(view, x.keys, tl.constexpr(False)), 4 * _padded(x) * each
     pages = program.pages_of(slot("block_table"), x.block_table, x.page_size, total)

@@ -58,7 +58,7 @@ def _program(tensors: Tensors, backend: str, target: Target, k: int, page_size: 
     count, columns = logits.shape
     if not count:
         return Program(())
-    shape, view = program.shape_of(columns, k, target), rows(_LOGITS, logits)
+    shape, view = program.shape_of(columns, k, backend, target), rows(_LOGITS, logits)
     is_padded = columns % 4 == 0
     ranges = ranges_of(_STARTS, starts, ends, columns, range(count))
     results = program.pages_of(_TABLE, table, page_size, count), rows(_OUT, out)

@@ -1,4 +1,4 @@
-"""The launches of a top-k, which are the same for both kernel back ends."""
+"""The launches of a top-k."""
 
 from typing import Any, NamedTuple
 
@@ -11,16 +11,18 @@ from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, divisor, st
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
-from foveal.indexer.top_k.kernel import ALIGNMENT, Candidates, Level, Pages, top_k_kernel
+from foveal.indexer.top_k.levels import Candidates, Level, Pages
+from foveal.indexer.top_k.portable import top_k_kernel
 
-MAX_K = 8192  # a quarter of the largest chunk, so that each level has a quarter of the work
-_LEAST_CHUNK, _LARGEST_CHUNK = 4096, 32768
+MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
+_LEAST_CHUNK, _LARGEST_CHUNKS = 4096, {"hopper": 32768, "portable": 16384}
 TUNE: dict = {}
 
 
 class Shape(NamedTuple):
     """Of each row's work."""
 
+    backend: str
     k: int
     chunk: int
     widths: tuple[int, ...]  # the most candidates at each level
@@ -31,12 +33,12 @@ class Shape(NamedTuple):
         return 8 * sum(self.widths[1:])
 
 
-def shape_of(columns: int, k: int, target: Target) -> Shape:
-    largest = _LARGEST_CHUNK if target.is_gpu else max(4 * next_power_of_2(k), 256)
+def shape_of(columns: int, k: int, backend: str, target: Target) -> Shape:
+    largest = _LARGEST_CHUNKS[backend] if target.is_gpu else max(4 * next_power_of_2(k), 256)
     chunk, widths = min(max(next_power_of_2(columns), _LEAST_CHUNK), largest), [columns]
     while widths[-1] > chunk:
         widths.append(cdiv(cdiv(widths[-1], chunk) * k, 4) * 4)
-    return Shape(k, chunk, tuple(widths))
+    return Shape(backend, k, chunk, tuple(widths))
 
 
 def scratch_view(dtype: torch.dtype, width: int) -> View:
@@ -50,10 +52,21 @@ def pages_of(slot: int, table: torch.Tensor | None, page_size: int, rows: int) -
     return Pages(strided(slot, table), divisor(page_size), divisor(rows // len(table)))
 
 
-def _options(chunk: int, rows: int, target: Target) -> dict[str, Any]:
-    """A thread has 64 scores, or fewer if there are processors to spare."""
-    threads = 512 if rows <= target.processors else max(chunk // TUNE.get("each", 64), 128)
-    return {"num_warps": TUNE.get("warps", threads // (64 if target.platform == "hip" else 32))}
+def _kernel(shape: Shape, programs: int, target: Target) -> tuple[Any, dict[str, Any]]:
+    """With its options."""
+    if shape.backend == "portable":
+        threads = max(shape.chunk // 32, 256)
+        return top_k_kernel, {"num_warps": threads // (64 if target.platform == "hip" else 32)}
+    from foveal.indexer.top_k.hopper import hopper_top_k_kernel
+
+    each = TUNE.get("each", 64)
+    warps = (
+        TUNE.get("few", 16) if programs <= target.processors else max(shape.chunk // (32 * each), 4)
+    )
+    return hopper_top_k_kernel, {
+        "num_warps": warps,
+        "maxnreg": min(max(shape.chunk // (16 * warps), 64), 255),
+    }
 
 
 def launches(
@@ -70,6 +83,7 @@ def launches(
     If it `is_padded`, its rows may be read up to a multiple of four columns.
     """
     source, found = Candidates(logits, None, (Int64(0, 4),)), []
+    step = tl.constexpr(4 if is_padded and shape.backend == "portable" else 1)
     for number, width in enumerate(shape.widths):
         result, chunks = None, max(cdiv(width, shape.chunk), 1)
         if number + 1 < len(shape.widths):
@@ -77,12 +91,10 @@ def launches(
             views = scratch_view(torch.float32, size), scratch_view(torch.int32, size)
             offsets = Int64(used // 4, 4), Int64(used // 4 + ranges.rows * size, 4)
             result, used = Candidates(*views, offsets), used + 8 * ranges.rows * size
-        step = ALIGNMENT if is_padded or number else tl.constexpr(1)
         level = Level(source, result, number, divisor(chunks), tl.constexpr(shape.chunk), step)
-        checks.check_limit("the call", ranges.rows * chunks, MAX_PROGRAMS, "chunks of rows")
-        options = _options(shape.chunk, ranges.rows * chunks, target)
-        found.append(
-            Launch(top_k_kernel, ranges.rows * chunks, (ranges, level, shape.k, *results), options)
-        )
+        programs = ranges.rows * chunks
+        checks.check_limit("the call", programs, MAX_PROGRAMS, "chunks of rows")
+        kernel, options = _kernel(shape, programs, target)
+        found.append(Launch(kernel, programs, (ranges, level, shape.k, *results), options))
         source = result or source
     return found
