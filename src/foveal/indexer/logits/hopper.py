@@ -35,7 +35,7 @@ from foveal.indexer.ranges import Ranges, range_of
 
 _ROWS, _TILE, _GROUPS = gl.constexpr(64), gl.constexpr(128), gl.constexpr(3)
 _HEADS = gl.constexpr(4)  # of a stage
-_SCANNED = gl.constexpr(8)  # blocks whose ranges are read at a time
+_SCANNED = gl.constexpr(2)  # blocks whose ranges are read at a time
 _Q_STAGES = gl.constexpr(3)
 
 

@@ -16,6 +16,7 @@ class Inputs(NamedTuple):
     scales: Any  # likewise, of float32
     scales_at: Any  # elements from that pointer to the first
     requests: Any  # only its table and its page size
+    pages: Any
     tokens: Any  # the rows that have the same keys
     heads: Any  # constexprs from here on
     size: Any

@@ -10,7 +10,16 @@ from foveal._runtime.arguments import Int64, Pointer, View, live_strides, rows, 
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.locate import Requests
-from foveal.cache.formats import FP8_DTYPES, Quantized, fp8_flavour, parts_of
+from foveal.cache.formats import (
+    FP8_DTYPES,
+    INDEXER,
+    INDEXER_SIZES,
+    SCALE_BYTES,
+    Quantized,
+    fp8_flavour,
+    parts_of,
+)
+from foveal.cache.indexer_keys.operands import check_pages, page_parts
 from foveal.indexer.logits.inputs import Inputs
 from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, Ranges, check_ranges, ranges_of
 
@@ -18,9 +27,7 @@ SCHEMA = (
     "Tensor q, Tensor k, Tensor? k_scale, Tensor weights, Tensor? starts, Tensor ends,"
     " Tensor? block_table, Tensor(a!) out"
 )
-RECORD = "fp8_indexer"
-SIZES, MAX_HEADS = (32, 64, 128), 64
-_SCALE_BYTES = 4
+MAX_HEADS = 64
 _FP8_CORES = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 
 
@@ -50,12 +57,8 @@ class Operands(NamedTuple):
     def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of the codes, [pages, page size, size], and of the scales, [pages, page size]."""
         if self.k_scale is None:
-            size, page_size = self.q.shape[2], self.page_size
-            pages = self.k.view(torch.uint8).flatten(1)
-            codes, scales = pages.split([page_size * size, page_size * _SCALE_BYTES], 1)
-            return codes.unflatten(1, (page_size, size)).view(self.q.dtype), scales.view(
-                torch.float32
-            )
+            codes, scales = page_parts(self.k)
+            return codes.view(self.q.dtype), scales.view(torch.float32)[..., 0]
         if self.block_table is None:
             return self.k[:, None], self.k_scale[:, None]
         return self.k, self.k_scale
@@ -73,12 +76,14 @@ def most_keys(k: torch.Tensor, table: Any) -> int:
 
 def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The data and the scales, of which records have none apart."""
-    remedy = f"pass foveal.Quantized(codes, scales), or foveal.Quantized(pages, format={RECORD!r})"
+    remedy = (
+        f"pass foveal.Quantized(codes, scales), or foveal.Quantized(pages, format={INDEXER.name!r})"
+    )
     checks.check_type("k", k, Quantized, remedy)
     data, scale, format = parts_of("k", k)
     checks.check_type("k.data", data, torch.Tensor, remedy)
     flavour = {torch.float8_e4m3fn: "fp8", torch.float8_e4m3fnuz: "fp8_fnuz"}.get(data.dtype)
-    if format not in ((RECORD,) if scale is None else (None, flavour)):
+    if format not in ((INDEXER.name,) if scale is None else (None, flavour)):
         found = "no scale" if scale is None else f"a scale and dtype {data.dtype}"
         raise TypeError(f"k has format {format!r} and {found}; {remedy}")
     return data, scale
@@ -91,9 +96,9 @@ def check_inputs(tensors: Tensors) -> None:
         "q", q, FP8_DTYPES, remedy="pass FP8 codes, and fold their scales into weights"
     )
     checks.check_shape("q", q, ["rows", "heads", "size"], remedy="flatten the batch axes")
-    if not 1 <= q.shape[1] <= MAX_HEADS or q.shape[2] not in SIZES:
+    if not 1 <= q.shape[1] <= MAX_HEADS or q.shape[2] not in INDEXER_SIZES:
         raise ValueError(
-            f"q has shape {list(q.shape)}; pass 1 to {MAX_HEADS} heads of a size in {SIZES}"
+            f"q has shape {list(q.shape)}; pass 1 to {MAX_HEADS} heads of a size in {INDEXER_SIZES}"
         )
     checks.check_limit("q", len(q), MAX_ROWS, "rows")
     checks.check_unit_stride("q", q)
@@ -117,17 +122,15 @@ def check_inputs(tensors: Tensors) -> None:
 
 
 def _check_records(x: Operands) -> None:
-    width = x.q.shape[2] + _SCALE_BYTES
-    checks.check_tensor("k.data", x.k, [torch.uint8], x.q.device)
+    checks.check_tensor("k.data", x.k, INDEXER.dtypes, x.q.device)
     if x.block_table is None:
-        raise ValueError(f"k has format {RECORD!r}, but block_table is None; pass its pages' table")
-    shapes = ["pages", "page_size", width], ["pages", "page_size", 1, width]
-    checks.check_shape("k.data", x.k, *shapes, remedy="pass pages for keys of q's size")
-    is_aligned = (live_strides(x.k)[0] | x.k.storage_offset()) % _SCALE_BYTES == 0
-    if not (is_aligned and x.k[:1].is_contiguous()):
         raise ValueError(
-            f"k.data has strides {x.k.stride()} and starts at byte {x.k.storage_offset()}; pass"
-            f" contiguous pages that start at multiples of {_SCALE_BYTES} bytes"
+            f"k has format {INDEXER.name!r}, but block_table is None; pass its pages' table"
+        )
+    if (size := check_pages("k", x.k, None)[-1]) != x.q.shape[2]:
+        raise ValueError(
+            f"k.data has shape {list(x.k.shape)}, which is for keys of {size}; pass pages for keys"
+            " of q's size"
         )
 
 
@@ -167,8 +170,9 @@ def inputs_of(x: Operands, target: Target) -> Inputs:
         else strided(slot("weights"), x.weights),
         View(keys.ptr, (*keys.stride, Int64(0, 16))),
         View(Pointer(at, torch.float32), strides),
-        x.page_size * x.q.shape[2] // _SCALE_BYTES * (x.k_scale is None),
+        x.page_size * x.q.shape[2] // SCALE_BYTES * (x.k_scale is None),
         Requests(None, None, lengths, table, None, 0, 0, tl.constexpr(x.page_size)),
+        len(codes),
         x.tokens,
         *map(tl.constexpr, constants),
     )

@@ -1,4 +1,4 @@
-"""The indexer's logits in Triton: a kernel for blocks of rows, one for single rows, and the fill."""
+"""The indexer's logits in Triton: a kernel for blocks of rows, one for single rows, and a fill."""
 
 import triton
 import triton.language as tl
@@ -39,6 +39,8 @@ def _load_codes(inputs: Inputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_keys(inputs: Inputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tuple:
+    if inputs.requests.table is not None:  # an entry between two rows' ranges may be anything
+        live &= (page >= 0) & (page < inputs.pages)
     rows = key_rows(inputs.k, inputs.requests, page, key, key * 0)
     return _load_codes(inputs, rows, live), load_scales(inputs, page, key, live)
 
