@@ -5,11 +5,12 @@ from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
 
 from foveal._runtime.launch import Launch
 from foveal.mla import DECODE
+from foveal.mla.sparse import SPARSE
 from foveal.paged import ATTEND
 from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
-pytest.register_assert_rewrite("problems", "paged_problems", "prefill_problems")
+pytest.register_assert_rewrite("problems", "paged_problems", "prefill_problems", "sparse_problems")
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,
@@ -47,7 +48,7 @@ def kernel(request):
 @pytest.fixture
 def fresh_calls(monkeypatch):
     """The attention ops prepare every call anew, and forget it after the test."""
-    for op in (DECODE, ATTEND, FORWARD, BACKWARD):
+    for op in (DECODE, SPARSE, ATTEND, FORWARD, BACKWARD):
         monkeypatch.setattr(op, "_calls", {})
         monkeypatch.setattr(op, "_latest", {})
 

@@ -9,6 +9,7 @@ from foveal.cache.dequantize import dequantize
 from foveal.cache.formats import Quantized
 from foveal.cache.quantize import quantize
 from foveal.mla import mla_decode
+from foveal.mla.sparse import sparse_mla
 from foveal.paged import paged_attention
 from foveal.prefill import flash_attention
 from foveal.split.states import merge_states
@@ -27,4 +28,5 @@ __all__ = [
     "paged_attention",
     "plan",
     "quantize",
+    "sparse_mla",
 ]

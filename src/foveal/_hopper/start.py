@@ -57,6 +57,14 @@ def receive(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
 
 
 @gluon.jit
+def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
+    """Ask the L2 cache for the first 2048 slots that a request selects."""
+    sector = 8 * gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    row = gl.minimum(request, requests.size - 1)
+    prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
+
+
+@gluon.jit
 def prefetch_indices(requests: Requests, PROGRAMS: gl.constexpr) -> None:
     """Ask the L2 cache for the lengths, and for this block's fraction of the table.
 

@@ -37,7 +37,7 @@ def gpu_runner(
     program: Program, target: Target, device: torch.device, tensor_count: int, scalar_count: int
 ) -> Runner:
     index, scratch_bytes = device.index, program.scratch_bytes
-    launches = [(each, each.compile(target)) for each in program.launches]
+    launches = [(each, each.compile(target)) for each in program.launches if each.programs]
     launch: Callable[..., None] = partial(_launch_with_triton, launches)
     if all(driver.can_launch(binary) for _, binary in launches):
         with torch.cuda.device(index):

@@ -14,6 +14,9 @@ class Requests(NamedTuple):
     Ragged keys have `kv_indptr` alone and count as pages of one token, in order. A block table has
     `kv_lens` and a two-dimensional `table`; a page list has `kv_indptr` and a flat one. With
     `kv_lens` alone, page i is all of request i's cache.
+
+    With a `pool`, the table is two-dimensional and has a slot for each key, which counts as a page
+    of one token. A row is as long as the table, or as any `kv_lens` says if that is less.
     """
 
     q_indptr: Any
@@ -25,6 +28,9 @@ class Requests(NamedTuple):
     entries: Any  # the length of the table's last axis
     page_size: Any  # a constexpr
     added: Any = None  # keys that each request has beyond its `kv_lens`
+    pool: Any = None  # the cache's slots; an entry outside range(pool) selects nothing
+    pool_page: Any = None  # Divisor: the slots of a page, or None if all are evenly spaced
+    sharing: Any = None  # Divisor: so many neighbouring requests have one of the `kv_lens`
 
 
 @triton.jit
@@ -54,7 +60,12 @@ def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
 def key_span(requests: Requests, request: tl.tensor) -> tuple:
     """Return where a request's pages start, and its number of keys: 0 past the batch's end."""
     live = request < requests.size
-    if requests.kv_lens is not None:
+    if requests.pool is not None:
+        start, length = request, tl.where(live, requests.entries, 0)
+        if requests.kv_lens is not None:
+            bound = entry(requests.kv_lens, divide(request, requests.sharing)[0], live)
+            length = tl.minimum(length, tl.maximum(bound, 0))
+    elif requests.kv_lens is not None:
         start = request
         length = entry(requests.kv_lens, request, live)
         if requests.added is not None:
@@ -72,7 +83,7 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
 def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tensor:
     """Pointers to the table's entries for a request's `nth` pages."""
     table, nth = requests.table, nth.to(tl.int64)
-    if requests.kv_lens is not None:
+    if requests.kv_indptr is None:
         at = start.to(tl.int64) * table.stride[0] + nth * table.stride[1]
     else:
         at = (start + nth) * table.stride[0]
@@ -88,8 +99,20 @@ def page_of(
         page = start + position * (requests.kv_lens is None)
     else:
         nth = position.to(tl.uint32) // requests.page_size
-        page = tl.load(table_entry(requests, start, nth), live, 0)
+        page = tl.load(table_entry(requests, start, nth), live, 0 if requests.pool is None else -1)
     return page
+
+
+@triton.jit
+def has_key(
+    requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """Whether a position holds a key, given its `page_of`. Nothing else may be read."""
+    if requests.pool is None:
+        found = position < length
+    else:
+        found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
+    return found
 
 
 @triton.jit
@@ -105,13 +128,29 @@ def tile_pages(
 
 
 @triton.jit
+def _slot_offsets(cache: View, requests: Requests, slot: tl.tensor) -> tl.tensor:
+    """An entry that selects nothing gets the pool's end, so not even a masked address is wild."""
+    slot = tl.minimum(slot.to(tl.uint32), requests.pool.to(tl.uint32))
+    if requests.pool_page is None:
+        at = slot.to(tl.int64) * cache.stride[0]
+    else:
+        page, offset = divide(slot.to(tl.int32), requests.pool_page)
+        at = page.to(tl.uint32).to(tl.int64) * cache.stride[0]
+        at += offset.to(tl.uint32).to(tl.int64) * cache.stride[1]
+    return at
+
+
+@triton.jit
 def key_rows(
     cache: View, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
 ) -> tl.tensor:
     """Pointers to the keys' first elements. Offsets are 64-bit: caches outgrow 2**32 bytes."""
-    at = page.to(tl.int64) * cache.stride[0] + kv_head.to(tl.int64) * cache.stride[2]
-    if requests.page_size > 1:
-        at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
+    if requests.pool is None:
+        at = page.to(tl.int64) * cache.stride[0] + kv_head.to(tl.int64) * cache.stride[2]
+        if requests.page_size > 1:
+            at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
+    else:
+        at = _slot_offsets(cache, requests, page)
     return cache.ptr + at
 
 

@@ -65,7 +65,8 @@ class Indices(NamedTuple):
         entries = 0 if self.table is None else self.table.shape[-1]
         # Where a request's one page holds all its keys, no size of that page needs a binary.
         size = tl.constexpr(MAX_KEYS if self.is_unpaged else page_size)
-        return Requests._make((*views, self.size, entries, size, added))
+        fields = *views, self.size, entries, size, added
+        return Requests(*fields)
 
     def check(
         self, tokens: int, page_size: int, device: torch.device, most: int = MAX_REQUESTS

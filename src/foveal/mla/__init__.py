@@ -1,36 +1,25 @@
 """Multi-head latent attention."""
 
-from typing import Any, Literal, Required, TypedDict, Unpack, overload
+from functools import partial
+from typing import Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
 from foveal._runtime.checks import check_type, finite_float
-from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
-from foveal._runtime.target import Target
 from foveal.cache.batch import Batch
-from foveal.cache.formats import RANKS, Quantized, parts_of
+from foveal.cache.formats import Quantized, parts_of
 from foveal.cache.query import query_parts
-from foveal.mla import checks, operands, portable, reference
-
-
-def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
-    x = operands.unpack(tensors, *options)
-    if backend == "hopper":
-        from foveal.mla import hopper
-
-        program = hopper.program(x, target)
-    else:
-        program = portable.program(x, target)
-    return program if len(x.q) else Program(())
-
+from foveal.mla import checks, operands, reference
+from foveal.mla.call import new_results, program
 
 DECODE = Op(
     "mla_decode",
     operands.SCHEMA,
     ["softmax_scale"],
-    Family(checks.check, reference.decode, _program, checks.check_contents),
+    Family(
+        checks.check, reference.decode, partial(program, operands.unpack), checks.check_contents
+    ),
     operands.OPTIONS,
 )
 
@@ -120,14 +109,7 @@ def mla_decode(
         check_type("batch_invariant", batch_invariant, bool, "pass True or False")
     softmax_scale = finite_float("softmax_scale", softmax_scale)
     if out is None or return_lse:
-        shape = q.shape
-        tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
-        if out is None and q_scale is None:
-            out = q.new_empty(tokens, heads, width - width % RANKS[0])
-        elif out is None:
-            out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
-        if return_lse:
-            lse = q.new_empty(tokens, heads, dtype=torch.float32)
+        out, lse = new_results(q, q_scale, out, return_lse)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse, *batch._indices
     DECODE(tensors, (softmax_scale,), backend, (format, causal, batch_invariant, False))
     return out if lse is None else (out, lse)

@@ -1,5 +1,6 @@
 """The checks of MLA decode's arguments."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,10 +34,23 @@ from foveal.cache.query import (
 )
 from foveal.mla.operands import BATCH, unpack
 
+Axes = Sequence[int | str]
+
 
 def check(tensors: Tensors, format: str | None, causal: bool, *others: bool) -> None:
-    q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse = tensors[:BATCH]
+    q, _, _, kv, _, kv_scale, tree_mask, _, _ = tensors[:BATCH]
     batch = Indices(*tensors[BATCH:])
+    leading = ["keys"] if batch.table is None else ["pages", "page_size"]
+    remedy = "pass keys as wide as q, viewed that way, or use the kind of Batch that fits them"
+    check_shared(tensors, format, [leading, [*leading, "kv_heads"]], remedy)
+    check_pages(data_name("kv", kv_scale, format), kv, q, batch)
+    if tree_mask is not None:
+        check_tree_mask(tree_mask, q, batch, causal)
+
+
+def check_shared(tensors: Tensors, format: str | None, axes: Sequence[Axes], remedy: str) -> None:
+    """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
+    q, q_rope, q_scale, kv, kv_rope, kv_scale, _, out, lse = tensors[:BATCH]
     rank, rope = _check_query(q, q_rope, q_scale)
     found = check_stored("kv", kv, kv_scale, format, q.device)
     name = data_name("kv", kv_scale, format)
@@ -45,12 +59,9 @@ def check(tensors: Tensors, format: str | None, causal: bool, *others: bool) -> 
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {found.name}; pass q.to({wanted})"
         )
-    _check_cache(name, kv, kv_rope, found, rank, rope, batch)
+    _check_cache(name, kv, kv_rope, found, rank, rope, axes, remedy)
     if found is MXFP4:
         block_scales("kv", kv, kv_scale, rank + rope)
-    check_pages(name, kv, q, batch)
-    if tree_mask is not None:
-        check_tree_mask(tree_mask, q, batch, causal)
     checks.check_output("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
     checks.check_shape("out", out, [*q.shape[:2], rank], remedy="allocate it that way")
     checks.check_unit_stride("out", out)
@@ -91,7 +102,8 @@ def _check_cache(
     format: Format,
     rank: int,
     rope: int,
-    batch: Indices,
+    axes: Sequence[Axes],
+    remedy: str,
 ) -> None:
     if format is RECORD and (rank + rope != RECORD_WIDTH or kv_rope is not None):
         raise ValueError(
@@ -102,11 +114,7 @@ def _check_cache(
     if kv_rope is not None and not rope:
         raise ValueError("kv_rope is given, but q has no RoPE part; pass q_rope too, or neither")
     width = format.stored_width(rank + rope if kv_rope is None else rank)
-    leading: list[int | str] = ["keys"] if batch.table is None else ["pages", "page_size"]
-    checks.check_shape(
-        name, kv, [*leading, width], [*leading, "kv_heads", width],
-        remedy="pass keys as wide as q, viewed that way, or use the kind of Batch that fits them",
-    )  # fmt: skip
+    checks.check_shape(name, kv, *([*leading, width] for leading in axes), remedy=remedy)
     if kv_rope is not None:
         _check_rope("kv_rope", kv_rope, kv, format.stored_width(ROPE))
 
@@ -114,4 +122,5 @@ def _check_cache(
 def check_contents(tensors: Tensors, *options: Any) -> None:
     x = unpack(tensors, *options)
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.kv.shape
-    check_requests(x.batch.check_contents(tokens, pages, page_size), heads, kv_heads, x.tree_mask)
+    batch = Indices(*tensors[BATCH:]).for_pages(page_size)
+    check_requests(batch.check_contents(tokens, pages, page_size), heads, kv_heads, x.tree_mask)

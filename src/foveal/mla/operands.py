@@ -1,4 +1,4 @@
-"""The operands of MLA decode: their order, their meaning, and their form for kernels."""
+"""The operands of MLA, dense and sparse: their order, their meaning, and their form for kernels."""
 
 import math
 from functools import partial
@@ -25,6 +25,7 @@ from foveal.cache.formats import (
 )
 from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
+from foveal.mla.selection import Selection, as_pool
 from foveal.split.mirror import Sizes
 from foveal.split.partials import Results
 from foveal.split.partition import Partition
@@ -37,7 +38,7 @@ SCHEMA = (
 )
 OPTIONS = ("str? format", "bool causal", "bool batch_invariant", "bool empty_lse_is_positive")
 _Q, _Q_ROPE, _Q_SCALE, _KV, _KV_ROPE, _KV_SCALE, _TREE_MASK, _OUT, _LSE, BATCH = range(10)
-_SOFTMAX_SCALE = BATCH + len(Indices._fields)
+_SINKS = _TREE_MASK  # sparse MLA has them in its place, and a Selection for the Indices
 
 
 class Operands(NamedTuple):
@@ -50,11 +51,13 @@ class Operands(NamedTuple):
     tree_mask: torch.Tensor | None
     out: torch.Tensor
     lse: torch.Tensor | None
-    batch: Indices
+    batch: Indices | Selection
     format: Format
     causal: bool  # False under a tree mask, which replaces it
     invariant: bool
     empty_lse: float  # of a row that sees no key: -inf, or +inf for FlashMLA's callers
+    sinks: torch.Tensor | None = None
+    sharing: int = 1  # tokens that have one of a Selection's lengths
 
     @property
     def rank(self) -> int:
@@ -67,11 +70,21 @@ class Operands(NamedTuple):
     @property
     def demand(self) -> Demand:
         (tokens, heads, _), (pages, page_size, kv_heads, _) = self.q.shape, self.kv.shape
+        if isinstance(self.batch, Selection):  # which is invariant by never being split
+            return Demand(tokens, tokens, False, heads, 1, self.batch.indices.shape[1], False)
         return Demand(
             self.batch.size, tokens, self.batch.q_indptr is not None, heads // kv_heads, kv_heads,
             self.batch.most_keys(pages, page_size), self.invariant,
             right=0 if self.causal else None,
         )  # fmt: skip
+
+    def schedule(self, block: int, tile: int, programs: int) -> Schedule:
+        found = Schedule(self.demand, block, tile, programs)
+        if isinstance(self.batch, Indices):
+            return found
+        needs_whole = self.invariant or self.batch.max_logits is not None
+        is_filled = found.is_filled_by_requests(self.batch.lengths is None)
+        return found._replace(deals=needs_whole or is_filled)
 
 
 def unpack(
@@ -85,9 +98,27 @@ def unpack(
         kv_scale = batch.as_pages(block_scales("kv", kv, kv_scale, width))
     kv, kv_rope = batch.as_pages(kv), kv_rope if kv_rope is None else batch.as_pages(kv_rope)
     batch = batch.for_pages(kv.shape[1])
-    tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
+    named = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
     options = causal and tree_mask is None, invariant, math.inf if positive else -math.inf
-    return Operands._make((*tensors, batch, found, *options))
+    return Operands(*named, batch, found, *options)
+
+
+def unpack_sparse(
+    tensors: Tensors, format: str | None, invariant: bool, like_flash_mla: bool, sharing: int
+) -> Operands:
+    """`unpack` for sparse MLA."""
+    q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse = tensors[:BATCH]
+    found = format_of(kv, format)
+    if found is MXFP4:
+        width = q.shape[2] + (0 if q_rope is None else ROPE)
+        kv, kv_rope, kv_scale = as_pool(kv, kv_rope, block_scales("kv", kv, kv_scale, width))
+    else:
+        kv, kv_rope = as_pool(kv, kv_rope)
+    empty_lse = math.inf if like_flash_mla else -math.inf
+    return Operands(
+        q, q_rope, q_scale, kv, kv_rope, kv_scale, None, out, lse, Selection(*tensors[BATCH:]),
+        found, False, invariant, empty_lse, sinks, sharing,
+    )  # fmt: skip
 
 
 def _rows(slot: int, x: torch.Tensor | None) -> View | None:
@@ -114,7 +145,7 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         None if x.q_scale is None else Pointer(_Q_SCALE, torch.float32),
         None if x.q_scale is None else tl.constexpr(fp8_flavour(x.q.dtype)),
         cache,
-        Float(_SOFTMAX_SCALE),
+        Float(BATCH + len(x.batch)),
         tl.constexpr(x.rank),
         tl.constexpr(x.rope),
     )
@@ -132,7 +163,13 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         tl.constexpr(x.rank),
         tl.constexpr(x.empty_lse),
     )
-    requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
+    if isinstance(x.batch, Indices):
+        requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
+    else:
+        requests, peaks = x.batch.for_kernel(BATCH, x.kv, x.sharing)
+        results = results._replace(sinks=strided(_SINKS, x.sinks), peaks=peaks)
+        if x.sinks is not None and x.empty_lse > 0:  # FlashMLA's LSE differs in both ways
+            results = results._replace(lse_omits_sinks=tl.constexpr(True))
     mask = x.tree_mask
     tree = None if mask is None else Tree(strided(_TREE_MASK, mask), mask.shape[2])
     return inputs, schedule.for_kernel(requests, tree), results
@@ -143,8 +180,14 @@ def _sizes(tokens: int, page_size: int, tensors: Tensors) -> list[Sizes]:
     return [Sizes(x.stop - x.start, keys) for x, _, keys in batch.requests(tokens, page_size)]
 
 
+def _selected_sizes(sharing: int, tensors: Tensors) -> list[Sizes]:
+    return [Sizes(1, keys) for keys in Selection(*tensors[BATCH:]).row_lengths(sharing).tolist()]
+
+
 def program_of(
     x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
 ) -> Program:
     sizes = partial(_sizes, len(x.q), x.kv.shape[1])
+    if isinstance(x.batch, Selection):
+        sizes = partial(_selected_sizes, x.sharing)
     return split_program(schedule, (attend, merge), more, sizes, banks)

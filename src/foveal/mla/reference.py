@@ -1,15 +1,17 @@
-"""MLA decode in PyTorch: the specification. It reads the index tensors on the host."""
+"""MLA in PyTorch: the specification. Dense decode reads the index tensors on the host."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from foveal._runtime.runners import Tensors
 from foveal.cache import reference as codes
 from foveal.cache.formats import MXFP4
+from foveal.cache.indices import Indices
 from foveal.mla.checks import check_contents
-from foveal.mla.operands import Operands, unpack
+from foveal.mla.operands import BATCH, Operands, unpack, unpack_sparse
+from foveal.mla.selection import Selection
 
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 
@@ -18,12 +20,17 @@ def _joined(latent: torch.Tensor, rope: torch.Tensor | None) -> torch.Tensor:
     return latent if rope is None else torch.cat([latent, rope], -1)
 
 
-def _keys(x: Operands, pages: torch.Tensor, length: int) -> torch.Tensor:
-    """[key, KV head, width] in float64."""
+def _query(x: Operands) -> torch.Tensor:
+    q = _joined(x.q.double(), None if x.q_rope is None else x.q_rope.double())
+    return q if x.q_scale is None else q * x.q_scale.double().reshape(())
+
+
+def _keys(x: Operands, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """[..., KV head, width] in float64."""
 
     def take(part: torch.Tensor) -> torch.Tensor:
         raw = part.view(torch.uint8) if part.itemsize == 1 else part
-        return raw[pages].flatten(0, 1)[:length]
+        return raw[pages, offsets]
 
     data = _joined(take(x.kv), None if x.kv_rope is None else take(x.kv_rope))
     scale = take(x.kv_scale) if x.format is MXFP4 and x.kv_scale is not None else x.kv_scale
@@ -42,16 +49,15 @@ def _visible(
 
 def attend(x: Operands, softmax_scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the log-sum-exp in float64."""
-    q = _joined(x.q.double(), None if x.q_rope is None else x.q_rope.double())
-    if x.q_scale is not None:
-        q *= x.q_scale.double().reshape(())
+    q, batch = _query(x), cast(Indices, x.batch)
     out, lse = q.new_zeros(*q.shape[:2], x.rank), q.new_full(q.shape[:2], -torch.inf)
     heads, (_, page_size, kv_heads, _) = q.shape[1], x.kv.shape
-    for request, (rows, pages, length) in enumerate(x.batch.requests(len(q), page_size)):
+    for request, (rows, pages, length) in enumerate(batch.requests(len(q), page_size)):
         tokens = rows.stop - rows.start
         if not (tokens and length):
             continue
-        keys = _keys(x, pages, length)
+        position = torch.arange(length, device=pages.device)
+        keys = _keys(x, pages[position // page_size], position % page_size)
         step = max(_MOST_SCORES // (heads * length), 1)
         for token in torch.arange(tokens, device=q.device).split(step):
             grouped = q[rows][token].unflatten(1, (kv_heads, -1))
@@ -68,7 +74,33 @@ def attend(x: Operands, softmax_scale: float) -> tuple[torch.Tensor, torch.Tenso
 def decode(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
     check_contents(tensors, *options)  # what kernels trust must not pass here by luck
     x = unpack(tensors, *options)
-    out, lse = attend(x, *scalars)
-    x.out.copy_(out)
+    _store(x, slice(None), *attend(x, *scalars))
+
+
+def _store(x: Operands, rows: slice, out: torch.Tensor, lse: torch.Tensor) -> None:
+    x.out[rows] = out
     if x.lse is not None:
-        x.lse.copy_(lse.masked_fill(lse.isneginf(), x.empty_lse))
+        x.lse[rows] = lse.masked_fill(lse.isneginf(), x.empty_lse)
+
+
+def sparse(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
+    x, selection = unpack_sparse(tensors, *options), Selection(*tensors[BATCH:])
+    (pages, page_size, _, _), lengths = x.kv.shape, selection.row_lengths(x.sharing)
+    indices = selection.indices[:, : None if pages * page_size else 0]
+    position = torch.arange(indices.shape[1], device=indices.device)
+    step = max(_MOST_SCORES // (max(len(position), 1) * max(x.q.shape[1:])), 1)
+    for rows in (slice(first, first + step) for first in range(0, len(x.q), step)):
+        slots = indices[rows].long()
+        hidden = (slots < 0) | (slots >= pages * page_size) | (position >= lengths[rows, None])
+        slots = slots.masked_fill(hidden, 0)
+        keys = _keys(x, slots // page_size, slots % page_size)[:, :, 0]
+        keys = keys.masked_fill(hidden[..., None], 0.0)
+        q = _query(x._replace(q=x.q[rows], q_rope=None if x.q_rope is None else x.q_rope[rows]))
+        scores = (q @ keys.mT * scalars[0]).masked_fill(hidden[:, None], -torch.inf)
+        lse = total = scores.logsumexp(-1)
+        if x.sinks is not None:
+            total = torch.logaddexp(lse, x.sinks.double())
+        weights = (scores - total[..., None]).exp().masked_fill(hidden[:, None], 0.0)
+        _store(x, rows, weights @ keys[..., : x.rank], lse if x.empty_lse > 0 else total)
+        if selection.max_logits is not None:
+            selection.max_logits[rows] = scores.amax(-1) if len(position) else lse

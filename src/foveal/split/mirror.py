@@ -103,7 +103,7 @@ def _turns(schedule: Schedule, request: _Request) -> Iterator[_Turn]:
 
 
 def _share(schedule: Schedule, total: int) -> int:
-    teams, size = schedule.programs // schedule.lanes, max(schedule.demand.requests, 1)
+    teams, size = schedule.teams, max(schedule.demand.requests, 1)
     share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
     spare = min(share // runs.SPARE_PART.value, runs.SPARE_TILES.value)
     is_tall = schedule.block >= partition.TALL.value and not schedule.demand.invariant
@@ -150,6 +150,9 @@ def segments(schedule: Schedule, batch: Iterable[Sizes]) -> list[Segment]:
     requests = [_request(schedule, nth, sizes) for nth, sizes in enumerate(batch)]
     ends = list(itertools.accumulate((x.length * x.sweeps for x in requests), initial=0))
     share = _share(schedule, ends[-1])
+    if schedule.deals:  # each request is placed as if it started its team's run
+        share = runs.ENDLESS.value
+        ends = [x.nth % schedule.teams * share for x in requests]
     found = [
         segment
         for request, begin in zip(requests, ends, strict=False)

@@ -33,6 +33,8 @@ class Results(NamedTuple):
     sinks: Any = None  # View [heads] of logits that take weight and have no value
     out_scale: Any = None  # float32 pointer, for an FP8 `out`
     out_fp8: Any = None  # constexpr: its flavour
+    lse_omits_sinks: Any = None  # constexpr: True, or None
+    peaks: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
 
 
 def scratch_bytes(results: Results, banks: int = 0) -> int:
@@ -74,12 +76,42 @@ def value_scale(results: Results, kv_head: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.tensor) -> tuple:
-    """Return the share of the weight that any sinks leave to the keys, and the sum with them."""
+    """Return the share of the weight that any sinks leave to the keys, and the sum for the LSE."""
     share = 1.0
     if results.sinks is not None:
         sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
-        share, log2_sum = merge_two(log2_sum, sink)
+        share, with_sinks = merge_two(log2_sum, sink)
+        if results.lse_omits_sinks is None:
+            log2_sum = with_sinks
     return share, log2_sum
+
+
+@triton.jit
+def sink_rows(
+    results: Results,
+    queries: Queries,
+    segment: Segment,
+    row: tl.tensor,
+    factor: tl.tensor,
+    log2_sum: tl.tensor,
+) -> tuple:
+    """Return the rows' factor and sum after `add_sinks`."""
+    if results.sinks is not None:
+        if segment.slot < 0:  # else the merge adds them, once
+            _, head, live = place(queries, segment.block, row)
+            share, log2_sum = add_sinks(results, head, live, log2_sum)
+            factor *= share
+    return factor, log2_sum
+
+
+@triton.jit
+def store_peaks(
+    results: Results, queries: Queries, segment: Segment, row: tl.tensor, peak: tl.tensor
+) -> None:
+    """`peak` is in log2 units."""
+    if results.peaks is not None:
+        token, head, live = place(queries, segment.block, row)
+        tl.store(head_rows(results.peaks, segment.block.token + token, head), peak * LN_2, live)
 
 
 @triton.jit
@@ -94,11 +126,7 @@ def finish_rows(
     """Store the LSE, and return the factor that makes a sum of values fit for `store_out`."""
     scale = value_scale(results, kv_head_of(queries, segment.block, row))
     factor = norm * out_factor(results, segment, scale)
-    if results.sinks is not None:
-        if segment.slot < 0:  # else the merge adds them, once
-            _, head, live = place(queries, segment.block, row)
-            share, log2_sum = add_sinks(results, head, live, log2_sum)
-            factor *= share
+    factor, log2_sum = sink_rows(results, queries, segment, row, factor, log2_sum)
     store_lse(results, queries, segment, row, log2_sum)
     return factor
 

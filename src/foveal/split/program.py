@@ -20,5 +20,7 @@ def split_program(
 
     `more` adds to the description of the tiles, and `sizes` reads a call's requests on the host.
     """
+    if schedule.deals:  # the merge is still compiled, so that no later batch has to wait for that
+        launches = launches[0], launches[1]._replace(programs=0)
     scratch = scratch_bytes(launches[0].arguments[2], banks)
     return Program(launches, scratch, f"{schedule}, {more}", lambda x: segments(schedule, sizes(x)))

@@ -7,6 +7,8 @@ whole turn; those leave partial results in scratch, whose size follows the numbe
 In the batch-invariant mode a turn is cut into chunks by its request's own sizes. Each chunk belongs
 to the run in which it starts, and has a slot in scratch for itself. Otherwise a segment is one
 chunk.
+
+Where the host `deals`, nothing is split: team n of m takes requests n, n + m and so on.
 """
 
 import triton
@@ -29,6 +31,7 @@ from foveal.split.partition import (
 
 SCAN = tl.constexpr(256)  # requests whose lengths are read at once
 SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
+ENDLESS = tl.constexpr(2**30)  # the tiles left in a run of dealt requests, until its last is done
 
 
 @triton.jit
@@ -45,10 +48,15 @@ def partial_slot(program: tl.tensor, starts_turn: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _advance(partition: Partition, cursor: Cursor, request: Request, tiles: tl.tensor) -> Cursor:
-    """The end of one request is the start of the next."""
+    """The end of one request is the start of the run's next."""
     is_done = cursor.tile + tiles == request.length * request.sweeps
     tile = tl.where(is_done, 0, cursor.tile + tiles)
-    return Cursor(cursor.request + is_done.to(tl.int32), tile, cursor.left - tiles)
+    nth, left = cursor.request + is_done.to(tl.int32), cursor.left - tiles
+    if partition.deals is not None:
+        if partition.deals > 0:
+            nth = cursor.request + tl.where(is_done, partition.teams.value, 0)
+            left = tl.where(nth < partition.requests.size, ENDLESS, 0)
+    return Cursor(nth, tile, left)
 
 
 @triton.jit
@@ -79,6 +87,26 @@ def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple
 
     `scan` is range(n), and n lengths are read at a time.
     """
+    if partition.deals is None:
+        cursor, share = _scan_for_run(partition, scan, program)
+    elif partition.deals > 0:
+        team = divide(program, partition.lanes)[0]
+        has_work = (team < partition.teams.value) & (team < partition.requests.size)
+        share = tl.where(has_work, ENDLESS, 0)
+        cursor = Cursor(team, team * 0, share)
+    elif partition.requests.kv_lens is None:  # all requests are alike
+        each = tl.maximum(_tile_counts(partition, program * 0), 1)
+        share = _share(partition, each * partition.requests.size)
+        tile = divide(program, partition.lanes)[0] * share
+        left = tl.minimum(share, each * partition.requests.size - tile)
+        cursor = Cursor(tile // each, tile % each, left)
+    else:
+        cursor, share = _scan_for_run(partition, scan, program)
+    return cursor, share
+
+
+@triton.jit
+def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
     STEP: tl.constexpr = scan.shape[0]
     tiles = _tile_counts(partition, scan)
     total = tl.sum(tiles, 0)

@@ -11,6 +11,9 @@ from foveal._tile.queries import Queries, Tree
 from foveal.split import partition
 from foveal.split.partition import Partition
 
+_IDLE_PART = 32  # of the device's time, which dealing whole requests may leave unused
+_LEAST_ROUNDS = 16  # of dealing, over which unequal requests even out
+
 
 class Demand(NamedTuple):
     """What the shapes of a call say about its work."""
@@ -50,6 +53,7 @@ class Schedule(NamedTuple):
     most_lanes: int = 8  # more would save little traffic, and leave more programs without a team
     costs: tuple[int, int] | None = None  # as in Partition
     specialized: bool = True  # counts of 1 and the window select a binary, to save instructions
+    deals: bool | None = None  # as in Partition
 
     def blocks(self, tokens: int) -> int:
         """Of each KV head."""
@@ -71,6 +75,16 @@ class Schedule(NamedTuple):
         return cdiv(blocks, cdiv(blocks, most))
 
     @property
+    def teams(self) -> int:
+        return self.programs // self.lanes
+
+    def is_filled_by_requests(self, are_alike: bool) -> bool:
+        """Whether dealing whole requests keeps the device about as busy as splitting them."""
+        rounds = cdiv(self.demand.requests, self.teams)
+        idle = rounds * self.teams - self.demand.requests
+        return idle * _IDLE_PART <= rounds * self.teams and (are_alike or rounds >= _LEAST_ROUNDS)
+
+    @property
     def request_slots(self) -> int:
         """No request that fits the shapes has more chunks, in the batch-invariant mode."""
         demand = self.demand
@@ -90,7 +104,7 @@ class Schedule(NamedTuple):
     def slots(self) -> int:
         if self.demand.invariant:
             return self.demand.requests * self.request_slots
-        return 2 * self.programs
+        return 0 if self.deals else 2 * self.programs
 
     def __str__(self) -> str:
         teams = f" in teams of {self.lanes}" if self.lanes > 1 else ""
@@ -110,7 +124,7 @@ class Schedule(NamedTuple):
             Divisor(tl.constexpr(1)) if n == 1 and self.specialized else divisor(n)
             for n in (demand.kv_heads, self.lanes)
         )
-        teams = divisor(self.programs // self.lanes)
+        teams = divisor(self.teams)
         if lanes.factor is None:
             teams = Divisor(tl.constexpr(self.programs))
         right: Any = demand.right
@@ -132,4 +146,5 @@ class Schedule(NamedTuple):
         constants = tl.constexpr(self.tile), tl.constexpr(self.programs)
         slots = self.request_slots if demand.invariant else None
         costs = self.costs and tuple(map(tl.constexpr, self.costs))
-        return Partition(requests, queries, *constants, lanes, teams, slots, costs)
+        deals = None if self.deals is None else int(self.deals)
+        return Partition(requests, queries, *constants, lanes, teams, slots, costs, deals)

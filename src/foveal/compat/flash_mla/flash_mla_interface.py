@@ -9,20 +9,20 @@ from foveal.cache.batch import Batch
 from foveal.cache.formats import HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import DECODE
+from foveal.mla.checks import Axes
+from foveal.mla.sparse import SPARSE
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 _NAMES = {"kv": "k_cache", "kv.data": "k_cache", "kv_lens": "cache_seqlens"}
 _WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # of values, by that of keys
-_DENSE = "only dense decode is served, so leave it out"
-_REMEDIES = {  # in the order of the arguments
-    "indices": _DENSE,
-    "attn_sink": "leave it out, and multiply the output by sigmoid(lse - attn_sink)",
-    "extra_k_cache": _DENSE,
-    "extra_indices_in_kvcache": _DENSE,
-    "topk_length": _DENSE,
-    "extra_topk_length": _DENSE,
-}
+_SPARSE_NAMES = {"sinks": "attn_sink", "lengths": "topk_length"}
+_EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 
 
 class FlashMLASchedMeta:
@@ -47,8 +47,8 @@ def get_mla_metadata(
 def flash_mla_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    cache_seqlens: torch.Tensor,
+    block_table: torch.Tensor | None,
+    cache_seqlens: torch.Tensor | None,
     head_dim_v: int,
     tile_scheduler_metadata: FlashMLASchedMeta | torch.Tensor,
     num_splits: torch.Tensor | None = None,
@@ -66,39 +66,113 @@ def flash_mla_with_kvcache(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`foveal.mla_decode` of q `[B, Sq, H, D]` over `k_cache` `[pages, page_size, Hk, D]`.
 
-    With `is_fp8_kvcache`, the cache holds 656-byte records. A q whose first two axes cannot be
-    viewed as one is copied.
+    With `indices` `[B, Sq, k]` it is `foveal.sparse_mla`, which takes `topk_length` `[B]` and
+    `attn_sink` `[H]`, and has no use for `block_table` and `cache_seqlens`.
+
+    With `is_fp8_kvcache`, the cache holds 656-byte records. A q or indices whose first two axes
+    cannot be viewed as one are copied.
 
     Returns:
         `out` `[B, Sq, H, head_dim_v]`, and the LSE `[B, H, Sq]`, which is a transposed view. A row
-        that sees no key is zeros, and its LSE is +inf.
+        that sees no key is zeros, and its LSE is +inf. The LSE leaves out any sink.
     """
-    extras = extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length
-    for name, value in zip(_REMEDIES, (indices, attn_sink, *extras), strict=True):
-        if value is not None:
-            raise NotImplementedError(
-                f"{name} is given, which Foveal does not support; {_REMEDIES[name]}"
-            )
+    _refuse_extras(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     _check_options(tile_scheduler_metadata, num_splits, causal, enable_batch_invariant)
     requests, tokens, heads, width = _query_shape(q, head_dim_v)
     _check_cache(k_cache, is_fp8_kvcache, width)
-    if getattr(cache_seqlens, "shape", None) != (requests,):  # the op would regroup the tokens
-        check_tensor("cache_seqlens", cache_seqlens, [torch.int32])
-        check_shape("cache_seqlens", cache_seqlens, [requests], remedy="give one for each request")
-    batch = Batch.paged(cache_seqlens, block_table)
+    format, options = RECORD.name if is_fp8_kvcache else None, (enable_batch_invariant, True)
+    if indices is None:
+        keys = _dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
+    else:
+        keys = _decode_indices(indices, requests, tokens, causal), topk_length, None
     scale = width**-0.5 if softmax_scale is None else finite_float("softmax_scale", softmax_scale)
     if out is None:
         out = q.new_empty(requests, tokens, heads, _WIDTHS[width])
     else:
         _check_out(out, (requests, tokens, heads, head_dim_v))
     lse = q.new_empty(requests * tokens, heads, dtype=torch.float32)
-    tensors = q.flatten(0, 1), None, None, k_cache, None, None, None, out.flatten(0, 1), lse
-    options = RECORD.name if is_fp8_kvcache else None, causal, enable_batch_invariant, True
+    tensors = q.flatten(0, 1), None, None, k_cache, None, None, attn_sink, out.flatten(0, 1), lse
     try:  # only the op can mark empty rows with +inf, without one more kernel
-        DECODE((*tensors, *batch._indices), (scale,), None, options)
+        if indices is None:
+            DECODE((*tensors, *keys), (scale,), None, (format, causal, *options))
+        else:
+            SPARSE((*tensors, *keys), (scale,), None, (format, *options, tokens))
     except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
+        raise in_callers_words(error, _NAMES | _SPARSE_NAMES) from None
     return out, lse.view(requests, tokens, heads).transpose(1, 2)
+
+
+def flash_mla_sparse_fwd(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`foveal.sparse_mla` of q `[Sq, H, D]` over kv `[Sk, 1, D]`, with indices `[Sq, 1, k]`.
+
+    Returns:
+        `out` `[Sq, H, d_v]`, and each row's largest scaled score and its LSE, both `[Sq, H]` and
+        without any sink. For a row that sees no key they are zeros, -inf and +inf.
+    """
+    check_tensor("q", q, HALF_DTYPES)
+    shapes: list[Axes] = [["tokens", "heads", width] for width in _WIDTHS]
+    check_shape("q", q, *shapes, remedy="pass the absorbed query")
+    tokens, heads, width = q.shape
+    _check_value_width("d_v", d_v, width)
+    check_tensor("kv", kv, [q.dtype])
+    check_shape("kv", kv, ["keys", 1, width], remedy="pass keys as wide as q, with one KV head")
+    check_tensor("indices", indices, [torch.int32])
+    check_shape("indices", indices, [tokens, 1, "k"], remedy="give a row for each token")
+    scale = finite_float("sm_scale", sm_scale)
+    out = q.new_empty(tokens, heads, d_v) if out is None else out
+    max_logits, lse = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
+    tensors = q, None, None, kv, None, None, attn_sink, out, lse, indices[:, 0], topk_length
+    try:
+        SPARSE((*tensors, max_logits), (scale,), None, (None, False, True, 1))
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, _SPARSE_NAMES) from None
+    return out, max_logits, lse
+
+
+def _refuse_extras(*extras: object) -> None:
+    for name, value in zip(_EXTRAS, extras, strict=True):
+        if value is not None:
+            raise NotImplementedError(
+                f"{name} is given, which Foveal does not support; attend to each cache in a call of"
+                " its own, and join the results with foveal.merge_states"
+            )
+
+
+def _dense_keys(
+    cache_seqlens: Any, block_table: Any, requests: int, attn_sink: object, topk_length: object
+) -> tuple[torch.Tensor | None, ...]:
+    """The index tensors of `DECODE`."""
+    if attn_sink is not None:
+        raise NotImplementedError(
+            "attn_sink is given, which Foveal supports only with indices; leave it out, and"
+            " multiply the output by sigmoid(lse - attn_sink)"
+        )
+    if topk_length is not None:
+        raise ValueError("topk_length is given, but indices is None; pass both, or neither")
+    if getattr(cache_seqlens, "shape", None) != (requests,):  # the op would regroup the tokens
+        check_tensor("cache_seqlens", cache_seqlens, [torch.int32])
+        check_shape("cache_seqlens", cache_seqlens, [requests], remedy="give one for each request")
+    return Batch.paged(cache_seqlens, block_table)._indices
+
+
+def _decode_indices(
+    indices: torch.Tensor, requests: int, tokens: int, causal: bool
+) -> torch.Tensor:
+    if causal:
+        raise ValueError("causal is True, but indices decides what is seen; pass causal=False")
+    if getattr(indices, "shape", ())[:-1] != (requests, tokens):
+        check_tensor("indices", indices, [torch.int32])
+        check_shape("indices", indices, [requests, tokens, "k"], remedy="give a row for each token")
+    return indices.flatten(0, 1)
 
 
 def _check_options(metadata: object, num_splits: object, causal: bool, invariant: bool) -> None:
@@ -121,10 +195,14 @@ def _query_shape(q: torch.Tensor, head_dim_v: int) -> torch.Size:
             f"q has shape {list(shape)}, expected [requests, tokens, heads, width] with a width in"
             f" {list(_WIDTHS)}; pass the absorbed query, with at least one token a request"
         )
-    if head_dim_v != _WIDTHS[shape[3]]:
-        remedy = f"pass {_WIDTHS[shape[3]]}, the latent part of keys that are {shape[3]} wide"
-        raise unsupported("head_dim_v", head_dim_v, remedy)
+    _check_value_width("head_dim_v", head_dim_v, shape[3])
     return shape
+
+
+def _check_value_width(name: str, value: int, width: int) -> None:
+    if value != _WIDTHS[width]:
+        remedy = f"pass {_WIDTHS[width]}, the latent part of keys that are {width} wide"
+        raise unsupported(name, value, remedy)
 
 
 def _check_cache(k_cache: torch.Tensor, is_fp8: bool, width: int) -> None:

@@ -12,7 +12,6 @@ from foveal.mla.hopper.rungs import TILE_KEYS, WIDE_ROWS, Sizes, choose_rung
 from foveal.mla.hopper.wide import mla_wide_kernel
 from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.split.hopper import merge_launch
-from foveal.split.schedule import Schedule
 
 
 def program(x: Operands, target: Target) -> Program:
@@ -22,7 +21,7 @@ def program(x: Operands, target: Target) -> Program:
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
     rung = choose_rung(x)
-    schedule = Schedule(x.demand, rung.rows, TILE_KEYS, target.processors)
+    schedule = x.schedule(rung.rows, TILE_KEYS, target.processors)
     inputs, partition, results = kernel_arguments(x, schedule)
     attend = Launch(
         mla_wide_kernel if rung.rows == WIDE_ROWS else mla_narrow_kernel,

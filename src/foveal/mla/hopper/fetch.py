@@ -7,9 +7,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from foveal._hopper import fp4, ring
+from foveal._hopper.api import async_load
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
-from foveal._hopper.start import Mailbox, make_mailbox, prefetch_indices, receive, send
-from foveal._tile.locate import Requests, key_rows, tile_pages
+from foveal._hopper.start import (
+    Mailbox,
+    make_mailbox,
+    prefetch_indices,
+    prefetch_slots,
+    receive,
+    send,
+)
+from foveal._tile.locate import Requests, has_key, key_rows, table_entry, tile_pages
 from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.cache import formats
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
@@ -22,6 +30,7 @@ from foveal.split.runs import next_segment
 TILE = gl.constexpr(TILE_KEYS)
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
 RECORD_GROUP = gl.constexpr(formats.RECORD_GROUP)
+_BY_KEY = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Keys(NamedTuple):
@@ -35,6 +44,7 @@ class Keys(NamedTuple):
     rope: Any  # a tuple of one, or none
     scales: Any  # a tuple: a record's, or MXFP4's factors for each of the parts above
     units: Any  # a tuple of MXFP4's [stage, key], or none
+    slots: Any  # a tuple of sparse MLA's [stage, entry], as `_copy_slots` fills it, or none
 
 
 class Fetched(NamedTuple):
@@ -44,7 +54,7 @@ class Fetched(NamedTuple):
 
 
 @gluon.jit
-def make_fetched(inputs: Inputs, sizes: Sizes) -> Fetched:
+def make_fetched(inputs: Inputs, requests: Requests, sizes: Sizes) -> Fetched:
     """For `fetch` to fill, and one group to release."""
     KIND: gl.constexpr = inputs.cache.kind
     STAGES: gl.constexpr = sizes.stages
@@ -53,6 +63,7 @@ def make_fetched(inputs: Inputs, sizes: Sizes) -> Fetched:
     rope: gl.tuple = ()
     scales: gl.tuple = ()
     units: gl.tuple = ()
+    slots: gl.tuple = ()
     first = ring.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1)
     rings: gl.tuple = (first,)
     if sizes.pieces == 2:
@@ -63,12 +74,14 @@ def make_fetched(inputs: Inputs, sizes: Sizes) -> Fetched:
     elif inputs.rope:
         rope = (make_rows(STAGES, TILE, inputs.rope // PACK, TYPE),)
     if KIND == "mxfp4":
-        BY_KEY: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        units = (gl.allocate_shared_memory(gl.float32, [STAGES, TILE], BY_KEY),)
+        units = (gl.allocate_shared_memory(gl.float32, [STAGES, TILE], _BY_KEY),)
         scales = (_make_scales(STAGES, inputs.rank // MX_BLOCK, gl.bfloat16, [0, 1]),)
         if inputs.rope:
             scales = scales + (_make_scales(STAGES, inputs.rope // MX_BLOCK, gl.bfloat16, [0, 1]),)
-    keys = Keys(rings, make_rows(STAGES, TILE, inputs.rank // PACK, TYPE), rope, scales, units)
+    if requests.pool is not None:
+        slots = (gl.allocate_shared_memory(gl.int32, [STAGES, 2 * TILE], _BY_KEY),)
+    latent = make_rows(STAGES, TILE, inputs.rank // PACK, TYPE)
+    keys = Keys(rings, latent, rope, scales, units, slots)
     return Fetched(make_mailbox(), make_staging(inputs, sizes.query), keys)
 
 
@@ -94,6 +107,36 @@ def piece_of(keys: Keys, stage: gl.tensor, NTH: gl.constexpr) -> gl.shared_memor
     """The latent columns that one of the rings guards."""
     COLUMNS: gl.constexpr = keys.latent.shape[2] // len(keys.rings)
     return keys.latent.index(stage).slice(NTH * COLUMNS, COLUMNS, 1)
+
+
+@gluon.jit
+def is_selected(
+    requests: Requests,
+    keys: Keys,
+    stage: gl.tensor,
+    count: gl.tensor,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> gl.tensor:
+    """Which of some keys of a full stage are there, if its row has `count` entries from here on."""
+    slots = keys.slots[0].index(stage).slice(FIRST, COUNT).load(LAYOUT)
+    key = gl.arange(FIRST, FIRST + COUNT, LAYOUT)
+    return has_key(requests, slots, key, count) & (key < count)
+
+
+@gluon.jit
+def _copy_slots(
+    requests: Requests, segment: Segment, tile: gl.tensor, slots: gl.shared_memory_descriptor
+) -> None:
+    """A tile's slots, for `score`, whose fences would wait for a load from global memory.
+
+    The spare threads copy those of the third tile from here, so that `_look_up` finds them in L1.
+    """
+    nth = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    at = tile * TILE + nth + 2 * (nth & TILE)
+    pointers = table_entry(requests, segment.start, at)
+    async_load(slots, pointers, at < segment.keys, cache_modifier=".ca")
 
 
 @gluon.jit
@@ -127,7 +170,8 @@ def _load_scales(
     found: gl.tuple = ()
     for part in gl.static_range(len(keys.scales)):
         block = part * keys.scales[0].shape[2] + gl.arange(0, keys.scales[part].shape[2], BY_BLOCK)
-        found = found + (gl.load(rows + block[None, :], (at < segment.keys)[:, None], 0),)
+        live = has_key(requests, pages[1], at, segment.keys)
+        found = found + (gl.load(rows + block[None, :], live[:, None], 0),)
     return found
 
 
@@ -144,7 +188,10 @@ def _fetch_tile(
 ) -> None:
     kv_head = segment.block.kv_head
     at = tile * TILE + copy_range(TILE, False), tile * TILE + copy_range(TILE, True)
-    live = at[0] < segment.keys, at[1] < segment.keys
+    live = (
+        has_key(requests, pages[0], at[0], segment.keys),
+        has_key(requests, pages[1], at[1], segment.keys),
+    )
     latent = key_rows(inputs.cache.data, requests, pages[0], at[0], kv_head)
     if inputs.rope:
         FORM: gl.constexpr = 1 if is_short(keys.rope[0].type) else 0
@@ -166,6 +213,8 @@ def _fetch_tile(
         if inputs.cache.kind == "fp8_ds_mla":
             records = key_rows(inputs.cache.data, requests, pages[1], at[1], kv_head)
             copy_rows(keys.scales[0].index(stage), records + inputs.rank, live[1])
+        if nth == 0 and len(keys.slots):
+            _copy_slots(requests, segment, tile, keys.slots[0].index(stage))
         ring.publish_copies(keys.rings[nth], stage)
     if inputs.cache.kind == "mxfp4":
         factors, unit = fp4.split_scales(scales)
@@ -180,7 +229,11 @@ def fetch(
     inputs: Inputs, partition: Partition, tokens: gl.tensor, fetched: Fetched, sizes: Sizes
 ) -> None:
     """No other group touches global memory before it has received the run from this one."""
-    prefetch_indices(partition.requests, partition.programs)
+    if partition.requests.pool is None:
+        prefetch_indices(partition.requests, partition.programs)
+    else:
+        row = gl.program_id(0).to(gl.int64) * tokens // partition.programs
+        prefetch_slots(partition.requests, row.to(gl.int32))
     guess_query(inputs, partition, tokens)
     if inputs.cache.kind == "fp8":
         prefetch(inputs.cache.scale)
@@ -193,6 +246,8 @@ def fetch(
         segment, cursor = next_segment(partition, cursor)
         upcoming = _look_up(partition.requests, segment, segment.first)
         request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
+        if partition.requests.pool is not None:  # a lookup that goes to memory stalls the copies
+            prefetch_slots(partition.requests, cursor.request)
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
             _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)

@@ -21,14 +21,29 @@ from foveal._hopper.operands import mma_layout, value_order
 from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
-from foveal.mla.hopper.fetch import TILE, Fetched, fetch, in_key_units, make_fetched, receive_run
+from foveal.mla.hopper.fetch import (
+    TILE,
+    Fetched,
+    fetch,
+    in_key_units,
+    is_selected,
+    make_fetched,
+    receive_run,
+)
 from foveal.mla.hopper.products import key_products
 from foveal.mla.hopper.query import make_query, take_query
 from foveal.mla.hopper.rungs import Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.split.hopper import store_block
-from foveal.split.partials import Results, out_factor, store_lse, value_scale
+from foveal.split.partials import (
+    Results,
+    out_factor,
+    sink_rows,
+    store_lse,
+    store_peaks,
+    value_scale,
+)
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at, next_segment
 
@@ -45,9 +60,10 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
     ROWS: gl.constexpr = partition.queries.block
     PRODUCTS: gl.constexpr = mma_layout(4, ROWS)  # [key, row]
     BY_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
+    BY_KEY: gl.constexpr = gl.SliceLayout(1, PRODUCTS)
     query = make_query(inputs, ROWS, False)
     staging, keys = shared.fetched.staging, shared.fetched.keys
-    key = gl.arange(0, TILE, gl.SliceLayout(1, PRODUCTS))[:, None]
+    key = gl.arange(0, TILE, BY_KEY)[:, None]
     cursor = receive_run(shared.fetched)
     common_scale = score_scale(inputs)
     segments, step = 0, 0
@@ -62,9 +78,14 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
         for tile in range(segment.first, segment.stop):
             stage = ring.wait_full(keys.rings[0], step)
             scores = key_products(inputs, keys, step, query) * scale
-            scores = mask_scores(
-                scores, partition.queries, block, segment.keys, token, tile * TILE, key
-            )
+            if partition.requests.pool is None:
+                scores = mask_scores(
+                    scores, partition.queries, block, segment.keys, token, tile * TILE, key
+                )
+            else:
+                left = segment.keys - tile * TILE
+                live = is_selected(partition.requests, keys, stage, left, 0, TILE, BY_KEY)
+                scores = gl.where(live[:, None], scores, -float("inf"))
             shared.scores.index(stage).store(scores)
             ring.signal(shared.scored, stage)
             step += 1
@@ -143,6 +164,9 @@ def _write(
     zero: gl.tensor,
 ) -> None:
     norm, log2_sum = softmax_finish(state, 0, passed[0].dtype)
+    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
+    norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
+    store_peaks(results, partition.queries, chunk, row, state.peak)
     passed[1].store(norm * out_factor(results, chunk, scale))
     factor = passed[1].load(gl.SliceLayout(0, totals[0].type.layout))[None, :]
     if len(totals) == 1:
@@ -150,7 +174,6 @@ def _write(
     else:
         total = value_order(totals[0] * factor, totals[1] * factor)
         store_block(results, partition.queries, chunk, total, zero)
-    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
     store_lse(results, partition.queries, chunk, row, log2_sum)
 
 
@@ -190,7 +213,8 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
 def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
     scores = gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW)
-    shared = Shared(make_fetched(inputs, sizes), scores, ring.make_signals(sizes.stages, 1))
+    fetched = make_fetched(inputs, partition.requests, sizes)
+    shared = Shared(fetched, scores, ring.make_signals(sizes.stages, 1))
     gl.warp_specialize(
         [
             (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),

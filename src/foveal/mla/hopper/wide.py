@@ -22,9 +22,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from foveal._hopper import ring
 from foveal._hopper.copies import make_rows
 from foveal._hopper.operands import mma_layout, value_order
-from foveal._tile.locate import opaque_zero
+from foveal._tile.locate import Requests, opaque_zero
 from foveal._tile.ptx import keep_branch
-from foveal._tile.queries import Queries, mask_scores, place
+from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import LAP_KEYS, Softmax, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import (
     TILE,
@@ -32,6 +32,7 @@ from foveal.mla.hopper.fetch import (
     Keys,
     fetch,
     in_key_units,
+    is_selected,
     make_fetched,
     piece_of,
     receive_run,
@@ -42,7 +43,14 @@ from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
 from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.split.hopper import banked, store_block
-from foveal.split.partials import Results, out_factor, store_lse, value_scale
+from foveal.split.partials import (
+    Results,
+    out_factor,
+    sink_rows,
+    store_lse,
+    store_peaks,
+    value_scale,
+)
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at, next_segment
 
@@ -67,7 +75,6 @@ def _tile_scores(
     inputs: Inputs, keys: Keys, step: gl.tensor, query: Query, turned: gl.tuple
 ) -> gl.tensor:
     """Q K^T. If it has to be turned, the result is in `turned` after a barrier instead."""
-    ring.wait_full(keys.rings[0], step)
     if len(turned):
         scores = key_products(inputs, keys, step, query)
         turned[0].index(opaque_zero(step)).store(scores)
@@ -79,9 +86,36 @@ def _tile_scores(
 
 
 @gluon.jit
+def _missing_keys(requests: Requests, keys: Keys, stage: gl.tensor, count: gl.tensor) -> tuple:
+    """For each half of a tile, a word with a bit for each key that `is_selected` denies.
+
+    Every warp finds them alone, which takes no barrier.
+    """
+    LANES: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    bit = 1 << gl.arange(0, 32, LANES)
+    words: gl.tuple = ()
+    for first in gl.static_range(0, TILE, 32):
+        live = is_selected(requests, keys, stage, count, first, 32, LANES)
+        words = words + (gl.sum(gl.where(live, 0, bit), 0),)
+    return words
+
+
+@gluon.jit
+def _mask_missing(scores: gl.tensor, words: gl.tuple, zero: gl.tensor) -> gl.tensor:
+    SCORES: gl.constexpr = scores.type.layout
+    LANE: gl.constexpr = 8 if SCORES == _TURNED else 6  # the bits of a key that differ by thread
+    if (words[0] | words[1]) != 0:
+        keep_branch()
+        key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+        own = gl.where(key < 32, words[0], words[1]) >> ((key & LANE) + zero)
+        scores = gl.where(own & (1 << (key & (31 - LANE))) == 0, scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
 def _score_chunk(
     inputs: Inputs,
-    queries: Queries,
+    partition: Partition,
     shared: Shared,
     chunk: Segment,
     query: Query,
@@ -90,30 +124,39 @@ def _score_chunk(
     step: gl.tensor,
     sent: gl.tensor,
 ) -> tuple:
-    """Return the state, `step` and `sent` after the chunk's tiles."""
+    """Return the state, the largest scores, `step` and `sent` after the chunk's tiles."""
     # With room for two tiles of weights, one is held back until the next products are done. The
     # tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
     HOLDS_BACK: gl.constexpr = shared.weights.shape[0] > 1
     SCORES: gl.constexpr = scale.type.layout
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     block, keys = chunk.block, shared.fetched.keys
-    token = place(queries, block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step))[0][:, None]
+    row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+    token = place(partition.queries, block, row)[0][:, None]
     peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
     state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), gl.to_tensor(0)
     for tile in range(chunk.first, chunk.stop):
+        stage = ring.wait_full(keys.rings[0], step)
+        if len(keys.slots) and not len(turned):  # else the products need every register
+            missing = _missing_keys(partition.requests, keys, stage, chunk.keys - tile * TILE)
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
+        if len(keys.slots) and len(turned):
+            missing = _missing_keys(partition.requests, keys, stage, chunk.keys - tile * TILE)
         if HOLDS_BACK:
             if tile > chunk.first:
                 ring.signal(shared.passed.full, slot)
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
         scores, first = scores * scale, tile * TILE
-        if first + TILE > chunk.keys - block.tokens:
+        if len(keys.slots):
+            scores = _mask_missing(scores, missing, zero)
+            peak = gl.maximum(peak, gl.max(scores, 1))  # the state's lags
+        elif first + TILE > chunk.keys - block.tokens:
             keep_branch()
             key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
-            scores = mask_scores(scores, queries, block, chunk.keys, token, first, key)
+            scores = mask_scores(scores, partition.queries, block, chunk.keys, token, first, key)
         state, weights, decay = softmax_step(state, scores, 1, shared.weights.dtype, _SLACK)
-        weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
+        weights = in_key_units(weights, keys, stage, 1)
         slot = ring.wait_empty(shared.passed, sent)
         shared.weights.index(slot).store(weights)
         shared.factors.index(slot).store(decay)
@@ -124,7 +167,7 @@ def _score_chunk(
     if HOLDS_BACK:
         if chunk.stop > chunk.first:
             ring.signal(shared.passed.full, slot)
-    return state, step, sent
+    return state, peak, step, sent
 
 
 @gluon.jit
@@ -149,12 +192,14 @@ def _score(
         scale = (unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
-            state, step, sent = _score_chunk(
-                inputs, partition.queries, shared, chunk, query, turned, scale, step, sent
+            state, peak, step, sent = _score_chunk(
+                inputs, partition, shared, chunk, query, turned, scale, step, sent
             )
             norm, log2_sum = softmax_finish(state, 1, shared.weights.dtype, _SLACK)
             row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+            norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
             store_lse(results, partition.queries, chunk, row, log2_sum)
+            store_peaks(results, partition.queries, chunk, row, peak)
             slot = ring.wait_empty(shared.passed, sent)
             shared.factors.index(slot).store(norm * out_factor(results, chunk, out_scale))
             ring.signal(shared.passed.full, slot)
@@ -312,7 +357,7 @@ def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, size
     PASSED: gl.constexpr = 1 if inputs.cache.kind == "half" else 2  # as many as there is room for
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
-        make_fetched(inputs, sizes),
+        make_fetched(inputs, partition.requests, sizes),
         ring.make_ring(PASSED, 1, 1),
         make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),

@@ -12,7 +12,6 @@ from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.mla.portable.kernel import mla_decode_kernel
 from foveal.split.merge import early_start, merge_launch
 from foveal.split.partition import MAX_PROGRAMS
-from foveal.split.schedule import Schedule
 
 
 class Tiles(NamedTuple):
@@ -46,7 +45,7 @@ def program(x: Operands, target: Target) -> Program:
         load = "native"
     tiles, early = decode_tiles(target, x.format, load), early_start(target)
     programs = min(target.processors * tiles.per_processor, MAX_PROGRAMS.value)
-    schedule = Schedule(x.demand, tiles.rows, tiles.keys, programs)
+    schedule = x.schedule(tiles.rows, tiles.keys, programs)
     inputs, partition, results = kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))
     options = {"num_warps": tiles.num_warps, "num_stages": tiles.num_stages, **early}

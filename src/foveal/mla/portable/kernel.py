@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import tile_pages
+from foveal._tile.locate import has_key, tile_pages
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
@@ -13,7 +13,15 @@ from foveal.mla.inputs import (
     value_type,
 )
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
-from foveal.split.partials import Results, out_factor, store_lse, store_out, value_scale
+from foveal.split.partials import (
+    Results,
+    out_factor,
+    sink_rows,
+    store_lse,
+    store_out,
+    store_peaks,
+    value_scale,
+)
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
 
@@ -70,12 +78,13 @@ def _attend(
     scale: tl.tensor,
     LOAD: tl.constexpr,
 ) -> tuple:
-    """Return a chunk's [row, column] sum, `softmax_finish` of it, and the next tile's pages."""
+    """Return a chunk's [row, column] sum, `softmax_finish`, the peak and the next tile's pages."""
     ROWS: tl.constexpr = partition.queries.block
     TILE: tl.constexpr = partition.tile
     GROUP: tl.constexpr = len(q[0]) * q[0][0].shape[1]
     WEIGHTS: tl.constexpr = tl.float32 if inputs.cache.kind == "fp8_ds_mla" else q[0][0].dtype
-    key, token = tl.arange(0, TILE), place(partition.queries, chunk.block, tl.arange(0, ROWS))[0]
+    key = tl.arange(0, TILE)
+    token = place(partition.queries, chunk.block, tl.arange(0, ROWS))[0][:, None]
     state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS, TILE], tl.float32))
     totals = zero_planes(inputs.rank // GROUP, len(q[0]), ROWS, GROUP // len(q[0]))
     for tile in range(chunk.first, chunk.stop):
@@ -84,13 +93,17 @@ def _attend(
         upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, first + TILE, key)
         keys, scales = load_tile(inputs, partition, chunk, page, first + key, GROUP, LOAD)
         scores = _products(q, keys, scales) * scale
-        scores = mask_scores(
-            scores, partition.queries, chunk.block, chunk.keys, token[:, None], first, key[None, :]
-        )
+        if partition.requests.pool is None:
+            scores = mask_scores(
+                scores, partition.queries, chunk.block, chunk.keys, token, first, key[None, :]
+            )
+        else:
+            live = has_key(partition.requests, page, first + key, chunk.keys)
+            scores = tl.where(live[None, :], scores, -float("inf"))
         state, weights, decay = softmax_step(state, scores, 1, WEIGHTS)
         totals = _accumulate(totals, decay, weights, keys, scales)
     norm, log2_sum = softmax_finish(state, 1, WEIGHTS)
-    return whole(totals), norm, log2_sum, upcoming
+    return whole(totals), norm, log2_sum, state.peak, upcoming
 
 
 @triton.jit
@@ -114,7 +127,11 @@ def mla_decode_kernel(
         scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
-            total, norm, log2_sum, pages = _attend(inputs, partition, chunk, pages, q, scale, LOAD)
+            total, norm, log2_sum, peak, pages = _attend(
+                inputs, partition, chunk, pages, q, scale, LOAD
+            )
+            norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
             factor = (norm * out_factor(results, chunk, out_scale))[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
             store_lse(results, partition.queries, chunk, row, log2_sum)
+            store_peaks(results, partition.queries, chunk, row, peak)

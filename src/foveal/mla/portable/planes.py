@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from foveal._tile.codec import decode_e2m1, decode_e8m0, decode_fp8_pairs, widen_query
-from foveal._tile.locate import key_rows
+from foveal._tile.locate import has_key, key_rows
 from foveal._tile.planes import load_pairs, unzip, zip_planes
 from foveal.cache import formats
 from foveal.mla.inputs import (
@@ -135,7 +135,7 @@ def load_tile(
     kv_head = segment.block.kv_head
     rows, live = (
         key_rows(inputs.cache.data, partition.requests, page, position, kv_head),
-        position < segment.keys,
+        has_key(partition.requests, page, position, segment.keys),
     )
     blocks = rows
     if inputs.cache.kind == "mxfp4":

@@ -1,0 +1,39 @@
+"""What calls of dense and sparse MLA do alike: allocate their results, and reach a back end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from foveal._runtime.launch import Program
+from foveal._runtime.runners import Tensors
+from foveal._runtime.target import Target
+from foveal.cache.formats import RANKS
+from foveal.mla import portable
+from foveal.mla.operands import Operands
+
+
+def program(
+    unpack: Callable[..., Operands], tensors: Tensors, backend: str, target: Target, *options: Any
+) -> Program:
+    x = unpack(tensors, *options)
+    if backend == "hopper":
+        from foveal.mla import hopper
+
+        found = hopper.program(x, target)
+    else:
+        found = portable.program(x, target)
+    return found if len(x.q) else Program(())
+
+
+def new_results(
+    q: torch.Tensor, q_scale: torch.Tensor | None, out: torch.Tensor | None, with_lse: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The output, unless the caller has one, and any LSE."""
+    shape = q.shape
+    tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
+    if out is None and q_scale is None:
+        out = q.new_empty(tokens, heads, width - width % RANKS[0])
+    elif out is None:
+        out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
+    return out, q.new_empty(tokens, heads, dtype=torch.float32) if with_lse else None
