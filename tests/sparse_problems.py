@@ -44,7 +44,7 @@ class Problem:
         """With poison, the unselected keys and the memory around the cache are NaN."""
         keys, page_size = self.keys.view(torch.uint8).clone(), self.variant.page_size
         junk = nan_byte(self.keys.dtype) * poison
-        unused = torch.ones(len(keys), dtype=torch.bool, device=keys.device)
+        unused = torch.full((len(keys),), poison, device=keys.device)
         unused[self.indices[self.counted()].long()] = False
         keys[unused] = junk
         pages = keys if page_size is None else keys.unflatten(0, (-1, page_size))

@@ -27,6 +27,13 @@ def test_flash_example_runs():
     assert (names["out"][70] == names["v"][70]).all()  # a prompt's first token sees one key
 
 
+def test_sparse_example_runs():
+    page = (ROOT / "docs" / "sparse-mla.md").read_text()
+    names = {}
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    assert (names["out"][1] == names["kv"][2, 5, :512]).all()  # a lone key's value
+
+
 def test_tables_are_those_of_the_committed_result():
     for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
         assert page.read_text() == text, "run docs/generate.py"

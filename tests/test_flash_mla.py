@@ -160,7 +160,7 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
-SPARSE = "indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
+SPARSE = "attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
 BAD = {f"^{name} is given": {name: index([0])} for name in SPARSE.split()} | {
     "^head_dim_v is 256": {"head_dim_v": 256},
     "^tile_scheduler_metadata is a NoneType": {"tile_scheduler_metadata": None},

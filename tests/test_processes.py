@@ -61,7 +61,18 @@ for variant in [x for x in MEMCHECKED if x.on_hopper or backend == "portable"][p
             problem.attend(backend, problem.lay_out(poison=False))
 torch.cuda.synchronize()
 """
-CALLS = {"mla": SMALL_CALLS, "paged": PAGED_CALLS, "prefill": PREFILL_CALLS}
+SPARSE_CALLS = """
+import sys, torch
+from sparse_problems import random_problem
+from sparse_variants import VARIANTS
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+for variant in [x for x in VARIANTS if x.on_hopper or backend == "portable"][part::parts]:
+    for tokens, k in ((1, 1), (3, 333), (132, 70)):
+        problem = random_problem(tokens, k, variant, device="cpu")
+        problem.attend(backend, problem.lay_out(device="cuda"))
+torch.cuda.synchronize()
+"""
+CALLS = {"mla": SMALL_CALLS, "paged": PAGED_CALLS, "prefill": PREFILL_CALLS, "sparse": SPARSE_CALLS}
 PARTS = 4
 
 

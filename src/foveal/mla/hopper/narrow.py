@@ -77,14 +77,15 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
         token = place(partition.queries, block, row)[0][None, :]
         for tile in range(segment.first, segment.stop):
             stage = ring.wait_full(keys.rings[0], step)
+            if len(keys.slots):
+                left = segment.keys - tile * TILE
+                live = is_selected(partition.requests, keys, stage, left, 0, TILE, BY_KEY)
             scores = key_products(inputs, keys, step, query) * scale
             if partition.requests.pool is None:
                 scores = mask_scores(
                     scores, partition.queries, block, segment.keys, token, tile * TILE, key
                 )
             else:
-                left = segment.keys - tile * TILE
-                live = is_selected(partition.requests, keys, stage, left, 0, TILE, BY_KEY)
                 scores = gl.where(live[:, None], scores, -float("inf"))
             shared.scores.index(stage).store(scores)
             ring.signal(shared.scored, stage)

@@ -8,7 +8,6 @@ from triton import next_power_of_2
 from foveal._runtime.arguments import is_vectorizable
 from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, Format
 from foveal.mla.operands import Operands
-from foveal.mla.selection import Selection
 
 TILE_KEYS = 64
 WIDE_ROWS = 64
@@ -54,7 +53,6 @@ def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, in
 def choose_rung(x: Operands) -> Rung:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
-    is_sparse = isinstance(x.batch, Selection)
     is_wide, width = rows == WIDE_ROWS, x.rank + x.rope
     # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16. But a score is
     # then off by about 1e-3 of its terms' size, which is too much for an LSE.
@@ -82,8 +80,6 @@ def choose_rung(x: Operands) -> Rung:
     pieces = 2 if is_wide and x.format.is_half else 1
 
     fetch, score, gather = _registers(rows, x.format, is_direct)
-    if is_sparse and rows == 16 and x.format is RECORD:
-        fetch, score = fetch - 8, score + 8
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
     sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, score, gather)

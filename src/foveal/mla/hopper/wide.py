@@ -86,13 +86,16 @@ def _tile_scores(
 
 
 @gluon.jit
-def _missing_keys(requests: Requests, keys: Keys, stage: gl.tensor, count: gl.tensor) -> tuple:
+def _missing_keys(requests: Requests, keys: Keys, step: gl.tensor, count: gl.tensor) -> tuple:
     """For each half of a tile, a word with a bit for each key that `is_selected` denies.
 
     Every warp finds them alone, which takes no barrier.
     """
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    bit = 1 << gl.arange(0, 32, LANES)
+    stage, bit = (
+        ring.stage_of(keys.rings[0].full, step),
+        1 << (gl.arange(0, 32, LANES) + opaque_zero(step)),
+    )
     words: gl.tuple = ()
     for first in gl.static_range(0, TILE, 32):
         live = is_selected(requests, keys, stage, count, first, 32, LANES)
@@ -136,12 +139,10 @@ def _score_chunk(
     peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
     state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), gl.to_tensor(0)
     for tile in range(chunk.first, chunk.stop):
-        stage = ring.wait_full(keys.rings[0], step)
-        if len(keys.slots) and not len(turned):  # else the products need every register
-            missing = _missing_keys(partition.requests, keys, stage, chunk.keys - tile * TILE)
+        ring.wait_full(keys.rings[0], step)
+        if len(keys.slots):
+            missing = _missing_keys(partition.requests, keys, step, chunk.keys - tile * TILE)
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
-        if len(keys.slots) and len(turned):
-            missing = _missing_keys(partition.requests, keys, stage, chunk.keys - tile * TILE)
         if HOLDS_BACK:
             if tile > chunk.first:
                 ring.signal(shared.passed.full, slot)
@@ -156,7 +157,7 @@ def _score_chunk(
             key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
             scores = mask_scores(scores, partition.queries, block, chunk.keys, token, first, key)
         state, weights, decay = softmax_step(state, scores, 1, shared.weights.dtype, _SLACK)
-        weights = in_key_units(weights, keys, stage, 1)
+        weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
         slot = ring.wait_empty(shared.passed, sent)
         shared.weights.index(slot).store(weights)
         shared.factors.index(slot).store(decay)
