@@ -48,10 +48,10 @@ VARIANTS = [
     *MODEL,
     OPTIONS := Variant(FN, 5, 3, lengths=True, sinks=True),
     PACKED := Variant(MXFP4, 12, 64, lengths=True),
-    APART := Variant(FP16, 20, 53, sinks=True, query=FP16, apart=True),
+    APART := Variant(FP16, 20, 53, sinks=True, query=FP16, rank=256, apart=True),
     Variant(RECORD, 32, 61, lengths=True),
     WIDE_OPTIONS := Variant(BF16, 72, 2, lengths=True, sinks=True, rope=0),
-    Variant(MXFP4, 48, sinks=True, rank=256),
+    Variant(MXFP4, 48, sinks=True),
     Variant(FN, 64, 16, lengths=True, query=FN),
     FNUZ_CACHE := Variant(FNUZ, 1, rank=256, rope=0),
 ]

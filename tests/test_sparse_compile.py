@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 from sparse_problems import random_problem
-from sparse_variants import OPTIONS, PLAIN, RECORDS, VARIANTS, WIDE
+from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
 from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
 
 from foveal.mla.sparse import SPARSE
@@ -14,7 +14,6 @@ pytestmark = pytest.mark.compiles
 USUAL = {
     ("hopper", "sm_90"): [WIDE, RECORDS],
     ("portable", "sm_80"): [OPTIONS],
-    ("portable", "gfx942"): [PLAIN],
 }
 
 

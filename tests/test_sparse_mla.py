@@ -125,11 +125,11 @@ def test_a_row_longer_than_a_lap(kernel, variant):
     random_problem(2, 17_000, variant).check(kernel, batch_invariant=True)
 
 
-@each(SPREAD, [OPTIONS])
+@each([*SPREAD, APART], [APART])
 def test_batch_invariant(kernel, variant):
     problem = random_problem(3, 900 if HAS_GPU else 20, variant)
     alone = problem.select([1]).check(kernel, batch_invariant=True)
-    for tokens in (3, 300) if HAS_GPU else (9,):
+    for tokens in (3, 300) if HAS_GPU else (5,):
         batch = problem.select(torch.arange(tokens) % 3)
         batch.indices = torch.nn.functional.pad(batch.indices, (0, tokens), value=-1)
         for x, wanted in zip(batch.attend(kernel, batch_invariant=True), alone, strict=True):

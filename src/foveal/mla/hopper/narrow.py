@@ -165,9 +165,8 @@ def _write(
     zero: gl.tensor,
 ) -> None:
     norm, log2_sum = softmax_finish(state, 0, passed[0].dtype)
-    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
-    norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
-    store_peaks(results, partition.queries, chunk, row, state.peak)
+    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout)
+    norm, log2_sum = sink_rows(results, partition.queries, chunk, row + zero, norm, log2_sum)
     passed[1].store(norm * out_factor(results, chunk, scale))
     factor = passed[1].load(gl.SliceLayout(0, totals[0].type.layout))[None, :]
     if len(totals) == 1:
@@ -175,7 +174,8 @@ def _write(
     else:
         total = value_order(totals[0] * factor, totals[1] * factor)
         store_block(results, partition.queries, chunk, total, zero)
-    store_lse(results, partition.queries, chunk, row, log2_sum)
+    store_lse(results, partition.queries, chunk, row + zero, log2_sum)
+    store_peaks(results, partition.queries, chunk, row + zero, state.peak)
 
 
 @gluon.jit

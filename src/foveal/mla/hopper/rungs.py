@@ -8,6 +8,7 @@ from triton import next_power_of_2
 from foveal._runtime.arguments import is_vectorizable
 from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, Format
 from foveal.mla.operands import Operands
+from foveal.mla.selection import Selection
 
 TILE_KEYS = 64
 WIDE_ROWS = 64
@@ -36,7 +37,7 @@ class Rung(NamedTuple):
     mean_registers: int  # of a thread at the launch; `fetch` gets what the others leave
 
 
-def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, int]:
+def _registers(rows: int, format: Format, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
     """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill.
 
     With 16 rows they leave room for a block of the merge, which then starts early.
@@ -44,7 +45,7 @@ def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, in
     if rows == 16:
         return 56, 104, 144
     if format is RECORD:
-        return 32, 128, 176
+        return (40, 120, 176) if is_sparse and rows == 32 else (32, 128, 176)
     if rows == 32:
         return (64, 96, 176) if format is MXFP4 else (40, 104, 184)
     return (56, 104, 176) if is_direct or format is MXFP4 else (40, 120, 176)
@@ -53,6 +54,7 @@ def _registers(rows: int, format: Format, is_direct: bool) -> tuple[int, int, in
 def choose_rung(x: Operands) -> Rung:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
+    is_sparse = isinstance(x.batch, Selection)
     is_wide, width = rows == WIDE_ROWS, x.rank + x.rope
     # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16. But a score is
     # then off by about 1e-3 of its terms' size, which is too much for an LSE.
@@ -66,6 +68,8 @@ def choose_rung(x: Operands) -> Rung:
     tile = TILE_KEYS * x.format.stored_width(width) * x.kv.itemsize
     if x.format is MXFP4:
         tile += TILE_KEYS * (2 * width // MX_BLOCK + 4)
+    if is_sparse:  # two tiles' entries of the table
+        tile += 8 * TILE_KEYS
     query = rows * width * ((1 if in_fp8 else 2) + (2 * x.q.itemsize if route == "staged" else 0))
     scores, weights = 4 * rows * TILE_KEYS, 2 * rows * TILE_KEYS
     if is_wide:
@@ -79,7 +83,7 @@ def choose_rung(x: Operands) -> Rung:
         in_flight = stages = next_power_of_2(_BYTES_IN_FLIGHT // tile)
     pieces = 2 if is_wide and x.format.is_half else 1
 
-    fetch, score, gather = _registers(rows, x.format, is_direct)
+    fetch, score, gather = _registers(rows, x.format, is_direct, is_sparse)
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
     sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, score, gather)
