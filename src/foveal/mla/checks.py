@@ -42,15 +42,16 @@ def check(tensors: Tensors, format: str | None, causal: bool, *others: bool) -> 
     batch = Indices(*tensors[BATCH:])
     leading = ["keys"] if batch.table is None else ["pages", "page_size"]
     remedy = "pass keys as wide as q, viewed that way, or use the kind of Batch that fits them"
-    check_shared(tensors, format, [leading, [*leading, "kv_heads"]], remedy)
+    check_inputs(tensors, format, [leading, [*leading, "kv_heads"]], remedy)
     check_pages(data_name("kv", kv_scale, format), kv, q, batch)
     if tree_mask is not None:
         check_tree_mask(tree_mask, q, batch, causal)
+    check_results(tensors)
 
 
-def check_shared(tensors: Tensors, format: str | None, axes: Sequence[Axes], remedy: str) -> None:
+def check_inputs(tensors: Tensors, format: str | None, axes: Sequence[Axes], remedy: str) -> None:
     """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
-    q, q_rope, q_scale, kv, kv_rope, kv_scale, _, out, lse = tensors[:BATCH]
+    q, q_rope, q_scale, kv, kv_rope, kv_scale, _, _, _ = tensors[:BATCH]
     rank, rope = _check_query(q, q_rope, q_scale)
     found = check_stored("kv", kv, kv_scale, format, q.device)
     name = data_name("kv", kv_scale, format)
@@ -62,6 +63,11 @@ def check_shared(tensors: Tensors, format: str | None, axes: Sequence[Axes], rem
     _check_cache(name, kv, kv_rope, found, rank, rope, axes, remedy)
     if found is MXFP4:
         block_scales("kv", kv, kv_scale, rank + rope)
+
+
+def check_results(tensors: Tensors) -> None:
+    q, _, q_scale, _, _, _, _, out, lse = tensors[:BATCH]
+    rank = rank_of(q.shape[2])
     checks.check_output("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
     checks.check_shape("out", out, [*q.shape[:2], rank], remedy="allocate it that way")
     checks.check_unit_stride("out", out)

@@ -13,7 +13,7 @@ from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_lse, query_parts
 from foveal.mla import reference
 from foveal.mla.call import new_results, program
-from foveal.mla.checks import Axes, check_shared
+from foveal.mla.checks import Axes, check_inputs, check_results
 from foveal.mla.operands import BATCH, unpack_sparse
 
 MAX_SELECTED = 2**20  # keys of a token: the tiles of a batch that is split are counted in 32 bits
@@ -27,7 +27,7 @@ def _check(
 ) -> None:
     q, _, _, kv, _, kv_scale, sinks, _, _ = tensors[:BATCH]
     indices, lengths, max_logits = tensors[BATCH:]
-    check_shared(tensors, format, _CACHE_AXES, "pass keys as wide as q, with one KV head")
+    check_inputs(tensors, format, _CACHE_AXES, "pass keys as wide as q, with one KV head")
     name = data_name("kv", kv_scale, format)
     checks.check_limit(name, kv.shape[:-1].numel(), MAX_SLOTS, "slots")
     checks.check_tensor("indices", indices, [torch.int32], q.device)
@@ -40,6 +40,7 @@ def _check(
         remedy = f"give one for each {'token' if sharing == 1 else 'request'}"
         checks.check_shape("lengths", lengths, [len(q) // sharing], remedy=remedy)
     check_slopes_and_sinks(None, sinks, q, len(q))
+    check_results(tensors)
     check_lse(max_logits, q)
 
 
