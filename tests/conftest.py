@@ -8,12 +8,18 @@ from foveal.indexer.logits import LOGITS
 from foveal.indexer.select import SELECT
 from foveal.indexer.top_k import TOP_K
 from foveal.mla import DECODE
+from foveal.mla.sparse import SPARSE
 from foveal.paged import ATTEND
 from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
 pytest.register_assert_rewrite(
-    "problems", "paged_problems", "prefill_problems", "indexer_problems", "indexer_rankings"
+    "problems",
+    "paged_problems",
+    "prefill_problems",
+    "indexer_problems",
+    "indexer_rankings",
+    "sparse_problems",
 )
 settings.register_profile(
     "quick",
@@ -52,7 +58,7 @@ def kernel(request):
 @pytest.fixture
 def fresh_calls(monkeypatch):
     """The attention ops and the indexer's prepare every call anew, and forget it after the test."""
-    for op in (DECODE, ATTEND, FORWARD, BACKWARD, LOGITS, TOP_K, SELECT):
+    for op in (DECODE, SPARSE, ATTEND, FORWARD, BACKWARD, LOGITS, TOP_K, SELECT):
         monkeypatch.setattr(op, "_calls", {})
         monkeypatch.setattr(op, "_latest", {})
 

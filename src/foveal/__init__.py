@@ -12,6 +12,7 @@ from foveal.indexer.logits import indexer_logits
 from foveal.indexer.select import select_keys
 from foveal.indexer.top_k import top_k
 from foveal.mla import mla_decode
+from foveal.mla.sparse import sparse_mla
 from foveal.paged import paged_attention
 from foveal.prefill import flash_attention
 from foveal.split.states import merge_states
@@ -32,5 +33,6 @@ __all__ = [
     "plan",
     "quantize",
     "select_keys",
+    "sparse_mla",
     "top_k",
 ]

@@ -1,8 +1,8 @@
 """The indexer's logits for blocks of 64 rows over keys that lie together, on Hopper.
 
-The rows are wgmma's M axis, and each head is a product of its own. So the sum over heads stays within
-a thread, at two instructions a product. One warp has the copy engine fetch a tile of keys for each
-of three groups of warps, and then the block's queries, four heads at a time.
+The rows are wgmma's M axis, and each head is a product of its own. So the sum over heads stays
+within a thread, at two instructions a product. One warp has the copy engine fetch a tile of keys
+for each of three groups of warps, and then the block's queries, four heads at a time.
 """
 
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ def _suits_hopper(x: Operands) -> bool:
 def logits_launch(
     x: Operands, ranges: Ranges, logits: Logits, backend: str, target: Target
 ) -> Launch:
-    """For some rows. The kernel depends on the whole call alone, and so does a logit's every bit."""
+    """For some rows. The kernel depends on the whole call alone, and so do the logits' bits."""
     inputs = inputs_of(x, target)
     if x.tokens < _LEAST_BLOCK:
         return portable.row_launch(inputs, ranges, logits, target)

@@ -94,8 +94,8 @@ def top_k(
     Args:
         logits: `[rows, columns]` in float32, bfloat16 or float16.
         k: From 1 to 8192.
-        ends, starts: Int32 `[rows]`. A row has the columns `starts[row]:ends[row]`, clamped to those
-            of `logits`, and the others may hold anything. The defaults are all columns.
+        ends, starts: Int32 `[rows]`. A row has the columns `starts[row]:ends[row]`, clamped to
+            those of `logits`, and the others may hold anything. The defaults are all columns.
         block_table, page_size: Int32 `[requests, pages]`, whose requests share the rows equally.
             With them, column c comes back as `block_table[request, c // page_size] * page_size
             + c % page_size`, which is what `sparse_mla` takes.

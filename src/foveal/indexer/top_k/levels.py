@@ -62,7 +62,7 @@ def _translate(
     chosen: tl.tensor,
     some: tl.tensor,
 ) -> None:
-    """Turn the chosen places into columns or slots, pad them, and keep their scores for a next level."""
+    """Turn the chosen places into columns or slots, pad them, and keep any next level's scores."""
     row, nth, count, is_last = chunk
     for first in range(0, k, some.numel):
         rank = first + some

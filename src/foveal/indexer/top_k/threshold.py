@@ -49,8 +49,8 @@ def _odds(count: tl.tensor, size: tl.tensor) -> tl.tensor:
 def bracket(parts: tl.tuple, size: tl.tensor, k: tl.tensor) -> tuple:
     """Return a low and a high score, and how many reach each. NaN marks no score.
 
-    The top k are those that reach the high one, and then the first that reach the low one. The search
-    interpolates the counts' odds by the Pegasus method: about six steps on an indexer's logits.
+    The top k are those that reach the high one, and then the first that reach the low one. The
+    search interpolates the counts' odds by the Pegasus method: about six steps on indexer logits.
     """
     low, high = _ordered(size * 0 - float("inf")), _ordered(size * 0 + float("inf")) + 1
     from_low, from_high, goal = size, size * 0, _odds(k, size)
