@@ -85,7 +85,7 @@ def indexer_logits(
     out: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`logits[m, n] = k.scale[n] * sum_h weights[m, h] * relu(q[m, h] . k[n])`, within ranges.
+    """`logits[m, n] = k.scale[n] * sum_h weights[m, h] * relu(q[m, h] . k[n])`, in range.
 
     Args:
         q: FP8 `[rows, heads, size]`, with 1 to 64 heads of 32, 64 or 128. Fold any scale of its own

@@ -157,7 +157,7 @@ def block_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target)
 
 def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
     tile = TUNE.get("tile", 64)
-    parts = triton.cdiv(TUNE.get("waves", 8) * target.processors, ranges.rows)
+    parts = max(TUNE.get("waves", 6) * target.processors // ranges.rows, 1)
     parts = min(parts, triton.cdiv(ranges.columns, 4 * tile))
     heads = max(triton.next_power_of_2(inputs.heads.value), 16)
     arguments = (

@@ -5,9 +5,36 @@ from triton.experimental.gluon import language as gl
 
 from foveal._hopper.api import barrier
 from foveal._runtime.arguments import View
-from foveal.indexer.ranges import Ranges
+from foveal._tile.locate import divide
+from foveal._tile.ptx import prefetch
+from foveal.indexer.ranges import Ranges, range_of
 from foveal.indexer.top_k.levels import PARTS, Level, Pages, take_chunk
 from foveal.indexer.top_k.threshold import bracket, count_from
+
+
+@gluon.constexpr_function
+def _reduction(how: str, warps: int) -> str:
+    none = {"add": 0, "min": 2**31 - 1, "max": -(2**31)}[how]
+    return (
+        "{ .shared .b32 slots[64]; .reg .b32 all, base, at, nth; .reg .pred has;"
+        f" redux.sync.{how}.s32 all, $1, -1; mov.b32 base, slots; add.s32 base, base, $2;"
+        " mov.b32 nth, %tid.x; shr.u32 nth, nth, 5; mad.lo.s32 at, nth, 4, base;"
+        " st.shared.b32 [at], all; bar.sync 0; mov.b32 nth, %laneid; mad.lo.s32 at, nth, 4, base;"
+        f" setp.lt.u32 has, nth, {warps}; mov.b32 all, {none}; @has ld.shared.b32 all, [at];"
+        f" redux.sync.{how}.s32 all, all, -1; // $0"
+    )
+
+
+@gluon.jit
+def _reduce(x: gl.tensor, HOW: gl.constexpr, turn: gl.tensor) -> gl.tensor:
+    """Of a value in each thread, with one barrier where Gluon's own has three.
+
+    Each use has slots of its own, in two halves for the turns. Two statements share a PTX scope.
+    """
+    half = gl.zeros_like(x) + (turn & 1) * 128
+    TEXT: gl.constexpr = _reduction(HOW, gl.num_warps())
+    gl.inline_asm_elementwise(TEXT, "=r,r,r,~{memory}", [x, half], gl.int32, False, 1)
+    return gl.inline_asm_elementwise("mov.b32 $0, all; }", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -17,8 +44,8 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _in_earlier_warps(counts: gl.tensor) -> gl.tensor:
-    """The sum of [warp, lane] counts, as int32."""
-    own = gl.broadcast(gl.sum(counts.to(gl.int32), 1, keep_dims=True), counts)[0]
+    """The sum of [warp, lane] counts in the warps before each."""
+    own = gl.broadcast(gl.sum(counts, 1, keep_dims=True), counts)[0]
     return gl.associative_scan(own, 0, _add) - own
 
 
@@ -70,7 +97,7 @@ def _choose(
         x = gl.load(pointers + 32 * nth, left > 32 * nth).to(gl.float32)
         x = gl.where(x == x, x, -float("inf"))
         parts = parts + (gl.where(left > 32 * nth, x, float("nan")),)
-    low, high, found, certain = bracket(parts, (stop - start).to(gl.float32), k.to(gl.float32))
+    low, high, found, certain = bracket(parts, stop - start, k, _reduce)
     if found > k:
         parts = _without_late_ties(parts, low, high, k - certain)
     before = _in_earlier_warps(count_from(parts, low))
@@ -83,8 +110,17 @@ def _choose(
 
 @gluon.jit
 def hopper_top_k_kernel(
-    ranges: Ranges, level: Level, k: gl.tensor, pages: Pages, out: View
+    ranges: Ranges, level: Level, k: gl.tensor, pages: Pages, out: View, resident: gl.tensor
 ) -> None:
+    """`resident` programs run at a time. Each asks the L2 for the chunk that follows its own."""
     WARPS: gl.constexpr = gl.num_warps()
+    row, nth = divide(gl.program_id(0) + resident, level.chunks)
+    if level.source.columns is None and row < ranges.rows:
+        start, stop = range_of(ranges, row)
+        line = gl.arange(0, level.chunk // 32, gl.BlockedLayout([1], [32], [WARPS], [0]))
+        column = gl.minimum(start + nth * level.chunk + 32 * line, gl.maximum(stop - 1, 0))
+        prefetch(
+            level.source.scores.ptr + row.to(gl.int64) * level.source.scores.stride[0] + column
+        )
     some = gl.arange(0, 128 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     take_chunk(ranges, level, k, pages, out, some, _choose)

@@ -10,6 +10,11 @@ from foveal.indexer.top_k.threshold import bracket
 
 
 @triton.jit
+def _reduce(x: tl.tensor, HOW: tl.constexpr, turn: tl.tensor) -> tl.tensor:
+    return tl.sum(x) if HOW == "add" else tl.min(x) if HOW == "min" else tl.max(x)
+
+
+@triton.jit
 def _choose(
     scores: tl.tensor,
     span: tl.tuple,
@@ -27,7 +32,7 @@ def _choose(
         x = tl.load(scores + at, at < tl.cdiv(stop, STEP) * STEP, 0.0).to(tl.float32)
         x = tl.where(x == x, x, -float("inf"))
         parts = parts + (tl.where((at >= start) & (at < stop), x, float("nan")),)
-    low, high, _, certain = bracket(parts, (stop - start).to(tl.float32), k.to(tl.float32))
+    low, high, _, certain = bracket(parts, stop - start, k, _reduce)
     passed = 0
     for nth in tl.static_range(COUNT):
         # Two counts in one word: of scores that reach the high one, and of others above the low.

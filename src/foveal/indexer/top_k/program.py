@@ -52,21 +52,17 @@ def pages_of(slot: int, table: torch.Tensor | None, page_size: int, rows: int) -
     return Pages(strided(slot, table), divisor(page_size), divisor(rows // len(table)))
 
 
-def _kernel(shape: Shape, programs: int, target: Target) -> tuple[Any, dict[str, Any]]:
-    """With its options."""
+def _launch(shape: Shape, programs: int, arguments: tuple[Any, ...], target: Target) -> Launch:
     if shape.backend == "portable":
-        threads = max(shape.chunk // 32, 256)
-        return top_k_kernel, {"num_warps": threads // (64 if target.platform == "hip" else 32)}
+        warps = max(shape.chunk // 32, 256) // (64 if target.platform == "hip" else 32)
+        return Launch(top_k_kernel, programs, arguments, {"num_warps": warps})
     from foveal.indexer.top_k.hopper import hopper_top_k_kernel
 
-    each = TUNE.get("each", 64)
-    warps = (
-        TUNE.get("few", 16) if programs <= target.processors else max(shape.chunk // (32 * each), 4)
-    )
-    return hopper_top_k_kernel, {
-        "num_warps": warps,
-        "maxnreg": min(max(shape.chunk // (16 * warps), 64), 255),
-    }
+    # A thread has 64 scores, or fewer if there are processors to spare.
+    warps = TUNE.get("few", 16) if programs <= target.processors else max(shape.chunk // 2048, 4)
+    arguments = *arguments, TUNE.get("ahead", target.processors * max(16 // warps, 1))
+    options = {"num_warps": warps, "maxnreg": 128 if warps <= 16 else 64}
+    return Launch(hopper_top_k_kernel, programs, arguments, options)
 
 
 def launches(
@@ -94,7 +90,6 @@ def launches(
         level = Level(source, result, number, divisor(chunks), tl.constexpr(shape.chunk), step)
         programs = ranges.rows * chunks
         checks.check_limit("the call", programs, MAX_PROGRAMS, "chunks of rows")
-        kernel, options = _kernel(shape, programs, target)
-        found.append(Launch(kernel, programs, (ranges, level, shape.k, *results), options))
+        found.append(_launch(shape, programs, (ranges, level, shape.k, *results), target))
         source = result or source
     return found
