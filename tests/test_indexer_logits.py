@@ -187,7 +187,7 @@ def test_offsets_past_32_bits(kernel, variant, name):
 @gpu
 @each([SMALL, ODD_PAGES, ODD_RECORDS])
 def test_more_than_65536_rows(kernel, variant):
-    random_problem(variant, random_spans(66_000, 12), 12).check(kernel)
+    random_problem(variant, random_spans(66_000, 36), 36).check(kernel)
 
 
 @gpu

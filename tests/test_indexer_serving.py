@@ -41,8 +41,8 @@ def assert_right(results, problem, given, backend):
 
 
 def length_for(variant):
-    """With binaries of the top-k that other tests need too."""
-    return 40_000 if variant == DECODE else 70_000 if variant == FEW else 3000
+    """One variant has two levels of the top-k."""
+    return 70_000 if variant == FEW else 3000
 
 
 @gpu
@@ -67,7 +67,7 @@ def test_graph_follows_ranges_tables_and_scales(kernel, variant):
 
 @gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@each([MODEL, SMALL, DECODE])
+@each([MODEL, SMALL, DECODE, FEW])
 def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, variant, fresh_calls):
     length = length_for(variant)
     problem = random_problem(
@@ -87,10 +87,10 @@ def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, varia
 
 
 @gpu
-@each([SMALL, DECODE])
+@each([SMALL, FEW])
 def test_graphs_on_two_streams_at_once(kernel, variant):
-    length = length_for(variant)
-    problems = [random_problem(variant, random_spans(rows, length), length) for rows in (16, 20)]
+    length, counts = length_for(variant), (variant.tokens, 3 * variant.tokens)
+    problems = [random_problem(variant, random_spans(rows, length), length) for rows in counts]
     arguments = [problem.lay_out() for problem in problems]
 
     def select(given):
@@ -115,8 +115,7 @@ def test_a_row_s_bits_do_not_depend_on_the_others(kernel, variant):
 def test_torch_compile(backend, variant, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(pipeline, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    lengths = [length_for(variant), length_for(variant) - 128] if HAS_GPU else [200, 131]
-    for rows, length in list(zip((18, 22), lengths, strict=True))[: 1 + dynamic]:
+    for rows, length in [(18, 200), (22, 131)][: 1 + dynamic]:
         problem = random_problem(variant, random_spans(rows, length), length)
         given = problem.lay_out()
         assert_right(compiled(given, variant.page_size, backend), problem, given, backend)

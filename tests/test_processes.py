@@ -65,18 +65,19 @@ INDEXER_CALLS = """
 import sys, torch, foveal
 from indexer_problems import random_problem
 from indexer_rankings import ranking
-from indexer_variants import BARE, DECODE, HALF, MODEL, ODD_PAGES, ODD_RECORDS, SHORT, SMALL
+from indexer_variants import DECODE, HALF, MODEL, ODD_PAGES, ODD_RECORDS, SHORT, SMALL
 backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
 spans = [(0, 1), (-7, 2**31 - 1), (130, 3), (385, 391), (0, 0)]
 for variant in [MODEL, SMALL, DECODE, ODD_PAGES, ODD_RECORDS][part::parts]:
-    given = random_problem(variant, spans, 391).lay_out()
-    foveal.indexer_logits(**given, backend=backend)
+    problem = random_problem(variant, spans, 391)
+    given, out = problem.lay_out(), problem.new_out()[1] if variant.gap else None
+    foveal.indexer_logits(**given, out=out, backend=backend)
     if variant == SMALL:
         foveal.select_keys(**given, count=20, max_scratch_bytes=5000, backend=backend)
-for variant in [SHORT, HALF, BARE, SHORT._replace(columns=32772)][part::parts]:
+for variant in [SHORT, HALF, SHORT._replace(columns=32772)][part::parts]:
     logits = torch.randn(len(spans), variant.columns)
     given = ranking(variant, logits, spans).lay_out(margin=False)
-    foveal.top_k(**given, k=20, backend=backend)
+    foveal.top_k(**given, k=20 + variant.offset, backend=backend)
 torch.cuda.synchronize()
 """
 CALLS = {

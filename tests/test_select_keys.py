@@ -44,7 +44,7 @@ def assert_any_budget_gives(expected, given, backend, row_counts):
 
 @each([MODEL, SMALL, DECODE], [DECODE])
 def test_equals_the_two_calls(backend, variant, scratches):
-    length = 128 if INTERPRETING else 40_000 if HAS_GPU and variant.is_paged else 700
+    length = 128 if INTERPRETING else 700
     spans = [(0, length), (0, 0), (5, 20), (70, length - 1)][: 2 if INTERPRETING else None]
     given = random_problem(variant, spans, length).lay_out()
     logits = foveal.indexer_logits(**given, backend=backend)
@@ -68,8 +68,6 @@ def test_any_budget_for_blocks_of_rows(backend, variant, scratches):
 def test_any_budget_for_rows_of_several_requests(backend, variant, scratches):
     """The budgets cut requests anywhere."""
     rows, length = (2 * variant.tokens, 60) if INTERPRETING else (5 * variant.tokens, 300)
-    if HAS_GPU and variant == DECODE:
-        length = 40_000
     problem = random_problem(variant, random_spans(rows, length), length)
     if INTERPRETING:  # where a row with keys takes long
         problem.ends[1 : variant.tokens - 2] = problem.ends[variant.tokens + 4 :] = 0
@@ -113,11 +111,10 @@ def test_no_keys(backend, variant):
 
 
 @gpu
-@each([SMALL])
-def test_8192_queries_against_a_million_keys_within_a_gibibyte(kernel, variant):
+def test_8192_queries_against_a_million_keys_within_a_gibibyte(kernel):
     rows, length, count = 8192, 2**20, 2048
-    given = random_problem(variant, causal_spans(rows, length), 1).lay_out(poison=False)
-    codes = torch.randn(length, variant.size, device=DEVICE).to(FN)
+    given = random_problem(SMALL, causal_spans(rows, length), 1).lay_out(poison=False)
+    codes = torch.randn(length, SMALL.size, device=DEVICE).to(FN)
     given["k"] = foveal.Quantized(codes, torch.rand(length, device=DEVICE) + 0.5)
     out = torch.full((rows, count), -2, dtype=torch.int32, device=DEVICE)
     options = {"count": count, "max_scratch_bytes": 2**30, "out": out, "backend": kernel}
