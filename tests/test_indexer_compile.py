@@ -17,6 +17,8 @@ from foveal.indexer.top_k import TOP_K
 
 pytestmark = pytest.mark.compiles
 
+PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
+
 
 def mark(is_smoke):
     return pytest.mark.smoke if is_smoke else pytest.mark.matrix
@@ -34,8 +36,7 @@ def logits_cases():
     """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
     smoke = [(MODEL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
     variants = [*VARIANTS, *(x._replace(dtype=FNUZ) for x in (MODEL, DECODE))]
-    places = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
-    for (backend, arch), variant in itertools.product(places, variants):
+    for (backend, arch), variant in itertools.product(PLACES, variants):
         if backend == "portable" or variant.on_hopper:
             marks = mark((variant, backend) in smoke and arch == "sm_90")
             name = f"{backend}-{arch}-{variant}"
@@ -56,19 +57,19 @@ def test_logits(variant, backend, arch):
 
 
 def top_k_cases():
-    """Many rows have fewer threads each, except with the largest chunk."""
+    """On Hopper, many rows have fewer threads each, except with the largest chunk."""
     variants = [*TOP_KS, TopK(8192), TopK(32_768)]
-    for arch, variant, is_many in itertools.product(TARGETS, variants, (False, True)):
-        if not is_many or variant.columns <= 16_384:
+    for (backend, arch), variant, is_many in itertools.product(PLACES, variants, (False, True)):
+        if not is_many or (backend == "hopper" and variant.columns <= 16_384):
             marks = mark((arch, variant, is_many) == ("sm_90", SHORT, False))
-            name = f"{arch}-{variant}" + "-many" * is_many
-            yield pytest.param(variant, arch, is_many, marks=marks, id=name)
+            name = f"{backend}-{arch}-{variant}" + "-many" * is_many
+            yield pytest.param(variant, backend, arch, is_many, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("variant", "arch", "is_many"), list(top_k_cases()))
-def test_top_k(variant, arch, is_many):
+@pytest.mark.parametrize(("variant", "backend", "arch", "is_many"), list(top_k_cases()))
+def test_top_k(variant, backend, arch, is_many):
     problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
     tensors, options = operands_of(lambda: foveal.top_k(**given, k=2048, out=out))
-    binaries = build(TOP_K, tensors, "portable", arch, options, spill_limit_of("portable", arch))
-    assert len(binaries) == 1 + (variant.columns > 2**15) + (variant.columns > 2**19)
+    binaries = build(TOP_K, tensors, backend, arch, options, spill_limit_of(backend, arch))
+    assert all(x.name.startswith("hopper") == (backend == "hopper") for x in binaries)

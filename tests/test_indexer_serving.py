@@ -9,7 +9,7 @@ from graphs import capture, misses_on_streams
 from indexer_problems import assert_same_bits, causal_spans, random_problem, random_spans, refill
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
-from machine import DEVICE, HAS_GPU, INTERPRETING
+from machine import DEVICE, HAS_GPU
 from paged_problems import operands_of
 from test_compile import TARGETS
 from variants import each
@@ -20,6 +20,7 @@ from foveal.indexer.logits import LOGITS
 from foveal.indexer.top_k import TOP_K
 
 gpu = pytest.mark.gpu
+each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
 COUNT = 64
 
 
@@ -157,8 +158,8 @@ def binaries_of(op, calls, name):
     return {call.args for call in compiler.call_args_list}
 
 
-@pytest.mark.skipif(INTERPRETING, reason="Gluon's kernels cannot be interpreted")
-@pytest.mark.parametrize("name", ["hopper", "portable"])
+@pytest.mark.compiles
+@each_kernel
 @pytest.mark.parametrize("variant", [SMALL, ODD_PAGES, DECODE], ids=str)
 def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000)]
@@ -167,11 +168,13 @@ def test_one_binary_of_the_logits_serves_every_size(name, variant):
     assert len(binaries_of(LOGITS, calls, name)) == 2  # with the fill
 
 
+@pytest.mark.compiles
+@each_kernel
 @pytest.mark.parametrize(("variant", "levels"), [(SHORT, 1), (LONG, 3)], ids=str)
-def test_a_binary_for_each_level_of_the_top_k_serves_every_k_and_size(variant, levels):
+def test_a_binary_for_each_level_of_the_top_k_serves_every_k_and_size(name, variant, levels):
     ends = torch.zeros(17, dtype=torch.int32)
     calls = [
         partial(foveal.top_k, torch.empty(rows, variant.columns // part), k, ends[:rows])
         for rows, part, k in [(1, 1, 2048), (16, 4, 4), (17, 16, 8192), (2, 1, 8192)]
     ]
-    assert len(binaries_of(TOP_K, calls, "portable")) == levels
+    assert len(binaries_of(TOP_K, calls, name)) == levels

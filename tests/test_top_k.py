@@ -21,6 +21,11 @@ def lean(variant, columns):
     return variant._replace(columns=columns) if INTERPRETING else variant
 
 
+def largest_chunk(backend):
+    """In the interpreter, for a k of up to 64."""
+    return 256 if not HAS_GPU else 32_768 if backend == "hopper" else 16_384
+
+
 def crowded(columns):
     return 1 + torch.randperm(columns) * 2.0**-23
 
@@ -137,11 +142,13 @@ def test_logits_unlike_randn(backend, variant):
 
 @each([SHORT, MIDDLE, LONG], [LONG])
 def test_rows_either_side_of_chunk_edges(backend, variant, scratches):
-    """Also of a quarter, which is loaded alone. A chunk starts at a multiple of four columns."""
-    chunk = min(variant.columns, 32_768) if HAS_GPU else 256
+    """Also of a quarter, which is loaded alone. Chunks may start at multiples of four."""
+    chunk = min(variant.columns, largest_chunk(backend))
     columns = 2 * chunk + 8 if variant == LONG else chunk
     edges = [edge + step for edge in (chunk // 4, chunk, 2 * chunk) for step in (-1, 0, 1)]
-    spans = [(start, start // 4 * 4 + end) for start in (0, 3, 5) for end in edges]
+    spans = [
+        (start, first + end) for start, first in [(0, 0), (3, 0), (5, 4), (5, 5)] for end in edges
+    ]
     spans = [(3, 64), (3, 65), (5, 260), (5, 261), (0, 513)] if INTERPRETING else spans
     logits = torch.randn(len(spans), columns)
     for row, (start, end) in zip(logits, spans, strict=True):
@@ -152,7 +159,7 @@ def test_rows_either_side_of_chunk_edges(backend, variant, scratches):
 @each([LONG])
 def test_rows_that_end_at_different_levels(backend, variant, scratches):
     """Ties cross the chunks, and one row's second level is a chunk and one candidate."""
-    chunk, k = (32_768, 8192) if HAS_GPU else (256, 64)
+    chunk, k = largest_chunk(backend), largest_chunk(backend) // 4
     ends = [4 * chunk + 1, 9, chunk + k - 1]
     if not INTERPRETING:
         ends += [0, chunk, 4 * chunk, 16 * chunk + 1, 17 * chunk + 4]
@@ -191,14 +198,17 @@ def test_offsets_past_32_bits(kernel, variant):
 
 
 @pytest.mark.gpu
-@each([SHORT])
-def test_more_than_65536_rows(kernel, variant):
-    """So many rows also get fewer threads each. They repeat, so that the answer is quick."""
-    problem = ranking(variant, torch.randn(100, 4096).mul(50).round(), random_spans(100, 4096))
+@each([SHORT, MIDDLE])
+def test_more_rows_than_processors(kernel, variant):
+    """They get fewer threads each. They repeat, past 65,536, so that the answer is quick."""
+    columns, times = variant.columns, 660 if variant == SHORT else 4
+    problem = ranking(
+        variant, torch.randn(100, columns).mul(50).round(), random_spans(100, columns)
+    )
     arguments = problem.lay_out()
-    many = {name: x.repeat(660, *[1] * (x.ndim - 1)) for name, x in arguments.items()}
+    many = {name: x.repeat(times, *[1] * (x.ndim - 1)) for name, x in arguments.items()}
     found = foveal.top_k(**many, k=200, backend=kernel)
-    assert (found.view(660, 100, 200) == problem.expected(200).to(DEVICE)).all()
+    assert (found.view(times, 100, 200) == problem.expected(200).to(DEVICE)).all()
 
 
 @each([SHORT])
