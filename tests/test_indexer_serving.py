@@ -9,7 +9,7 @@ from graphs import capture, misses_on_streams
 from indexer_problems import assert_same_bits, causal_spans, random_problem, random_spans, refill
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
-from machine import DEVICE, HAS_GPU, INTERPRETING
+from machine import DEVICE, HAS_GPU
 from paged_problems import operands_of
 from test_compile import TARGETS
 from variants import each
@@ -20,6 +20,7 @@ from foveal.indexer.logits import LOGITS
 from foveal.indexer.top_k import TOP_K
 
 gpu = pytest.mark.gpu
+each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
 COUNT = 64
 
 
@@ -41,8 +42,8 @@ def assert_right(results, problem, given, backend):
 
 
 def length_for(variant):
-    """With binaries of the top-k that other tests need too."""
-    return 40_000 if variant == DECODE else 70_000 if variant == FEW else 3000
+    """One variant has two levels of the top-k."""
+    return 70_000 if variant == FEW else 3000
 
 
 @gpu
@@ -67,7 +68,7 @@ def test_graph_follows_ranges_tables_and_scales(kernel, variant):
 
 @gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@each([MODEL, SMALL, DECODE])
+@each([MODEL, SMALL, DECODE, FEW])
 def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, variant, fresh_calls):
     length = length_for(variant)
     problem = random_problem(
@@ -87,10 +88,10 @@ def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, varia
 
 
 @gpu
-@each([SMALL, DECODE])
+@each([SMALL, FEW])
 def test_graphs_on_two_streams_at_once(kernel, variant):
-    length = length_for(variant)
-    problems = [random_problem(variant, random_spans(rows, length), length) for rows in (16, 20)]
+    length, counts = length_for(variant), (variant.tokens, 3 * variant.tokens)
+    problems = [random_problem(variant, random_spans(rows, length), length) for rows in counts]
     arguments = [problem.lay_out() for problem in problems]
 
     def select(given):
@@ -115,8 +116,7 @@ def test_a_row_s_bits_do_not_depend_on_the_others(kernel, variant):
 def test_torch_compile(backend, variant, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(pipeline, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    lengths = [length_for(variant), length_for(variant) - 128] if HAS_GPU else [200, 131]
-    for rows, length in list(zip((18, 22), lengths, strict=True))[: 1 + dynamic]:
+    for rows, length in [(18, 200), (22, 131)][: 1 + dynamic]:
         problem = random_problem(variant, random_spans(rows, length), length)
         given = problem.lay_out()
         assert_right(compiled(given, variant.page_size, backend), problem, given, backend)
@@ -158,8 +158,8 @@ def binaries_of(op, calls, name):
     return {call.args for call in compiler.call_args_list}
 
 
-@pytest.mark.skipif(INTERPRETING, reason="Gluon's kernels cannot be interpreted")
-@pytest.mark.parametrize("name", ["hopper", "portable"])
+@pytest.mark.compiles
+@each_kernel
 @pytest.mark.parametrize("variant", [SMALL, ODD_PAGES, DECODE], ids=str)
 def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000)]
@@ -168,11 +168,13 @@ def test_one_binary_of_the_logits_serves_every_size(name, variant):
     assert len(binaries_of(LOGITS, calls, name)) == 2  # with the fill
 
 
+@pytest.mark.compiles
+@each_kernel
 @pytest.mark.parametrize(("variant", "levels"), [(SHORT, 1), (LONG, 3)], ids=str)
-def test_a_binary_for_each_level_of_the_top_k_serves_every_k_and_size(variant, levels):
+def test_a_binary_for_each_level_of_the_top_k_serves_every_k_and_size(name, variant, levels):
     ends = torch.zeros(17, dtype=torch.int32)
     calls = [
         partial(foveal.top_k, torch.empty(rows, variant.columns // part), k, ends[:rows])
         for rows, part, k in [(1, 1, 2048), (16, 4, 4), (17, 16, 8192), (2, 1, 8192)]
     ]
-    assert len(binaries_of(TOP_K, calls, "portable")) == levels
+    assert len(binaries_of(TOP_K, calls, name)) == levels
