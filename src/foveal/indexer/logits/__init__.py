@@ -93,8 +93,8 @@ def indexer_logits(
         k: `Quantized(codes, scales)` with codes `[keys, size]` like q and a float32 scale for each
             key. With a table the keys are `[pages, page_size]`, or pages of "fp8_indexer" records.
         weights: Float32 `[rows, heads]`, of any sign.
-        ends, starts: Int32 `[rows]`. A row has the keys `starts[row]:ends[row]`, clamped to the keys
-            and to the columns of `out`. The default start is 0.
+        ends, starts: Int32 `[rows]`. A row has the keys `starts[row]:ends[row]`, clamped to the
+            keys and to the columns of `out`. The default start is 0.
         block_table: Int32 `[requests, pages]`, whose requests share the rows equally, in order.
             Keys are then positions within a row's request.
         fill: Whether columns outside a row's range become -inf. Otherwise they are not written.

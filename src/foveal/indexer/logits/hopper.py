@@ -87,8 +87,8 @@ def _pick(x: gl.tensor, index: gl.tensor, nth: gl.tensor) -> gl.tensor:
 def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed) -> None:
     """The tiles that some row of their block sees are dealt out to the programs in turn.
 
-    An item is its block's first row or -1, its first key, the end of the keys that some row has, and
-    the range that all have.
+    An item is its block's first row or -1, its first key, the end of the keys that some row has,
+    and the range that all have.
     """
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [_SCANNED, 32 // _SCANNED], [1, 1], [1, 0])
     block = gl.arange(0, _SCANNED, gl.SliceLayout(1, LAYOUT))

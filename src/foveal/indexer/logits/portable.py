@@ -21,7 +21,9 @@ from foveal.indexer.ranges import Ranges, range_of
 
 BLOCK = tl.constexpr(64)  # rows
 _FILLED = tl.constexpr(4096)  # columns of a program
-TUNE: dict = {}
+_ROW_TILE = 64  # keys
+# Programs of single rows that fit a processor of an H200. 64 x 8192 takes 22.6 us, and 26 with 8.
+_RESIDENT = 6
 
 
 @triton.jit
@@ -140,25 +142,25 @@ def fill_launch(ranges: Ranges, logits: Logits) -> Launch:
     return Launch(fill_logits_kernel, ranges.rows * chunks, arguments, {"num_warps": 4})
 
 
+def _stages(target: Target) -> int:
+    return 3 if target.platform == "cuda" else 2
+
+
 def block_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
-    tile = TUNE.get("tile", 128 if target.is_gpu else 64)
+    tile = 128 if target.is_gpu else 64
     last = ranges.first + ranges.rows - 1
     requests = last // inputs.tokens - ranges.first // inputs.tokens + 1
     tiles = triton.cdiv(ranges.columns, tile)
     blocks = triton.cdiv(min(inputs.tokens, ranges.rows), BLOCK.value)
     arguments = inputs, ranges, logits, divisor(tiles), divisor(blocks), tl.constexpr(tile)
     warps = 4 if target.capability == 90 or target.platform == "hip" else 8
-    options = {
-        "num_warps": TUNE.get("warps", warps),
-        "num_stages": TUNE.get("stages", 3 if target.platform == "cuda" else 2),
-    }
+    options = {"num_warps": warps, "num_stages": _stages(target)}
     return Launch(block_logits_kernel, requests * blocks * tiles, arguments, options)
 
 
 def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
-    tile = TUNE.get("tile", 64)
-    parts = max(TUNE.get("waves", 6) * target.processors // ranges.rows, 1)
-    parts = min(parts, triton.cdiv(ranges.columns, 4 * tile))
+    parts = max(_RESIDENT * target.processors // ranges.rows, 1)
+    parts = min(parts, triton.cdiv(ranges.columns, 4 * _ROW_TILE))
     heads = max(triton.next_power_of_2(inputs.heads.value), 16)
     arguments = (
         inputs,
@@ -166,10 +168,7 @@ def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -
         logits,
         divisor(ranges.rows),
         parts,
-        *map(tl.constexpr, (tile, heads)),
+        *map(tl.constexpr, (_ROW_TILE, heads)),
     )
-    options = {
-        "num_warps": TUNE.get("warps", 4),
-        "num_stages": TUNE.get("stages", 3 if target.platform == "cuda" else 2),
-    }
+    options = {"num_warps": 4, "num_stages": _stages(target)}
     return Launch(row_logits_kernel, ranges.rows * parts, arguments, options)

@@ -16,7 +16,6 @@ from foveal.indexer.top_k.portable import top_k_kernel
 
 MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
 _LEAST_CHUNK, _LARGEST_CHUNKS = 4096, {"hopper": 32768, "portable": 16384}
-TUNE: dict = {}
 
 
 class Shape(NamedTuple):
@@ -58,10 +57,12 @@ def _launch(shape: Shape, programs: int, arguments: tuple[Any, ...], target: Tar
         return Launch(top_k_kernel, programs, arguments, {"num_warps": warps})
     from foveal.indexer.top_k.hopper import hopper_top_k_kernel
 
-    # A thread has 64 scores, or fewer if there are processors to spare.
-    warps = TUNE.get("few", 16) if programs <= target.processors else max(shape.chunk // 2048, 4)
-    arguments = *arguments, TUNE.get("ahead", target.processors * max(16 // warps, 1))
-    options = {"num_warps": warps, "maxnreg": 128 if warps <= 16 else 64}
+    # A thread has 64 scores, or 32 if there are processors to spare. On an H200, 64 rows of 8192
+    # take 8.6 us with 8 warps and 9.2 with 16, and those of 32768 18 us with 16 and 25 with 8.
+    each = 32 if programs <= target.processors else 64
+    warps = min(max(shape.chunk // (32 * each), 4), 16)
+    arguments = *arguments, target.processors * 16 // warps
+    options = {"num_warps": warps, "maxnreg": 128}
     return Launch(hopper_top_k_kernel, programs, arguments, options)
 
 
