@@ -222,7 +222,7 @@ def _score(
 @gluon.jit
 def hopper_logits_kernel(inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple) -> None:
     """`maps` are of q as [head, row, column], of the keys, and perhaps of the logits."""
-    totals = ()
+    totals: gl.tuple = ()
     if len(maps) > 2:
         totals = (gl.allocate_shared_memory(gl.float32, [_GROUPS, _ROWS, _TILE], maps[2].layout),)
     feed = Feed(
