@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
-from foveal._runtime.arguments import strided
+from foveal._runtime.arguments import Pointer, View, strided
 from foveal._tile.locate import entry
 
 MAX_ROWS = 2**24
@@ -25,9 +25,16 @@ class Ranges(NamedTuple):
     rows: Any
 
 
+def _bounds(slot: int, x: Any) -> View | None:
+    """A known stride saves the registers of an address for each row."""
+    if x is not None and x.is_contiguous():
+        return View(Pointer(slot, x.dtype), (tl.constexpr(1),))
+    return strided(slot, x)
+
+
 def ranges_of(slot: int, starts: Any, ends: Any, columns: int, rows: range) -> Ranges:
     """`slot` is that of the starts, which the ends follow."""
-    return Ranges(strided(slot, starts), strided(slot + 1, ends), columns, rows.start, len(rows))
+    return Ranges(_bounds(slot, starts), _bounds(slot + 1, ends), columns, rows.start, len(rows))
 
 
 @triton.jit

@@ -42,7 +42,6 @@ from foveal.indexer.ranges import Ranges, range_of
 
 _ROWS, _TILE, _GROUPS = gl.constexpr(64), gl.constexpr(128), gl.constexpr(3)
 _HEADS = gl.constexpr(4)  # of a stage
-_SCANNED = gl.constexpr(2)  # blocks whose ranges are read at a time
 _MOST_STORED_SIZE = 64  # of heads that leave shared memory for tiles of logits
 _Q_STAGES = gl.constexpr(3)
 
@@ -90,19 +89,23 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed) -> None:
     An item is its block's first row or -1, its first key, the end of the keys that some row has,
     and the range that all have.
     """
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [_SCANNED, 32 // _SCANNED], [1, 1], [1, 0])
-    block = gl.arange(0, _SCANNED, gl.SliceLayout(1, LAYOUT))
+    SCANNED: gl.constexpr = (
+        8 if ranges.starts is None else 4
+    )  # blocks whose ranges fit the registers
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [SCANNED, 32 // SCANNED], [1, 1], [1, 0])
+    block = gl.arange(0, SCANNED, gl.SliceLayout(1, LAYOUT))
     within = gl.arange(0, _ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     ahead, sent = gl.program_id(0), 0  # items until this program's next
-    for first in range(0, ranges.rows, _SCANNED * _ROWS):
+    for first in range(0, ranges.rows, SCANNED * _ROWS):
         start, end = range_of(ranges, first + block[:, None] * _ROWS + within)
         lows, highs = hull(ranges, start, end, 1)
         starts, ends = gl.max(start, 1), gl.min(end, 1)  # of the keys that all rows have
-        for nth in range(_SCANNED):
-            low = _pick(lows, block, nth) // _TILE * _TILE
-            high = _pick(highs, block, nth)
-            count = gl.cdiv(gl.maximum(high - low, 0), _GROUPS * _TILE)
+        lows = lows // _TILE * _TILE
+        counts = gl.cdiv(gl.maximum(highs - lows, 0), _GROUPS * _TILE)
+        for nth in range(SCANNED):
+            count = _pick(counts, block, nth)
             while ahead < count:
+                low, high = _pick(lows, block, nth), _pick(highs, block, nth)
                 common = _pick(starts, block, nth), _pick(ends, block, nth)
                 item = (first + nth * _ROWS, low + ahead * (_GROUPS * _TILE), high) + common
                 _fetch_item(inputs, ranges, maps, feed, item, sent)
