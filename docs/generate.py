@@ -9,22 +9,23 @@ from foveal.bench import report, result
 DOCS = Path(__file__).parent
 PAGES = DOCS.parent / "README.md", DOCS / "mla-decode-results.md", DOCS / "paged-results.md"
 UNMEASURED = "No result has been published yet."
-PREFILL_RESULT, PREFILL_PAGE = DOCS / "prefill.json", DOCS / "prefill-results.md"
-NEW_PREFILL_PAGE = """\
-# Flash attention: results
+PREFILL_RESULT, SPARSE_RESULT = DOCS / "prefill.json", DOCS / "sparse.json"
+TITLES = {"prefill": "Flash attention", "sparse": "Sparse attention"}  # of the results' pages
+NEW_PAGE = """\
+# {title}: results
 
-From `docs/prefill.json`, the result of `python -m foveal bench prefill --full`; `docs/generate.py`
-makes the tables. [Benchmarks](benchmarks.md#prefill) has the cases, the peers' calls and the
+From `docs/{name}.json`, the result of `python -m foveal bench {name} --full`; `docs/generate.py`
+makes the tables. [Benchmarks](benchmarks.md#{name}) has the cases, the peers' calls and the
 method. A ratio above 1 means that Foveal is faster.
 
 ## Overview
 
-<!-- prefill -->
+<!-- {name} -->
 <!-- end -->
 
 ## Tables
 
-<!-- prefill_tables -->
+<!-- {name}_tables -->
 <!-- end -->
 """
 
@@ -56,6 +57,19 @@ PREFILL_OVERVIEW = {  # the fields that a line's rows have
     "32 x 128": {"group": "portable"},
     "16 x 192/128": {"group": "portable-mla"},
     "Backward, 32 x 128": {"group": "backward"},
+}
+SPARSE_OVERVIEW = {  # likewise
+    "`indexer_logits`, 64 x 128, prefill": {"group": "logits", "decode": False},
+    "`indexer_logits`, 64 x 128, decode": {"group": "logits", "decode": True},
+    "`indexer_logits`, 4 x 64, prefill": {"group": "small-logits"},
+    "`top_k`, prefill": {"group": "top-k", "decode": False},
+    "`top_k`, decode": {"group": "top-k", "decode": True},
+    "`select_keys`, prefill": {"group": "select", "decode": False},
+    "`select_keys`, decode": {"group": "select", "decode": True},
+    "`sparse_mla`, 128 heads, bf16 prefill": {"group": "prefill-128"},
+    "`sparse_mla`, 16 heads, bf16 prefill": {"group": "prefill-16"},
+    "`sparse_mla`, 128 heads, FP8 decode": {"group": "decode-128"},
+    "`sparse_mla`, 16 heads, FP8 decode": {"group": "decode-16"},
 }
 
 
@@ -110,15 +124,20 @@ def memory_table(rows: list[result.Row]) -> str:
     return report.markdown_table(report.Table("", header, lines))
 
 
+def rows_by_line(found: result.Result, lines: dict[str, result.Row]) -> dict[str, list[result.Row]]:
+    cases: dict[str, list[result.Row]] = {}
+    for name, fields in lines.items():
+        for row in found["rows"]:
+            if row.items() >= fields.items():
+                cases.setdefault(name + on_backend(row), []).append(row)
+    return cases
+
+
 def prefill_parts() -> dict[str, str]:
     if not PREFILL_RESULT.exists():
         return dict.fromkeys(("prefill", "prefill_tables"), UNMEASURED)
     found = result.load(PREFILL_RESULT)
-    cases: dict[str, list[result.Row]] = {}
-    for name, fields in PREFILL_OVERVIEW.items():
-        for row in found["rows"]:
-            if row.items() >= fields.items():
-                cases.setdefault(name + on_backend(row), []).append(row)
+    cases = rows_by_line(found, PREFILL_OVERVIEW)
     memory = memory_table([row for row in found["rows"] if row["group"] == "memory"])
     return {
         "prefill": f"{overview(cases, with_least=True)}\n\n{memory}",
@@ -126,14 +145,26 @@ def prefill_parts() -> dict[str, str]:
     }
 
 
+def sparse_parts() -> dict[str, str]:
+    if not SPARSE_RESULT.exists():
+        return dict.fromkeys(("sparse", "sparse_tables"), UNMEASURED)
+    found = result.load(SPARSE_RESULT)
+    return {
+        "sparse": overview(rows_by_line(found, SPARSE_OVERVIEW), with_least=True),
+        "sparse_tables": report.markdown(found),
+    }
+
+
 def generated() -> dict[Path, str]:
     """Each page as it should be. Parts lie between `<!-- name -->` and `<!-- end -->`."""
-    parts = mla_parts() | paged_parts() | prefill_parts()
+    parts = mla_parts() | paged_parts() | prefill_parts() | sparse_parts()
     texts = {page: page.read_text() for page in PAGES}
-    if PREFILL_PAGE.exists():
-        texts[PREFILL_PAGE] = PREFILL_PAGE.read_text()
-    elif PREFILL_RESULT.exists():
-        texts[PREFILL_PAGE] = NEW_PREFILL_PAGE
+    for name, title in TITLES.items():
+        page = DOCS / f"{name}-results.md"
+        if page.exists():
+            texts[page] = page.read_text()
+        elif (DOCS / f"{name}.json").exists():
+            texts[page] = NEW_PAGE.format(name=name, title=title)
 
     def fill(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"

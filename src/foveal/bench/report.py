@@ -103,10 +103,12 @@ def mebibytes(row: Row) -> str:
 def _compact(series: Series, family: Family) -> Table:
     rows, names, lines = series.rows, rival_names(series.rows), []
     traffic = "peak MiB" if family.is_compute_bound else "GB/s"
-    header = [family.queries_heading, "batch x keys", "us", traffic, "TFLOP/s", "error"]
+    has_products = any(case.flops() for case in series.cases)
+    rate, unit = ("tflop_s", "TFLOP/s") if has_products else ("gb_s", "GB/s")
+    header = [family.queries_heading, "batch x keys", "us", traffic, unit, "error"]
     for row, case in zip(rows, series.cases, strict=True):
         amount = mebibytes(row) if family.is_compute_bound else _rate(row["gb_s"])
-        figures = f"{row['us']:.1f}", amount, _rate(row["tflop_s"]), _error(row)
+        figures = f"{row['us']:.1f}", amount, _rate(row[rate]), _error(row)
         lines.append([case.queries, case.shape, *figures])
         for name in names:
             other = rivals(row).get(name)
