@@ -34,6 +34,13 @@ def test_sparse_example_runs():
     assert (names["out"][1] == names["kv"][2, 5, :512]).all()  # a lone key's value
 
 
+def test_indexer_example_runs():
+    page = (ROOT / "docs" / "indexer.md").read_text()
+    names = {}
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    assert set((names["slots"][0] // 64).tolist()) <= {5, 2}
+
+
 def test_tables_are_those_of_the_committed_result():
     for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
         assert page.read_text() == text, "run docs/generate.py"
