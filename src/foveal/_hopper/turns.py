@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal._hopper import lazy, ring
-from foveal._hopper.api import barrier
+from foveal._hopper.api import barrier, reinterpret
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.scores import wide_scores
 from foveal._tile.ptx import named_barrier
@@ -65,7 +65,7 @@ def plane_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_mem
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(
             box.layout.swizzle_byte_width, box.layout.element_bitwidth
         )
-        plane = box._reinterpret(box.dtype, [box.shape[2], box.shape[3]], LAYOUT)
+        plane = reinterpret(box, box.dtype, [box.shape[2], box.shape[3]], LAYOUT)
     else:
         plane = box
     return plane

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal._hopper import ring
-from foveal._hopper.api import barrier, tma_load, tma_store
+from foveal._hopper.api import barrier, reinterpret, tma_load, tma_store
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.rows import by_row
 from foveal._hopper.start import get_scalars, put_scalars
@@ -154,7 +154,7 @@ def _sum_heads(
         stage = ring.wait_full(feed.heads, taken * STEPS + step)
         for nth in gl.static_range(_HEADS):
             q = feed.q.index(stage * _HEADS + nth)
-            q = q._reinterpret(q.dtype, [_ROWS, inputs.size], keys.layout)
+            q = reinterpret(q, q.dtype, [_ROWS, inputs.size], keys.layout)
             products = warpgroup_mma(q, keys.permute((1, 0)), gl.zeros_like(total), use_acc=False)
             if nth == _HEADS - 1:
                 ring.release(feed.heads, stage)

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import fp4, fp8, ring
+from foveal._hopper import api, fp4, fp8, ring
 from foveal._hopper.operands import as_operand, load_keys, mma_layout, word_scales
 from foveal._tile.locate import opaque_zero
 from foveal.mla.hopper.fetch import MX_BLOCK, RECORD_GROUP, TILE, Keys, in_key_units, piece_of
@@ -64,13 +64,13 @@ def fp8_products(keys: Keys, step: gl.tensor, query: Query) -> gl.tensor:
     ROWS: gl.constexpr = query.units.shape[0]
     zeros = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
     q = query.parts[0].index(zero)
-    k = keys.latent.index(stage)._reinterpret(q.dtype, q.shape, q.layout)
+    k = api.reinterpret(keys.latent.index(stage), q.dtype, q.shape, q.layout)
     fence_async_shared()
     low = _start_product(k.slice(0, HALF, 1), q.slice(0, HALF, 1), zeros, False, False)
     high = _start_product(k.slice(HALF, HALF, 1), q.slice(HALF, HALF, 1), zeros, False, False)
     if len(keys.rope):
         q = query.parts[1].index(zero)
-        k = keys.rope[0].index(stage)._reinterpret(q.dtype, q.shape, q.layout)
+        k = api.reinterpret(keys.rope[0].index(stage), q.dtype, q.shape, q.layout)
         high = _start_product(k, q, high, True, False)
     low, high = warpgroup_mma_wait(0, deps=[low, high])
     return gl.convert_layout(low + high, mma_layout(4, TILE), assert_trivial=True)
