@@ -111,3 +111,11 @@ def check_output(
                 " overlap; pass a tensor from torch.empty, or a slice of one"
             )
         reach += stride * (size - 1)
+
+
+def check_host_may_read(names: str, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"FOVEAL_CHECK=1, plans and the reference back end read {names} on the host, which a"
+            " CUDA graph capture does not allow; use none of them while capturing"
+        )

@@ -102,11 +102,7 @@ class Indices(NamedTuple):
 
     def on_host(self, added: int = 0) -> "Indices":
         """Copies, with `added` more keys in `kv_lens`. A graph capture cannot wait for them."""
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "FOVEAL_CHECK=1, plans and the reference back end read index tensors on the host,"
-                " which a CUDA graph capture does not allow; use none of them while capturing"
-            )
+        checks.check_host_may_read("index tensors", self.device)
         host = Indices(*(None if x is None else x.cpu().long() for x in self))
         return host._replace(kv_lens=host.kv_lens + added) if added else host
 

@@ -62,7 +62,7 @@ def check_pages(name: str, cache: torch.Tensor, q: torch.Tensor, batch: Indices)
 def check_lse(lse: torch.Tensor | None, q: torch.Tensor) -> None:
     if lse is not None:
         checks.check_output("lse", lse, [torch.float32], q.device)
-        checks.check_shape("lse", lse, q.shape[:2], remedy="allocate it that way")
+        checks.check_shape("lse", lse, q.shape[:-1], remedy="allocate it that way")
 
 
 def check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal: bool) -> None:

@@ -38,9 +38,7 @@ def check(tensors: Tensors, *options: Any) -> None:
     shape = [*x.q.shape[:-1], x.v.shape[-1]]
     checks.check_shape("out", x.out, shape, remedy="allocate it that way")
     checks.check_unit_stride("out", x.out)
-    if x.lse is not None:
-        checks.check_output("lse", x.lse, [torch.float32], x.q.device)
-        checks.check_shape("lse", x.lse, shape[:-1], remedy="allocate it that way")
+    query.check_lse(x.lse, x.q)
 
 
 def _check_dtypes(x: Operands) -> None:

@@ -20,6 +20,7 @@ from foveal.cache.formats import (
     parts_of,
 )
 from foveal.cache.indexer_keys.operands import check_pages, page_parts
+from foveal.cache.indices import room_of
 from foveal.indexer.logits.inputs import Inputs
 from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, Ranges, check_ranges, ranges_of
 
@@ -71,7 +72,7 @@ def most_keys(k: torch.Tensor, table: Any) -> int:
     """That a row can have, or 0 for arguments that the checks refuse."""
     if table is None:
         return k.shape[:1].numel()
-    return k.shape[1] * table.shape[1] if k.ndim > 1 and getattr(table, "ndim", 0) == 2 else 0
+    return room_of(k, table) if k.ndim > 1 and getattr(table, "ndim", 0) == 2 else 0
 
 
 def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -139,11 +140,7 @@ def check_contents(tensors: Tensors, *options: Any) -> None:
     x = Operands(*tensors)
     if x.block_table is None:
         return
-    if x.q.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "FOVEAL_CHECK=1, plans and the reference back end read block_table on the host, which a"
-            " CUDA graph capture does not allow; use none of them while capturing"
-        )
+    checks.check_host_may_read("block_table", x.q.device)
     table, ends = x.block_table.cpu().repeat_interleave(x.tokens, 0), x.ends.cpu()[:, None]
     starts = 0 * ends if x.starts is None else x.starts.cpu()[:, None]
     first = torch.arange(table.shape[1]) * x.page_size
