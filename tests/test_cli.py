@@ -18,6 +18,7 @@ SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else
 def test_info(monkeypatch, capsys):
     monkeypatch.setattr(info, "FORMATS", ["fp8"])  # each would compile a kernel
     monkeypatch.setattr(info, "CACHES", ["bf16"])
+    monkeypatch.setattr(info, "STEPS", ["top_k"])
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     assert foveal.__version__ in text and torch.__version__ in text
@@ -31,8 +32,9 @@ def test_info_lists_every_op_and_format(monkeypatch, capsys):
     served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
     decodes = [f"mla_decode, {name} cache" for name in FORMATS]
     paged = [f"paged_attention, {name} cache" for name in ("bf16", "fp16", "fp8")]
-    others = "flash_attention", "merge_states", "quantize", "dequantize", "append_kv"
-    assert served == [*decodes, *paged, *others]
+    sparse = "indexer_logits", "top_k", "select_keys", "sparse_mla"
+    others = "merge_states", "quantize", "dequantize", "append_kv"
+    assert served == [*decodes, *paged, "flash_attention", *sparse, *others]
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):

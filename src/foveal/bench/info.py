@@ -13,11 +13,12 @@ from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS, UnsupportedError, require_device
 from foveal._runtime.plans import Plan
 from foveal._runtime.target import target_of
-from foveal.bench import mla, paged, prefill
+from foveal.bench import mla, paged, prefill, sparse
 from foveal.bench.cases import Case
 from foveal.bench.family import Family
 from foveal.bench.mla.inputs import make_inputs
 from foveal.bench.paged.cases import CACHES
+from foveal.bench.sparse.cases import STEPS
 from foveal.cache.formats import FORMATS
 
 
@@ -29,6 +30,8 @@ def _attention_cases() -> dict[str, tuple[Family, Case]]:
     for cache in CACHES:
         found[f"paged_attention, {cache} cache"] = paged.FAMILY, paged.Case(1, 1, cache=cache)
     found["flash_attention"] = prefill.FAMILY, prefill.Case(1, 1)
+    for step in STEPS:
+        found[step] = sparse.FAMILY, sparse.Case(1, 1, step, decode=True)
     return found
 
 
