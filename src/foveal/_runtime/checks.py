@@ -4,6 +4,7 @@ None of them reads device memory.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,6 +26,15 @@ def finite_float(name: str, value: float) -> float:
     if not abs(value) <= _FLOAT32_MAX:
         raise ValueError(f"{name} is {value}; pass a number that is finite in float32")
     return float(value)
+
+
+def is_count(value: object, least: int) -> bool:
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool) and value >= least
+
+
+def check_count(name: str, value: Any, least: int, most: int) -> None:
+    if not (is_count(value, least) and value <= most):
+        raise ValueError(f"{name} is {value!r}; pass a Python int from {least} to {most}")
 
 
 def _check_dense(name: str, x: torch.Tensor, dtype: torch.dtype) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor, finite_float
+from foveal._runtime.checks import check_shape, check_tensor, finite_float, is_count
 from foveal.cache.formats import FLOAT_DTYPES
 
 _LEAST_SOFTCAP, _LARGEST_SOFTCAP = 1e-30, 1e30  # kernels use it and its reciprocal in float32
@@ -21,10 +21,6 @@ def scalars(q: torch.Tensor, scale: float | None, softcap: float | None) -> tupl
             f"softcap is {softcap}; pass {_LEAST_SOFTCAP} to {_LARGEST_SOFTCAP}, or 0 for none"
         )
     return finite_float("softmax_scale", scale), softcap
-
-
-def is_count(value: object, least: int) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool) and value >= least
 
 
 def window_sides(window: Any, causal: bool) -> tuple[int, int]:

@@ -30,11 +30,6 @@ def is_int(value: object) -> bool:
     return type(value) is int or isinstance(value, torch.SymInt)
 
 
-def check_count(name: str, value: Any, least: int, most: int) -> None:
-    if not (is_int(value) and least <= value <= most):
-        raise ValueError(f"{name} is {value!r}; pass a Python int from {least} to {most}")
-
-
 def with_unit_stride(x: Any) -> Any:
     """A copy of a tensor whose last axis is strided. Anything else is left to the op's checks."""
     is_strided = isinstance(x, torch.Tensor) and x.ndim and x.shape[-1] > 1 and x.stride(-1) != 1

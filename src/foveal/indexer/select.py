@@ -13,14 +13,13 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target, target_of
 from foveal.cache.formats import Quantized
-from foveal.cache.modifiers import is_count
 from foveal.indexer.logits import operands
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.logits.portable import BLOCK
 from foveal.indexer.logits.program import logits_launch
 from foveal.indexer.logits.reference import logits_of
-from foveal.indexer.top_k import check_count, check_indices, program, reference
+from foveal.indexer.top_k import check_indices, program, reference
 
 _DEFAULT_BYTES = 2**30
 
@@ -118,8 +117,8 @@ def select_keys(
         slots of the cache, `page * page_size + offset`. `sparse_mla` takes either as it is.
     """
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
-    check_count("count", count)
-    if not is_count(max_scratch_bytes, 0):
+    checks.check_count("count", count, 1, program.MAX_K)
+    if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
     if out is None:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from foveal._runtime.checks import check_type
-from foveal.cache.modifiers import is_count, window_sides
+from foveal._runtime.checks import check_type, is_count
+from foveal.cache.modifiers import window_sides
 
 _MANY_TOKENS = 2**12
 

@@ -3,7 +3,7 @@
 import torch
 
 from foveal._runtime import checks
-from foveal.compat._arguments import check_count, token_ends, with_unit_stride
+from foveal.compat._arguments import token_ends, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
@@ -55,7 +55,7 @@ def top_k_per_row_decode(
 ) -> None:
     """Likewise for `next_n` rows a request, whose last has `seqLens[request]` columns."""
     logits = _logits(logits, numRows, (stride0, stride1), stable)
-    check_count("next_n", next_n, 1, MAX_ROWS)
+    checks.check_count("next_n", next_n, 1, MAX_ROWS)
     checks.check_tensor("seqLens", seqLens, [torch.int32], logits.device)
     if seqLens.ndim != 1:
         remedy = "give one for each request"
@@ -79,7 +79,7 @@ def _logits(
     logits: torch.Tensor, rows: int, strides: tuple[int, int], stable: bool
 ) -> torch.Tensor:
     checks.check_type("stable", stable, bool, "pass True or False")
-    check_count("numRows", rows, 0, MAX_ROWS)
+    checks.check_count("numRows", rows, 0, MAX_ROWS)
     logits = _first("logits", logits, rows)
     if logits.stride() != strides or logits.ndim != 2:
         checks.check_shape("logits", logits, ["rows", "columns"], remedy="flatten the batch axes")

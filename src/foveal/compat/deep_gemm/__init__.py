@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor, check_type
-from foveal.compat._arguments import check_count, token_ends
+from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type
+from foveal.compat._arguments import token_ends
 from foveal.compat._errors import unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
 from foveal.indexer.ranges import MAX_COLUMNS

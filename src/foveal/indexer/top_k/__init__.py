@@ -11,16 +11,10 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES
-from foveal.cache.modifiers import is_count
 from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, check_ranges, ranges_of
 from foveal.indexer.top_k import program, reference
 
 _LOGITS, _STARTS, _ENDS, _TABLE, _OUT = range(5)
-
-
-def check_count(name: str, k: int) -> None:
-    if not is_count(k, 1) or k > program.MAX_K:
-        raise ValueError(f"{name} is {k!r}; pass a Python int from 1 to {program.MAX_K}")
 
 
 def check_indices(out: torch.Tensor, shape: tuple[int, int], device: torch.device) -> None:
@@ -106,13 +100,13 @@ def top_k(
         `out`: columns of `logits` in ascending order, and then -1 if a row has fewer than k.
     """
     checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
-    check_count("k", k)
+    checks.check_count("k", k, 1, program.MAX_K)
     if block_table is None and page_size is not None:
         raise ValueError(
             f"page_size is {page_size!r}, but block_table is None; pass both or neither"
         )
-    if block_table is not None and not (is_count(page_size, 1) and page_size <= MAX_COLUMNS):  # type: ignore[operator]
-        raise ValueError(f"page_size is {page_size!r}; pass the keys of a page as a Python int")
+    if block_table is not None:
+        checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if out is None:
         out = logits.new_empty((*logits.shape[:1], k), dtype=torch.int32)
     TOP_K((logits, starts, ends, block_table, out), (), backend, (k, page_size or 0))
