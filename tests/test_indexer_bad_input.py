@@ -128,6 +128,7 @@ def shifted(pages):
         ("k", lambda k: records(k.data[:, ::2]), ValueError, "contiguous pages"),
         ("k", lambda k: records(shifted(k.data)), ValueError, "multiples of 4 bytes"),
         ("k", lambda k: records(k.data[:, :0]), ValueError, "pages of 0 keys"),
+        ("q", lambda x: x.view(FNUZ), TypeError, "q has dtype .*fnuz, expected .*e4m3fn;"),
         *TABLES,
     ]
 )

@@ -35,7 +35,7 @@ def build_logits(variant, backend, arch):
 def logits_cases():
     """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
     smoke = [(MODEL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
-    variants = [*VARIANTS, *(x._replace(dtype=FNUZ) for x in (MODEL, DECODE))]
+    variants = [*VARIANTS, MODEL._replace(dtype=FNUZ), DECODE._replace(cache="codes", dtype=FNUZ)]
     for (backend, arch), variant in itertools.product(PLACES, variants):
         if backend == "portable" or variant.on_hopper:
             marks = mark((variant, backend) in smoke and arch == "sm_90")

@@ -11,11 +11,13 @@ from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.locate import Requests
 from foveal.cache.formats import (
+    FP8,
     FP8_DTYPES,
     INDEXER,
     INDEXER_SIZES,
     SCALE_BYTES,
     Quantized,
+    format_of,
     fp8_flavour,
     parts_of,
 )
@@ -83,7 +85,7 @@ def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
     checks.check_type("k", k, Quantized, remedy)
     data, scale, format = parts_of("k", k)
     checks.check_type("k.data", data, torch.Tensor, remedy)
-    flavour = {torch.float8_e4m3fn: "fp8", torch.float8_e4m3fnuz: "fp8_fnuz"}.get(data.dtype)
+    flavour = format_of(data, None).name if data.dtype in FP8_DTYPES else None
     if format not in ((INDEXER.name,) if scale is None else (None, flavour)):
         found = "no scale" if scale is None else f"a scale and dtype {data.dtype}"
         raise TypeError(f"k has format {format!r} and {found}; {remedy}")
@@ -124,6 +126,8 @@ def check_inputs(tensors: Tensors) -> None:
 
 def _check_records(x: Operands) -> None:
     checks.check_tensor("k.data", x.k, INDEXER.dtypes, x.q.device)
+    remedy = f"quantise q to that, as {INDEXER.name!r} does its keys on every device"
+    checks.check_tensor("q", x.q, FP8.dtypes, remedy=remedy)
     if x.block_table is None:
         raise ValueError(
             f"k has format {INDEXER.name!r}, but block_table is None; pass its pages' table"
