@@ -209,3 +209,33 @@ def test_the_check_finds_a_page_outside_the_cache(backend, variant, is_negative,
     assert_refused(foveal.indexer_logits, given, problem.new_out()[1], *case)
     if not HAS_GPU:  # where it would first build binaries for this test alone
         assert_refused(foveal.select_keys, {**given, "count": 8}, ints(len(problem.q), 8), *case)
+
+
+def test_the_check_lets_pass_a_page_past_the_columns_of_out(backend, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    problem = random_problem(TOKEN_PAGES, [(7, 20)], 30)
+    given = problem.lay_out()
+    given["block_table"][0, 12:] = -1
+    problem.check(backend, given, columns=12, fill=False)
+
+
+@pytest.mark.parametrize("page", [-1, 2**31 // 3])
+def test_the_check_finds_a_page_whose_slots_are_not_int32(backend, page, monkeypatch):
+    """The second request's last page is past its range, and may be anything."""
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    table = torch.tensor([[5, 0, 1], [2, 2**31 // 3 - 1, page]], dtype=torch.int32, device=DEVICE)
+    given = {"logits": torch.arange(9.0, device=DEVICE).expand(2, 9), "k": 1, "backend": backend}
+    given |= {"ends": table.new_tensor([9, 6]), "block_table": table, "page_size": 3}
+    assert foveal.top_k(**given).tolist() == [[5], [2**31 - 3]]
+    case = "ends", lambda x: x + 1, ValueError, rf"block_table\[1, 2\] is {page}; .* to 715827881"
+    assert_refused(foveal.top_k, given, ints(2, 1), *case)
+
+
+def test_sizes_past_the_limits_are_named_before_anything_is_allocated():
+    given = random_problem(TOKEN_PAGES, [(0, 1)] * 1024, 1).lay_out()
+    wide = given["block_table"].expand(-1, 2**30 + 1)
+    with pytest.raises(ValueError, match="a row has 1073741825 keys, and the limit"):
+        foveal.indexer_logits(**given | {"block_table": wide})
+    k = Quantized(given["k"].data[:1].expand(2**31, -1, -1), given["k"].scale[:1].expand(2**31, -1))
+    with pytest.raises(ValueError, match=r"k\.data has 2147483648 slots, and the limit"):
+        foveal.select_keys(**given | {"k": k}, count=1)

@@ -12,6 +12,7 @@ from foveal._tile.locate import Requests
 
 MAX_REQUESTS = 8192
 MAX_KEYS = 2**30  # of one request: positions are 32-bit, with room for tiles past the end
+MAX_SLOTS = 2**31 - 1  # of a cache whose keys are selected by int32 indices
 
 SCHEMA = (
     "Tensor? q_indptr, Tensor? kv_indptr, Tensor? kv_lens, Tensor? table, Tensor? last_page_lens"

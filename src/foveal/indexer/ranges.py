@@ -70,3 +70,24 @@ def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.de
                 f"block_table has {len(table)} requests for {rows} rows; pass as many rows for each"
                 " request, or repeat a request's pages for each of its rows"
             )
+
+
+def check_pages_read(
+    starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, int], page_size: int, pages: int
+) -> None:
+    """Every entry that a row's range meets is one of so many pages. `shape` is [rows, columns]."""
+    checks.check_host_may_read("block_table", table.device)
+    (rows, columns), table = shape, table.cpu()
+    row = torch.arange(rows, device="cpu")
+    end = torch.full_like(row, columns) if ends is None else ends.cpu().long().clamp(0, columns)
+    start = 0 * row if starts is None else starts.cpu().clamp_min(0).minimum(end)
+    request, first = row * len(table) // max(rows, 1), start // page_size
+    is_bad = (table < 0) | (table >= pages)
+    bad_before = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0))
+    is_met = bad_before[request, -(-end // page_size)] > bad_before[request, first]
+    for nth in (is_met & (start < end)).nonzero()[:1, 0].tolist():
+        own, at = int(request[nth]), int(first[nth])
+        at += int(is_bad[own, at:].byte().argmax())
+        raise ValueError(
+            f"block_table[{own}, {at}] is {int(table[own, at])}; pass a page from 0 to {pages - 1}"
+        )

@@ -13,6 +13,7 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target, target_of
 from foveal.cache.formats import Quantized
+from foveal.cache.indices import MAX_SLOTS
 from foveal.indexer.logits import operands
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands, slot
@@ -38,6 +39,7 @@ def _check(tensors: Tensors, count: int, budget: int) -> None:
     operands.check_inputs(tensors)
     x = Operands(*tensors)
     check_indices(x.out, (len(x.q), count), x.q.device)
+    checks.check_limit("k.data", len(x.k) * x.page_size, MAX_SLOTS, "slots")
     if budget < (least := _row_bytes(x, count, target_of(x.q.device))):
         raise ValueError(
             f"max_scratch_bytes is {budget}, too little for one row of {x.keys} keys; pass at"
@@ -45,8 +47,13 @@ def _check(tensors: Tensors, count: int, budget: int) -> None:
         )
 
 
+def _check_contents(tensors: Tensors, count: int, budget: int) -> None:
+    x = Operands(*tensors)
+    operands.check_contents(x, x.keys)
+
+
 def _reference(tensors: Tensors, scalars: Sequence[float], count: int, budget: int) -> None:
-    operands.check_contents(tensors)
+    _check_contents(tensors, count, budget)
     x = Operands(*tensors)
     for some, logits, _ in logits_of(x, x.keys):
         starts = None if x.starts is None else x.starts[some]
@@ -85,7 +92,7 @@ SELECT = Op(
     "select_keys",
     operands.SCHEMA,
     [],
-    Family(_check, _reference, _program, operands.check_contents),
+    Family(_check, _reference, _program, _check_contents),
     ("int count", "int max_scratch_bytes"),
 )
 
@@ -108,7 +115,8 @@ def select_keys(
     Args:
         q, k, weights, ends, starts, block_table: As for `indexer_logits`.
         count: How many keys each row selects, from 1 to 8192.
-        max_scratch_bytes: The most that the call takes from PyTorch's allocator, besides `out`.
+        max_scratch_bytes: The most that the kernels take from PyTorch's allocator, besides `out`.
+            The reference refuses the same budgets, but works in float64 and takes more.
         out: Int32 `[rows, count]`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 

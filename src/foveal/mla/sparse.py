@@ -9,6 +9,7 @@ from foveal._runtime import checks
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal.cache.formats import Quantized, data_name, parts_of
+from foveal.cache.indices import MAX_SLOTS
 from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_lse, query_parts
 from foveal.mla import reference
@@ -17,7 +18,6 @@ from foveal.mla.checks import Axes, check_inputs, check_results
 from foveal.mla.operands import BATCH, unpack_sparse
 
 MAX_SELECTED = 2**20  # keys of a token: the tiles of a batch that is split are counted in 32 bits
-MAX_SLOTS = 2**31 - 1
 
 _CACHE_AXES: list[Axes] = [["slots"], ["pages", "page_size"], ["pages", "page_size", 1]]
 

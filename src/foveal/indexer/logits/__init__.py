@@ -32,8 +32,13 @@ def _keys(x: Operands, is_packed: bool) -> int:
     return x.keys if is_packed else min(x.keys, x.out.shape[1])
 
 
+def _check_contents(tensors: Tensors, fill: bool, is_packed: bool) -> None:
+    x = Operands(*tensors)
+    operands.check_contents(x, _keys(x, is_packed))
+
+
 def _reference(tensors: Tensors, scalars: Sequence[float], fill: bool, is_packed: bool) -> None:
-    operands.check_contents(tensors)
+    _check_contents(tensors, fill, is_packed)
     x = Operands(*tensors)
     if fill:
         x.out.fill_(-torch.inf)
@@ -62,13 +67,14 @@ LOGITS = Op(
     "indexer_logits",
     operands.SCHEMA,
     [],
-    Family(_check, _reference, _program, operands.check_contents),
+    Family(_check, _reference, _program, _check_contents),
     ("bool fill", "bool is_packed"),  # packed rows start with their first key, and are not filled
 )
 
 
 def new_logits(q: torch.Tensor, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Its rows are aligned to 32 bytes or more, whatever their length."""
+    checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # before the allocator objects
     padded = q.new_empty((*q.shape[:1], columns + -columns % 16), dtype=dtype)
     return padded[..., :columns]
 

@@ -24,7 +24,14 @@ from foveal.cache.formats import (
 from foveal.cache.indexer_keys.operands import check_pages, page_parts
 from foveal.cache.indices import room_of
 from foveal.indexer.logits.inputs import Inputs
-from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, Ranges, check_ranges, ranges_of
+from foveal.indexer.ranges import (
+    MAX_COLUMNS,
+    MAX_ROWS,
+    Ranges,
+    check_pages_read,
+    check_ranges,
+    ranges_of,
+)
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor? k_scale, Tensor weights, Tensor? starts, Tensor ends,"
@@ -139,21 +146,11 @@ def _check_records(x: Operands) -> None:
         )
 
 
-def check_contents(tensors: Tensors, *options: Any) -> None:
+def check_contents(x: Operands, columns: int) -> None:
     """The pages that rows read are in the cache. Ranges need no check: kernels clamp them."""
-    x = Operands(*tensors)
-    if x.block_table is None:
-        return
-    checks.check_host_may_read("block_table", x.q.device)
-    table, ends = x.block_table.cpu().repeat_interleave(x.tokens, 0), x.ends.cpu()[:, None]
-    starts = 0 * ends if x.starts is None else x.starts.cpu()[:, None]
-    first = torch.arange(table.shape[1]) * x.page_size
-    is_read = (first < ends) & (first + x.page_size > starts) & (starts < ends)
-    for row, nth in (is_read & ((table < 0) | (table >= len(x.k)))).nonzero()[:1].tolist():
-        raise ValueError(
-            f"block_table[{row // x.tokens}, {nth}] is {int(table[row, nth])}; pass a page from 0"
-            f" to {len(x.k) - 1}"
-        )
+    if x.block_table is not None:
+        shape = len(x.q), columns
+        check_pages_read(x.starts, x.ends, x.block_table, shape, x.page_size, len(x.k))
 
 
 def inputs_of(x: Operands, target: Target) -> Inputs:

@@ -11,7 +11,8 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES
-from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, check_ranges, ranges_of
+from foveal.cache.indices import MAX_SLOTS
+from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, check_pages_read, check_ranges, ranges_of
 from foveal.indexer.top_k import program, reference
 
 _LOGITS, _STARTS, _ENDS, _TABLE, _OUT = range(5)
@@ -39,7 +40,15 @@ def _check(tensors: Tensors, k: int, page_size: int) -> None:
     check_indices(out, (len(logits), k), logits.device)
 
 
+def _check_contents(tensors: Tensors, k: int, page_size: int) -> None:
+    """All slots of a page that is in range are int32."""
+    logits, starts, ends, table, _ = tensors
+    if table is not None:
+        check_pages_read(starts, ends, table, logits.shape, page_size, MAX_SLOTS // page_size)
+
+
 def _reference(tensors: Tensors, scalars: Sequence[float], k: int, page_size: int) -> None:
+    _check_contents(tensors, k, page_size)
     logits, starts, ends, table, out = tensors
     found = reference.chosen(logits, k, starts, ends)
     if table is not None:
@@ -65,7 +74,7 @@ TOP_K = Op(
     "top_k",
     "Tensor logits, Tensor? starts, Tensor? ends, Tensor? block_table, Tensor(a!) out",
     [],
-    Family(_check, _reference, _program),
+    Family(_check, _reference, _program, _check_contents),
     ("int k", "int page_size"),
 )
 
