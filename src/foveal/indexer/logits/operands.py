@@ -156,7 +156,8 @@ def check_contents(x: Operands, columns: int) -> None:
 def inputs_of(x: Operands, target: Target) -> Inputs:
     codes, scales = x.pages()
     keys, at = rows(slot("k"), codes), slot("k" if x.k_scale is None else "k_scale")
-    strides = tuple(tl.constexpr(n) if n <= 1 else Int64(n) for n in (*live_strides(scales), 0))
+    steps = scales.stride(0), live_strides(scales)[1], 0  # one page takes the binary of many
+    strides = tuple(tl.constexpr(n) if n <= 1 else Int64(n) for n in steps)
     table = strided(slot("block_table"), x.block_table)
     lengths = None if table is None else strided(slot("ends"), x.ends)
     cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
