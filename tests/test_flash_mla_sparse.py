@@ -94,6 +94,12 @@ def test_the_default_scale_follows_the_width(monkeypatch):
     assert_same(flash_mla_with_kvcache(**call), expected)
 
 
+def test_a_width_that_equals_the_right_one_is_taken(monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+    call = prefill_call(random_problem(2, 9, PREFILL))
+    assert_same(flash_mla_sparse_fwd(**call, d_v=512.0), flash_mla_sparse_fwd(**call))
+
+
 def test_only_the_op_runs():
     prefill = prefill_call(random_problem(2, 9, PREFILL))
     decode = decode_call(random_problem(4, 9, DECODE))
@@ -105,6 +111,7 @@ def test_only_the_op_runs():
 
 BOTH = {
     "^indices has dtype torch.int64": {"indices": torch.zeros(2, 2, 1, device=DEVICE).long()},
+    "^indices is a ndarray": {"indices": torch.zeros(2, 2, 1, dtype=torch.int32).numpy()},
     r"^indices has shape \[4, 1\]": {"indices": index([[0]] * 4)},
     r"^topk_length has shape \[3\]": {"topk_length": index([1] * 3)},
     r"^attn_sink has shape \[3\]": {"attn_sink": empty(3)},
@@ -113,6 +120,7 @@ BAD_PREFILL = BOTH | {
     r"^q has shape \[4, 16, 192\]": {"q": empty(4, 16, 192)},
     r"^kv has shape \[9, 2, 576\]": {"kv": empty(9, 2, 576)},
     "^kv has dtype torch.float16": {"kv": empty(9, 1, 576, dtype=FP16)},
+    "^kv has dtype torch.uint8.* foveal.sparse_mla": {"kv": empty(9, 1, 656, dtype=torch.uint8)},
     "^d_v is 576": {"d_v": 576},
     "^sm_scale is a NoneType": {"sm_scale": None},
 }
@@ -120,7 +128,9 @@ BAD_DECODE = BOTH | {
     "^causal is True": {"causal": True},
     "^extra_k_cache is given": {"extra_k_cache": empty(1)},
     "^k_cache has shape .* an FP8 layout": {"k_cache": empty(9, 64, 1, 584, dtype=torch.uint8)},
-    r"^k_cache has shape \[9, 64, 2, 656\]": {"k_cache": empty(9, 64, 2, 656, dtype=torch.uint8)},
+    r"^k_cache has shape \[9, 64, 2, 656\], expected \[pages, page_size, 1, 656\];": {
+        "k_cache": empty(9, 64, 2, 656, dtype=torch.uint8)
+    },
 }
 
 

@@ -85,6 +85,9 @@ def flash_mla_with_kvcache(
         keys = _dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
     else:
         keys = _decode_indices(indices, requests, tokens, causal), topk_length, None
+        if k_cache.shape[2] != 1:  # the op would offer shapes that this call does not take
+            one_head: Axes = ["pages", "page_size", 1, k_cache.shape[3]]
+            check_shape("k_cache", k_cache, one_head, remedy="pass one KV head with indices")
     scale = width**-0.5 if softmax_scale is None else finite_float("softmax_scale", softmax_scale)
     if out is None:
         out = q.new_empty(requests, tokens, heads, _WIDTHS[width])
@@ -123,12 +126,13 @@ def flash_mla_sparse_fwd(
     check_shape("q", q, *shapes, remedy="pass the absorbed query")
     tokens, heads, width = q.shape
     _check_value_width("d_v", d_v, width)
-    check_tensor("kv", kv, [q.dtype])
+    is_coded = isinstance(kv, torch.Tensor) and kv.itemsize == 1  # a cast would lose its scales
+    check_tensor("kv", kv, [q.dtype], remedy="pass it to foveal.sparse_mla instead" * is_coded)
     check_shape("kv", kv, ["keys", 1, width], remedy="pass keys as wide as q, with one KV head")
     check_tensor("indices", indices, [torch.int32])
     check_shape("indices", indices, [tokens, 1, "k"], remedy="give a row for each token")
     scale = finite_float("sm_scale", sm_scale)
-    out = q.new_empty(tokens, heads, d_v) if out is None else out
+    out = q.new_empty(tokens, heads, _WIDTHS[width]) if out is None else out
     max_logits, lse = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
     tensors = q, None, None, kv, None, None, attn_sink, out, lse, indices[:, 0], topk_length
     try:
@@ -169,7 +173,7 @@ def _decode_indices(
 ) -> torch.Tensor:
     if causal:
         raise ValueError("causal is True, but indices decides what is seen; pass causal=False")
-    if getattr(indices, "shape", ())[:-1] != (requests, tokens):
+    if not isinstance(indices, torch.Tensor) or indices.shape[:-1] != (requests, tokens):
         check_tensor("indices", indices, [torch.int32])
         check_shape("indices", indices, [requests, tokens, "k"], remedy="give a row for each token")
     return indices.flatten(0, 1)
