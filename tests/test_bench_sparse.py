@@ -118,6 +118,8 @@ def test_work_is_that_of_the_ranges_and_the_tensors():
         ("--heads 128", "pass at most 64, or --step sparse_mla"),
         ("--batch 9 --keys 8", "pass at least the prompt's 9 tokens"),
         ("--lengths one-long", "drop --lengths"),
+        ("--step sparse_mla --head-size 64", "--head-size is the indexer's"),
+        ("--step indexer_logits --selected 8", "--selected has no effect"),
     ],
 )
 def test_flags_that_cannot_be_served(flags, message, capsys):

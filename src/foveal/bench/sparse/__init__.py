@@ -3,7 +3,7 @@
 import argparse
 
 from foveal.bench.family import Family, choices, numbers, switch, varied
-from foveal.bench.sparse.cases import ATTEND, GROUPS, KEYS, STEPS, Case
+from foveal.bench.sparse.cases import ATTEND, GROUPS, KEYS, LOGITS, STEPS, Case
 from foveal.bench.sparse.check import expected, judge
 from foveal.bench.sparse.inputs import make_inputs, run_step
 from foveal.bench.sparse.peers import PEERS
@@ -25,6 +25,10 @@ _FLAGS = {
 def _variants(args: argparse.Namespace) -> list[Case]:
     if set(args.lengths or ()) - {"equal"}:
         raise ValueError("bench sparse has only equal lengths; drop --lengths")
+    if args.head_size and set(args.step or STEPS) == {ATTEND}:
+        raise ValueError(f"--head-size is the indexer's, which {ATTEND} does not run; drop it")
+    if args.selected and set(args.step or STEPS) == {LOGITS}:
+        raise ValueError(f"--selected has no effect on {LOGITS}; drop it")
     plain = Case(1, 1, decode=args.decode, spaced=args.spaced)
     steps = STEPS[:1] if args.step else STEPS  # `varied` puts in those that are given
     return [case for step in steps for case in varied(plain._replace(step=step), args)]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from foveal.bench.cases import Grid, mode_names
 from foveal.bench.mla.cases import RANK, WIDTH
 from foveal.bench.timing import cold_copies
+from foveal.cache.formats import RECORD_BYTES
 
 STEPS = LOGITS, TOP_K, SELECT, ATTEND = "indexer_logits", "top_k", "select_keys", "sparse_mla"
 DEEP_GEMM, SGLANG, BOTH = "DeepGEMM", "SGLang", "DeepGEMM + SGLang"
 TORCH, FLASH_MLA, WRITE, GATHER = "torch.topk", "FlashMLA", "write only", "gather only"
-PAGE_SIZE, RECORD_BYTES, MODEL_COUNT = 64, 656, 2048
+PAGE_SIZE, MODEL_COUNT = 64, 2048
 _CHECK_BYTES = 2048  # for each key of a request, which the check holds in float64
 
 
