@@ -1,16 +1,21 @@
 """Sparse MLA builds for every target, within its shared memory and without heavy spills."""
 
-from unittest import mock
+from functools import partial
 
 import pytest
+from paged_problems import operands_of
 from sparse_problems import random_problem
 from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
 from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
+from test_indexer_serving import binaries_of
 
+from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from foveal.mla.sparse import SPARSE
 
 pytestmark = pytest.mark.compiles
 
+PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
 USUAL = {
     ("hopper", "sm_90"): [WIDE, RECORDS],
     ("portable", "sm_80"): [OPTIONS],
@@ -18,7 +23,7 @@ USUAL = {
 
 
 def cases():
-    for backend, arch in [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]:
+    for backend, arch in PLACES:
         for variant in VARIANTS:
             if backend == "portable" or variant.on_hopper:
                 is_usual = variant in USUAL.get((backend, arch), ())
@@ -28,13 +33,34 @@ def cases():
                 yield pytest.param(variant, backend, arch, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
-def test_sparse_mla(variant, backend, arch):
-    with mock.patch("foveal.mla.sparse.SPARSE") as op:
-        random_problem(2, 5, variant, device="cpu").attend(backend)
-    tensors, _, _, options = op.call_args.args
-    attend, _ = build(SPARSE, tensors, backend, arch, options, spill_limit_of(backend, arch))
+def assert_builds(call, backend, arch):
+    tensors, options = operands_of(call)
+    attend, *_ = build(SPARSE, tensors, backend, arch, options, spill_limit_of(backend, arch))
     if backend == "hopper":
         assert_no_idle_barrier(attend)
         code = sass(attend, "-sass")
         assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+def test_sparse_mla(variant, backend, arch):
+    problem = random_problem(2, 5, variant, device="cpu")
+    assert_builds(lambda: problem.attend(backend), backend, arch)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("backend", "arch"), PLACES)
+def test_flash_mla_s_calls(backend, arch):
+    """They also track the largest score, keep sinks out of the LSE, and share lengths."""
+    prefill = prefill_call(random_problem(2, 5, PREFILL, device="cpu"))
+    assert_builds(lambda: flash_mla_sparse_fwd(**prefill), backend, arch)
+    decode = decode_call(random_problem(4, 5, DECODE, device="cpu"))
+    assert_builds(lambda: flash_mla_with_kvcache(**decode), backend, arch)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_one_binary_serves_every_page_size(backend):
+    variants = [OPTIONS._replace(page_size=size) for size in (2, 3, 16, 53, 64)]
+    problems = [random_problem(2, 5, variant, device="cpu") for variant in variants]
+    calls = [partial(problem.attend, backend) for problem in problems]
+    assert len(binaries_of(SPARSE, calls, backend)) == 2  # with the merge

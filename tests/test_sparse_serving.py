@@ -52,6 +52,24 @@ def test_call_waits_for_the_one_that_writes_its_query(kernel, invariant):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [False, True])
+def test_call_waits_for_the_one_that_writes_its_indices(kernel, invariant):
+    problem = random_problem(3, 2000, slots=4096)
+    given, logits = problem.lay_out(poison=False), torch.randn(8, 3, 4096, device=DEVICE)
+
+    def chain(between):
+        outs = empty(8, 3, 16, 512)
+        for step in range(8):
+            foveal.top_k(logits[step], 2000, out=given["indices"], backend=kernel)
+            between()
+            problem.attend(kernel, given, out=outs[step], batch_invariant=invariant)
+            between()
+        return outs
+
+    assert_chain_needs_no_wait(chain)
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @each([PLAIN, OPTIONS])
 def test_sizes_never_compile_and_nothing_waits_for_the_device(kernel, variant):
@@ -98,6 +116,18 @@ def test_keys_past_32_bits(backend, variant):
             results.append(problem.attend(backend, given | far))
     for result in results:
         assert_same(expected, result)
+
+
+@each([PLAIN, WIDE, OPTIONS], [PLAIN])
+def test_queries_and_indices_past_32_bits(backend, variant):
+    problem = random_problem(5, 16, variant, slots=15)
+    given, step = problem.lay_out(), 2**31 - 2**20
+    expected = problem.check(backend, given)
+    with gigabytes(4 * step + 2**22) as memory:
+        shelves = Shelves(memory, step)
+        far = {name: shelves.place(given[name]) for name in ("q", "indices")}
+        result = problem.attend(backend, given | far)
+    assert_same(expected, result)
 
 
 def empty(*shape, dtype=BF16):
