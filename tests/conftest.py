@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER
+from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER, IS_TUNED_TRITON
 
 from foveal._runtime.launch import Launch
 from foveal.indexer.logits import LOGITS
@@ -30,6 +30,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+if INTERPRETING and IS_TUNED_TRITON:
+    import quick_interpreter
+
+    quick_interpreter.speed_up()
 
 HOPPER = pytest.param("hopper", marks=pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90"))
 PORTABLE = pytest.param(

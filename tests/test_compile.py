@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from machine import IS_TUNED_TRITON
 from problems import random_problem
 from stored import MXFP4, RECORD
 from variants import (
@@ -19,6 +20,7 @@ from variants import (
     FNUZ_CACHE,
     FP16,
     HALF,
+    INVARIANT,
     KINDS,
     PACKED,
     PAGE_LIST,
@@ -39,7 +41,6 @@ from foveal.split.states import MERGE_STATES
 
 pytestmark = pytest.mark.compiles
 
-IS_TUNED_TRITON = triton.__version__.startswith("3.6.")  # others allocate registers differently
 TARGETS = {
     "sm_80": Target("cuda", "sm_80", 108, 163 * 1024),
     "sm_89": Target("cuda", "sm_89", 128, 99 * 1024),
@@ -57,7 +58,14 @@ USUAL = {
     ("portable", "gfx942"): [FNUZ_CACHE, HALF, TREE, PACKED],
     ("portable", "gfx950"): [PAGED],
 }
-SMOKE = {("hopper", "sm_90"): [PAGED, WIDE_HALF]}
+SMOKE = {place: usual[:1] for place, usual in USUAL.items()}
+SMOKE["hopper", "sm_90"] = [PAGED, WIDE_HALF]
+# The merge takes longer to build than attention does, and changes less with the variant.
+ATTENTION, MERGE = 0, 1
+USUAL_MERGES = {
+    ("hopper", "sm_90"): [PAGED, WIDE_HALF, INVARIANT],
+    **{("portable", arch): USUAL["portable", arch][:1] for arch in TARGETS},
+}
 MATRIX = [
     Variant(kind, page_size, query, cache, q_indptr)
     for kind, page_size, q_indptr in [
@@ -105,11 +113,13 @@ def spill_limit_of(backend, arch):
     return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
 
 
-def build(op, tensors, backend, arch, options=(), spill_limit=0):
+def build(op, tensors, backend, arch, options=(), spill_limit=0, only=None):
+    """The binaries of all launches, or `only` that of one."""
     op.family.check(tensors, *options)
     target = TARGETS[arch]
     program = op.family.program(tensors, backend, target, *options)
-    binaries = [launch.compile(target) for launch in program.launches]
+    launches = program.launches if only is None else [program.launches[only]]
+    binaries = [launch.compile(target) for launch in launches]
     assert binaries
     for binary in binaries:
         assert binary.metadata.shared <= target.shared_bytes
@@ -127,39 +137,46 @@ def assert_no_idle_barrier(binary):
     assert barriers and set(barriers) <= set(passed)
 
 
-def build_decode(variant, backend, arch, with_lse=True):
+def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
     with mock.patch("foveal.mla.DECODE") as op:
         problem.decode(backend, problem.lay_out(device="cpu"), return_lse=with_lse)
     tensors, _, _, options = op.call_args.args
-    binaries = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch))
-    if backend == "hopper":
-        assert_no_idle_barrier(binaries[0])
-    return binaries
+    return build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)[0]
 
 
-def decode_cases():
-    for (backend, arch), with_lse in itertools.product(USUAL, (True, False)):
+def decode_cases(usual, smoke):
+    for (backend, arch), with_lse in itertools.product(usual, (True, False)):
         for variant in dict.fromkeys(VARIANTS + MATRIX if with_lse else KINDS + RUNGS):
             if backend == "portable" or variant.on_hopper:
-                is_usual = with_lse and variant in USUAL[backend, arch]
-                is_smoke = is_usual and variant in SMOKE.get(
-                    (backend, arch), USUAL[backend, arch][:1]
-                )
+                is_usual = with_lse and variant in usual[backend, arch]
+                is_smoke = is_usual and variant in smoke.get((backend, arch), ())
                 marks = [pytest.mark.matrix] * (not is_usual) + [pytest.mark.smoke] * is_smoke
                 name = f"{backend}-{arch}-{variant}" + "-lse" * with_lse
                 yield pytest.param(variant, backend, arch, with_lse, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch", "with_lse"), list(decode_cases()))
+_CASE = "variant", "backend", "arch", "with_lse"
+
+
+@pytest.mark.parametrize(_CASE, list(decode_cases(USUAL, SMOKE)))
 def test_decode(variant, backend, arch, with_lse):
-    assert len(build_decode(variant, backend, arch, with_lse)) == 2
+    binary = build_decode(variant, backend, arch, with_lse)
+    assert binary.name.startswith("mla_")
+    if backend == "hopper":
+        assert_no_idle_barrier(binary)
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("variant", [PAGED, PAGE_LIST], ids=str)
+@pytest.mark.parametrize(_CASE, list(decode_cases(USUAL_MERGES, {("portable", "sm_90"): [PAGED]})))
+def test_merge(variant, backend, arch, with_lse):
+    assert build_decode(variant, backend, arch, with_lse, MERGE).name == "merge_partials_kernel"
+
+
+@pytest.mark.parametrize(
+    "variant", [pytest.param(PAGED, marks=pytest.mark.smoke), PAGE_LIST], ids=str
+)
 def test_hopper_takes_the_fast_paths(variant):
-    attend, merge = build_decode(variant, "hopper", "sm_90")
+    attend, merge = (build_decode(variant, "hopper", "sm_90", only=x) for x in (ATTENTION, MERGE))
     code = sass(attend, "-sass")
     assert code.count("HGMMA.64x16x16") == 36 + 16 and " HMMA" not in code
     assert code.count("WARPGROUP.ARRIVE") == 9 + 2, "ptxas has serialised the wgmmas"
@@ -177,7 +194,9 @@ def test_hopper_takes_the_fast_paths(variant):
     ids=str,
 )
 def test_hopper_multiplies_in_fp8_only_for_a_wide_fp8_query_without_lse(variant, with_lse):
-    code = sass(build_decode(variant, "hopper", "sm_90", with_lse)[0], "-sass")
+    binary = build_decode(variant, "hopper", "sm_90", with_lse)
+    assert_no_idle_barrier(binary)
+    code = sass(binary, "-sass")
     assert "HGMMA" in code and " HMMA" not in code
     assert ("QGMMA" in code) == (not with_lse)
     assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
@@ -185,7 +204,7 @@ def test_hopper_multiplies_in_fp8_only_for_a_wide_fp8_query_without_lse(variant,
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_portable_pipelines_its_loads_and_uses_tensor_cores(arch):
-    code = sass(build_decode(PAGED, "portable", arch)[0], "-sass")
+    code = sass(build_decode(PAGED, "portable", arch), "-sass")
     assert "LDGSTS.E.BYPASS.128" in code and "HMMA.16816.F32" in code
 
 

@@ -1,5 +1,7 @@
 """Paged attention builds for every target, within its shared memory and without heavy spills."""
 
+import itertools
+
 import pytest
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
@@ -14,7 +16,7 @@ from paged_variants import (
     TINY_HEADS,
     VARIANTS,
 )
-from test_compile import assert_no_idle_barrier, build, sass, spill_limit_of
+from test_compile import ATTENTION, MERGE, assert_no_idle_barrier, build, sass, spill_limit_of
 
 from foveal.paged import ATTEND
 
@@ -29,36 +31,42 @@ USUAL = {
     ("portable", "gfx950"): PLAIN,
 }
 SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]}
+USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
 
 
-def build_attention(variant, backend, arch):
+def build_attention(variant, backend, arch, only=ATTENTION):
     problem = random_problem([5] * 3, variant, device="cpu")
     tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
+    limit = spill_limit_of(backend, arch)
     with on_rung(variant.rows):
-        return build(ATTEND, tensors, backend, arch, options, spill_limit_of(backend, arch))
+        return build(ATTEND, tensors, backend, arch, options, limit, only)[0]
 
 
-def cases():
-    for (backend, arch), usual in USUAL.items():
-        for variant in VARIANTS:
-            if backend == "portable" or variant.on_hopper:
-                marks = [pytest.mark.matrix] * (variant not in usual)
-                marks += [pytest.mark.smoke] * (variant in SMOKE.get((backend, arch), ()))
-                name = f"{backend}-{arch}-{variant}"
-                yield pytest.param(variant, backend, arch, marks=marks, id=name)
+def cases(usual, smoke):
+    for (backend, arch), variant in itertools.product(USUAL, VARIANTS):
+        if backend == "portable" or variant.on_hopper:
+            marks = [pytest.mark.matrix] * (variant not in usual.get((backend, arch), ()))
+            marks += [pytest.mark.smoke] * (variant in smoke.get((backend, arch), ()))
+            name = f"{backend}-{arch}-{variant}"
+            yield pytest.param(variant, backend, arch, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL, SMOKE)))
 def test_attention(variant, backend, arch):
-    attend, _ = build_attention(variant, backend, arch)
+    attend = build_attention(variant, backend, arch)
     if backend == "hopper" and variant.rows > 16:
         assert_no_idle_barrier(attend)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES, {})))
+def test_merge(variant, backend, arch):
+    assert build_attention(variant, backend, arch, MERGE).name == "merge_partials_kernel"
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 @pytest.mark.parametrize("variant", [DECODE, PREFILL], ids=str)
 def test_wide_copies_and_tensor_cores(variant, backend):
-    code = sass(build_attention(variant, backend, "sm_90")[0], "-sass")
+    code = sass(build_attention(variant, backend, "sm_90"), "-sass")
     assert "LDGSTS.E.BYPASS.128" in code
     if variant == DECODE:
         assert "HMMA.16816.F32" in code

@@ -6,7 +6,15 @@ import pytest
 from paged_problems import operands_of
 from sparse_problems import random_problem
 from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
-from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from test_compile import (
+    ATTENTION,
+    MERGE,
+    TARGETS,
+    assert_no_idle_barrier,
+    build,
+    sass,
+    spill_limit_of,
+)
 from test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
 from test_indexer_serving import binaries_of
 
@@ -20,32 +28,43 @@ USUAL = {
     ("hopper", "sm_90"): [WIDE, RECORDS],
     ("portable", "sm_80"): [OPTIONS],
 }
+USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
 
 
-def cases():
+def cases(usual):
     for backend, arch in PLACES:
         for variant in VARIANTS:
             if backend == "portable" or variant.on_hopper:
-                is_usual = variant in USUAL.get((backend, arch), ())
+                is_usual = variant in usual.get((backend, arch), ())
                 marks = [pytest.mark.matrix] * (not is_usual)
                 marks += [pytest.mark.smoke] * (is_usual and variant == WIDE)
                 name = f"{backend}-{arch}-{variant}"
                 yield pytest.param(variant, backend, arch, marks=marks, id=name)
 
 
-def assert_builds(call, backend, arch):
+def build_one(call, backend, arch, only):
     tensors, options = operands_of(call)
-    attend, *_ = build(SPARSE, tensors, backend, arch, options, spill_limit_of(backend, arch))
+    return build(SPARSE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)[0]
+
+
+def assert_builds(call, backend, arch):
+    attend = build_one(call, backend, arch, ATTENTION)
     if backend == "hopper":
         assert_no_idle_barrier(attend)
         code = sass(attend, "-sass")
         assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL)))
 def test_sparse_mla(variant, backend, arch):
     problem = random_problem(2, 5, variant, device="cpu")
     assert_builds(lambda: problem.attend(backend), backend, arch)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES)))
+def test_merge(variant, backend, arch):
+    call = partial(random_problem(2, 5, variant, device="cpu").attend, backend)
+    assert build_one(call, backend, arch, MERGE).name == "merge_partials_kernel"
 
 
 @pytest.mark.matrix
@@ -56,6 +75,7 @@ def test_flash_mla_s_calls(backend, arch):
     assert_builds(lambda: flash_mla_sparse_fwd(**prefill), backend, arch)
     decode = decode_call(random_problem(4, 5, DECODE, device="cpu"))
     assert_builds(lambda: flash_mla_with_kvcache(**decode), backend, arch)
+    build_one(lambda: flash_mla_with_kvcache(**decode), backend, arch, MERGE)
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
