@@ -6,38 +6,37 @@ from machine import ROOT
 from foveal.bench import report, result
 
 
-def test_readme_example_runs():
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def run_examples(page):
+    """The names that a page's Python leaves."""
     names = {}
-    exec(source, names)
+    for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(source, names)
+    return names
+
+
+def test_readme_example_runs():
+    names = run_examples("README.md")
     assert names["out"].isfinite().all() and names["out"].any()
 
 
 def test_paged_example_runs():
-    page = (ROOT / "docs" / "paged-attention.md").read_text()
-    names = {}
-    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    names = run_examples("docs/paged-attention.md")
     assert (names["out"][20, :4] == names["v"][20, 0]).all()  # a lone key's value
 
 
 def test_flash_example_runs():
-    page = (ROOT / "docs" / "flash-attention.md").read_text()
-    names = {}
-    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    names = run_examples("docs/flash-attention.md")
     assert (names["out"][70] == names["v"][70]).all()  # a prompt's first token sees one key
 
 
 def test_sparse_example_runs():
-    page = (ROOT / "docs" / "sparse-mla.md").read_text()
-    names = {}
-    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    names = run_examples("docs/sparse-mla.md")
     assert (names["out"][1] == names["kv"][2, 5, :512]).all()  # a lone key's value
 
 
-def test_indexer_example_runs():
-    page = (ROOT / "docs" / "indexer.md").read_text()
-    names = {}
-    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+def test_indexer_examples_run():
+    names = run_examples("docs/indexer.md")
+    assert names["logits"].isfinite().sum(1).tolist() == list(range(981, 1001))
     assert set((names["slots"][0] // 64).tolist()) <= {5, 2}
 
 
