@@ -60,8 +60,9 @@ USUAL = {
 }
 SMOKE = {place: usual[:1] for place, usual in USUAL.items()}
 SMOKE["hopper", "sm_90"] = [PAGED, WIDE_HALF]
+# Slices of a program's launches. ATTENTION and MERGE each hold one only if there are exactly two.
+ALL, ATTENTION, MERGE = slice(None), slice(-1), slice(1, None)
 # The merge takes longer to build than attention does, and changes less with the variant.
-ATTENTION, MERGE = 0, 1
 USUAL_MERGES = {
     ("hopper", "sm_90"): [PAGED, WIDE_HALF, INVARIANT],
     **{("portable", arch): USUAL["portable", arch][:1] for arch in TARGETS},
@@ -113,13 +114,11 @@ def spill_limit_of(backend, arch):
     return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
 
 
-def build(op, tensors, backend, arch, options=(), spill_limit=0, only=None):
-    """The binaries of all launches, or `only` that of one."""
+def build(op, tensors, backend, arch, options=(), spill_limit=0, only=ALL):
     op.family.check(tensors, *options)
     target = TARGETS[arch]
     program = op.family.program(tensors, backend, target, *options)
-    launches = program.launches if only is None else [program.launches[only]]
-    binaries = [launch.compile(target) for launch in launches]
+    binaries = [launch.compile(target) for launch in program.launches[only]]
     assert binaries
     for binary in binaries:
         assert binary.metadata.shared <= target.shared_bytes
@@ -142,7 +141,10 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     with mock.patch("foveal.mla.DECODE") as op:
         problem.decode(backend, problem.lay_out(device="cpu"), return_lse=with_lse)
     tensors, _, _, options = op.call_args.args
-    return build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)[0]
+    (binary,) = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)
+    if backend == "hopper" and only == ATTENTION:
+        assert_no_idle_barrier(binary)
+    return binary
 
 
 def decode_cases(usual, smoke):
@@ -161,10 +163,7 @@ _CASE = "variant", "backend", "arch", "with_lse"
 
 @pytest.mark.parametrize(_CASE, list(decode_cases(USUAL, SMOKE)))
 def test_decode(variant, backend, arch, with_lse):
-    binary = build_decode(variant, backend, arch, with_lse)
-    assert binary.name.startswith("mla_")
-    if backend == "hopper":
-        assert_no_idle_barrier(binary)
+    assert build_decode(variant, backend, arch, with_lse).name.startswith("mla_")
 
 
 @pytest.mark.parametrize(_CASE, list(decode_cases(USUAL_MERGES, {("portable", "sm_90"): [PAGED]})))
@@ -194,9 +193,7 @@ def test_hopper_takes_the_fast_paths(variant):
     ids=str,
 )
 def test_hopper_multiplies_in_fp8_only_for_a_wide_fp8_query_without_lse(variant, with_lse):
-    binary = build_decode(variant, "hopper", "sm_90", with_lse)
-    assert_no_idle_barrier(binary)
-    code = sass(binary, "-sass")
+    code = sass(build_decode(variant, "hopper", "sm_90", with_lse), "-sass")
     assert "HGMMA" in code and " HMMA" not in code
     assert ("QGMMA" in code) == (not with_lse)
     assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"

@@ -39,7 +39,8 @@ def build_attention(variant, backend, arch, only=ATTENTION):
     tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
     limit = spill_limit_of(backend, arch)
     with on_rung(variant.rows):
-        return build(ATTEND, tensors, backend, arch, options, limit, only)[0]
+        (binary,) = build(ATTEND, tensors, backend, arch, options, limit, only)
+    return binary
 
 
 def cases(usual, smoke):

@@ -7,7 +7,6 @@ from paged_problems import operands_of
 from sparse_problems import random_problem
 from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
 from test_compile import (
-    ATTENTION,
     MERGE,
     TARGETS,
     assert_no_idle_barrier,
@@ -48,7 +47,7 @@ def build_one(call, backend, arch, only):
 
 
 def assert_builds(call, backend, arch):
-    attend = build_one(call, backend, arch, ATTENTION)
+    attend = build_one(call, backend, arch, slice(1))  # rows that are not split have no merge
     if backend == "hopper":
         assert_no_idle_barrier(attend)
         code = sass(attend, "-sass")
