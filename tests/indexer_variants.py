@@ -6,6 +6,7 @@ A binary takes seconds to build, so tests that launch kernels keep to these tabl
 from typing import NamedTuple
 
 import torch
+from machine import HAS_GPU
 from variants import BF16, FN, FNUZ, FP16
 
 FP32 = torch.float32
@@ -54,6 +55,14 @@ BLOCKS = [
     ODD_PAGES := Variant(1, 32, 17, "codes", 3, FNUZ, gap=1),
     Variant(32, 128, 70, "records", 64),
 ]
+# Either side of where Hopper's two kernels meet, which means nothing to the interpreter.
+HOPPER_EDGES = [
+    Variant(1, 128, 16),
+    Variant(8, 64, 16, starts=False),
+    Variant(9, 32, 16, out=BF16),
+    Variant(5, 128, 16, starts=False),
+]
+BLOCKS += HOPPER_EDGES * HAS_GPU
 ROWS = [
     DECODE := Variant(64, 128, 2, "records", 64, starts=False),
     TOKEN_PAGES := Variant(32, 64, 1, "codes", 1, FNUZ),

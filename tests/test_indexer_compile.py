@@ -6,7 +6,7 @@ import pytest
 import torch
 from indexer_problems import random_problem
 from indexer_rankings import ranking
-from indexer_variants import DECODE, MODEL, SHORT, SMALL, TOP_KS, VARIANTS, TopK
+from indexer_variants import DECODE, HOPPER_EDGES, MODEL, SHORT, SMALL, TOP_KS, VARIANTS, TopK
 from paged_problems import operands_of
 from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
 from variants import FNUZ
@@ -34,8 +34,9 @@ def build_logits(variant, backend, arch):
 
 def logits_cases():
     """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
-    smoke = [(MODEL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
+    smoke = [(MODEL, "hopper"), (SMALL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
     variants = [*VARIANTS, MODEL._replace(dtype=FNUZ), DECODE._replace(cache="codes", dtype=FNUZ)]
+    variants = dict.fromkeys(variants + HOPPER_EDGES)
     for (backend, arch), variant in itertools.product(PLACES, variants):
         if backend == "portable" or variant.on_hopper:
             marks = mark((variant, backend) in smoke and arch == "sm_90")
@@ -46,9 +47,11 @@ def logits_cases():
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(logits_cases()))
 def test_logits(variant, backend, arch):
     _, binary = build_logits(variant, backend, arch)
-    kind = "hopper" if backend == "hopper" else "block" if variant.has_blocks else "row"
-    assert binary.name.startswith(kind)
+    kind = "block" if variant.has_blocks else "row"
     if backend == "hopper":
+        kind = "few" if variant.heads <= min(8, 512 // variant.size) else "many"
+    assert binary.name.startswith(kind)
+    if kind == "many":
         assert_no_idle_barrier(binary)
     if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):
         code = sass(binary, "-sass")

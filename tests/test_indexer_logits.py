@@ -185,6 +185,21 @@ def test_offsets_past_32_bits(kernel, variant, name):
 
 
 @gpu
+@each([SMALL])
+def test_whole_tiles_past_32_bits(kernel, variant):
+    problem = random_problem(variant, [(0, 128)] * 128, 128)
+    out = far_apart(torch.empty(128, 128, device=DEVICE))
+    foveal.indexer_logits(**problem.lay_out(), out=out, backend=kernel)
+    problem.assert_close(out, kernel)
+
+
+@each([MODEL, SMALL], [])
+def test_tiles_between_the_ranges_of_a_block(backend, variant):
+    spans = [(0, 130), (1153, 1200), (5, 5), (640, 641)] * 4
+    random_problem(variant, spans, 1200).check(backend, fill=False)
+
+
+@gpu
 @each([SMALL, ODD_PAGES, ODD_RECORDS])
 def test_more_than_65536_rows(kernel, variant):
     random_problem(variant, random_spans(66_000, 36), 36).check(kernel)

@@ -29,7 +29,8 @@ def logits_launch(
     if backend == "hopper" and _suits_hopper(x):
         from foveal.indexer.logits import hopper
 
-        return hopper.block_launch(x, inputs, ranges, logits, target)
-    launch = portable.block_launch(inputs, ranges, logits, target)
+        launch = hopper.block_launch(x, inputs, ranges, logits, target)
+    else:
+        launch = portable.block_launch(inputs, ranges, logits, target)
     checks.check_limit("the call", launch.programs, MAX_PROGRAMS, "tiles of logits")
     return launch

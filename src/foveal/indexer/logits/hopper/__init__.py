@@ -1,0 +1,52 @@
+"""The indexer's logits for blocks of 64 rows over keys that lie together, on Hopper."""
+
+import torch
+from triton import cdiv
+
+from foveal._runtime.arguments import TensorMap, divisor, live_strides
+from foveal._runtime.launch import Launch
+from foveal._runtime.target import Target
+from foveal.indexer.logits.hopper import few, many
+from foveal.indexer.logits.hopper.parts import ROWS
+from foveal.indexer.logits.inputs import Inputs, Logits
+from foveal.indexer.logits.operands import Operands, slot
+from foveal.indexer.ranges import Ranges
+
+_FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fit a processor
+
+
+def _map(name: str, x: torch.Tensor, box: tuple[int, ...]) -> TensorMap:
+    strides = live_strides(x)[:-1]
+    span = sum((n - 1) * stride for n, stride in zip(x.shape, strides, strict=False))
+    return TensorMap(slot(name), x.dtype, (*box, x.shape[-1]), 0, tuple(x.shape), strides, span)
+
+
+def _out_maps(ranges: Ranges, logits: Logits) -> tuple[TensorMap, ...]:
+    """One if the copy engine can store whole tiles, and else none."""
+    out, row = logits.out.ptr, 4 * logits.out.stride[0].value
+    if out.dtype != torch.float32 or not out.aligned or logits.is_packed.value:
+        return ()
+    box, shape = (ROWS.value, few.TILE.value), (ranges.rows, ranges.columns)
+    return (TensorMap(out.slot, out.dtype, box, 0, shape, (row,), (ranges.rows - 1) * row),)
+
+
+def block_launch(
+    x: Operands, inputs: Inputs, ranges: Ranges, logits: Logits, target: Target
+) -> Launch:
+    _, heads, size = x.q.shape
+    q, blocks = _map("q", x.q.transpose(0, 1), (1, ROWS.value)), cdiv(ranges.rows, ROWS.value)
+    if heads <= _FEW_HEADS and heads * size <= _FEW_BYTES:
+        maps = q, _map("k", x.k, (few.TILE.value,)), *_out_maps(ranges, logits)
+        runs = cdiv(ranges.columns, few.RUN.value)
+        # Shared memory has room for five programs, or for three.
+        registers = 96 if heads <= 4 and size <= 64 and len(maps) > 2 else 168
+        options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": True}
+        arguments = inputs, ranges, logits, maps, divisor(runs)
+        return Launch(few.few_logits_kernel, blocks * runs, arguments, options)
+    most = blocks * cdiv(ranges.columns, many.GROUPS.value * many.TILE.value)
+    return Launch(
+        many.many_logits_kernel,
+        min(target.processors, most),
+        (inputs, ranges, logits, (q, _map("k", x.k, (many.TILE.value,)))),
+        {"num_warps": 4, "maxnreg": 128},
+    )
