@@ -94,7 +94,10 @@ def _indexer_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator) 
 
 
 def _attention_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator) -> Inputs:
-    """Each token has random keys of those that it sees, in random order."""
+    """Each token has random keys of those that it sees, in random order.
+
+    A record's scales are powers of two, as FlashMLA writes them: it would round others to bfloat16.
+    """
     ranks = _uniform((case.batch, max(case.keys, case.selected)), generator)
     ranks.masked_fill_(torch.arange(ranks.shape[1], device=ends.device) >= ends[:, None], -1)
     best, indices = ranks.topk(case.selected)
@@ -104,7 +107,7 @@ def _attention_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator
         indices, slots = as_slots(indices, table, PAGE_SIZE), table.numel() * PAGE_SIZE
         k = _joined_bytes(
             normal((slots, RANK), _FP8, generator),
-            _uniform((slots, _RECORD_SCALES), generator) + 0.5,
+            2 ** (2 * _uniform((slots, _RECORD_SCALES), generator) - 1).round(),
             normal((slots, WIDTH - RANK), torch.bfloat16, generator),
         ).unflatten(0, (-1, PAGE_SIZE))
     else:
