@@ -101,6 +101,14 @@ def begin(scores: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> Lazy:
 
 
 @gluon.jit
+def unseen(like: gl.tensor) -> Lazy:
+    """A state from which the first step finds the maxima of scores that are laid out `like` so."""
+    zeros = gl.zeros([like.shape[0]], gl.float32, gl.SliceLayout(1, like.type.layout))
+    mass = gl.zeros_like(_thread_sums(like))
+    return Lazy(zeros - float("inf"), zeros + 1, zeros + float("inf"), mass)
+
+
+@gluon.jit
 def _weigh(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.constexpr) -> tuple:
     """Return the weights, their `_thread_sums`, and where those show that some may be too large."""
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))

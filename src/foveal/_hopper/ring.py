@@ -42,7 +42,10 @@ def signal(signals: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
 
 @gluon.jit
 def stage_of(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) % signals.shape[0]).to(gl.int32)
+    stage = (step.to(gl.uint32) % signals.shape[0]).to(gl.int32)
+    if signals.shape[0] & (signals.shape[0] - 1):  # or LLVM keeps a counter for each address in it
+        stage = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [stage], gl.int32, True, 1)
+    return stage
 
 
 @gluon.jit

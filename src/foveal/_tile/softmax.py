@@ -13,12 +13,12 @@ LAP_KEYS = tl.constexpr(16384)
 
 
 @triton.constexpr_function
-def weight_unit(dtype: tl.dtype, slack: int) -> float:
-    """In float16, a key 29 - slack octaves under the peak then keeps all its bits.
+def weight_unit(dtype: tl.dtype) -> float:
+    """In float16, a key 29 octaves under the peak then keeps all its bits.
 
     Unscaled, a long tail 10 nats under one peak would be subnormal.
     """
-    return 2.0 ** (slack - 15) if dtype == tl.float16 else 1.0
+    return 2.0**-15 if dtype == tl.float16 else 1.0
 
 
 class Softmax(NamedTuple):
@@ -42,29 +42,20 @@ def _add_mass(mass: tl.tensor, decay: tl.tensor, probs: tl.tensor, AXIS: tl.cons
 
 
 @triton.jit
-def as_weights(probs: tl.tensor, TYPE: tl.constexpr, SLACK: tl.constexpr = 0) -> tl.tensor:
-    return (probs * (1 / weight_unit(TYPE, SLACK))).to(TYPE)
+def as_weights(probs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return (probs * (1 / weight_unit(TYPE))).to(TYPE)
 
 
 @triton.jit
 def softmax_step(
-    state: Softmax,
-    scores: tl.tensor,
-    KEY_AXIS: tl.constexpr,
-    TYPE: tl.constexpr,
-    SLACK: tl.constexpr = 0,
+    state: Softmax, scores: tl.tensor, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr
 ) -> tuple:
-    """Return the next state, this tile's weights as TYPE, and the accumulator's decay.
-
-    The peak may lag behind the maximum by SLACK octaves, so that most decays are exactly 1.
-    """
+    """Return the next state, this tile's weights as TYPE, and the accumulator's decay."""
     peak = tl.maximum(state.peak, tl.max(scores, KEY_AXIS))
-    if SLACK:
-        peak = tl.where(peak - state.peak > SLACK, peak, state.peak)
     shift = finite_shift(peak)
     probs, decay = tl.exp2(scores - tl.expand_dims(shift, KEY_AXIS)), tl.exp2(state.peak - shift)
     mass = _add_mass(state.mass, decay, probs, KEY_AXIS)
-    return Softmax(peak, mass), as_weights(probs, TYPE, SLACK), decay
+    return Softmax(peak, mass), as_weights(probs, TYPE), decay
 
 
 @triton.jit
@@ -109,12 +100,10 @@ def reciprocal(mass: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_finish(
-    state: Softmax, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr, SLACK: tl.constexpr = 0
-) -> tuple:
+def softmax_finish(state: Softmax, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr) -> tuple:
     """Return the factor that normalises the accumulator, and the log-sum-exp in log2 units."""
     mass = tl.sum(state.mass, KEY_AXIS)
-    return reciprocal(mass) * weight_unit(TYPE, SLACK), state.peak + tl.log2(mass)
+    return reciprocal(mass) * weight_unit(TYPE), state.peak + tl.log2(mass)
 
 
 @triton.jit

@@ -6,11 +6,13 @@ from foveal._runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
+from foveal._tile.softmax import LAP_KEYS
 from foveal.cache.formats import FP8_FNUZ
 from foveal.mla.hopper.narrow import mla_narrow_kernel
 from foveal.mla.hopper.rungs import TILE_KEYS, WIDE_ROWS, Sizes, choose_rung
 from foveal.mla.hopper.wide import mla_wide_kernel
 from foveal.mla.operands import Operands, kernel_arguments, program_of
+from foveal.mla.selection import Selection
 from foveal.split.hopper import merge_launch
 
 
@@ -30,5 +32,6 @@ def program(x: Operands, target: Target) -> Program:
         {"num_warps": 4, "launch_pdl": True, "maxnreg": rung.mean_registers},
     )
     merge = merge_launch(partition, results)
-    banks = schedule.programs if rung.rows == WIDE_ROWS else 0
+    has_one_lap = isinstance(x.batch, Selection) and x.demand.most_keys <= LAP_KEYS.value
+    banks = schedule.programs if rung.rows == WIDE_ROWS and not has_one_lap else 0
     return program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages", banks)

@@ -39,7 +39,7 @@ class Keys(NamedTuple):
     16-bit values keep their type, and codes are int32 words.
     """
 
-    rings: Any  # each has an equal piece of the latent part, and the first has all the rest
+    rings: Any  # each has an equal piece of the latent part; the last also has any RoPE part
     latent: Any
     rope: Any  # a tuple of one, or none
     scales: Any  # a tuple: a record's, or MXFP4's factors for each of the parts above
@@ -208,7 +208,7 @@ def _fetch_tile(
             latent + nth * inputs.cache.rope_at // len(keys.rings),
             live[0],
         )
-        if nth == 0 and inputs.rope:
+        if nth == len(keys.rings) - 1 and inputs.rope:
             copy_rows(keys.rope[0].index(stage), rope, live[FORM])
         if inputs.cache.kind == "fp8_ds_mla":
             records = key_rows(inputs.cache.data, requests, pages[1], at[1], kv_head)

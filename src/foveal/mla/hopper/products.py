@@ -42,17 +42,17 @@ def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexp
     stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
     total = gl.zeros([TILE, ROWS], gl.float32, mma_layout(4, ROWS))
     fence_async_shared()
-    if len(keys.rope):
-        rope = query.parts[1].index(zero)
-        total = _start_product(keys.rope[0].index(stage), rope, total, False, BY_KEY)
     for nth in gl.static_range(len(keys.rings)):
         if nth > 0:
             ring.wait_full(keys.rings[nth], step)
             fence_async_shared()
         q = query.parts[0].index(zero).slice(nth * COLUMNS, COLUMNS, 1)
-        total = _start_product(
-            piece_of(keys, stage, nth), q, total, nth + len(keys.rope) > 0, BY_KEY
-        )
+        if len(keys.rope) and nth == len(keys.rings) - 1:
+            rope = query.parts[1].index(zero)
+            total = _start_product(keys.rope[0].index(stage), rope, total, nth > 0, BY_KEY)
+            total = _start_product(piece_of(keys, stage, nth), q, total, True, BY_KEY)
+        else:
+            total = _start_product(piece_of(keys, stage, nth), q, total, nth > 0, BY_KEY)
     return warpgroup_mma_wait(0, deps=[total])
 
 
@@ -108,34 +108,22 @@ def _decode_chunk(chunk: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _coded_products(
-    KIND: gl.constexpr,
-    keys: Keys,
-    stage: gl.tensor,
-    query: Query,
-    zero: gl.tensor,
-    FIRST: gl.constexpr,
-    COUNT: gl.constexpr,
-    WITH_ROPE: gl.constexpr,
+    KIND: gl.constexpr, keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
 ) -> gl.tensor:
-    """K Q^T over COUNT chunks of the latent part from FIRST on, and perhaps the RoPE part.
-
-    While the tensor cores take one chunk, the next is converted and others are loaded.
-    """
+    """While the tensor cores take one chunk, the next is converted and others are loaded."""
     ROWS: gl.constexpr = query.units.shape[0]
     MMA: gl.constexpr = mma_layout(4, ROWS)
     chunks: gl.tuple = ()
     q: gl.tuple = ()
-    if WITH_ROPE:
+    if len(keys.rope):
         chunks, q = (_load_chunk(KIND, keys, stage, 1, 0, MMA),), (query.parts[1].index(zero),)
-    for nth in gl.static_range(FIRST, FIRST + COUNT):
-        q = q + (query.parts[0].index(zero).slice(nth * _CHUNK, _CHUNK, 1),)
+    for first in gl.static_range(0, query.parts[0].shape[2], _CHUNK):
+        q = q + (query.parts[0].index(zero).slice(first, _CHUNK, 1),)
     total = gl.zeros([TILE, ROWS], gl.float32, MMA)
     operands: gl.tuple = ()
     for nth in gl.static_range(len(q)):
         for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, len(q))):
-            chunks = chunks + (
-                _load_chunk(KIND, keys, stage, 0, FIRST + COUNT - len(q) + later, MMA),
-            )
+            chunks = chunks + (_load_chunk(KIND, keys, stage, 0, later - len(keys.rope), MMA),)
         operands = operands + (_decode_chunk(chunks[nth], MMA),)
         total = warpgroup_mma(
             operands[nth], q[nth].permute((1, 0)), total, use_acc=nth > 0, is_async=True
@@ -150,17 +138,35 @@ def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
     """A record's scales multiply its groups' products, since no 16-bit type holds its keys."""
     ROWS: gl.constexpr = query.units.shape[0]
     MMA: gl.constexpr = mma_layout(4, ROWS)
-    CHUNKS: gl.constexpr = RECORD_GROUP // _CHUNK
-    GROUPS: gl.constexpr = keys.scales[0].shape[2]
-    rope, total = query.parts[1].index(zero), gl.zeros([TILE, ROWS], gl.float32, MMA)
+    CHUNK: gl.constexpr = _CHUNK // 2 if ROWS == 64 else _CHUNK  # two sums leave few registers
+    EACH: gl.constexpr = RECORD_GROUP // CHUNK
+    COUNT: gl.constexpr = keys.scales[0].shape[2] * EACH
+    zeros = gl.zeros([TILE, ROWS], gl.float32, MMA)
     fence_async_shared()
-    total = warpgroup_mma(keys.rope[0].index(stage), rope.permute((1, 0)), total, use_acc=False)
-    for group in gl.static_range(GROUPS):
-        scale = keys.scales[0].index(stage).slice(group, 1, 1).load(MMA)
-        total += scale * _coded_products(
-            "fp8", keys, stage, query, zero, group * CHUNKS, CHUNKS, False
-        )
-    return total
+    total = _start_product(
+        keys.rope[0].index(stage), query.parts[1].index(zero), zeros, False, True
+    )
+    part, scale = zeros, zeros
+    chunks: gl.tuple = ()
+    operands: gl.tuple = ()
+    for nth in gl.static_range(COUNT):
+        for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, COUNT)):
+            words = keys.latent.index(stage).slice(later * CHUNK // 4, CHUNK // 4, 1)
+            chunks = chunks + (load_keys(words, MMA),)
+        operands = operands + (as_operand(fp8.decode_keys(chunks[nth]), MMA),)
+        if nth % EACH == 0:
+            if nth == EACH:
+                part, total = warpgroup_mma_wait(0, deps=[part, total, operands[nth - 1]])[:2]
+            elif nth > 0:
+                part = warpgroup_mma_wait(0, deps=[part, operands[nth - 1]])[0]
+            if nth > 0:
+                total += scale * part
+            part, scale = zeros, keys.scales[0].index(stage).slice(nth // EACH, 1, 1).load(MMA)
+        q = query.parts[0].index(zero).slice(nth * CHUNK, CHUNK, 1).permute((1, 0))
+        part = warpgroup_mma(operands[nth], q, part, use_acc=nth % EACH > 0, is_async=True)
+        if nth % EACH > 0:
+            warpgroup_mma_wait(1, deps=[operands[nth - 1]])
+    return total + scale * warpgroup_mma_wait(0, deps=[part, operands[COUNT - 1]])[0]
 
 
 @gluon.jit
@@ -171,12 +177,11 @@ def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query) -> g
     and never stored that way.
     """
     KIND: gl.constexpr = inputs.cache.kind
-    CHUNKS: gl.constexpr = inputs.rank // _CHUNK
     stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
     if KIND == "half":
         total = half_products(keys, step, query, True)
     elif KIND == "fp8_ds_mla":
         total = _record_products(keys, stage, query, zero)
     else:
-        total = _coded_products(KIND, keys, stage, query, zero, 0, CHUNKS, inputs.rope > 0)
+        total = _coded_products(KIND, keys, stage, query, zero)
     return in_key_units(total, keys, stage, 0)

@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     pieces: Any  # of a tile, which are filled and freed apart
     query: Any  # its route, as in query.py
     in_fp8: Any  # the scores are taken on the FP8 tensor cores
+    reuses_rope: Any  # a tile's weights take the place of its RoPE part
     score_registers: Any  # a thread's
     gather_registers: Any
 
@@ -72,8 +73,10 @@ def choose_rung(x: Operands) -> Rung:
         tile += 8 * TILE_KEYS
     query = rows * width * ((1 if in_fp8 else 2) + (2 * x.q.itemsize if route == "staged" else 0))
     scores, weights = 4 * rows * TILE_KEYS, 2 * rows * TILE_KEYS
+    # This leaves room for a third stage of records, without which they take 1.4 times as long.
+    reuses_rope = is_wide and x.rope > 0 and (x.format.is_half or x.format is RECORD)
     if is_wide:
-        others = weights * (1 if x.format.is_half else 2) + (0 if is_direct else scores)
+        others = (0 if reuses_rope else 2 * weights) + (0 if is_direct else scores)
         room = (_SHARED_BYTES - query - others) // tile
     else:
         turning = 32 * x.rank * x.format.is_half  # of the result
@@ -86,5 +89,5 @@ def choose_rung(x: Operands) -> Rung:
     fetch, score, gather = _registers(rows, x.format, is_direct, is_sparse)
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
-    sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, score, gather)
+    sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, reuses_rope, score, gather)
     return Rung(rows, sizes, mean)

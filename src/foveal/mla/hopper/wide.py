@@ -19,13 +19,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import ring
+from foveal._hopper import lazy, ring
+from foveal._hopper.api import barrier
 from foveal._hopper.copies import make_rows
 from foveal._hopper.operands import mma_layout, value_order
 from foveal._tile.locate import Requests, opaque_zero
 from foveal._tile.ptx import keep_branch
 from foveal._tile.queries import mask_scores, place
-from foveal._tile.softmax import LAP_KEYS, Softmax, softmax_finish, softmax_step
+from foveal._tile.scores import LANE
+from foveal._tile.softmax import LAP_KEYS
 from foveal.mla.hopper.fetch import (
     TILE,
     Fetched,
@@ -56,16 +58,15 @@ from foveal.split.runs import chunk_at, next_segment
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
-_SLACK = gl.constexpr(3)  # of the softmax, so that `gather` seldom has to rescale
 _LAP = gl.constexpr(LAP_KEYS // TILE)
-_TURNED = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))  # [row, key]
+_SCORES = gl.constexpr(mma_layout(4, TILE))  # [row, key]
 
 
 class Shared(NamedTuple):
     fetched: Fetched
     # From `score` to `gather`: each tile's weights and decay, then the segment's final factor.
     passed: Any  # Ring
-    weights: Any  # [stage, row, key]
+    weights: Any  # [tile, row, key], for the latest tiles
     factors: Any  # [stage, row]
     decayed: Any  # [row], for `gather` alone
 
@@ -105,11 +106,9 @@ def _missing_keys(requests: Requests, keys: Keys, step: gl.tensor, count: gl.ten
 
 @gluon.jit
 def _mask_missing(scores: gl.tensor, words: gl.tuple, zero: gl.tensor) -> gl.tensor:
-    SCORES: gl.constexpr = scores.type.layout
-    LANE: gl.constexpr = 8 if SCORES == _TURNED else 6  # the bits of a key that differ by thread
     if (words[0] | words[1]) != 0:
         keep_branch()
-        key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+        key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :]
         own = gl.where(key < 32, words[0], words[1]) >> ((key & LANE) + zero)
         scores = gl.where(own & (1 << (key & (31 - LANE))) == 0, scores, -float("inf"))
     return scores
@@ -127,17 +126,15 @@ def _score_chunk(
     step: gl.tensor,
     sent: gl.tensor,
 ) -> tuple:
-    """Return the state, the largest scores, `step` and `sent` after the chunk's tiles."""
-    # With room for two tiles of weights, one is held back until the next products are done. The
-    # tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
-    HOLDS_BACK: gl.constexpr = shared.weights.shape[0] > 1
-    SCORES: gl.constexpr = scale.type.layout
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    """Return `lazy.finish` and the largest scores, and `step` and `sent` after the chunk."""
+    # With a third stage of keys, a tile's weights are held back until the next products are done.
+    # The tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
+    HOLDS_BACK: gl.constexpr = inputs.cache.kind != "half"
+    LEVEL: gl.constexpr = lazy.level_for(query.parts[0].dtype, shared.weights.dtype)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     block, keys = chunk.block, shared.fetched.keys
-    row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
-    token = place(partition.queries, block, row)[0][:, None]
-    peak = gl.full([ROWS], -float("inf"), gl.float32, BY_ROW)
-    state, slot = Softmax(peak, gl.zeros([ROWS, 1], gl.float32, SCORES)), gl.to_tensor(0)
+    state, slot = lazy.unseen(gl.zeros([ROWS, TILE], gl.float32, _SCORES)), gl.to_tensor(0)
+    peak, ones = state.peak, gl.full([ROWS], 1.0, gl.float32, BY_ROW)
     for tile in range(chunk.first, chunk.stop):
         ring.wait_full(keys.rings[0], step)
         if len(keys.slots):
@@ -147,20 +144,23 @@ def _score_chunk(
             if tile > chunk.first:
                 ring.signal(shared.passed.full, slot)
         if len(turned):
-            scores = turned[0].index(zero).permute((1, 0)).load(SCORES)
+            scores = turned[0].index(zero).permute((1, 0)).load(_SCORES)
         scores, first = scores * scale, tile * TILE
         if len(keys.slots):
             scores = _mask_missing(scores, missing, zero)
             peak = gl.maximum(peak, gl.max(scores, 1))  # the state's lags
         elif first + TILE > chunk.keys - block.tokens:
             keep_branch()
-            key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] + zero
+            token = place(partition.queries, block, gl.arange(0, ROWS, BY_ROW) + zero)[0][:, None]
+            key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :] + zero
             scores = mask_scores(scores, partition.queries, block, chunk.keys, token, first, key)
-        state, weights, decay = softmax_step(state, scores, 1, shared.weights.dtype, _SLACK)
+        state, packed, decay = lazy.step(state, scores, ones, ones[:, None], LEVEL)
+        weights = lazy.operand(packed, shared.weights.dtype, _SCORES)
         weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
         slot = ring.wait_empty(shared.passed, sent)
-        shared.weights.index(slot).store(weights)
-        shared.factors.index(slot).store(decay)
+        barrier()  # all warps are done with the RoPE part, whose place the weights may take
+        shared.weights.index(ring.stage_of(shared.weights, step) + zero).store(weights)
+        shared.factors.index(slot).store(decay.reshape(ROWS))
         fence_async_shared()
         if not HOLDS_BACK:
             ring.signal(shared.passed.full, slot)
@@ -168,7 +168,8 @@ def _score_chunk(
     if HOLDS_BACK:
         if chunk.stop > chunk.first:
             ring.signal(shared.passed.full, slot)
-    return state, peak, step, sent
+    norm, log2_sum = lazy.finish(state, ones, LEVEL)
+    return norm, log2_sum, peak, step, sent
 
 
 @gluon.jit
@@ -176,11 +177,11 @@ def _score(
     inputs: Inputs, partition: Partition, results: Results, shared: Shared, sizes: Sizes
 ) -> None:
     IS_DIRECT: gl.constexpr = inputs.cache.kind == "half" or sizes.in_fp8
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(4, TILE) if IS_DIRECT else _TURNED)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     query = make_query(inputs, ROWS, sizes.in_fp8)
     turned: gl.tuple = ()
     if not IS_DIRECT:  # a row's scores come from all four warps, and the softmax wants them in one
-        LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [0, 1])
+        LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
         turned = (gl.allocate_shared_memory(gl.float32, [1, TILE, ROWS], LAYOUT),)
     cursor = receive_run(shared.fetched)
     common_scale, out_scale = score_scale(inputs), value_scale(results)
@@ -193,10 +194,9 @@ def _score(
         scale = (unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
-            state, peak, step, sent = _score_chunk(
+            norm, log2_sum, peak, step, sent = _score_chunk(
                 inputs, partition, shared, chunk, query, turned, scale, step, sent
             )
-            norm, log2_sum = softmax_finish(state, 1, shared.weights.dtype, _SLACK)
             row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
             norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
             store_lse(results, partition.queries, chunk, row, log2_sum)
@@ -285,7 +285,7 @@ def _gather_lap(
         if gl.max((decay != 1).to(gl.int32), 0) > 0:
             totals = _scaled(totals, shared.factors.index(slot), 1 if KIND == "half" else 0)
             decayed *= decay
-        weights = shared.weights.index(slot + opaque_zero(nth))
+        weights = shared.weights.index(ring.stage_of(shared.weights, nth))
         if KIND == "half":
             totals = _add_half(totals, keys, stage, weights)
         else:
@@ -355,12 +355,13 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
 @gluon.jit
 def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
     TYPE: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
-    PASSED: gl.constexpr = 1 if inputs.cache.kind == "half" else 2  # as many as there is room for
+    PASSED: gl.constexpr = 4 if sizes.reuses_rope else 2
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    fetched = make_fetched(inputs, partition.requests, sizes)
     shared = Shared(
-        make_fetched(inputs, partition.requests, sizes),
+        fetched,
         ring.make_ring(PASSED, 1, 1),
-        make_rows(PASSED, ROWS, TILE, TYPE),
+        fetched.keys.rope[0] if sizes.reuses_rope else make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
         gl.allocate_shared_memory(gl.float32, [ROWS], BY_ROW),
     )

@@ -104,7 +104,7 @@ def key_gradients_kernel(
             key_sums, value_sums = _add_head(
                 inputs, own, factors, notes, keys, values, key_sums, value_sums, TILE
             )
-        unit = weight_unit(values.dtype, 0)
+        unit = weight_unit(values.dtype)
         if inputs.dropout is not None:
             unit /= 1.0 - inputs.dropout.rate
         store_sums(key_results, key_sums, inputs.scoring.softmax_scale, start, key, item.head)
