@@ -117,7 +117,8 @@ def _coded_products(
     q: gl.tuple = ()
     if len(keys.rope):
         chunks, q = (_load_chunk(KIND, keys, stage, 1, 0, MMA),), (query.parts[1].index(zero),)
-    for first in gl.static_range(0, query.parts[0].shape[2], _CHUNK):
+    RANK: gl.constexpr = query.parts[0].shape[2]
+    for first in gl.static_range(0, RANK, _CHUNK):
         q = q + (query.parts[0].index(zero).slice(first, _CHUNK, 1),)
     total = gl.zeros([TILE, ROWS], gl.float32, MMA)
     operands: gl.tuple = ()

@@ -152,13 +152,15 @@ def _score_chunk(
         elif first + TILE > chunk.keys - block.tokens:
             keep_branch()
             token = place(partition.queries, block, gl.arange(0, ROWS, BY_ROW) + zero)[0][:, None]
-            key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :] + zero
+            key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :]
+            key = ((key & LANE) + zero) | (key & ~LANE)  # the other bits are constants, and free
             scores = mask_scores(scores, partition.queries, block, chunk.keys, token, first, key)
         state, packed, decay = lazy.step(state, scores, ones, ones[:, None], LEVEL)
         weights = lazy.operand(packed, shared.weights.dtype, _SCORES)
         weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
         slot = ring.wait_empty(shared.passed, sent)
-        barrier()  # all warps are done with the RoPE part, whose place the weights may take
+        if not len(turned):  # all warps must be done with a RoPE part before weights replace it
+            barrier()
         shared.weights.index(ring.stage_of(shared.weights, step) + zero).store(weights)
         shared.factors.index(slot).store(decay.reshape(ROWS))
         fence_async_shared()
