@@ -20,6 +20,7 @@ from foveal._runtime.arguments import (
     leaves,
     map_leaves,
 )
+from foveal._runtime.hashing import settle_key
 from foveal._runtime.plans import Segment
 from foveal._runtime.target import Target
 
@@ -36,6 +37,24 @@ _TYPE_NAMES = {
 _compiling = threading.Lock()
 
 
+class Variant(NamedTuple):
+    """All that selects a binary."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]  # without their run-time values
+    options: tuple[tuple[str, Any], ...]
+    target: Target
+
+    def compile(self) -> CompiledKernel:
+        """The binary, which is built once. This needs no GPU."""
+        settle_key(self.kernel)
+        with _compiling:
+            outcome = _outcome(*self)
+        if isinstance(outcome, Exception):
+            raise outcome.with_traceback(None)
+        return outcome
+
+
 class Launch(NamedTuple):
     """One kernel launch on a one-dimensional grid. `arguments` is a tree as in arguments.py."""
 
@@ -45,14 +64,13 @@ class Launch(NamedTuple):
     options: dict[str, Any]  # for the compiler, such as num_warps
     paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
 
+    def variant(self, target: Target) -> Variant:
+        settle_key(self.kernel)
+        arguments = map_leaves(_without_value, self.arguments)
+        return Variant(self.kernel, arguments, tuple(self.options.items()), target)
+
     def compile(self, target: Target) -> CompiledKernel:
-        """The binary, built once for each variant. This needs no GPU."""
-        variant = map_leaves(_without_value, self.arguments)
-        with _compiling:
-            outcome = _outcome(self.kernel, variant, tuple(self.options.items()), target)
-        if isinstance(outcome, Exception):
-            raise outcome.with_traceback(None)
-        return outcome
+        return self.variant(target).compile()
 
     def filled(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments as Triton's own launcher and interpreter take them."""
