@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_INTEGERS = int, torch.SymInt
 
 
 def check_type(name: str, value: object, expected: type, remedy: str) -> None:
@@ -29,10 +30,12 @@ def finite_float(name: str, value: float) -> float:
 
 
 def is_count(value: object, least: int) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool) and value >= least
+    return isinstance(value, _INTEGERS) and not isinstance(value, bool) and value >= least
 
 
 def check_count(name: str, value: Any, least: int, most: int) -> None:
+    if type(value) is int and least <= value <= most:  # on every call's path
+        return
     if not (is_count(value, least) and value <= most):
         raise ValueError(f"{name} is {value!r}; pass a Python int from {least} to {most}")
 

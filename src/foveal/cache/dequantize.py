@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import Int64
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
@@ -120,10 +121,10 @@ def dequantize(
         raise TypeError(f"dtype is {dtype!r}; pass one of {FLOAT_DTYPES}")
     if out is None and format == INDEXER.name:
         shape = values_shape("x.data", data)
-        out = data.new_empty(shape, dtype=dtype)
+        out = new_tensor(data, shape, dtype)
     elif out is None:
         found = formats.claimed_format("x", data, scale, format)
-        out = data.new_empty(_shape(data, found), dtype=dtype)
+        out = new_tensor(data, _shape(data, found), dtype)
     else:
         checks.check_type("out", out, torch.Tensor, f"pass a tensor of dtype {dtype}")
         if out.dtype != dtype:

@@ -14,13 +14,17 @@ _NO_LIMIT = 2**30
 def scalars(q: torch.Tensor, scale: float | None, softcap: float | None) -> tuple[float, float]:
     """The op's scale and softcap, which is 0 if there is none."""
     if scale is None:
-        scale = max(q.shape[-1], 1) ** -0.5 if q.ndim else 1.0  # the op refuses those shapes
-    softcap = 0.0 if softcap is None else finite_float("softcap", softcap)
+        scale = (q.shape[-1] or 1) ** -0.5 if q.ndim else 1.0  # the op refuses those shapes
+    else:
+        scale = finite_float("softmax_scale", scale)
+    if softcap is None:
+        return scale, 0.0
+    softcap = finite_float("softcap", softcap)
     if softcap and not _LEAST_SOFTCAP <= softcap <= _LARGEST_SOFTCAP:
         raise ValueError(
             f"softcap is {softcap}; pass {_LEAST_SOFTCAP} to {_LARGEST_SOFTCAP}, or 0 for none"
         )
-    return finite_float("softmax_scale", scale), softcap
+    return scale, softcap
 
 
 def window_sides(window: Any, causal: bool) -> tuple[int, int]:

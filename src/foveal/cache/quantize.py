@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import pointer_dtype
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
@@ -78,7 +79,10 @@ def _stored_shape(x: torch.Tensor, format: Format) -> tuple[int, ...]:
             f"x has shape {list(x.shape)}, but mxfp4 stores blocks of {MX_BLOCK} values; pad the"
             f" last axis to a multiple of {MX_BLOCK}"
         )
-    return (*x.shape[:-1], format.stored_width(x.shape[-1])) if x.ndim else ()
+    if format.is_half or format.is_fp8:
+        return x.shape
+    *leading, width = x.shape
+    return *leading, format.stored_width(width)
 
 
 def _check(tensors: Tensors, format: str, rule: str | None) -> None:
@@ -104,13 +108,13 @@ QUANTIZE_BLOCKS = Op(
 
 
 def _allocate(x: torch.Tensor, format: Format) -> torch.Tensor | Quantized:
-    data = x.new_empty(_stored_shape(x, format), dtype=format.dtypes[0])
+    data = new_tensor(x, _stored_shape(x, format), format.dtypes[0])
     if format.is_half:
         return data
     if not format.scale_dtypes:
         return Quantized(data, None, format.name)
     shape = (1,) if format.is_fp8 else (*x.shape[:-1], x.shape[-1] // MX_BLOCK)
-    return Quantized(data, x.new_empty(shape, dtype=format.scale_dtypes[0]), format.name)
+    return Quantized(data, new_tensor(x, shape, format.scale_dtypes[0]), format.name)
 
 
 def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.device) -> None:

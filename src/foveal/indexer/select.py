@@ -130,6 +130,6 @@ def select_keys(
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
     if out is None:
-        out = q.new_empty((*q.shape[:1], count), dtype=torch.int32)
+        out = q.new_empty(q.shape[0] if q.ndim else 0, count, dtype=torch.int32)
     SELECT((*inputs, out), (), backend, (count, min(max_scratch_bytes, 2**62)))
     return out

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.checks import check_type
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
@@ -139,9 +140,9 @@ def paged_attention(
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     else:
         is_half = getattr(k, "dtype", None) == torch.float16
-        out = q.new_empty(q.shape, dtype=torch.float16 if is_half else torch.bfloat16)
+        out = new_tensor(q, q.shape, torch.float16 if is_half else torch.bfloat16)
     if return_lse:
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        lse = new_tensor(q, q.shape[:2], torch.float32)
     inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None
     ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, settings)
     return out if lse is None else (out, lse)

@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict, Unpack, overload
 
 import torch
+from torch import Tensor
 
 from foveal._runtime.checks import check_type
 from foveal.cache import modifiers
@@ -97,19 +98,25 @@ def flash_attention(
     Returns:
         `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf, or its sink.
     """
-    (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
-    q_indptr = kv_indptr = None
+    q_scale = k_scale = v_scale = q_indptr = kv_indptr = None
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
     if batch is not None:
-        check_type("batch", batch, Batch, _BATCH_REMEDY)
+        if not isinstance(batch, Batch):
+            check_type("batch", batch, Batch, _BATCH_REMEDY)
         q_indptr, kv_indptr, _, table, _ = batch._indices
         if table is not None:
             raise ValueError(f"batch has pages; {_BATCH_REMEDY}")
-    scalars = *modifiers.scalars(q, softmax_scale, softcap), dropout_rate("dropout", dropout)
-    check_type("causal", causal, bool, "pass True or False")
+    softmax_scale, softcap = modifiers.scalars(q, softmax_scale, softcap)
+    if type(dropout) is not float or dropout:
+        dropout = dropout_rate("dropout", dropout)
+    if causal is not True:
+        check_type("causal", causal, bool, "pass True or False")
     left, right = (-1, -1) if window is None else modifiers.window_sides(window, causal)
-    options = left, 0 if causal else right, scalars[1] != 0, "-inf"
+    options = left, 0 if causal else right, softcap != 0, "-inf"
     seed = draw_seed(q.device) if dropout else None
     inputs = q, q_scale, k, k_scale, k_rope, v, v_scale, alibi_slopes, sinks, seed
+    scalars = softmax_scale, softcap, dropout
     out, lse = attend((*inputs, q_indptr, kv_indptr), out, return_lse, scalars, backend, options)
     return (out, lse) if return_lse else out
 

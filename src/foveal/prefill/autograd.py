@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.runners import Tensors
 from foveal.prefill.backward import gradients
 from foveal.prefill.op import FORWARD
@@ -38,12 +39,16 @@ def _forward(
     options: tuple[Any, ...],
 ) -> tuple[torch.Tensor, Any]:
     q, v, lse = inputs[0], inputs[5], None
-    rows = q.shape[:-1]
-    if out is None:
-        dtype = torch.bfloat16 if q.itemsize == 1 else None
-        out = q.new_empty(rows + v.shape[-1:], dtype=dtype)
-    if return_lse:
-        lse = q.new_empty(rows, dtype=torch.float32)
+    if out is None or return_lse:
+        *rows, size = q.shape or (0,)  # the op refuses a q or a v without axes
+        if out is None:
+            v_size = v.shape[-1] if v.ndim else size
+            if q.itemsize == 1:
+                out = q.new_empty(*rows, v_size, dtype=torch.bfloat16)
+            else:
+                out = q.new_empty(*rows, v_size)
+        if return_lse:
+            lse = new_tensor(q, rows, torch.float32)
     FORWARD((*inputs, out, lse), scalars, backend, options)
     return out, lse
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import Int64, View, rows, strided
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.op import Family, Op
@@ -142,7 +143,7 @@ def merge_states(
     """
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
     if out is None:
-        out = out_a.new_empty(out_a.shape)
-    lse = out_a.new_empty(out_a.shape[:2], dtype=torch.float32)
+        out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
+    lse = new_tensor(out_a, out_a.shape[:2], torch.float32)
     MERGE_STATES((out_a, lse_a, out_b, lse_b, out, lse), (), backend)
     return out, lse

@@ -117,6 +117,6 @@ def top_k(
     if block_table is not None:
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if out is None:
-        out = logits.new_empty((*logits.shape[:1], k), dtype=torch.int32)
+        out = logits.new_empty(logits.shape[0] if logits.ndim else 0, k, dtype=torch.int32)
     TOP_K((logits, starts, ends, block_table, out), (), backend, (k, page_size or 0))
     return out
