@@ -35,6 +35,7 @@ if INTERPRETING and IS_TUNED_TRITON:
 
     quick_interpreter.speed_up()
 
+_SLOW_FILES = "test_processes.py", "test_distributed.py"
 HOPPER = pytest.param("hopper", marks=pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90"))
 PORTABLE = pytest.param(
     "portable",
@@ -116,7 +117,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(name))
             grouped.append(item)
         else:
-            (slow if item.path.name == "test_processes.py" else others).append(item)
+            (slow if item.path.name in _SLOW_FILES else others).append(item)
     for nth, item in enumerate(slow):
         others.insert(10 * nth, item)
     items[:] = others + grouped

@@ -4,6 +4,7 @@ import re
 import pytest
 import torch
 from machine import HAS_GPU, IS_HOPPER
+from public import PUBLIC_OPS
 
 import foveal
 from foveal.__main__ import main
@@ -35,6 +36,16 @@ def test_info_lists_every_op_and_format(monkeypatch, capsys):
     sparse = "indexer_logits", "top_k", "select_keys", "sparse_mla"
     others = "merge_states", "quantize", "dequantize", "append_kv"
     assert served == [*decodes, *paged, "flash_attention", *sparse, *others]
+
+
+def test_bench_host_times_every_op(capsys):
+    assert main(["bench", "host"]) == 0
+    shown = capsys.readouterr()
+    rows = re.findall(r"│ (\w+)[^│]*│ +([\d.]+) │ +([\d.]*) │", shown.out)
+    assert {name for name, _, _ in rows} == {*PUBLIC_OPS, "torch"}
+    assert all(float(us) > 0 for _, us, _ in rows)
+    assert {name for name, _, with_out in rows if not with_out} == {"append_kv", "torch"}
+    assert ("No GPU" in shown.err) != HAS_GPU
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):

@@ -1,8 +1,12 @@
-"""Attention kernels for LLM inference. The names here and in `foveal.compat` are the public API."""
+"""Attention kernels for LLM inference.
 
-from foveal import compat
+The public API is the names here, and those in `compat`, `distributed` and `integrations`.
+"""
+
+from foveal import compat, distributed
 from foveal._runtime.planning import plan
 from foveal._runtime.plans import Plan
+from foveal._runtime.warming import warm_up
 from foveal.cache.append import append_kv
 from foveal.cache.batch import Batch
 from foveal.cache.dequantize import dequantize
@@ -25,6 +29,7 @@ __all__ = [
     "append_kv",
     "compat",
     "dequantize",
+    "distributed",
     "flash_attention",
     "indexer_logits",
     "merge_states",
@@ -35,4 +40,5 @@ __all__ = [
     "select_keys",
     "sparse_mla",
     "top_k",
+    "warm_up",
 ]

@@ -1,4 +1,4 @@
-"""The command line: `python -m foveal`."""
+"""The command line: `foveal`, or `python -m foveal`."""
 
 import argparse
 import importlib.util
@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import triton
 from rich.console import Console
 
+import foveal
 from foveal._runtime.target import target_of
-from foveal.bench import flags, info, measure, report, result
+from foveal.bench import flags, host, info, measure, report, result, warm_up
 from foveal.bench.families import FAMILIES
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_NO_GPU = "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
 
 
 def _output_path(text: str) -> Path:
@@ -39,7 +42,7 @@ def _plot_path(text: str) -> Path:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m foveal", description="Attention kernels for LLM inference."
+        prog="foveal", description="Attention kernels for LLM inference."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="versions, the device, and which back end serves what")
@@ -52,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
         flags.add_flags(bench, family)
         bench.add_argument("--json", type=_output_path, metavar="FILE", help="save the result")
         benches.append(bench)
+    families.add_parser("host", help="the host's time for one eager call of each op")
+    warm_up.add_models(commands.add_parser("warm-up", help="compile all that a model can need"))
 
     show = commands.add_parser("report", help="show a saved result", allow_abbrev=False)
     show.add_argument("file", type=Path)
@@ -65,15 +70,22 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
     family, has_gpu = FAMILIES[args.benchmark], target_of(device).is_gpu
     jobs, notes = flags.jobs_of(family, args, has_gpu), Console(stderr=True, highlight=False)
     if not has_gpu:
-        notes.print(
-            "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
-        )
+        notes.print(_NO_GPU)
 
     def keep(found: result.Result) -> None:
         if args.json:
             result.save(found, args.json)
 
     return measure.run(family, jobs, flags.peers_of(family, args), device, notes, keep)
+
+
+def _warm_up(args: argparse.Namespace, device: torch.device) -> None:
+    step, limits = warm_up.step_of(args, device)
+    count = foveal.warm_up(step, device=device, workers=args.workers, **limits)
+    if target_of(device).is_gpu:
+        print(f"{count} binaries are in {triton.knobs.cache.dir}")
+    else:
+        print("No GPU: the calls are valid, and there is nothing to compile.")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -85,6 +97,14 @@ def _run(args: argparse.Namespace) -> int:
     )
     if args.command == "info":
         info.show(device, console)
+        return 0
+    if args.command == "warm-up":
+        _warm_up(args, device)
+        return 0
+    if args.command == "bench" and args.benchmark == "host":
+        if not target_of(device).is_gpu:
+            print(_NO_GPU, file=sys.stderr)
+        host.show(device, console)
         return 0
     found = result.load(args.file) if args.command == "report" else _bench(args, device)
     if getattr(args, "markdown", False):

@@ -32,17 +32,19 @@ def require_device(backend: str, target: Target) -> None:
 
 
 @contextlib.contextmanager
-def gluon_guard(warn: bool) -> Iterator[None]:
+def gluon_guard(backend: str, requested: str) -> Iterator[None]:
     """Gluon's API is experimental: a change in it costs the Hopper back end and nothing else."""
     try:
         yield
     except (ImportError, AttributeError, TypeError, RuntimeError, triton.TritonError) as error:
+        if backend != "hopper":
+            raise
         root: BaseException = error
         while root.__cause__:
             root = root.__cause__
         cause = str(root).strip().rpartition("\n")[2]
         reason = f"its Gluon kernels do not build on Triton {triton.__version__} ({cause})"
-        if warn:
+        if requested == "auto":
             warnings.warn(f"Foveal falls back from the hopper back end: {reason}", stacklevel=2)
         raise UnsupportedError(reason) from error
 

@@ -4,7 +4,6 @@ Checks, the choice of back end and the kernels' arguments depend only on a call'
 are worked out once for each.
 """
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -123,6 +122,10 @@ class Op:
             call = self._calls[key] = self.prepare(tensors, backend, options)
         return call
 
+    def serving(self, requested: str) -> str:
+        """What a request for a back end means for this op."""
+        return requested
+
     def prepare(self, tensors: Tensors, requested: str, options: Options = ()) -> Call:
         self.family.check(tensors, *options)
         device = tensors[0].device
@@ -139,8 +142,7 @@ class Op:
         def build(backend: str) -> tuple[Runner, Program]:
             if backend == "reference":
                 return partial(self._run_reference, options), Program(())
-            is_gluon = backend == "hopper"
-            with gluon_guard(warn=requested == "auto") if is_gluon else contextlib.nullcontext():
+            with gluon_guard(backend, requested):
                 program = self.family.program(tensors, backend, target, *options)
                 if not target.is_gpu:
                     return interpreter_runner(program, device), program
@@ -149,6 +151,7 @@ class Op:
             counts = len(tensors), self._scalar_count
             return gpu_runner(program, target, device, *counts), program
 
+        requested = self.serving(requested)
         (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
         summary = Plan(self.name, backend, reason, program.tiles, program.scratch_bytes)
         return Call(run, matcher(tensors), summary, program.segments)

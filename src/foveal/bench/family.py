@@ -58,6 +58,11 @@ def numbers(low: int, high: int, help: str) -> Flag:
     return {"type": _between(low, high), "nargs": "+", "metavar": "N", "help": help}
 
 
+def number(low: int, high: int, default: int | None, help: str) -> Flag:
+    help += f"; default: {default}" * (default is not None)
+    return {"type": _between(low, high), "default": default, "metavar": "N", "help": help}
+
+
 def choices(names: Sequence[str], help: str) -> Flag:
     return {"choices": names, "nargs": "+", "help": help}
 

@@ -5,7 +5,7 @@ from typing import Any
 from foveal._runtime import checks
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Program
-from foveal._runtime.op import Call, Family, Op, Options
+from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.prefill.backward import portable, reference
@@ -31,9 +31,9 @@ def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> P
 
 
 class _Backward(Op):
-    def prepare(self, tensors: Tensors, requested: str, options: Options = ()) -> Call:
+    def serving(self, requested: str) -> str:
         """Asking for `hopper` chooses the forward kernel, and must not rule out training."""
-        return super().prepare(tensors, "portable" if requested == "hopper" else requested, options)
+        return "portable" if requested == "hopper" else requested
 
 
 BACKWARD = _Backward(

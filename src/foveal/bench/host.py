@@ -1,0 +1,97 @@
+"""`bench host`: what one eager call of each public op costs the host."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import foveal
+from foveal._runtime.target import target_of
+from foveal.bench import timing
+
+_PAGE_SIZE, _SELECTED, _SCALE = 64, 32, 192**-0.5
+
+
+def small_calls(device: torch.device, requests: int = 2) -> dict[str, partial[Any]]:
+    """A decode or a short prompt for each request, so that the GPU keeps up with the host.
+
+    Each name starts with that of its op.
+    """
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    pages, slots = (requests, _PAGE_SIZE), torch.arange(requests, device=device) * _PAGE_SIZE
+    table = torch.arange(requests, dtype=torch.int32, device=device)[:, None].clone()
+    lengths = torch.full((requests,), _PAGE_SIZE - 9, dtype=torch.int32, device=device)
+    offsets = partial(torch.arange, requests + 1, dtype=torch.int32, device=device)
+    latents, q = normal(*pages, 576), normal(requests, 16, 576)
+    kv, records = foveal.quantize(latents, "fp8"), foveal.quantize(latents, "fp8_ds_mla")
+    caches: Any = tuple(normal(4 * requests, 16, 2, 128) for _ in "kv")
+    wide_table = torch.arange(4 * requests, dtype=torch.int32, device=device).view(-1, 4).clone()
+    mixed = foveal.Batch.paged(lengths, wide_table, q_indptr=offsets())
+    prompts = [normal(requests, 8, 2, 128) for _ in "qkv"]
+    ragged = [normal(8 * requests, 2, 128) for _ in "qkv"]
+    prompt_batch = foveal.Batch.ragged(8 * offsets(), q_indptr=8 * offsets())
+    index_keys = foveal.quantize(normal(*pages, 128), "fp8_indexer")
+    index_q, weights = (
+        normal(requests, 64, 128).to(torch.float8_e4m3fn),
+        normal(requests, 64).float(),
+    )
+    indexer = index_q, index_keys, weights, lengths
+    logits = normal(*pages).float()
+    chosen = (slots[:, None] + torch.arange(_SELECTED, device=device)).int()
+    states = [x for _ in "ab" for x in (normal(requests, 16, 512), normal(requests, 16).float())]
+    batch = foveal.Batch.paged(lengths, table)
+    pair = (normal(requests, 2, 128), normal(requests, 2, 128))
+    return {
+        "mla_decode": partial(foveal.mla_decode, q, kv, batch, softmax_scale=_SCALE),
+        "paged_attention": partial(
+            foveal.paged_attention, normal(requests, 8, 128), *caches, mixed, max_q_len=1
+        ),
+        "flash_attention, dense": partial(foveal.flash_attention, *prompts),
+        "flash_attention, ragged": partial(foveal.flash_attention, *ragged, prompt_batch),
+        "indexer_logits": partial(foveal.indexer_logits, *indexer, block_table=table),
+        "top_k": partial(
+            foveal.top_k, logits, _SELECTED, lengths, block_table=table, page_size=_PAGE_SIZE
+        ),
+        "select_keys": partial(foveal.select_keys, *indexer, _SELECTED, block_table=table),
+        "sparse_mla": partial(foveal.sparse_mla, q, records, chosen, softmax_scale=_SCALE),
+        "merge_states": partial(foveal.merge_states, *states),
+        "quantize, fp8": partial(foveal.quantize, q, "fp8"),
+        "quantize, mxfp4": partial(foveal.quantize, q, "mxfp4"),
+        "dequantize, fp8": partial(foveal.dequantize, foveal.quantize(q, "fp8")),
+        "append_kv, latent": partial(foveal.append_kv, kv, normal(requests, 576), slots),
+        "append_kv, pair": partial(foveal.append_kv, caches, pair, slots),
+        "append_kv, indexer": partial(foveal.append_kv, index_keys, normal(requests, 128), slots),
+    }
+
+
+def _forms(call: partial[Any]) -> list[timing.Call]:
+    """It, and for an op that has results, the same with `out=`. The first call compiles."""
+    result = call()
+    if result is None:
+        return [call]
+    forms: list[timing.Call] = [
+        call,
+        partial(call, out=result[0] if type(result) is tuple else result),
+    ]
+    forms[1]()
+    return forms
+
+
+def show(device: torch.device, console: Console) -> None:
+    is_gpu, one = target_of(device).is_gpu, torch.ones(1, device=device)
+    forms = {name: _forms(call) for name, call in small_calls(device).items()}
+    forms["torch's add_, for scale"] = [partial(one.add_, 1)]
+    calls = [call for some in forms.values() for call in some]
+    times = iter(timing.host_us(calls) if is_gpu else timing.host_us(calls, 1, 3))
+    name = torch.cuda.get_device_name(device) if is_gpu else "the CPU"
+    table = Table("call", "us", "with out=", title=f"Host time of an eager call, on {name}")
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for name, some in forms.items():
+        table.add_row(name, *(f"{next(times):.1f}" for _ in some))
+    console.print(table)

@@ -1,0 +1,186 @@
+"""`warm-up`: the serving steps of three kinds of model, as `foveal.warm_up` takes them."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton import cdiv
+
+import foveal
+from foveal.bench.family import Flag, number, switch
+from foveal.cache.formats import (
+    FORMATS,
+    INDEXER,
+    MX_BLOCK,
+    RECORD_LATENT,
+    RECORD_WIDTH,
+    ROPE,
+    SCALE_BYTES,
+)
+from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.cache.query import MAX_HEADS
+from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
+from foveal.indexer.top_k.program import MAX_K
+
+_PAGES = 2  # their number selects no binary
+_SIZE = 128  # of DeepSeek's values, of its keys without RoPE, and of its indexer's heads
+_MOST_TOKENS = 2**20
+
+
+class Model:
+    """The calls that the flags describe. Index tensors are zeros, so they are valid on a device."""
+
+    def __init__(self, flags: argparse.Namespace, device: torch.device) -> None:
+        self._flags, self._device = flags, device
+        self._dtype = torch.float16 if flags.cache == "fp16" else torch.bfloat16
+        self._options: dict[str, Any] = {
+            "return_lse": flags.lse,
+            "batch_invariant": flags.invariant,
+        }
+
+    def mla(self, requests: int, tokens: int, keys: int) -> None:
+        kv, heads = self._appended(tokens), self._flags.heads
+        for count, batch in self._batches(requests, tokens, keys):
+            q = self._empty(count, heads, RECORD_WIDTH)
+            foveal.mla_decode(q, kv, batch, softmax_scale=1.0, **self._options)
+        total = min(requests * keys, MAX_KEYS)
+        k, rope = self._expanded(total, heads, _SIZE), self._expanded(total, ROPE)
+        out, lse = self._prefill(requests, self._empty(tokens, heads, _SIZE + ROPE), k, k_rope=rope)
+        foveal.merge_states(out, lse, out, lse)
+
+    def paged(self, requests: int, tokens: int, keys: int, longest: int) -> None:
+        flags = self._flags
+        head = flags.kv_heads, flags.head_size
+        cache, new = self._cache(flags.cache, *head), self._empty(tokens, *head)
+        foveal.append_kv((cache, cache), (new, new), self._zeros(tokens, dtype=torch.int64))
+        sinks = self._zeros(flags.heads, dtype=self._dtype) if flags.sinks else None
+        scores: dict[str, Any] = {"softcap": float(flags.softcap), "sinks": sinks}
+        for count, batch in self._batches(requests, tokens, keys):
+            q = self._empty(count, flags.heads, flags.head_size)
+            options = scores | self._options
+            foveal.paged_attention(q, cache, cache, batch, max_q_len=longest, **options)
+        k = self._expanded(min(requests * keys, MAX_KEYS), *head)
+        q = self._empty(tokens, flags.heads, flags.head_size)
+        foveal.merge_states(*self._prefill(requests, q, k, **scores) * 2)
+
+    def sparse(self, requests: int, tokens: int, keys: int) -> None:
+        flags, kv = self._flags, self._appended(tokens)
+        pages = self._empty(_PAGES, flags.page_size, _SIZE + SCALE_BYTES, dtype=torch.uint8)
+        k = foveal.Quantized(pages, format=INDEXER.name)
+        foveal.append_kv(k, self._empty(tokens, _SIZE), self._zeros(tokens, dtype=torch.int64))
+        if not (rows := tokens - tokens % requests):
+            return
+        q = foveal.quantize(self._empty(rows, flags.indexer_heads, _SIZE), "fp8").data
+        weights, ends = (
+            self._empty(rows, flags.indexer_heads, dtype=torch.float32),
+            self._zeros(rows),
+        )
+        table = self._zeros(requests, cdiv(keys, flags.page_size))
+        slots = foveal.select_keys(q, k, weights, ends, flags.selected, block_table=table)
+        q = self._empty(rows, flags.heads, RECORD_WIDTH)
+        foveal.sparse_mla(q, kv, slots, softmax_scale=1.0, **self._options)
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+
+    def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._device)
+
+    def _expanded(self, keys: int, *shape: int) -> torch.Tensor:
+        return self._empty(1, *shape).expand(keys, *shape)
+
+    def _cache(self, name: str, *token: int) -> torch.Tensor | foveal.Quantized:
+        format, leading = FORMATS[name], (_PAGES, self._flags.page_size, *token[:-1])
+        data = self._empty(*leading, format.stored_width(token[-1]), dtype=format.dtypes[0])
+        if not format.scale_dtypes:
+            return data if format.is_half else foveal.Quantized(data, None, name)
+        shape = (1,) if format.is_fp8 else (*leading, token[-1] // MX_BLOCK)
+        return foveal.Quantized(data, self._empty(*shape, dtype=format.scale_dtypes[0]), name)
+
+    def _appended(self, tokens: int) -> torch.Tensor | foveal.Quantized:
+        """A latent cache."""
+        kv = self._cache(self._flags.cache, RECORD_WIDTH)
+        new, rope = self._empty(tokens, RECORD_LATENT), self._empty(tokens, ROPE)
+        foveal.append_kv(kv, new, self._zeros(tokens, dtype=torch.int64), new_rope=rope)
+        return kv
+
+    def _batches(self, requests: int, tokens: int, keys: int) -> list[tuple[int, foveal.Batch]]:
+        """With a `q_indptr` and without, each after its number of tokens."""
+        paged = self._zeros(requests), self._zeros(requests, cdiv(keys, self._flags.page_size))
+        found = [(tokens, foveal.Batch.paged(*paged, q_indptr=self._zeros(requests + 1)))]
+        if tokens >= requests:
+            found.append((tokens - tokens % requests, foveal.Batch.paged(*paged)))
+        return found
+
+    def _prefill(
+        self, requests: int, q: torch.Tensor, k: torch.Tensor, **options: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whole prompts, and then a chunk that is to be merged."""
+        offsets = self._zeros(requests + 1)
+        batch = foveal.Batch.ragged(offsets, q_indptr=offsets)
+        foveal.flash_attention(q, k, k, batch, **options)
+        return foveal.flash_attention(q, k, k, batch, return_lse=True, **options)
+
+
+def _cache_flag(names: list[str], default: str) -> Flag:
+    return {"choices": names, "default": default, "help": f"default: {default}"}
+
+
+def _shared_flags(heads: int, page_size: int) -> dict[str, Flag]:
+    return {
+        "--heads": number(1, MAX_HEADS, heads, "query heads on one GPU"),
+        "--page-size": number(1, MAX_KEYS, page_size, "keys"),
+        "--lse": switch("calls over the cache have return_lse=True"),
+        "--invariant": switch("they have batch_invariant=True"),
+        "--requests": number(1, MAX_REQUESTS, 256, "the most of a step"),
+        "--tokens": number(1, _MOST_TOKENS, 8192, "the most of a step"),
+        "--keys": number(1, MAX_KEYS, 131072, "the most of a request"),
+        "--workers": number(1, 256, None, "processes; default: the processors, up to 16"),
+    }
+
+
+_MODELS = {
+    "mla": (
+        "append_kv, mla_decode, flash_attention and merge_states, for DeepSeek-V3",
+        {"--cache": _cache_flag(list(FORMATS), "fp8"), **_shared_flags(16, 64)},
+    ),
+    "paged": (
+        "append_kv, paged_attention, flash_attention and merge_states",
+        {
+            "--cache": _cache_flag([x.name for x in FORMATS.values() if not x.scale_rules], "bf16"),
+            "--kv-heads": number(1, MAX_HEADS, 8, "on one GPU"),
+            "--head-size": number(8, 256, 128, "a multiple of 8"),
+            "--softcap": switch("calls have a softcap"),
+            "--sinks": switch("calls have sinks, in the query's dtype"),
+            **_shared_flags(32, 16),
+        },
+    ),
+    "sparse": (
+        "append_kv, quantize, select_keys and sparse_mla, for DeepSeek-V3.2",
+        {
+            "--cache": _cache_flag(list(FORMATS), "fp8_ds_mla"),
+            "--indexer-heads": number(1, MAX_INDEXER_HEADS, 64, "of size 128"),
+            "--selected": number(1, MAX_K, 2048, "keys of a token"),
+            **_shared_flags(16, 64),
+        },
+    ),
+}
+
+
+def add_models(parser: argparse.ArgumentParser) -> None:
+    models = parser.add_subparsers(dest="model", required=True)
+    for name, (title, flags) in _MODELS.items():
+        model = models.add_parser(name, help=title, description=title, allow_abbrev=False)
+        for flag, keywords in flags.items():
+            model.add_argument(flag, **keywords)
+
+
+def step_of(
+    flags: argparse.Namespace, device: torch.device
+) -> tuple[Callable[..., None], dict[str, Any]]:
+    """And its limits."""
+    limits = {"requests": flags.requests, "tokens": flags.tokens, "keys": flags.keys}
+    if flags.model == "paged":
+        limits["longest"] = flags.tokens
+    return getattr(Model(flags, device), flags.model), limits

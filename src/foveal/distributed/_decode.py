@@ -1,0 +1,204 @@
+"""Attention over a sharded cache: each rank attends to its own keys, and all merge all results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from foveal import mla, paged
+from foveal._runtime import checks
+from foveal.cache.batch import Batch
+from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
+from foveal.cache.indices import Indices
+from foveal.cache.modifiers import check_slopes_and_sinks
+from foveal.cache.query import check_query_type, check_tree_mask
+from foveal.distributed import _shared
+from foveal.distributed._shared import Group
+from foveal.split.states import merge_states
+
+Cache = torch.Tensor | Quantized
+State = tuple[torch.Tensor, torch.Tensor]
+_MLA_OPTIONS = "q_rope", "kv_rope", "batch_invariant", "backend"
+_PAGED_OPTIONS = "softmax_scale", "softcap", "max_q_len", "batch_invariant", "backend"
+
+
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: Cache,
+    batch: Batch,
+    *,
+    softmax_scale: float,
+    group: Group = None,
+    causal: bool = True,
+    tree_mask: torch.Tensor | None = None,
+    tail_rank: int | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`foveal.mla_decode` over the keys of all ranks. Every rank gets the whole result.
+
+    Args:
+        q: The same on every rank.
+        kv, batch: This rank's keys of each request, which may be any of them or none. The requests
+            and their tokens are the same on every rank.
+        group: The ranks. Defaults to all.
+        tail_rank: The rank in the group whose keys of each request end with those of its query
+            tokens. A `tree_mask` needs it, and so does `causal` unless the shapes show that each
+            request has one token.
+        **options: `q_rope`, `kv_rope`, `batch_invariant` and `backend`. These and the other
+            arguments are as for `foveal.mla_decode`.
+    """
+    _shared.check_options(options, _MLA_OPTIONS)
+    data = _query(q)
+    own = _own_result(data, rank_of(data.shape[2]), torch.bfloat16, out)
+    mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
+    attend = partial(mla.mla_decode, q, kv, batch, softmax_scale=softmax_scale, **mask, **options)
+    found = _over_ranks(attend, own, out, group, options.get("backend"))
+    return found if return_lse else found[0]
+
+
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: Cache,
+    v: Cache,
+    batch: Batch,
+    *,
+    group: Group = None,
+    causal: bool = True,
+    tree_mask: torch.Tensor | None = None,
+    tail_rank: int | None = None,
+    sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`foveal.paged_attention` over the keys of all ranks. Every rank gets the whole result.
+
+    Args:
+        q, batch, group, tail_rank: As for `foveal.distributed.mla_decode`.
+        k, v: This rank's caches.
+        sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
+        out: In 16 bits.
+        **options: `softmax_scale`, `softcap`, `max_q_len`, `batch_invariant` and `backend`. These
+            and the other arguments are as for `foveal.paged_attention`.
+    """
+    _shared.check_options(options, _PAGED_OPTIONS)
+    data, is_half = _query(q), getattr(k, "dtype", None) == torch.float16
+    own = _own_result(data, data.shape[2], torch.float16 if is_half else torch.bfloat16, out)
+    mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
+    if sinks is not None:
+        if not data.is_meta:  # under warm_up, devices may differ until an op is reached
+            check_slopes_and_sinks(None, sinks, data, 0)
+        sinks = _shared.finite_sinks(sinks) if _shared.place_in(group)[0] == 0 else None
+    attend = partial(paged.paged_attention, q, k, v, batch, sinks=sinks, **mask, **options)
+    found = _over_ranks(attend, own, out, group, options.get("backend"))
+    return found if return_lse else found[0]
+
+
+def _query(q: torch.Tensor | Quantized) -> torch.Tensor:
+    data, scale = head_parts("q", q)
+    check_query_type(data, scale)
+    checks.check_shape("q", data, ["tokens", "heads", "width"], remedy="flatten the batch axes")
+    return data
+
+
+def _own_result(
+    q: torch.Tensor, width: int, fp8_default: torch.dtype, out: torch.Tensor | None
+) -> torch.Tensor:
+    """Room for attention over this rank's keys."""
+    shape, is_fp8 = (*q.shape[:2], width), q.dtype not in HALF_DTYPES
+    if out is None:
+        return q.new_empty(shape, dtype=fp8_default if is_fp8 else q.dtype)
+    _shared.check_out(out, shape, HALF_DTYPES if is_fp8 else [q.dtype], q.device)
+    return out.new_empty(shape)
+
+
+def _own_mask(
+    q: torch.Tensor,
+    batch: Batch,
+    causal: bool,
+    tree_mask: torch.Tensor | None,
+    tail_rank: int | None,
+    group: Group,
+) -> dict[str, Any]:
+    """This rank's keywords. A mask hides only the query tokens' keys, which one rank has."""
+    rank, ranks = _shared.place_in(group)
+    checks.check_type(
+        "batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged"
+    )
+    checks.check_type("causal", causal, bool, "pass True or False")
+    indices = Indices(*batch._indices)
+    if tree_mask is not None and not q.is_meta:
+        check_tree_mask(tree_mask, q, indices, causal)
+    if tail_rank is not None:
+        checks.check_count("tail_rank", tail_rank, 0, ranks - 1)
+        if not causal:
+            raise ValueError(
+                f"tail_rank is {tail_rank}, but causal is False; leave one of them out"
+            )
+        if rank != tail_rank:
+            return {"causal": False}
+    elif tree_mask is not None or (
+        causal and (indices.q_indptr is not None or q.shape[0] > indices.size)
+    ):
+        raise ValueError(
+            "tail_rank is None, but a request may have several tokens under a mask; append their"
+            " keys on one rank and pass it as tail_rank, or pass causal=False and no tree_mask if"
+            " each token sees all of its request's keys"
+        )
+    return {"causal": causal, "tree_mask": tree_mask}
+
+
+def _over_ranks(
+    attend: Callable[..., Any],
+    own: torch.Tensor,
+    out: torch.Tensor | None,
+    group: Group,
+    backend: str | None,
+) -> State:
+    """A packet has a row for each token: its output and its LSEs, as bytes."""
+    tokens, heads, width = own.shape
+    out_bytes, lse_bytes = 2 * heads * width, 4 * heads
+    row_bytes = _shared.aligned(out_bytes + lse_bytes)
+    packet = own.new_empty((tokens, row_bytes), dtype=torch.uint8)
+    try:
+        own, lse = attend(out=own, return_lse=True)
+    except _shared.REFUSALS:  # perhaps of this rank's shard alone, so the others must not wait
+        _gathered(packet.fill_(_shared.POISON), group)
+        raise
+    parts = own.flatten(1).view(torch.uint8), lse.view(torch.uint8)
+    packets = _gathered(torch.cat([*parts, packet[:, out_bytes + lse_bytes :]], 1), group)
+    outs = packets.view(own.dtype)[..., : heads * width].unflatten(2, (heads, width))
+    lses = packets.view(torch.float32)[..., out_bytes // 4 : out_bytes // 4 + heads]
+    if outs.shape[0] == 1:
+        return (own if out is None else out).copy_(outs[0]), lses[0].contiguous()
+    return _merged(outs, lses, out, backend)
+
+
+def _gathered(packet: torch.Tensor, group: Group) -> torch.Tensor:
+    """`[ranks, tokens, bytes]`."""
+    ranks = dist.get_world_size(group)
+    packets = packet.new_empty(ranks * packet.shape[0], packet.shape[1])
+    if packet.numel() and not packet.is_meta:  # as under warm_up
+        dist.all_gather_into_tensor(packets, packet, group)
+    return packets.unflatten(0, (ranks, packet.shape[0]))
+
+
+def _merged(
+    outs: torch.Tensor, lses: torch.Tensor, out: torch.Tensor | None, backend: str | None
+) -> State:
+    """Over the first axis, by halves: launches and roundings grow with its size's logarithm."""
+    count, half = outs.shape[0], outs.shape[0] // 2
+    if count == 1:
+        return outs[0], lses[0]
+    if count % 2 or count == 2:
+        others = _merged(outs[:-1], lses[:-1], None, backend)
+        return merge_states(*others, outs[-1], lses[-1], out=out, backend=backend)
+    halves = [x.flatten(0, 1) for x in (outs[:half], lses[:half], outs[half:], lses[half:])]
+    outs, lses = [
+        x.unflatten(0, (half, outs.shape[1])) for x in merge_states(*halves, backend=backend)
+    ]
+    return _merged(outs, lses, out, backend)

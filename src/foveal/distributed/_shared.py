@@ -1,0 +1,62 @@
+"""What the sharded ops have in common: their group, their refusals, and tensors as bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from foveal._runtime import checks
+from foveal._runtime.arguments import VECTOR_BYTES
+from foveal.cache.formats import FLOAT_DTYPES
+
+Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
+REFUSALS = TypeError, ValueError
+POISON = 0xFF  # as every byte of a float, it is NaN
+_LARGEST_SINK = 1e30
+
+
+def place_in(group: Group) -> tuple[int, int]:
+    """This process's rank in the group, and the number of ranks."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "there is no process group; call torch.distributed.init_process_group on every rank"
+        )
+    if group is not None:
+        remedy = "pass None for all ranks, or a group that has this one"
+        checks.check_type("group", group, dist.ProcessGroup, remedy)
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def check_options(options: Mapping[str, Any], known: Sequence[str]) -> None:
+    """`known` are the native op's options that mean the same for a shard."""
+    for name, value in options.items():
+        if name in ("window", "alibi_slopes"):
+            if value is not None:
+                raise ValueError(
+                    f"{name} is given, but it depends on a key's position among all the shards,"
+                    " which no kernel knows; keep that layer's keys on one rank"
+                )
+        elif name not in known:
+            raise TypeError(f"{name} is not an option over sharded keys; those are {list(known)}")
+
+
+def finite_sinks(sinks: torch.Tensor) -> torch.Tensor:
+    """A merge takes an LSE of +inf for a row without keys, so it would ignore such a sink."""
+    checks.check_tensor("sinks", sinks, FLOAT_DTYPES[::-1])
+    return sinks.clamp_max(min(_LARGEST_SINK, torch.finfo(sinks.dtype).max))
+
+
+def check_out(
+    out: torch.Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    if device.type == "meta":  # under warm_up, devices may differ until an op is reached
+        device = getattr(out, "device", device)
+    checks.check_output("out", out, dtypes, device)
+    checks.check_shape("out", out, shape, remedy="allocate it that way")
+    checks.check_unit_stride("out", out)
+
+
+def aligned(size: int) -> int:
+    """Of bytes, so that what follows them in a packet takes the kernels' usual binaries."""
+    return size + -size % VECTOR_BYTES
