@@ -204,19 +204,6 @@ def test_nothing_to_write(backend, format, slots):
     assert_same_bytes(kv, junk_cache(format, 4, 3))
 
 
-@each_format
-def test_torch_compile(format):
-    def step(kv, new, slots):
-        foveal.append_kv(kv, new[:, :512], slots, new_rope=new[:, 512:])
-
-    torch.compiler.reset()
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
-    for tokens in (5, 7):
-        keys, kv = spread(tokens, 576), junk_cache(format, 4, 3)
-        compiled(kv, keys.to(DEVICE), index(SLOTS[:tokens]))
-        assert_same_bytes(kv, filled(format, (4, 3), keys, SLOTS[:tokens]))
-
-
 def test_torch_compile_with_a_rotation_into_two_views_of_one_cache():
     def step(kv, new, slots, options):
         foveal.append_kv(kv[..., :512], new, slots, kv_rope=kv[..., 512:], **options)

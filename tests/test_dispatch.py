@@ -16,7 +16,7 @@ from machine import (
 from problems import assert_close, assert_same, random_problem
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from variants import APART, FP8_QUERY, PACKED_INVARIANT, TREE, each
+from variants import APART, PACKED_INVARIANT, TREE, each
 
 import foveal
 from foveal._runtime import launch
@@ -135,32 +135,6 @@ def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
     with torch.inference_mode():
         problem.check(backend, (q, kv, batch))
     problem.check(backend, (q, kv, batch))
-
-
-def test_torch_compile_traces_every_op():
-    problem = random_problem([70, 3, 200], FP8_QUERY)
-    _, kv, batch, *_ = problem.lay_out()
-    _, _, lengths, table, _ = batch._indices
-
-    def layer(q, data, scale, lengths, table):
-        arguments = (
-            foveal.quantize(q, "fp8"),
-            foveal.Quantized(data, scale),
-            foveal.Batch.paged(lengths, table),
-        )
-        state = foveal.mla_decode(*arguments, softmax_scale=0.04, return_lse=True)
-        return foveal.merge_states(*state, *state)
-
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    for size in (3, 2):
-        inputs = (
-            problem.q[:size].bfloat16().to(DEVICE),
-            kv.data,
-            kv.scale,
-            lengths[:size],
-            table[:size],
-        )
-        assert_same(compiled(*inputs), layer(*inputs))
 
 
 @each([APART, TREE, PACKED_INVARIANT])

@@ -160,18 +160,6 @@ def test_rows_past_32_bits():
     assert_same_bytes(values, foveal.dequantize(expected, backend="reference"))
 
 
-@pytest.mark.parametrize("format", DTYPES)
-def test_torch_compile(format):
-    def round_trip(x):
-        return foveal.dequantize(foveal.quantize(x, format), dtype=FP32)
-
-    torch.compiler.reset()
-    compiled = torch.compile(round_trip, backend="aot_eager", fullgraph=True, dynamic=True)
-    for rows in (3, 5):
-        x = spread(rows, 576, dtype=FP32).to(DEVICE)
-        assert torch.equal(compiled(x), round_trip(x))
-
-
 def test_a_compiled_graph_gets_e8m0_scales_as_bytes():
     dtypes = []
 

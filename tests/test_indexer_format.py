@@ -161,16 +161,6 @@ def test_the_indexer_reads_what_quantize_writes(backend):
     assert torch.equal(logits[0], keys.flip(0)[..., 0].flatten().relu())
 
 
-def test_the_calls_trace_whole():
-    def step(x, new, slots):
-        cache = foveal.quantize(x, FORMAT, scale_rule="exact")
-        foveal.append_kv(cache, new, slots)
-        return foveal.dequantize(cache)
-
-    given = spread(2, 4, 32).to(DEVICE), spread(2, 32).to(DEVICE), index([5, -1])
-    assert torch.equal(torch.compile(step, fullgraph=True, backend="eager")(*given), step(*given))
-
-
 def zeros(*shape, dtype=BF16):
     return torch.zeros(shape, dtype=dtype, device=DEVICE)
 

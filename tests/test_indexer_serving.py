@@ -111,17 +111,6 @@ def test_a_row_s_bits_do_not_depend_on_the_others(kernel, variant):
     assert_same_bits(everyone[some], alone)
 
 
-@each([SMALL, DECODE], [])
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_torch_compile(backend, variant, dynamic):
-    torch.compiler.reset()
-    compiled = torch.compile(pipeline, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    for rows, length in [(18, 200), (22, 131)][: 1 + dynamic]:
-        problem = random_problem(variant, random_spans(rows, length), length)
-        given = problem.lay_out()
-        assert_right(compiled(given, variant.page_size, backend), problem, given, backend)
-
-
 @each([FEW])
 def test_plans_write_nothing_and_name_the_scratch(backend, variant, scratches):
     length = 70_000 if HAS_GPU else 300

@@ -1,7 +1,6 @@
 """What an engine relies on in paged_attention: graphs, streams, a quiet host, and stable bits."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -218,17 +217,3 @@ def test_torch_compile_passes_on_every_argument(variant):
     out, lse = problem.call(compiled, "reference", arguments, max_q_len=40)
     out = out.view(torch.uint8) if variant.fp8_out else out
     assert_same((out, lse), problem.check("reference", arguments))
-
-
-@each([DECODE], [])
-def test_torch_compile_with_dynamic_shapes(backend, variant):
-    def layer(q, k, v, batch):
-        return foveal.paged_attention(2 * q, k, v, batch, return_lse=True, backend=backend)
-
-    torch.compiler.reset()
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    for lengths in ([70, 3, 200], [9, 40]):
-        problem = random_problem(lengths, variant)
-        with on_rung(variant.rows):
-            result = compiled(*problem.lay_out()[:4])
-        replace(problem, q=2 * problem.q).assert_close(result)

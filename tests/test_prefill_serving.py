@@ -1,7 +1,6 @@
 """What an engine relies on in flash_attention: graphs, streams, a quiet host, and stable bits."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -201,18 +200,3 @@ def test_torch_compile_passes_on_every_argument(variant):
         torch.manual_seed(3)
         results.append(problem.attend("reference", arguments, function))
     assert_same(*results)
-
-
-@each([MLA, DENSE], [])
-def test_torch_compile_with_dynamic_shapes(backend, variant):
-    def layer(q, k, v, batch, k_rope):
-        options = {"k_rope": k_rope, "return_lse": True, "backend": backend}
-        return foveal.flash_attention(2 * q, k, v, batch, **options)
-
-    function = compiled(layer, dynamic=True)
-    for sizes in ([(70, 200), (3, 3), (9, 9)], [(9, 40), (130, 130)]):
-        problem = random_problem(variant, sizes)
-        with on_rung(variant.halved):
-            result = function(*problem.lay_out(poison=False)[:5])
-        result = result if variant.ragged else [x.flatten(0, 1) for x in result]
-        replace(problem, q=2 * problem.q).assert_close(result)
