@@ -14,13 +14,13 @@ export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
 SELECT := not matrix
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all lint wheel
 
 run: $(READY)
 	$(PYTHON) -m foveal bench mla-decode $(ARGS)
 
 # Triton either compiles or interprets for the life of a process, so those are separate runs.
-test: lint $(NEWEST_READY)
+test: lint wheel $(NEWEST_READY)
 	$(PYTEST) -m "$(SELECT)"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
@@ -38,6 +38,13 @@ ifdef READY
 	.venv/bin/lint-imports
 else
 	@echo "PYTHON is given, so nothing is installed: skipping the linters and the newest Triton."
+endif
+
+wheel: $(READY)
+ifdef READY
+	.ci/wheel $(abspath $(PYTHON))
+else
+	@echo "PYTHON is given, so nothing is installed: skipping the wheel."
 endif
 
 .venv/ready: pyproject.toml constraints.txt
