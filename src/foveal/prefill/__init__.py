@@ -98,15 +98,10 @@ def flash_attention(
     Returns:
         `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf, or its sink.
     """
-    q_scale = k_scale = v_scale = q_indptr = kv_indptr = None
+    q_scale = k_scale = v_scale = None
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
-    if batch is not None:
-        if not isinstance(batch, Batch):
-            check_type("batch", batch, Batch, _BATCH_REMEDY)
-        q_indptr, kv_indptr, _, table, _ = batch._indices
-        if table is not None:
-            raise ValueError(f"batch has pages; {_BATCH_REMEDY}")
+    offsets = (None, None) if batch is None else _offsets(batch)
     softmax_scale, softcap = modifiers.scalars(q, softmax_scale, softcap)
     if type(dropout) is not float or dropout:
         dropout = dropout_rate("dropout", dropout)
@@ -115,10 +110,18 @@ def flash_attention(
     left, right = (-1, -1) if window is None else modifiers.window_sides(window, causal)
     options = left, 0 if causal else right, softcap != 0, "-inf"
     seed = draw_seed(q.device) if dropout else None
-    inputs = q, q_scale, k, k_scale, k_rope, v, v_scale, alibi_slopes, sinks, seed
-    scalars = softmax_scale, softcap, dropout
-    out, lse = attend((*inputs, q_indptr, kv_indptr), out, return_lse, scalars, backend, options)
+    inputs = q, q_scale, k, k_scale, k_rope, v, v_scale, alibi_slopes, sinks, seed, *offsets
+    out, lse = attend(inputs, out, return_lse, (softmax_scale, softcap, dropout), backend, options)
     return (out, lse) if return_lse else out
+
+
+def _offsets(batch: Batch) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    if not isinstance(batch, Batch):
+        check_type("batch", batch, Batch, _BATCH_REMEDY)
+    q_indptr, kv_indptr, _, table, _ = batch._indices
+    if table is not None:
+        raise ValueError(f"batch has pages; {_BATCH_REMEDY}")
+    return q_indptr, kv_indptr
 
 
 def _parts(name: str, x: torch.Tensor | Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
