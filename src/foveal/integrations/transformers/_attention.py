@@ -1,0 +1,161 @@
+"""The attention function that a model's layers call, and its choice between two ops."""
+
+from typing import Any
+
+import torch
+
+from foveal.cache import modifiers
+from foveal.cache.batch import Batch
+from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.integrations.transformers._forms import plain_mask
+from foveal.integrations.transformers._mask import Mask, unsupported
+from foveal.paged import ATTEND, options
+from foveal.prefill import flash_attention
+
+# Keywords that would change the result. Layers also pass on many that are not about attention.
+_REFUSED = {
+    "output_attentions": ("Foveal never forms the attention weights", "eager"),
+    "position_bias": ("Foveal adds no matrix to the scores", "eager"),
+    "head_mask": ("Foveal masks no heads", "eager"),
+    "indices": ("Foveal selects keys only in a model that convert_deepseek has converted", "eager"),
+    "block_indices": ("Foveal selects no blocks of keys", "eager"),
+    "block_table": ("Foveal does not read transformers' paged cache", "sdpa"),
+}
+
+
+def check_keywords(keywords: dict[str, Any]) -> None:
+    for name, (reason, instead) in _REFUSED.items():
+        if (value := keywords.get(name)) is not None and value is not False:
+            raise unsupported(f"{name} is given, but {reason}", instead)
+
+
+def check_mask(mask: object) -> None:
+    if not isinstance(mask, Mask):
+        raise unsupported(
+            f"a layer's attention_mask is a {type(mask).__name__} of shape"
+            f" {list(getattr(mask, 'shape', ()))}, but Foveal takes only [rows, keys] padding,"
+            " given to the model"
+        )
+
+
+def attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Mask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **keywords: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes `[rows, heads, tokens or keys, size]`, and returns `[rows, tokens, heads, size]`."""
+    check_keywords(keywords)
+    q, k, v = _operands(query, key, value)
+    sinks = keywords.get("sinks") if s_aux is None else s_aux
+    if attention_mask is None:
+        mask = _implied_mask(module, q, k, keywords)
+    else:
+        check_mask(attention_mask)
+        mask = attention_mask.on(q.device)
+        mask.check_fits(q.shape[0], q.shape[1], k.shape[1])
+    if (offsets := keywords.get("cu_seq_lens_q")) is not None:
+        mask = mask.packed(offsets)
+    if not dropout and _suits_paged(q, k, v, sinks, mask):
+        return _paged(q, k, v, mask, scaling, softcap, sinks), None
+    scoring = {"softmax_scale": scaling, "softcap": softcap, "sinks": sinks, "dropout": dropout}
+    return flash(q, k, v, mask, None, keywords.get("cu_seq_lens_k"), **scoring), None
+
+
+def _operands(*heads_first: torch.Tensor) -> list[torch.Tensor]:
+    """Views with the heads after the tokens."""
+    found, device = [], heads_first[0].device.type
+    for name, x in zip(("query", "key", "value"), heads_first, strict=True):
+        if torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+        if x.dtype not in FLOAT_DTYPES:
+            raise unsupported(f"{name} has dtype {x.dtype}, and Foveal takes {FLOAT_DTYPES}")
+        if x.shape[-1] % HEAD_STEP or x.shape[-1] > MAX_HEAD_SIZE:
+            raise unsupported(
+                f"{name} has a head size of {x.shape[-1]}, and Foveal takes multiples of"
+                f" {HEAD_STEP} up to {MAX_HEAD_SIZE}"
+            )
+        found.append((x if x.stride(-1) == 1 else x.contiguous()).transpose(1, 2))
+    return found
+
+
+def _implied_mask(
+    module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, keywords: dict[str, Any]
+) -> Mask:
+    causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
+    causal = bool(getattr(module, "is_causal", True) if causal is None else causal)
+    if isinstance(window, int):
+        window = window - 1, window - 1
+    if window is not None and causal:
+        window = window[0], 0
+    return plain_mask(q.shape[0], q.shape[1], k.shape[1], q.device, causal, window)
+
+
+def _suits_paged(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, mask: Mask
+) -> bool:
+    """It divides keys among processors, and skips padding in place. Flash attention does neither."""
+    if mask.spans is None or q.dtype not in HALF_DTYPES or k.shape[3] != v.shape[3]:
+        return False
+    if q.shape[1] > 1 and mask.is_dense and mask.is_prompt:
+        return False
+    return not (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
+    )
+
+
+def _paged(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: Any,
+    scale: float | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Each row of the cache is one page, whose length selects no binary."""
+    scalars, (first_keys, kv_lens) = modifiers.scalars(q, scale, softcap), mask.spans
+    tokens = q.flatten(0, 1)
+    out = tokens.new_empty(tokens.shape)
+    inputs = tokens, None, k, None, v, None, None, sinks, None, None, first_keys, None
+    settings = options.settings(mask.causal, mask.window, scalars[1], None, False)
+    ATTEND((*inputs, out, None, None, None, kv_lens, None, None), scalars, None, settings)
+    return out.view(q.shape)
+
+
+def flash(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: Mask,
+    k_rope: torch.Tensor | None = None,
+    key_offsets: torch.Tensor | None = None,
+    **scoring: Any,
+) -> torch.Tensor:
+    """`flash_attention` of `[rows, tokens or keys, ...]` under any mask.
+
+    `key_offsets` are those of packed sequences, if they may differ from their tokens'.
+    """
+
+    def attend(tokens: torch.Tensor, keys_of: Any, batch: Batch | None) -> torch.Tensor:
+        return flash_attention(
+            tokens, keys_of(k), keys_of(v), batch,
+            k_rope=None if k_rope is None else keys_of(k_rope),
+            causal=mask.causal, window=mask.window, **scoring,
+        )  # fmt: skip
+
+    if mask.is_dense:
+        return attend(q, lambda x: x[:, : mask.width], None)
+    if mask.keep is None and mask.offsets is not None and mask.is_prompt:
+        kv_indptr = mask.offsets if key_offsets is None else key_offsets.to(mask.offsets)
+        batch = Batch.ragged(kv_indptr, q_indptr=mask.offsets)
+        out = attend(q.flatten(0, 1), lambda x: x[:, : mask.width].flatten(0, 1), batch)
+        return out.unflatten(0, q.shape[:2])
+    packing = mask.packing()
+    return attend(q[packing.tokens], lambda x: x[packing.keys], packing.batch)[packing.places]

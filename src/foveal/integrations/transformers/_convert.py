@@ -1,0 +1,103 @@
+"""`convert_deepseek`: all the checks, and then the replacement of a model's attention layers."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_type
+from foveal.cache.formats import (
+    FLOAT_DTYPES,
+    HEAD_STEP,
+    INDEXER_SIZES,
+    MAX_HEAD_SIZE,
+    RANKS,
+    RECORD_LATENT,
+    ROPE,
+)
+from foveal.indexer.logits.operands import MAX_HEADS
+from foveal.indexer.top_k.program import MAX_K
+from foveal.integrations.transformers._latent import LatentAttention
+from foveal.integrations.transformers._mask import NAME, unsupported
+from foveal.integrations.transformers._storage import FORMATS
+
+_LAYERS = {
+    ("transformers.models.deepseek_v3.modeling_deepseek_v3", "DeepseekV3Attention"),
+    ("transformers.models.deepseek_v32.modeling_deepseek_v32", "DeepseekV32Attention"),
+}
+
+
+def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
+    """Make a DeepSeek V3 or V3.2 model run absorbed MLA over a latent cache, in place.
+
+    V3.2 also gets Foveal's indexer and sparse MLA. The parameters stay as they are, and the model
+    then has no gradients. If this raises, nothing has changed.
+
+    Args:
+        model: One of transformers' own classes, or any module that holds their attention layers.
+        cache: The format of the latent keys: "bf16", "fp8" (the 656-byte record) or "mxfp4".
+    """
+    check_type("model", model, torch.nn.Module, "pass a DeepSeek V3 or V3.2 model")
+    if not isinstance(cache, str) or cache not in FORMATS:
+        raise ValueError(f"cache is {cache!r}; pass one of {tuple(FORMATS)}")
+    if any(isinstance(module, LatentAttention) for module in model.modules()):
+        raise ValueError("model is already converted; load it again to change its cache")
+    layers: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if name and (type(module).__module__, type(module).__name__) in _LAYERS
+    }
+    if not layers:
+        raise unsupported(
+            f"model is a {type(model).__name__}, which holds no attention layer of transformers'"
+            " DeepSeek V3 or V3.2, so there is nothing to convert",
+            NAME,
+        )
+    converted = {}
+    for name, layer in layers.items():
+        _check_sizes(layer, cache)
+        converted[name] = LatentAttention(layer, FORMATS[cache], _matrix(name, layer))
+    for name, layer in converted.items():
+        model.set_submodule(name, layer)
+        layer.config._attn_implementation = NAME
+
+
+def _check_sizes(layer: Any, cache: str) -> None:
+    allowed: dict[str, Any] = {
+        "kv_lora_rank": (RECORD_LATENT,) if cache == "fp8" else RANKS,
+        "qk_rope_head_dim": (ROPE,),
+        "qk_nope_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE - ROPE + 1, HEAD_STEP),
+        "v_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP),
+    }
+    if hasattr(layer, "indexer"):
+        allowed["index_head_dim"] = tuple(size for size in INDEXER_SIZES if size >= ROPE)
+        allowed["index_n_heads"] = range(1, MAX_HEADS + 1)
+        allowed["index_topk"] = range(1, MAX_K + 1)
+    for name, values in allowed.items():
+        if (value := getattr(layer.config, name)) not in values:
+            raise unsupported(
+                f"config.{name} is {value}, and for cache={cache!r} Foveal has kernels only for a"
+                f" value in {values}"
+            )
+
+
+@torch.no_grad()
+def _matrix(name: str, layer: Any) -> torch.Tensor | None:
+    """What `kv_b_proj` multiplies by, if it is quantised or wrapped. None if its weight is that."""
+    projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
+    if like.is_meta or any(x.is_meta for x in projection.parameters()):
+        raise unsupported(f"{name} has weights that are offloaded or not loaded")
+    if like.dtype not in FLOAT_DTYPES:
+        raise unsupported(f"{name} has dtype {like.dtype}, and Foveal takes {FLOAT_DTYPES}")
+    is_plain = type(projection) is torch.nn.Linear and type(projection.weight.data) is torch.Tensor
+    if is_plain:
+        matrix = projection.weight.data
+    else:
+        identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
+        matrix = projection(identity).T.contiguous()
+    shape = [layer.num_heads * (layer.qk_nope_head_dim + layer.v_head_dim), layer.kv_lora_rank]
+    if type(matrix) is not torch.Tensor or list(matrix.shape) != shape:
+        raise unsupported(
+            f"{name}.kv_b_proj is a {type(matrix).__name__} of shape {list(matrix.shape)}, and"
+            f" Foveal needs all {shape} on one device"
+        )
+    return None if is_plain else matrix

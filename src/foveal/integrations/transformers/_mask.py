@@ -1,0 +1,175 @@
+"""What a model's layers get in place of a dense mask, and the index tensors that follow from it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import torch
+
+from foveal.cache.batch import Batch
+
+NAME = "foveal"
+_NOT_A_TENSOR = (
+    "the model works on its attention mask itself, and Foveal makes no dense one; for DeepSeek V3.2"
+    ' call convert_deepseek, and otherwise use attn_implementation="eager"'
+)
+
+
+def unsupported(problem: str, instead: str = "sdpa") -> ValueError:
+    return ValueError(f'{problem}; use attn_implementation="{instead}"')
+
+
+class Packing(NamedTuple):
+    """The tokens and the keys that count, moved together into a ragged batch."""
+
+    tokens: tuple[torch.Tensor, torch.Tensor]  # the row and the column of each
+    keys: tuple[torch.Tensor, torch.Tensor]
+    places: torch.Tensor  # [rows, tokens]: where each token went
+    batch: Batch
+
+
+class Table(NamedTuple):
+    """The keys that count, as pages of one token in a cache of `rows * room`."""
+
+    slots: torch.Tensor  # [rows, width]
+    lengths: torch.Tensor  # [rows]
+    starts: torch.Tensor  # [rows * tokens]: the entries of its row that each token sees
+    ends: torch.Tensor
+    order: torch.Tensor | None  # [rows, tokens]: moves a row's padding before its tokens
+
+
+@dataclass(eq=False)
+class Mask:
+    """Which keys each token sees. One forward pass makes it, and all its layers share it.
+
+    A row's tokens have the last of its `live` keys, unless all tokens see the same keys.
+    """
+
+    ndim: ClassVar[int] = 4  # by which transformers knows a mask that is already made
+
+    shape: tuple[int, int, int, int]  # rows, 1, tokens, and the keys that a row has room for
+    device: torch.device
+    causal: bool
+    window: tuple[int, int] | None
+    live: int | torch.Tensor  # a static cache counts its keys on the device
+    keep: torch.Tensor | None = None  # bool [rows, width], if some keys are padding
+    offsets: torch.Tensor | None = None  # int32, of packed sequences among all rows' keys
+    spans: tuple[torch.Tensor, torch.Tensor] | None = None  # if a row's keys are `first:end`
+    _made: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        """The keys of a row that may be live, as far as the host knows."""
+        return self.shape[3] if isinstance(self.live, torch.Tensor) else self.live
+
+    @property
+    def is_dense(self) -> bool:
+        return self.keep is None and self.offsets is None and not torch.is_tensor(self.live)
+
+    @property
+    def is_prompt(self) -> bool:
+        """There are no keys from earlier calls."""
+        return not torch.is_tensor(self.live) and self.live == self.shape[2]
+
+    def on(self, device: torch.device) -> "Mask":
+        """For a model whose layers are on several devices."""
+        if device == self.device:
+            return self
+        if device not in self._made:
+            names = [name for name in ("live", "keep", "offsets") if self._has(name)]
+            moved = {name: getattr(self, name).to(device) for name in names}
+            spans = self.spans and (self.spans[0].to(device), self.spans[1].to(device))
+            self._made[device] = replace(self, device=device, spans=spans, _made={}, **moved)
+        return self._made[device]
+
+    def packed(self, offsets: torch.Tensor) -> "Mask":
+        """With the sequences that a caller's `cu_seq_lens_q` gives."""
+        if self.keep is not None or not self.is_prompt:
+            raise ValueError(
+                "cu_seq_lens_q is given with padding, or with keys in the cache; leave it out, or"
+                " pass packed sequences alone"
+            )
+        return replace(self, offsets=offsets.to(self.device, torch.int32), spans=None, _made={})
+
+    def check_fits(self, rows: int, tokens: int, keys: int) -> None:
+        if self.shape != (rows, 1, tokens, keys):
+            raise unsupported(
+                f"the attention mask has shape {list(self.shape)}, but a layer has {rows} rows of"
+                f" {tokens} tokens and {keys} keys"
+            )
+
+    def packing(self) -> Packing:
+        if "packing" not in self._made:
+            self._made["packing"] = self._packing()
+        return self._made["packing"]
+
+    def table(self) -> Table:
+        if "table" not in self._made:
+            self._made["table"] = self._table()
+        return self._made["table"]
+
+    def _has(self, name: str) -> bool:
+        return isinstance(getattr(self, name), torch.Tensor)
+
+    def _range(self, size: int) -> torch.Tensor:
+        return torch.arange(size, device=self.device)
+
+    def _kept(self) -> torch.Tensor:
+        if self.keep is not None:
+            return self.keep
+        return (self._range(self.width) < self.live).expand(self.shape[0], -1)
+
+    def _columns(self) -> torch.Tensor:
+        """Of the tokens' own keys."""
+        return self._range(self.shape[2]) + (self.live - self.shape[2])
+
+    def _packing(self) -> Packing:
+        """No size depends on the contents: what is dropped goes last, and is of no request."""
+        (rows, _, tokens, _), keys = self.shape, self._kept()
+        bounds = self._range(rows + 1) * self.width if self.offsets is None else self.offsets
+        if self.causal or self.window is not None or self.offsets is not None:
+            columns = self._columns()
+            real = keys[:, columns]
+            q_indptr = _before(keys & (self._range(self.width) >= columns[:1]))[bounds]
+        else:
+            real = keys.new_ones(rows, tokens)
+            q_indptr = (self._range(rows + 1) * tokens).int()
+        token_order, key_order = _true_first(real.flatten()), _true_first(keys.flatten())
+        return Packing(
+            (token_order // tokens, token_order % tokens),
+            (key_order // self.width, key_order % self.width),
+            token_order.argsort().view(rows, tokens),
+            Batch.ragged(_before(keys)[bounds], q_indptr=q_indptr),
+        )
+
+    def _table(self) -> Table:
+        (rows, _, tokens, room), keys, columns = self.shape, self._kept(), self._columns()
+        counts, row = keys.cumsum(1, dtype=torch.int32), self._range(rows)[:, None]
+        ends = counts[:, columns].flatten()
+        starts, order = torch.zeros_like(ends), None
+        if self.offsets is not None:
+            sequence = torch.bucketize(self._range(rows * tokens), self.offsets, right=True) - 1
+            starts = self.offsets[sequence] % tokens
+        if self.keep is not None and tokens > 1:
+            order = _true_first(~keys[:, columns])
+        slots = (_true_first(keys) + row * room).int()
+        return Table(slots, counts[:, -1].contiguous(), starts, ends, order)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"attention_mask.{name} is read: {_NOT_A_TENSOR}")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise ValueError(_NOT_A_TENSOR)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(_NOT_A_TENSOR)
+
+
+def _true_first(flags: torch.Tensor) -> torch.Tensor:
+    """The order along the last axis that puts them first, and changes nothing else."""
+    return (~flags).to(torch.uint8).argsort(dim=-1, stable=True)
+
+
+def _before(flags: torch.Tensor) -> torch.Tensor:
+    """How many are set before each, and then in all."""
+    return torch.nn.functional.pad(flags.flatten().cumsum(0, dtype=torch.int32), (1, 0))
