@@ -139,6 +139,7 @@ def test_autocast_chooses_the_dtype(ops):
 
 
 def test_a_static_decode_compiles_to_one_graph():
+    torch.compiler.reset()
     model, batch, graphs = on_foveal(tiny("Llama")).half(), prompts("xxxxxxx", "...xxxx"), []
     config = transformers.CompileConfig(
         fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
@@ -152,6 +153,7 @@ def test_a_static_decode_compiles_to_one_graph():
 
 @pytest.mark.gpu
 def test_generate_compiles_a_static_cache_by_its_own_settings():
+    torch.compiler.reset()
     model, batch = on_foveal(tiny("Llama")).half(), prompts("xxxxxxx", "...xxxx")
     options = {"output_logits": True, "return_dict_in_generate": True}
     out = greedy(model, *batch, cache_implementation="static", disable_compile=False, **options)

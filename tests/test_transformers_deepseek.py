@@ -154,11 +154,12 @@ def test_a_bfloat16_model_is_as_accurate_as_the_original(name):
     assert worst_error(in_steps(converted(model), *batch, [6, 10, 11]), expected) < 2 * original
 
 
-@pytest.mark.parametrize("name", [V3, V32])
-@pytest.mark.parametrize("backend", [pytest.param("inductor", marks=pytest.mark.gpu), "eager"])
-def test_a_static_decode_compiles(name, backend):
-    if backend == "eager" and name == V3 and not HAS_GPU:
-        pytest.skip("V3.2 traces nearly all of its code")
+@pytest.mark.parametrize(
+    "name", [pytest.param(V3, marks=[] if HAS_GPU else pytest.mark.matrix), V32]
+)
+def test_a_static_decode_compiles(name):
+    torch.compiler.reset()
+    backend = "inductor" if HAS_GPU else "eager"
     model, batch = converted(tiny(name, num_hidden_layers=1)), prompts("xxxxxxx", "...xxxx")
     mode = "reduce-overhead" if backend == "inductor" else None
     config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=mode)

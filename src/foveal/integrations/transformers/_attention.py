@@ -100,7 +100,7 @@ def _implied_mask(
 def _suits_paged(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, mask: Mask
 ) -> bool:
-    """It divides keys among processors, and skips padding in place. Flash attention does neither."""
+    """Unlike flash attention, it divides keys among processors and skips padding in place."""
     if mask.spans is None or q.dtype not in HALF_DTYPES or k.shape[3] != v.shape[3]:
         return False
     if q.shape[1] > 1 and mask.is_dense and mask.is_prompt:

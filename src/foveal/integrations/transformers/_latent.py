@@ -91,7 +91,7 @@ class LatentAttention(torch.nn.Module):
             stored = Stored.of(torch.cat([latent, k_rope], 2), indexer_k, self.format)
             if cache is not None:
                 stored = stored.appended_to(cache, self.layer_idx)
-            mask.check_fits(*q.shape[:2], stored.keys.shape[2])
+            mask.check_fits(q.shape[0], q.shape[1], stored.keys.shape[2])
         if is_expanded:
             k, v = self.kv_b_proj(latent).unflatten(2, (self.heads, -1)).split(self.head_sizes, 3)
             return flash(torch.cat([q, q_rope], 3), k, v, mask, k_rope, softmax_scale=self.scaling)
