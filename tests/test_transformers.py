@@ -51,7 +51,7 @@ def ops(monkeypatch):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_are_those_of_eager_attention(name, dtype, batch, cache):
-    if HAS_GPU and name != "Llama" and dtype == torch.float32:
+    if HAS_GPU and name != "Llama" and (dtype == torch.float32 or batch in ("right", "gaps")):
         pytest.skip("the CPU covers this, which would take more binaries")
     model, (rows, stops) = tiny(name), BATCHES[batch]
     ids, mask = prompts(*rows)

@@ -139,7 +139,9 @@ def test_packed_sequences(name):
 )
 @pytest.mark.parametrize("name", [V3, V32])
 def test_generates_the_same_tokens(name, options):
-    model, (ids, mask) = tiny(name), prompts("xxxxxxx", "...xxxx")
+    if HAS_GPU and not set(options) <= {"cache_implementation"}:
+        pytest.skip("the CPU covers what transformers does to the cache")
+    model, (ids, mask) = tiny(name), prompts("xxxxxxxx", "...xxxxx")
     if "prompt_lookup_num_tokens" in options:  # drafts that are refused crop the cache
         ids, mask = ids[:1, [0, 1, 2, 3, 0, 1]], mask[:1, :6]
     found = greedy(converted(model), ids, mask, 4, **options)
@@ -229,6 +231,7 @@ def test_a_backward_pass_raises():
         logits.sum().backward()
 
 
+@pytest.mark.skipif(HAS_GPU, reason="the CPU covers this, which would take another binary")
 def test_v3_also_runs_unconverted():
     model, batch = tiny(V3), prompts(*ROWS)
     found = in_steps(on_foveal(model), *batch, [6, 11])

@@ -62,7 +62,7 @@ def test_serving_runs_as_a_script(capsys):
 
 @torch.no_grad()
 def test_perplexity_strays_with_the_format_s_precision():
-    model, (windows, _) = tiny("Llama"), prompts(*["x" * 24] * 2)
+    model, windows = tiny("Llama").cpu(), prompts(*["x" * 24] * 2)[0].cpu()
     exact = math.exp(model(windows, labels=windows).loss)
     float32, bf16, fp8, mxfp4 = (
         abs(PERPLEXITY["perplexity"](model, windows, (format, format)) / exact - 1)
