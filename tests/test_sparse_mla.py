@@ -44,6 +44,12 @@ def test_invalid_entries_are_ignored_wherever_they_stand(backend, variant):
         random_problem(tokens, k, variant).check(backend)
 
 
+@pytest.mark.parametrize("heads", [129, 200])
+def test_more_heads_than_two_blocks_hold(backend, heads):
+    tokens, k = (70, 300) if HAS_GPU else (1, 9)
+    random_problem(tokens, k, WIDE._replace(heads=heads)).check(backend)
+
+
 @pytest.mark.gpu
 @each(VARIANTS)
 def test_each_entry_of_a_tile_is_masked_alone(kernel, variant):

@@ -75,8 +75,8 @@ LOGITS = Op(
 def new_logits(q: torch.Tensor, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Its rows are aligned to 32 bytes or more, whatever their length."""
     checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # before the allocator objects
-    padded = q.new_empty((*q.shape[:1], columns + -columns % 16), dtype=dtype)
-    return padded[..., :columns]
+    padded = q.new_empty(*q.shape[:1], columns + -columns % 16, dtype=dtype)
+    return padded[..., :columns] if columns % 16 else padded
 
 
 def indexer_logits(
