@@ -143,7 +143,8 @@ class Problem:
         errors = (found - expected[:, :columns]).abs()
         if out.itemsize == 2:
             info = torch.finfo(out.dtype)
-            errors -= found.abs().clamp_min(info.tiny).log2().floor().exp2() * info.eps / 2
+            size = found.abs().clamp_min(info.tiny)  # a GPU's log2 is inexact at powers of two
+            errors -= size / size.frexp().mantissa * info.eps / 4
         errors = errors.clamp_min(0).where(inside, 0).norm(dim=1)
         # A row with a few keys may have only products near 0, so it gets at least its usual size.
         usual = (sizes.square().mean(1) * inside.sum(1)).sqrt()
