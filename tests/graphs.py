@@ -24,23 +24,3 @@ def assert_chain_needs_no_wait(chain):
     for _ in range(10):
         graph.replay()
         assert torch.equal(result, expected)
-
-
-def misses_on_streams(calls, expected, replays):
-    """For each call, how many elements of its `out` ever differ while all are replayed at once."""
-    misses = torch.zeros(len(calls), dtype=torch.int64, device=expected[0][0].device)
-
-    def step(nth):
-        calls[nth]()  # two calls back to back
-        out, _ = calls[nth]()
-        misses[nth] += (out != expected[nth][0]).sum()
-
-    graphs = [capture(lambda nth=nth: step(nth))[0] for nth in range(len(calls))]
-    streams = [torch.cuda.Stream() for _ in graphs]
-    torch.cuda.synchronize()
-    for _ in range(replays):
-        for stream, graph in zip(streams, graphs, strict=True):
-            with torch.cuda.stream(stream):
-                graph.replay()
-    torch.cuda.synchronize()
-    return misses.tolist()

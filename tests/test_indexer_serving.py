@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from graphs import capture, misses_on_streams
+from graphs import capture
 from indexer_problems import assert_same_bits, causal_spans, random_problem, random_spans, refill
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
@@ -85,20 +85,6 @@ def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, varia
     for results in runs[1:]:
         for found, first in zip(results, runs[0], strict=True):
             assert_same_bits(found, first)
-
-
-@gpu
-@each([SMALL, FEW])
-def test_graphs_on_two_streams_at_once(kernel, variant):
-    length, counts = length_for(variant), (variant.tokens, 3 * variant.tokens)
-    problems = [random_problem(variant, random_spans(rows, length), length) for rows in counts]
-    arguments = [problem.lay_out() for problem in problems]
-
-    def select(given):
-        return foveal.select_keys(**given, count=COUNT, backend=kernel), None
-
-    calls = [partial(select, given) for given in arguments]
-    assert misses_on_streams(calls, [call() for call in calls], 200) == [0, 0]
 
 
 @each([SMALL, FEW], [])

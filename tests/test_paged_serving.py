@@ -1,12 +1,11 @@
 """What an engine relies on in paged_attention: graphs, streams, a quiet host, and stable bits."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from graphs import assert_chain_needs_no_wait, capture, misses_on_streams, refill
+from graphs import assert_chain_needs_no_wait, capture, refill
 from machine import DEVICE, HAS_GPU, INTERPRETING
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
@@ -58,16 +57,6 @@ def test_graph_follows_lengths_tokens_tables_and_scales(kernel, variant):
         problem.assert_close(result)
         # The same bits as an eager call means the same partition: none was frozen at capture.
         assert_same(result, problem.attend(kernel, given))
-
-
-@gpu
-@each([DECODE, PREFILL])
-def test_graphs_on_two_streams_at_once(kernel, variant):
-    problems = [random_problem(x, variant) for x in ([9000, 3, 700], [64] * 40 + [5000])]
-    arguments = [problem.lay_out() for problem in problems]
-    expected = [problem.check(kernel, x) for problem, x in zip(problems, arguments, strict=True)]
-    calls = [partial(p.attend, kernel, x) for p, x in zip(problems, arguments, strict=True)]
-    assert misses_on_streams(calls, expected, 1000) == [0, 0]
 
 
 @gpu

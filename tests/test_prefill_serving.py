@@ -1,13 +1,12 @@
 """What an engine relies on in flash_attention: graphs, streams, a quiet host, and stable bits."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
-from graphs import assert_chain_needs_no_wait, capture, misses_on_streams, refill
+from graphs import assert_chain_needs_no_wait, capture, refill
 from machine import HAS_GPU
 from prefill_problems import on_rung, random_problem
 from prefill_variants import (
@@ -61,17 +60,6 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
         graph.replay()
         problem.assert_close(result)
         assert_same(result, problem.attend(kernel, arguments))
-
-
-@gpu
-@each([MLA, DENSE])
-def test_graphs_on_two_streams_at_once(kernel, variant):
-    """Their shapes are the same, so they come from one prepared call."""
-    sizes = [(900, 1100), (3, 70), (300, 300)] * 3
-    problems = [random_problem(variant, sizes) for _ in range(2)]
-    calls = [partial(problem.attend, kernel, problem.lay_out()) for problem in problems]
-    expected = [problem.check(kernel) for problem in problems]
-    assert misses_on_streams(calls, expected, 200) == [0, 0]
 
 
 @gpu

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from graphs import capture, misses_on_streams, refill
+from graphs import capture, refill
 from machine import DEVICE
 from problems import assert_close, assert_same, random_problem
 from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_TREE, each
@@ -49,14 +49,6 @@ def test_graph_follows_token_counts(kernel, variant):
         refill(arguments, problem.lay_out())
         graph.replay()
         assert_close(result, problem.expected())
-
-
-def test_graphs_on_two_streams_at_once(kernel):
-    problems = [random_problem(lengths) for lengths in ([9000, 3, 700], [64] * 300 + [5000])]
-    arguments = [problem.lay_out() for problem in problems]
-    expected = [problem.check(kernel, x) for problem, x in zip(problems, arguments, strict=True)]
-    calls = [partial(p.decode, kernel, x) for p, x in zip(problems, arguments, strict=True)]
-    assert misses_on_streams(calls, expected, 2000) == [0, 0]
 
 
 def test_call_waits_for_the_one_that_writes_its_query(kernel):

@@ -107,14 +107,14 @@ QUANTIZE_BLOCKS = Op(
 )
 
 
-def _allocate(x: torch.Tensor, format: Format) -> torch.Tensor | Quantized:
+def _allocate(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data and any scales, for a contiguous x if the format is per-tensor FP8."""
+    if format.is_fp8:
+        return torch.empty_like(x, dtype=format.dtypes[0]), x.new_empty(1, dtype=torch.float32)
     data = new_tensor(x, _stored_shape(x, format), format.dtypes[0])
-    if format.is_half:
-        return data
-    if not format.scale_dtypes:
-        return Quantized(data, None, format.name)
-    shape = (1,) if format.is_fp8 else (*x.shape[:-1], x.shape[-1] // MX_BLOCK)
-    return Quantized(data, new_tensor(x, shape, format.scale_dtypes[0]), format.name)
+    if format.name != MXFP4.name:
+        return data, None
+    return data, x.new_empty(*x.shape[:-1], x.shape[-1] // MX_BLOCK, dtype=format.scale_dtypes[0])
 
 
 def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.device) -> None:
@@ -183,18 +183,19 @@ def quantize(
     is_indexer = isinstance(format, str) and format == INDEXER.name
     found = INDEXER if is_indexer else formats.named("format", format)
     rule = formats.scale_rule_of(found, scale_rule)
+    is_fp8 = found.is_fp8
+    if is_fp8 or (x.ndim and x.stride(-1) != 1):
+        x = x.contiguous()
     if out is None:
-        out = _allocate(x, found)
+        data, scale = _allocate(x, found)
+        out = data if found.is_half else Quantized(data, scale, format)
     else:
         _check_out(out, found, x.device)
-    data, scale, _ = formats.parts_of("out", out)
-    if found.is_fp8:
-        QUANTIZE((x.contiguous(), data, scale), (), backend)
+        data, scale, _ = formats.parts_of("out", out)
+    if is_fp8:
+        QUANTIZE((x, data, scale), (), backend)
+    elif is_indexer:
+        QUANTIZE_KEYS((x, data, scale), (), backend, (rule,))
     else:
-        if x.ndim and x.stride(-1) != 1:
-            x = x.contiguous()
-        if is_indexer:
-            QUANTIZE_KEYS((x, data, scale), (), backend, (rule,))
-        else:
-            QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
+        QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
     return out

@@ -1,0 +1,111 @@
+"""A call of each kernel whose work depends on one tensor of lengths, which may change under it."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from machine import DEVICE
+
+import foveal
+
+SCALE = 192**-0.5
+
+
+class Varying(NamedTuple):
+    call: Any  # takes a backend, and returns a tuple of results
+    lengths: torch.Tensor  # the call reads it
+    choices: torch.Tensor  # [choice, like lengths]
+
+
+def _normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def _int32(x):
+    return x.to(DEVICE, torch.int32)
+
+
+def _lengths(requests, most):
+    """All the longest, all empty, and then some that are spread over every order of magnitude."""
+    drawn = (most + 1) ** torch.rand(5, requests) - 1
+    return _int32(
+        torch.cat([torch.full((1, requests), most), torch.zeros(1, requests), drawn.round()])
+    )
+
+
+def _table(requests, most, page_size, pages):
+    return _int32(torch.randint(pages, (requests, -(-most // page_size))))
+
+
+def _mla(heads, format, requests, most):
+    q, kv = _normal(requests, heads, 576), _normal(40, 64, 576)
+    kv, choices = foveal.quantize(kv, format, backend="reference"), _lengths(requests, most)
+    lengths = choices[0].clone()
+    batch = foveal.Batch.paged(lengths, _table(requests, most, 64, 40))
+    call = partial(foveal.mla_decode, q, kv, batch, softmax_scale=SCALE, return_lse=True)
+    return Varying(call, lengths, choices)
+
+
+def _paged(tokens, most):
+    q, choices = _normal(sum(tokens), 8, 128), _lengths(len(tokens), most)
+    k, v, lengths = _normal(99, 16, 2, 128), _normal(99, 16, 2, 128), choices[0].clone()
+    q_indptr = _int32(torch.tensor([0, *tokens]).cumsum(0))
+    batch = foveal.Batch.paged(lengths, _table(len(tokens), most, 16, 99), q_indptr=q_indptr)
+    return Varying(
+        partial(foveal.paged_attention, q, k, v, batch, return_lse=True), lengths, choices
+    )
+
+
+def _flash(most):
+    tokens = most // 8
+    q, k, v = (_normal(tokens, 4, size) for size in (192, 192, 128))
+    choices = _int32(torch.nn.functional.pad(_lengths(5, tokens // 5).cumsum(1), (1, 0)))
+    offsets = choices[0].clone()
+    batch = foveal.Batch.ragged(offsets, q_indptr=offsets)
+    return Varying(
+        partial(foveal.flash_attention, q, k, v, batch, return_lse=True), offsets, choices
+    )
+
+
+def _sparse(heads, format, tokens, most):
+    q, kv, k = _normal(tokens, heads, 576), _normal(2000, 576), min(most, 1024)
+    kv, choices = foveal.quantize(kv, format, backend="reference"), _lengths(tokens, k)
+    indices, lengths = _int32(torch.randint(-50, 2050, (tokens, k))), choices[0].clone()
+    call = partial(
+        foveal.sparse_mla, q, kv, indices, softmax_scale=SCALE, lengths=lengths, return_lse=True
+    )
+    return Varying(call, lengths, choices)
+
+
+def _select(heads, size, rows, most):
+    """Fewer than 16 rows are decodes over pages, which are long enough for two levels of top-k."""
+    q, table = _normal(rows, heads, size, dtype=torch.float8_e4m3fn), None
+    if rows < 16:
+        most *= 8
+        k = foveal.quantize(_normal(40, 64, size), "fp8_indexer", backend="reference")
+        table = _table(rows, most, 64, 40)
+    else:
+        codes = _normal(most, size, dtype=torch.float8_e4m3fn)
+        k = foveal.Quantized(codes, _normal(most, dtype=torch.float32).abs())
+    weights, choices = _normal(rows, heads, dtype=torch.float32), _lengths(rows, most)
+    ends = choices[0].clone()
+
+    def call(backend):
+        return (foveal.select_keys(q, k, weights, ends, 64, block_table=table, backend=backend),)
+
+    return Varying(call, ends, choices)
+
+
+VARYING = {  # each takes about the most keys of a request
+    "mla-narrow": partial(_mla, 16, "fp8", 7),
+    "mla-many-requests": lambda most: _mla(16, "fp8", 301, most // 16),
+    "mla-wide": partial(_mla, 128, "bf16", 3),
+    "paged-decodes": partial(_paged, [1] * 9),
+    "paged-mixed": partial(_paged, [1, 100, 1, 1, 37]),
+    "flash": _flash,
+    "sparse-narrow": partial(_sparse, 16, "bf16", 9),
+    "sparse-wide": partial(_sparse, 128, "fp8_ds_mla", 5),
+    "select-decodes": partial(_select, 64, 128, 3),
+    "select-many-heads": partial(_select, 64, 128, 70),
+    "select-few-heads": partial(_select, 4, 64, 70),
+}
