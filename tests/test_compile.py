@@ -48,6 +48,7 @@ TARGETS = {
     "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
     "gfx950": Target("hip", "gfx950", 256, 160 * 1024),
 }
+PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
 # The portable kernel's tiles follow the format and the way that it loads keys.
 LOADS = [PAGED, HALF, TREE, PACKED, FNUZ_CACHE, UNALIGNED]
 USUAL = {
@@ -147,15 +148,19 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     return binary
 
 
+def compile_cases(places, variants, usual, smoke=None, *more, suffix=""):
+    """Each variant at each (backend, arch). `usual` and `smoke` list some of them by place."""
+    for (backend, arch), variant in itertools.product(places, dict.fromkeys(variants)):
+        if backend == "portable" or variant.on_hopper:
+            marks = [pytest.mark.matrix] * (variant not in usual.get((backend, arch), ()))
+            marks += [pytest.mark.smoke] * (variant in (smoke or {}).get((backend, arch), ()))
+            name = f"{backend}-{arch}-{variant}{suffix}"
+            yield pytest.param(variant, backend, arch, *more, marks=marks, id=name)
+
+
 def decode_cases(usual, smoke):
-    for (backend, arch), with_lse in itertools.product(usual, (True, False)):
-        for variant in dict.fromkeys(VARIANTS + MATRIX if with_lse else KINDS + RUNGS):
-            if backend == "portable" or variant.on_hopper:
-                is_usual = with_lse and variant in usual[backend, arch]
-                is_smoke = is_usual and variant in smoke.get((backend, arch), ())
-                marks = [pytest.mark.matrix] * (not is_usual) + [pytest.mark.smoke] * is_smoke
-                name = f"{backend}-{arch}-{variant}" + "-lse" * with_lse
-                yield pytest.param(variant, backend, arch, with_lse, marks=marks, id=name)
+    yield from compile_cases(PLACES, VARIANTS + MATRIX, usual, smoke, True, suffix="-lse")
+    yield from compile_cases(PLACES, KINDS + RUNGS, {}, {}, False)
 
 
 _CASE = "variant", "backend", "arch", "with_lse"

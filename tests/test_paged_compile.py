@@ -1,6 +1,6 @@
 """Paged attention builds for every target, within its shared memory and without heavy spills."""
 
-import itertools
+from functools import partial
 
 import pytest
 from paged_problems import on_rung, operands_of, random_problem
@@ -16,7 +16,16 @@ from paged_variants import (
     TINY_HEADS,
     VARIANTS,
 )
-from test_compile import ATTENTION, MERGE, assert_no_idle_barrier, build, sass, spill_limit_of
+from test_compile import (
+    ATTENTION,
+    MERGE,
+    PLACES,
+    assert_no_idle_barrier,
+    build,
+    compile_cases,
+    sass,
+    spill_limit_of,
+)
 
 from foveal.paged import ATTEND
 
@@ -43,13 +52,7 @@ def build_attention(variant, backend, arch, only=ATTENTION):
     return binary
 
 
-def cases(usual, smoke):
-    for (backend, arch), variant in itertools.product(USUAL, VARIANTS):
-        if backend == "portable" or variant.on_hopper:
-            marks = [pytest.mark.matrix] * (variant not in usual.get((backend, arch), ()))
-            marks += [pytest.mark.smoke] * (variant in smoke.get((backend, arch), ()))
-            name = f"{backend}-{arch}-{variant}"
-            yield pytest.param(variant, backend, arch, marks=marks, id=name)
+cases = partial(compile_cases, PLACES, VARIANTS)
 
 
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL, SMOKE)))
@@ -59,7 +62,7 @@ def test_attention(variant, backend, arch):
         assert_no_idle_barrier(attend)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES, {})))
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES)))
 def test_merge(variant, backend, arch):
     assert build_attention(variant, backend, arch, MERGE).name == "merge_partials_kernel"
 

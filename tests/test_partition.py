@@ -16,7 +16,7 @@ from foveal._runtime.arguments import Pointer, strided
 from foveal._runtime.launch import Launch
 from foveal._tile.queries import live_rows
 from foveal.cache.indices import MAX_KEYS, Indices
-from foveal.split.mirror import Sizes, segments
+from foveal.split.mirror import Extent, segments
 from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
 from foveal.split.schedule import Demand, Schedule
 
@@ -48,7 +48,7 @@ def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, heads, inv
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
     planned = collections.Counter()
-    for segment in segments(schedule, [Sizes(1, keys)] * size):
+    for segment in segments(schedule, [Extent(1, keys)] * size):
         planned[segment.block] += len(segment.keys) // 64
     assert counts.tolist() == [planned[block] for block in range(132)]
 
@@ -137,7 +137,7 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
     ]
     planned = [
         (*x[:3], x.rows.start, -1 if x.slot is None else x.slot, range(x.keys.start, stop))
-        for x in segments(schedule, [Sizes(*sizes) for sizes in case.batch])
+        for x in segments(schedule, [Extent(*sizes) for sizes in case.batch])
         for stop in [triton.cdiv(x.keys.stop, tile) * tile]
     ]
     assert found == planned
@@ -146,7 +146,7 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
 @pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
 def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_split):
     schedule = Schedule(Demand(size, size, False, 128, 1, 4096, False), 64, 64, 132)
-    assert any(x.slot is not None for x in segments(schedule, [Sizes(1, 4096)] * size)) == is_split
+    assert any(x.slot is not None for x in segments(schedule, [Extent(1, 4096)] * size)) == is_split
 
 
 @pytest.mark.parametrize("heads", [16, 48, 2000])
@@ -154,5 +154,5 @@ def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_spl
 def test_invariant_chunks_fit_their_slots(heads, most):
     schedule = Schedule(Demand(1, 1, False, heads, 1, most, True), 16, 64, 132)
     for keys in {most, most // 2 + 1, *(2**n for n in range(most.bit_length()))}:
-        slots = [x.slot for x in segments(schedule, [Sizes(1, keys)]) if x.slot is not None]
+        slots = [x.slot for x in segments(schedule, [Extent(1, keys)]) if x.slot is not None]
         assert sorted(slots) == list(range(len(slots))) and len(slots) <= schedule.slots

@@ -7,7 +7,15 @@ import torch
 from paged_problems import operands_of
 from prefill_problems import on_rung, random_problem
 from prefill_variants import DENSE, FP8, FP32, LAPPED, MLA, VARIANTS, WIDE, Variant
-from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from test_compile import (
+    PLACES,
+    TARGETS,
+    assert_no_idle_barrier,
+    build,
+    compile_cases,
+    sass,
+    spill_limit_of,
+)
 from variants import BF16, FN
 
 import foveal
@@ -40,13 +48,8 @@ def one_for_each_rung(arch):
 def cases():
     usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
     usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8]
-    for (backend, arch), variant in itertools.product(usual, VARIANTS):
-        if backend == "portable" or variant.on_hopper:
-            marks = [pytest.mark.matrix] * (variant not in usual[backend, arch])
-            marks += [pytest.mark.smoke] * (variant == MLA and arch == "sm_90")
-            yield pytest.param(
-                variant, backend, arch, marks=marks, id=f"{backend}-{arch}-{variant}"
-            )
+    smoke = {place: [MLA] for place in PLACES if "sm_90" in place}
+    return compile_cases(PLACES, VARIANTS, usual, smoke)
 
 
 @compiles

@@ -8,9 +8,10 @@ from sparse_problems import random_problem
 from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
 from test_compile import (
     MERGE,
-    TARGETS,
+    PLACES,
     assert_no_idle_barrier,
     build,
+    compile_cases,
     sass,
     spill_limit_of,
 )
@@ -22,23 +23,15 @@ from foveal.mla.sparse import SPARSE
 
 pytestmark = pytest.mark.compiles
 
-PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
 USUAL = {
     ("hopper", "sm_90"): [WIDE, RECORDS],
     ("portable", "sm_80"): [OPTIONS],
 }
+SMOKE = {("hopper", "sm_90"): [WIDE]}
 USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
 
 
-def cases(usual):
-    for backend, arch in PLACES:
-        for variant in VARIANTS:
-            if backend == "portable" or variant.on_hopper:
-                is_usual = variant in usual.get((backend, arch), ())
-                marks = [pytest.mark.matrix] * (not is_usual)
-                marks += [pytest.mark.smoke] * (is_usual and variant == WIDE)
-                name = f"{backend}-{arch}-{variant}"
-                yield pytest.param(variant, backend, arch, marks=marks, id=name)
+cases = partial(compile_cases, PLACES, VARIANTS)
 
 
 def build_one(call, backend, arch, only):
@@ -54,7 +47,7 @@ def assert_builds(call, backend, arch):
         assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL)))
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL, SMOKE)))
 def test_sparse_mla(variant, backend, arch):
     problem = random_problem(2, 5, variant, device="cpu")
     assert_builds(lambda: problem.attend(backend), backend, arch)

@@ -107,13 +107,19 @@ def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _four_columns(columns: int) -> gl.DistributedLinearLayout:
+def _four_columns(columns: int, warps: int) -> gl.DistributedLinearLayout:
+    second = [[0, columns // 4]] * (warps // 8)
     registers = [[0, 1], [0, 2], [8, 0], *([0, n] for n in _doublings(16, columns))]
+    registers = [step for step in registers if step not in second]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+    rows = [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, rows + second, [], [64, columns])
 
 
 @gluon.jit
 def whole_sectors(total: gl.tensor) -> gl.tensor:
-    """Four warps' accumulator after one exchange between lanes, for stores of whole sectors."""
-    return gl.convert_layout(total, _four_columns(total.shape[1]))
+    """An accumulator of 64 rows after one exchange between lanes, for stores of whole sectors.
+
+    Of eight warps, the last four have the second and the fourth quarter of the columns.
+    """
+    return gl.convert_layout(total, _four_columns(total.shape[1], gl.num_warps()))

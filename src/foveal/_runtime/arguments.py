@@ -9,7 +9,7 @@ value can cause a compilation by being 1 or a multiple of 16:
     tl.constexpr, None    compile-time values
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,6 +62,16 @@ class TensorMap:
     def swizzle(self) -> int:
         """Bytes. Triton copies a wider box in several parts."""
         return min(self.box[-1] * self.dtype.itemsize, 128)
+
+
+def tensor_map(
+    slot: int, dtype: torch.dtype, box: tuple[int, ...], shape: Sequence[int], steps: Sequence[int]
+) -> TensorMap:
+    """`steps` are the strides in elements of all axes but the last, or of all."""
+    sizes = list(zip(shape[:-1], steps, strict=False))
+    strides = tuple(step * dtype.itemsize * (size > 1) for size, step in sizes)
+    span = sum((size - 1) * step * dtype.itemsize for size, step in sizes)
+    return TensorMap(slot, dtype, box, 0, tuple(shape), strides, span)
 
 
 class View(NamedTuple):

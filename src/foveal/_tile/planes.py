@@ -5,8 +5,19 @@ elements the compiler pipelines the loads and transposes the values with ldmatri
 it does neither, and a kernel takes twice as long.
 """
 
+import torch
 import triton
 import triton.language as tl
+
+from foveal._runtime.arguments import is_vectorizable
+from foveal._runtime.target import Target
+
+
+def load_mode(target: Target, is_e4m3fn: bool, *parts: torch.Tensor | None) -> str:
+    """How a cache's codes are loaded: "bytes", "pairs", or pairs with a "native" conversion."""
+    if not all(is_vectorizable(part) for part in parts if part is not None):
+        return "bytes"
+    return "native" if is_e4m3fn and target.capability >= 89 else "pairs"
 
 
 @triton.jit
@@ -35,7 +46,7 @@ def zip_planes(planes: tl.tuple) -> tl.tensor:
 def load_pairs(rows: tl.tensor, pair: tl.tensor, live: tl.tensor, LOAD: tl.constexpr) -> tl.tensor:
     """[row, pair] bytes as int16. Those that are not live are zeros, never a stale NaN.
 
-    LOAD is "bytes" for rows that are not aligned.
+    LOAD is a `load_mode`.
     """
     if LOAD == "bytes":
         low = tl.load(rows + 2 * pair, live, 0).to(tl.int16)

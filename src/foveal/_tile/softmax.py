@@ -35,27 +35,8 @@ def finite_shift(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_mass(mass: tl.tensor, decay: tl.tensor, probs: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    if mass.shape[AXIS] == 1:
-        probs = tl.sum(probs, AXIS, keep_dims=True)
-    return mass * tl.expand_dims(decay, AXIS) + probs
-
-
-@triton.jit
 def as_weights(probs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return (probs * (1 / weight_unit(TYPE))).to(TYPE)
-
-
-@triton.jit
-def softmax_step(
-    state: Softmax, scores: tl.tensor, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr
-) -> tuple:
-    """Return the next state, this tile's weights as TYPE, and the accumulator's decay."""
-    peak = tl.maximum(state.peak, tl.max(scores, KEY_AXIS))
-    shift = finite_shift(peak)
-    probs, decay = tl.exp2(scores - tl.expand_dims(shift, KEY_AXIS)), tl.exp2(state.peak - shift)
-    mass = _add_mass(state.mass, decay, probs, KEY_AXIS)
-    return Softmax(peak, mass), as_weights(probs, TYPE), decay
 
 
 @triton.jit
@@ -70,27 +51,34 @@ def exact_scale(shift: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fused_softmax_step(
+def softmax_step(
     state: Softmax,
-    products: tl.tensor,
+    scores: tl.tensor,
     largest: tl.tensor,
-    scale: tl.tensor,
-    FUSES: tl.constexpr = True,
+    KEY_AXIS: tl.constexpr,
+    scale: tl.tensor = None,
+    FUSES: tl.constexpr = False,
 ) -> tuple:
-    """`softmax_step` in float32 of [row, key] products times each row's positive scale.
+    """Return the next state, this tile's probabilities for `as_weights`, and the total's decay.
 
-    `largest` is each row's, and the peak is in the products' units. Unless it FUSES the scale and
-    the shift, large scores cost the weights no accuracy.
+    `largest` is each row's. With a positive `scale` for each row, the scores and the peak are in
+    its units. Unless the step FUSES that and the shift, large scores cost the weights no accuracy.
     """
     peak = tl.maximum(state.peak, largest)
     shift = finite_shift(peak)
     if FUSES:
         scale = exact_scale(shift, scale)
-        probs = tl.exp2(tl.fma(products, scale[:, None], (shift * -scale)[:, None]))
+        bias = tl.expand_dims(shift * -scale, KEY_AXIS)
+        exponents = tl.fma(scores, tl.expand_dims(scale, KEY_AXIS), bias)
     else:
-        probs = tl.exp2((products - shift[:, None]) * scale[:, None])
-    decay = tl.exp2((state.peak - shift) * scale)
-    return Softmax(peak, _add_mass(state.mass, decay, probs, 1)), probs, decay
+        exponents = scores - tl.expand_dims(shift, KEY_AXIS)
+        if scale is not None:
+            exponents *= tl.expand_dims(scale, KEY_AXIS)
+    probs, fall = tl.exp2(exponents), state.peak - shift
+    decay, added = tl.exp2(fall if scale is None else fall * scale), probs
+    if state.mass.shape[KEY_AXIS] == 1:
+        added = tl.sum(probs, KEY_AXIS, keep_dims=True)
+    return Softmax(peak, state.mass * tl.expand_dims(decay, KEY_AXIS) + added), probs, decay
 
 
 @triton.jit
@@ -104,6 +92,12 @@ def softmax_finish(state: Softmax, KEY_AXIS: tl.constexpr, TYPE: tl.constexpr) -
     """Return the factor that normalises the accumulator, and the log-sum-exp in log2 units."""
     mass = tl.sum(state.mass, KEY_AXIS)
     return reciprocal(mass) * weight_unit(TYPE), state.peak + tl.log2(mass)
+
+
+@triton.jit
+def natural_lse(log2_sum: tl.tensor, EMPTY: tl.constexpr) -> tl.tensor:
+    """EMPTY is for a row that saw no key."""
+    return tl.where(log2_sum == -float("inf"), EMPTY, log2_sum * LN_2)
 
 
 @triton.jit

@@ -77,8 +77,8 @@ def _program(tensors: Tensors, backend: str, target: Target, count: int, budget:
         program.shape_of(x.keys, count, backend, target),
     )
     logits, used = Logits(view, x.keys, tl.constexpr(False)), 4 * _padded(x) * each
-    pages = program.pages_of(slot("block_table"), x.block_table, x.page_size, total)
-    results = pages, rows(slot("out"), x.out)
+    table = program.table_of(slot("block_table"), x.block_table, x.page_size, total)
+    results = table, rows(slot("out"), x.out)
     launches: list[Launch] = []
     for first in range(0, total, each):
         ranges = operands.row_ranges(x, x.keys, range(first, min(first + each, total)))

@@ -26,7 +26,7 @@ from foveal.cache.formats import (
 from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
 from foveal.mla.selection import Selection, as_pool
-from foveal.split.mirror import Sizes
+from foveal.split.mirror import Extent
 from foveal.split.partials import Results
 from foveal.split.partition import Partition
 from foveal.split.program import split_program
@@ -175,19 +175,19 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     return inputs, schedule.for_kernel(requests, tree), results
 
 
-def _sizes(tokens: int, page_size: int, tensors: Tensors) -> list[Sizes]:
+def _extents(tokens: int, page_size: int, tensors: Tensors) -> list[Extent]:
     batch = Indices(*tensors[BATCH:]).for_pages(page_size).on_host()
-    return [Sizes(x.stop - x.start, keys) for x, _, keys in batch.requests(tokens, page_size)]
+    return [Extent(x.stop - x.start, keys) for x, _, keys in batch.requests(tokens, page_size)]
 
 
-def _selected_sizes(sharing: int, tensors: Tensors) -> list[Sizes]:
-    return [Sizes(1, keys) for keys in Selection(*tensors[BATCH:]).row_lengths(sharing).tolist()]
+def _selected_extents(sharing: int, tensors: Tensors) -> list[Extent]:
+    return [Extent(1, keys) for keys in Selection(*tensors[BATCH:]).row_lengths(sharing).tolist()]
 
 
 def program_of(
     x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
 ) -> Program:
-    sizes = partial(_sizes, len(x.q), x.kv.shape[1])
+    extents = partial(_extents, len(x.q), x.kv.shape[1])
     if isinstance(x.batch, Selection):
-        sizes = partial(_selected_sizes, x.sharing)
-    return split_program(schedule, (attend, merge), more, sizes, banks)
+        extents = partial(_selected_extents, x.sharing)
+    return split_program(schedule, (attend, merge), more, extents, banks)

@@ -26,7 +26,7 @@ from foveal.cache.formats import fp8_flavour
 from foveal.cache.indices import MAX_KEYS, Indices
 from foveal.paged.inputs import Inputs
 from foveal.paged.options import Options
-from foveal.split.mirror import Sizes
+from foveal.split.mirror import Extent
 from foveal.split.partials import Results
 from foveal.split.partition import Partition
 from foveal.split.program import split_program
@@ -41,8 +41,9 @@ _LEAST_WIDTH = 64
 
 
 class Operands(NamedTuple):
-    """`bias`, `first_keys`, `options.added` an unpaged batch and scales of 16-bit tensors
-    serve the drop-ins.
+    """Some forms serve only the drop-ins and integrations.
+
+    Those are `bias`, `first_keys`, `options.added`, an unpaged batch, and scales of 16-bit tensors.
     """
 
     q: torch.Tensor  # [tokens, heads, size]
@@ -149,12 +150,12 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     return inputs, schedule.for_kernel(requests, tree, _view(x, "first_keys")), results
 
 
-def _sizes(options: Options, tensors: Tensors) -> list[Sizes]:
+def _extents(options: Options, tensors: Tensors) -> list[Extent]:
     x = unpack(tensors, *options)
     requests = x.batch.on_host(options.added).requests(len(x.q), x.k.shape[1])
     firsts = [0] * x.batch.size if x.first_keys is None else x.first_keys.tolist()
     return [
-        Sizes(tokens.stop - tokens.start, keys, first)
+        Extent(tokens.stop - tokens.start, keys, first)
         for (tokens, _, keys), first in zip(requests, firsts, strict=True)
     ]
 
@@ -162,4 +163,4 @@ def _sizes(options: Options, tensors: Tensors) -> list[Sizes]:
 def program_of(
     x: Operands, schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
 ) -> Program:
-    return split_program(schedule, (attend, merge), more, partial(_sizes, x.options), banks)
+    return split_program(schedule, (attend, merge), more, partial(_extents, x.options), banks)

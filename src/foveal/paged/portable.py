@@ -4,15 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View, is_vectorizable
+from foveal._runtime.arguments import View
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import key_rows, tile_pages
-from foveal._tile.planes import load_pairs, unzip, zip_planes
+from foveal._tile.planes import load_mode, load_pairs, unzip, zip_planes
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.scores import Rows, finish, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, fused_softmax_step
+from foveal._tile.softmax import Softmax, as_weights, softmax_step
 from foveal.paged import ladder
 from foveal.paged.inputs import Inputs, describe_rows, is_read, load_query, within
 from foveal.paged.operands import Operands, kernel_arguments, program_of
@@ -76,7 +76,7 @@ def _attend(
         scores = tile_scores(
             products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], TILE
         )
-        state, probs, decay = fused_softmax_step(state, scores, tl.max(scores, 1), rows.late)
+        state, probs, decay = softmax_step(state, scores, tl.max(scores, 1), 1, rows.late, True)
         weights = as_weights(probs, q[0].dtype)
         # Tensor cores truncate as they accumulate, so each tile's sum starts from zero.
         added: tl.tuple = ()
@@ -109,9 +109,7 @@ def paged_attention_kernel(
 
 
 def program(x: Operands, target: Target) -> Program:
-    load = "pairs" if is_vectorizable(x.k) and is_vectorizable(x.v) else "bytes"
-    if load == "pairs" and target.capability >= 89 and x.k.dtype == torch.float8_e4m3fn:
-        load = "native"
+    load = load_mode(target, x.k.dtype == torch.float8_e4m3fn, x.k, x.v)
     (rung, schedule), early = ladder.choose(x, "portable", target), early_start(target)
     inputs, partition, results = kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))

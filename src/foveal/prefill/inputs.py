@@ -14,7 +14,7 @@ from foveal._runtime.arguments import View
 from foveal._tile.locate import entry, head_rows
 from foveal._tile.queries import Block, visible_start, visible_stop
 from foveal._tile.scores import Rows, scale_rows
-from foveal._tile.softmax import LN_2, LOG2_E, merge_two, reciprocal
+from foveal._tile.softmax import LOG2_E, merge_two, natural_lse, reciprocal
 from foveal.prefill.schedule import Item
 
 
@@ -116,7 +116,7 @@ def finish_rows(
         share, log2_sum = merge_two(log2_sum, tl.where(work.is_request, sink, -float("inf")))
         norm *= share
     if outputs.lse is not None:
-        lse = tl.where(log2_sum == -float("inf"), outputs.empty_lse, log2_sum * LN_2)
+        lse = natural_lse(log2_sum, outputs.empty_lse)
         tl.store(request_rows(outputs.lse, block.token, token, block.kv_head), lse, token >= 0)
     return norm
 

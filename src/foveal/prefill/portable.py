@@ -7,7 +7,7 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 from foveal._tile.locate import opaque_zero
 from foveal._tile.scores import Rows, Scoring, finish, scale_rows, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, finite_shift, fused_softmax_step
+from foveal._tile.softmax import Softmax, as_weights, finite_shift, softmax_step
 from foveal.prefill import ladder
 from foveal.prefill.arguments import inputs_of, outputs_of, schedule_of
 from foveal.prefill.dropout import kept_tile
@@ -61,8 +61,8 @@ def _attend_tiles(
                 products_of(q, keys), inputs.scoring, inputs.queries, work, rows, first,
                 key[None, :], TILE, MASKS,
             )  # fmt: skip
-            state, probs, decay = fused_softmax_step(
-                state, scores, tl.max(scores, 1), rows.late, values.dtype != tl.float32
+            state, probs, decay = softmax_step(
+                state, scores, tl.max(scores, 1), 1, rows.late, values.dtype != tl.float32
             )
             if inputs.dropout is not None:
                 place = block.request, block.kv_head, rows.token, first - work.keys

@@ -14,12 +14,11 @@ from foveal._runtime.target import Target
 from foveal._tile.locate import Requests, divide, entry, head_rows
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import Block, kv_head_of, live_rows, place
-from foveal._tile.softmax import merge_weights, reciprocal
+from foveal._tile.softmax import merge_weights, natural_lse, reciprocal
 from foveal.split.partials import (
     PARTIAL_UNIT,
     Results,
     add_sinks,
-    final_lse,
     partial_lse,
     partial_out,
     store_final,
@@ -89,8 +88,8 @@ def _merge(
         merged = total * (reciprocal(mass) * (scale * share))
         store_final(results, head_rows(results.out, token, head), column, merged, row < rows)
         if results.lse is not None:
-            lse_ptr = head_rows(results.lse, token, head)
-            tl.store(lse_ptr, final_lse(results, log2_sum), (part == 0) & (row < rows))
+            lse_ptr, is_first = head_rows(results.lse, token, head), (part == 0) & (row < rows)
+            tl.store(lse_ptr, natural_lse(log2_sum, results.empty_lse), is_first)
 
 
 @triton.jit

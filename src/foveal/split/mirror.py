@@ -14,7 +14,7 @@ from foveal.split import partition, runs
 from foveal.split.schedule import Schedule
 
 
-class Sizes(NamedTuple):
+class Extent(NamedTuple):
     """Of a request."""
 
     tokens: int
@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 class _Request(NamedTuple):
     nth: int
-    sizes: Sizes
+    extent: Extent
     length: int
     sweeps: int
     is_folded: bool
@@ -39,9 +39,9 @@ class _Turn(NamedTuple):
     length: int
 
 
-def _keys_seen(schedule: Schedule, sizes: Sizes, first: int, last: int) -> range:
+def _keys_seen(schedule: Schedule, extent: Extent, first: int, last: int) -> range:
     """By the tokens from `first` to `last`."""
-    demand, (tokens, keys, low) = schedule.demand, sizes
+    demand, (tokens, keys, low) = schedule.demand, extent
     if demand.left is not None:
         low = max(keys - tokens + first - demand.left, low)
     if demand.right is not None:
@@ -49,13 +49,13 @@ def _keys_seen(schedule: Schedule, sizes: Sizes, first: int, last: int) -> range
     return range(low, keys)
 
 
-def _rows(schedule: Schedule, sizes: Sizes, block: int) -> range:
-    return range(sizes.tokens * schedule.demand.group)[block * schedule.block :][: schedule.block]
+def _rows(schedule: Schedule, extent: Extent, block: int) -> range:
+    return range(extent.tokens * schedule.demand.group)[block * schedule.block :][: schedule.block]
 
 
-def _block_keys(schedule: Schedule, sizes: Sizes, block: int) -> range:
-    rows, group = _rows(schedule, sizes, block), schedule.demand.group
-    return _keys_seen(schedule, sizes, rows[0] // group, rows[-1] // group)
+def _block_keys(schedule: Schedule, extent: Extent, block: int) -> range:
+    rows, group = _rows(schedule, extent, block), schedule.demand.group
+    return _keys_seen(schedule, extent, rows[0] // group, rows[-1] // group)
 
 
 def _tiles(schedule: Schedule, keys: range) -> int:
@@ -63,11 +63,11 @@ def _tiles(schedule: Schedule, keys: range) -> int:
     return cdiv(keys.stop, schedule.tile) - keys.start // schedule.tile if keys else 1
 
 
-def _request(schedule: Schedule, nth: int, sizes: Sizes) -> _Request:
-    demand, tokens = schedule.demand, sizes.tokens
+def _request(schedule: Schedule, nth: int, extent: Extent) -> _Request:
+    demand, tokens = schedule.demand, extent.tokens
     each, blocks = min(tokens, schedule.block_tokens), schedule.blocks(tokens)
     head, middle, tail = (
-        _tiles(schedule, _keys_seen(schedule, sizes, token, token + each - 1)) if tokens else 1
+        _tiles(schedule, _keys_seen(schedule, extent, token, token + each - 1)) if tokens else 1
         for token in ((tokens - each) * halves // 2 for halves in range(3))
     )
     tiles, pair = max(head, tail), head + tail
@@ -79,23 +79,23 @@ def _request(schedule: Schedule, nth: int, sizes: Sizes) -> _Request:
     is_folded = folded * pair < sweeps * tiles
     if schedule.block < partition.TALL.value * demand.bundle:
         is_folded = False
-        tiles = _tiles(schedule, _keys_seen(schedule, sizes, 0, tokens - 1)) if tokens else 1
+        tiles = _tiles(schedule, _keys_seen(schedule, extent, 0, tokens - 1)) if tokens else 1
     elif demand.invariant:
         is_folded &= 2 * blocks * demand.kv_heads > partition.MAX_CHUNKS.value
     if is_folded:
         tiles, sweeps = pair, folded
     cost = schedule.costs[tokens * demand.group <= partition.SHORT.value] if schedule.costs else 1
-    return _Request(nth, sizes, tiles * cost, sweeps, is_folded, cost)
+    return _Request(nth, extent, tiles * cost, sweeps, is_folded, cost)
 
 
 def _turns(schedule: Schedule, request: _Request) -> Iterator[_Turn]:
-    blocks, length = schedule.blocks(request.sizes.tokens), request.length
+    blocks, length = schedule.blocks(request.extent.tokens), request.length
     turns = cdiv(blocks, 1 + request.is_folded)
     for nth in range(turns * schedule.demand.kv_heads):
         (sweep, lane), (kv_head, block) = divmod(nth, schedule.lanes), divmod(nth, turns)
         fold, late = 0, blocks - 1 - block
         if request.is_folded:
-            tiles = _tiles(schedule, _block_keys(schedule, request.sizes, late))
+            tiles = _tiles(schedule, _block_keys(schedule, request.extent, late))
             fold = min(tiles * request.cost, length - 1)
             yield _Turn(lane, kv_head, late, sweep * length, fold)
         if not (fold and block == late):
@@ -111,7 +111,7 @@ def _share(schedule: Schedule, total: int) -> int:
 
 
 def _chunk(schedule: Schedule, request: _Request) -> int:
-    blocks = schedule.blocks(request.sizes.tokens) * schedule.demand.kv_heads
+    blocks = schedule.blocks(request.extent.tokens) * schedule.demand.kv_heads
     size = max(partition.LEAST_CHUNK_KEYS.value // schedule.tile, 1)
     while (count := cdiv(request.length, size)) > 1 and (
         count * partition.SQUARE.value > size * schedule.tile
@@ -128,8 +128,8 @@ def _cut(
     demand, tile, bundle = schedule.demand, schedule.tile, schedule.demand.bundle
     size = _chunk(schedule, request) if demand.invariant else share
     cuts = range(0 if demand.invariant else -begin % share, turn.length, size)
-    rows = _rows(schedule, request.sizes, turn.block)
-    seen = _block_keys(schedule, request.sizes, turn.block)
+    rows = _rows(schedule, request.extent, turn.block)
+    seen = _block_keys(schedule, request.extent, turn.block)
     for first, stop in itertools.pairwise(sorted({0, *cuts, turn.length})):
         program = (begin + first) // share * schedule.lanes + turn.lane
         low, high = ((seen.start // tile + at // request.cost) * tile for at in (first, stop))
@@ -145,9 +145,9 @@ def _cut(
             yield Segment(program, request.nth, kv_head, own, keys, result)
 
 
-def segments(schedule: Schedule, batch: Iterable[Sizes]) -> list[Segment]:
+def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
     """What `runs.next_segment` finds, in its order. Segments without rows are left out."""
-    requests = [_request(schedule, nth, sizes) for nth, sizes in enumerate(batch)]
+    requests = [_request(schedule, nth, extent) for nth, extent in enumerate(batch)]
     ends = list(itertools.accumulate((x.length * x.sweeps for x in requests), initial=0))
     share = _share(schedule, ends[-1])
     if schedule.deals:  # each request is placed as if it started its team's run

@@ -8,7 +8,7 @@ import triton.language as tl
 from foveal._tile.codec import encode_fp8, half_unit
 from foveal._tile.locate import entry, head_rows, head_scale
 from foveal._tile.queries import Queries, kv_head_of, live_rows, place
-from foveal._tile.softmax import LN_2, LOG2_E, merge_two
+from foveal._tile.softmax import LN_2, LOG2_E, merge_two, natural_lse
 from foveal.split.partition import Segment
 
 # Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
@@ -62,11 +62,6 @@ def first_bank(results: Results) -> tl.tensor:
 
 
 @triton.jit
-def final_lse(results: Results, log2_sum: tl.tensor) -> tl.tensor:
-    return tl.where(log2_sum == -float("inf"), results.empty_lse, log2_sum * LN_2)
-
-
-@triton.jit
 def value_scale(results: Results, kv_head: tl.tensor = None) -> tl.tensor:
     scale = 1.0
     if results.scale is not None:
@@ -87,34 +82,6 @@ def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.t
 
 
 @triton.jit
-def sink_rows(
-    results: Results,
-    queries: Queries,
-    segment: Segment,
-    row: tl.tensor,
-    factor: tl.tensor,
-    log2_sum: tl.tensor,
-) -> tuple:
-    """Return the rows' factor and sum after `add_sinks`."""
-    if results.sinks is not None:
-        if segment.slot < 0:  # else the merge adds them, once
-            _, head, live = place(queries, segment.block, row)
-            share, log2_sum = add_sinks(results, head, live, log2_sum)
-            factor *= share
-    return factor, log2_sum
-
-
-@triton.jit
-def store_peaks(
-    results: Results, queries: Queries, segment: Segment, row: tl.tensor, peak: tl.tensor
-) -> None:
-    """`peak` is in log2 units."""
-    if results.peaks is not None:
-        token, head, live = place(queries, segment.block, row)
-        tl.store(head_rows(results.peaks, segment.block.token + token, head), peak * LN_2, live)
-
-
-@triton.jit
 def finish_rows(
     results: Results,
     queries: Queries,
@@ -122,13 +89,30 @@ def finish_rows(
     row: tl.tensor,
     norm: tl.tensor,
     log2_sum: tl.tensor,
+    scale: tl.tensor = None,
+    peak: tl.tensor = None,
 ) -> tl.tensor:
-    """Store the LSE, and return the factor that makes a sum of values fit for `store_out`."""
-    scale = value_scale(results, kv_head_of(queries, segment.block, row))
-    factor = norm * out_factor(results, segment, scale)
-    factor, log2_sum = sink_rows(results, queries, segment, row, factor, log2_sum)
-    store_lse(results, queries, segment, row, log2_sum)
-    return factor
+    """Store the LSE, and return the factor that makes a sum of values fit for `store_out`.
+
+    `scale` is the `value_scale`, if that has been loaded. `peak` is in log2 units, for `peaks`.
+    """
+    token, head, live = place(queries, segment.block, row)
+    token += segment.block.token
+    if results.scale is not None:  # the merge applies it to partial results, and adds the sinks
+        if scale is None:
+            scale = value_scale(results, kv_head_of(queries, segment.block, row))
+        norm *= tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT if results.is_fp8 else 1.0, scale)
+    if segment.slot >= 0:
+        tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)
+    else:
+        share, with_sinks = add_sinks(results, head, live, log2_sum)
+        norm *= share
+        if results.lse is not None:
+            lse = natural_lse(with_sinks, results.empty_lse)
+            tl.store(head_rows(results.lse, token, head), lse, live)
+    if results.peaks is not None:
+        tl.store(head_rows(results.peaks, token, head), peak * LN_2, live)
+    return norm
 
 
 @triton.jit
@@ -141,14 +125,6 @@ def store_final(
     if results.out_scale is not None:
         values = encode_fp8(values / tl.load(results.out_scale), results.out_fp8)
     tl.store(rows + column, values.to(rows.dtype.element_ty), live)
-
-
-@triton.jit
-def out_factor(results: Results, segment: Segment, scale: tl.tensor) -> tl.tensor:
-    """What `store_out` needs a mean of stored values to be multiplied by, given `value_scale`."""
-    if results.scale is not None:  # the merge applies it to partial results
-        scale = tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT if results.is_fp8 else 1.0, scale)
-    return scale
 
 
 @triton.jit
@@ -174,18 +150,3 @@ def store_out(
         token, head, live = place(queries, segment.block, row)
         rows = head_rows(results.out, segment.block.token + token, head)
         store_final(results, rows, column, values, live)
-
-
-@triton.jit
-def store_lse(
-    results: Results, queries: Queries, segment: Segment, row: tl.tensor, log2_sum: tl.tensor
-) -> None:
-    token, head, live = place(queries, segment.block, row)
-    if segment.slot >= 0:
-        tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)
-    elif results.lse is not None:
-        tl.store(
-            head_rows(results.lse, segment.block.token + token, head),
-            final_lse(results, log2_sum),
-            live,
-        )

@@ -64,7 +64,7 @@ def _program(tensors: Tensors, backend: str, target: Target, k: int, page_size: 
     shape, view = program.shape_of(columns, k, backend, target), rows(_LOGITS, logits)
     is_padded = columns % 4 == 0
     ranges = ranges_of(_STARTS, starts, ends, columns, range(count))
-    results = program.pages_of(_TABLE, table, page_size, count), rows(_OUT, out)
+    results = program.table_of(_TABLE, table, page_size, count), rows(_OUT, out)
     launches = program.launches(view, is_padded, ranges, shape, results, 0, target)
     tiles = f"chunks of {shape.chunk} columns, {len(launches)} levels"
     return Program(tuple(launches), count * shape.row_bytes, tiles)

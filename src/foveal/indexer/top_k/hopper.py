@@ -8,7 +8,7 @@ from foveal._runtime.arguments import View
 from foveal._tile.locate import divide
 from foveal._tile.ptx import prefetch
 from foveal.indexer.ranges import Ranges, range_of
-from foveal.indexer.top_k.levels import PARTS, Level, Pages, take_chunk
+from foveal.indexer.top_k.levels import PARTS, Level, Table, take_chunk
 from foveal.indexer.top_k.threshold import bracket, count_from
 
 
@@ -110,7 +110,7 @@ def _choose(
 
 @gluon.jit
 def hopper_top_k_kernel(
-    ranges: Ranges, level: Level, k: gl.tensor, pages: Pages, out: View, resident: gl.tensor
+    ranges: Ranges, level: Level, k: gl.tensor, table: Table, out: View, resident: gl.tensor
 ) -> None:
     """`resident` programs run at a time. Each asks the L2 for the chunk that follows its own."""
     WARPS: gl.constexpr = gl.num_warps()
@@ -123,4 +123,4 @@ def hopper_top_k_kernel(
             level.source.scores.ptr + row.to(gl.int64) * level.source.scores.stride[0] + column
         )
     some = gl.arange(0, 128 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    take_chunk(ranges, level, k, pages, out, some, _choose)
+    take_chunk(ranges, level, k, table, out, some, _choose)

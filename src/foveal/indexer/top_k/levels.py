@@ -24,9 +24,9 @@ class Candidates(NamedTuple):
     offsets: Any
 
 
-class Pages(NamedTuple):
-    table: Any  # View [request, page]
-    size: Any  # Divisor
+class Table(NamedTuple):
+    entries: Any  # View [request, page]
+    page_size: Any  # Divisor
     rows: Any  # Divisor: of each request
 
 
@@ -45,11 +45,11 @@ def _row_of(x: Candidates, row: tl.tensor, NTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _slots(pages: Pages, row: tl.tensor, column: tl.tensor, live: tl.tensor) -> tl.tensor:
-    nth, within = divide(column, pages.size)
-    at = divide(row, pages.rows)[0].to(tl.int64) * pages.table.stride[0]
-    page = tl.load(pages.table.ptr + at + nth.to(tl.int64) * pages.table.stride[1], live, 0)
-    return page * pages.size.value + within
+def _slots(table: Table, row: tl.tensor, column: tl.tensor, live: tl.tensor) -> tl.tensor:
+    nth, within = divide(column, table.page_size)
+    at = divide(row, table.rows)[0].to(tl.int64) * table.entries.stride[0]
+    page = tl.load(table.entries.ptr + at + nth.to(tl.int64) * table.entries.stride[1], live, 0)
+    return page * table.page_size.value + within
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def _translate(
     ranges: Ranges,
     level: Level,
     k: tl.tensor,
-    pages: Pages,
+    table: Table,
     chunk: tl.tuple,
     chosen: tl.tensor,
     some: tl.tensor,
@@ -73,8 +73,8 @@ def _translate(
             tl.store(_row_of(level.result, row, 0) + nth * k + rank, score, live & ~is_last)
         if level.source.columns is not None:
             column = tl.load(_row_of(level.source, row, 1) + column, live, 0)
-        if pages is not None:
-            slot = _slots(pages, ranges.first + row, column, live & is_last)
+        if table is not None:
+            slot = _slots(table, ranges.first + row, column, live & is_last)
             column = tl.where(is_last, slot, column)
         tl.store(chosen + rank, tl.where(live, column, -1), rank < k)
 
@@ -84,7 +84,7 @@ def take_chunk(
     ranges: Ranges,
     level: Level,
     k: tl.tensor,
-    pages: Pages,
+    table: Table,
     out: View,
     some: tl.tensor,
     choose: tl.constexpr,
@@ -116,11 +116,11 @@ def take_chunk(
             choose(scores, (first, start, stop), k, chosen, CHUNK, 1, level.step)
         else:
             choose(scores, (first, start, stop), k, chosen, CHUNK, PARTS, level.step)
-        if level.source.columns is None and pages is None:
+        if level.source.columns is None and table is None:
             if is_last:
                 for first_rank in range(count, k, some.numel):
                     tl.store(chosen + first_rank + some, -1, first_rank + some < k)
             elif level.result is not None:
-                _translate(ranges, level, k, pages, (row, nth, count, is_last), chosen, some)
+                _translate(ranges, level, k, table, (row, nth, count, is_last), chosen, some)
         else:
-            _translate(ranges, level, k, pages, (row, nth, count, is_last), chosen, some)
+            _translate(ranges, level, k, table, (row, nth, count, is_last), chosen, some)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from foveal._runtime.arguments import View
 from foveal.indexer.ranges import Ranges
-from foveal.indexer.top_k.levels import PARTS, Level, Pages, take_chunk
+from foveal.indexer.top_k.levels import PARTS, Level, Table, take_chunk
 from foveal.indexer.top_k.threshold import bracket
 
 
@@ -48,5 +48,5 @@ def _choose(
 
 
 @triton.jit
-def top_k_kernel(ranges: Ranges, level: Level, k: tl.tensor, pages: Pages, out: View) -> None:
-    take_chunk(ranges, level, k, pages, out, tl.arange(0, 2048), _choose)
+def top_k_kernel(ranges: Ranges, level: Level, k: tl.tensor, table: Table, out: View) -> None:
+    take_chunk(ranges, level, k, table, out, tl.arange(0, 2048), _choose)

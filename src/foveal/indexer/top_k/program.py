@@ -11,7 +11,7 @@ from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, divisor, st
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
-from foveal.indexer.top_k.levels import Candidates, Level, Pages
+from foveal.indexer.top_k.levels import Candidates, Level, Table
 from foveal.indexer.top_k.portable import top_k_kernel
 
 MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
@@ -45,10 +45,10 @@ def scratch_view(dtype: torch.dtype, width: int) -> View:
     return View(Pointer(SCRATCH, dtype, aligned=True), (Int64(width, 4),))
 
 
-def pages_of(slot: int, table: torch.Tensor | None, page_size: int, rows: int) -> Pages | None:
+def table_of(slot: int, table: torch.Tensor | None, page_size: int, rows: int) -> Table | None:
     if table is None:
         return None
-    return Pages(strided(slot, table), divisor(page_size), divisor(rows // len(table)))
+    return Table(strided(slot, table), divisor(page_size), divisor(rows // len(table)))
 
 
 def _launch(shape: Shape, programs: int, arguments: tuple[Any, ...], target: Target) -> Launch:
@@ -71,7 +71,7 @@ def launches(
     is_padded: bool,
     ranges: Ranges,
     shape: Shape,
-    results: tuple[Pages | None, View],
+    results: tuple[Table | None, View],
     used: int,
     target: Target,
 ) -> list[Launch]:

@@ -8,8 +8,8 @@ from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 from foveal._tile.softmax import LAP_KEYS
 from foveal.cache.formats import FP8_FNUZ
+from foveal.mla.hopper.ladder import TILE_KEYS, WIDE_ROWS, Sizes, choose
 from foveal.mla.hopper.narrow import mla_narrow_kernel
-from foveal.mla.hopper.rungs import TILE_KEYS, WIDE_ROWS, Sizes, choose_rung
 from foveal.mla.hopper.wide import mla_wide_kernel
 from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.mla.selection import Selection
@@ -22,7 +22,7 @@ def program(x: Operands, target: Target) -> Program:
     for name, part in (("kv", x.kv), ("kv_rope", x.kv_rope)):
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
-    rung = choose_rung(x)
+    rung = choose(x)
     schedule = x.schedule(rung.rows, TILE_KEYS, target.processors)
     inputs, partition, results = kernel_arguments(x, schedule)
     attend = Launch(

@@ -9,19 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from foveal._hopper import fp4, ring
 from foveal._hopper.api import async_load
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
-from foveal._hopper.start import (
-    Mailbox,
-    make_mailbox,
-    prefetch_indices,
-    prefetch_slots,
-    receive,
-    send,
-)
+from foveal._hopper.messages import Mailbox, collect, make_mailbox, post
+from foveal._hopper.prefetch import prefetch_indices, prefetch_slots
 from foveal._tile.locate import Requests, has_key, key_rows, table_entry, tile_pages
 from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.cache import formats
+from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
-from foveal.mla.hopper.rungs import TILE_KEYS, Sizes
 from foveal.mla.inputs import Inputs, rope_rows
 from foveal.split.hopper import find_own_run
 from foveal.split.partition import Cursor, Partition, Segment
@@ -141,7 +135,7 @@ def _copy_slots(
 
 @gluon.jit
 def receive_run(fetched: Fetched) -> Cursor:
-    request, tile, left = receive(fetched.run, 3)
+    request, tile, left = collect(fetched.run, 3)
     return Cursor(request, tile, left)
 
 
@@ -240,7 +234,7 @@ def fetch(
     wait_for_previous_kernel()
     release_next_kernel()
     cursor = find_own_run(partition)
-    send(fetched.run, cursor)
+    post(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)

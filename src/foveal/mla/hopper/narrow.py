@@ -20,7 +20,7 @@ from foveal._hopper.api import barrier
 from foveal._hopper.operands import mma_layout, value_order
 from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import mask_scores, place
-from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
+from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.mla.hopper.fetch import (
     TILE,
     Fetched,
@@ -30,20 +30,13 @@ from foveal.mla.hopper.fetch import (
     make_fetched,
     receive_run,
 )
+from foveal.mla.hopper.ladder import Sizes
 from foveal.mla.hopper.products import key_products
 from foveal.mla.hopper.query import make_query, take_query
-from foveal.mla.hopper.rungs import Sizes
 from foveal.mla.hopper.values import decode_half, load_codes, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.split.hopper import store_block
-from foveal.split.partials import (
-    Results,
-    out_factor,
-    sink_rows,
-    store_lse,
-    store_peaks,
-    value_scale,
-)
+from foveal.split.partials import Results, finish_rows, value_scale
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at, next_segment
 
@@ -97,8 +90,8 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
 def _weigh(shared: Shared, stage: gl.tensor, state: Softmax, passed: gl.tuple) -> Softmax:
     """The softmax step. It leaves the weights and the decay in `passed`, for after a barrier."""
     scores = shared.scores.index(stage).load(state.mass.type.layout)
-    state, weights, decay = softmax_step(state, scores, 0, passed[0].dtype)
-    passed[0].store(in_key_units(weights, shared.fetched.keys, stage, 0))
+    state, probs, decay = softmax_step(state, scores, gl.max(scores, 0), 0)
+    passed[0].store(in_key_units(as_weights(probs, passed[0].dtype), shared.fetched.keys, stage, 0))
     passed[1].store(decay)
     fence_async_shared()
     return state
@@ -165,17 +158,16 @@ def _write(
     zero: gl.tensor,
 ) -> None:
     norm, log2_sum = softmax_finish(state, 0, passed[0].dtype)
-    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout)
-    norm, log2_sum = sink_rows(results, partition.queries, chunk, row + zero, norm, log2_sum)
-    passed[1].store(norm * out_factor(results, chunk, scale))
+    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
+    passed[1].store(
+        finish_rows(results, partition.queries, chunk, row, norm, log2_sum, scale, state.peak)
+    )
     factor = passed[1].load(gl.SliceLayout(0, totals[0].type.layout))[None, :]
     if len(totals) == 1:
         store_turned(results, partition.queries, chunk, (totals[0] * factor).permute(1, 0), zero)
     else:
         total = value_order(totals[0] * factor, totals[1] * factor)
         store_block(results, partition.queries, chunk, total, zero)
-    store_lse(results, partition.queries, chunk, row + zero, log2_sum)
-    store_peaks(results, partition.queries, chunk, row + zero, state.peak)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from foveal._hopper import lazy, ring
 from foveal._hopper.api import barrier
 from foveal._hopper.copies import make_rows
-from foveal._hopper.operands import mma_layout, value_order
+from foveal._hopper.operands import mma_layout, value_order, whole_sectors
 from foveal._tile.locate import Requests, opaque_zero
 from foveal._tile.ptx import keep_branch
 from foveal._tile.queries import mask_scores, place
@@ -39,20 +39,13 @@ from foveal.mla.hopper.fetch import (
     piece_of,
     receive_run,
 )
+from foveal.mla.hopper.ladder import WIDE_ROWS, Sizes
 from foveal.mla.hopper.products import fp8_products, half_products, key_products
 from foveal.mla.hopper.query import Query, make_query, take_query
-from foveal.mla.hopper.rungs import WIDE_ROWS, Sizes
 from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.split.hopper import banked, store_block
-from foveal.split.partials import (
-    Results,
-    out_factor,
-    sink_rows,
-    store_lse,
-    store_peaks,
-    value_scale,
-)
+from foveal.split.partials import Results, finish_rows, value_scale
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import chunk_at, next_segment
 
@@ -200,11 +193,11 @@ def _score(
                 inputs, partition, shared, chunk, query, turned, scale, step, sent
             )
             row = gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
-            norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
-            store_lse(results, partition.queries, chunk, row, log2_sum)
-            store_peaks(results, partition.queries, chunk, row, peak)
+            factor = finish_rows(
+                results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
+            )
             slot = ring.wait_empty(shared.passed, sent)
-            shared.factors.index(slot).store(norm * out_factor(results, chunk, out_scale))
+            shared.factors.index(slot).store(factor)
             ring.signal(shared.passed.full, slot)
             sent += 1
 
@@ -233,15 +226,6 @@ def _add_half(
     low = warpgroup_mma_wait(1, deps=[low])
     ring.release(keys.rings[0], stage)
     return low, warpgroup_mma_wait(0, deps=[high])
-
-
-@gluon.constexpr_function
-def _four_columns(width: int) -> gl.DistributedLinearLayout:
-    """Both totals of `_add_half` after one exchange between lanes, for stores of whole sectors."""
-    registers = [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, width // 2]]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    warps = [[16, 0], [32, 0]] + [[0, 128]] * (width // 512)
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [ROWS.value, width])
 
 
 @gluon.jit
@@ -334,7 +318,7 @@ def _gather_chunk(
     ring.release(shared.passed, slot)
     if KIND == "half":
         total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, 2 * HALF)
-        total = gl.convert_layout(total, _four_columns(2 * HALF))
+        total = whole_sectors(total)
     else:
         total = value_order(totals[0], totals[1])
     return total, step, taken + 1

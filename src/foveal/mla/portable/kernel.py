@@ -6,22 +6,10 @@ import triton.language as tl
 from foveal._tile.locate import has_key, tile_pages
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import mask_scores, place
-from foveal._tile.softmax import Softmax, softmax_finish, softmax_step
-from foveal.mla.inputs import (
-    Inputs,
-    score_scale,
-    value_type,
-)
+from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
+from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
-from foveal.split.partials import (
-    Results,
-    out_factor,
-    sink_rows,
-    store_lse,
-    store_out,
-    store_peaks,
-    value_scale,
-)
+from foveal.split.partials import Results, finish_rows, store_out, value_scale
 from foveal.split.partition import Partition, Segment
 from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
 
@@ -100,8 +88,8 @@ def _attend(
         else:
             live = has_key(partition.requests, page, first + key, chunk.keys)
             scores = tl.where(live[None, :], scores, -float("inf"))
-        state, weights, decay = softmax_step(state, scores, 1, WEIGHTS)
-        totals = _accumulate(totals, decay, weights, keys, scales)
+        state, probs, decay = softmax_step(state, scores, tl.max(scores, 1), 1)
+        totals = _accumulate(totals, decay, as_weights(probs, WEIGHTS), keys, scales)
     norm, log2_sum = softmax_finish(state, 1, WEIGHTS)
     return whole(totals), norm, log2_sum, state.peak, upcoming
 
@@ -130,8 +118,7 @@ def mla_decode_kernel(
             total, norm, log2_sum, peak, pages = _attend(
                 inputs, partition, chunk, pages, q, scale, LOAD
             )
-            norm, log2_sum = sink_rows(results, partition.queries, chunk, row, norm, log2_sum)
-            factor = (norm * out_factor(results, chunk, out_scale))[:, None]
+            factor = finish_rows(
+                results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
+            )[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
-            store_lse(results, partition.queries, chunk, row, log2_sum)
-            store_peaks(results, partition.queries, chunk, row, peak)

@@ -14,7 +14,9 @@ from foveal._hopper import ring
 from foveal._hopper.api import async_load
 from foveal._hopper.copies import copy_layout, copy_range, make_rows
 from foveal._hopper.fp8 import widen_pairs
-from foveal._hopper.start import get_scalars, prefetch_indices, put_scalars
+from foveal._hopper.messages import Channel, make_channel, receive, send
+from foveal._hopper.prefetch import prefetch_indices
+from foveal._hopper.turns import GROUPS, ROWS, Tiles
 from foveal._tile.locate import head_rows, opaque_zero
 from foveal._tile.queries import Block, live_rows, place
 from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
@@ -23,42 +25,34 @@ from foveal.split.hopper import find_own_run
 from foveal.split.partition import SHORT, Partition, Segment
 from foveal.split.runs import next_segment
 
-READERS = gl.constexpr(2)  # groups of warps
 _MOST_STAGES = gl.constexpr(3)
 
 
-class Stream(NamedTuple):
-    ring: Any
-    stages: Any
-
-
 class Feed(NamedTuple):
-    segments: Stream  # [stage, word]; one without chunks ends the run
-    q: Stream  # [reader, row, column], which are one stage; filled if it `can_copy_query`
-    k: Stream  # [stage, key, column], in 16 bits
-    v: Stream
+    segments: Channel  # one without chunks ends the run
+    q: Tiles  # [group, row, column], which are one stage; filled if it `can_copy_query`
+    k: Tiles  # [stage, key, column], in 16 bits
+    v: Tiles
     sums: Any  # [warp, row], for `attend_short`
 
 
 @gluon.jit
-def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Stream:
+def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Tiles:
     tiles = make_rows(STAGES, TILE, inputs.width, value_type(inputs.k.ptr.dtype))
-    return Stream(ring.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, READERS), tiles)
+    return Tiles(ring.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,))
 
 
 @gluon.jit
 def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
     gl.static_assert(sizes.stages <= _MOST_STAGES)
-    ROWS: gl.constexpr = partition.queries.block // READERS
-    words = gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    q = make_rows(READERS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
+    q = make_rows(GROUPS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
     return Feed(
-        Stream(ring.make_ring(2, 1, READERS), words),
-        Stream(ring.make_ring(1, 128, READERS), q),
+        make_channel(16, GROUPS),
+        Tiles(ring.make_ring(1, 128, GROUPS), (q,)),
         _make_tiles(inputs, sizes.stages, partition.tile),
         _make_tiles(inputs, sizes.stages, partition.tile),
         gl.allocate_shared_memory(
-            gl.float32, [4 * READERS, SHORT], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+            gl.float32, [4 * GROUPS, SHORT], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         ),
     )
 
@@ -77,21 +71,8 @@ def is_short(partition: Partition, segment: Segment) -> gl.tensor:
 
 
 @gluon.jit
-def release(stream: Stream, step: gl.tensor) -> None:
-    ring.release(stream.ring, ring.stage_of(stream.ring.full, step))
-
-
-@gluon.jit
-def _send(segments: Stream, step: gl.tensor, scalars: gl.tuple) -> None:
-    stage = ring.wait_empty(segments.ring, step)
-    put_scalars(segments.stages.index(stage), scalars)
-    ring.signal(segments.ring.full, stage)
-
-
-@gluon.jit
 def receive_segment(feed: Feed, step: gl.tensor) -> Segment:
-    x = get_scalars(feed.segments.stages.index(ring.wait_full(feed.segments.ring, step)), 13)
-    release(feed.segments, step)
+    x = receive(feed.segments, step, 13)
     block = Block(x[1], x[2], x[3], x[4], x[5])
     return Segment(block, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
 
@@ -100,26 +81,25 @@ def receive_segment(feed: Feed, step: gl.tensor) -> Segment:
 def _send_segment(feed: Feed, step: gl.tensor, x: Segment) -> None:
     block = x.block.request, x.block.token, x.block.tokens, x.block.kv_head, x.block.row
     span = x.start, x.keys, x.low, x.first, x.stop, x.slot, x.chunk_bits
-    _send(feed.segments, step, (x.chunks,) + block + span)
+    send(feed.segments, step, (x.chunks,) + block + span)
 
 
 @gluon.jit
 def _send_query(
-    inputs: Inputs, partition: Partition, segment: Segment, q: Stream, step: gl.tensor, sizes: Sizes
+    inputs: Inputs, partition: Partition, segment: Segment, q: Tiles, step: gl.tensor, sizes: Sizes
 ) -> None:
     """If it cannot be copied, the readers load it, and the ring only keeps them in step."""
-    ROWS: gl.constexpr = q.stages.shape[1]
     column = gl.arange(0, inputs.width, gl.SliceLayout(0, copy_layout(ROWS, False, 16)))[None, :]
     stage = ring.wait_empty(q.ring, step)
     if sizes.can_copy_query:
-        for nth in range(READERS):
+        for nth in range(GROUPS):
             row = copy_range(ROWS, False) + (nth * ROWS + opaque_zero(step))
             row = gl.convert_layout(row, gl.SliceLayout(1, column.type.layout), assert_trivial=True)
             token, head, live = place(partition.queries, segment.block, row[:, None])
             rows = head_rows(inputs.q, segment.block.token + token, head)
-            rows = rows.to(gl.pointer_type(q.stages.dtype))
+            rows = rows.to(gl.pointer_type(q.planes[0].dtype))
             async_load(
-                q.stages.index(nth),
+                q.planes[0].index(nth),
                 rows + column,
                 within(inputs, live, column),
                 cache_modifier=".cg",
@@ -128,17 +108,17 @@ def _send_query(
 
 
 @gluon.jit
-def _widen(codes: gl.shared_memory_descriptor, stream: Stream, step: gl.tensor) -> None:
+def _widen(codes: gl.shared_memory_descriptor, tiles: Tiles, step: gl.tensor) -> None:
     """Pass on a tile of FP8 codes that has landed."""
-    TILE: gl.constexpr = stream.stages.shape[1]
-    STEP: gl.constexpr = 4096 // stream.stages.shape[2]
+    TILE: gl.constexpr = tiles.planes[0].shape[1]
+    STEP: gl.constexpr = 4096 // tiles.planes[0].shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    source, stage = codes.index(step & 1), ring.wait_empty(stream.ring, step)
+    source, stage = codes.index(step & 1), ring.wait_empty(tiles.ring, step)
     for first in gl.static_range(0, TILE, STEP):
         pairs = source.slice(first, STEP).load(LAYOUT)
-        stream.stages.index(stage).slice(first, STEP).store(widen_pairs(pairs))
+        tiles.planes[0].index(stage).slice(first, STEP).store(widen_pairs(pairs))
     fence_async_shared()
-    ring.signal(stream.ring.full, stage)
+    ring.signal(tiles.ring.full, stage)
 
 
 @gluon.jit
@@ -155,11 +135,11 @@ def _send_tile(
     BYTES: gl.constexpr,
 ) -> None:
     """FP8 is passed on a tile later, when it has landed."""
-    caches, streams = (inputs.k, inputs.v), (feed.k, feed.v)
+    caches, sent = (inputs.k, inputs.v), (feed.k, feed.v)
     for nth in gl.static_range(2):
         stage = step & 1
         if inputs.kv_fp8 is None:
-            stage = ring.wait_empty(streams[nth].ring, step)
+            stage = ring.wait_empty(sent[nth].ring, step)
         copy_tile(
             inputs,
             caches[nth],
@@ -172,12 +152,12 @@ def _send_tile(
             BYTES,
         )
         if inputs.kv_fp8 is None:
-            ring.publish_copies(streams[nth].ring, stage)
+            ring.publish_copies(sent[nth].ring, stage)
         else:
             async_copy.commit_group()
             async_copy.wait_group(2)
             if is_holding:
-                _widen(landings[nth], streams[nth], step - 1)
+                _widen(landings[nth], sent[nth], step - 1)
 
 
 @gluon.jit
@@ -195,7 +175,7 @@ def _flush(
 @gluon.jit
 def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None:
     BYTES: gl.constexpr = sizes.copy_bytes
-    landings = feed.k.stages, feed.v.stages
+    landings = feed.k.planes[0], feed.v.planes[0]
     if inputs.kv_fp8 is not None:
         landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
     sink = make_sink()
@@ -222,6 +202,6 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
             _flush(inputs, feed, landings, step, step > passed)
             passed = step
         segments += 1
-    _send(feed.segments, segments, (segments * 0,))
+    send(feed.segments, segments, (segments * 0,))
     async_copy.commit_group()
     async_copy.wait_group(0)

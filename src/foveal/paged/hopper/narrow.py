@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from foveal._hopper.start import prefetch_indices
+from foveal._hopper.prefetch import prefetch_indices
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import live_rows
 from foveal.paged.hopper import warps

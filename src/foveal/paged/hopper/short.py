@@ -8,11 +8,12 @@ from triton.experimental.gluon import language as gl
 
 from foveal._hopper import ring
 from foveal._hopper.rows import by_row
+from foveal._hopper.turns import GROUPS
 from foveal._tile.locate import opaque_zero
 from foveal._tile.ptx import named_barrier
 from foveal._tile.queries import live_rows
 from foveal.paged.hopper import warps
-from foveal.paged.hopper.feed import READERS, Feed
+from foveal.paged.hopper.feed import Feed
 from foveal.paged.inputs import Inputs
 from foveal.split.hopper import banked
 from foveal.split.partials import Results, first_bank
@@ -49,14 +50,14 @@ def attend_short(
     NTH: gl.constexpr,
 ) -> None:
     """`step` is that of the segment's first tile, and NTH the group of warps."""
-    KEYS: gl.constexpr = partition.tile // READERS
-    q, sums = warps.begin(inputs, partition, segment, feed.k.stages.index(0).slice(0, KEYS))
+    KEYS: gl.constexpr = partition.tile // GROUPS
+    q, sums = warps.begin(inputs, partition, segment, feed.k.planes[0].index(0).slice(0, KEYS))
     for tile in range(segment.first, segment.stop):
         stage = ring.wait_full(feed.k.ring, step)
-        keys, first = feed.k.stages.index(stage).slice(NTH * KEYS, KEYS), tile * partition.tile
+        keys, first = feed.k.planes[0].index(stage).slice(NTH * KEYS, KEYS), tile * partition.tile
         scores = warps.score(inputs, partition, segment, q, keys, first + NTH * KEYS)
         ring.release(feed.k.ring, stage)
-        values = feed.v.stages.index(ring.wait_full(feed.v.ring, step)).slice(NTH * KEYS, KEYS)
+        values = feed.v.planes[0].index(ring.wait_full(feed.v.ring, step)).slice(NTH * KEYS, KEYS)
         sums = warps.gather(partition, q, sums, scores, values)
         ring.release(feed.v.ring, stage)
         step += 1
@@ -66,7 +67,7 @@ def attend_short(
     gl.store(banked(results, means, NTH, opaque_zero(step)), means, live)
     feed.sums.slice(4 * NTH, 4).store(log2_sums.reshape(4, warps.ROWS))
     if NTH == 0:
-        named_barrier("sync", _HANDED, 128 * READERS)
+        named_barrier("sync", _HANDED, 128 * GROUPS)
         _write(partition, results, feed, segment)
     else:
-        named_barrier("arrive", _HANDED, 128 * READERS)
+        named_barrier("arrive", _HANDED, 128 * GROUPS)

@@ -18,7 +18,6 @@ from foveal._hopper.turns import (
     ROWS,
     Scorer,
     Sums,
-    Tiles,
     Turns,
     finish,
     first_tile,
@@ -35,14 +34,7 @@ from foveal._tile.locate import opaque_zero
 from foveal._tile.queries import live_rows
 from foveal._tile.scores import Rows
 from foveal._tile.softmax import LAP_KEYS
-from foveal.paged.hopper.feed import (
-    Feed,
-    fill,
-    is_short,
-    make_feed,
-    receive_segment,
-    release,
-)
+from foveal.paged.hopper.feed import Feed, fill, is_short, make_feed, receive_segment
 from foveal.paged.hopper.short import attend_short
 from foveal.paged.hopper.tiles import Sizes
 from foveal.paged.inputs import Inputs, describe_rows, load_query
@@ -97,7 +89,7 @@ def _attend_chunk(
         last = step + chunk.stop - chunk.first - 1
         added = start_values(turns, sums, last)
         if is_last:
-            release(feed.q, opaque_zero(step))
+            ring.release(feed.q.ring, 0)
         norm, log2_sum = finish(turns, sums.softmax, scorer.rows)
         total = last_total(turns, sums, added, last)
     first_row = turns.group * ROWS + opaque_zero(chunk.first)
@@ -153,7 +145,7 @@ def _attend_segment(
     """A group that has none of the rows only passes its turns and frees the stages."""
     zero = opaque_zero(step)
     if live_rows(partition.queries, segment.block) > turns.group * ROWS:
-        buffer, first = feed.q.stages.index(turns.group + zero), turns.group * ROWS + zero
+        buffer, first = feed.q.planes[0].index(turns.group + zero), turns.group * ROWS + zero
         rows = _take_query(inputs, partition, segment, buffer, first, sizes.can_copy_query)
         for nth in range(segment.chunks if partition.request_slots is not None else 1):
             chunk = chunk_at(partition, segment, nth)
@@ -164,7 +156,7 @@ def _attend_segment(
                 buffer, step + chunk.first - segment.first, chunk.stop == segment.stop,
             )  # fmt: skip
     elif segment.stop > segment.first:
-        release(feed.q, zero)
+        ring.release(feed.q.ring, 0)
         for each in range(step, step + segment.stop - segment.first):
             take_turn(turns)
             pass_turn(turns)
@@ -201,12 +193,11 @@ def _attend(
 def paged_tall_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
     REGISTERS: gl.constexpr = 216 if inputs.width <= 128 else 232
     feed = make_feed(inputs, partition, sizes)
-    k, v = Tiles(feed.k.ring, (feed.k.stages,)), Tiles(feed.v.ring, (feed.v.stages,))
     gl.warp_specialize(
         [
             (fill, (inputs, partition, feed, sizes)),
-            (_attend, (inputs, partition, results, feed, sizes, Turns(k, v, 0, True))),
-            (_attend, (inputs, partition, results, feed, sizes, Turns(k, v, 1, True))),
+            (_attend, (inputs, partition, results, feed, sizes, Turns(feed.k, feed.v, 0, True))),
+            (_attend, (inputs, partition, results, feed, sizes, Turns(feed.k, feed.v, 1, True))),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],

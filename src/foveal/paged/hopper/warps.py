@@ -17,7 +17,7 @@ from foveal._tile.locate import opaque_zero
 from foveal._tile.planes import unzip, zip_planes
 from foveal._tile.queries import Queries
 from foveal._tile.scores import Rows, finish, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, fused_softmax_step, merge_weights, reciprocal
+from foveal._tile.softmax import Softmax, as_weights, merge_weights, reciprocal, softmax_step
 from foveal.paged.inputs import Inputs, describe_rows, load_query
 from foveal.split.partials import Results, finish_rows, store_out
 from foveal.split.partition import SHORT, Partition, Segment
@@ -154,7 +154,7 @@ def gather(
     values: gl.shared_memory_descriptor,
 ) -> Sums:
     """Tensor cores truncate as they accumulate, so each tile's sum starts from zero."""
-    state, probs, decay = fused_softmax_step(sums.softmax, scores, row_max(scores), q.rows.late)
+    state, probs, decay = softmax_step(sums.softmax, scores, row_max(scores), 1, q.rows.late, True)
     weights = as_weights(probs, q.planes[0].dtype)
     planes = _load_planes(values, partition.queries.bundle, False)
     totals: gl.tuple = ()

@@ -13,6 +13,7 @@ from foveal._runtime.arguments import (
     TensorMap,
     is_vectorizable,
     live_strides,
+    tensor_map,
 )
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
@@ -61,17 +62,14 @@ def _whole_map(x: Operands, at: int, tensor: torch.Tensor, offset: int = 0) -> T
     So the tokens before that start are out of bounds, and read as zeros.
     """
     if not tensor.numel():  # it is never read, but needs an address
-        return TensorMap(SCRATCH, tensor.dtype, (), 0, (1, 1, 1, tensor.shape[3]), (0, 0, 0))
-    starts, tokens, heads, size = tensor.shape
-    start, token, head = (
-        stride * tensor.itemsize * (n > 1)
-        for n, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
-    )
-    span = (starts - 1) * start + (tokens - 1) * token + (heads - 1) * head
-    if x.is_ragged:
-        starts, start = tokens, token
-    shape, strides = (starts, heads, tokens, size), (start, head, token)
-    return TensorMap(at, tensor.dtype, (), offset, shape, strides, span)
+        return tensor_map(SCRATCH, tensor.dtype, (), (1, 1, 1, tensor.shape[3]), (0, 0, 0))
+    by_head = tensor.transpose(1, 2)
+    found = tensor_map(at, tensor.dtype, (), by_head.shape, by_head.stride())
+    found = replace(found, offset=offset)
+    if not x.is_ragged:
+        return found
+    shape, strides = (found.shape[2], *found.shape[1:]), (found.strides[2], *found.strides[1:])
+    return replace(found, shape=shape, strides=strides)
 
 
 def _plane(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from foveal._hopper import ring
 from foveal._hopper.api import tma_load
-from foveal._hopper.start import get_scalars, put_scalars
+from foveal._hopper.messages import Channel, make_channel, receive, send
 from foveal._hopper.turns import GROUPS, Tiles
 from foveal._tile.ptx import wait_for_previous_kernel
 from foveal._tile.queries import Block
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 class Feed(NamedTuple):
     wanted: Any  # a signal that the next item should be taken
-    work: Tiles  # one plane of [stage, word]; a block without tokens ends the kernel
+    work: Channel  # a block without tokens ends the kernel
     q: Tiles  # a stage has a box for each group
     k: Tiles
     v: Tiles
@@ -61,10 +61,9 @@ def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, PARTS: gl.constexpr) -> Ti
 
 @gluon.jit
 def make_feed(maps: Maps, sizes: Sizes) -> Feed:
-    words = gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Feed(
         ring.make_signals(1, 1),
-        Tiles(ring.make_ring(2, 1, GROUPS + 1), (words,)),
+        make_channel(16, GROUPS + 1),
         _make_tiles(maps.q, sizes.q_stages, GROUPS),
         _make_tiles(maps.k, sizes.k_stages, 1),
         _make_tiles(maps.v, sizes.v_stages, 1),
@@ -73,27 +72,18 @@ def make_feed(maps: Maps, sizes: Sizes) -> Feed:
 
 @gluon.jit
 def _send_work(feed: Feed, step: gl.tensor, x: Work, is_live: gl.tensor) -> None:
-    block, stage = x.block, ring.wait_empty(feed.work.ring, step)
-    words: gl.tuple = (
-        block.request,
-        block.token,
-        gl.where(is_live, block.tokens, 0),
-        block.kv_head,
-        block.row,
-    )
+    tokens = gl.where(is_live, x.block.tokens, 0)
+    block = x.block.request, x.block.token, tokens, x.block.kv_head, x.block.row
     # A block that sees no key gets a tile from before the first, so that no reader needs a branch.
     first = gl.where(x.stop > x.first, x.first, gl.cdiv(x.keys, feed.v.planes[0].shape[3]))
     stop = gl.where(x.stop > x.first, x.stop, first + 1)
-    words += x.keys, x.is_request.to(gl.int32), x.key_start, x.kv_head, first, stop
-    put_scalars(feed.work.planes[0].index(stage), words)
-    ring.signal(feed.work.ring.full, stage)
+    span = x.keys, x.is_request.to(gl.int32), x.key_start, x.kv_head, first, stop
+    send(feed.work, step, block + span)
 
 
 @gluon.jit
 def receive_work(feed: Feed, step: gl.tensor) -> Work:
-    stage = ring.wait_full(feed.work.ring, step)
-    x = get_scalars(feed.work.planes[0].index(stage), 11)
-    ring.release(feed.work.ring, stage)
+    x = receive(feed.work, step, 11)
     block = Block(x[0], x[1], x[2], x[3], x[4])
     return Work(block, x[5], gl.to_tensor(0), x[6] != 0, x[7], x[8], x[9], x[10])
 

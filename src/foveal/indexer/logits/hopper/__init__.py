@@ -3,7 +3,7 @@
 import torch
 from triton import cdiv
 
-from foveal._runtime.arguments import TensorMap, divisor, live_strides
+from foveal._runtime.arguments import TensorMap, divisor, tensor_map
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal.indexer.logits.hopper import few, many
@@ -16,18 +16,16 @@ _FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fi
 
 
 def _map(name: str, x: torch.Tensor, box: tuple[int, ...]) -> TensorMap:
-    strides = live_strides(x)[:-1]
-    span = sum((n - 1) * stride for n, stride in zip(x.shape, strides, strict=False))
-    return TensorMap(slot(name), x.dtype, (*box, x.shape[-1]), 0, tuple(x.shape), strides, span)
+    return tensor_map(slot(name), x.dtype, (*box, x.shape[-1]), x.shape, x.stride())
 
 
 def _out_maps(ranges: Ranges, logits: Logits) -> tuple[TensorMap, ...]:
     """One if the copy engine can store whole tiles, and else none."""
-    out, row = logits.out.ptr, 4 * logits.out.stride[0].value
+    out, row = logits.out.ptr, logits.out.stride[0].value
     if out.dtype != torch.float32 or not out.aligned or logits.is_packed.value:
         return ()
     box, shape = (ROWS.value, few.TILE.value), (ranges.rows, ranges.columns)
-    return (TensorMap(out.slot, out.dtype, box, 0, shape, (row,), (ranges.rows - 1) * row),)
+    return (tensor_map(out.slot, out.dtype, box, shape, [row]),)
 
 
 def block_launch(

@@ -12,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from foveal._hopper import ring
 from foveal._hopper.api import barrier, tma_load
+from foveal._hopper.messages import get_scalars, make_channel, put_scalars, send
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.rows import by_row
-from foveal._hopper.start import get_scalars, put_scalars
 from foveal._tile.locate import opaque_zero
 from foveal.indexer.logits.hopper.parts import (
     HEADS,
@@ -32,8 +32,7 @@ _Q_STAGES = gl.constexpr(3)
 
 
 class Feed(NamedTuple):
-    items: Any  # Ring of `words` and `keys`
-    words: Any  # [stage, word]: as `_fetch` sends them
+    items: Any  # Channel, as `_fetch` sends them; its ring also guards `keys`
     keys: Any  # [stage x group, key, column]
     heads: Any  # Ring of `q`
     q: Any  # [stage x head, 1, row, column]
@@ -45,9 +44,9 @@ def _fetch_item(
     inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, item: gl.tuple, sent: gl.tensor
 ) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
-    stage = ring.wait_empty(feed.items, sent)
-    put_scalars(feed.words.index(stage), item)
-    full = feed.items.full.index(stage)
+    stage = ring.wait_empty(feed.items.ring, sent)
+    put_scalars(feed.items.words.index(stage), item)
+    full = feed.items.ring.full.index(stage)
     barrier()
     mbarrier.expect(full, GROUPS * TILE * inputs.size)
     for nth in gl.static_range(GROUPS):
@@ -93,9 +92,7 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed) -> None:
                 _fetch_item(inputs, ranges, maps, feed, item, sent)
                 ahead, sent = ahead + gl.num_programs(0), sent + 1
             ahead -= count
-    stage = ring.wait_empty(feed.items, sent)
-    put_scalars(feed.words.index(stage), (-1,))
-    ring.signal(feed.items.full, stage)
+    send(feed.items, sent, (-1,))
 
 
 @gluon.jit
@@ -130,8 +127,8 @@ def _is_seen(ranges: Ranges, first_row: gl.tensor, first: gl.tensor) -> gl.tenso
 def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.constexpr) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
     taken = 0
-    stage = ring.wait_full(feed.items, taken)
-    item = get_scalars(feed.words.index(stage), 5)
+    stage = ring.wait_full(feed.items.ring, taken)
+    item = get_scalars(feed.items.words.index(stage), 5)
     while item[0] >= 0:
         first = gl.multiple_of(item[1] + NTH * TILE, TILE)
         is_whole, is_seen = (item[3] <= first) & (item[4] >= first + TILE), first < item[2]
@@ -144,24 +141,23 @@ def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.c
             keys = feed.keys.index(stage * GROUPS + NTH)
             total = _sum_heads(inputs, ranges, feed, keys, item[0], taken)
             feed.scales.index(NTH).store(scales)
-            ring.release(feed.items, stage)
+            ring.release(feed.items.ring, stage)
             total *= feed.scales.index(NTH).load(gl.SliceLayout(0, total.type.layout))[None, :]
             store_tile(ranges, logits, item[0], first, total, is_whole)
         else:
-            ring.release(feed.items, stage)
+            ring.release(feed.items.ring, stage)
             for step in range(taken * STEPS, (taken + 1) * STEPS):
                 ring.release(feed.heads, ring.wait_full(feed.heads, step))
         taken += 1
-        stage = ring.wait_full(feed.items, taken)
-        item = get_scalars(feed.words.index(stage), 5)
+        stage = ring.wait_full(feed.items.ring, taken)
+        item = get_scalars(feed.items.words.index(stage), 5)
 
 
 @gluon.jit
 def many_logits_kernel(inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple) -> None:
     """`maps` are of q as [head, row, column], and of the keys."""
     feed = Feed(
-        ring.make_ring(2, 1, GROUPS),
-        gl.allocate_shared_memory(gl.int32, [2, 8], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        make_channel(8, GROUPS),
         gl.allocate_shared_memory(maps[1].dtype, [2 * GROUPS, TILE, inputs.size], maps[1].layout),
         ring.make_ring(_Q_STAGES, 1, GROUPS),
         gl.allocate_shared_memory(

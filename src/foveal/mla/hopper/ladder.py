@@ -52,7 +52,7 @@ def _registers(rows: int, format: Format, is_direct: bool, is_sparse: bool) -> t
     return (56, 104, 176) if is_direct or format is MXFP4 else (40, 120, 176)
 
 
-def choose_rung(x: Operands) -> Rung:
+def choose(x: Operands) -> Rung:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
     is_sparse = isinstance(x.batch, Selection)

@@ -1,59 +1,10 @@
-"""A persistent kernel's start: one group of warps finds the block's run, and tells the others."""
-
-from typing import Any, NamedTuple
+"""Requests to the L2 cache for the index tensors, on which the first keys' addresses depend."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper import ring
 from foveal._tile.locate import Requests, table_entry
 from foveal._tile.ptx import prefetch
-
-
-class Mailbox(NamedTuple):
-    """Up to four int32 scalars, sent once."""
-
-    sent: Any
-    words: Any
-
-
-@gluon.jit
-def make_mailbox() -> Mailbox:
-    words = gl.allocate_shared_memory(gl.int32, [4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Mailbox(ring.make_signals(1, 1), words)
-
-
-@gluon.jit
-def put_scalars(words: gl.shared_memory_descriptor, scalars: gl.tuple) -> None:
-    COUNT: gl.constexpr = words.shape[0]
-    nth = gl.arange(0, COUNT, gl.BlockedLayout([COUNT], [32], [gl.num_warps()], [0]))
-    found = nth
-    for i in gl.static_range(len(scalars)):
-        found = gl.where(nth == i, scalars[i], found)
-    words.store(found)
-
-
-@gluon.jit
-def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tuple:
-    SIZE: gl.constexpr = words.shape[0]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([SIZE], [32], [gl.num_warps()], [0])
-    found, nth = words.load(LAYOUT), gl.arange(0, SIZE, LAYOUT)
-    scalars: gl.tuple = ()
-    for i in gl.static_range(COUNT):
-        scalars = scalars + (gl.sum(gl.where(nth == i, found, 0), 0),)
-    return scalars
-
-
-@gluon.jit
-def send(mailbox: Mailbox, scalars: gl.tuple) -> None:
-    put_scalars(mailbox.words, scalars)
-    ring.signal(mailbox.sent, 0)
-
-
-@gluon.jit
-def receive(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
-    ring.wait(mailbox.sent, gl.to_tensor(0))
-    return get_scalars(mailbox.words, COUNT)
 
 
 @gluon.jit
