@@ -76,7 +76,7 @@ PAGED = (
 )
 SIGNATURES = {
     "fp8_mqa_logits": RAGGED,
-    "fp8_fp4_mqa_logits": f"{RAGGED} logits_dtype=torch.float32",
+    "fp8_fp4_mqa_logits": f"{RAGGED} logits_dtype=torch.float32 schedule_meta=None",
     "fp8_paged_mqa_logits": f"{PAGED} indices=None",
     "fp8_fp4_paged_mqa_logits": f"{PAGED} logits_dtype=torch.float32 indices=None",
     "get_paged_mqa_logits_metadata": "context_lens block_kv num_sms indices=None",
@@ -109,14 +109,37 @@ def test_compressed_rows_start_with_their_first_key(rows, width, options):
 
 
 @pytest.mark.parametrize(
-    ("sixth", "width", "options"),
-    [(True, KEYS, (True, False)), (1, 1, (False, True)), (0, KEYS, (False, False))],
+    ("args", "kwargs", "width", "dtype", "clean"),
+    [
+        ([], {}, KEYS, FP32, True),
+        ([True], {}, KEYS, FP32, True),
+        ([], {"max_seqlen_k": 0}, KEYS, FP32, True),
+        ([False, 9, BF16, None], {}, 9, BF16, False),
+        ([0], {}, KEYS, FP32, False),
+        ([1], {}, 1, FP32, False),
+        ([9, BF16, None], {}, 9, BF16, False),
+        ([9], {"logits_dtype": BF16, "schedule_meta": None}, 9, BF16, False),
+        ([], {"max_seqlen_k": 9}, 9, FP32, False),
+    ],
 )
-def test_an_int_in_sixth_place_is_a_width(sixth, width, options, monkeypatch):
+def test_ragged_in_either_form(args, kwargs, width, dtype, clean, monkeypatch):
     seen = []
     monkeypatch.setattr("foveal.compat._indexer.LOGITS", lambda *args: seen.append(args[-1]))
-    assert deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), sixth).shape == (18, width)
-    assert seen == [options]
+    found = deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), *args, **kwargs)
+    assert (found.shape, found.dtype, seen) == ((18, width), dtype, [(clean, width != KEYS)])
+
+
+def test_paged_without_clean_logits():
+    call = paged_call([[69, 70], [8, 9]], 2)
+    found = deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, None)
+    assert_logits(found, paged_expected(call, [[69, 70], [8, 9]]).to(BF16), False)
+    with pytest.raises(NotImplementedError, match="indices is a tensor"):
+        deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, ints([0, 1]))
+
+
+def test_an_argument_is_not_taken_twice():
+    with pytest.raises(TypeError, match="multiple values for argument 'max_seqlen_k'"):
+        deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), 9, max_seqlen_k=8)
 
 
 @runs
@@ -145,6 +168,8 @@ def test_the_older_names():
     q, *rest = call.values()
     expected = paged_expected(call, [[69, 70], [8, 9]])
     assert_logits(deep_gemm.fp8_paged_mqa_logits(q[0], *rest, True), expected)
+    with pytest.raises(TypeError, match="clean_logits is a dtype"):
+        deep_gemm.fp8_paged_mqa_logits(q[0], *rest, BF16)
     with pytest.raises(NotImplementedError, match="indices is a tensor"):
         deep_gemm.fp8_paged_mqa_logits(q[0], *rest, False, ints([0, 1]))
 
@@ -174,12 +199,12 @@ def test_only_the_op_runs():
 def test_both_calls_trace_whole():
     def step(ragged, paged):
         first = deep_gemm.fp8_fp4_mqa_logits(**ragged)
-        return first, deep_gemm.fp8_fp4_paged_mqa_logits(**paged, clean_logits=True)
+        return first, deep_gemm.fp8_fp4_paged_mqa_logits(*paged.values(), FP32)
 
     ragged, paged = ragged_call(), paged_call([70, 9], 2)
     first, second = torch.compile(step, fullgraph=True, backend="eager")(ragged, paged)
     assert_logits(first, ragged_expected(ragged))
-    assert_logits(second, paged_expected(paged, [[69, 70], [8, 9]]))
+    assert_logits(second, paged_expected(paged, [[69, 70], [8, 9]]), False)
 
 
 def test_the_example_runs(monkeypatch):
@@ -198,10 +223,13 @@ BAD_RAGGED = {
     r"kv\[1\] has shape \[3\]": lambda: {"kv": (codes(KEYS, 32), factors(3))},
     "cu_seq_len_k_start is a NoneType": lambda: {"cu_seq_len_k_start": None},
     r"cu_seq_len_k_end has shape \[1\]": lambda: {"cu_seq_len_k_end": ints([1])},
-    "max_seqlen_k is 8, but compressed rows are not cleaned": lambda: {"max_seqlen_k": 8},
-    "max_seqlen_k is 8, but the int 9": lambda: {"clean_logits": 9, "max_seqlen_k": 8},
+    "max_seqlen_k is 8, but compressed rows are not cleaned": lambda: {
+        "clean_logits": True,
+        "max_seqlen_k": 8,
+    },
+    "clean_logits is a int": lambda: {"clean_logits": 9},
+    "schedule_meta is a tensor": lambda: {"schedule_meta": ints([0])},
     "max_seqlen_k is -1": lambda: {"max_seqlen_k": -1},
-    "in the place of clean_logits, is None": lambda: {"clean_logits": None},
     "logits_dtype is torch.float16": lambda: {"logits_dtype": FP16},
 }
 BAD_PAGED = {

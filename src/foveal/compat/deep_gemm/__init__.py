@@ -1,10 +1,13 @@
 """DeepGEMM's indexer logits. It has none of the GEMMs."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type
+from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 from foveal.compat._arguments import token_ends
 from foveal.compat._errors import unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
@@ -29,6 +32,22 @@ _RAGGED_NAMES = {
 }
 _PAGED_NAMES = {"k.data": "kv_cache", "ends": "context_lens"}
 _LOGITS_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def _in_either_form(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """DeepGEMM 2.8 has the arguments of 2.6 without `clean_logits`, and never cleans."""
+    at = list(inspect.signature(function).parameters).index("clean_logits")
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) <= at:
+            if is_count(kwargs.get("max_seqlen_k"), 1):
+                kwargs.setdefault("clean_logits", False)
+        elif not isinstance(args[at], bool):
+            args = *args[:at], False, *args[at:]
+        return function(*args, **kwargs)
+
+    return call
 
 
 def get_num_sms() -> int:
@@ -67,33 +86,30 @@ def fp8_mqa_logits(
     return fp8_fp4_mqa_logits((q, None), kv, weights, *bounds, clean_logits, max_seqlen_k)
 
 
+@_in_either_form
 def fp8_fp4_mqa_logits(
     q: tuple[torch.Tensor, torch.Tensor | None],
     kv: tuple[torch.Tensor, torch.Tensor],
     weights: torch.Tensor,
     cu_seq_len_k_start: torch.Tensor,
     cu_seq_len_k_end: torch.Tensor,
-    clean_logits: bool | int = True,
+    clean_logits: bool = True,
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`foveal.indexer_logits` of `(q [M, H, D], None)` over `(k [N, D], scales [N])`.
 
-    An int in the place of `clean_logits` is `max_seqlen_k`, as vLLM passes it, without cleaning.
+    A call with `max_seqlen_k` may leave out `clean_logits`, as in DeepGEMM 2.8, and is not cleaned.
 
     Returns:
         `[M, N]`, with padded rows. With `max_seqlen_k` it is `[M, max_seqlen_k]`, and each row
         starts with its own first key.
     """
     check_count("max_seqlen_k", max_seqlen_k, 0, MAX_COLUMNS)
-    if not isinstance(clean_logits, bool):
-        check_count("max_seqlen_k, in the place of clean_logits,", clean_logits, 0, MAX_COLUMNS)
-        if max_seqlen_k:
-            raise ValueError(
-                f"max_seqlen_k is {max_seqlen_k}, but the int {clean_logits} in the place of"
-                " clean_logits stands for it too; pass clean_logits=False"
-            )
-        clean_logits, max_seqlen_k = False, clean_logits
+    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    if schedule_meta is not None:
+        raise unsupported("schedule_meta", schedule_meta, "pass None, as ragged keys need no plan")
     if clean_logits and max_seqlen_k:
         raise ValueError(
             f"max_seqlen_k is {max_seqlen_k}, but compressed rows are not cleaned; pass"
@@ -117,12 +133,14 @@ def fp8_paged_mqa_logits(
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The older form of `fp8_fp4_paged_mqa_logits`."""
+    check_type("clean_logits", clean_logits, bool, "pass True or False")
     tensors = kv_cache, weights, context_lens, block_table, schedule_meta
     return fp8_fp4_paged_mqa_logits(
         (q, None), *tensors, max_context_len, clean_logits, indices=indices
     )
 
 
+@_in_either_form
 def fp8_fp4_paged_mqa_logits(
     q: tuple[torch.Tensor, torch.Tensor | None],
     kv_cache: torch.Tensor,
@@ -138,6 +156,7 @@ def fp8_fp4_paged_mqa_logits(
     """`foveal.indexer_logits` of `(q [B, next_n, H, D], None)` over pages of "fp8_indexer".
 
     `context_lens` is `[B, next_n]`, the keys of each row, or `[B]`, those of a request's last row.
+    A call may leave `clean_logits` out of its positional arguments, as in DeepGEMM 2.8.
 
     Returns:
         `[B * next_n, max_context_len]`, with padded rows.
