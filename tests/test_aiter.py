@@ -165,6 +165,7 @@ BAD = {
     "^kv_scale is a float": {"kv_scale": 1.0},
     "^logit_cap is 30": {"logit_cap": 30.0},
     "^return_logits is True": {"return_logits": True},
+    "^g_kv_indptr is a tensor": {"g_kv_indptr": index([0, 9])},
     r"cp_rank\) is \(2, 1\)": {"cp_world_size": 2, "cp_rank": 1},
     "^kv_buffer has shape .* page_size is 16": {"page_size": 16},
     "^kv_buffer has shape .* nhead_kv is 2": {"nhead_kv": 2},

@@ -133,6 +133,26 @@ def test_only_the_ops_run():
     assert recorded.names == ["foveal::indexer_logits", "foveal::top_k", "foveal::top_k"]
 
 
+def test_the_kernels_that_are_added():
+    prefill = prefill_call() | {"values": factors(6, 2 * K)[:, ::2]}
+    decode = top_k_call(4, next_n=2, seqLens=ints([5, 80]))
+    with Recorded() as values:
+        top_k_per_row_prefill(**prefill)
+    with Recorded() as several:
+        top_k_per_row_decode(**decode)
+    assert values.names[0] == several.names[-1] == "foveal::top_k"
+    assert len(values.names) == 5
+    assert several.names[:-1] == ["aten::arange.start", "aten::add.Tensor"]  # a mode keeps nothing
+
+
+def test_values_trace_whole():
+    call = prefill_call() | {"values": factors(6, 2 * K)[:, ::2]}
+    other = call | {"values": call["values"].clone()}
+    torch.compile(top_k_per_row_prefill, fullgraph=True, backend="eager")(**call)
+    top_k_per_row_prefill(**other)
+    assert torch.equal(call["values"], other["values"])
+
+
 @pytest.mark.parametrize("at", range(6))
 def test_logits_name_the_argument(at):
     call, name = logits_call(), parameters_of(fp8_mqa_logits)[at]

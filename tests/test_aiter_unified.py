@@ -179,7 +179,7 @@ def fp8(call, **scales):
 
 ONE = torch.ones(1)
 BAD = {
-    "q_scales is given": lambda c: {"q_scales": ONE},
+    "q_scales is a tensor": lambda c: {"q_scales": ONE},
     "shuffled_kv_cache is True": lambda c: {"shuffled_kv_cache": True},
     "skip_reduce is True": lambda c: {"skip_reduce": True},
     "max_seqlen_k is 81, but block_table .* room for 80": lambda c: {"max_seqlen_k": 81},

@@ -190,6 +190,10 @@ def assert_refused(call, message, function=flash_attn_with_kvcache):
     assert_same_bytes(arguments["v_cache"], call["v_cache"])
 
 
+def test_flags_may_be_ints(on_reference):
+    check(random_call(**PAGED, causal=1, rotary_interleaved=0))
+
+
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_argument_raises_before_any_write(message):
     call = random_call(**PAGED)

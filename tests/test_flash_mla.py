@@ -161,7 +161,7 @@ def empty(*shape, dtype=BF16):
 
 
 SPARSE = "attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
-BAD = {f"^{name} is given": {name: index([0])} for name in SPARSE.split()} | {
+BAD = {f"^{name} is (given|a tensor)": {name: index([0])} for name in SPARSE.split()} | {
     "^head_dim_v is 256": {"head_dim_v": 256},
     "^tile_scheduler_metadata is a NoneType": {"tile_scheduler_metadata": None},
     "^num_splits is a float": {"num_splits": 0.07},

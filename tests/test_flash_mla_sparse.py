@@ -126,7 +126,7 @@ BAD_PREFILL = BOTH | {
 }
 BAD_DECODE = BOTH | {
     "^causal is True": {"causal": True},
-    "^extra_k_cache is given": {"extra_k_cache": empty(1)},
+    "^extra_k_cache is a tensor": {"extra_k_cache": empty(1)},
     "^k_cache has shape .* an FP8 layout": {"k_cache": empty(9, 64, 1, 584, dtype=torch.uint8)},
     r"^k_cache has shape \[9, 64, 2, 656\], expected \[pages, page_size, 1, 656\];": {
         "k_cache": empty(9, 64, 2, 656, dtype=torch.uint8)

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from foveal._runtime.checks import check_shape, check_type
+
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Nothing is ever dropped, because a captured CUDA graph may still read it.
 _constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 
 
-def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:
+def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
     """FlashAttention's window: a negative side has no limit, and `causal` overrules the right."""
     if type(window_size) is not tuple:
         if isinstance(window_size, torch.Tensor) and window_size.is_cpu:
@@ -24,6 +26,21 @@ def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:
     raise ValueError(
         f"window_size is {window_size!r}; pass (left, right), each a Python int, or -1 for no limit"
     )
+
+
+def as_bool(name: str, value: Any) -> bool:
+    """FlashAttention's flags may also be 0 or 1."""
+    if type(value) is int and value in (0, 1):
+        return bool(value)
+    check_type(name, value, bool, "pass True or False")
+    return value
+
+
+def check_axes(name: str, x: Any, axes: tuple[str, ...]) -> None:
+    """It is a tensor with so many axes. This is quick if it is."""
+    if not isinstance(x, torch.Tensor) or x.ndim != len(axes):
+        check_type(name, x, torch.Tensor, f"pass a tensor [{', '.join(axes)}]")
+        check_shape(name, x, axes, remedy="view it that way")
 
 
 def is_int(value: object) -> bool:

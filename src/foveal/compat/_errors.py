@@ -4,6 +4,7 @@ import re
 
 import torch
 
+ONE_RANK = "decode each rank's keys as a batch of their own, and combine them with merge_states"
 _NATIVE_REMEDY = re.compile(r", or use (the kind of )?Batch\b.*")  # a drop-in's caller makes none
 
 

@@ -8,7 +8,7 @@ import torch
 from foveal._runtime import checks
 from foveal.cache import modifiers
 from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
-from foveal.compat._arguments import is_int, window_sides
+from foveal.compat._arguments import as_bool, check_axes, is_int, native_window, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
@@ -18,7 +18,7 @@ from foveal.prefill.reference import weights_of
 
 NAMES = {"q_indptr": "cu_seqlens_q", "kv_indptr": "cu_seqlens_k", "sinks": "sink"}
 DENSE, RAGGED = ("requests", "tokens", "heads", "size"), ("tokens", "heads", "size")
-PAGED = "pages", "page_size", "heads", "size"
+_PAGED = "pages", "page_size", "heads", "size"
 
 
 class Lengths(NamedTuple):
@@ -86,8 +86,8 @@ def translate(
     """Checks only what the op cannot see, or would word for a caller of `flash_attention`."""
     axes = DENSE if lengths is None else RAGGED
     check_axes("q", q, axes)
-    check_axes("k", k, PAGED if is_paged else axes)
-    check_axes("v", v, PAGED if is_paged else axes)
+    check_axes("k", k, _PAGED if is_paged else axes)
+    check_axes("v", v, _PAGED if is_paged else axes)
     if q.dtype not in FLOAT_DTYPES:
         checks.check_tensor("q", q, FLOAT_DTYPES, remedy="pass values that are not quantised")
     if k.shape[-1] != q.shape[-1]:  # padding could hide it
@@ -95,21 +95,14 @@ def translate(
         checks.check_shape("k", k, shape, remedy="pass keys as wide as the queries")
     if lengths is not None:
         _check_lengths(lengths)
-    causal = bool(causal) if type(causal) is int and causal in (0, 1) else causal
-    checks.check_type("causal", causal, bool, "pass True or False")
-    left, right = modifiers.window_sides(window_sides(window_size, causal), causal)
+    causal = as_bool("causal", causal)
+    left, right = modifiers.window_sides(native_window(window_size, causal), causal)
     scalars = *modifiers.scalars(q, softmax_scale, softcap), dropout_rate("dropout_p", dropout_p)
     return Call(
         _readable(q), _readable(k), _readable(v), v.shape[-1], lengths, scalars,
         (left, 0 if causal else right), alibi_slopes, sink,
         draw_seed(q.device) if dropout_p else None,
     )  # fmt: skip
-
-
-def check_axes(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> None:
-    if not isinstance(x, torch.Tensor) or x.ndim != len(axes):
-        checks.check_type(name, x, torch.Tensor, f"pass a tensor [{', '.join(axes)}]")
-        checks.check_shape(name, x, axes, remedy="view it that way")
 
 
 def _check_lengths(lengths: Lengths) -> None:
@@ -126,7 +119,7 @@ def _readable(x: torch.Tensor) -> torch.Tensor:
     """Copied if its last axis is strided, or needs padding."""
     if (missing := -x.shape[-1] % HEAD_STEP) and x.shape[-1] < MAX_HEAD_SIZE:
         x = torch.nn.functional.pad(x, (0, missing))
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return with_unit_stride(x)
 
 
 def run(

@@ -6,8 +6,7 @@ calls refuse what `mla_decode_fwd` could not then compute; their other arguments
 
 import torch
 
-from foveal.compat._errors import unsupported
-from foveal.compat.aiter.mla import ONE_RANK
+from foveal.compat._errors import ONE_RANK, unsupported
 
 _DENSE = "pass the chosen keys as a page list with pages of one token"
 

@@ -38,8 +38,7 @@ def top_k_per_row_prefill(
         checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
     _select(logits, k, starts, ends, indices)
     if values is not None:
-        found = logits.gather(1, indices.clamp_min(0)) if logits.shape[1] else values
-        values.copy_(found.masked_fill_(indices < 0, 0))
+        _gather(logits.detach(), indices, values)
 
 
 def top_k_per_row_decode(
@@ -63,6 +62,16 @@ def top_k_per_row_decode(
     lengths = _first("seqLens", seqLens.flatten(), -(-numRows // next_n))
     indices = _first("indices", indices, numRows)
     _select(logits, k, None, _first("seqLens", token_ends(lengths, next_n), numRows), indices)
+
+
+def _gather(logits: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+    if logits.shape[1]:  # else every index is -1
+        columns = indices.clamp_min(0)
+        if torch.compiler.is_compiling():  # which takes only a contiguous `out`
+            values.copy_(logits.gather(1, columns))
+        else:
+            torch.gather(logits, 1, columns, out=values)
+    values.masked_fill_(indices < 0, 0)
 
 
 def _first(name: str, x: torch.Tensor, count: int) -> torch.Tensor:

@@ -4,6 +4,11 @@ import torch
 
 from foveal._runtime.target import target_of
 
+__all__ = [
+    "bf16", "fp4x2", "fp8", "fp8_e8m0", "fp16", "fp32", "i4x2", "i8", "i16", "i32", "i64", "u8",
+    "u32", "u64",
+]  # fmt: skip
+
 
 def _native_fp8() -> torch.dtype:
     if torch.version.hip and torch.cuda.is_available():  # importing must not start CUDA on NVIDIA

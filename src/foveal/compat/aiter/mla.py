@@ -7,12 +7,12 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import check_axes
+from foveal.compat._errors import ONE_RANK, in_callers_words, unsupported
 from foveal.mla import mla_decode
 
 __all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
 
-ONE_RANK = "decode each rank's keys as a batch of their own, and combine them with merge_states"
 _NAMES = {
     "q.data": "q",
     "q.scale": "q_scale",
@@ -69,6 +69,8 @@ def mla_decode_fwd(
         raise unsupported("return_logits", return_logits, "use o, and return_lse for its LSE")
     if cp_world_size != 1 or cp_rank != 0:
         raise unsupported("(cp_world_size, cp_rank)", (cp_world_size, cp_rank), ONE_RANK)
+    if g_kv_indptr is not None:
+        raise unsupported("g_kv_indptr", g_kv_indptr, "pass None, as one rank has all the keys")
     query, kv = (
         _scaled("q", q, "q_scale", q_scale),
         _cache(kv_buffer, page_size, nhead_kv, kv_scale),
@@ -110,8 +112,7 @@ def mla_prefill_fwd(
                 " float16, or call mla_decode_fwd, which serves any number of tokens"
             )
         check_tensor(name, x, HALF_DTYPES)
-    shape = "pages", "page_size", "kv_heads", "width"
-    check_shape("kv_buffer", kv_buffer, shape, remedy="view it that way")
+    check_axes("kv_buffer", kv_buffer, ("pages", "page_size", "kv_heads", "width"))
     _, lse = mla_decode_fwd(
         q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q,
         nhead_kv=kv_buffer.shape[2],

@@ -21,6 +21,7 @@ from foveal.cache.append.pair import operands as pair
 from foveal.cache.append.pair import portable, reference
 from foveal.cache.formats import HALF_DTYPES
 from foveal.cache.indices import room_of
+from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.paged import ATTEND
 from foveal.paged.options import settings
@@ -106,22 +107,15 @@ def _in_callers_words(error: Exception, x: Operands, more: dict[str, str]) -> Ex
     return in_callers_words(error, _NAMES | table | more)
 
 
-def check_axes(q: torch.Tensor, k_cache: torch.Tensor, block_table: torch.Tensor | None) -> None:
-    """They are tensors with the right number of axes. This is quick if they are."""
-    for name, x, shape in (
-        ("q", q, ("requests", "tokens", "heads", "size")),
-        ("k_cache", k_cache, ("rows or pages", "keys", "kv_heads", "size")),
-        ("block_table", block_table, ("requests", "pages")),
-    ):
-        if not isinstance(x, torch.Tensor):
-            if x is not None or name != "block_table":
-                checks.check_type(name, x, torch.Tensor, f"pass a tensor [{', '.join(shape)}]")
-        elif x.ndim != len(shape):
-            checks.check_shape(name, x, shape, remedy="view it that way")
+def check_ranks(q: torch.Tensor, k_cache: torch.Tensor, block_table: torch.Tensor | None) -> None:
+    check_axes("q", q, ("requests", "tokens", "heads", "size"))
+    check_axes("k_cache", k_cache, ("rows or pages", "keys", "kv_heads", "size"))
+    if block_table is not None:
+        check_axes("block_table", block_table, ("requests", "pages"))
 
 
 def _check_batch(x: Operands) -> None:
-    check_axes(x.q, x.k_cache, x.block_table)
+    check_ranks(x.q, x.k_cache, x.block_table)
     checks.check_tensor("q", x.q, HALF_DTYPES)
     if not x.q.shape[1]:
         raise ValueError(f"q has shape {list(x.q.shape)}; pass at least one token a request")

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.cache.indices import room_of
 from foveal.cache.modifiers import scalars
-from foveal.compat._arguments import is_int, repeated, window_sides
-from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_axes
+from foveal.compat._arguments import as_bool, is_int, native_window, repeated, with_unit_stride
+from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_ranks
 from foveal.compat.flash_attn._prefill import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -63,25 +62,26 @@ def flash_attn_with_kvcache(
         view. A row that sees no key is zeros, and its LSE is +inf.
     """
     if not (isinstance(q, torch.Tensor) and q.ndim == 4):
-        check_axes(q, k_cache, block_table)
-    if not (type(causal) is type(rotary_interleaved) is bool and is_int(num_splits)):
-        check_type("causal", causal, bool, "pass True or False")
-        check_type("rotary_interleaved", rotary_interleaved, bool, "pass True or False")
+        check_ranks(q, k_cache, block_table)
+    if not type(causal) is type(rotary_interleaved) is bool:
+        causal = as_bool("causal", causal)
+        rotary_interleaved = as_bool("rotary_interleaved", rotary_interleaved)
+    if not is_int(num_splits):
         raise TypeError(f"num_splits is {num_splits!r}; pass a Python int, or 0 for automatic")
     if not 0 <= num_splits <= _MOST_SPLITS:
         raise ValueError(f"num_splits is {num_splits}; pass 0 for automatic, up to {_MOST_SPLITS}")
     floats, shape = scalars(q, softmax_scale, softcap), q.shape
-    options = causal, *window_sides(window_size, causal), floats[1] != 0, rotary_interleaved
+    options = causal, *native_window(window_size, causal), floats[1] != 0, rotary_interleaved
     if not isinstance(cache_seqlens, torch.Tensor):
-        check_axes(q, k_cache, block_table)
+        check_ranks(q, k_cache, block_table)
         cache_seqlens = _lengths(cache_seqlens, q, k_cache, k, block_table)
     if not q.is_contiguous():
-        q = _with_unit_stride(q)
+        q = with_unit_stride(q)
         if rotary_cos is None:  # attention reads it, and needs one axis of tokens
             q = q.flatten(0, 1).unflatten(0, shape[:2])
     op = ATTEND_ONLY
     if k is not None:
-        op, k, v = APPEND_AND_ATTEND, _with_unit_stride(k), _with_unit_stride(v)
+        op, k, v = APPEND_AND_ATTEND, with_unit_stride(k), with_unit_stride(v)
     out, rotated_q = q.new_empty(shape), None if rotary_cos is None else q.new_empty(shape)
     lse = q.new_empty(shape[:3], dtype=torch.float32) if return_softmax_lse else None
     tensors = (
@@ -90,11 +90,6 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     op(tensors, floats, None, options)
     return out if lse is None else (out, lse.transpose(1, 2))
-
-
-def _with_unit_stride(x: Any) -> Any:
-    is_strided = isinstance(x, torch.Tensor) and x.ndim == 4 and x.stride(3) != 1
-    return x.contiguous() if is_strided else x
 
 
 def _lengths(

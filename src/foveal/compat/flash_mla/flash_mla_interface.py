@@ -145,10 +145,8 @@ def flash_mla_sparse_fwd(
 def _refuse_extras(*extras: object) -> None:
     for name, value in zip(_EXTRAS, extras, strict=True):
         if value is not None:
-            raise NotImplementedError(
-                f"{name} is given, which Foveal does not support; attend to each cache in a call of"
-                " its own, and join the results with foveal.merge_states"
-            )
+            remedy = "attend to each cache apart, and join the results with foveal.merge_states"
+            raise unsupported(name, value, remedy)
 
 
 def _dense_keys(

@@ -6,7 +6,7 @@ import torch
 
 from foveal.cache.formats import HEAD_STEP
 from foveal.compat import _flash
-from foveal.compat._arguments import window_sides
+from foveal.compat._arguments import native_window
 from foveal.compat._errors import unsupported
 from foveal.compat._flash import Call, Lengths, translate
 
@@ -83,7 +83,7 @@ def _refuse(**arguments: object) -> None:
 
 def _window(window_size: Any) -> tuple[int, int]:
     """To AITER, (0, -1) is no window."""
-    sides = window_sides(window_size, False)
+    sides = native_window(window_size, False)
     return (-1, -1) if sides == (0, -1) else sides
 
 

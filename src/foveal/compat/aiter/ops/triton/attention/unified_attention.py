@@ -7,7 +7,7 @@ import torch
 from foveal._runtime.checks import check_type
 from foveal.cache.formats import FP8_DTYPES
 from foveal.cache.modifiers import scalars
-from foveal.compat._arguments import is_int, unit_scale, window_sides
+from foveal.compat._arguments import is_int, native_window, unit_scale
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.paged import ATTEND
 from foveal.paged.options import settings
@@ -71,7 +71,7 @@ def unified_attention(
         out, None, cu_seqlens_q, None, seqused_k, block_table, None,
     )  # fmt: skip
     try:
-        floats, window = scalars(q, softmax_scale, softcap), window_sides(window_size, causal)
+        floats, window = scalars(q, softmax_scale, softcap), native_window(window_size, causal)
         window_or_none = None if window == (-1, -1) else window  # None is quicker to check
         ATTEND(
             tensors, floats, None, settings(causal, window_or_none, floats[1], max_seqlen_q, False)
@@ -83,10 +83,7 @@ def unified_attention(
 
 def _refuse(q_scales: object, shuffled_kv_cache: object, skip_reduce: object) -> None:
     if q_scales is not None:
-        raise NotImplementedError(
-            "q_scales is given, which Foveal does not support; pass a 16-bit q, or FP8 with one"
-            " q_descale"
-        )
+        raise unsupported("q_scales", q_scales, "pass a 16-bit q, or FP8 with one q_descale")
     if shuffled_kv_cache:
         remedy = "pass k and v as [pages, page_size, kv_heads, size]"
         raise unsupported("shuffled_kv_cache", shuffled_kv_cache, remedy)
