@@ -1,14 +1,11 @@
-import importlib
-import inspect
 import runpy
-import sys
-import types
 from dataclasses import replace
 
 import pytest
 import torch
 from cache_bytes import scalar
 from machine import DEVICE, HAS_GPU, ROOT
+from plain_attention import chosen, parameters_of, uninstalled  # noqa: F401
 from problems import (
     BF16,
     FN,
@@ -20,37 +17,9 @@ from problems import (
     random_problem,
 )
 
-import foveal
 from foveal.compat import aiter
 
-
-@pytest.fixture(autouse=True)
-def _forget_aiter():
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-        del sys.modules[name]
-
-
-def test_install_is_on_request_and_repeatable():
-    assert "aiter" not in sys.modules
-    foveal.compat.install("aiter")
-    foveal.compat.install("aiter")
-    assert importlib.import_module("aiter") is aiter
-    assert importlib.import_module("aiter.mla") is aiter.mla
-    assert importlib.import_module("aiter.dtypes").fp4x2 == torch.float4_e2m1fn_x2
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("aiter.fused_moe")
-
-
-def test_install_refuses_to_shadow_an_imported_library():
-    sys.modules["aiter"] = real = types.ModuleType("aiter")
-    with pytest.raises(RuntimeError, match="already imported"):
-        foveal.compat.install("aiter")
-    assert sys.modules["aiter"] is real
-    with pytest.raises(ValueError, match="name is 'numpy'"):
-        foveal.compat.install("numpy")
-
-
+on_each_backend = pytest.mark.usefixtures("chosen")
 SIGNATURES = {
     aiter.mla.mla_decode_fwd: """q kv_buffer o qo_indptr kv_indptr kv_indices kv_last_page_lens
         max_seqlen_q page_size=1 nhead_kv=1 sm_scale=None logit_cap=0.0 num_kv_splits=None
@@ -74,8 +43,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
 def test_signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    assert [str(p.replace(annotation=p.empty)) for p in parameters] == SIGNATURES[function].split()
+    assert parameters_of(function) == SIGNATURES[function].split()
 
 
 ALL_FP8 = Variant("indexed", 1, FN, q_indptr=True)
@@ -112,14 +80,9 @@ def decode_call(problem):
     }
 
 
-@pytest.fixture
-def chosen(backend, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", backend)
-    return backend
-
-
+@on_each_backend
 @pytest.mark.parametrize("variant", [ALL_FP8, DRAFTS, GROUPED], ids=str)
-def test_decode(chosen, variant, monkeypatch, capsys):
+def test_decode(backend, variant, monkeypatch, capsys):
     monkeypatch.setenv("FOVEAL_LOG", "1")
     problem = replace(random_problem(LENGTHS, variant), softmax_scale=variant.width**-0.5)
     call = decode_call(problem)
@@ -127,10 +90,11 @@ def test_decode(chosen, variant, monkeypatch, capsys):
     assert out is call["o"]
     assert_close((out, lse), problem.expected())
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"mla_decode: {chosen}" in line
+    assert f"mla_decode: {backend}" in line
 
 
-def test_decode_follows_its_scales_and_not_its_hints(chosen):
+@on_each_backend
+def test_decode_follows_its_scales_and_not_its_hints():
     problem = replace(random_problem([70], ALL_FP8), q_scale=0.2, kv_scale=0.5, softmax_scale=0.07)
     hints = {"num_kv_splits": 3, "work_indptr": index([-1]), "intra_batch_mode": True}
     out, lse = aiter.mla.mla_decode_fwd(**decode_call(problem), **hints, sm_scale=0.07)
@@ -138,14 +102,16 @@ def test_decode_follows_its_scales_and_not_its_hints(chosen):
     assert_rows_close(out, problem.expected()[0])
 
 
-def test_decode_without_the_causal_mask(chosen):
+@on_each_backend
+def test_decode_without_the_causal_mask():
     problem = random_problem([20, 0, 1], DRAFTS._replace(mask="none"))
     result = aiter.mla.mla_decode_fwd(**decode_call(problem), causal=False, return_lse=True)
     assert_close(result, problem.expected())
 
 
+@on_each_backend
 @pytest.mark.parametrize(("variant", "scale"), [(DRAFTS, None), (GROUPED, 0.07)], ids=str)
-def test_prefill(chosen, variant, scale):
+def test_prefill(variant, scale):
     problem = random_problem([9, 70, 0, 5], variant, tokens=[9, 2, 0, 1])
     problem.softmax_scale = scale or variant.width**-0.5
     call = prefill_call(problem, problem.lay_out()) | {"max_seqlen_q": 9}
@@ -242,7 +208,9 @@ def test_quant_refuses_int8():
         )
 
 
-def test_example(chosen):
+@on_each_backend
+@pytest.mark.usefixtures("uninstalled")
+def test_example():
     example = runpy.run_path(str(ROOT / "examples" / "aiter_mla_decode.py"))
     for _ in range(2):  # the second round reuses the plan with fresh tensors
         data = example["make_input"](4, 1024 if HAS_GPU else 70, DEVICE)

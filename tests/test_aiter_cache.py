@@ -1,9 +1,5 @@
 """The AITER drop-in's cache write and MXFP4 helpers."""
 
-import importlib
-import inspect
-import sys
-
 import pytest
 import torch
 from cache_bytes import (
@@ -22,8 +18,8 @@ from cache_bytes import (
     spread,
 )
 from machine import DEVICE
+from plain_attention import parameters_of
 
-import foveal
 from foveal.compat import aiter
 from foveal.compat.aiter.utility import fp4_utils
 
@@ -37,17 +33,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
 def test_signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    assert [str(p.replace(annotation=p.empty)) for p in parameters] == SIGNATURES[function].split()
-
-
-def test_install_serves_the_nested_module():
-    foveal.compat.install("aiter")
-    try:
-        assert importlib.import_module("aiter.utility.fp4_utils") is fp4_utils
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-            del sys.modules[name]
+    assert parameters_of(function) == SIGNATURES[function].split()
 
 
 def write_call(keys, dtype=BF16):

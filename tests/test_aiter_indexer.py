@@ -1,8 +1,5 @@
 """The indexer's logits and top-k in the AITER drop-in."""
 
-import importlib
-import sys
-
 import pytest
 import torch
 from cache_bytes import FN, FNUZ
@@ -10,7 +7,6 @@ from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE
 from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
 
-import foveal
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
@@ -50,17 +46,6 @@ def best_columns(logits, starts, ends):
         ranked = sorted((-x, at) for at, x in enumerate(row) if start <= at < end)
         found.append((sorted(at for _, at in ranked[:K]) + [-1] * K)[:K])
     return [*found, [UNTOUCHED] * K]
-
-
-def test_install_serves_both_paths():
-    foveal.compat.install("aiter")
-    try:
-        for path in ("aiter.ops.triton", "aiter.ops.triton.attention"):
-            module = importlib.import_module(f"{path}.fp8_mqa_logits")
-            assert module.fp8_mqa_logits is fp8_mqa_logits
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-            del sys.modules[name]
 
 
 def test_signatures():

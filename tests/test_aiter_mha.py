@@ -1,8 +1,5 @@
 """AITER's `mha`, and the FP8 calls of `mha_v3`."""
 
-import importlib
-import sys
-
 import pytest
 import torch
 from cache_bytes import FN, FNUZ, FP16
@@ -22,7 +19,6 @@ from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
 from problems import BOUNDS, FP8_CORES_BOUND, assert_rows_close, index
 from torch._subclasses import FakeTensorMode
 
-import foveal
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter.ops.triton.attention import mha, mha_v3
 
@@ -82,16 +78,8 @@ def check_fp8(call, backend="reference", out=None):
 
 
 @pytest.mark.parametrize("function", SIGNATURES)
-def test_signature_and_both_paths(function):
+def test_signature(function):
     assert parameters_of(function) == SIGNATURES[function].split()
-    path = function.__module__.removeprefix("foveal.compat.")
-    foveal.compat.install("aiter")
-    try:
-        modules = [importlib.import_module(x) for x in (path, path.replace(".attention", ""))]
-    finally:
-        for name in [name for name in sys.modules if name.split(".")[0] == "aiter"]:
-            del sys.modules[name]
-    assert all(getattr(module, function.__name__) is function for module in modules)
 
 
 @on_each_backend

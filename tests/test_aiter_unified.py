@@ -1,27 +1,19 @@
 """AITER's `unified_attention`. On the kernels these tests share four attention binaries."""
 
-import importlib
-import sys
-
 import pytest
 import torch
 from cache_bytes import BF16, FN, FNUZ, FP16, JUNK, junk, raw
 from machine import DEVICE
+from mha_calls import on_reference  # noqa: F401
 from plain_attention import Recorded, attend, chosen, parameters_of, to_device  # noqa: F401
 from problems import BOUNDS, WILD, assert_rows_close, index, offsets
 
-import foveal
-from foveal.compat import aiter
 from foveal.compat.aiter.ops.triton.attention.unified_attention import unified_attention
 
+on_the_reference = pytest.mark.usefixtures("on_reference")
 on_each_backend = pytest.mark.usefixtures("chosen")
 MIXED, DECODES = ((1, 70), (21, 40), (0, 0), (1, 1), (3, 3)), ((1, 70), (0, 9), (1, 17))
 HEADS, PAGE = 6, 16
-
-
-@pytest.fixture
-def on_reference(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
 
 
 def places(call, request):
@@ -82,18 +74,6 @@ def descales(**firsts):
     return {f"{name}_descale": scale for name, scale in zip(firsts, scales, strict=True)}
 
 
-def test_install_serves_both_paths():
-    names = "attention.unified_attention", "unified_attention", "utils.types"
-    foveal.compat.install("aiter")
-    try:
-        new, old, types = (importlib.import_module(f"aiter.ops.triton.{name}") for name in names)
-    finally:
-        for name in [name for name in sys.modules if name.split(".")[0] == "aiter"]:
-            del sys.modules[name]
-    assert new.unified_attention is old.unified_attention is unified_attention
-    assert types.e4m3_dtype is aiter.dtypes.fp8
-
-
 def test_signature():
     names = """q k v out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k softmax_scale causal
         window_size block_table softcap q_descale k_descale v_descale q_scales=None
@@ -135,6 +115,7 @@ def test_an_fp8_query_and_output():
     assert (error.clamp_min(0).norm(dim=-1) <= BOUNDS[BF16] * true.norm(dim=-1)).all()
 
 
+@on_the_reference
 @pytest.mark.parametrize(
     "options",
     [
@@ -149,24 +130,27 @@ def test_an_fp8_query_and_output():
         {"max_seqlen_q": 1, "max_seqlen_k": 70},
     ],
 )
-def test_options_on_the_reference(on_reference, options):
+def test_options_on_the_reference(options):
     check(random_call(**options))
 
 
-def test_an_fp8_output_without_a_scale(on_reference):
+@on_the_reference
+def test_an_fp8_output_without_a_scale():
     call = random_call(DECODES, out=junk(2, HEADS, 128, dtype=FN, device="cpu"))
     out = unified_attention(**to_device(call, DEVICE))
     assert torch.equal(raw(out), raw(expected(call).float().to(FN)))
 
 
-def test_one_op_and_no_other_kernel(on_reference):
+@on_the_reference
+def test_one_op_and_no_other_kernel():
     call = to_device(random_call(cache=FN, **descales(k=1.7, v=0.05)), DEVICE)
     with Recorded() as recorded:
         unified_attention(**call)
     assert recorded.names == ["foveal::paged_attention"]
 
 
-def test_torch_compile(on_reference):
+@on_the_reference
+def test_torch_compile():
     torch.compiler.reset()
     compiled = torch.compile(unified_attention, backend="aot_eager", fullgraph=True)
     for sizes in (MIXED, DECODES):

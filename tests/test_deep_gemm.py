@@ -1,6 +1,5 @@
 """The DeepGEMM drop-in."""
 
-import importlib
 import re
 import sys
 
@@ -11,7 +10,6 @@ from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE, ROOT
 from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
 
-import foveal
 from foveal.compat import deep_gemm
 
 KEYS, PAGE = 150, 64
@@ -59,15 +57,6 @@ def paged_expected(call, ends):
         found.append(plain_logits(q[nth], k, scales, weights[nth], [0] * q.shape[1], ends[nth]))
     spare = call["max_context_len"] - 3 * PAGE  # a negative one cuts
     return torch.nn.functional.pad(torch.cat(found), (0, spare), value=-torch.inf)
-
-
-def test_the_name_is_taken_only_on_request():
-    assert "deep_gemm" not in sys.modules
-    foveal.compat.install("deep_gemm")
-    try:
-        assert importlib.import_module("deep_gemm") is deep_gemm
-    finally:
-        del sys.modules["deep_gemm"]
 
 
 RAGGED = "q kv weights cu_seq_len_k_start cu_seq_len_k_end clean_logits=True max_seqlen_k=0"

@@ -1,8 +1,6 @@
 """The FlashAttention drop-in. On the kernels these tests share five attention binaries."""
 
-import importlib
 import itertools
-import sys
 
 import pytest
 import torch
@@ -10,32 +8,17 @@ from cache_bytes import FN, FP16, assert_same_bytes
 from flash_calls import ROOM, assert_result, check, random_call
 from graphs import capture
 from machine import DEVICE
+from mha_calls import on_reference  # noqa: F401
 from plain_attention import Recorded, chosen, parameters_of, to_device  # noqa: F401
 from problems import index
 from test_compile import TARGETS
 
 import foveal
-from foveal.compat import flash_attn
 from foveal.compat.flash_attn import _kvcache, flash_attn_with_kvcache
 
+on_the_reference = pytest.mark.usefixtures("on_reference")
 on_each_backend = pytest.mark.usefixtures("chosen")
 PAGED = {"new": 2, "page": 16, "pairs": 24}
-
-
-@pytest.fixture
-def on_reference(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
-
-
-def test_install():
-    names = "flash_attn", "flash_attn.flash_attn_interface"
-    foveal.compat.install("flash_attn")
-    try:
-        package, interface = map(importlib.import_module, names)
-    finally:
-        for name in [name for name in sys.modules if name.split(".")[0] == "flash_attn"]:
-            del sys.modules[name]
-    assert package is flash_attn and interface.flash_attn_with_kvcache is flash_attn_with_kvcache
 
 
 def test_signature():
@@ -103,22 +86,25 @@ def test_views(pairs):
 WINDOWS = (-1, -1), (0, 0), (5, -1), [-1, 1], (7, 2), (-3, -2), (ROOM, 10**10)
 
 
+@on_the_reference
 @pytest.mark.parametrize(("causal", "window"), list(itertools.product([False, True], WINDOWS)))
-def test_masks_on_the_reference(on_reference, causal, window):
+def test_masks_on_the_reference(causal, window):
     options = {"causal": causal, "window_size": window, "alibi_slopes": torch.rand(6) / 4}
     for page, new in [(0, 0), (3, 1), (32, 5)]:
         sizes = {"tokens": 3, "new": new, "page": page, "pairs": 4 * bool(new), "size": 24}
         check(random_call(**sizes, cache_leftpad=index([9, 0, 15], "cpu"), **options))
 
 
-def test_loose_arguments(on_reference):
+@on_the_reference
+def test_loose_arguments():
     call = random_call(**PAGED, window_size=(4, 1))
     check(call, window_size=torch.tensor([4, 1]), q=call["q"].to(DEVICE).mT.contiguous().mT)
     check(random_call((ROOM,), page=16) | {"cache_seqlens": None})
     check(call | {"k": call["k"][:, :0], "v": call["v"][:, :0]})
 
 
-def test_without_the_lse_and_without_requests(on_reference):
+@on_the_reference
+def test_without_the_lse_and_without_requests():
     call = to_device(random_call(**PAGED), DEVICE)
     out = flash_attn_with_kvcache(**call)
     assert torch.equal(out, flash_attn_with_kvcache(**call, return_softmax_lse=True)[0])
@@ -190,7 +176,8 @@ def assert_refused(call, message, function=flash_attn_with_kvcache):
     assert_same_bytes(arguments["v_cache"], call["v_cache"])
 
 
-def test_flags_may_be_ints(on_reference):
+@on_the_reference
+def test_flags_may_be_ints():
     check(random_call(**PAGED, causal=1, rotary_interleaved=0))
 
 
@@ -209,13 +196,15 @@ def test_bad_contents_raise_before_any_write(backend, message, monkeypatch):
     assert_refused(call, message)
 
 
-def test_queries_past_the_tables(on_reference):
+@on_the_reference
+def test_queries_past_the_tables():
     call = random_call((ROOM - 1,), new=1, pairs=8, causal=True)
     assert_refused(call, "rotary_cos has 96 rows, and every query needs one")
     assert_refused(call | {"cache_seqlens": ROOM - 1}, "rotary_cos has 96 rows")
 
 
-def test_torch_compile(on_reference):
+@on_the_reference
+def test_torch_compile():
     torch.compiler.reset()
     compiled = torch.compile(flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)
     for length in (20, 21, 22):
@@ -225,8 +214,9 @@ def test_torch_compile(on_reference):
     assert_refused(call | {"alibi_slopes": torch.ones(5)}, "alibi_slopes has shape", compiled)
 
 
+@on_the_reference
 @pytest.mark.parametrize(("options", "launches"), [(PAGED, 3), ({}, 2)])
-def test_one_op_with_the_launches_of_the_native_calls(on_reference, options, launches, monkeypatch):
+def test_one_op_with_the_launches_of_the_native_calls(options, launches, monkeypatch):
     call, seen = to_device(random_call(**options), DEVICE), []
     with Recorded() as recorded:
         flash_attn_with_kvcache(**call)

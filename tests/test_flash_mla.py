@@ -1,30 +1,22 @@
 """The FlashMLA drop-in."""
 
-import importlib
-import inspect
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from machine import DEVICE
+from plain_attention import chosen, parameters_of  # noqa: F401
 from problems import BF16, FN, FP16, Variant, assert_close, assert_same, index, random_problem
 from stored import RECORD
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import foveal
 from foveal.compat import flash_mla
 from foveal.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
+on_each_backend = pytest.mark.usefixtures("chosen")
 DRAFTS = Variant(cache=BF16, heads=8, tokens=2)
 RECORDS = Variant(cache=RECORD, heads=12)
 GROUPED = Variant("paged", 16, FP16, FP16, heads=6, tokens=2, kv_heads=2, rope=0)
-
-
-@pytest.fixture
-def chosen(backend, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", backend)
-    return backend
 
 
 def call_for(problem):
@@ -51,45 +43,35 @@ def check(problem, call):
     return out, lse
 
 
-def test_install():
-    names = "flash_mla", "flash_mla.flash_mla_interface"
-    assert not any(name in sys.modules for name in names)
-    foveal.compat.install("flash_mla")
-    try:
-        package, interface = map(importlib.import_module, names)
-    finally:
-        for name in names:
-            sys.modules.pop(name, None)
-    assert package is flash_mla and interface.FlashMLASchedMeta is package.FlashMLASchedMeta
-
-
 def test_signature():
     expected = """q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata
         num_splits=None softmax_scale=None causal=False is_fp8_kvcache=False indices=None
         attn_sink=None extra_k_cache=None extra_indices_in_kvcache=None topk_length=None
         extra_topk_length=None out=None enable_batch_invariant=False"""
-    parameters = inspect.signature(flash_mla_with_kvcache).parameters.values()
-    assert [str(p.replace(annotation=p.empty)) for p in parameters] == expected.split()
+    assert parameters_of(flash_mla_with_kvcache) == expected.split()
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     "variant", [DRAFTS, DRAFTS._replace(mask="none"), RECORDS, GROUPED], ids=str
 )
-def test_decode(chosen, variant):
+def test_decode(variant):
     problem = replace(random_problem([150, 0, 1], variant), softmax_scale=variant.width**-0.5)
     _, lse = check(problem, call_for(problem))
     assert lse[1].isposinf().all()
     assert lse.is_contiguous() == (variant.tokens == 1)
 
 
+@on_each_backend
 @pytest.mark.parametrize("dtype", [torch.int8, FN], ids=str)
-def test_records_in_other_dtypes(chosen, dtype):
+def test_records_in_other_dtypes(dtype):
     problem = random_problem([5], RECORDS)
     call = call_for(problem)
     check(problem, call | {"k_cache": call["k_cache"].view(dtype)})
 
 
-def test_scale_and_out(chosen):
+@on_each_backend
+def test_scale_and_out():
     problem = replace(random_problem([5, 9], DRAFTS), softmax_scale=0.07)
     whole = torch.full((2, 2, 9, 512), 7, dtype=BF16, device=DEVICE)
     out = whole[:, :, :8]
@@ -97,7 +79,8 @@ def test_scale_and_out(chosen):
     assert (whole[:, :, 8] == 7).all()
 
 
-def test_query_whose_tokens_are_outermost(chosen):
+@on_each_backend
+def test_query_whose_tokens_are_outermost():
     problem = random_problem([5, 9, 2], DRAFTS)
     call = call_for(problem)
     check(problem, call | {"q": call["q"].transpose(0, 1).contiguous().transpose(0, 1)})

@@ -1,10 +1,9 @@
 """The sparse calls of the FlashMLA drop-in."""
 
-import inspect
-
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU
+from plain_attention import parameters_of
 from problems import assert_close, assert_lse_close, assert_same, index
 from sparse_problems import random_problem
 from sparse_variants import PLAIN, RECORDS, WIDE, WIDE_RECORDS
@@ -59,8 +58,7 @@ def check(problem, out, lse):
 
 def test_signature():
     expected = "q kv indices sm_scale d_v=512 attn_sink=None topk_length=None out=None"
-    parameters = inspect.signature(flash_mla_sparse_fwd).parameters.values()
-    assert [str(p.replace(annotation=p.empty)) for p in parameters] == expected.split()
+    assert parameters_of(flash_mla_sparse_fwd) == expected.split()
 
 
 @each([PREFILL, WIDE], [PREFILL])
