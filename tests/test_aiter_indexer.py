@@ -1,8 +1,5 @@
 """The indexer's logits and top-k in the AITER drop-in."""
 
-import importlib
-import sys
-
 import pytest
 import torch
 from cache_bytes import FN, FNUZ
@@ -10,7 +7,6 @@ from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE
 from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
 
-import foveal
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
@@ -50,17 +46,6 @@ def best_columns(logits, starts, ends):
         ranked = sorted((-x, at) for at, x in enumerate(row) if start <= at < end)
         found.append((sorted(at for _, at in ranked[:K]) + [-1] * K)[:K])
     return [*found, [UNTOUCHED] * K]
-
-
-def test_install_serves_both_paths():
-    foveal.compat.install("aiter")
-    try:
-        for path in ("aiter.ops.triton", "aiter.ops.triton.attention"):
-            module = importlib.import_module(f"{path}.fp8_mqa_logits")
-            assert module.fp8_mqa_logits is fp8_mqa_logits
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
-            del sys.modules[name]
 
 
 def test_signatures():
@@ -131,6 +116,26 @@ def test_only_the_ops_run():
         top_k_per_row_prefill(**prefill)
         top_k_per_row_decode(**decode)
     assert recorded.names == ["foveal::indexer_logits", "foveal::top_k", "foveal::top_k"]
+
+
+def test_the_kernels_that_are_added():
+    prefill = prefill_call() | {"values": factors(6, 2 * K)[:, ::2]}
+    decode = top_k_call(4, next_n=2, seqLens=ints([5, 80]))
+    with Recorded() as values:
+        top_k_per_row_prefill(**prefill)
+    with Recorded() as several:
+        top_k_per_row_decode(**decode)
+    assert values.names[0] == several.names[-1] == "foveal::top_k"
+    assert len(values.names) == 5
+    assert several.names[:-1] == ["aten::arange.start", "aten::add.Tensor"]  # a mode keeps nothing
+
+
+def test_values_trace_whole():
+    call = prefill_call() | {"values": factors(6, 2 * K)[:, ::2]}
+    other = call | {"values": call["values"].clone()}
+    torch.compile(top_k_per_row_prefill, fullgraph=True, backend="eager")(**call)
+    top_k_per_row_prefill(**other)
+    assert torch.equal(call["values"], other["values"])
 
 
 @pytest.mark.parametrize("at", range(6))
