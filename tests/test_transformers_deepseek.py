@@ -7,6 +7,7 @@ import pytest
 import torch
 from machine import DEVICE, HAS_GPU
 from tiny_models import (
+    VOCABULARY,
     greedy,
     in_steps,
     new_cache,
@@ -23,7 +24,7 @@ from foveal.integrations.transformers import _latent, convert_deepseek
 V3, V32 = "DeepseekV3", "DeepseekV32"
 BOUND = 1e-2  # of a float32 model's logits: queries and attention's output are in bfloat16
 ROWS = "xxxxxxxxxxxx", "...xxxxxxxxx", "xxx..xxx.xxx"
-FORMATS = {"bf16": ("bf16", 1152, 0), "fp8": ("fp8_ds_mla", 656, 0), "mxfp4": ("mxfp4", 288, 18)}
+FORMATS = {"bf16": (1152, 0), "fp8_ds_mla": (656, 0), "mxfp4": (288, 18)}
 
 
 def converted(model, **options):
@@ -82,9 +83,9 @@ def test_other_configurations(changes):
 def test_attends_to_what_the_format_holds(name, cache):
     """One layer, since a second would round latents that differ a little to other codes."""
     model, (ids, mask) = tiny(name, num_hidden_layers=1), prompts("xxxxxx", "..xxxx")
-    ours, (format, size, scales) = converted(model, cache=cache), FORMATS[cache]
+    ours, (size, scales) = converted(model, cache=cache), FORMATS[cache]
     exact = in_steps(model, ids, mask, [])
-    round_latents(model, format)
+    round_latents(model, cache)
     found, expected = (in_steps(x, ids, mask, [1, 2, 3, 4, 5]) for x in (ours, model))
     assert worst_error(found, expected) < BOUND
     assert cache == "bf16" or worst_error(found, exact) > 2 * worst_error(found, expected)
@@ -141,11 +142,19 @@ def test_packed_sequences(name):
 def test_generates_the_same_tokens(name, options):
     if HAS_GPU and not set(options) <= {"cache_implementation"}:
         pytest.skip("the CPU covers what transformers does to the cache")
-    model, (ids, mask) = tiny(name), prompts("xxxxxxxx", "...xxxxx")
+    rows = [[59, 88, 75, 76, 3, 81, 13, 36], [0, 0, 0, 35, 41, 14, 16, 89]]
     if "prompt_lookup_num_tokens" in options:  # drafts that are refused crop the cache
-        ids, mask = ids[:1, [0, 1, 2, 3, 0, 1]], mask[:1, :6]
-    found = greedy(converted(model), ids, mask, 4, **options)
-    assert torch.equal(found, greedy(model, ids, mask, 4, num_beams=options.get("num_beams", 1)))
+        rows = [[74, 5, 61, 24, 74, 5]]
+    model, ids = tiny(name), torch.tensor(rows, device=DEVICE)
+    batch, beams = (ids, (ids > 0).long()), options.get("num_beams", 1)
+    expected = greedy(
+        model, *batch, 4, num_beams=beams, output_logits=True, return_dict_in_generate=True
+    )
+    if beams == 1:  # an error within BOUND moves two logits apart by 0.14 of their rms at most
+        logits = torch.stack(expected.logits)
+        margins = -logits.topk(2).values.diff()[..., 0] / logits.square().mean(2).sqrt()
+        assert margins.min() > 3 * BOUND * (2 * VOCABULARY) ** 0.5
+    assert torch.equal(greedy(converted(model), *batch, 4, **options), expected.sequences)
 
 
 @pytest.mark.parametrize("name", [V3, V32])
@@ -201,11 +210,12 @@ def with_a_last_layer_on_meta():
         (lambda: tiny("Llama"), "bf16", r'LlamaForCausalLM.*attn_implementation="foveal"'),
         (lambda: tiny(V3), "fp4", r"cache is 'fp4'; pass one of"),
         (lambda: tiny(V3, kv_lora_rank=128), "bf16", r'kv_lora_rank is 128.*"sdpa"'),
-        (lambda: tiny(V3, kv_lora_rank=256), "fp8", r"kv_lora_rank is 256, and for cache='fp8'"),
+        (lambda: tiny(V3, kv_lora_rank=256), "fp8_ds_mla", r"is 256, and for cache='fp8_ds_mla'"),
+        (lambda: tiny(V3), "fp8", r"cache is 'fp8'.*pass 'fp8_ds_mla'"),
         (lambda: tiny(V32, index_topk=9000), "bf16", r'index_topk is 9000.*"sdpa"'),
         (lambda: tiny(V3).double(), "bf16", r'float64.*"sdpa"'),
         (with_a_last_layer_on_meta, "bf16", r"layers\.1\.self_attn has weights that are offloaded"),
-        (lambda: converted(tiny(V3)), "fp8", "already converted"),
+        (lambda: converted(tiny(V3)), "mxfp4", "already converted"),
     ],
 )
 def test_a_failed_conversion_leaves_the_model_as_it_was(make, cache, message):

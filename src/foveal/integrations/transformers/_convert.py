@@ -7,10 +7,13 @@ import torch
 from foveal._runtime.checks import check_type
 from foveal.cache.formats import (
     FLOAT_DTYPES,
+    FP8,
+    FP8_FNUZ,
     HEAD_STEP,
     INDEXER_SIZES,
     MAX_HEAD_SIZE,
     RANKS,
+    RECORD,
     RECORD_LATENT,
     ROPE,
 )
@@ -34,11 +37,16 @@ def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
 
     Args:
         model: One of transformers' own classes, or any module that holds their attention layers.
-        cache: The format of the latent keys: "bf16", "fp8" (the 656-byte record) or "mxfp4".
+        cache: The format of the latent keys: "bf16", "fp8_ds_mla" or "mxfp4".
     """
     check_type("model", model, torch.nn.Module, "pass a DeepSeek V3 or V3.2 model")
+    if isinstance(cache, str) and cache in (FP8.name, FP8_FNUZ.name):
+        raise ValueError(
+            f"cache is {cache!r}, whose one scale for the whole cache would have to be calibrated;"
+            f" pass {RECORD.name!r}, in which each key has its own"
+        )
     if not isinstance(cache, str) or cache not in FORMATS:
-        raise ValueError(f"cache is {cache!r}; pass one of {tuple(FORMATS)}")
+        raise ValueError(f"cache is {cache!r}; pass one of {FORMATS}")
     if any(isinstance(module, LatentAttention) for module in model.modules()):
         raise ValueError("model is already converted; load it again to change its cache")
     layers: dict[str, Any] = {
@@ -55,7 +63,7 @@ def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
     converted = {}
     for name, layer in layers.items():
         _check_sizes(layer, cache)
-        converted[name] = LatentAttention(layer, FORMATS[cache], _matrix(name, layer))
+        converted[name] = LatentAttention(layer, cache, _matrix(name, layer))
     for name, layer in converted.items():
         model.set_submodule(name, layer)
         layer.config._attn_implementation = NAME
@@ -63,7 +71,7 @@ def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
 
 def _check_sizes(layer: Any, cache: str) -> None:
     allowed: dict[str, Any] = {
-        "kv_lora_rank": (RECORD_LATENT,) if cache == "fp8" else RANKS,
+        "kv_lora_rank": (RECORD_LATENT,) if cache == RECORD.name else RANKS,
         "qk_rope_head_dim": (ROPE,),
         "qk_nope_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE - ROPE + 1, HEAD_STEP),
         "v_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP),

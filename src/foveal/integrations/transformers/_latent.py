@@ -10,7 +10,7 @@ from foveal.indexer.select import select_keys
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
 from foveal.integrations.transformers._forms import make_mask
 from foveal.integrations.transformers._mask import Mask
-from foveal.integrations.transformers._storage import Stored, indexer_codes
+from foveal.integrations.transformers._storage import Stored, indexer_queries
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
 
@@ -131,10 +131,10 @@ class LatentAttention(torch.nn.Module):
     ) -> torch.Tensor:
         indexer, table, count = self.indexer, mask.table(), self.config.index_topk
         queries = indexer.wq_b(low_q).unflatten(2, (-1, stored.indexer_size))
-        codes, scales = indexer_codes(_partly_rotated(queries, angles).flatten(0, 1))
+        codes, scales = indexer_queries(_partly_rotated(queries, angles).flatten(0, 1))
         # The model's constant factors are left out: they change no ranking.
         weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-        weights = weights.flatten(0, 1).float() * scales[..., 0]
+        weights = weights.flatten(0, 1).float() * scales
         slots = select_keys(
             codes, stored.indexer_keys(), weights, table.ends, count,
             starts=table.starts, block_table=table.slots,

@@ -9,27 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from transformers import QuantizedCache
 
-from foveal.cache.formats import (
-    BF16,
-    INDEXER_LEAST_AMAX,
-    MXFP4,
-    RECORD,
-    SCALE_BYTES,
-    Quantized,
-)
+from foveal.cache.formats import BF16, FP8, INDEXER, MXFP4, RECORD, SCALE_BYTES, Quantized
 from foveal.cache.quantize import quantize
 
 # Records have a scale for each key. One for the whole cache would have to be calibrated.
-FORMATS = {"bf16": BF16.name, "fp8": RECORD.name, "mxfp4": MXFP4.name}
-_CODES = torch.float8_e4m3fn
+FORMATS = BF16.name, RECORD.name, MXFP4.name
 _ALIGNMENT = 16  # bytes
 
 
-def indexer_codes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """FP8, and a float32 scale for each vector along the last axis, which it keeps."""
-    x = x.float()
-    scales = x.abs().amax(-1, keepdim=True).clamp_min(INDEXER_LEAST_AMAX) / torch.finfo(_CODES).max
-    return (x / scales).to(_CODES), scales
+def _indexer_pages(x: torch.Tensor) -> torch.Tensor:
+    return quantize(x, "fp8_indexer", scale_rule="exact").data
+
+
+def indexer_queries(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`[tokens, heads, size]` in FP8, and a float32 scale for each head of each token.
+
+    A token is a page, so its heads' codes lie together. Only whole pages change their dtype:
+    Inductor cannot do that to every slice.
+    """
+    pages, codes = _indexer_pages(x).flatten(1), x.shape[1] * x.shape[2]
+    scales = pages.view(torch.float32)[:, codes // SCALE_BYTES :]
+    return pages.view(FP8.dtypes[0])[:, :codes].unflatten(1, x.shape[1:]), scales
 
 
 class Stored(NamedTuple):
@@ -45,7 +45,8 @@ class Stored(NamedTuple):
         """From `[rows, tokens, width]` of each kind of key."""
         others = []
         if indexer is not None:
-            others += [part.view(torch.uint8) for part in indexer_codes(indexer)]
+            pages = _indexer_pages(indexer.flatten(0, 1)[:, None])
+            others.append(pages[:, 0].unflatten(0, indexer.shape[:2]))
         if format == BF16.name:
             keys = latent.bfloat16().view(torch.uint8)
         else:
@@ -85,9 +86,8 @@ class Stored(NamedTuple):
 
     def indexer_keys(self) -> Quantized:
         """In pages of one key."""
-        data, size = _pages(self.others), self.indexer_size
-        scales = data.view(torch.float32)[..., size // SCALE_BYTES]
-        return Quantized(data.view(_CODES)[..., :size], scales)
+        data = _pages(self.others)[..., : self.indexer_size + SCALE_BYTES]
+        return Quantized(data, None, INDEXER.name)
 
 
 def _pages(x: torch.Tensor) -> torch.Tensor:
