@@ -1,11 +1,9 @@
 """Attention over a sharded cache: each rank attends to its own keys, and all merge all results."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
-import torch.distributed as dist
 
 from foveal import mla, paged
 from foveal._runtime import checks
@@ -15,13 +13,45 @@ from foveal.cache.indices import Indices
 from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_query_type, check_tree_mask
 from foveal.distributed import _shared
-from foveal.distributed._shared import Group
-from foveal.split.states import merge_states
+from foveal.distributed._gather import over_ranks
+from foveal.distributed._shared import Group, State
 
 Cache = torch.Tensor | Quantized
-State = tuple[torch.Tensor, torch.Tensor]
-_MLA_OPTIONS = "q_rope", "kv_rope", "batch_invariant", "backend"
-_PAGED_OPTIONS = "softmax_scale", "softcap", "max_q_len", "batch_invariant", "backend"
+
+
+class _MlaKeywords(TypedDict, total=False):
+    softmax_scale: Required[float]
+    group: Group
+    tail_rank: int | None
+    q_rope: torch.Tensor | None
+    kv_rope: torch.Tensor | None
+    causal: bool
+    tree_mask: torch.Tensor | None
+    batch_invariant: bool
+    out: torch.Tensor | None
+    backend: str | None
+
+
+@overload
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: Cache,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_MlaKeywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: Cache,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_MlaKeywords],
+) -> State: ...
 
 
 def mla_decode(
@@ -31,13 +61,16 @@ def mla_decode(
     *,
     softmax_scale: float,
     group: Group = None,
+    tail_rank: int | None = None,
+    q_rope: torch.Tensor | None = None,
+    kv_rope: torch.Tensor | None = None,
     causal: bool = True,
     tree_mask: torch.Tensor | None = None,
-    tail_rank: int | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **options: Any,
-) -> Any:
+    backend: str | None = None,
+) -> torch.Tensor | State:
     """`foveal.mla_decode` over the keys of all ranks. Every rank gets the whole result.
 
     Args:
@@ -48,16 +81,58 @@ def mla_decode(
         tail_rank: The rank in the group whose keys of each request end with those of its query
             tokens. A `tree_mask` needs it, and so does `causal` unless the shapes show that each
             request has one token.
-        **options: `q_rope`, `kv_rope`, `batch_invariant` and `backend`. These and the other
-            arguments are as for `foveal.mla_decode`.
+
+    The other arguments are as for `foveal.mla_decode`.
     """
-    _shared.check_options(options, _MLA_OPTIONS)
     data = _query(q)
     own = _own_result(data, rank_of(data.shape[2]), torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
-    attend = partial(mla.mla_decode, q, kv, batch, softmax_scale=softmax_scale, **mask, **options)
-    found = _over_ranks(attend, own, out, group, options.get("backend"))
+    attend = partial(
+        mla.mla_decode, q, kv, batch, softmax_scale=softmax_scale, q_rope=q_rope, kv_rope=kv_rope,
+        batch_invariant=batch_invariant, backend=backend, **mask,
+    )  # fmt: skip
+    found = over_ranks(attend, own, out, group, backend)
     return found if return_lse else found[0]
+
+
+class _PagedKeywords(TypedDict, total=False):
+    group: Group
+    tail_rank: int | None
+    softmax_scale: float | None
+    causal: bool
+    window: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: torch.Tensor | None
+    sinks: torch.Tensor | None
+    tree_mask: torch.Tensor | None
+    max_q_len: int | None
+    batch_invariant: bool
+    out: torch.Tensor | None
+    backend: str | None
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: Cache,
+    v: Cache,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_PagedKeywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: Cache,
+    v: Cache,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_PagedKeywords],
+) -> State: ...
 
 
 def paged_attention(
@@ -67,14 +142,20 @@ def paged_attention(
     batch: Batch,
     *,
     group: Group = None,
-    causal: bool = True,
-    tree_mask: torch.Tensor | None = None,
     tail_rank: int | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
+    max_q_len: int | None = None,
+    batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **options: Any,
-) -> Any:
+    backend: str | None = None,
+) -> torch.Tensor | State:
     """`foveal.paged_attention` over the keys of all ranks. Every rank gets the whole result.
 
     Args:
@@ -82,10 +163,11 @@ def paged_attention(
         k, v: This rank's caches.
         sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
         out: In 16 bits.
-        **options: `softmax_scale`, `softcap`, `max_q_len`, `batch_invariant` and `backend`. These
-            and the other arguments are as for `foveal.paged_attention`.
+        window, alibi_slopes: Only None.
+
+    The other arguments are as for `foveal.paged_attention`.
     """
-    _shared.check_options(options, _PAGED_OPTIONS)
+    _shared.refuse_positions(window, alibi_slopes)
     data, is_half = _query(q), getattr(k, "dtype", None) == torch.float16
     own = _own_result(data, data.shape[2], torch.float16 if is_half else torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
@@ -93,8 +175,11 @@ def paged_attention(
         if not data.is_meta:  # under warm_up, devices may differ until an op is reached
             check_slopes_and_sinks(None, sinks, data, 0)
         sinks = _shared.finite_sinks(sinks) if _shared.place_in(group)[0] == 0 else None
-    attend = partial(paged.paged_attention, q, k, v, batch, sinks=sinks, **mask, **options)
-    found = _over_ranks(attend, own, out, group, options.get("backend"))
+    attend = partial(
+        paged.paged_attention, q, k, v, batch, softmax_scale=softmax_scale, softcap=softcap,
+        sinks=sinks, max_q_len=max_q_len, batch_invariant=batch_invariant, backend=backend, **mask,
+    )  # fmt: skip
+    found = over_ranks(attend, own, out, group, backend)
     return found if return_lse else found[0]
 
 
@@ -150,55 +235,3 @@ def _own_mask(
             " each token sees all of its request's keys"
         )
     return {"causal": causal, "tree_mask": tree_mask}
-
-
-def _over_ranks(
-    attend: Callable[..., Any],
-    own: torch.Tensor,
-    out: torch.Tensor | None,
-    group: Group,
-    backend: str | None,
-) -> State:
-    """A packet has a row for each token: its output and its LSEs, as bytes."""
-    tokens, heads, width = own.shape
-    out_bytes, lse_bytes = 2 * heads * width, 4 * heads
-    row_bytes = _shared.aligned(out_bytes + lse_bytes)
-    packet = own.new_empty((tokens, row_bytes), dtype=torch.uint8)
-    try:
-        own, lse = attend(out=own, return_lse=True)
-    except _shared.REFUSALS:  # perhaps of this rank's shard alone, so the others must not wait
-        _gathered(packet.fill_(_shared.POISON), group)
-        raise
-    parts = own.flatten(1).view(torch.uint8), lse.view(torch.uint8)
-    packets = _gathered(torch.cat([*parts, packet[:, out_bytes + lse_bytes :]], 1), group)
-    outs = packets.view(own.dtype)[..., : heads * width].unflatten(2, (heads, width))
-    lses = packets.view(torch.float32)[..., out_bytes // 4 : out_bytes // 4 + heads]
-    if outs.shape[0] == 1:
-        return (own if out is None else out).copy_(outs[0]), lses[0].contiguous()
-    return _merged(outs, lses, out, backend)
-
-
-def _gathered(packet: torch.Tensor, group: Group) -> torch.Tensor:
-    """`[ranks, tokens, bytes]`."""
-    ranks = dist.get_world_size(group)
-    packets = packet.new_empty(ranks * packet.shape[0], packet.shape[1])
-    if packet.numel() and not packet.is_meta:  # as under warm_up
-        dist.all_gather_into_tensor(packets, packet, group)
-    return packets.unflatten(0, (ranks, packet.shape[0]))
-
-
-def _merged(
-    outs: torch.Tensor, lses: torch.Tensor, out: torch.Tensor | None, backend: str | None
-) -> State:
-    """Over the first axis, by halves: launches and roundings grow with its size's logarithm."""
-    count, half = outs.shape[0], outs.shape[0] // 2
-    if count == 1:
-        return outs[0], lses[0]
-    if count % 2 or count == 2:
-        others = _merged(outs[:-1], lses[:-1], None, backend)
-        return merge_states(*others, outs[-1], lses[-1], out=out, backend=backend)
-    halves = [x.flatten(0, 1) for x in (outs[:half], lses[:half], outs[half:], lses[half:])]
-    outs, lses = [
-        x.unflatten(0, (half, outs.shape[1])) for x in merge_states(*halves, backend=backend)
-    ]
-    return _merged(outs, lses, out, backend)

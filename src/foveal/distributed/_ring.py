@@ -5,7 +5,7 @@ mirror image among the late ones. Under a causal mask, all ranks then have equal
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
@@ -15,12 +15,12 @@ from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.cache.indices import MAX_KEYS
 from foveal.distributed import _packets, _shared
 from foveal.distributed._packets import Parts
-from foveal.distributed._shared import Group
+from foveal.distributed._shared import Group, State
+from foveal.prefill.checks import dropout_rate
 from foveal.split.states import merge_states
 
 Heads = torch.Tensor | Quantized
 _DTYPES = *FLOAT_DTYPES, *FP8_DTYPES
-_OPTIONS = "softmax_scale", "softcap", "backend"
 
 
 def _chunks(length: int, rank: int, ranks: int) -> tuple[range, range]:
@@ -45,6 +45,38 @@ def positions(
     return torch.cat([torch.arange(x.start, x.stop, device=device) for x in chunks])
 
 
+class _Keywords(TypedDict, total=False):
+    length: Required[int]
+    group: Group
+    k_rope: torch.Tensor | None
+    softmax_scale: float | None
+    causal: bool
+    window: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: torch.Tensor | None
+    sinks: torch.Tensor | None
+    dropout: float
+    out: torch.Tensor | None
+    backend: str | None
+
+
+@overload
+def flash_attention(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def flash_attention(
+    q: Heads, k: Heads, v: Heads, *, return_lse: Literal[True], **keywords: Unpack[_Keywords]
+) -> State: ...
+
+
 def flash_attention(
     q: Heads,
     k: Heads,
@@ -53,12 +85,17 @@ def flash_attention(
     length: int,
     group: Group = None,
     k_rope: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
     causal: bool = True,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    dropout: float = 0.0,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
-    **options: Any,
-) -> Any:
+    backend: str | None = None,
+) -> torch.Tensor | State:
     """`foveal.flash_attention` of prompts over themselves, for this rank's tokens. No gradient.
 
     Args:
@@ -67,10 +104,14 @@ def flash_attention(
         length: The tokens of each prompt, over all ranks.
         group: The ranks. Defaults to all.
         sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
-        **options: `softmax_scale`, `softcap` and `backend`. These and the other arguments are as
-            for `foveal.flash_attention`.
+        window, alibi_slopes, dropout: Only their defaults.
+
+    The other arguments are as for `foveal.flash_attention`.
     """
-    _shared.check_options(options, _OPTIONS)
+    _shared.refuse_positions(window, alibi_slopes)
+    if dropout_rate("dropout", dropout):
+        raise ValueError(f"dropout is {dropout}, but the ring has none; pass 0.0")
+    options = {"softmax_scale": softmax_scale, "softcap": softcap, "backend": backend}
     checks.check_count("length", length, 0, MAX_KEYS)
     checks.check_type("causal", causal, bool, "pass True or False")
     rank, ranks = _shared.place_in(group)
@@ -181,7 +222,7 @@ def _attend(
             rows = slice(earlies[rank], None)
         if total[rows].numel() and parts[0][:, keys].numel():
             some, more = total[rows], state(parts, rows, keys, causal=False)
-            merged = merge_states(some, lse[rows], *more, out=some, backend=options.get("backend"))
+            merged = merge_states(some, lse[rows], *more, out=some, backend=options["backend"])
             lse[rows] = merged[1]
     total, lse = (x.unflatten(1, (requests, heads)).transpose(0, 1) for x in (total, lse))
     return total, lse

@@ -1,6 +1,6 @@
 """What the sharded ops have in common: their group, their refusals, and tensors as bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from foveal._runtime.arguments import VECTOR_BYTES
 from foveal.cache.formats import FLOAT_DTYPES
 
 Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
+State = tuple[torch.Tensor, torch.Tensor]  # an output and its LSE
 REFUSALS = TypeError, ValueError
 POISON = 0xFF  # as every byte of a float, it is NaN
 _LARGEST_SINK = 1e30
@@ -28,17 +29,13 @@ def place_in(group: Group) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def check_options(options: Mapping[str, Any], known: Sequence[str]) -> None:
-    """`known` are the native op's options that mean the same for a shard."""
-    for name, value in options.items():
-        if name in ("window", "alibi_slopes"):
-            if value is not None:
-                raise ValueError(
-                    f"{name} is given, but it depends on a key's position among all the shards,"
-                    " which no kernel knows; keep that layer's keys on one rank"
-                )
-        elif name not in known:
-            raise TypeError(f"{name} is not an option over sharded keys; those are {list(known)}")
+def refuse_positions(window: object, alibi_slopes: object) -> None:
+    for name, value in ("window", window), ("alibi_slopes", alibi_slopes):
+        if value is not None:
+            raise ValueError(
+                f"{name} is given, but it depends on a key's position among all the shards,"
+                " which no kernel knows; keep that layer's keys on one rank"
+            )
 
 
 def finite_sinks(sinks: torch.Tensor) -> torch.Tensor:
