@@ -112,7 +112,7 @@ def check_ring(length, size=128, dtype=BF16, group=None, rope=0, store=lambda x:
 
 def case_ring():
     for length, causal in itertools.product([0, 1, 3, 203], [True, False]):
-        check_ring(length, causal=causal)
+        check_ring(length, causal=causal, dropout=0.0, window=None)
     if not HAS_GPU:
         check_ring(37, dtype=FP32, sinks=normal(4) + 3, softcap=2.0, softmax_scale=0.3)
         check_ring(37, rope=64)
@@ -183,8 +183,8 @@ def case_refusals():
         (decode, {"tail_rank": RANKS}, f"tail_rank is {RANKS}"),
         (decode, {"tail_rank": 0, "causal": False}, "but causal is False"),
         (decode, {"out": fp8(q)}, "out is a Quantized"),
-        (ring, {"dropout": 0.1}, "dropout is not an option"),
-        (ring, {"batch": batch}, "batch is not an option"),
+        (ring, {"dropout": 0.1}, "dropout is 0.1"),
+        (ring, {"batch": batch}, "keyword argument 'batch'"),
         (ring, {"k": x[0]}, "several lengths need a call each"),
         (ring, {"v": x.clone().requires_grad_()}, "the ring has no gradient"),
         (ring, {"length": -1}, "length is -1"),
@@ -252,7 +252,7 @@ def case_torch_compile_and_warm_up():
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(*given), layer(*given))
     if RANK == 0:  # alone, since nothing is exchanged
-        assert foveal.warm_up(step, progress=False, n=4) == 0
+        assert foveal.warm_up(step, {"n": 4}, progress=False) == 0
 
 
 if __name__ == "__main__":

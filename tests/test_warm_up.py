@@ -125,7 +125,7 @@ def test_what_dead_workers_leave_is_compiled_here(monkeypatch):
     asked = pretend(monkeypatch)
     monkeypatch.setattr(workers.sys, "executable", "false")
     with pytest.warns(UserWarning, match="2 of foveal.warm_up's 2 workers ended early"):
-        count = foveal.warm_up(decode, device=CPU, workers=2, progress=False, requests=2)
+        count = foveal.warm_up(decode, {"requests": 2}, device=CPU, workers=2, progress=False)
     assert count == len(asked) > 1
 
 
@@ -138,11 +138,11 @@ def test_workers_fill_the_disk_cache(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compilation = triton.knobs.compilation
     monkeypatch.setattr(compilation, "listener", lambda **x: hits.append(x["cache_hit"]))
-    count = foveal.warm_up(step, device=CPU, workers=2, tokens=1)
+    count = foveal.warm_up(step, {"tokens": 1}, device=CPU, workers=2)
     assert count == len(asked) > 1 and hits == [True] * count
     assert re.search(rf"Compiling.* {count}/{count}", capsys.readouterr().err)
     monkeypatch.setattr(workers, "_start", None)  # the second time, none is needed
-    assert foveal.warm_up(step, device=CPU, workers=2, tokens=1) == count
+    assert foveal.warm_up(step, {"tokens": 1}, device=CPU, workers=2) == count
 
 
 _STEP = tl.constexpr(3)
@@ -172,26 +172,36 @@ def test_a_key_on_disk_does_not_depend_on_what_was_compiled_before():
     [
         ({"step": 3}, "step is a int"),
         ({"step": lambda tokens: None}, "ran no op of Foveal's"),
-        ({"tokens": 0}, "tokens is 0; pass a Python int from 1"),
-        ({"tokens": [1, 2]}, r"tokens is \[1, 2\]"),
+        ({"limits": {"tokens": 0}}, r"limits\['tokens'\] is 0; pass a Python int from 1"),
+        ({"limits": {"tokens": [1, 2]}}, r"is \[1, 2\]"),
+        ({"limits": 2}, "limits is a int"),
+        ({"limits": {1: 2}}, "limits has the key 1"),
         ({"workers": 0}, "workers is 0"),
         ({"progress": "no"}, "progress is a str"),
         ({"device": "cuda:99"}, "device is 'cuda:99'"),
         ({"device": "meta"}, "device is 'meta'"),
-        (dict.fromkeys("abcdef", 2), "there are 7 limits"),
-        ({"step": lambda tokens: decode(tokens), "tokens": 9000}, r"(?s)limit is 8192.*'tokens': "),
+        ({"limits": dict.fromkeys("abcdefg", 2)}, "there are 7 limits"),
+        ({"step": decode, "limits": {"requests": 9000}}, r"(?s)limit is 8192.*'requests': "),
     ],
 )
 def test_bad_input(arguments, message):
-    arguments = {"step": merge, "tokens": 2, "progress": False} | arguments
+    arguments = {"step": merge, "limits": {"tokens": 2}, "progress": False} | arguments
     with pytest.raises((TypeError, ValueError), match=message):
-        foveal.warm_up(arguments.pop("step"), **arguments)
+        foveal.warm_up(**arguments)
+
+
+def test_a_limit_may_have_the_name_of_an_option():
+    assert warm_up(lambda workers: merge(workers), workers=2) == 0
 
 
 def test_command(monkeypatch, capsys):
     small = ["--requests", "1", "--tokens", "2", "--keys", "1", "--workers", "1"]
-    assert main(["warm-up", "paged", "--kv-heads", "5", *small]) == 2
-    assert "5 KV heads" in capsys.readouterr().err
+    for flag, value in ("--kv-heads", "5"), ("--head-size", "12"):
+        assert main(["warm-up", "paged", flag, value, *small]) == 2
+        assert f"{flag} is {value}; pass" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["warm-up", "sparse", "--keys", str(2**30)])
+    assert "argument --keys" in capsys.readouterr().err
     if not HAS_GPU:
         assert main(["warm-up", "mla", *small]) == 0
         assert "nothing to compile" in capsys.readouterr().out
@@ -243,7 +253,7 @@ REAL_LIMITS = {"requests": 200, "tokens": 600, "keys": 8192}
 @pytest.mark.gpu
 def test_real_calls_after_a_warm_up(monkeypatch):
     asked = forget_binaries(monkeypatch, launch._compile)
-    count = foveal.warm_up(real_step, workers=4, **REAL_LIMITS)
+    count = foveal.warm_up(real_step, REAL_LIMITS, workers=4)
     assert len(asked) == count > 0
     sweep(real_step, REAL_LIMITS, 200)
     torch.cuda.synchronize()
@@ -255,7 +265,7 @@ import torch, triton, foveal
 print("started")
 hits, x = [], torch.ones(3, 64, device="cuda")
 triton.knobs.compilation.listener = lambda **found: hits.append(found["cache_hit"])
-assert foveal.warm_up(lambda rows: foveal.quantize(x[:rows], "fp8"), workers=2, rows=3) == 2
+assert foveal.warm_up(lambda rows: foveal.quantize(x[:rows], "fp8"), {"rows": 3}, workers=2) == 2
 assert (foveal.quantize(x, "fp8").data.float() == 448).all() and hits == [True, True], hits
 """
 

@@ -44,7 +44,7 @@ def pretend(monkeypatch, target=H200, compiler=lambda *_: "a binary"):
 
 
 def warm_up(step, **limits):
-    return foveal.warm_up(step, device=CPU, workers=1, progress=False, **limits)
+    return foveal.warm_up(step, limits, device=CPU, workers=1, progress=False)
 
 
 def sweep(step, limits, count):

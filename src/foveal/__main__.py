@@ -81,7 +81,7 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
 
 def _warm_up(args: argparse.Namespace, device: torch.device) -> None:
     step, limits = warm_up.step_of(args, device)
-    count = foveal.warm_up(step, device=device, workers=args.workers, **limits)
+    count = foveal.warm_up(step, limits, device=device, workers=args.workers)
     if target_of(device).is_gpu:
         print(f"{count} binaries are in {triton.knobs.cache.dir}")
     else:

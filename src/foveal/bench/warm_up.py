@@ -11,7 +11,9 @@ import foveal
 from foveal.bench.family import Flag, number, switch
 from foveal.cache.formats import (
     FORMATS,
+    HEAD_STEP,
     INDEXER,
+    MAX_HEAD_SIZE,
     MX_BLOCK,
     RECORD_LATENT,
     RECORD_WIDTH,
@@ -26,6 +28,7 @@ from foveal.indexer.top_k.program import MAX_K
 _PAGES = 2  # their number selects no binary
 _SIZE = 128  # of DeepSeek's values, of its keys without RoPE, and of its indexer's heads
 _MOST_TOKENS = 2**20
+_MOST_SCORED = 2**26  # keys of a row, well within the default scratch of `select_keys`
 
 
 class Model:
@@ -127,7 +130,7 @@ def _cache_flag(names: list[str], default: str) -> Flag:
     return {"choices": names, "default": default, "help": f"default: {default}"}
 
 
-def _shared_flags(heads: int, page_size: int) -> dict[str, Flag]:
+def _shared_flags(heads: int, page_size: int, most_keys: int = MAX_KEYS) -> dict[str, Flag]:
     return {
         "--heads": number(1, MAX_HEADS, heads, "query heads on one GPU"),
         "--page-size": number(1, MAX_KEYS, page_size, "keys"),
@@ -135,7 +138,7 @@ def _shared_flags(heads: int, page_size: int) -> dict[str, Flag]:
         "--invariant": switch("they have batch_invariant=True"),
         "--requests": number(1, MAX_REQUESTS, 256, "the most of a step"),
         "--tokens": number(1, _MOST_TOKENS, 8192, "the most of a step"),
-        "--keys": number(1, MAX_KEYS, 131072, "the most of a request"),
+        "--keys": number(1, most_keys, 131072, "the most of a request"),
         "--workers": number(1, 256, None, "processes; default: the processors, up to 16"),
     }
 
@@ -150,7 +153,7 @@ _MODELS = {
         {
             "--cache": _cache_flag([x.name for x in FORMATS.values() if not x.scale_rules], "bf16"),
             "--kv-heads": number(1, MAX_HEADS, 8, "on one GPU"),
-            "--head-size": number(8, 256, 128, "a multiple of 8"),
+            "--head-size": number(HEAD_STEP, MAX_HEAD_SIZE, 128, f"a multiple of {HEAD_STEP}"),
             "--softcap": switch("calls have a softcap"),
             "--sinks": switch("calls have sinks, in the query's dtype"),
             **_shared_flags(32, 16),
@@ -162,7 +165,7 @@ _MODELS = {
             "--cache": _cache_flag(list(FORMATS), "fp8_ds_mla"),
             "--indexer-heads": number(1, MAX_INDEXER_HEADS, 64, "of size 128"),
             "--selected": number(1, MAX_K, 2048, "keys of a token"),
-            **_shared_flags(16, 64),
+            **_shared_flags(16, 64, _MOST_SCORED),
         },
     ),
 }
@@ -182,5 +185,11 @@ def step_of(
     """And its limits."""
     limits = {"requests": flags.requests, "tokens": flags.tokens, "keys": flags.keys}
     if flags.model == "paged":
+        if flags.head_size % HEAD_STEP:
+            raise ValueError(f"--head-size is {flags.head_size}; pass a multiple of {HEAD_STEP}")
+        if flags.heads % flags.kv_heads:
+            raise ValueError(
+                f"--kv-heads is {flags.kv_heads}; pass a divisor of --heads, which is {flags.heads}"
+            )
         limits["longest"] = flags.tokens
     return getattr(Model(flags, device), flags.model), limits

@@ -1,7 +1,7 @@
 """`foveal.warm_up`: find every binary that a step can need, and build them all at once."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import triton
@@ -20,12 +20,11 @@ _loaded: set[Variant] = set()
 
 def warm_up(
     step: Callable[..., object],
-    /,
+    limits: Mapping[str, int],
     *,
     device: torch.device | str | int | None = None,
     workers: int | None = None,
     progress: bool = True,
-    **limits: int,
 ) -> int:
     """Compile every kernel that `step` can need, at any sizes within the limits.
 
@@ -36,12 +35,12 @@ def warm_up(
     Args:
         step: Makes the calls of a serving step, native or through drop-ins. It takes a keyword for
             each limit, and may return at once for sizes that do not go together.
+        limits: Up to six sizes under names of your choice, such as `{"requests": 256}`. Each goes
+            from 1 to its limit, which is at most 2**31 - 1.
         device: Where the calls will run. Defaults to the current GPU, or the CPU without one.
         workers: How many processes compile. Defaults to the processors, up to 16. With 1, this
             process does.
         progress: Whether to show it on stderr.
-        **limits: Up to six sizes under names of your choice, such as `requests=256`. Each goes
-            from 1 to its limit, which is at most 2**31 - 1.
 
     Returns:
         The number of binaries that the step can need. The CPU needs none.
@@ -52,14 +51,17 @@ def warm_up(
         workers = min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
     checks.check_count("workers", workers, 1, _MOST_WORKERS)
     checks.check_type("progress", progress, bool, "pass True or False")
+    checks.check_type("limits", limits, Mapping, 'pass the largest sizes, as in {"requests": 256}')
     for name, limit in limits.items():
-        checks.check_count(name, limit, 1, _LARGEST_LIMIT)
+        if not isinstance(name, str):
+            raise TypeError(f"limits has the key {name!r}; pass the names of step's keywords")
+        checks.check_count(f"limits[{name!r}]", limit, 1, _LARGEST_LIMIT)
     if len(limits) > _MOST_LIMITS:
         raise ValueError(
             f"there are {len(limits)} limits, {list(limits)}; pass at most {_MOST_LIMITS}, and"
             " warm up the other ops with a step of their own"
         )
-    return _warm_up(step, limits, target_of(_device(device)), workers, progress)
+    return _warm_up(step, dict(limits), target_of(_device(device)), workers, progress)
 
 
 def _device(given: torch.device | str | int | None) -> torch.device:
