@@ -104,6 +104,19 @@ def test_packed_sequences_do_not_see_each_other(name, by):
     assert worst_error(found.logits.view_as(expected), expected) < BOUNDS[torch.float32]
 
 
+@pytest.mark.matrix
+@torch.no_grad()
+def test_a_traced_call_without_a_cache_says_what_to_pass():
+    torch.compiler.reset()
+    model, (ids, mask) = tiny("Llama", num_hidden_layers=1), prompts("xxxx")
+    compiled = torch.compile(on_foveal(model), fullgraph=True, backend="eager")
+    with pytest.raises(RuntimeError, match="pass use_cache=True or an attention_mask"):
+        compiled(ids, use_cache=False)
+    for keywords in {"use_cache": True}, {"use_cache": False, "attention_mask": mask}:
+        found = compiled(ids, **keywords).logits
+        assert worst_error(found, model(ids).logits) < BOUNDS[torch.float32]
+
+
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @torch.no_grad()
 def test_an_encoder_and_cross_attention(dtype):

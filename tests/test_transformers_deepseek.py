@@ -191,6 +191,31 @@ def test_a_wrapped_projection_is_absorbed_as_it_acts():
     assert worst_error(found, in_steps(model, *batch, [])) < BOUND
 
 
+def test_a_projection_that_changes_after_the_conversion_raises():
+    model, (ids, _) = tiny(V3, num_hidden_layers=1), prompts("xx")
+    plain, layer = converted(model), model.model.layers[0].self_attn
+    ours = plain.model.layers[0].self_attn
+    ours.kv_b_proj = torch.nn.Sequential(ours.kv_b_proj)
+    with pytest.raises(ValueError, match=r"kv_b_proj of layer 0 was replaced.*convert it last"):
+        plain(ids)
+    layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj)
+    layer.kv_b_proj.active_adapters = ["first"]  # as on PEFT's layers
+    for name, value in ("active_adapters", ["second"]), ("disable_adapters", True):
+        adapted = copy.deepcopy(converted(model))
+        setattr(adapted.model.layers[0].self_attn.kv_b_proj, name, value)
+        with pytest.raises(ValueError, match=r"absorbed \['first'\]; switch back"):
+            adapted(ids)
+
+
+@pytest.mark.parametrize("name", [V3, V32])
+def test_another_implementation_after_the_conversion_raises(name):
+    model = converted(tiny(name, num_hidden_layers=1))
+    for other in "sdpa", "eager":
+        model.set_attn_implementation(other)
+        with pytest.raises(ValueError, match=f"is '{other}'.*load the model again"):
+            model(prompts("xx")[0])
+
+
 def test_the_parameters_keep_their_names_and_memory():
     model = tiny(V32)
     before = {name: x.data_ptr() for name, x in model.state_dict().items()}

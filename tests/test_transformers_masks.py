@@ -1,12 +1,15 @@
 """The forms of transformers' masks that Foveal finds, and all that it refuses."""
 
+import operator
+
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU
-from tiny_models import on_foveal, prompts, tiny, transformers, worst_error
+from tiny_models import in_steps, on_foveal, prompts, tiny, transformers, worst_error
 from transformers import masking_utils
 
-from foveal.integrations.transformers import _forms
+import foveal
+from foveal.integrations.transformers import _forms, convert_deepseek
 
 ATTEND = transformers.AttentionInterface()["foveal"]
 MAKE_MASK = transformers.AttentionMaskInterface()["foveal"]
@@ -91,13 +94,56 @@ def test_dropout_is_applied():
 
 @pytest.mark.parametrize("rule", INEXPRESSIBLE)
 def test_other_masks_raise(rule):
+    x, (mask, _) = heads(3, KEYS), masks(INEXPRESSIBLE[rule], KEYS, None)
     with pytest.raises(ValueError, match=r'is not causal.*attn_implementation="sdpa"'):
-        masks(INEXPRESSIBLE[rule], KEYS, None)
+        ATTEND(None, x, x, x, mask)
 
 
 def test_a_window_over_gaps_raises():
+    x, (mask, _) = heads(1, KEYS), masks(RULES["window"], KEYS, prompts("xxx..xxxxxxx")[1] > 0, 1)
     with pytest.raises(ValueError, match=r'padding between tokens.*attn_implementation="sdpa"'):
-        masks(RULES["window"], KEYS, prompts("xxx..xxxxxxx")[1].bool(), rows=1)
+        ATTEND(None, x, x, x, mask)
+
+
+def test_a_window_of_no_keys_is_not_evaluated_and_raises_only_where_it_is_used(monkeypatch):
+    monkeypatch.delattr(_forms, "_evaluated")
+    experts = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
+    model = tiny("Qwen2Moe", head_dim=64, experts_implementation="eager", **experts)
+    batch, x = prompts("xxxx", "..xx"), heads(1, 4)
+    assert model.config.sliding_window == 0
+    assert worst_error(in_steps(on_foveal(model), *batch, [3]), in_steps(model, *batch, [])) < 1e-4
+    with pytest.raises(ValueError, match="window of 0 keys"):
+        ATTEND(None, x, x, x, MAKE_MASK(1, 4, 4, local_size=0, device=DEVICE))
+
+
+@pytest.mark.parametrize("name", ["Llama", "DeepseekV3", "DeepseekV32"])
+def test_offsets_that_could_be_misread_raise(name):
+    model, offsets = on_foveal(tiny(name)), torch.tensor([0, 1, 4], device=DEVICE).int()
+    if name != "Llama":
+        convert_deepseek(model)
+    for rows, q, k, message in [
+        (2, offsets, offsets, "a batch of 2 rows; pack all"),
+        (1, None, offsets, "cu_seq_lens_q is None; pass both"),
+        (1, offsets, offsets[::2], r"cu_seq_lens_k has shape \[2\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(prompts(*["xxxx"] * rows)[0], cu_seq_lens_q=q, cu_seq_lens_k=k)
+
+
+def test_arithmetic_on_a_mask_names_what_to_use():
+    mask = MAKE_MASK(1, 4, 4, device=DEVICE)
+    names = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne iadd"
+    calls = [(name, mask, other) for name in names.split() for other in (1.0, torch.ones(1))]
+    calls += [(name, other, mask) for name, _, other in calls]
+    calls += [(name, mask) for name in ("neg", "pos", "abs", "invert")] + [("setitem", mask, 0, 0)]
+    for name, *operands in calls:
+        with pytest.raises(ValueError, match='attn_implementation="eager"'):
+            getattr(operator, name)(*operands)
+    assert mask in [None, mask] and mask in {mask}
+
+
+def test_only_the_conversion_is_public():
+    assert [x for x in dir(foveal.integrations.transformers) if x[0] != "_"] == ["convert_deepseek"]
 
 
 @pytest.mark.parametrize(

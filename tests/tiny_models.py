@@ -41,7 +41,7 @@ _CONFIGS = {
 
 def tiny(name, **changes):
     """In float32, with eager attention. Its weights are the same on every device."""
-    settings = copy.deepcopy(_COMMON | _CONFIGS[name] | changes)
+    settings = copy.deepcopy(_COMMON | _CONFIGS.get(name, {}) | changes)
     config = getattr(transformers, f"{name}Config")(**settings, attn_implementation="eager")
     torch.manual_seed(0)
     model = getattr(transformers, f"{name}ForCausalLM")(config).eval()

@@ -36,6 +36,8 @@ def check_mask(mask: object) -> None:
             f" {list(getattr(mask, 'shape', ()))}, but Foveal takes only [rows, keys] padding,"
             " given to the model"
         )
+    if mask.refusal is not None:
+        raise unsupported(mask.refusal)
 
 
 def attention(
@@ -60,17 +62,20 @@ def attention(
         check_mask(attention_mask)
         mask = attention_mask.on(q.device)
         mask.check_fits(q.shape[0], q.shape[1], k.shape[1])
-    if (offsets := keywords.get("cu_seq_lens_q")) is not None:
-        mask = mask.packed(offsets)
-    if not dropout and _suits_paged(q, k, v, sinks, mask):
-        return _paged(q, k, v, mask, scaling, softcap, sinks), None
     scoring = {"softmax_scale": scaling, "softcap": softcap, "sinks": sinks, "dropout": dropout}
-    return flash(q, k, v, mask, None, keywords.get("cu_seq_lens_k"), **scoring), None
+    for form in (*mask.others, mask.packed(keywords)):
+        if not dropout and _suits_paged(q, k, v, sinks, form):
+            out = _paged(q, k, v, form, scaling, softcap, sinks)
+        else:
+            out = flash(q, k, v, form, None, keywords.get("cu_seq_lens_k"), **scoring)
+    return out, None
 
 
 def _operands(*heads_first: torch.Tensor) -> list[torch.Tensor]:
     """Views with the heads after the tokens."""
     found, device = [], heads_first[0].device.type
+    if device == "meta":  # which has no autocast, and under warm_up stands for the model's device
+        device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
     for name, x in zip(("query", "key", "value"), heads_first, strict=True):
         if torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))

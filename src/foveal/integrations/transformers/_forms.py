@@ -15,6 +15,14 @@ _INEXPRESSIBLE = (
     "the model's attention mask is not causal, full, a sliding window or packed sequences, and"
     " Foveal has no other"
 )
+_UNREADABLE = (
+    "Foveal must read this attention mask on the host, which neither a CUDA graph nor a meta tensor"
+    " allows"
+)
+_TRACED_RULE = (
+    "Foveal reads this attention mask on the host. If the call has neither a cache nor an"
+    " attention_mask, transformers takes it for packed: pass use_cache=True or an attention_mask"
+)
 
 
 def make_mask(
@@ -38,9 +46,12 @@ def make_mask(
             f"attention_mask has shape {list(attention_mask.shape)}, and not [rows, keys]"
         )
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    if local_size == 0:  # Qwen2-MoE's, when no layer has a window
+        refusal = "a layer has a sliding window of 0 keys"
+        return Mask(shape, device, True, None, kv_length, refusal=refusal)
     live = q_offset + q_length - kv_offset
     if isinstance(live, torch.Tensor) and q_length > 1 and _may_read(device):
-        live = int(live)
+        live = q_length if live.is_meta else int(live)  # on meta, a static cache counts as empty
     form = _known_form(mask_function, local_size)
     if form == (False, None):
         live = kv_length
@@ -50,6 +61,8 @@ def make_mask(
         mask = _evaluated(mask_function, shape, device, live, kv_offset, use_vmap)
     else:
         mask = Mask(shape, device, *form, live)
+    if mask.refusal is not None:
+        return mask
     keep = mask.keep
     if attention_mask is not None:
         real = attention_mask[:, kv_offset : kv_offset + mask.width]
@@ -71,13 +84,6 @@ def _is_capturing(device: torch.device) -> bool:
 
 def _may_read(device: torch.device) -> bool:
     return not (torch.compiler.is_compiling() or _is_capturing(device))
-
-
-def _refuse_capture(device: torch.device) -> None:
-    if _is_capturing(device):
-        raise unsupported(
-            "Foveal must read this attention mask on the host, which a CUDA graph cannot capture"
-        )
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -117,7 +123,7 @@ def _bounds(seen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
     return first, end, end - first != count
 
 
-@torch.compiler.disable
+@torch.compiler.disable(reason=_TRACED_RULE)
 def _evaluated(
     rule: Rule,
     shape: tuple[int, int, int, int],
@@ -127,7 +133,8 @@ def _evaluated(
     use_vmap: bool,
 ) -> Mask:
     """Any other rule is asked about every pair of a token and a key."""
-    _refuse_capture(device)
+    if _is_capturing(device) or device.type == "meta":
+        return Mask(shape, device, True, None, live, refusal=_UNREADABLE)
     (rows, _, tokens, room), live = shape, int(live)
     step, parts = max(_MOST_FLAGS // (rows * room), 1), []
     for at in range(0, tokens, step):
@@ -138,9 +145,10 @@ def _evaluated(
         parts.append(_bounds(seen[:, 0]))
     first, end, has_gap = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     own = torch.arange(live - tokens, live, device=device)
+    mask = Mask(shape, device, True, None, live)
     if (has_gap | (first > own) | (end <= own) | (end > live)).any():
-        raise unsupported(_INEXPRESSIBLE)
-    return _fitted(Mask(shape, device, True, None, live), own, first, end)
+        return replace(mask, refusal=_INEXPRESSIBLE)
+    return _fitted(mask, own, first, end)
 
 
 def _fitted(mask: Mask, own: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> Mask:
@@ -154,7 +162,7 @@ def _fitted(mask: Mask, own: torch.Tensor, first: torch.Tensor, end: torch.Tenso
     left, right = int((own - first).max()), int((end - 1 - own).max())
     fits = (first == start.maximum(own - left)) & (end == stop.minimum(own + right + 1))
     if not fits.all():
-        raise unsupported(_INEXPRESSIBLE)
+        return replace(mask, refusal=_INEXPRESSIBLE)
     mask = replace(mask, causal=right == 0)
     if (first != start).any() or (right and (end != stop).any()):
         mask.window = left, right
@@ -188,20 +196,28 @@ def _padded(mask: Mask, keep: torch.Tensor) -> Mask:
 
 @torch.compiler.disable
 def _by_padding(mask: Mask, keep: torch.Tensor) -> Mask:
-    _refuse_capture(mask.device)
+    if _is_capturing(mask.device):
+        return replace(mask, refusal=_UNREADABLE)
     first, end, has_gap = _bounds(keep)
+    if keep.is_meta:  # so that warm_up sees the calls of any padding
+        return replace(mask, keep=keep, others=(_unpadded(mask), _gapless(mask, keep, first, end)))
     has_left, has_right, has_gaps = (
         torch.stack([first > 0, end < mask.live, has_gap]).any(1).tolist()
     )
     if has_gaps and mask.window is not None and mask.window[0] < mask.width - 1:
-        raise unsupported(
+        refusal = (
             "attention_mask has padding between tokens, which Foveal's sliding window would not"
             " count"
         )
+        return replace(mask, refusal=refusal)
     # Under a causal mask, only padding sees the padding to the right.
     if not (has_left or has_gaps or (has_right and not mask.causal)):
         return _unpadded(mask)
-    if has_gaps or mask.offsets is not None or not (mask.causal or mask.window is None):
+    return replace(mask, keep=keep) if has_gaps else _gapless(mask, keep, first, end)
+
+
+def _gapless(mask: Mask, keep: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> Mask:
+    if mask.offsets is not None or not (mask.causal or mask.window is None):
         return replace(mask, keep=keep)
     if mask.causal:
         end = torch.zeros_like(end) + mask.live

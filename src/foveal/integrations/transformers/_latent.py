@@ -9,7 +9,7 @@ from foveal.cache.formats import ROPE
 from foveal.indexer.select import select_keys
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
 from foveal.integrations.transformers._forms import make_mask
-from foveal.integrations.transformers._mask import Mask
+from foveal.integrations.transformers._mask import NAME, Mask
 from foveal.integrations.transformers._storage import Stored, indexer_queries
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
@@ -26,6 +26,8 @@ class LatentAttention(torch.nn.Module):
         for name, child in original.named_children():
             self.add_module(name, child)
         self.register_buffer("matrix", matrix, persistent=False)
+        # In a tuple, since it would otherwise be a second submodule.
+        self.absorbed = original.kv_b_proj, _adapters(original.kv_b_proj)
         self.config, self.layer_idx, self.format = original.config, original.layer_idx, format
         self.scaling, self.training = original.scaling, original.training
         self.heads, self.rank = original.num_heads, original.kv_lora_rank
@@ -46,11 +48,12 @@ class LatentAttention(torch.nn.Module):
         past_key_values: Any = None,  # what transformers 5.17 calls the cache
         **keywords: Any,
     ) -> tuple[torch.Tensor, None]:
+        self._check_unchanged()
         check_keywords(keywords)
         if self.training and self.config.attention_dropout:
             raise ValueError("a converted model has no attention dropout; call model.eval()")
         cache = past_key_values if cache is None else cache
-        mask = self._mask(attention_mask, hidden_states, cache, keywords.get("cu_seq_lens_q"))
+        mask = self._mask(attention_mask, hidden_states, cache, keywords)
         angles = tuple(x[..., None, : ROPE // 2] for x in position_embeddings)
         with torch.no_grad():
             heads = self._attend(hidden_states, angles, mask, cache)
@@ -58,8 +61,27 @@ class LatentAttention(torch.nn.Module):
             heads = _WithoutGradient.apply(heads, hidden_states, *self.parameters())
         return self.o_proj(heads.flatten(2)), None
 
-    def _mask(self, mask: Any, hidden: torch.Tensor, cache: Any, offsets: Any) -> Mask:
-        rows, tokens, _ = hidden.shape
+    def _check_unchanged(self: Any) -> None:
+        if (name := self.config._attn_implementation) != NAME:
+            raise ValueError(
+                f"attn_implementation is {name!r}, but a converted model runs only {NAME!r}; set"
+                f" that, or for {name!r} load the model again and do not convert it"
+            )
+        projection, adapters = self.absorbed
+        if self.kv_b_proj is not projection:
+            raise ValueError(
+                f"kv_b_proj of layer {self.layer_idx} was replaced after convert_deepseek had"
+                " absorbed it; load the model again, add adapters or quantise, and convert it last"
+            )
+        if self.matrix is not None and (found := _adapters(projection)) != adapters:
+            raise ValueError(
+                f"kv_b_proj of layer {self.layer_idx} has the active adapters {found}, but"
+                f" convert_deepseek absorbed {adapters}; switch back, or load the model again and"
+                " choose them before converting it"
+            )
+
+    def _mask(self, mask: Any, hidden: torch.Tensor, cache: Any, keywords: dict[str, Any]) -> Mask:
+        (rows, tokens, _), offsets = hidden.shape, keywords.get("cu_seq_lens_q")
         has_counts = self.is_sparse and torch.is_tensor(mask) and mask.ndim < 4
         if mask is None or (has_counts and offsets is not None):
             past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
@@ -70,8 +92,7 @@ class LatentAttention(torch.nn.Module):
         check_mask(mask)
         if not mask.causal or mask.window is not None:
             raise ValueError("the mask is not plainly causal; use the model without converting it")
-        mask = mask.on(hidden.device)
-        return mask if offsets is None else mask.packed(offsets)
+        return mask.on(hidden.device).packed(keywords)
 
     def _attend(
         self: Any, hidden: torch.Tensor, angles: Angles, mask: Mask, cache: Any
@@ -92,11 +113,14 @@ class LatentAttention(torch.nn.Module):
             if cache is not None:
                 stored = stored.appended_to(cache, self.layer_idx)
             mask.check_fits(q.shape[0], q.shape[1], stored.keys.shape[2])
-        if is_expanded:
-            k, v = self.kv_b_proj(latent).unflatten(2, (self.heads, -1)).split(self.head_sizes, 3)
-            return flash(torch.cat([q, q_rope], 3), k, v, mask, k_rope, softmax_scale=self.scaling)
-
         matrix = self.kv_b_proj.weight if self.matrix is None else self.matrix
+        if is_expanded:
+            expanded = torch.nn.functional.linear(latent, matrix).unflatten(2, (self.heads, -1))
+            q, (k, v) = torch.cat([q, q_rope], 3), expanded.split(self.head_sizes, 3)
+            for form in (*mask.others, mask):
+                out = flash(q, k, v, form, k_rope, softmax_scale=self.scaling)
+            return out
+
         to_key, to_value = matrix.view(self.heads, -1, self.rank).split(self.head_sizes, 1)
         absorbed = torch.cat([_by_head(q, to_key), q_rope], 3).bfloat16()
         if self.is_sparse:
@@ -156,6 +180,13 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
         raise RuntimeError("a converted model has no gradients; train it without convert_deepseek")
+
+
+def _adapters(projection: Any) -> list[str]:
+    """Those of PEFT's that act, if it is one of its layers."""
+    if getattr(projection, "disable_adapters", False):
+        return []
+    return list(getattr(projection, "active_adapters", ()))
 
 
 def _by_head(x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:

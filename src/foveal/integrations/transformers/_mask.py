@@ -54,6 +54,8 @@ class Mask:
     keep: torch.Tensor | None = None  # bool [rows, width], if some keys are padding
     offsets: torch.Tensor | None = None  # int32, of packed sequences among all rows' keys
     spans: tuple[torch.Tensor, torch.Tensor] | None = None  # if a row's keys are `first:end`
+    refusal: str | None = None  # raised by a layer: models also make masks that none of theirs uses
+    others: tuple["Mask", ...] = ()  # on meta, the other forms that real padding could give it
     _made: dict[object, Any] = field(default_factory=dict)
 
     @property
@@ -81,8 +83,23 @@ class Mask:
             self._made[device] = replace(self, device=device, spans=spans, _made={}, **moved)
         return self._made[device]
 
-    def packed(self, offsets: torch.Tensor) -> "Mask":
-        """With the sequences that a caller's `cu_seq_lens_q` gives."""
+    def packed(self, keywords: dict[str, Any]) -> "Mask":
+        """With the sequences that a caller's `cu_seq_lens_q` gives, if any."""
+        offsets, key_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+        if offsets is None:
+            if key_offsets is not None:
+                raise ValueError("cu_seq_lens_k is given, but cu_seq_lens_q is None; pass both")
+            return self
+        if self.shape[0] != 1:  # only their values could tell one row's offsets from all rows'
+            raise ValueError(
+                f"cu_seq_lens_q is given for a batch of {self.shape[0]} rows; pack all the"
+                " sequences into one row, as DataCollatorWithFlattening does"
+            )
+        if key_offsets is not None and key_offsets.shape != offsets.shape:
+            raise ValueError(
+                f"cu_seq_lens_k has shape {list(key_offsets.shape)}, and cu_seq_lens_q"
+                f" {list(offsets.shape)}; pass the same offsets as both"
+            )
         if self.keep is not None or not self.is_prompt:
             raise ValueError(
                 "cu_seq_lens_q is given with padding, or with keys in the cache; leave it out, or"
@@ -157,8 +174,20 @@ class Mask:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"attention_mask.{name} is read: {_NOT_A_TENSOR}")
 
-    def __getitem__(self, index: object) -> NoReturn:
+    def _as_tensor(self, *operands: object) -> NoReturn:
         raise ValueError(_NOT_A_TENSOR)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | torch.Tensor):
+            self._as_tensor()
+        return self is other
+
+    __hash__ = object.__hash__
+    __getitem__ = __setitem__ = __lt__ = __le__ = __gt__ = __ge__ = _as_tensor
+    __neg__ = __pos__ = __abs__ = __invert__ = __matmul__ = __rmatmul__ = _as_tensor
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _as_tensor
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _as_tensor
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _as_tensor
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
