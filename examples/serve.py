@@ -1,4 +1,4 @@
-"""Continuous batching for a Llama-like model of transformers, over a paged cache.
+"""Continuous batching for the MODELS of transformers, over a paged cache.
 
 Each step fills a budget of tokens with decodes and chunks of prompts, from the oldest request on.
 A layer serves them all with one `append_kv` and one `paged_attention`. On a GPU a step is a CUDA
@@ -20,6 +20,8 @@ import transformers
 import foveal
 
 PAGE_SIZE = 16
+# `attend` gets no mask, so it suits only models whose layers pass on all that they need.
+MODELS = "llama", "mistral", "qwen2", "phi3", "starcoder2"
 
 
 @dataclass(eq=False)
@@ -37,8 +39,7 @@ def attend(module: Any, *heads: Any, scaling: float, step: "Step", **options: An
     foveal.append_kv((cache[0], cache[1]), (k, v), step.slots)
     out = foveal.paged_attention(
         q, cache[0], cache[1], step.batch, max_q_len=step.max_q_len, softmax_scale=scaling,
-        window=window and (window - 1, 0), softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
+        window=window and (window - 1, 0),
     )  # fmt: skip
     return out[None].to(heads[0].dtype), None
 
@@ -90,17 +91,22 @@ class Step:
 
 
 class Engine:
-    """`budget` is the tokens of a step, and `max_pages` the pages of a request."""
+    """Takes the model over: it cannot `generate` until its attention is set back.
+    `budget` is the tokens of a step, and `max_pages` the pages of a request."""
 
     def __init__(
         self, model: Any, pages: int, max_pages: int, max_requests: int = 8, budget: int = 256
     ) -> None:
+        config, self.model, self.budget = model.config, model, budget
+        if config.model_type not in MODELS:
+            raise ValueError(f"model is of type {config.model_type!r}; pass one of {MODELS}")
+        if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+            raise ValueError(f"model has {rope} RoPE, which varies with the batch; use generate")
         transformers.AttentionInterface.register("serving", attend)
         model.set_attn_implementation("serving")
-        config, self.model, self.budget = model.config, model, budget
         self.max_pages, self.max_requests = min(max_pages, pages), min(max_requests, budget)
         shape = config.num_hidden_layers, 2, pages, PAGE_SIZE, config.num_key_value_heads
-        size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
         self.cache = torch.empty(*shape, size, dtype=dtype, device=model.device)
         stops = model.generation_config.eos_token_id

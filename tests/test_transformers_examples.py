@@ -8,7 +8,10 @@ import torch
 from machine import HAS_GPU, ROOT
 from real_model import NAME, load
 from test_docs import run_examples
-from tiny_models import greedy, prompts, tiny
+from tiny_models import greedy, on_foveal, prompts, tiny
+from warming import pretend, warm_up
+
+from foveal.integrations.transformers import convert_deepseek
 
 SERVE = runpy.run_path(str(ROOT / "examples" / "serve.py"))
 PERPLEXITY = runpy.run_path(str(ROOT / "examples" / "cache_perplexity.py"))
@@ -53,6 +56,31 @@ def test_serving_ends_a_request_at_its_stop_token_and_refuses_one_too_long():
     assert [request.tokens for request in engine.serve()] == [expected]
 
 
+@pytest.mark.skipif(HAS_GPU, reason="the CPU covers this, which would take more binaries")
+@pytest.mark.parametrize("name", ["Mistral", "Qwen2", "Phi3", "Starcoder2"])
+def test_serving_the_other_models_with_a_window(name):
+    window = {"use_sliding_window": True, "max_window_layers": 1} if name == "Qwen2" else {}
+    model = tiny(name, sliding_window=4, **window)
+    expected = generated(model, prompt := list(range(5, 15)), 3)
+    if name == "Mistral":
+        model.config.head_dim = None
+    engine = SERVE["Engine"](model, pages=1, max_pages=1, max_requests=1, budget=12)
+    engine.add(prompt, 3)
+    assert [request.tokens for request in engine.serve()] == [expected]
+
+
+def test_serving_refuses_a_model_that_it_would_get_wrong():
+    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    models = {
+        "type 'gemma2'": tiny("Gemma2"),
+        "dynamic RoPE": tiny("Llama", rope_parameters=dynamic),
+    }
+    for message, model in models.items():
+        with pytest.raises(ValueError, match=message):
+            SERVE["Engine"](model, pages=1, max_pages=1)
+        assert model.config._attn_implementation == "eager"
+
+
 @pytest.mark.matrix
 def test_serving_runs_as_a_script(capsys):
     load()
@@ -74,3 +102,21 @@ def test_perplexity_strays_with_the_format_s_precision():
 def test_the_manual_s_example_runs():
     names = run_examples("docs/transformers.md")
     assert names["tokens"].shape == (1, 7) and "LatentAttention" in str(names["model"])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="its launches are pretended, so its logits are not written")
+@pytest.mark.parametrize(
+    "name", ["Llama", "DeepseekV3", pytest.param("DeepseekV32", marks=pytest.mark.matrix)]
+)
+def test_after_the_manual_s_warm_up_no_padding_needs_another_binary(monkeypatch, name):
+    names, model = run_examples("docs/transformers.md"), tiny(name, num_hidden_layers=1).bfloat16()
+    if name == "Llama":
+        model = on_foveal(model)
+    else:
+        convert_deepseek(model)
+    monkeypatch.setenv("FOVEAL_BACKEND", "hopper")
+    names["model"], asked = model, pretend(monkeypatch)
+    count = warm_up(names["step"], rows=2, tokens=8)
+    for rows in ["x"], ["xxxxx"], ["xxxxx", "..xxx"], ["xxxx", "xx.."]:
+        greedy(model, *prompts(*rows), 3)
+    assert len(asked) == count > 0
