@@ -83,7 +83,7 @@ def overview(cases: dict[str, list[result.Row]], with_least: bool = False) -> st
     lines = [
         [name, speeds(rows)] + [speeds(rows, min)] * with_least for name, rows in cases.items()
     ]
-    return report.markdown_table(report.Table("", header, lines))
+    return report.Table("", header, lines).markdown()
 
 
 def on_backend(row: result.Row) -> str:
@@ -97,7 +97,7 @@ def mla_parts() -> dict[str, str]:
         for key, name in MLA_OVERVIEW.items()
     }
     return {
-        "headline": report.markdown_table(report.tables(found)[0]),
+        "headline": report.tables(found)[0].markdown(),
         "overview": overview(cases),
         "tables": report.markdown(found),
     }
@@ -121,7 +121,7 @@ def memory_table(rows: list[result.Row]) -> str:
         + [report.mebibytes(row["peers"].get(name, {})) for name in names]
         for row in rows
     ]
-    return report.markdown_table(report.Table("", header, lines))
+    return report.Table("", header, lines).markdown()
 
 
 def rows_by_line(found: result.Result, lines: dict[str, result.Row]) -> dict[str, list[result.Row]]:

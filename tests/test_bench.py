@@ -50,6 +50,15 @@ def use_peers(monkeypatch):
     return use
 
 
+def on_hopper(tasks, *_):
+    """In place of `with_backends`, for a family whose op always takes the reference."""
+
+    def served(job):
+        return job._replace(backend=job.backend.replace("auto", "hopper"))
+
+    return [task._replace(jobs=list(map(served, task.jobs))) for task in tasks]
+
+
 def reference(inputs):
     return lambda: foveal.mla_decode(**inputs.keywords(), backend="reference")
 
@@ -102,8 +111,7 @@ def test_flags_reach_the_call(bench, use_peers, monkeypatch):
 
     monkeypatch.setitem(FAMILIES, FAMILY.name, FAMILY._replace(op=spy))
     found = bench("--batch 2 --keys 9 --heads 5 --tokens 3 --cache fp16 --invariant --lse")
-    timed = {call for call in seen if call[0][0] > 3}  # one request is planned first
-    assert timed == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
+    assert seen == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
     assert [list(row["baselines"]) for row in found["rows"]] == [["default mode"]] * 2
 
 
@@ -210,7 +218,7 @@ def test_schema_1_migrates(tmp_path):
     path = ROOT / "tests" / "data" / "schema-1.json"
     old, new = json.loads(path.read_text())["rows"][0], result.load(path)
     row = new["rows"][0]
-    assert new["schema"] == 2 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
+    assert new["schema"] == 3 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
     assert row["tflop_s"] == pytest.approx(4 * 1024 * 16 * 2176 / old["us"] / 1e6, abs=1e-4)
     assert old.pop("peers")["FlashMLA"].items() <= row["peers"]["FlashMLA"].items()
     assert old.items() <= row.items()

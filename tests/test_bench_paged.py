@@ -51,7 +51,11 @@ def fa3(q, k, v, most, q_indptr, longest, seqused_k, block_table, window_size, *
     return attend(q, k, v, q_indptr, seqused_k, block_table, window_size[0])
 
 
-def unified(q, k, v, out, q_indptr, most, kv_lens, longest, scale, causal, window, table, *_):
+def unified(
+    q, k, v, out, q_indptr, most, kv_lens, longest, scale, causal, window, table, *rest, **mode
+):
+    if mode == {"kv_quant_mode": 1}:
+        k, v = map(foveal.Quantized, (k, v), rest[2:4])
     assert (most, longest, scale) == (q_indptr.diff().max(), kv_lens.max(), q.shape[2] ** -0.5)
     out.copy_(attend(q, k, v, q_indptr, kv_lens, table, window[0]))
 
@@ -84,7 +88,7 @@ def hopper(monkeypatch):
         "vllm.vllm_flash_attn": SimpleNamespace(flash_attn_interface=interface),
         "vllm.vllm_flash_attn._vllm_fa3_C": SimpleNamespace(),
         "vllm.v1.attention.ops.triton_unified_attention": SimpleNamespace(
-            unified_attention=unified
+            unified_attention=unified, KVQuantMode=SimpleNamespace(FP8_PER_TENSOR=1)
         ),
         "flashinfer": SimpleNamespace(
             BatchDecodeWithPagedKVCacheWrapper=DecodeWrapper,
@@ -192,7 +196,8 @@ def test_peers_get_the_same_problem(bench, hopper):
 
 def test_flashinfer_needs_its_flag_and_a_case(bench, hopper, capsys):
     assert list(bench(TINY)["rows"][0]["peers"]) == ["FA3", "vLLM Triton"]
-    assert not bench(f"{TINY} --cache fp8 --flashinfer")["rows"][0]["peers"]
+    peers = bench(f"{TINY} --cache fp8 --flashinfer")["rows"][0]["peers"]
+    assert list(peers) == ["vLLM Triton"] and peers["vLLM Triton"]["correct"]
     assert "despite --flashinfer" in capsys.readouterr().err
 
 
@@ -208,13 +213,13 @@ def test_one_large_cache_exists_at_a_time(bench, hopper, monkeypatch):
     monkeypatch.setattr(timing, "is_cold", lambda _: True)
     monkeypatch.setattr(measure, "_HUGE_BYTES", 0)
     monkeypatch.setattr(measure, "copy_of", None)
+    monkeypatch.setattr(measure, "compile_peers", lambda *_: None)
     drawn = []
 
     def draw(case, device):
-        if case.keys > 40:  # not the small call that finds the back end
-            assert not any(cache() is not None for cache in drawn)
+        assert not any(cache() is not None for cache in drawn)
         x = make_inputs(case, device)
-        drawn.extend([weakref.ref(x.k)] * (case.keys > 40))
+        drawn.extend([weakref.ref(x.k)] * (not x.k.is_meta))
         return x
 
     rows = bench(f"{TINY} --keys 50 60 --invariant", make_inputs=draw)["rows"]
@@ -223,9 +228,10 @@ def test_one_large_cache_exists_at_a_time(bench, hopper, monkeypatch):
 
 def test_long_case_that_does_not_fit_is_skipped(bench, capsys):
     def draw(case, device):
-        if case.keys == 50:
+        x = make_inputs(case, device)
+        if case.keys == 50 and not x.q.is_meta:
             raise torch.OutOfMemoryError
-        return make_inputs(case, device)
+        return x
 
     rows = bench(f"--group long --batch 2 --keys 50 9 {2**30}", make_inputs=draw)["rows"]
     assert [row["keys"] for row in rows] == [9, 9]
@@ -234,9 +240,10 @@ def test_long_case_that_does_not_fit_is_skipped(bench, capsys):
 
 def test_run_that_is_cut_short_keeps_its_rows(bench):
     def draw(case, device):
-        if case.keys == 50:
+        x = make_inputs(case, device)
+        if case.keys == 50 and not x.q.is_meta:
             raise torch.OutOfMemoryError
-        return make_inputs(case, device)
+        return x
 
     assert len(bench(f"{TINY} --keys 9 50", status=2, make_inputs=draw)["rows"]) == 1
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, IS_HOPPER, ROOT
+from test_bench import on_hopper
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
@@ -106,11 +107,8 @@ def hopper(monkeypatch):
     for name in "vllm.vllm_flash_attn", peers.FA3_MODULE:
         monkeypatch.setitem(sys.modules, name, package)
 
-    def plan(op, backend, **_):
-        return SimpleNamespace(backend="hopper" if backend == "auto" else backend)
-
     for owner, name, value in (
-        (foveal, "plan", plan),
+        (measure, "with_backends", on_hopper),
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
         (peers, "sdpa_kernel", lambda _: sdpa_kernel(SDPBackend.MATH)),
@@ -122,7 +120,6 @@ def hopper(monkeypatch):
         (timing, "cold_copies", lambda _: 2),
         (timing, "turn_graph", lambda calls: calls[0]()),
         (timing, "in_turns", lambda graphs: [100.0 * (n + 1) for n in range(len(graphs))]),
-        (timing, "host_us", lambda calls: [float(call() is not None) for call in calls]),
     ):
         monkeypatch.setattr(owner, name, value)
     return interface
@@ -259,11 +256,11 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
     }
     flags = f"--full --batch 1 --keys 64 65 --plot {tmp_path / 'chart.svg'}"
     found = bench(flags, op=attend, groups=groups)
-    *tables, host = report.tables(found)
+    tables = report.tables(found)
     assert [[name.removeprefix("to ") for name in table.header[6:]] for table in tables] == [
         [FA3, CUDNN], [FA3], [FA3], [FA3, "our bf16"], [FLASH], [CUDNN], [FA3], [FLASH],
     ]  # fmt: skip
-    assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"] and len(host.lines) == 3
+    assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"]
     docs, readme = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "README.md"
     readme.write_text("<!-- prefill -->\n<!-- end -->")
     for name in "prefill.json", "prefill-results.md":

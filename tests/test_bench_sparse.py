@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, ROOT
+from test_bench import on_hopper
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -76,11 +77,12 @@ def hopper(monkeypatch):
     for name in *modules, "vllm.third_party", "vllm.third_party.flashmla":
         monkeypatch.setitem(sys.modules, name, library)
     for owner, name, value in (
-        (foveal, "plan", lambda *_, **__: SimpleNamespace(backend="hopper")),
+        (measure, "with_backends", on_hopper),
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
         (measure, "_peak_bytes", lambda *_: 0),
         (peers, "MODEL_COUNT", 16),
+        (peers, "_FLASH_MLA_KEYS", 16),
         (peers, "_fast_topk", lambda: fast_topk),
         (peers, "gather_kernel", defaultdict(lambda: lambda *_: None)),
         (torch.cuda, "get_device_name", lambda _: "a card"),
@@ -117,7 +119,7 @@ def test_work_is_that_of_the_ranges_and_the_tensors():
         ("--head-size 48", "--head-size is 48"),
         ("--heads 128", "pass at most 64, or --step sparse_mla"),
         ("--batch 9 --keys 8", "pass at least the prompt's 9 tokens"),
-        ("--lengths one-long", "drop --lengths"),
+        ("--lengths one-long", "drop it, or pass --decode"),
         ("--step sparse_mla --head-size 64", "--head-size is the indexer's"),
         ("--step indexer_logits --selected 8", "--selected has no effect"),
     ],
@@ -127,7 +129,7 @@ def test_flags_that_cannot_be_served(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("phase", [[], ["--decode"]])
+@pytest.mark.parametrize("phase", [[], ["--decode"], ["--decode", "--lengths", "log-uniform"]])
 def test_every_step_runs_with_rows_shorter_than_the_selection(phase, tmp_path):
     flags = f"--batch 2 --keys 70 --heads 2 --selected 80 --json {tmp_path / 'x.json'}"
     assert main(["bench", "sparse", *flags.split(), "--backend", "reference", *phase]) == 0

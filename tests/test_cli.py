@@ -55,7 +55,7 @@ def test_bench_saves_what_report_shows(tmp_path, capsys):
     shown = capsys.readouterr()
     assert ("No GPU" in shown.err) != HAS_GPU and "2/2" in shown.err
     result = json.loads(saved.read_text())
-    assert result["schema"] == 2 and result["versions"]["torch"] == torch.__version__
+    assert result["schema"] == 3 and result["versions"]["torch"] == torch.__version__
     assert [(row["backend"], row["page_size"]) for row in result["rows"]] == [
         (DEFAULT, 0),
         (DEFAULT, 5),
@@ -115,7 +115,7 @@ def test_flags_that_conflict(flags, message, capsys):
     [
         ("us,error", "is not JSON"),
         ("[]", "is not a benchmark result"),
-        ('{"schema": 3}', "upgrade Foveal"),
+        ('{"schema": 4}', "upgrade Foveal"),
         ('{"schema": 2, "benchmark": "other"}', "upgrade Foveal"),
         ('{"schema": 2, "rows": [{}]}', "is not a benchmark result"),
         ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),

@@ -15,6 +15,7 @@ import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import flags, host, info, measure, report, result, warm_up
 from foveal.bench.families import FAMILIES
+from foveal.bench.family import Flag
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NO_GPU = "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
@@ -40,6 +41,12 @@ def _plot_path(text: str) -> Path:
     return _output_path(text)
 
 
+_FILE_FLAGS: dict[str, Flag] = {
+    "--json": {"type": _output_path, "metavar": "FILE", "help": "save the result"},
+    "--plot": {"type": _plot_path, "metavar": "FILE", "help": "draw a chart"},
+}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="foveal", description="Attention kernels for LLM inference."
@@ -47,28 +54,48 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="versions, the device, and which back end serves what")
 
-    benchmarks = commands.add_parser("bench", help="check and time a kernel beside its peers")
-    families = benchmarks.add_subparsers(dest="benchmark", required=True)
-    benches = []
+    benchmarks = commands.add_parser(
+        "bench", help="check and time a kernel beside its peers", allow_abbrev=False
+    )
+    # A family's parser would overwrite these with its defaults, so they have names of their own.
+    benchmarks.add_argument(
+        "--sweep", action="store_true", dest="all_sweep", help="the sweeps of all the families"
+    )
+    for flag, keywords in _FILE_FLAGS.items():
+        benchmarks.add_argument(flag, dest=f"all_{flag[2:]}", **keywords)
+    families = benchmarks.add_subparsers(dest="benchmark")
     for name, family in FAMILIES.items():
         bench = families.add_parser(name, help=family.title, allow_abbrev=False)
         flags.add_flags(bench, family)
-        bench.add_argument("--json", type=_output_path, metavar="FILE", help="save the result")
-        benches.append(bench)
+        for flag, keywords in _FILE_FLAGS.items():
+            bench.add_argument(flag, **keywords)
     families.add_parser("host", help="the host's time for one eager call of each op")
     warm_up.add_models(commands.add_parser("warm-up", help="compile all that a model can need"))
 
     show = commands.add_parser("report", help="show a saved result", allow_abbrev=False)
     show.add_argument("file", type=Path)
     show.add_argument("--markdown", action="store_true", help="print the tables in Markdown")
-    for command in (*benches, show):
-        command.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw a chart")
+    show.add_argument("--plot", **_FILE_FLAGS["--plot"])
     return parser
 
 
+def _settle_bench(args: argparse.Namespace) -> None:
+    """The flags before a family's name are those of the whole sweep."""
+    given = {name: getattr(args, f"all_{name}") for name in ("sweep", "json", "plot")}
+    if args.benchmark:
+        for name in filter(given.get, given):
+            raise ValueError(f"--{name} comes before {args.benchmark}; pass it after")
+    elif given["sweep"]:
+        vars(args).update(given, sweep=[])
+    else:
+        raise ValueError(f"bench has nothing to run; pass --sweep, or one of {(*FAMILIES, 'host')}")
+
+
 def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
-    family, has_gpu = FAMILIES[args.benchmark], target_of(device).is_gpu
-    jobs, notes = flags.jobs_of(family, args, has_gpu), Console(stderr=True, highlight=False)
+    has_gpu, notes = target_of(device).is_gpu, Console(stderr=True, highlight=False)
+    swept = [family for family in FAMILIES.values() if family.sweep]
+    families = [FAMILIES[args.benchmark]] if args.benchmark else swept
+    tasks = [flags.task_of(family, args, has_gpu) for family in families]
     if not has_gpu:
         notes.print(_NO_GPU)
 
@@ -76,7 +103,7 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
         if args.json:
             result.save(found, args.json)
 
-    return measure.run(family, jobs, flags.peers_of(family, args), device, notes, keep)
+    return measure.run(tasks, device, notes, keep)
 
 
 def _warm_up(args: argparse.Namespace, device: torch.device) -> None:
@@ -101,6 +128,8 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "warm-up":
         _warm_up(args, device)
         return 0
+    if args.command == "bench":
+        _settle_bench(args)
     if args.command == "bench" and args.benchmark == "host":
         if not target_of(device).is_gpu:
             print(_NO_GPU, file=sys.stderr)

@@ -49,9 +49,6 @@ class Case(Protocol):
     def drawn(self) -> Self:
         """Without the options that change neither the inputs nor the expected results."""
 
-    def small(self) -> Self:
-        """A cheap case that takes the same kernels."""
-
     def __hash__(self) -> int: ...
 
     def _asdict(self) -> dict[str, Any]: ...
@@ -88,6 +85,7 @@ class Job(NamedTuple):
     group: str = ""  # of the published cases
     if_it_fits: bool = False
     peers: tuple[str, ...] | None = None
+    number: int = 0  # in its family's sweep, from 1
 
     def wants(self, peer: str) -> bool:
         return self.peers is None or peer in self.peers

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from foveal.bench import accuracy
-from foveal.bench.cases import BATCHES, KEYS, Case, Grid, Inputs
+from foveal.bench.cases import BATCHES, KEYS, Case, Grid, Inputs, Job
+from foveal.bench.draws import Draw
 from foveal.bench.peers import Attend, Peer
 from foveal.cache.formats import HEAD_STEP
 
@@ -34,15 +35,24 @@ class Family(NamedTuple):
     make_inputs: Callable[[Any, torch.device], Inputs]
     expected: Callable[[Any], Any]  # of the inputs, for `judge`
     peers: Sequence[Peer]
-    host_case: Callable[[Any], Case | None]  # whose host time goes with a run that starts so
     check: Callable[[Any], None] = lambda case: None  # raises for flags that do not go together
-    without_gpu: Callable[[Any], Case] = lambda case: case  # a published variant, cut down
+    without_gpu: Callable[[Any], Case] = lambda case: case  # a published or swept variant, cut down
+    sweep: Sequence[Draw] = ()
     shapes: Shapes = BATCHES, KEYS  # unless a flag or a group says otherwise
     cpu_shapes: Shapes = (2, 8), (128, 1024)
     bind: Callable[[Callable[..., Any], Any], Attend] = with_out  # Foveal's timed call
     judge: Callable[[Any, Sequence[Any]], dict[str, Any]] = accuracy.judge
+    runs_on_meta: bool = True  # or else its binaries are found with real inputs
     # Its rivals are then timed in turns, and its tables have peak memory in place of GB/s.
     is_compute_bound: bool = False
+
+
+class Task(NamedTuple):
+    """One family's part of a run."""
+
+    family: Family
+    jobs: Sequence[Job]
+    peers: Sequence[Peer]
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:

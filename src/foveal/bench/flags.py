@@ -3,13 +3,16 @@
 import argparse
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS
 from foveal.bench.cases import LENGTHS, Grid, Job
-from foveal.bench.family import Family, Flag, choices, numbers, switch
-from foveal.bench.peers import Peer
+from foveal.bench.draws import drawn_cases
+from foveal.bench.family import Family, Flag, Task, choices, numbers, switch
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+
+_CPU_BATCH = 4  # of a swept case, which may have three chunks
 
 
 def _variant_flags(family: Family) -> dict[str, Flag]:
@@ -22,7 +25,7 @@ def _variant_flags(family: Family) -> dict[str, Flag]:
 
 
 def _is_given(args: argparse.Namespace, flag: str) -> bool:
-    return bool(getattr(args, flag.removeprefix("--").replace("-", "_")))
+    return bool(vars(args).get(flag.removeprefix("--").replace("-", "_")))
 
 
 def add_flags(parser: argparse.ArgumentParser, family: Family) -> None:
@@ -35,6 +38,9 @@ def add_flags(parser: argparse.ArgumentParser, family: Family) -> None:
         "--full": switch("the cases of the published tables"),
         "--group": choices(tuple(family.groups), "only these groups of the published cases"),
     }
+    if count := sum(draw.cases for draw in family.sweep):
+        about = f"{count} random shapes against the best peer, or those with these numbers"
+        flags["--sweep"] = numbers(1, count, about) | {"nargs": "*"}
     for peer in family.peers:
         if peer.flag:
             flags[peer.flag] = switch(f"also time {peer.name}, which compiles for minutes")
@@ -54,7 +60,25 @@ def _groups(family: Family, args: argparse.Namespace) -> Mapping[str, Sequence[G
     return {name: grids for name, grids in family.groups.items() if name in wanted}
 
 
-def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
+def _swept_jobs(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
+    for flag in "--batch", "--keys", "--full", "--group", *_variant_flags(family):
+        if flag != "--backend" and _is_given(args, flag):
+            raise ValueError(f"--sweep chooses the cases itself; drop it or {flag}")
+    cases: list[Any] = drawn_cases(family.sweep)
+    if not has_gpu:
+        keys = family.cpu_shapes[1][0]
+        cases = [
+            family.without_gpu(x._replace(batch=min(x.batch, _CPU_BATCH), keys=keys)) for x in cases
+        ]
+    rivals = tuple(peer.name for peer in family.peers if not peer.only_moves_bytes)
+    return [
+        Job(cases[number - 1], backend, peers=rivals, number=number)
+        for backend in vars(args).get("backend") or [settings.default_backend()]
+        for number in args.sweep or range(1, len(cases) + 1)
+    ]
+
+
+def _grid_jobs(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
     jobs = []
     for name, grids in _groups(family, args).items():
         for grid in grids:
@@ -76,10 +100,17 @@ def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job
                 )
                 for backend, case, batch, keys in combinations
             ]
+    return jobs
+
+
+def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
+    is_sweep = vars(args).get("sweep") is not None
+    jobs = (_swept_jobs if is_sweep else _grid_jobs)(family, args, has_gpu)
     for job in jobs:
         family.check(job.case)
     return list(dict.fromkeys(jobs))
 
 
-def peers_of(family: Family, args: argparse.Namespace) -> list[Peer]:
-    return [peer for peer in family.peers if not peer.flag or _is_given(args, peer.flag)]
+def task_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> Task:
+    peers = [peer for peer in family.peers if not peer.flag or _is_given(args, peer.flag)]
+    return Task(family, jobs_of(family, args, has_gpu), peers)

@@ -16,10 +16,10 @@ import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import timing
 from foveal.bench.cases import Case, Inputs, Job, copy_of
-from foveal.bench.family import Family
+from foveal.bench.family import Family, Task
 from foveal.bench.peers import Attend, Peer, Prepare, each, find_peers
-from foveal.bench.preflight import note, that_fit, with_backends
-from foveal.bench.result import SCHEMA, Result, Row
+from foveal.bench.preflight import compile_peers, note, that_fit, with_backends
+from foveal.bench.result import SCHEMA, SWEEP, Result, Row
 
 _HUGE_BYTES = 8 << 30  # a call that reads so much takes 2 ms or more
 
@@ -185,6 +185,7 @@ class _Bench:
             note(self._console, f"{job.case} is skipped: it ran out of memory.")
             return None
         return {
+            **({"family": self._family.name, "number": job.number} if job.number else {}),
             "group": job.group,
             "backend": job.backend,
             **timed[ours],
@@ -193,27 +194,12 @@ class _Bench:
         }
 
 
-def _host_times(family: Family, job: Job, device: torch.device) -> dict[str, float]:
-    case = family.host_case(job.case)
-    if case is None or job.backend == "reference":
-        return {}
-    inputs, one = family.make_inputs(case, device), torch.ones(1, device=device)
-    attend = partial(family.op, **inputs.keywords(), backend=job.backend)
-    calls: dict[str, timing.Call] = {
-        family.op.__name__: attend,
-        f"{family.op.__name__} with out=": partial(attend, out=inputs.new_out()),
-        "torch's add_, for scale": partial(one.add_, 1),
-    }
-    times = timing.host_us(list(calls.values()))
-    return {name: round(us, 1) for name, us in zip(calls, times, strict=True)}
-
-
-def _empty_result(family: Family, peers: dict[Peer, str], device: torch.device) -> Result:
+def _empty_result(benchmark: str, peers: dict[Peer, str], device: torch.device) -> Result:
     is_gpu = target_of(device).is_gpu
     versions = {module.__name__: module.__version__ for module in (foveal, torch, triton)}
     return {
         "schema": SCHEMA,
-        "benchmark": family.name,
+        "benchmark": benchmark,
         "device": torch.cuda.get_device_name(device) if is_gpu else f"CPU ({platform.machine()})",
         "versions": versions | {peer.name: version for peer, version in peers.items()},
         "read_ceiling_gb_s": round(timing.read_ceiling_gb_s(), 1) if is_gpu else None,
@@ -230,34 +216,41 @@ def _progress(job: Job, row: Row) -> str:
     )
 
 
-def run(
-    family: Family,
-    jobs: Sequence[Job],
-    wanted_peers: Sequence[Peer],
-    device: torch.device,
-    console: Console,
-    keep: Callable[[Result], None],
-) -> Result:
-    """`keep` gets the result whenever it has grown, so a run that is cut short loses little."""
-    target = target_of(device)
-    named = [peer for peer in wanted_peers if any(job.wants(peer.name) for job in jobs)]
-    peers, notes = find_peers(named, target, [job.case for job in jobs])
-    for line in notes:
-        note(console, line)
-    jobs = with_backends(family, that_fit(jobs, device, console), device, console)
-    result = _empty_result(family, peers, device)
-    bench = _Bench(family, list(peers), device, console)
-    for nth, job in enumerate(track(jobs, "Checking and timing", console=console, transient=True)):
+def _rows(task: Task, device: torch.device, console: Console) -> Iterator[Row]:
+    family, jobs, peers = task
+    compile_peers(task, device)
+    bench, title = _Bench(family, peers, device, console), f"Checking and timing {family.name}"
+    for nth, job in enumerate(track(jobs, title, console=console, transient=True)):
         row = bench.row(job)
         bench.release()
         if row is not None:
-            result["rows"].append(row)
-            keep(result)
+            yield row
             if not console.is_terminal:
                 note(console, f"{nth + 1}/{len(jobs)}: {_progress(job, row)}")
+
+
+def run(
+    tasks: Sequence[Task], device: torch.device, console: Console, keep: Callable[[Result], None]
+) -> Result:
+    """Of one family, or of a sweep.
+
+    `keep` gets the result whenever it has grown, so a run that is cut short loses little.
+    """
+    target, versions, fitting = target_of(device), {}, []
+    for family, jobs, wanted in tasks:
+        named = [peer for peer in wanted if any(job.wants(peer.name) for job in jobs)]
+        peers, notes = find_peers(named, target, [job.case for job in jobs])
+        for line in dict.fromkeys(notes):
+            note(console, line)
+        versions.update(peers)
+        fitting.append(Task(family, that_fit(jobs, device, console), list(peers)))
+    benchmark = SWEEP if any(job.number for job in tasks[0].jobs) else tasks[0].family.name
+    served = with_backends(fitting, device, console)
+    result = _empty_result(benchmark, versions, device)
+    for task in served:
+        for row in _rows(task, device, console):
+            result["rows"].append(row)
+            keep(result)
     if not result["rows"]:
         raise ValueError("every case was skipped; lower --batch or --keys")
-    if target.is_gpu:
-        result["host_us"] = _host_times(family, jobs[0], device)
-        keep(result)
     return result

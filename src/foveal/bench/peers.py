@@ -25,6 +25,8 @@ class Peer(NamedTuple):
     arch: str | None = "sm_90"  # None for any GPU
     package: str = "vllm"
     flag: str | None = None  # without which it is not timed
+    is_triton: bool = False  # it compiles for each variant, which threads can do at once
+    only_moves_bytes: bool = False  # so it is a ceiling, and no rival in a sweep
 
 
 def each(prepare: Callable[[Any], Attend]) -> Prepare:

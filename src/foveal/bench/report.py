@@ -1,23 +1,18 @@
 """A result as tables, for a terminal or in Markdown, and as a chart."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 
+from foveal.bench import ranking
 from foveal.bench.cases import Case
+from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
-from foveal.bench.result import Result, Row, case_of, family_of, rivals
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    lines: list[list[str]]
+from foveal.bench.result import SWEEP, Result, Row, case_of, rivals
+from foveal.bench.tables import Table, error_text, judged, ratio
 
 
 class Series(NamedTuple):
@@ -53,14 +48,6 @@ def _rate(value: float) -> str:
     return f"{value:.{0 if value >= 10 else 2}f}"
 
 
-def _judged(text: str, row: Row) -> str:
-    return text if row["correct"] else f"{text} WRONG"
-
-
-def _error(row: Row) -> str:
-    return _judged("NaN" if row["error"] is None else f"{row['error']:.1e}", row)
-
-
 def _mean_us(rows: Iterable[Row]) -> float:
     return statistics.geometric_mean(row["us"] for row in rows)
 
@@ -69,27 +56,18 @@ def rival_names(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in rivals(row)))
 
 
-def ratio(
-    rows: list[Row], name: str, summary: Callable[[list[float]], float] = statistics.geometric_mean
-) -> str:
-    """Of a rival's times over Foveal's. A rival that missed a row has none."""
-    if not all(name in rivals(row) for row in rows):
-        return "-"
-    return f"{summary([rivals(row)[name]['us'] / row['us'] for row in rows]):.2f}x"
-
-
 def _details(series: Series, ceiling: float | None) -> Table:
     header = ["batch x keys", "us", "GB/s", "of ceiling", "error"]
     rows, lines = series.rows, []
     for row, case in zip(rows, series.cases, strict=True):
         share = f"{row['gb_s'] / ceiling:.0%}" if ceiling else "-"
-        lines.append([case.shape, f"{row['us']:.1f}", _rate(row["gb_s"]), share, _error(row)])
+        lines.append([case.shape, f"{row['us']:.1f}", _rate(row["gb_s"]), share, error_text(row)])
     means = ["geomean", f"{_mean_us(rows):.1f}", "", "", ""]
     for name in rival_names(rows):
         header += f"{name} us", "its error", "ratio"
         others = [rivals(row).get(name, {}) for row in rows]
         for line, row, other in zip(lines, rows, others, strict=True):
-            line += (f"{other['us']:.1f}", _error(other)) if other else ("-", "-")
+            line += (f"{other['us']:.1f}", error_text(other)) if other else ("-", "-")
             line.append(ratio([row], name))
         means += f"{_mean_us(others):.1f}" if all(others) else "-", "", ratio(rows, name)
     return Table(series.title, header, [*lines, means])
@@ -108,11 +86,11 @@ def _compact(series: Series, family: Family) -> Table:
     header = [family.queries_heading, "batch x keys", "us", traffic, unit, "error"]
     for row, case in zip(rows, series.cases, strict=True):
         amount = mebibytes(row) if family.is_compute_bound else _rate(row["gb_s"])
-        figures = f"{row['us']:.1f}", amount, _rate(row[rate]), _error(row)
+        figures = f"{row['us']:.1f}", amount, _rate(row[rate]), error_text(row)
         lines.append([case.queries, case.shape, *figures])
         for name in names:
             other = rivals(row).get(name)
-            lines[-1].append(_judged(ratio([row], name), other) if other else "-")
+            lines[-1].append(judged(ratio([row], name), other) if other else "-")
     if len({case.shape for case in series.cases}) > 1:
         ratios = (ratio(rows, name) for name in names)
         lines.append(["geomean", "", f"{_mean_us(rows):.1f}", "", "", "", *ratios])
@@ -132,12 +110,14 @@ def _summary(series: list[Series]) -> Table:
 
 
 def tables(result: Result) -> list[Table]:
+    if result["benchmark"] == SWEEP:
+        return ranking.tables(result)
     series = _series(result)
     basic = [one for one in series if one.is_basic]
     found = [_details(one, result["read_ceiling_gb_s"]) for one in basic]
     if len(basic) > 1:
         found.append(_summary(basic))
-    found += [_compact(one, family_of(result)) for one in series if not one.is_basic]
+    found += [_compact(one, FAMILIES[result["benchmark"]]) for one in series if not one.is_basic]
     if result["host_us"]:
         lines = [[name, f"{us:.1f}"] for name, us in result["host_us"].items()]
         found.append(Table("Host time of one eager call", ["call", "us"], lines))
@@ -155,22 +135,11 @@ def caption(result: Result) -> str:
 def show(result: Result, console: Console) -> None:
     console.print(caption(result), markup=False, highlight=False)
     for table in tables(result):
-        shown = RichTable(title=table.title, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
-        for nth, name in enumerate(table.header):
-            shown.add_column(name, justify="right" if nth else "left")
-        for line in table.lines:
-            shown.add_row(*line)
-        shown.min_width = len(table.title)
-        console.print(shown)
-
-
-def markdown_table(table: Table) -> str:
-    rule = ["---", *["---:"] * (len(table.header) - 1)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (table.header, rule, *table.lines))
+        console.print(table.for_terminal())
 
 
 def markdown(result: Result) -> str:
-    parts = (f"### {table.title}\n\n{markdown_table(table)}" for table in tables(result))
+    parts = (f"### {table.title}\n\n{table.markdown()}" for table in tables(result))
     return "\n\n".join((caption(result), *parts))
 
 
@@ -189,10 +158,10 @@ def _bars(result: Result, rate: str) -> dict[str, dict[str, float]]:
     return ours | theirs
 
 
-def plot(result: Result, path: Path) -> None:
+def _plot_rates(result: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    family = family_of(result)
+    family = FAMILIES[result["benchmark"]]
     rate, unit = ("tflop_s", "TFLOP/s") if family.is_compute_bound else ("gb_s", "GB/s")
     series = _bars(result, rate)
     shapes = list(dict.fromkeys(shape for rates in series.values() for shape in rates))
@@ -210,3 +179,7 @@ def plot(result: Result, path: Path) -> None:
     axes.set(xlabel="batch x keys", ylabel=unit, title=title)
     figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     figure.savefig(path, dpi=150)
+
+
+def plot(result: Result, path: Path) -> None:
+    (ranking.plot if result["benchmark"] == SWEEP else _plot_rates)(result, path)

@@ -9,7 +9,8 @@ from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
 
-SCHEMA = 2  # users keep these files: a new schema needs a migration in `load`
+SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
+SWEEP = "sweep"  # a benchmark whose rows name their families
 _FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
 _TIMED_FIELDS = {"us", "gb_s", "tflop_s", "error", "correct", "checked"}
 
@@ -17,12 +18,12 @@ Result = dict[str, Any]
 Row = dict[str, Any]
 
 
-def family_of(result: Result) -> Family:
-    return FAMILIES[result["benchmark"]]
+def family_of(result: Result, row: Row) -> Family:
+    return FAMILIES[row["family"] if result["benchmark"] == SWEEP else result["benchmark"]]
 
 
 def case_of(result: Result, row: Row) -> Case:
-    case_type = family_of(result).case_type
+    case_type = family_of(result, row).case_type
     return case_type._make(row[name] for name in case_type._fields)
 
 
@@ -54,12 +55,23 @@ def _migrate_1(result: Result) -> None:
     result["schema"] = 2
 
 
+def _migrate_2(result: Result) -> None:
+    """Schema 2's sparse cases had only equal lengths."""
+    for row in result["rows"] if result["benchmark"] == "sparse" else ():
+        for timed in (row, *row["peers"].values()):
+            timed["lengths"] = "equal"
+    result["schema"] = 3
+
+
+def _is_whole_row(result: Result, row: Row) -> bool:
+    fields = {*_TIMED_FIELDS, *family_of(result, row).case_type._fields}
+    own = {"group", "backend", *["number"] * (result["benchmark"] == SWEEP)}
+    return row.keys() >= own and all(x.keys() >= fields for x in (row, *rivals(row).values()))
+
+
 def _is_whole(result: Result) -> bool:
     rows = result["rows"]
-    times = [*rows, *(other for row in rows for other in rivals(row).values())]
-    fields = {*_TIMED_FIELDS, *family_of(result).case_type._fields}
-    has_fields = result.keys() >= _FIELDS and all(row.keys() >= fields for row in times)
-    return bool(rows) and has_fields and all(row.keys() >= {"group", "backend"} for row in rows)
+    return result.keys() >= _FIELDS and bool(rows) and all(_is_whole_row(result, x) for x in rows)
 
 
 def load(path: Path) -> Result:
@@ -73,14 +85,16 @@ def load(path: Path) -> Result:
         raise ValueError(
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
         )
-    name = result.get("benchmark") if schema == SCHEMA else None
-    if isinstance(name, str) and name not in FAMILIES:
+    name = result.get("benchmark") if isinstance(schema, int) else None
+    if isinstance(name, str) and name not in (*FAMILIES, SWEEP):
         raise ValueError(
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
     with contextlib.suppress(AttributeError, KeyError, TypeError, ZeroDivisionError):
         if schema == 1:
             _migrate_1(result)
+        if result["schema"] == 2:
+            _migrate_2(result)
         if result["schema"] == SCHEMA and _is_whole(result):
             return result
     raise ValueError(f"{path} is not a benchmark result; {remedy}")

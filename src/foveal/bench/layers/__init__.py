@@ -47,11 +47,11 @@ FAMILY = Family(
     make_inputs=make_inputs,
     expected=expected,
     peers=[SDPA],
-    host_case=lambda case: None,
     without_gpu=_without_gpu,
     shapes=SHAPES,
     cpu_shapes=((2,), (64,)),
     bind=bind,
     judge=judge,
+    runs_on_meta=False,  # which transformers does not promise
     is_compute_bound=True,
 )

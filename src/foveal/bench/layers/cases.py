@@ -78,8 +78,5 @@ class Case(NamedTuple):
     def drawn(self) -> Self:
         return self._replace(spaced=False)
 
-    def small(self) -> Self:
-        return self._replace(batch=1, keys=min(self.keys, 64), spaced=False)
-
 
 GROUPS = {layer: [Grid([Case(1, 1, layer, HEADS[layer])], *SHAPES)] for layer in LAYERS}

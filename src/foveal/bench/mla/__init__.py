@@ -7,6 +7,7 @@ from foveal.bench.family import INVARIANT_FLAG, Family, choices, numbers, switch
 from foveal.bench.mla.cases import GROUPS, QUERIES, Case
 from foveal.bench.mla.inputs import expected, make_inputs
 from foveal.bench.mla.peers import PEERS
+from foveal.bench.mla.sweep import SWEEP
 from foveal.cache.formats import FORMATS
 from foveal.cache.indices import MAX_KEYS
 from foveal.cache.query import MAX_HEADS
@@ -59,5 +60,5 @@ FAMILY = Family(
     make_inputs=make_inputs,
     expected=expected,
     peers=PEERS,
-    host_case=lambda case: Case(batch=4, keys=64) if case.is_basic else None,
+    sweep=SWEEP,
 )

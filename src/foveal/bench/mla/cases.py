@@ -84,9 +84,6 @@ class Case(NamedTuple):
     def drawn(self) -> "Case":
         return self._replace(batch_invariant=False, lse=False, spaced=False)
 
-    def small(self) -> "Case":
-        return self._replace(batch=1, keys=1)
-
 
 _variant = partial(Case, 1, 1)
 _FP8 = [

@@ -6,6 +6,7 @@ from foveal.bench.family import INVARIANT_FLAG, Family, check_heads, choices, nu
 from foveal.bench.paged.cases import CACHES, CHUNK_TOKENS, GROUPS, LAYOUTS, Case
 from foveal.bench.paged.inputs import expected, make_inputs
 from foveal.bench.paged.peers import PEERS
+from foveal.bench.paged.sweep import SWEEP
 from foveal.cache.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
 from foveal.cache.query import MAX_HEADS
@@ -46,10 +47,6 @@ def _check(case: Case) -> None:
         )
 
 
-def _host_case(case: Case) -> Case | None:
-    return case._replace(batch=4, keys=64) if case.most_tokens == 1 else None
-
-
 def _without_gpu(case: Case) -> Case:
     return case._replace(
         tokens=min(case.tokens, _CPU_TOKENS), chunk_tokens=min(case.chunk_tokens, _CPU_TOKENS)
@@ -68,7 +65,7 @@ FAMILY = Family(
     make_inputs=make_inputs,
     expected=expected,
     peers=PEERS,
-    host_case=_host_case,
+    sweep=SWEEP,
     check=_check,
     without_gpu=_without_gpu,
 )

@@ -120,10 +120,6 @@ class Case(NamedTuple):
     def drawn(self) -> "Case":
         return self._replace(batch_invariant=False, spaced=False)
 
-    def small(self) -> "Case":
-        """The tiles depend on the numbers of requests and of tokens, so those stay."""
-        return self._replace(keys=min(self.keys, 40), lengths="equal")
-
 
 _variant = partial(Case, 1, 1)
 _LONG = _variant(heads=64, head_size=64), _variant(heads=8)
@@ -145,7 +141,7 @@ GROUPS = {
     "decode": _and_portable(*_decodes("bf16")),
     "short": _and_portable(Grid([_variant()], (1, 4, 16), (512, 2048, 4096))),
     "mixed": _and_portable(Grid([_MIXED], (64,), (4096,))),
-    "fp8": _decodes("fp8"),
+    "fp8": [grid._replace(peers=()) for grid in _decodes("fp8")],
     "prefill": [Grid([_variant(tokens=n)], (batch,), (n,)) for batch, n in ((4, 2048), (1, 8192))],
     "invariant": [
         Grid([case._replace(batch_invariant=True) for case in (_variant(), _MIXED)], (64,), (4096,))

@@ -13,12 +13,17 @@ from foveal.bench.paged.cases import Case
 from foveal.bench.paged.inputs import Inputs
 from foveal.bench.peers import FA3_MODULE, Attend, Peer, each, peer_window
 
+_VLLM_MODULE = "vllm.v1.attention.ops.triton_unified_attention"
 _VLLM_SEGMENTS, _VLLM_SPLIT_PROGRAMS = 16, 128  # it splits keys up to so many requests x KV heads
 _FLASHINFER_WORKSPACE = 512 << 20
 
 
-def _nearest(case: Case) -> Case | None:
-    return None if case.cache == "fp8" else case._replace(batch_invariant=False)
+def _nearest(case: Case) -> Case:
+    return case._replace(batch_invariant=False)
+
+
+def _nearest_in_16_bits(case: Case) -> Case | None:
+    return None if case.cache == "fp8" else _nearest(case)
 
 
 def _longest(case: Case) -> int:
@@ -42,9 +47,9 @@ def _fa3(x: Inputs) -> Attend:
 
 
 def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
-    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
-
+    vllm = importlib.import_module(_VLLM_MODULE)
     case, device = copies[0].case, copies[0].q.device
+    mode = {"kv_quant_mode": vllm.KVQuantMode.FP8_PER_TENSOR} if case.cache == "fp8" else {}
     longest, most = _longest(case), _VLLM_SPLIT_PROGRAMS // case.kv_heads
     scratch = [
         torch.empty(most, case.heads, _VLLM_SEGMENTS, *last, device=device)
@@ -52,10 +57,10 @@ def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
     ]
 
     def attend(x: Inputs, out: torch.Tensor) -> torch.Tensor:
-        unified_attention(
+        vllm.unified_attention(
             x.q, x.k, x.v, out, x.q_indptr, case.most_tokens, x.kv_lens, longest,
-            case.head_size**-0.5, True, peer_window(case.window), x.table, 0.0, None, None, None,
-            most, _VLLM_SEGMENTS, *scratch,
+            case.head_size**-0.5, True, peer_window(case.window), x.table, 0.0, None,
+            x.k_scale, x.v_scale, most, _VLLM_SEGMENTS, *scratch, **mode,
         )  # fmt: skip
         return out
 
@@ -88,13 +93,13 @@ def _flashinfer(copies: Sequence[Inputs]) -> list[Attend]:
 
 
 PEERS = (
-    Peer("FA3", "its kernel", FA3_MODULE, _nearest, each(_fa3)),
+    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_16_bits, each(_fa3)),
     Peer(
-        "vLLM Triton", "its kernel", "vllm.v1.attention.ops.triton_unified_attention", _nearest,
-        _vllm_triton, arch=None,
+        "vLLM Triton", "its kernel", _VLLM_MODULE, _nearest, _vllm_triton, arch=None,
+        is_triton=True,
     ),
     Peer(
-        "FlashInfer", "its kernel", "flashinfer", _nearest, _flashinfer, arch=None,
+        "FlashInfer", "its kernel", "flashinfer", _nearest_in_16_bits, _flashinfer, arch=None,
         package="flashinfer-python", flag="--flashinfer",
     ),
 )  # fmt: skip

@@ -7,13 +7,13 @@ from foveal.bench.prefill.cases import DTYPES, GROUPS, Case
 from foveal.bench.prefill.check import expected, judge
 from foveal.bench.prefill.inputs import bind, make_inputs
 from foveal.bench.prefill.peers import PEERS
+from foveal.bench.prefill.sweep import SWEEP
 from foveal.cache.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.cache.indices import MAX_KEYS
 from foveal.cache.query import MAX_HEADS
 from foveal.prefill import flash_attention
 
-_CPU_HEADS_DIVISOR = 8
-_HOST_KEYS = 64
+_CPU_HEADS_DIVISOR, _CPU_KEYS = 8, 64
 _FLAGS = {
     "--heads": numbers(1, MAX_HEADS, "default: 32"),
     "--kv-heads": numbers(1, MAX_HEADS, "default: as many"),
@@ -58,15 +58,10 @@ def _check(case: Case) -> None:
             raise ValueError(f"{flag} does not go with {other}; drop one")
 
 
-def _host_case(case: Case) -> Case | None:
-    shortest = min(case.shortest, _HOST_KEYS)
-    return None if case.backward else case._replace(batch=1, keys=_HOST_KEYS, shortest=shortest)
-
-
 def _without_gpu(case: Case) -> Case:
-    return case._replace(
-        heads=case.heads // _CPU_HEADS_DIVISOR, kv_heads=case.kv_heads // _CPU_HEADS_DIVISOR
-    )
+    kv_heads = max(case.kv_heads // _CPU_HEADS_DIVISOR, 1)
+    heads = case.heads // case.kv_heads * kv_heads
+    return case._replace(heads=heads, kv_heads=kv_heads, shortest=min(case.shortest, _CPU_KEYS))
 
 
 FAMILY = Family(
@@ -81,11 +76,11 @@ FAMILY = Family(
     make_inputs=make_inputs,
     expected=expected,
     peers=PEERS,
-    host_case=_host_case,
+    sweep=SWEEP,
     check=_check,
     without_gpu=_without_gpu,
     shapes=((1, 4), (1024, 4096, 16384)),
-    cpu_shapes=((2,), (64, 256)),
+    cpu_shapes=((2,), (_CPU_KEYS, 256)),
     bind=bind,
     judge=judge,
     is_compute_bound=True,

@@ -101,10 +101,6 @@ class Case(NamedTuple):
     def drawn(self) -> "Case":
         return self._replace(spaced=False)
 
-    def small(self) -> "Case":
-        """The tiles depend on all its sizes."""
-        return self.drawn()
-
 
 _variant = partial(Case, 1, 1)
 _PLAIN = _variant()

@@ -7,6 +7,7 @@ from foveal.bench.sparse.cases import ATTEND, GROUPS, KEYS, LOGITS, STEPS, Case
 from foveal.bench.sparse.check import expected, judge
 from foveal.bench.sparse.inputs import make_inputs, run_step
 from foveal.bench.sparse.peers import PEERS
+from foveal.bench.sparse.sweep import SWEEP
 from foveal.cache.formats import INDEXER_SIZES
 from foveal.cache.query import MAX_HEADS
 from foveal.indexer.logits import operands
@@ -23,8 +24,10 @@ _FLAGS = {
 
 
 def _variants(args: argparse.Namespace) -> list[Case]:
-    if set(args.lengths or ()) - {"equal"}:
-        raise ValueError("bench sparse has only equal lengths; drop --lengths")
+    if set(args.lengths or ()) - {"equal"} and not args.decode:
+        raise ValueError(
+            "--lengths is given, but a prefill is one prompt; drop it, or pass --decode"
+        )
     if args.head_size and set(args.step or STEPS) == {ATTEND}:
         raise ValueError(f"--head-size is the indexer's, which {ATTEND} does not run; drop it")
     if args.selected and set(args.step or STEPS) == {LOGITS}:
@@ -62,7 +65,7 @@ FAMILY = Family(
     make_inputs=make_inputs,
     expected=expected,
     peers=PEERS,
-    host_case=lambda case: None,
+    sweep=SWEEP,
     check=_check,
     without_gpu=_without_gpu,
     shapes=((128,), KEYS),

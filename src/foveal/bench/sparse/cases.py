@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from foveal.bench.cases import Grid, mode_names
+from foveal.bench.cases import Grid, mode_names, spread
 from foveal.bench.mla.cases import RANK, WIDTH
 from foveal.bench.timing import cold_copies
 from foveal.cache.formats import RECORD_BYTES
@@ -18,12 +18,13 @@ class Case(NamedTuple):
     """One step of the pipeline, for the last tokens of a prompt or for a token of each request."""
 
     batch: int  # query tokens
-    keys: int  # of the prompt, or of each request
+    keys: int  # of the prompt, or the mean of the requests
     step: str = LOGITS
     decode: bool = False
     heads: int = 64  # of the indexer, except in `sparse_mla`
     head_size: int = 128  # of the indexer
     selected: int = MODEL_COUNT  # keys, by each token
+    lengths: str = "equal"  # of a decode's requests
     spaced: bool = False
 
     def __str__(self) -> str:
@@ -45,17 +46,22 @@ class Case(NamedTuple):
         return False
 
     def variant(self, is_basic: bool) -> list[str]:
-        return [self.step, *mode_names("equal", self.spaced)]
+        return [self.step, *mode_names(self.lengths, self.spaced)]
 
     def ends(self) -> list[int]:
         """The keys that each token sees."""
-        first = self.keys - self.batch + 1
-        return [self.keys] * self.batch if self.decode else list(range(first, self.keys + 1))
+        if self.decode:
+            return spread(self.batch, self.keys, self.lengths)
+        return list(range(self.keys - self.batch + 1, self.keys + 1))
+
+    @property
+    def longest(self) -> int:
+        """The most keys that a token sees."""
+        return max(self.ends())
 
     def pairs(self) -> int:
         """Of a token and a key that the step works on."""
-        most = self.selected if self.step == ATTEND else self.keys
-        return sum(min(end, most) for end in self.ends())
+        return sum(min(end, self.selected) if self.step == ATTEND else end for end in self.ends())
 
     def _stored_keys(self) -> int:
         return self.keys * (self.batch if self.decode else 1)
@@ -79,8 +85,8 @@ class Case(NamedTuple):
         """A copy holds the keys that no token selects, too. All rivals' outputs exist at once."""
         cache = self._stored_keys() * self._key_bytes()
         copy = cache * (self.step != TOP_K) + 3 * self.least_bytes()
-        drawing = 2 * cache + 12 * self.batch * self.keys
-        return copy * cold_copies(self.least_bytes()) + drawing + _CHECK_BYTES * self.keys
+        drawing = 2 * cache + 12 * self.batch * self.longest
+        return copy * cold_copies(self.least_bytes()) + drawing + _CHECK_BYTES * self.longest
 
     def flops(self) -> int:
         size = {TOP_K: 0, ATTEND: WIDTH + RANK}.get(self.step, self.head_size)
@@ -91,10 +97,6 @@ class Case(NamedTuple):
 
     def drawn(self) -> "Case":
         return self._replace(spaced=False)
-
-    def small(self) -> "Case":
-        """The kernels depend on all its sizes."""
-        return self.drawn()
 
 
 KEYS = 8192, 32768

@@ -58,8 +58,8 @@ def expected(x: Inputs) -> Expected | Scores:
     else:
         q = x.q.view(torch.uint8)[rows].view(x.q.dtype)
         some = Operands(q, x.k, x.k_scale, x.weights[rows], None, ends, table, torch.empty(0))
-        logits = torch.cat([part for _, part, _ in logits_of(some, case.keys)])
-    inside = torch.arange(case.keys, device=device) < ends[:, None]
+        logits = torch.cat([part for _, part, _ in logits_of(some, case.longest)])
+    inside = torch.arange(case.longest, device=device) < ends[:, None]
     return Scores(case.step, rows, logits.where(inside, 0), inside, table)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from triton import cdiv
 
 from foveal.bench.cases import normal
 from foveal.bench.mla.cases import RANK, SOFTMAX_SCALE, WIDTH
 from foveal.bench.sparse.cases import ATTEND, LOGITS, PAGE_SIZE, SELECT, TOP_K, Case
 from foveal.cache.formats import INDEXER, Quantized
-from foveal.indexer.logits import indexer_logits
+from foveal.indexer.logits import indexer_logits, new_logits
 from foveal.indexer.select import select_keys
 from foveal.indexer.top_k import top_k
 from foveal.indexer.top_k.reference import as_slots
@@ -59,7 +60,7 @@ class Inputs(NamedTuple):
     def new_out(self) -> torch.Tensor:
         case, full = self.case, self.ends.new_full
         if case.step == LOGITS:
-            return full((case.batch, case.keys), torch.nan, dtype=torch.float32)
+            return new_logits(self.ends, case.longest).fill_(torch.nan)
         if case.step == ATTEND:
             return full((case.batch, case.heads, RANK), torch.nan, dtype=torch.bfloat16)
         return full((case.batch, case.selected), _UNWRITTEN)
@@ -73,10 +74,12 @@ def _joined_bytes(*parts: torch.Tensor) -> torch.Tensor:
     return torch.cat([part.view(torch.uint8) for part in parts], -1)
 
 
-def _shuffled_table(case: Case, generator: torch.Generator) -> torch.Tensor:
-    pages = case.batch * cdiv(case.keys, PAGE_SIZE)
-    order = torch.randperm(pages, generator=generator, device=generator.device)
-    return order.int().view(case.batch, -1)
+def _shuffled_table(case: Case, generator: torch.Generator) -> tuple[torch.Tensor, int]:
+    """And the number of pages. Short rows end in a page that is no request's."""
+    counts = [cdiv(end, PAGE_SIZE) for end in case.ends()]
+    order = torch.randperm(sum(counts), generator=generator, device=generator.device).int()
+    table = pad_sequence(list(order.split(counts)), batch_first=True, padding_value=len(order))
+    return table, len(order) + (table.numel() > len(order))
 
 
 def _indexer_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator) -> Inputs:
@@ -85,10 +88,10 @@ def _indexer_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator) 
     if not case.decode:
         k = normal((case.keys, case.head_size), _FP8, generator)
         return x._replace(k=k, k_scale=_uniform((case.keys,), generator) + 0.5)
-    table = _shuffled_table(case, generator)
+    table, count = _shuffled_table(case, generator)
     pages = _joined_bytes(
-        normal((table.numel(), PAGE_SIZE * case.head_size), _FP8, generator),
-        _uniform((table.numel(), PAGE_SIZE), generator) + 0.5,
+        normal((count, PAGE_SIZE * case.head_size), _FP8, generator),
+        _uniform((count, PAGE_SIZE), generator) + 0.5,
     )
     return x._replace(k=pages.view(len(pages), PAGE_SIZE, 1, -1), table=table)
 
@@ -98,13 +101,13 @@ def _attention_inputs(case: Case, ends: torch.Tensor, generator: torch.Generator
 
     A record's scales are powers of two, as FlashMLA writes them: it would round others to bfloat16.
     """
-    ranks = _uniform((case.batch, max(case.keys, case.selected)), generator)
+    ranks = _uniform((case.batch, max(case.longest, case.selected)), generator)
     ranks.masked_fill_(torch.arange(ranks.shape[1], device=ends.device) >= ends[:, None], -1)
     best, indices = ranks.topk(case.selected)
     indices.masked_fill_(best < 0, -1)
     if case.decode:
-        table = _shuffled_table(case, generator)
-        indices, slots = as_slots(indices, table, PAGE_SIZE), table.numel() * PAGE_SIZE
+        table, count = _shuffled_table(case, generator)
+        indices, slots = as_slots(indices, table, PAGE_SIZE), count * PAGE_SIZE
         k = _joined_bytes(
             normal((slots, RANK), _FP8, generator),
             2 ** (2 * _uniform((slots, _RECORD_SCALES), generator) - 1).round(),

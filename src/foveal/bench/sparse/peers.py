@@ -17,6 +17,7 @@ from foveal.bench.sparse.check import Positions
 from foveal.bench.sparse.inputs import Inputs
 
 _FLASH_MLA_HEADS = 64  # it takes multiples of this
+_FLASH_MLA_KEYS = 128  # and of this, as a token's selection; a decode takes half
 _GATHERED_KEYS = 16  # at a time by a block
 
 
@@ -122,6 +123,11 @@ def _suits_sglang(case: Case) -> bool:
     return case.selected == MODEL_COUNT and (case.step == TOP_K or _suits_deep_gemm(case))
 
 
+def _suits_flash_mla(case: Case) -> bool:
+    step = _FLASH_MLA_KEYS // 2 if case.decode else _FLASH_MLA_KEYS
+    return case.heads <= 2 * _FLASH_MLA_HEADS and case.selected % step == 0
+
+
 def _peer(
     name: str,
     step: str,
@@ -139,15 +145,16 @@ def _peer(
 _SGLANG: dict[str, Any] = {"module": "sgl_kernel", "package": "sglang-kernel"}
 _TORCH: dict[str, Any] = {"module": "torch", "package": "torch", "arch": None}
 _TRITON: dict[str, Any] = {"module": "triton", "package": "triton", "arch": None}
+_CEILING: dict[str, Any] = {"only_moves_bytes": True}
 _FLASH_MLA_MODULE = "vllm.third_party.flashmla.flash_mla_interface"
 
 PEERS = (
     _peer(cases.DEEP_GEMM, LOGITS, _suits_deep_gemm, _deep_gemm, "vllm.third_party.deep_gemm"),
-    _peer(cases.WRITE, LOGITS, lambda case: True, _write, **_TORCH),
+    _peer(cases.WRITE, LOGITS, lambda case: True, _write, **_TORCH, **_CEILING),
     _peer(cases.SGLANG, TOP_K, _suits_sglang, _sglang, **_SGLANG),
     # It cannot pad a short row with -1.
     _peer(cases.TORCH, TOP_K, lambda case: min(case.ends()) >= case.selected, _torch, **_TORCH),
     _peer(cases.BOTH, SELECT, _suits_sglang, _sglang, **_SGLANG),
-    _peer(cases.FLASH_MLA, ATTEND, lambda case: case.heads <= 128, _flash_mla, _FLASH_MLA_MODULE),
-    _peer(cases.GATHER, ATTEND, lambda case: not case.decode, _gather, **_TRITON),
+    _peer(cases.FLASH_MLA, ATTEND, _suits_flash_mla, _flash_mla, _FLASH_MLA_MODULE),
+    _peer(cases.GATHER, ATTEND, lambda case: not case.decode, _gather, **_TRITON, **_CEILING),
 )
