@@ -2,12 +2,11 @@
 
 import importlib.util
 import json
-import runpy
-import shutil
 
 import pytest
 import torch
 from machine import DEVICE, IS_HOPPER, ROOT
+from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -199,11 +198,8 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
         *((group, "to FlashMLA", "to our FP8") for group in ("mxfp4", "fp8_ds_mla")),
         ("invariant", "to FlashMLA", "to default mode"),
     }
-    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    shutil.copy(ROOT / "README.md", tmp_path)
-    result.save(found, docs / "mla-decode.json")
-    readme, manual, *_ = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
-    assert "| 2 x 9 |" in readme and "| 8 x 4, LSE | 2 x 9 |" in manual
+    assert "| 16 heads, MXFP4, on `reference` |" in results.overview(found)
+    assert "| 8 x 4, LSE | 2 x 9 |" in report.markdown(found)
 
 
 def test_ratio_is_the_rivals_time_over_ours(bench, use_peers):

@@ -2,15 +2,14 @@
 
 import importlib.metadata
 import importlib.util
-import runpy
-import shutil
 import sys
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from machine import DEVICE, IS_HOPPER, ROOT
+from machine import DEVICE, IS_HOPPER
+from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -263,11 +262,5 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     assert [table.header[6:] for table in report.tables(found)] == [
         *[peers] * 3, ["to our bf16"], peers, [*peers, "to default mode"], peers,
     ]  # fmt: skip
-    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    (tmp_path / "README.md").write_text("<!-- paged -->\n<!-- end -->")
-    generated = runpy.run_path(str(docs / "generate.py"))["generated"]
-    (docs / "paged.json").unlink(missing_ok=True)
-    assert "No result" in generated()[tmp_path / "README.md"]
-    result.save(found, docs / "paged.json")
-    readme, _, manual, *_ = generated().values()
-    assert "x our bf16 |" in readme and "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in manual
+    assert "x our bf16 |" in results.overview(found)
+    assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)

@@ -4,15 +4,14 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import itertools
-import runpy
-import shutil
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from machine import DEVICE, HAS_GPU, IS_HOPPER, ROOT
+from machine import DEVICE, HAS_GPU, IS_HOPPER
 from test_bench import on_hopper
+from test_docs import results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
@@ -261,14 +260,6 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
         [FA3, CUDNN], [FA3], [FA3], [FA3, "our bf16"], [FLASH], [CUDNN], [FA3], [FLASH],
     ]  # fmt: skip
     assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"]
-    docs, readme = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "README.md"
-    readme.write_text("<!-- prefill -->\n<!-- end -->")
-    for name in "prefill.json", "prefill-results.md":
-        (docs / name).unlink(missing_ok=True)
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "No result" in readme.read_text() and not (docs / "prefill-results.md").exists()
-    result.save(found, docs / "prefill.json")
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x" in readme.read_text()
-    assert "| 65 | 7 | 7 |" in readme.read_text()
-    assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in (docs / "prefill-results.md").read_text()
+    line = "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x"
+    assert line in results.overview(found) and "| 65 | 7 | 7 |" in results.memory(found)
+    assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in report.markdown(found)

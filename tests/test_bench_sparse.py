@@ -3,16 +3,15 @@
 import functools
 import importlib.metadata
 import operator
-import runpy
-import shutil
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
-from machine import DEVICE, HAS_GPU, ROOT
+from machine import DEVICE, HAS_GPU
 from test_bench import on_hopper
+from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -172,20 +171,12 @@ def test_published_cases_beside_their_peers_make_the_manual(hopper, tmp_path, mo
     groups = {name: list(map(cut, grids)) for name, grids in GROUPS.items()}
     monkeypatch.setitem(FAMILIES, "sparse", FAMILY._replace(op=on_reference, groups=groups))
     monkeypatch.setattr("foveal.__main__.target_of", measure.target_of)
-    docs, readme = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "README.md"
-    readme.write_text("<!-- sparse -->\n<!-- end -->")
-    for name in "sparse.json", "sparse-results.md":
-        (docs / name).unlink(missing_ok=True)
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "No result" in readme.read_text() and not (docs / "sparse-results.md").exists()
-
-    flags = f"--full --batch 2 --keys 70 --json {docs / 'sparse.json'}"
+    flags = f"--full --batch 2 --keys 70 --json {tmp_path / 'sparse.json'}"
     assert main(["bench", "sparse", *flags.split()]) == 0
-    found = result.load(docs / "sparse.json")
+    found = result.load(tmp_path / "sparse.json")
     for row in found["rows"]:
         right = tuple(name for name, other in row["peers"].items() if other["correct"])
         assert right == GROUPS[row["group"]][0].peers
     assert [table.header[4] for table in report.tables(found)[1:3]] == ["TFLOP/s", "GB/s"]
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in readme.read_text()
-    assert "to gather only" in (docs / "sparse-results.md").read_text()
+    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in results.overview(found)
+    assert "to gather only" in report.markdown(found)

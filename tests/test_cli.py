@@ -38,14 +38,24 @@ def test_info_lists_every_op_and_format(monkeypatch, capsys):
     assert served == [*decodes, *paged, "flash_attention", *sparse, *others]
 
 
-def test_bench_host_times_every_op(capsys):
-    assert main(["bench", "host"]) == 0
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"foveal {foveal.__version__}\n"
+
+
+def test_bench_host_times_every_op(tmp_path, capsys):
+    saved = str(tmp_path / "host.json")
+    assert main(["bench", "host", "--json", saved]) == 0
     shown = capsys.readouterr()
-    rows = re.findall(r"│ (\w+)[^│]*│ +([\d.]+) │ +([\d.]*) │", shown.out)
+    rows = re.findall(r"^ (\w+).*? +(\d+\.\d) +([\d.]*) *$", shown.out, re.MULTILINE)
     assert {name for name, _, _ in rows} == {*PUBLIC_OPS, "torch"}
     assert all(float(us) > 0 for _, us, _ in rows)
     assert {name for name, _, with_out in rows if not with_out} == {"append_kv", "torch"}
     assert ("No GPU" in shown.err) != HAS_GPU
+    assert main(["report", saved]) == 0 and capsys.readouterr().out == shown.out
+    assert main(["report", saved, "--plot", str(tmp_path / "host.png")]) == 2
+    assert "have no chart" in capsys.readouterr().err
 
 
 def test_bench_saves_what_report_shows(tmp_path, capsys):

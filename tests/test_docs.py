@@ -1,9 +1,32 @@
-import re
-import runpy
+"""The README and the manual: their examples, their generated parts and their links."""
 
+import re
+import sys
+
+import pytest
 from machine import ROOT
 
 from foveal.bench import report, result
+
+sys.path.append(str(ROOT / "docs"))
+import generate
+from generators import results
+
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+RUN_ELSEWHERE = {  # their examples need a process group, a pretend GPU or another library
+    "deep-gemm.md": "test_deep_gemm.py",
+    "distributed.md": "sharded_problems.py",
+    "transformers.md": "test_transformers_examples.py",
+    "warm-up.md": "test_warm_up.py",
+}
+CHECKS = {  # of the names that a page's examples leave
+    "README.md": "out.isfinite().all() and out.any()",
+    "paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
+    "flash-attention.md": "(out[70] == v[70]).all()",  # a prompt's first token sees one key
+    "sparse-mla.md": "(out[1] == kv[2, 5, :512]).all()",
+    "indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
+    " and set((slots[0] // 64).tolist()) <= {5, 2}",
+}
 
 
 def run_examples(page):
@@ -14,38 +37,46 @@ def run_examples(page):
     return names
 
 
-def test_readme_example_runs():
-    names = run_examples("README.md")
-    assert names["out"].isfinite().all() and names["out"].any()
+@pytest.mark.parametrize(
+    "page", sorted(x for x in PAGES if "```python" in x.read_text()), ids=lambda x: x.name
+)
+def test_examples_run(page):
+    if page.name in RUN_ELSEWHERE:
+        assert page.name in (ROOT / "tests" / RUN_ELSEWHERE[page.name]).read_text()
+        return
+    before = set(sys.modules)
+    try:
+        assert eval(CHECKS.get(page.name, "True"), run_examples(page))
+    finally:  # forget the drop-ins that it installed
+        for name in set(sys.modules) - before:
+            if name.partition(".")[0] in ("aiter", "flash_attn", "flash_mla"):
+                del sys.modules[name]
 
 
-def test_paged_example_runs():
-    names = run_examples("docs/paged-attention.md")
-    assert (names["out"][20, :4] == names["v"][20, 0]).all()  # a lone key's value
+def test_generated_parts_are_current():
+    pytest.importorskip("transformers")
+    for path, text in generate.generated().items():
+        assert path.read_text() == text, f"run docs/generate.py for {path.name}"
 
 
-def test_flash_example_runs():
-    names = run_examples("docs/flash-attention.md")
-    assert (names["out"][70] == names["v"][70]).all()  # a prompt's first token sees one key
+@pytest.mark.parametrize("name", results.LINES)
+def test_no_published_row_is_left_out_of_the_overview(name):
+    found = result.load(ROOT / "docs" / f"{name}.json")
+    shown = [row for rows in results.rows_by_line(found).values() for row in rows]
+    assert all(row in shown for row in found["rows"])
 
 
-def test_sparse_example_runs():
-    names = run_examples("docs/sparse-mla.md")
-    assert (names["out"][1] == names["kv"][2, 5, :512]).all()  # a lone key's value
-
-
-def test_indexer_examples_run():
-    names = run_examples("docs/indexer.md")
-    assert names["logits"].isfinite().sum(1).tolist() == list(range(981, 1001))
-    assert set((names["slots"][0] // 64).tolist()) <= {5, 2}
-
-
-def test_tables_are_those_of_the_committed_result():
-    for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
-        assert page.read_text() == text, "run docs/generate.py"
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+            assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
 
 
 def test_a_result_of_schema_1_opens_whole():
     text = report.markdown(result.load(ROOT / "tests" / "data" / "schema-1.json"))
-    assert "NVIDIA H200" in text and "| mla_decode with out= | 28.2 |" in text
+    assert "NVIDIA H200" in text and re.search(r"\| mla_decode \| [\d.]+ \| 28.2 \|", text)
     assert "| 4 x 1024 | 6.6 | 381 | 8% | 1.8e-03 | 10.9 | 2.4e-02 | 1.66x |" in text

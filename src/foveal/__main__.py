@@ -15,7 +15,8 @@ import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import flags, host, info, measure, report, result, warm_up
 from foveal.bench.families import FAMILIES
-from foveal.bench.family import Flag
+from foveal.bench.family import Flag, Task
+from foveal.bench.result import HOST
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NO_GPU = "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="foveal", description="Attention kernels for LLM inference."
     )
+    parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="versions, the device, and which back end serves what")
 
@@ -69,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
         flags.add_flags(bench, family)
         for flag, keywords in _FILE_FLAGS.items():
             bench.add_argument(flag, **keywords)
-    families.add_parser("host", help="the host's time for one eager call of each op")
+    times = families.add_parser(HOST, help="the host's time for one eager call of each op")
+    times.add_argument("--json", **_FILE_FLAGS["--json"])
     warm_up.add_models(commands.add_parser("warm-up", help="compile all that a model can need"))
 
     show = commands.add_parser("report", help="show a saved result", allow_abbrev=False)
@@ -88,14 +91,19 @@ def _settle_bench(args: argparse.Namespace) -> None:
     elif given["sweep"]:
         vars(args).update(given, sweep=[])
     else:
-        raise ValueError(f"bench has nothing to run; pass --sweep, or one of {(*FAMILIES, 'host')}")
+        raise ValueError(f"bench has nothing to run; pass --sweep, or one of {(*FAMILIES, HOST)}")
+
+
+def _tasks(args: argparse.Namespace, has_gpu: bool) -> list[Task]:
+    swept = [family for family in FAMILIES.values() if family.sweep]
+    families = [FAMILIES[args.benchmark]] if args.benchmark else swept
+    return [flags.task_of(family, args, has_gpu) for family in families]
 
 
 def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
+    _settle_bench(args)
     has_gpu, notes = target_of(device).is_gpu, Console(stderr=True, highlight=False)
-    swept = [family for family in FAMILIES.values() if family.sweep]
-    families = [FAMILIES[args.benchmark]] if args.benchmark else swept
-    tasks = [flags.task_of(family, args, has_gpu) for family in families]
+    tasks = [] if args.benchmark == HOST else _tasks(args, has_gpu)
     if not has_gpu:
         notes.print(_NO_GPU)
 
@@ -103,7 +111,10 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
         if args.json:
             result.save(found, args.json)
 
-    return measure.run(tasks, device, notes, keep)
+    if args.benchmark != HOST:
+        return measure.run(tasks, device, notes, keep)
+    keep(found := host.run(device))
+    return found
 
 
 def _warm_up(args: argparse.Namespace, device: torch.device) -> None:
@@ -128,19 +139,12 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "warm-up":
         _warm_up(args, device)
         return 0
-    if args.command == "bench":
-        _settle_bench(args)
-    if args.command == "bench" and args.benchmark == "host":
-        if not target_of(device).is_gpu:
-            print(_NO_GPU, file=sys.stderr)
-        host.show(device, console)
-        return 0
     found = result.load(args.file) if args.command == "report" else _bench(args, device)
     if getattr(args, "markdown", False):
         print(report.markdown(found))
     else:
         report.show(found, console)
-    if args.plot:
+    if getattr(args, "plot", None):
         report.plot(found, args.plot)
     return 0 if result.is_correct(found) else 1
 

@@ -4,12 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
 import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import timing
+from foveal.bench.result import HOST, WITH_OUT, Result, new_result
 
 _PAGE_SIZE, _SELECTED, _SCALE = 64, 32, 192**-0.5
 
@@ -82,16 +81,12 @@ def _forms(call: partial[Any]) -> list[timing.Call]:
     return forms
 
 
-def show(device: torch.device, console: Console) -> None:
+def run(device: torch.device) -> Result:
     is_gpu, one = target_of(device).is_gpu, torch.ones(1, device=device)
-    forms = {name: _forms(call) for name, call in small_calls(device).items()}
-    forms["torch's add_, for scale"] = [partial(one.add_, 1)]
-    calls = [call for some in forms.values() for call in some]
-    times = iter(timing.host_us(calls) if is_gpu else timing.host_us(calls, 1, 3))
-    name = torch.cuda.get_device_name(device) if is_gpu else "the CPU"
-    table = Table("call", "us", "with out=", title=f"Host time of an eager call, on {name}")
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for name, some in forms.items():
-        table.add_row(name, *(f"{next(times):.1f}" for _ in some))
-    console.print(table)
+    calls: dict[str, timing.Call] = {}
+    for name, call in small_calls(device).items():
+        calls.update(zip((name, name + WITH_OUT), _forms(call), strict=False))
+    calls["torch's add_, for scale"] = partial(one.add_, 1)
+    times = timing.host_us(list(calls.values()), *(() if is_gpu else (1, 3)))
+    found = {name: round(us, 1) for name, us in zip(calls, times, strict=True)}
+    return new_result(HOST, device) | {"host_us": found}

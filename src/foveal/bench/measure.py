@@ -2,24 +2,21 @@
 
 import contextlib
 import gc
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from rich.console import Console
 from rich.progress import track
 
-import foveal
 from foveal._runtime.target import target_of
 from foveal.bench import timing
 from foveal.bench.cases import Case, Inputs, Job, copy_of
 from foveal.bench.family import Family, Task
 from foveal.bench.peers import Attend, Peer, Prepare, each, find_peers
 from foveal.bench.preflight import compile_peers, note, that_fit, with_backends
-from foveal.bench.result import SCHEMA, SWEEP, Result, Row
+from foveal.bench.result import SWEEP, Result, Row, new_result
 
 _HUGE_BYTES = 8 << 30  # a call that reads so much takes 2 ms or more
 
@@ -194,20 +191,6 @@ class _Bench:
         }
 
 
-def _empty_result(benchmark: str, peers: dict[Peer, str], device: torch.device) -> Result:
-    is_gpu = target_of(device).is_gpu
-    versions = {module.__name__: module.__version__ for module in (foveal, torch, triton)}
-    return {
-        "schema": SCHEMA,
-        "benchmark": benchmark,
-        "device": torch.cuda.get_device_name(device) if is_gpu else f"CPU ({platform.machine()})",
-        "versions": versions | {peer.name: version for peer, version in peers.items()},
-        "read_ceiling_gb_s": round(timing.read_ceiling_gb_s(), 1) if is_gpu else None,
-        "host_us": {},
-        "rows": [],
-    }
-
-
 def _progress(job: Job, row: Row) -> str:
     times = {job.backend: row, **row["baselines"], **row["peers"]}
     return f"{job.case}: " + ", ".join(
@@ -246,7 +229,10 @@ def run(
         fitting.append(Task(family, that_fit(jobs, device, console), list(peers)))
     benchmark = SWEEP if any(job.number for job in tasks[0].jobs) else tasks[0].family.name
     served = with_backends(fitting, device, console)
-    result = _empty_result(benchmark, versions, device)
+    result = new_result(benchmark, device)
+    result["versions"] |= {peer.name: version for peer, version in versions.items()}
+    if target.is_gpu:
+        result["read_ceiling_gb_s"] = round(timing.read_ceiling_gb_s(), 1)
     for task in served:
         for row in _rows(task, device, console):
             result["rows"].append(row)

@@ -11,7 +11,7 @@ from foveal.bench import ranking
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
-from foveal.bench.result import SWEEP, Result, Row, case_of, rivals
+from foveal.bench.result import HOST, SWEEP, WITH_OUT, Result, Row, case_of, rivals
 from foveal.bench.tables import Table, error_text, judged, ratio
 
 
@@ -109,6 +109,17 @@ def _summary(series: list[Series]) -> Table:
     return Table("Geometric means", header, lines)
 
 
+def _host_times(times: dict[str, float]) -> Table:
+    """Of `bench host`. In earlier schemas, a family's result has those of its op."""
+    texts = {name: f"{us:.1f}" for name, us in times.items()}
+    lines = [
+        [name, text, texts.get(name + WITH_OUT, "")]
+        for name, text in texts.items()
+        if not name.endswith(WITH_OUT)
+    ]
+    return Table("Host time of one eager call", ["call", "us", WITH_OUT.strip()], lines)
+
+
 def tables(result: Result) -> list[Table]:
     if result["benchmark"] == SWEEP:
         return ranking.tables(result)
@@ -118,18 +129,14 @@ def tables(result: Result) -> list[Table]:
     if len(basic) > 1:
         found.append(_summary(basic))
     found += [_compact(one, FAMILIES[result["benchmark"]]) for one in series if not one.is_basic]
-    if result["host_us"]:
-        lines = [[name, f"{us:.1f}"] for name, us in result["host_us"].items()]
-        found.append(Table("Host time of one eager call", ["call", "us"], lines))
-    return found
+    return found + [_host_times(result["host_us"])] * bool(result["host_us"])
 
 
 def caption(result: Result) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     ceiling = result["read_ceiling_gb_s"]
-    return f"{result['device']}; {versions}" + (
-        f"; read ceiling {ceiling:.0f} GB/s." if ceiling else "."
-    )
+    parts = result["device"], versions, ceiling and f"read ceiling {ceiling:.0f} GB/s"
+    return "; ".join(filter(None, parts)) + "."
 
 
 def show(result: Result, console: Console) -> None:
@@ -182,4 +189,6 @@ def _plot_rates(result: Result, path: Path) -> None:
 
 
 def plot(result: Result, path: Path) -> None:
+    if result["benchmark"] == HOST:
+        raise ValueError(f"--plot is {path}, but the host's times have no chart; drop it")
     (ranking.plot if result["benchmark"] == SWEEP else _plot_rates)(result, path)

@@ -2,20 +2,41 @@
 
 import contextlib
 import json
+import platform
 from pathlib import Path
 from typing import Any
 
+import torch
+import triton
+
+import foveal
+from foveal._runtime.target import target_of
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
 
 SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families
+HOST = "host"  # one that has `host_us` and no rows
+WITH_OUT = " with out="  # ends a name in `host_us`
 _FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
 _TIMED_FIELDS = {"us", "gb_s", "tflop_s", "error", "correct", "checked"}
 
 Result = dict[str, Any]
 Row = dict[str, Any]
+
+
+def new_result(benchmark: str, device: torch.device) -> Result:
+    is_gpu = target_of(device).is_gpu
+    return {
+        "schema": SCHEMA,
+        "benchmark": benchmark,
+        "device": torch.cuda.get_device_name(device) if is_gpu else f"CPU ({platform.machine()})",
+        "versions": {module.__name__: module.__version__ for module in (foveal, torch, triton)},
+        "read_ceiling_gb_s": None,
+        "host_us": {},
+        "rows": [],
+    }
 
 
 def family_of(result: Result, row: Row) -> Family:
@@ -40,8 +61,8 @@ def is_correct(result: Result) -> bool:
 def save(result: Result, path: Path) -> None:
     """One row a line, so that two results compare well."""
     head = json.dumps({name: value for name, value in result.items() if name != "rows"}, indent=1)
-    rows = ",\n  ".join(json.dumps(row, allow_nan=False) for row in result["rows"])
-    path.write_text(f'{head[:-2]},\n "rows": [\n  {rows}\n ]\n}}\n')
+    rows = ",".join(f"\n  {json.dumps(row, allow_nan=False)}" for row in result["rows"])
+    path.write_text(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n')
 
 
 def _migrate_1(result: Result) -> None:
@@ -71,7 +92,8 @@ def _is_whole_row(result: Result, row: Row) -> bool:
 
 def _is_whole(result: Result) -> bool:
     rows = result["rows"]
-    return result.keys() >= _FIELDS and bool(rows) and all(_is_whole_row(result, x) for x in rows)
+    has_times = bool(result["host_us"] if result["benchmark"] == HOST else rows)
+    return result.keys() >= _FIELDS and has_times and all(_is_whole_row(result, x) for x in rows)
 
 
 def load(path: Path) -> Result:
@@ -86,7 +108,7 @@ def load(path: Path) -> Result:
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
         )
     name = result.get("benchmark") if isinstance(schema, int) else None
-    if isinstance(name, str) and name not in (*FAMILIES, SWEEP):
+    if isinstance(name, str) and name not in (*FAMILIES, SWEEP, HOST):
         raise ValueError(
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
