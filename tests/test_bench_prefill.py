@@ -4,14 +4,14 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import itertools
-import runpy
-import shutil
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from machine import DEVICE, HAS_GPU, IS_HOPPER, ROOT
+from machine import DEVICE, HAS_GPU, IS_HOPPER
+from test_bench import on_hopper
+from test_docs import results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
@@ -106,11 +106,8 @@ def hopper(monkeypatch):
     for name in "vllm.vllm_flash_attn", peers.FA3_MODULE:
         monkeypatch.setitem(sys.modules, name, package)
 
-    def plan(op, backend, **_):
-        return SimpleNamespace(backend="hopper" if backend == "auto" else backend)
-
     for owner, name, value in (
-        (foveal, "plan", plan),
+        (measure, "with_backends", on_hopper),
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
         (peers, "sdpa_kernel", lambda _: sdpa_kernel(SDPBackend.MATH)),
@@ -122,7 +119,6 @@ def hopper(monkeypatch):
         (timing, "cold_copies", lambda _: 2),
         (timing, "turn_graph", lambda calls: calls[0]()),
         (timing, "in_turns", lambda graphs: [100.0 * (n + 1) for n in range(len(graphs))]),
-        (timing, "host_us", lambda calls: [float(call() is not None) for call in calls]),
     ):
         monkeypatch.setattr(owner, name, value)
     return interface
@@ -259,19 +255,11 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
     }
     flags = f"--full --batch 1 --keys 64 65 --plot {tmp_path / 'chart.svg'}"
     found = bench(flags, op=attend, groups=groups)
-    *tables, host = report.tables(found)
+    tables = report.tables(found)
     assert [[name.removeprefix("to ") for name in table.header[6:]] for table in tables] == [
         [FA3, CUDNN], [FA3], [FA3], [FA3, "our bf16"], [FLASH], [CUDNN], [FA3], [FLASH],
     ]  # fmt: skip
-    assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"] and len(host.lines) == 3
-    docs, readme = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "README.md"
-    readme.write_text("<!-- prefill -->\n<!-- end -->")
-    for name in "prefill.json", "prefill-results.md":
-        (docs / name).unlink(missing_ok=True)
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "No result" in readme.read_text() and not (docs / "prefill-results.md").exists()
-    result.save(found, docs / "prefill.json")
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x" in readme.read_text()
-    assert "| 65 | 7 | 7 |" in readme.read_text()
-    assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in (docs / "prefill-results.md").read_text()
+    assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"]
+    line = "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x"
+    assert line in results.overview(found) and "| 65 | 7 | 7 |" in results.memory(found)
+    assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in report.markdown(found)

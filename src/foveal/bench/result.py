@@ -2,14 +2,23 @@
 
 import contextlib
 import json
+import platform
 from pathlib import Path
 from typing import Any
 
+import torch
+import triton
+
+import foveal
+from foveal._runtime.target import target_of
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
 
-SCHEMA = 2  # users keep these files: a new schema needs a migration in `load`
+SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
+SWEEP = "sweep"  # a benchmark whose rows name their families
+HOST = "host"  # one that has `host_us` and no rows
+WITH_OUT = " with out="  # ends a name in `host_us`
 _FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
 _TIMED_FIELDS = {"us", "gb_s", "tflop_s", "error", "correct", "checked"}
 
@@ -17,12 +26,25 @@ Result = dict[str, Any]
 Row = dict[str, Any]
 
 
-def family_of(result: Result) -> Family:
-    return FAMILIES[result["benchmark"]]
+def new_result(benchmark: str, device: torch.device) -> Result:
+    is_gpu = target_of(device).is_gpu
+    return {
+        "schema": SCHEMA,
+        "benchmark": benchmark,
+        "device": torch.cuda.get_device_name(device) if is_gpu else f"CPU ({platform.machine()})",
+        "versions": {module.__name__: module.__version__ for module in (foveal, torch, triton)},
+        "read_ceiling_gb_s": None,
+        "host_us": {},
+        "rows": [],
+    }
+
+
+def family_of(result: Result, row: Row) -> Family:
+    return FAMILIES[row["family"] if result["benchmark"] == SWEEP else result["benchmark"]]
 
 
 def case_of(result: Result, row: Row) -> Case:
-    case_type = family_of(result).case_type
+    case_type = family_of(result, row).case_type
     return case_type._make(row[name] for name in case_type._fields)
 
 
@@ -39,8 +61,8 @@ def is_correct(result: Result) -> bool:
 def save(result: Result, path: Path) -> None:
     """One row a line, so that two results compare well."""
     head = json.dumps({name: value for name, value in result.items() if name != "rows"}, indent=1)
-    rows = ",\n  ".join(json.dumps(row, allow_nan=False) for row in result["rows"])
-    path.write_text(f'{head[:-2]},\n "rows": [\n  {rows}\n ]\n}}\n')
+    rows = ",".join(f"\n  {json.dumps(row, allow_nan=False)}" for row in result["rows"])
+    path.write_text(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n')
 
 
 def _migrate_1(result: Result) -> None:
@@ -54,12 +76,24 @@ def _migrate_1(result: Result) -> None:
     result["schema"] = 2
 
 
+def _migrate_2(result: Result) -> None:
+    """Schema 2's sparse cases had only equal lengths."""
+    for row in result["rows"] if result["benchmark"] == "sparse" else ():
+        for timed in (row, *row["peers"].values()):
+            timed["lengths"] = "equal"
+    result["schema"] = 3
+
+
+def _is_whole_row(result: Result, row: Row) -> bool:
+    fields = {*_TIMED_FIELDS, *family_of(result, row).case_type._fields}
+    own = {"group", "backend", *["number"] * (result["benchmark"] == SWEEP)}
+    return row.keys() >= own and all(x.keys() >= fields for x in (row, *rivals(row).values()))
+
+
 def _is_whole(result: Result) -> bool:
     rows = result["rows"]
-    times = [*rows, *(other for row in rows for other in rivals(row).values())]
-    fields = {*_TIMED_FIELDS, *family_of(result).case_type._fields}
-    has_fields = result.keys() >= _FIELDS and all(row.keys() >= fields for row in times)
-    return bool(rows) and has_fields and all(row.keys() >= {"group", "backend"} for row in rows)
+    has_times = bool(result["host_us"] if result["benchmark"] == HOST else rows)
+    return result.keys() >= _FIELDS and has_times and all(_is_whole_row(result, x) for x in rows)
 
 
 def load(path: Path) -> Result:
@@ -73,14 +107,16 @@ def load(path: Path) -> Result:
         raise ValueError(
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
         )
-    name = result.get("benchmark") if schema == SCHEMA else None
-    if isinstance(name, str) and name not in FAMILIES:
+    name = result.get("benchmark") if isinstance(schema, int) else None
+    if isinstance(name, str) and name not in (*FAMILIES, SWEEP, HOST):
         raise ValueError(
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
     with contextlib.suppress(AttributeError, KeyError, TypeError, ZeroDivisionError):
         if schema == 1:
             _migrate_1(result)
+        if result["schema"] == 2:
+            _migrate_2(result)
         if result["schema"] == SCHEMA and _is_whole(result):
             return result
     raise ValueError(f"{path} is not a benchmark result; {remedy}")
