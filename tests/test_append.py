@@ -226,6 +226,17 @@ def test_slots_past_32_bits(kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "fp8_ds_mla", "mxfp4"])
+def test_more_tokens_than_a_grid_axis(kernel, format):
+    """Every page gets the same three keys."""
+    keys, kv = spread(3, 576), junk_cache(format, 22_000, 3)
+    foveal.append_kv(kv, keys.to(DEVICE).repeat(22_000, 1), index(range(66_000)), backend=kernel)
+    page = filled(format, (1, 3), keys, range(3))
+    for found, expected in zip(tensors_of(kv), tensors_of(page), strict=True):
+        assert (raw(found) == raw(expected)).all()
+
+
+@pytest.mark.gpu
 def test_a_graph_follows_its_slots_and_scale(kernel):
     keys, kv, slots = spread(3, 576), junk_cache("fp8", 4, 3), index([-1] * 3)
     new, graph = keys.to(DEVICE), torch.cuda.CUDAGraph()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cache_bytes import BF16, FN, FNUZ, FP16, FP32, JUNK, assert_same_bytes, junk, raw, tensors_of
+from graphs import capture
 from machine import DEVICE
 from plain_attention import angles, rotate
 
@@ -197,6 +198,25 @@ def test_slots_past_32_bits(kernel):
     kv, slots = wrapped(whole.view(FN).chunk(2, 3)), index([15, 1]) + (pages - 1) * 16
     foveal.append_kv(kv, moved(new), slots, backend=kernel)
     assert_holds(wrapped(whole[-1].view(FN).chunk(2, 2)), new, [15, 1])
+
+
+@pytest.mark.gpu
+def test_more_tokens_than_a_grid_axis(kernel):
+    kv, new = caches(leading=(22_000, 3)), moved(random_new(tokens=3))
+    many = [x.repeat(22_000, 1, 1) for x in new]
+    foveal.append_kv(kv, many, index(range(66_000)), backend=kernel)
+    assert all((cache == x).all() for cache, x in zip(kv, new, strict=True))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_slots_and_scales(kernel):
+    kv, new, slots = caches(FN, 256, scales=2 * SCALES), moved(random_new(256)), index([-1] * 7)
+    graph, _ = capture(lambda: foveal.append_kv(kv, new, slots, backend=kernel))
+    slots.copy_(index(SLOTS))
+    for cache, scale in zip(kv, SCALES, strict=True):
+        cache.scale.copy_(scale)
+    graph.replay()
+    assert_holds(kv, [x.cpu() for x in new])
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from indexer_variants import (
     BLOCKS,
     DECODE,
     FEW,
+    HOPPER_EDGES,
     MODEL,
     ODD,
     ODD_PAGES,
@@ -91,7 +92,7 @@ def test_blocks_either_side_of_tile_edges(backend, variant):
     problem.check(backend, fill=False)
 
 
-@each([SMALL, ODD, DECODE, ODD_RECORDS], [ODD_RECORDS])
+@each([SMALL, ODD, DECODE, ODD_RECORDS] + [MODEL] * HAS_GPU, [ODD_RECORDS])
 @pytest.mark.parametrize("columns", [1, 67, 4096, 8200])
 @each_fill
 def test_out_narrower_or_wider_than_the_keys(backend, variant, columns, fill):
@@ -137,7 +138,7 @@ def test_every_code_is_exact_and_nan_stays_in_its_column(backend, variant):
     torch.testing.assert_close(out.float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@each([MODEL, DECODE], [DECODE])
+@each([MODEL, DECODE] + [SMALL] * HAS_GPU, [DECODE])
 def test_the_largest_codes_with_scales_of_any_size(backend, variant):
     problem = random_problem(variant, [(0, 64)], 64)
     for x in (problem.q, problem.keys):
@@ -169,7 +170,7 @@ def test_no_keys(backend, variant):
     assert (out == -torch.inf).all()
 
 
-@each([ODD, ODD_RECORDS])
+@each([ODD, ODD_RECORDS] + [MODEL] * HAS_GPU)
 @pytest.mark.parametrize("name", ["q", "k", "out"])
 def test_offsets_past_32_bits(kernel, variant, name):
     problem = random_problem(variant, [(0, 60)], 60)
@@ -185,7 +186,7 @@ def test_offsets_past_32_bits(kernel, variant, name):
 
 
 @gpu
-@each([SMALL])
+@each([SMALL, MODEL])
 def test_whole_tiles_past_32_bits(kernel, variant):
     problem = random_problem(variant, [(0, 128)] * 128, 128)
     out = far_apart(torch.empty(128, 128, device=DEVICE))
@@ -200,7 +201,7 @@ def test_tiles_between_the_ranges_of_a_block(backend, variant):
 
 
 @gpu
-@each([SMALL, ODD_PAGES, ODD_RECORDS])
+@each([SMALL, HOPPER_EDGES[2], ODD_PAGES, ODD_RECORDS])
 def test_more_than_65536_rows(kernel, variant):
     random_problem(variant, random_spans(66_000, 36), 36).check(kernel)
 

@@ -87,7 +87,7 @@ def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, varia
             assert_same_bits(found, first)
 
 
-@each([SMALL, FEW], [])
+@each([MODEL, SMALL, FEW], [])
 def test_a_row_s_bits_do_not_depend_on_the_others(kernel, variant):
     rows = 200 if variant.has_blocks else 15
     given = random_problem(variant, random_spans(rows, 1000), 1000).lay_out()
@@ -135,7 +135,7 @@ def binaries_of(op, calls, name):
 
 @pytest.mark.compiles
 @each_kernel
-@pytest.mark.parametrize("variant", [SMALL, ODD_PAGES, DECODE], ids=str)
+@pytest.mark.parametrize("variant", [MODEL, SMALL, ODD_PAGES, DECODE], ids=str)
 def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000), (16, 1)]
     arguments = [random_problem(variant, [(0, 1)] * n, keys).lay_out("cpu") for n, keys in sizes]

@@ -1,9 +1,12 @@
 import pytest
 import torch
+from graphs import capture
 from machine import DEVICE
 from problems import BF16, FP16, assert_close, assert_same
+from test_mla_memory import Shelves, gigabytes
 
 import foveal
+from foveal._runtime import launch
 
 
 def attend(scores, values):
@@ -57,6 +60,42 @@ def test_views_and_in_place(backend):
     )
     assert result[0] is padded
     assert_same(result, expected)
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(kernel):
+    states, _ = two_states(5, 16, 512)
+    expected, step = foveal.merge_states(*states, backend=kernel), 2**31 - 2**20
+    with gigabytes(4 * step + 2**20) as memory:
+        *far, out = map(Shelves(memory, step).place, [*states, torch.zeros_like(states[0])])
+        result = [x.clone() for x in foveal.merge_states(*far, out=out, backend=kernel)]
+    assert_same(result, expected)
+
+
+@pytest.mark.gpu
+def test_any_number_of_rows_takes_one_binary(kernel):
+    """The last has more programs than a grid axis."""
+    compiled = set()
+    for tokens, heads in [(1, 1), (16, 16), (17, 3), (66_000, 4)]:
+        states, _ = two_states(1, heads, 512)
+        expected = foveal.merge_states(*states, backend=kernel)
+        many = [x.expand(tokens, *x.shape[1:]) for x in states]
+        out = states[0].new_full(many[0].shape, torch.nan)
+        result = foveal.merge_states(*many, out=out, backend=kernel)
+        assert all((x == wanted).all() for x, wanted in zip(result, expected, strict=True))
+        compiled.add(launch._outcome.cache_info().misses)
+    assert len(compiled) == 1
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_states_that_were_empty(kernel):
+    states, expected = two_states(5, 16, 512)
+    given = [torch.full_like(x, -torch.inf) for x in states]
+    graph, result = capture(lambda: foveal.merge_states(*given, backend=kernel))
+    for old, new in zip(given, states, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_close(result, expected)
 
 
 BAD = {

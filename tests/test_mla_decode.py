@@ -161,6 +161,18 @@ def test_large_batches(kernel, variant):
         random_problem(lengths.tolist(), variant).check(kernel)
 
 
+@pytest.mark.gpu
+@each([ANY_SHAPE[0], ANY_SHAPE[2]])
+def test_the_most_requests_with_more_tokens_than_a_grid_axis(kernel, variant):
+    variant = variant._replace(heads=min(variant.heads, 4), tokens=9)
+    few = random_problem([30, 9, 0, 70], variant, tokens=[9] * 4)
+    expected = [torch.cat([x] * 256) for x in few.expected()]
+    out = few.q.new_full((2048 * len(few.q), variant.heads, 512), torch.nan)
+    result = few.select([0, 1, 2, 3] * 2048).decode(kernel, out=out)
+    for part in zip(*(x.chunk(8) for x in result), strict=True):
+        assert_close(part, expected)
+
+
 def test_pages_of_one_token_have_no_last_page_length(backend):
     problem = random_problem([5, 70], PAGE_LIST)
     q, kv, batch, *_ = problem.lay_out()

@@ -11,6 +11,7 @@ from paged_problems import random_problem
 from paged_variants import (
     BOTH_KERNELS,
     DECODE,
+    FNUZ_CACHE,
     FP8_DECODE,
     FP8_PREFILL,
     MODIFIED,
@@ -20,7 +21,7 @@ from paged_variants import (
     VARIANTS,
     WIDE_HEADS,
 )
-from variants import BF16, each
+from variants import BF16, FN, each
 
 LONG = 131_072 + 77 if HAS_GPU else 200
 # Copies of a request share their pages, and larger pages keep the table small.
@@ -63,6 +64,16 @@ def test_long_tail_under_one_peak(kernel, variant, gap):
 
 
 @pytest.mark.gpu
+@each([x for x in BOTH_KERNELS if x.query == FN and not x.invariant])
+def test_an_fp8_query_keeps_the_weights_of_a_tail(kernel, variant):
+    """In e4m3 they would be zero, and they are more than half of the sum."""
+    scores = torch.zeros(4096, device=DEVICE)
+    values = torch.tensor([1.0, -1.0, 3.0, -3.0], device=DEVICE).repeat(4096, variant.size // 4)
+    scores[0], values[0] = 8, 1.0
+    check_split_and_unsplit(with_scores(variant, scores, values), kernel)
+
+
+@pytest.mark.gpu
 @each(LONG_SUMS)
 def test_a_tail_that_is_all_of_the_output(kernel, variant):
     scores = torch.zeros(4096, device=DEVICE)
@@ -90,6 +101,8 @@ def test_late_needles(kernel, variant):
 SPREADS = {
     "rising by 1 a tile": lambda n: (torch.arange(n) // 64).float(),
     "falling by 1 a tile": lambda n: -(torch.arange(n) // 64).float(),
+    "std 2": lambda n: 2 * torch.randn(n),
+    "nearly equal": lambda n: 0.01 * torch.randn(n),
     "all far below zero": lambda n: torch.randn(n) - 400,
 }
 
@@ -142,3 +155,27 @@ def test_outlier_channels_and_heads(backend, variant):
     for kv in stored:
         kv[:, 0, :, 20], kv[:, 1, :, 7] = 2.0**-9, 448
     replace(problem, kv=[kv.to(variant.cache) for kv in stored]).neutral().check(backend)
+
+
+@pytest.mark.gpu
+@each([FP8_DECODE, FP8_PREFILL, MODIFIED[2], FNUZ_CACHE])
+def test_every_code_as_a_key_and_as_a_value(kernel, variant):
+    """A request for each code gives it times `tanh(score / 2)`, with a score from 1 to 2 in size.
+
+    So the next code would be far outside the bound, in either place. NaN is only a value.
+    """
+    variant, code = variant.with_heads(4, 1), torch.arange(256, device=DEVICE)
+    values, tokens = code.byte().view(variant.cache).float(), variant.rows // 4
+    problem = random_problem([2] * 256, variant, [tokens], causal=False, softmax_scale=8.0)
+    finite, column = values.nan_to_num(0), code % variant.size
+    q = torch.zeros(256, tokens, variant.heads, variant.size, device=DEVICE)
+    q[code, ..., column] = 0.25 / torch.exp2(finite.frexp().exponent.float())[:, None, None]
+    kv = torch.zeros(256, 2, 2, variant.kv_heads, variant.size, device=DEVICE)
+    kv[code, 0, 0, :, column], kv[:, 1, 1] = finite[:, None], -finite[:, None, None]
+    stored = kv.to(variant.cache)
+    stored.view(torch.uint8)[:, 0, 1] = code.byte()[:, None, None]
+    problem = replace(problem.neutral(), q=q.flatten(0, 1).to(variant.query), kv=list(stored))
+    problem.q_scale, problem.kv_scale = 1.0, torch.ones_like(problem.kv_scale)
+    result, is_nan = problem.attend(kernel), values.isnan().repeat_interleave(tokens)
+    assert result[0][is_nan].isnan().all()
+    problem.assert_close(*([x[~is_nan] for x in both] for both in (result, problem.expected())))

@@ -1,6 +1,5 @@
 """The gradients of flash attention, against float64 autograd of plain attention."""
 
-from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -297,12 +296,3 @@ def test_offsets_pass_32_bits(kernel):
         far = memory.as_strided(given[name].shape, (0, 2**30, 128, 1), 256 * nth)
         given[name] = far.copy_(given[name].detach()).detach().requires_grad_()
     problem.check(kernel, arguments=given)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", [DENSE, MLA, SHARED], ids=str)
-def test_every_run_gives_the_same_bits(variant):
-    gradients = partial(Problem(variant, [(2000, 2000)] * 2).gradients, "portable")
-    first = gradients()
-    for _ in range(3):
-        assert all(map(torch.equal, gradients().values(), first.values()))

@@ -14,6 +14,7 @@ from prefill_variants import (
     FLOAT,
     FLOAT_MLA,
     FP8,
+    FP8_FNUZ,
     LAPPED,
     MLA,
     MODIFIED,
@@ -199,3 +200,20 @@ def test_outlier_channels_and_heads(backend, variant):
     problem.q[:, 1] = 0
     problem.k[..., 5], problem.v[..., 7] = 2.0**-9, 448
     problem.neutral().check(backend)
+
+
+@pytest.mark.gpu
+@each([*SCALED, MODIFIED[2], FP8_FNUZ])
+def test_every_code_as_a_key_and_as_a_value(kernel, variant):
+    """Each has a head with one key. The LSE shows it as a key, and NaN is only a value."""
+    variant, code = variant.with_heads(1, 256), arange(256)
+    values = code.byte().view(variant.dtype).float()
+    problem = random_problem(variant, [(3, 1)], causal=False, softmax_scale=8.0, padding=(0, 0))
+    problem = replace(problem.neutral(), scales=list(map(torch.ones_like, problem.scales)))
+    column, is_nan = code % (variant.size - variant.rope), values.isnan()
+    problem.q.zero_()[:, code, column] = 1
+    problem.k.zero_()[:, code, column] = values.nan_to_num(0)
+    problem.v[:] = values[:, None]
+    result = problem.attend(kernel)
+    assert result[0][:, is_nan].isnan().all()
+    problem.assert_close(result, rows=(slice(None), ~is_nan))

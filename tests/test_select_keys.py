@@ -4,10 +4,11 @@ import re
 
 import pytest
 import torch
-from indexer_problems import causal_spans, random_problem, random_spans
+from indexer_problems import bits, causal_spans, random_problem, random_spans
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, MODEL, ODD_PAGES, SMALL
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from test_mla_memory import gigabytes
 from test_serving import peak_bytes
 from variants import FN, each
 
@@ -56,7 +57,7 @@ def test_equals_the_two_calls(backend, variant, scratches):
     assert (found[0] >= 0).all() and (found[1] == -1).all()
 
 
-@each([SMALL], [])
+@each([SMALL] + [MODEL] * HAS_GPU, [])
 def test_any_budget_for_blocks_of_rows(backend, variant, scratches):
     problem = random_problem(variant, random_spans(130, 701), 701)
     given = problem.lay_out()
@@ -111,11 +112,41 @@ def test_no_keys(backend, variant):
 
 
 @gpu
+@each([MODEL, SMALL])
+def test_more_than_65536_rows(kernel, variant):
+    """They repeat, so that the answer is quick."""
+    problem = random_problem(variant, random_spans(100, 130), 130)
+    given = problem.lay_out()
+    expected = expected_keys(problem, given, COUNT, kernel)
+    rows = torch.arange(66_000, device=DEVICE) % 100
+    many = {name: bits(x)[rows].view(x.dtype) for name, x in given.items() if name != "k"}
+    out = expected.new_full((len(rows), COUNT), 12345)
+    foveal.select_keys(**given | many, count=COUNT, out=out, backend=kernel)
+    assert torch.equal(out, expected[rows])
+
+
+def against_a_million_keys(rows):
+    given = random_problem(SMALL, causal_spans(rows, 2**20), 1).lay_out(poison=False)
+    codes = torch.randn(2**20, SMALL.size, device=DEVICE).to(FN)
+    return given | {"k": foveal.Quantized(codes, torch.rand(2**20, device=DEVICE) + 0.5)}
+
+
+@gpu
+def test_scratch_past_32_bits(kernel):
+    """The last rows' logits lie past 2**31 elements, and so do all candidates."""
+    given = against_a_million_keys(2112) | {"count": 2048, "backend": kernel}
+    expected = foveal.select_keys(**given, max_scratch_bytes=2**30)
+    given["max_scratch_bytes"] = 2**34
+    assert foveal.plan(foveal.select_keys, **given).tiles == "2112 rows at a time"
+    with gigabytes(0):  # the call allocates them
+        found = foveal.select_keys(**given)
+    assert torch.equal(found, expected)
+
+
+@gpu
 def test_8192_queries_against_a_million_keys_within_a_gibibyte(kernel):
-    rows, length, count = 8192, 2**20, 2048
-    given = random_problem(SMALL, causal_spans(rows, length), 1).lay_out(poison=False)
-    codes = torch.randn(length, SMALL.size, device=DEVICE).to(FN)
-    given["k"] = foveal.Quantized(codes, torch.rand(length, device=DEVICE) + 0.5)
+    rows, count = 8192, 2048
+    given = against_a_million_keys(rows)
     out = torch.full((rows, count), -2, dtype=torch.int32, device=DEVICE)
     options = {"count": count, "max_scratch_bytes": 2**30, "out": out, "backend": kernel}
     peak = peak_bytes(lambda: foveal.select_keys(**given, **options))

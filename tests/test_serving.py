@@ -4,13 +4,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+import triton
 from graphs import capture, refill
 from machine import DEVICE
 from problems import assert_close, assert_same, random_problem
-from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_TREE, each
+from test_mla_memory import on_parts, spread
+from triton.runtime import _allocation
+from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_HALF, WIDE_TREE, each
+from varying import VARYING
 
 import foveal
 from foveal._runtime import driver, launch
@@ -96,6 +101,25 @@ def test_new_thread_whose_first_cuda_call_is_the_launch(kernel, variant):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("name", VARYING)
+def test_first_call_from_a_new_thread_never_waits_or_sets_an_allocator(kernel, name, fresh_calls):
+    call, allocator = partial(VARYING[name](5000).call, backend=kernel), mock.Mock()
+
+    def work():
+        triton.set_allocator(allocator)  # for this thread alone
+        return call(), _allocation._allocator.get()
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            result, left = pool.submit(work).result()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert left is allocator and not allocator.called
+    assert_same(result, call())
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_a_device_that_is_not_current():
     problem = random_problem([300, 5])
@@ -126,8 +150,19 @@ def test_scratch_is_as_documented_for_any_batch(kernel, variant):
     assert sizes in ({33_024 * processors}, {2 * 33_024 * processors})
 
 
-def test_sizes_and_strides_never_compile(kernel):
-    random_problem([1]).check(kernel)
+@each([PAGED, WIDE_HALF])
+def test_a_strided_cache_is_not_copied(kernel, variant):
+    problem = random_problem([3000, 5], variant)
+    given = problem.lay_out()
+    given = given._replace(kv=on_parts(lambda kv: spread(spread(kv, 0, 3), 1, 2), given.kv))
+    out, lse = problem.check(kernel, given)
+    size = peak_bytes(partial(problem.decode, kernel, given, out=out)) - lse.nbytes
+    assert size == problem.plan(kernel, given).scratch_bytes
+
+
+@each([PAGED, WIDE_HALF])
+def test_sizes_and_strides_never_compile(kernel, variant):
+    random_problem([1], variant).check(kernel)
     foveal.quantize(torch.randn(16, device=DEVICE), "fp8", backend=kernel)
     compiled = launch._outcome.cache_info().misses
     for size, length, pad in [
@@ -138,7 +173,7 @@ def test_sizes_and_strides_never_compile(kernel):
         (257, 5, 16),
         (2, 4096, 7),
     ]:
-        problem = random_problem([length] * size)
+        problem = random_problem([length] * size, variant)
         q, kv, batch, *_ = problem.lay_out()
         _, _, lengths, table, _ = batch._indices
         padded_q = torch.nn.functional.pad(q, (0, 8 * pad))[..., :576]

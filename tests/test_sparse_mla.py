@@ -19,6 +19,7 @@ from sparse_variants import (
     WIDE_OPTIONS,
     WIDE_RECORDS,
 )
+from test_mla_memory import on_parts
 from variants import FN, each
 
 import foveal
@@ -74,7 +75,7 @@ def test_rows_and_tiles_without_a_key(backend, variant):
         assert not out[0].any() and out[1:3].any(-1).all()
 
 
-@each([PLAIN, OPTIONS])
+@each([PLAIN, OPTIONS] + [WIDE_OPTIONS] * HAS_GPU)
 def test_no_entries_no_slots_and_no_tokens(backend, variant):
     assert not random_problem(2, 0, variant).check(backend)[0].any()
     problem = random_problem(2, 5, variant)
@@ -126,6 +127,17 @@ def test_any_number_of_tokens(kernel, variant):
 
 
 @pytest.mark.gpu
+@each(SPREAD)
+def test_rows_either_side_of_tile_edges(kernel, variant):
+    """Split and whole. The table ends there, or with `lengths` goes on with keys."""
+    whole = random_problem(2, 1100, variant, spoilt=0)
+    for k in (edge + step for edge in (64, 512, 1024) for step in (-1, 0, 1)):
+        cut = {"lengths": index([k, k])} if variant.lengths else {"indices": whole.indices[:, :k]}
+        for invariant in (False, True):
+            replace(whole, **cut).check(kernel, batch_invariant=invariant)
+
+
+@pytest.mark.gpu
 @each([WIDE, RECORDS])
 def test_a_row_longer_than_a_lap(kernel, variant):
     random_problem(2, 17_000, variant).check(kernel, batch_invariant=True)
@@ -162,20 +174,21 @@ def test_a_repeated_slot_counts_each_time(backend):
     assert torch.allclose(lse[1] - lse[0], torch.tensor(2.0, device=DEVICE).log(), atol=1e-4)
 
 
-def test_views_give_the_contiguous_result(backend):
-    problem = random_problem(2, 20 if INTERPRETING else 200, OPTIONS)
+@each([OPTIONS] + [WIDE_OPTIONS] * HAS_GPU)
+def test_views_give_the_contiguous_result(backend, variant):
+    problem = random_problem(2, 20 if INTERPRETING else 200, variant)
     given = problem.lay_out()
     expected = problem.check(backend, given)
     views = {
         "q": given["q"].transpose(0, 1).contiguous().transpose(0, 1),
-        "kv": replace(given["kv"], data=given["kv"].data.unsqueeze(2)),
+        "kv": on_parts(lambda kv: kv.unsqueeze(2), given["kv"]),
         "indices": given["indices"].T.contiguous().T,
         "lengths": given["lengths"].repeat_interleave(3)[::3],
         "sinks": given["sinks"].repeat_interleave(2)[::2],
     }
-    whole = torch.full((2, 7, 512), 7, dtype=torch.bfloat16, device=DEVICE)
-    assert_same(problem.attend(backend, given | views, out=whole[:, 1:6]), expected)
-    assert (whole[:, ::6] == 7).all()
+    whole = torch.full((2, variant.heads + 2, 512), 7, dtype=torch.bfloat16, device=DEVICE)
+    assert_same(problem.attend(backend, given | views, out=whole[:, 1:-1]), expected)
+    assert (whole[:, [0, -1]] == 7).all()
 
 
 def test_contiguous_pages_are_one_run_of_slots(backend):

@@ -1,15 +1,17 @@
 """sparse_mla in an engine: graphs, compilation, large calls, bad input, and a real model."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from graphs import assert_chain_needs_no_wait, capture
 from machine import DEVICE, HAS_GPU
-from problems import assert_close, assert_rows_close, assert_same, index
+from problems import SCALE, assert_close, assert_rows_close, assert_same, index
 from sparse_problems import random_problem
-from sparse_variants import MODEL, OPTIONS, PLAIN, RECORDS, WIDE, WIDE_OPTIONS
+from sparse_variants import MODEL, OPTIONS, PLAIN, RECORDS, VARIANTS, WIDE, WIDE_OPTIONS
 from test_mla_memory import Shelves, gigabytes, on_parts
+from test_serving import peak_bytes
 from variants import BF16, FN, FP16, each
 
 import foveal
@@ -32,6 +34,34 @@ def test_graph_follows_indices_and_lengths(kernel, variant, tokens):
                 problem = replace(problem, **{name: given[name].copy_(getattr(drawn, name))})
         graph.replay()
         assert_same(result, problem.check(kernel, given))
+
+
+@pytest.mark.gpu
+@each([x for x in VARIANTS if x.cache == FN])
+def test_graph_follows_scales_after_a_larger_call(kernel, variant):
+    problem, larger = random_problem(3, 700, variant), random_problem(40, 2048, variant)
+    given = problem.lay_out()
+    graph, result = capture(lambda: problem.attend(kernel, given))
+    larger.attend(kernel)
+    q_gain, kv_gain = 0.3 if variant.query == FN else 1, 1.7
+    given["kv"].scale.mul_(kv_gain)
+    if variant.query == FN:
+        given["q"].scale.mul_(q_gain)
+    graph.replay()
+    out, lse, *_ = replace(problem, softmax_scale=SCALE * q_gain * kv_gain).expected()
+    assert_close(result, (out * kv_gain, lse))
+
+
+@pytest.mark.gpu
+@each([OPTIONS, WIDE_OPTIONS])
+def test_a_call_takes_its_planned_scratch_and_copies_nothing(kernel, variant):
+    """The cache has gaps between its pages."""
+    for tokens in (3, 300):
+        problem = random_problem(tokens, 2048, variant)
+        call = partial(problem.attend, kernel, problem.lay_out())
+        assert (
+            peak_bytes(call) == sum(x.nbytes for x in call()) + problem.plan(kernel).scratch_bytes
+        )
 
 
 @pytest.mark.gpu
@@ -71,7 +101,7 @@ def test_call_waits_for_the_one_that_writes_its_indices(kernel, invariant):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@each([PLAIN, OPTIONS])
+@each([PLAIN, OPTIONS, WIDE_OPTIONS])
 def test_sizes_never_compile_and_nothing_waits_for_the_device(kernel, variant):
     random_problem(1, 1, variant).check(kernel, batch_invariant=True)
     compiled = launch._outcome.cache_info().misses
@@ -119,14 +149,15 @@ def test_keys_past_32_bits(backend, variant):
 
 
 @each([PLAIN, WIDE, OPTIONS], [PLAIN])
-def test_queries_and_indices_past_32_bits(backend, variant):
+def test_queries_indices_and_output_past_32_bits(backend, variant):
     problem = random_problem(5, 16, variant, slots=15)
     given, step = problem.lay_out(), 2**31 - 2**20
     expected = problem.check(backend, given)
     with gigabytes(4 * step + 2**22) as memory:
         shelves = Shelves(memory, step)
         far = {name: shelves.place(given[name]) for name in ("q", "indices")}
-        result = problem.attend(backend, given | far)
+        out = shelves.place(torch.full_like(expected[0], torch.nan))
+        result = [x.clone() for x in problem.attend(backend, given | far, out=out)]
     assert_same(expected, result)
 
 

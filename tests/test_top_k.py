@@ -129,6 +129,7 @@ def unlike_randn(columns):
         "rising": torch.arange(columns).float(),
         "falling": -torch.arange(columns).float(),
         "mostly zeros": x.relu() * (torch.rand(columns) < 0.01),
+        "mostly nan": x.masked_fill(x < 2.5, NAN),
         "mostly infinite": x.masked_fill(x > -1, INF).masked_fill(x < -2, -INF),
     }
 
@@ -195,6 +196,15 @@ def test_offsets_past_32_bits(kernel, variant):
     arguments = problem.lay_out()
     found = problem.check(9, kernel, {**arguments, "logits": far_apart(arguments["logits"])})
     assert (found >= 0).all()
+
+
+@pytest.mark.gpu
+@each([HALF])
+def test_out_past_32_bits(kernel, variant):
+    problem = ranking(variant, torch.randn(2, variant.columns))
+    out = far_apart(problem.new_out(9)[1])
+    foveal.top_k(**problem.lay_out(), k=9, out=out, backend=kernel)
+    assert torch.equal(out.cpu(), problem.expected(9))
 
 
 @pytest.mark.gpu
