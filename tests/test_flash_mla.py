@@ -80,6 +80,12 @@ def test_scale_and_out():
 
 
 @on_each_backend
+def test_out_with_a_request_s_rows_on_one_axis():
+    problem = random_problem([5, 70], DRAFTS)
+    out = empty(2, 1, DRAFTS.tokens * DRAFTS.heads, 512)
+    assert torch.equal(check(problem, call_for(problem) | {"out": out})[0].view_as(out), out)
+
+
 def test_query_whose_tokens_are_outermost():
     problem = random_problem([5, 9, 2], DRAFTS)
     call = call_for(problem)

@@ -71,7 +71,7 @@ def test_flash_mla_decode(tokens, heads, kv_heads, dtype, options):
         "cache_seqlens": index(lengths),
     }
     if tokens == 4:
-        call["out"] = normal(5, tokens, heads, 512)
+        call["out"] = normal(5, 1, tokens * heads, 512)
     assert_decodes_agree(call | options)
 
 

@@ -92,7 +92,7 @@ def flash_mla_with_kvcache(
     if out is None:
         out = q.new_empty(requests, tokens, heads, _WIDTHS[width])
     else:
-        _check_out(out, (requests, tokens, heads, head_dim_v))
+        out = _checked_out(out, (requests, tokens, heads, head_dim_v))
     lse = q.new_empty(requests * tokens, heads, dtype=torch.float32)
     tensors = q.flatten(0, 1), None, None, k_cache, None, None, attn_sink, out.flatten(0, 1), lse
     try:  # only the op can mark empty rows with +inf, without one more kernel
@@ -227,12 +227,16 @@ def _check_cache(k_cache: torch.Tensor, is_fp8: bool, width: int) -> None:
         )
 
 
-def _check_out(out: torch.Tensor, shape: tuple[int, int, int, int]) -> None:
+def _checked_out(out: torch.Tensor, shape: tuple[int, int, int, int]) -> torch.Tensor:
+    """vLLM's dense kernel documents `shape`, but takes only `[B, 1, Sq * H, head_dim_v]`."""
     check_type("out", out, torch.Tensor, "pass the tensor to write, or None")
     if out.shape != shape:
+        if out.shape == (shape[0], 1, shape[1] * shape[2], shape[3]) and out.is_contiguous():
+            return out.view(shape)
         check_shape("out", out, shape, remedy="allocate it that way")
     if min(shape[:2]) > 1 and out.stride(0) != shape[1] * out.stride(1):
         raise ValueError(
             f"out has strides {out.stride()}, so its first two axes cannot be viewed as one; pass a"
             " contiguous tensor"
         )
+    return out
