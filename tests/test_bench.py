@@ -2,12 +2,11 @@
 
 import importlib.util
 import json
-import runpy
-import shutil
 
 import pytest
 import torch
 from machine import DEVICE, IS_HOPPER, ROOT
+from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -48,6 +47,15 @@ def use_peers(monkeypatch):
         monkeypatch.setattr(measure, "find_peers", lambda *_: (dict.fromkeys(found, "1"), []))
 
     return use
+
+
+def on_hopper(tasks, *_):
+    """In place of `with_backends`, for a family whose op always takes the reference."""
+
+    def served(job):
+        return job._replace(backend=job.backend.replace("auto", "hopper"))
+
+    return [task._replace(jobs=list(map(served, task.jobs))) for task in tasks]
 
 
 def reference(inputs):
@@ -102,8 +110,7 @@ def test_flags_reach_the_call(bench, use_peers, monkeypatch):
 
     monkeypatch.setitem(FAMILIES, FAMILY.name, FAMILY._replace(op=spy))
     found = bench("--batch 2 --keys 9 --heads 5 --tokens 3 --cache fp16 --invariant --lse")
-    timed = {call for call in seen if call[0][0] > 3}  # one request is planned first
-    assert timed == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
+    assert seen == {((6, 5, 576), torch.half, torch.half, mode, True) for mode in (False, True)}
     assert [list(row["baselines"]) for row in found["rows"]] == [["default mode"]] * 2
 
 
@@ -191,11 +198,8 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
         *((group, "to FlashMLA", "to our FP8") for group in ("mxfp4", "fp8_ds_mla")),
         ("invariant", "to FlashMLA", "to default mode"),
     }
-    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    shutil.copy(ROOT / "README.md", tmp_path)
-    result.save(found, docs / "mla-decode.json")
-    readme, manual, *_ = runpy.run_path(str(docs / "generate.py"))["generated"]().values()
-    assert "| 2 x 9 |" in readme and "| 8 x 4, LSE | 2 x 9 |" in manual
+    assert "| 16 heads, MXFP4, on `reference` |" in results.overview(found)
+    assert "| 8 x 4, LSE | 2 x 9 |" in report.markdown(found)
 
 
 def test_ratio_is_the_rivals_time_over_ours(bench, use_peers):
@@ -210,7 +214,7 @@ def test_schema_1_migrates(tmp_path):
     path = ROOT / "tests" / "data" / "schema-1.json"
     old, new = json.loads(path.read_text())["rows"][0], result.load(path)
     row = new["rows"][0]
-    assert new["schema"] == 2 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
+    assert new["schema"] == 3 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
     assert row["tflop_s"] == pytest.approx(4 * 1024 * 16 * 2176 / old["us"] / 1e6, abs=1e-4)
     assert old.pop("peers")["FlashMLA"].items() <= row["peers"]["FlashMLA"].items()
     assert old.items() <= row.items()

@@ -3,15 +3,15 @@
 import functools
 import importlib.metadata
 import operator
-import runpy
-import shutil
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
-from machine import DEVICE, HAS_GPU, ROOT
+from machine import DEVICE, HAS_GPU
+from test_bench import on_hopper
+from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main
@@ -76,11 +76,12 @@ def hopper(monkeypatch):
     for name in *modules, "vllm.third_party", "vllm.third_party.flashmla":
         monkeypatch.setitem(sys.modules, name, library)
     for owner, name, value in (
-        (foveal, "plan", lambda *_, **__: SimpleNamespace(backend="hopper")),
+        (measure, "with_backends", on_hopper),
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
         (measure, "_peak_bytes", lambda *_: 0),
         (peers, "MODEL_COUNT", 16),
+        (peers, "_FLASH_MLA_KEYS", 16),
         (peers, "_fast_topk", lambda: fast_topk),
         (peers, "gather_kernel", defaultdict(lambda: lambda *_: None)),
         (torch.cuda, "get_device_name", lambda _: "a card"),
@@ -117,7 +118,7 @@ def test_work_is_that_of_the_ranges_and_the_tensors():
         ("--head-size 48", "--head-size is 48"),
         ("--heads 128", "pass at most 64, or --step sparse_mla"),
         ("--batch 9 --keys 8", "pass at least the prompt's 9 tokens"),
-        ("--lengths one-long", "drop --lengths"),
+        ("--lengths one-long", "drop it, or pass --decode"),
         ("--step sparse_mla --head-size 64", "--head-size is the indexer's"),
         ("--step indexer_logits --selected 8", "--selected has no effect"),
     ],
@@ -127,7 +128,7 @@ def test_flags_that_cannot_be_served(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("phase", [[], ["--decode"]])
+@pytest.mark.parametrize("phase", [[], ["--decode"], ["--decode", "--lengths", "log-uniform"]])
 def test_every_step_runs_with_rows_shorter_than_the_selection(phase, tmp_path):
     flags = f"--batch 2 --keys 70 --heads 2 --selected 80 --json {tmp_path / 'x.json'}"
     assert main(["bench", "sparse", *flags.split(), "--backend", "reference", *phase]) == 0
@@ -170,20 +171,12 @@ def test_published_cases_beside_their_peers_make_the_manual(hopper, tmp_path, mo
     groups = {name: list(map(cut, grids)) for name, grids in GROUPS.items()}
     monkeypatch.setitem(FAMILIES, "sparse", FAMILY._replace(op=on_reference, groups=groups))
     monkeypatch.setattr("foveal.__main__.target_of", measure.target_of)
-    docs, readme = shutil.copytree(ROOT / "docs", tmp_path / "docs"), tmp_path / "README.md"
-    readme.write_text("<!-- sparse -->\n<!-- end -->")
-    for name in "sparse.json", "sparse-results.md":
-        (docs / name).unlink(missing_ok=True)
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "No result" in readme.read_text() and not (docs / "sparse-results.md").exists()
-
-    flags = f"--full --batch 2 --keys 70 --json {docs / 'sparse.json'}"
+    flags = f"--full --batch 2 --keys 70 --json {tmp_path / 'sparse.json'}"
     assert main(["bench", "sparse", *flags.split()]) == 0
-    found = result.load(docs / "sparse.json")
+    found = result.load(tmp_path / "sparse.json")
     for row in found["rows"]:
         right = tuple(name for name, other in row["peers"].items() if other["correct"])
         assert right == GROUPS[row["group"]][0].peers
     assert [table.header[4] for table in report.tables(found)[1:3]] == ["TFLOP/s", "GB/s"]
-    runpy.run_path(str(docs / "generate.py"), run_name="__main__")
-    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in readme.read_text()
-    assert "to gather only" in (docs / "sparse-results.md").read_text()
+    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in results.overview(found)
+    assert "to gather only" in report.markdown(found)
