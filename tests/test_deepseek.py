@@ -17,7 +17,7 @@ class FixedCache:
     def __init__(self, answer=None):
         self.answer = answer
 
-    def update(self, latent, rope, layer):
+    def update(self, latent, rope, layer, **_):
         self.seen = torch.cat([latent, rope], -1)[0, 0]
         if self.answer is None:
             return latent, rope

@@ -61,7 +61,7 @@ def test_chooses_nearly_all_of_the_module_s_keys(backend, variant):
     found = foveal.select_keys(
         codes, keys, weights * q_scales, ends, count, starts=0 * ends, backend=backend
     )
-    shared = (chosen[:, :, None] == found[:, None, :]).any(2).sum(1)
+    shared = ((found[:, :, None] == chosen[:, None, :]).any(2) & (found >= 0)).sum(1)
     assert torch.equal(shared[:count], ends[:count].long()), "short rows have all their keys"
     shares = shared[count:] / count
     assert shares.mean() >= 0.98 and shares.min() >= 0.93
