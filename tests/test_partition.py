@@ -23,7 +23,7 @@ from foveal.split.schedule import Demand, Schedule
 
 @triton.jit
 def count_tiles(partition, counts):
-    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
     tiles = 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -34,21 +34,26 @@ def count_tiles(partition, counts):
 @pytest.mark.interpreted
 @pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize(
-    ("size", "keys", "heads", "invariant"),
-    [(4, 8192, 16, True), (300, 1024, 16, True), (300, 1024, 16, False), (128, 4096, 128, False)],
+    ("keys", "heads", "invariant"),
+    [
+        ([8192] * 4, 16, True),
+        ([1024] * 300, 16, True),
+        ([64, 128] * 150 + [8192], 16, False),
+        ([4096] * 128, 128, False),
+    ],
 )
-def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, heads, invariant):
+def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant):
     """Results cannot show work that is done twice. Each batch leaves some programs idle."""
-    lengths = torch.full((size,), keys, dtype=torch.int32)
-    indices = Indices(None, None, lengths, lengths.new_zeros(size, keys // 64), None)
+    size, most, lengths = len(keys), max(keys), torch.tensor(keys, dtype=torch.int32)
+    indices = Indices(None, None, lengths, lengths.new_zeros(size, most // 64), None)
     schedule = Schedule(
-        Demand(size, size, False, heads, 1, keys, invariant), min(heads, 64), 64, 132
+        Demand(size, size, False, heads, 1, most, invariant), min(heads, 64), 64, 132, gap=3
     )
     partition, counts = schedule.for_kernel(indices.for_kernel(0, 64), None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
     planned = collections.Counter()
-    for segment in segments(schedule, [Extent(1, keys)] * size):
+    for segment in segments(schedule, [Extent(1, n) for n in keys]):
         planned[segment.block] += len(segment.keys) // 64
     assert counts.tolist() == [planned[block] for block in range(132)]
 
@@ -56,7 +61,7 @@ def test_each_program_takes_its_planned_tiles_and_no_more(size, keys, heads, inv
 @triton.jit
 def record_chunks(partition, records):
     """The interpreter runs the programs in order. `records[0]` counts the numbers after it."""
-    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         block = segment.block
@@ -81,6 +86,7 @@ class Case(NamedTuple):
     most_lanes: int = 1
     mode: str = "plain"  # or "costs", or "invariant"
     bundle: int = 1  # `kv_heads` counts these
+    gap: int = 0
 
 
 def either(*values):
@@ -100,6 +106,7 @@ CASES = st.builds(
     most_lanes=either(1, 2, 4),
     mode=either("plain", "costs", "invariant"),
     bundle=either(1, 1, 2),
+    gap=either(0, 1, 4, 50),
 )
 
 
@@ -116,6 +123,8 @@ CASES = st.builds(
 )  # enough blocks to be folded
 @example(Case([(16, 300, 0)] * 4, programs=4, mode="costs"))  # taken whole
 @example(Case([(9, 200, 0), (1, 90, 0)], kv_heads=2, left=50, block=16, most_lanes=2, bundle=4))
+@example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], programs=9, gap=9))  # runs that lie in a gap
+@example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", gap=7))
 def test_the_device_finds_the_segments_of_the_mirror(case):
     tile, (tokens, lengths, firsts) = 16, zip(*case.batch, strict=True)
     demand = Demand(
@@ -124,6 +133,7 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
     ).bundled(case.bundle)  # fmt: skip
     block, costs = case.block * case.bundle, (3, 2) if case.mode == "costs" else None
     schedule = Schedule(demand, block, tile, case.programs, case.most_lanes, costs, False)
+    schedule = schedule._replace(gap=case.gap)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
     partition = schedule.for_kernel(indices.for_kernel(2, 1), None, strided(0, firsts))
@@ -145,8 +155,18 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
 
 @pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
 def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_split):
-    schedule = Schedule(Demand(size, size, False, 128, 1, 4096, False), 64, 64, 132)
+    schedule = Schedule(Demand(size, size, False, 128, 1, 4096, False), 64, 64, 132, gap=3)
     assert any(x.slot is not None for x in segments(schedule, [Extent(1, 4096)] * size)) == is_split
+
+
+@pytest.mark.parametrize("gap", [1, 4])
+def test_a_run_of_short_requests_gets_fewer_tiles(gap):
+    keys = [128] * 271 + [60_000]
+    schedule = Schedule(Demand(272, 272, False, 16, 1, max(keys), False), 16, 64, 132, gap=gap)
+    work = collections.Counter()
+    for segment in segments(schedule, [Extent(1, n) for n in keys]):
+        work[segment.block] += triton.cdiv(len(segment.keys), 64) + gap
+    assert max(work.values()) <= work.total() / 132 + gap + 1
 
 
 @pytest.mark.parametrize("heads", [16, 48, 2000])

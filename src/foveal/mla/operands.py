@@ -78,8 +78,8 @@ class Operands(NamedTuple):
             right=0 if self.causal else None,
         )  # fmt: skip
 
-    def schedule(self, block: int, tile: int, programs: int) -> Schedule:
-        found = Schedule(self.demand, block, tile, programs)
+    def schedule(self, block: int, tile: int, programs: int, gap: int) -> Schedule:
+        found = Schedule(self.demand, block, tile, programs, gap=gap)
         if isinstance(self.batch, Indices):
             return found
         needs_whole = self.invariant or self.batch.max_logits is not None

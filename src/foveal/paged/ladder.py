@@ -14,6 +14,7 @@ from foveal.split.schedule import Demand, Schedule
 TALL_ROWS = 128
 # Of a token's keys that one block reads. Head size 64 reaches 4.2 TB/s with 128 and 4.5 with 512.
 _STRETCH_BYTES = 512
+_TALL_GAP, _NARROW_GAP = 2, 1  # the tiles that a segment's query and result cost
 
 
 class Rung(NamedTuple):
@@ -86,12 +87,15 @@ def choose(x: Operands, backend: str, target: Target) -> tuple[Rung, Schedule]:
         rung = _hopper(*sizes, demand.kv_heads, is_modified)
     else:
         rung = _portable(*sizes, target)
+    costs = None if demand.invariant else rung.costs
+    gap = _TALL_GAP if rung.rows == TALL_ROWS else _NARROW_GAP
     return rung, Schedule(
         demand.bundled(rung.bundle),
         rung.rows * rung.bundle,
         rung.keys,
         min(target.processors * rung.per_processor, MAX_PROGRAMS.value),
         rung.most_lanes,
-        None if demand.invariant else rung.costs,
+        costs,
         specialized=False,
+        gap=gap * (costs[0] if costs else 1),
     )

@@ -94,7 +94,7 @@ def paged_attention_kernel(
         wait_for_previous_kernel()
         release_next_kernel()
     row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
-    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)

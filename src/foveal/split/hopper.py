@@ -75,11 +75,13 @@ def store_block(
 
 @gluon.jit
 def find_own_run(partition: Partition) -> Cursor:
-    """Every warp scans all the lengths, which takes no barrier. A narrow scan is 0.4 us quicker."""
-    if partition.requests.size <= 64:
-        narrow = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
-        cursor = find_run(partition, narrow, gl.program_id(0))[0]
+    """Each warp scans all the lengths, which takes no barrier, unless that is more work."""
+    WARPS: gl.constexpr = gl.num_warps()
+    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * WARPS)
+    if partition.requests.size <= 64:  # 0.4 us quicker
+        few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [WARPS], [0]))
+        cursor = find_run(partition, few, gl.program_id(0)).cursor
     else:
-        wide = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [gl.num_warps()], [0]))
-        cursor = find_run(partition, wide, gl.program_id(0))[0]
+        many = gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [WARPS], [0]))
+        cursor = find_run(partition, many, gl.program_id(0)).cursor
     return cursor

@@ -145,7 +145,7 @@ def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _W
     """A split turn is merged by the programs whose runs start within it, each in its own lane."""
     HELPERS: tl.constexpr = _helpers(results.block // partition.queries.bundle, results.width)
     program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
-    cursor, share = find_run(partition, scan, program)
+    cursor, share, is_late = find_run(partition, scan, program)
     team, lane = divide(program, partition.lanes)
     request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
     turn = turn_at(partition, cursor, request, program)
@@ -158,7 +158,7 @@ def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _W
         partial_slot(first * lanes + lane, zero),
         partial_slot(zero + lanes, zero),
         partial_slot(zero, zero + 1),
-        tl.where(cursor.left > 0, last + 1 - first, 0),
+        tl.where((cursor.left > 0) & ~is_late, last + 1 - first, 0),
         (team - leader) * HELPERS + tl.program_id(0) % HELPERS,
         (last + 1 - leader) * HELPERS,
     )

@@ -102,12 +102,12 @@ def _turns(schedule: Schedule, request: _Request) -> Iterator[_Turn]:
             yield _Turn(lane, kv_head, block, sweep * length + fold, length - fold)
 
 
-def _share(schedule: Schedule, total: int) -> int:
+def _share(schedule: Schedule, total: int, are_equal: bool) -> int:
     teams, size = schedule.teams, max(schedule.demand.requests, 1)
     share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
     spare = min(share // runs.SPARE_PART.value, runs.SPARE_TILES.value)
     is_tall = schedule.block >= partition.TALL.value and not schedule.demand.invariant
-    return whole if is_tall and total % size == 0 and whole - share <= spare else share
+    return whole if is_tall and are_equal and whole - share <= spare else share
 
 
 def _chunk(schedule: Schedule, request: _Request) -> int:
@@ -148,14 +148,17 @@ def _cut(
 def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
     """What `runs.next_segment` finds, in its order. Segments without rows are left out."""
     requests = [_request(schedule, nth, extent) for nth, extent in enumerate(batch)]
-    ends = list(itertools.accumulate((x.length * x.sweeps for x in requests), initial=0))
-    share = _share(schedule, ends[-1])
+    tiles = [x.length * x.sweeps for x in requests]
+    are_equal = len(set(tiles)) <= 1
+    gap = 0 if are_equal or sum(tiles) <= schedule.teams else schedule.gap
+    starts = list(itertools.accumulate((count + gap for count in tiles), initial=0))
+    share = _share(schedule, starts[-1] - gap, are_equal)
     if schedule.deals:  # each request is placed as if it started its team's run
         share = runs.ENDLESS.value
-        ends = [x.nth % schedule.teams * share for x in requests]
+        starts = [x.nth % schedule.teams * share for x in requests]
     found = [
         segment
-        for request, begin in zip(requests, ends, strict=False)
+        for request, begin in zip(requests, starts, strict=False)
         for turn in _turns(schedule, request)
         for segment in _cut(schedule, request, turn, begin + turn.at, share)
     ]

@@ -4,12 +4,17 @@ The tiles of all sweeps form one sequence, dealt out to the teams in equal runs.
 turn that lies in one run is a segment. Only a run's first and last segment can be less than a
 whole turn; those leave partial results in scratch, whose size follows the number of programs.
 
+Each further segment costs a run time for its query and its result. So unless all requests are of
+equal work, the sequence has a gap between every two, and a run of short requests gets fewer tiles.
+
 In the batch-invariant mode a turn is cut into chunks by its request's own sizes. Each chunk belongs
 to the run in which it starts, and has a slot in scratch for itself. Otherwise a segment is one
 chunk.
 
 Where the host `deals`, nothing is split: team n of m takes requests n, n + m and so on.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -32,6 +37,12 @@ from foveal.split.partition import (
 SCAN = tl.constexpr(256)  # requests whose lengths are read at once
 SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
 ENDLESS = tl.constexpr(2**30)  # the tiles left in a run of dealt requests, until its last is done
+
+
+class Run(NamedTuple):
+    cursor: Cursor  # at its first tile
+    share: tl.tensor  # the length of a full run, with its gaps
+    is_late: tl.tensor  # it starts in a gap
 
 
 @triton.jit
@@ -66,10 +77,10 @@ def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share(partition: Partition, total: tl.tensor) -> tl.tensor:
-    """The tiles in a full run.
+def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.tensor:
+    """The length of a full run.
 
-    A tall block's partial results cost as much as several tiles. So if the requests may be of equal
+    A tall block's partial results cost as much as several tiles. So if the requests are of equal
     work, runs grow a little to hold whole ones.
     """
     share = divide(total + (partition.teams.value - 1), partition.teams)[0]
@@ -77,61 +88,75 @@ def _share(partition: Partition, total: tl.tensor) -> tl.tensor:
         size = tl.maximum(partition.requests.size, 1)
         whole = total // size * divide(size + (partition.teams.value - 1), partition.teams)[0]
         is_near = whole - share <= tl.minimum(share // SPARE_PART, SPARE_TILES)
-        share = tl.where((total % size == 0) & is_near, whole, share)
+        share = tl.where(are_equal & is_near, whole, share)
     return share
 
 
 @triton.jit
-def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
-    """Return the start of a program's run, and the tiles in a full run.
-
-    `scan` is range(n), and n lengths are read at a time.
-    """
+def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> Run:
+    """`scan` is range(n), and n lengths are read at a time."""
     if partition.deals is None:
-        cursor, share = _scan_for_run(partition, scan, program)
+        run = _scan_for_run(partition, scan, program)
     elif partition.deals > 0:
         team = divide(program, partition.lanes)[0]
         has_work = (team < partition.teams.value) & (team < partition.requests.size)
         share = tl.where(has_work, ENDLESS, 0)
-        cursor = Cursor(team, team * 0, share)
+        run = Run(Cursor(team, team * 0, share), share, team < 0)
     elif partition.requests.kv_lens is None:  # all requests are alike
         each = tl.maximum(_tile_counts(partition, program * 0), 1)
-        share = _share(partition, each * partition.requests.size)
+        share = _share(partition, each * partition.requests.size, each > 0)
         tile = divide(program, partition.lanes)[0] * share
         left = tl.minimum(share, each * partition.requests.size - tile)
-        cursor = Cursor(tile // each, tile % each, left)
+        run = Run(Cursor(tile // each, tile % each, left), share, tile < 0)
     else:
-        cursor, share = _scan_for_run(partition, scan, program)
-    return cursor, share
+        run = _scan_for_run(partition, scan, program)
+    return run
 
 
 @triton.jit
-def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> tuple:
-    STEP: tl.constexpr = scan.shape[0]
-    tiles = _tile_counts(partition, scan)
-    total = tl.sum(tiles, 0)
-    scanned = total
-    for others in range(STEP, partition.requests.size, STEP):
-        total += tl.sum(_tile_counts(partition, others + scan), 0)
-    share = _share(partition, total)
-    tile = divide(program, partition.lanes)[0] * share
-    left = tl.minimum(share, total - tile)
+def _meet(run: Run, tiles: tl.tensor, ends: tl.tensor, gap: tl.tensor) -> Run:
+    """Add to a run what it finds in some requests, whose `ends` count from its start."""
+    is_behind = ends <= 0
+    before = tl.maximum(tiles - tl.maximum(ends, 0), 0)
+    within = tl.maximum(tl.minimum(ends, run.share) - tl.maximum(ends - tiles, 0), 0)
+    cursor = Cursor(
+        run.cursor.request + tl.sum(is_behind.to(tl.int32), 0),
+        run.cursor.tile + tl.sum(tl.where(is_behind, 0, before), 0),
+        run.cursor.left + tl.sum(within, 0),
+    )
+    is_late = tl.max((is_behind & (ends + gap > 0)).to(tl.int32), 0) > 0
+    return Run(cursor, run.share, run.is_late | is_late)
 
-    request = program * 0
-    while (tile >= scanned) & (left > 0):
-        tile -= scanned
-        request += STEP
-        tiles = _tile_counts(partition, request + scan)
-        scanned = tl.sum(tiles, 0)
-    behind = tl.cumsum(tiles, 0) <= tile
-    request += tl.sum(behind.to(tl.int32), 0)
-    cursor = Cursor(request, tile - tl.sum(tl.where(behind, tiles, 0), 0), left)
+
+@triton.jit
+def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> Run:
+    STEP: tl.constexpr = scan.shape[0]
+    size, zero = partition.requests.size, program * 0
+    tiles = _tile_counts(partition, scan)
+    scanned, most = tl.sum(tiles, 0), tl.max(tiles, 0)
+    total = scanned
+    for others in range(STEP, size, STEP):
+        more = _tile_counts(partition, others + scan)
+        total, most = total + tl.sum(more, 0), tl.maximum(most, tl.max(more, 0))
+    are_equal = most.to(tl.int64) * size == total
+    gap = tl.where(are_equal | (total <= partition.teams.value), 0, partition.gap)
+    share = _share(partition, total + (size - 1) * gap, are_equal)
+
+    at = -divide(program, partition.lanes)[0] * share  # of the requests at hand, from the run
+    run = Run(Cursor(zero, zero, zero), share, zero < 0)
+    run = _meet(run, tiles, at + scan * gap + tl.cumsum(tiles, 0), gap)
+    first, at = zero + STEP, at + scanned + STEP * gap
+    while (first < size) & (at < share):
+        tiles = _tile_counts(partition, first + scan)
+        run = _meet(run, tiles, at + scan * gap + tl.cumsum(tiles, 0), gap)
+        first, at = first + STEP, at + tl.sum(tiles, 0) + STEP * gap
     if partition.request_slots is not None:  # a chunk that is under way is the previous run's
-        found = request_at(partition, request)
-        turn = turn_at(partition, cursor, found, program)
+        found = request_at(partition, run.cursor.request)
+        turn = turn_at(partition, run.cursor, found, program)
         stop = _chunk_end(turn, chunks_of(partition, found)[0], turn.at)
-        cursor = _advance(partition, cursor, found, tl.maximum(stop - turn.at, 0))  # none if idle
-    return cursor, share
+        cursor = _advance(partition, run.cursor, found, tl.maximum(stop - turn.at, 0))
+        run = Run(cursor, share, run.is_late)
+    return run
 
 
 @triton.jit

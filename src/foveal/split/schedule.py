@@ -54,6 +54,7 @@ class Schedule(NamedTuple):
     costs: tuple[int, int] | None = None  # as in Partition
     specialized: bool = True  # counts of 1 and the window select a binary, to save instructions
     deals: bool | None = None  # as in Partition
+    gap: int = 0  # as in Partition
 
     def blocks(self, tokens: int) -> int:
         """Of each KV head."""
@@ -147,4 +148,4 @@ class Schedule(NamedTuple):
         slots = self.request_slots if demand.invariant else None
         costs = self.costs and tuple(map(tl.constexpr, self.costs))
         deals = None if self.deals is None else int(self.deals)
-        return Partition(requests, queries, *constants, lanes, teams, slots, costs, deals)
+        return Partition(requests, queries, *constants, lanes, teams, slots, costs, self.gap, deals)

@@ -23,7 +23,7 @@ def program(x: Operands, target: Target) -> Program:
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
     rung = choose(x)
-    schedule = x.schedule(rung.rows, TILE_KEYS, target.processors)
+    schedule = x.schedule(rung.rows, TILE_KEYS, target.processors, rung.gap)
     inputs, partition, results = kernel_arguments(x, schedule)
     attend = Launch(
         mla_wide_kernel if rung.rows == WIDE_ROWS else mla_narrow_kernel,

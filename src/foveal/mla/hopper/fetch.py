@@ -11,7 +11,7 @@ from foveal._hopper.api import async_load
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.messages import Mailbox, collect, make_mailbox, post
 from foveal._hopper.prefetch import prefetch_indices, prefetch_slots
-from foveal._tile.locate import Requests, has_key, key_rows, table_entry, tile_pages
+from foveal._tile.locate import Requests, has_key, key_rows, opaque_zero, table_entry, tile_pages
 from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.cache import formats
 from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
@@ -159,7 +159,7 @@ def _load_scales(
 ) -> tuple:
     """MXFP4's rows of scales have no alignment that cp.async could use."""
     BY_BLOCK: gl.constexpr = gl.SliceLayout(0, copy_layout(TILE, True, 32))
-    at = tile * TILE + copy_range(TILE, True)
+    at = tile * TILE + opaque_zero(tile) + copy_range(TILE, True)
     rows = key_rows(inputs.cache.scale, requests, pages[1], at, segment.block.kv_head)[:, None]
     found: gl.tuple = ()
     for part in gl.static_range(len(keys.scales)):

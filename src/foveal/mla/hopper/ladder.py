@@ -17,6 +17,7 @@ _SHARED_BYTES = 225 * 1024  # a block's, less barriers and alignment
 # This much in flight a block saturates memory. With more, one block's first tile queues behind
 # others' fourth.
 _BYTES_IN_FLIGHT = 72 * 1024
+_GAPS = {16: 1, 32: 2, WIDE_ROWS: 3}  # the tiles that a segment's query and result cost, by rows
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,7 @@ class Rung(NamedTuple):
     rows: int
     sizes: Sizes
     mean_registers: int  # of a thread at the launch; `fetch` gets what the others leave
+    gap: int  # as in Partition
 
 
 def _registers(rows: int, format: Format, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
@@ -63,8 +65,8 @@ def choose(x: Operands) -> Rung:
     is_direct = in_fp8 or x.format.is_half
     route = "loaded"
     if all(is_vectorizable(part) for part in (x.q, x.q_rope) if part is not None):
-        is_ready = is_direct and x.q.dtype == x.kv.dtype
-        route = "staged" if rows == 16 else "copied" if is_ready else route
+        fits = x.q.dtype == x.kv.dtype if is_direct else x.q.itemsize == 2
+        route = "staged" if rows == 16 else "copied" if fits else route
 
     tile = TILE_KEYS * x.format.stored_width(width) * x.kv.itemsize
     if x.format is MXFP4:
@@ -90,4 +92,4 @@ def choose(x: Operands) -> Rung:
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
     sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, reuses_rope, score, gather)
-    return Rung(rows, sizes, mean)
+    return Rung(rows, sizes, mean, _GAPS[rows])

@@ -3,8 +3,8 @@
 It takes one of three routes, each run by a group of four warps:
 
     staged   `fetch` copies it ahead of the keys, and `score` converts it. The quickest start
-    copied   `score` copies it into place, if it needs no conversion
-    loaded   `score` converts it from global memory, which takes no room and no alignment
+    copied   `score` copies it into place, and converts it there if it has 16 bits
+    loaded   `score` converts it from global memory, which takes no alignment
 """
 
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from foveal._hopper import ring
-from foveal._hopper.api import barrier
+from foveal._hopper.api import barrier, reinterpret
 from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.operands import key_order
-from foveal._tile.codec import widen_query
+from foveal._tile.codec import half_unit, widen_query
 from foveal._tile.locate import head_rows, opaque_zero
 from foveal._tile.ptx import prefetch
 from foveal._tile.queries import Block, Queries
@@ -25,6 +25,8 @@ from foveal.mla.inputs import Inputs, query_rows, value_type
 from foveal.split.partition import Partition
 
 _ROWS = gl.constexpr(16)  # that are converted at a time
+_SLAB = gl.constexpr(64)  # 16-bit columns whose rows lie together in shared memory
+_LARGER = gl.constexpr("max.xorsign.abs.bf16x2 $0, $1, $2;")  # in size, with any sign
 _LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -66,9 +68,10 @@ def _copy(
     inputs: Inputs, queries: Queries, block: Block, parts: gl.tuple, stage: gl.tensor
 ) -> None:
     for nth in gl.static_range(len(parts)):
-        rows = query_rows(
-            inputs, queries, block, copy_range(queries.block, is_short(parts[nth].type))
-        )
+        row = copy_range(queries.block, is_short(parts[nth].type))
+        if queries.block > _ROWS:  # or their offsets are kept in registers between segments
+            row += opaque_zero(stage)
+        rows = query_rows(inputs, queries, block, row)
         copy_rows(parts[nth].index(stage), rows[nth], rows[2])
 
 
@@ -92,12 +95,23 @@ def request_query(
         _copy(inputs, queries, block, staging[1:], stage)
         ring.publish_copies(staging[0], stage)
     else:
-        line = gl.arange(0, 128, _LINE)
+        line = gl.arange(0, 128, _LINE) + opaque_zero(step)
         for first in range(0, queries.block, 16):
             latent, rope, live = query_rows(inputs, queries, block, first + line // 8)
             prefetch(gl.where(live, latent + line % 8 * (inputs.rank // 8), inputs.q.ptr))
             if inputs.rope:
                 prefetch(gl.where(live, rope + line % 8 * (inputs.rope // 8), inputs.q.ptr))
+
+
+@gluon.jit
+def _as_keys(KIND: gl.constexpr, rows: gl.tensor, TYPE: gl.constexpr) -> gl.tensor:
+    """In the type and the order of the columns in which the keys are decoded."""
+    converted = rows.to(TYPE)
+    if KIND == "mxfp4":
+        converted = key_order(converted, 8)
+    elif KIND != "half" and TYPE.is_fp16():
+        converted = key_order(converted, 4)
+    return converted
 
 
 @gluon.jit
@@ -112,14 +126,47 @@ def _convert(
         parts = parts + (part,)
     parts, unit = widen_query(parts, inputs.q_fp8, query.parts[0].dtype)
     for nth in gl.static_range(len(parts)):
-        part = parts[nth].to(query.parts[nth].dtype)
-        if inputs.cache.kind == "mxfp4":
-            part = key_order(part, 8)
-        elif inputs.cache.kind != "half" and part.dtype == gl.float16:
-            part = key_order(part, 4)
+        part = _as_keys(inputs.cache.kind, parts[nth], query.parts[nth].dtype)
         query.parts[nth].index(zero).slice(FIRST, _ROWS).store(part)
     if len(unit.shape):
         query.units.slice(FIRST, _ROWS).store(unit)
+
+
+@gluon.jit
+def _slabs(
+    part: gl.shared_memory_descriptor, zero: gl.tensor, TYPE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """[slab, row, column]."""
+    SHAPE: gl.constexpr = [part.shape[2] // _SLAB, part.shape[1], _SLAB]
+    return reinterpret(part.index(zero), TYPE, SHAPE, part.layout)
+
+
+@gluon.jit
+def _convert_in_place(inputs: Inputs, query: Query, zero: gl.tensor) -> None:
+    """This waits for memory once, where "loaded" does for every 16 rows."""
+    ROWS: gl.constexpr = query.units.shape[0]
+    RAW: gl.constexpr = inputs.q.ptr.dtype.element_ty
+    EACH: gl.constexpr = 32 if ROWS == 64 or inputs.cache.kind == "mxfp4" else 16
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, EACH], [EACH // 2, _SLAB // EACH], [4, 1], [1, 0])
+    HAS_UNITS: gl.constexpr = RAW.is_bf16() and query.parts[0].dtype.is_fp16()
+    if HAS_UNITS:
+        largest = gl.zeros([ROWS, _SLAB], gl.bfloat16, LAYOUT)
+        for nth in gl.static_range(len(query.parts)):
+            raw = _slabs(query.parts[nth], zero, RAW)
+            for slab in range(raw.shape[0] + zero):
+                pair = [largest, raw.index(slab).load(LAYOUT)]
+                largest = gl.inline_asm_elementwise(_LARGER, "=r,r,r", pair, gl.bfloat16, True, 2)
+        unit, per_unit = half_unit(gl.max(gl.abs(largest.to(gl.float32)), 1))
+        query.units.store(unit)
+    for nth in gl.static_range(len(query.parts)):
+        part = query.parts[nth]
+        raw, converted = _slabs(part, zero, RAW), _slabs(part, zero, part.dtype)
+        for slab in range(raw.shape[0] + zero):
+            values = raw.index(slab).load(LAYOUT)
+            if HAS_UNITS:
+                values = values.to(gl.float32) * per_unit[:, None]
+            barrier()  # two warps may hold the same rows
+            converted.index(slab).store(_as_keys(inputs.cache.kind, values, part.dtype))
 
 
 @gluon.jit
@@ -149,6 +196,9 @@ def take_query(
         _copy(inputs, queries, block, query.parts, zero)
         async_copy.commit_group()
         async_copy.wait_group(0)
+        if inputs.cache.kind != "half" and query.parts[0].dtype.primitive_bitwidth == 16:
+            barrier()
+            _convert_in_place(inputs, query, zero)
         fence_async_shared()
         barrier()
     else:

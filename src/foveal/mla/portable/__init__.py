@@ -42,7 +42,7 @@ def program(x: Operands, target: Target) -> Program:
     load = load_mode(target, x.format in (formats.FP8, formats.RECORD), x.kv, x.kv_rope)
     rung, early = _rung(target, x.format, load), early_start(target)
     programs = min(target.processors * rung.per_processor, MAX_PROGRAMS.value)
-    schedule = x.schedule(rung.rows, rung.keys, programs)
+    schedule = x.schedule(rung.rows, rung.keys, programs, gap=1)
     inputs, partition, results = kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))
     options = {"num_warps": rung.warps, "num_stages": rung.stages, **early}

@@ -106,7 +106,7 @@ def mla_decode_kernel(
         release_next_kernel()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
     row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
-    cursor, _ = find_run(partition, tl.arange(0, SCAN), tl.program_id(0))
+    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * TILE, tl.arange(0, TILE)
