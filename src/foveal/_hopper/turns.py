@@ -58,7 +58,7 @@ class Sums(NamedTuple):
 
 
 @gluon.jit
-def plane_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_memory_descriptor:
+def _plane_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_memory_descriptor:
     """[key, column]."""
     box = tiles.planes[NTH].index(index)
     if len(box.shape) > 2:
@@ -69,6 +69,21 @@ def plane_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_mem
     else:
         plane = box
     return plane
+
+
+@gluon.jit
+def query_at(turns: Turns, tiles: Tiles, index: gl.tensor, LOADS: gl.constexpr) -> tuple:
+    """A group's planes in shared memory, or in registers if it LOADS them."""
+    BITS: gl.constexpr = tiles.planes[0].dtype.primitive_bitwidth
+    PRODUCTS: gl.constexpr = mma_layout(4, turns.k.planes[0].shape[-2], BITS)
+    q: gl.tuple = ()
+    for nth in gl.static_range(len(tiles.planes)):
+        plane = _plane_at(tiles, nth, index)
+        if LOADS:
+            q = q + (plane.load(gl.DotOperandLayout(0, PRODUCTS, 32 // BITS)),)
+        else:
+            q = q + (plane,)
+    return q
 
 
 @gluon.jit
@@ -90,14 +105,14 @@ def _products(turns: Turns, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     LAYOUT: gl.constexpr = mma_layout(4, TILE, q[0].dtype.primitive_bitwidth)
     products = gl.zeros([ROWS, TILE], gl.float32, LAYOUT)
     for nth in gl.static_range(len(q)):
-        keys = plane_at(turns.k, nth, stage).permute((1, 0))
+        keys = _plane_at(turns.k, nth, stage).permute((1, 0))
         products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
     return products
 
 
 @gluon.jit
 def _values(turns: Turns, sums: Sums, stage: gl.tensor) -> gl.tensor:
-    values = plane_at(turns.v, 0, stage)
+    values = _plane_at(turns.v, 0, stage)
     weights = lazy.operand(sums.weights, values.dtype, mma_layout(4, values.shape[1]))
     return warpgroup_mma(weights, values, sums.total, is_async=True)
 

@@ -38,7 +38,8 @@ def program(x: Operands, target: Target) -> Program:
     inputs, partition, results = kernel_arguments(x, schedule)
     is_tall = rung.rows == ladder.TALL_ROWS
     can_copy_query = x.q.itemsize == 2 and is_vectorizable(x.q)
-    sizes = Sizes._make(map(tl.constexpr, (rung.stages, copy_bytes, is_tall and can_copy_query)))
+    constants = rung.stages, copy_bytes, is_tall and can_copy_query, is_tall and x.width <= 128
+    sizes = Sizes._make(map(tl.constexpr, constants))
     arguments = inputs, partition, results, sizes
     if is_tall:
         # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a

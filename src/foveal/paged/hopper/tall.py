@@ -25,6 +25,7 @@ from foveal._hopper.turns import (
     later_tiles,
     no_total,
     pass_turn,
+    query_at,
     start_products,
     start_values,
     take_turn,
@@ -50,12 +51,13 @@ def _attend_tiles(
     turns: Turns,
     scorer: Scorer,
     q: gl.tuple,
+    started: gl.tensor,
     step: gl.tensor,
 ) -> Sums:
-    """For a chunk of one tile or more, of which the first is that of `step`."""
+    """For a chunk of one tile or more. The first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = scorer.stride
     chunk = scorer.span
-    sums = first_tile(turns, scorer, start_products(turns, q, step), chunk.first * TILE, step)
+    sums = first_tile(turns, scorer, started, chunk.first * TILE, step)
     for tile in range(chunk.first + 1, chunk.stop, LAP_KEYS // TILE):
         count, peak = gl.minimum(LAP_KEYS // TILE, chunk.stop - tile), sums.softmax.peak
         if tile > chunk.first + 1:
@@ -77,18 +79,22 @@ def _attend_chunk(
     feed: Feed,
     turns: Turns,
     scorer: Scorer,
-    q: gl.shared_memory_descriptor,
     step: gl.tensor,
     is_last: gl.tensor,
+    HOLDS: gl.constexpr,
 ) -> None:
     chunk, late = scorer.span, scorer.rows.late
     total, norm = no_total(turns), gl.zeros_like(late)
     log2_sum = norm - float("inf")
     if chunk.stop > chunk.first:
-        sums = _attend_tiles(results, turns, scorer, (q,), step)
+        q = query_at(turns, feed.q, turns.group + opaque_zero(step), HOLDS)
+        started = start_products(turns, q, step)
+        if HOLDS and is_last:
+            ring.release(feed.q.ring, 0)
+        sums = _attend_tiles(results, turns, scorer, q, started, step)
         last = step + chunk.stop - chunk.first - 1
         added = start_values(turns, sums, last)
-        if is_last:
+        if not HOLDS and is_last:
             ring.release(feed.q.ring, 0)
         norm, log2_sum = finish(turns, sums.softmax, scorer.rows)
         total = last_total(turns, sums, added, last)
@@ -153,7 +159,7 @@ def _attend_segment(
                 results, feed,
                 turns,
                 Scorer(inputs.scoring, partition.queries, chunk, rows, partition.tile),
-                buffer, step + chunk.first - segment.first, chunk.stop == segment.stop,
+                step + chunk.first - segment.first, chunk.stop == segment.stop, sizes.holds_query,
             )  # fmt: skip
     elif segment.stop > segment.first:
         ring.release(feed.q.ring, 0)
@@ -191,7 +197,6 @@ def _attend(
 
 @gluon.jit
 def paged_tall_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
-    REGISTERS: gl.constexpr = 216 if inputs.width <= 128 else 232
     feed = make_feed(inputs, partition, sizes)
     gl.warp_specialize(
         [
@@ -200,5 +205,5 @@ def paged_tall_kernel(inputs: Inputs, partition: Partition, results: Results, si
             (_attend, (inputs, partition, results, feed, sizes, Turns(feed.k, feed.v, 1, True))),
         ],
         [4, 4],
-        [REGISTERS, REGISTERS],
+        [232, 232],
     )

@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     stages: Any
     copy_bytes: Any  # that one cp.async takes of the cache
     can_copy_query: Any  # it has 16 bits, and is aligned for cp.async
+    holds_query: Any  # in registers
 
 
 @gluon.jit

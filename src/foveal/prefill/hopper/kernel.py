@@ -17,7 +17,7 @@ from foveal._hopper.turns import (
     last_total,
     later_tiles,
     pass_turn,
-    plane_at,
+    query_at,
     start_products,
     start_values,
 )
@@ -44,21 +44,6 @@ from foveal.prefill.inputs import (
     what_is_aside,
 )
 from foveal.prefill.schedule import Schedule
-
-
-@gluon.jit
-def _query(feed: Feed, index: gl.tensor, LOADS: gl.constexpr) -> tuple:
-    """A group's planes in shared memory, or in registers if it LOADS them."""
-    BITS: gl.constexpr = feed.q.planes[0].dtype.primitive_bitwidth
-    PRODUCTS: gl.constexpr = mma_layout(4, feed.k.planes[0].shape[-2], BITS)
-    q: gl.tuple = ()
-    for nth in gl.static_range(len(feed.q.planes)):
-        plane = plane_at(feed.q, nth, index)
-        if LOADS:
-            q = q + (plane.load(gl.DotOperandLayout(0, PRODUCTS, 32 // BITS)),)
-        else:
-            q = q + (plane,)
-    return q
 
 
 @gluon.jit
@@ -106,7 +91,7 @@ def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: T
     work = receive_work(feed, items)
     while work.block.tokens > 0:
         stage = ring.wait_full(feed.q.ring, items)
-        q = _query(feed, stage * GROUPS + turns.group, sizes.holds_query)
+        q = query_at(turns, feed.q, stage * GROUPS + turns.group, sizes.holds_query)
         started = start_products(turns, q, step)
         if sizes.holds_query:
             ring.release(feed.q.ring, stage)
