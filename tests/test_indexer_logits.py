@@ -215,6 +215,25 @@ def test_more_tiles_than_processors(kernel, variant, spans):
     problem.check(kernel)
 
 
+@gpu
+@each([MODEL])
+@pytest.mark.parametrize("spans", [causal_spans, random_spans])
+@pytest.mark.parametrize("length", [3200, 3400, 4000, 4600])
+def test_last_tiles_that_go_singly(kernel, variant, spans, length):
+    """These 16 blocks fill one round of 132 processors, and more or less of the next."""
+    random_problem(variant, spans(1000, length), length).check(kernel, fill=False)
+
+
+@each([DECODE])
+@pytest.mark.parametrize("rows", [127, 129, 257] if HAS_GPU else [129])
+def test_long_rows_among_short_and_empty_ones(backend, variant, rows):
+    """Up to 128 rows share their programs."""
+    length, spans = 2500 if HAS_GPU else 600, torch.zeros(rows, 2, dtype=torch.int32)
+    spans[:: 1 if HAS_GPU else 30, 1] = 9
+    spans[[0, rows // 2, rows // 2 + 1, -1], 1] = length
+    random_problem(variant._replace(tokens=1), spans, length).check(backend, fill=False)
+
+
 @each(ROWS, [FEW])
 def test_rows_that_are_split_between_programs(backend, variant):
     length = 20_000 if HAS_GPU else 530

@@ -1,5 +1,7 @@
 """The indexer's logits in Triton: a kernel for blocks of rows, one for single rows, and a fill."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -24,6 +26,15 @@ _FILLED = tl.constexpr(4096)  # columns of a program
 _ROW_TILE = 64  # keys
 # Programs of single rows that fit a processor of an H200. 64 x 8192 takes 22.6 us, and 26 with 8.
 _RESIDENT = 6
+_CREW_ROWS, _LEAST_TILES = tl.constexpr(128), tl.constexpr(4)
+
+
+class Crews(NamedTuple):
+    """Programs that share some single rows in parts of about equal length."""
+
+    rows: Any  # of a crew
+    programs: Any  # Divisor: likewise
+    spare: Any  # parts that the rows are cut into, before each rounds its own number up
 
 
 @triton.jit
@@ -85,21 +96,41 @@ def block_logits_kernel(
 
 
 @triton.jit
+def _tiles_of(ranges: Ranges, row: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    start, end = range_of(ranges, row)
+    return tl.where(start < end, tl.cdiv(end, TILE) - start // TILE, 0).to(tl.uint32)
+
+
+@triton.jit
+def _find_part(ranges: Ranges, crews: Crews, TILE: tl.constexpr) -> tuple:
+    """Return this program's row, which part of it it takes, and of how many: none if it is idle."""
+    crew, rank = divide(tl.program_id(0), crews.programs)
+    nth = tl.arange(0, _CREW_ROWS)
+    tiles = _tiles_of(ranges, tl.where(nth < crews.rows, crew * crews.rows + nth, -1), TILE)
+    each = tl.maximum(tl.cdiv(tl.sum(tiles, 0), crews.spare.to(tl.uint32)), _LEAST_TILES)
+    parts = tl.cdiv(tiles, each).to(tl.int32)
+    part = rank - (tl.cumsum(parts, 0) - parts)
+    found = (parts.to(tl.int64) << 32) + (part * _CREW_ROWS + nth)  # for one reduction
+    found = tl.sum(tl.where((part >= 0) & (part < parts), found, 0), 0)
+    low = found.to(tl.int32)
+    return crew * crews.rows + low % _CREW_ROWS, low // _CREW_ROWS, (found >> 32).to(tl.int32)
+
+
+@triton.jit
 def row_logits_kernel(
     inputs: Inputs,
     ranges: Ranges,
     logits: Logits,
-    rows: Divisor,
-    parts: tl.tensor,
+    crews: Crews,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """A program has a row and one of so many parts of its keys, with the heads as columns."""
-    part, row = divide(tl.program_id(0), rows)
+    """A program has a part of one row's keys, with the heads as columns."""
+    row, part, parts = _find_part(ranges, crews, TILE)
     start, end = range_of(ranges, row)
-    each = tl.maximum(tl.cdiv(tl.cdiv(end, TILE) - start // TILE, parts), 4)
+    each = tl.cdiv(tl.cdiv(end, TILE) - start // TILE, tl.maximum(parts, 1))
     low = start // TILE + part * each
-    high = tl.where(start < end, tl.minimum(low + each, tl.cdiv(end, TILE)), low)
+    high = tl.where(parts > 0, tl.minimum(low + each, tl.cdiv(end, TILE)), low)
     if high > low:
         request, head, key = (
             (ranges.first + row) // inputs.tokens,
@@ -159,16 +190,12 @@ def block_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target)
 
 
 def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
-    parts = max(_RESIDENT * target.processors // ranges.rows, 1)
-    parts = min(parts, triton.cdiv(ranges.columns, 4 * _ROW_TILE))
-    heads = max(triton.next_power_of_2(inputs.heads.value), 16)
-    arguments = (
-        inputs,
-        ranges,
-        logits,
-        divisor(ranges.rows),
-        parts,
-        *map(tl.constexpr, (_ROW_TILE, heads)),
-    )
+    count = triton.cdiv(ranges.rows, _CREW_ROWS.value)
+    rows = triton.cdiv(ranges.rows, count)
+    spare = max(_RESIDENT * target.processors // count - rows, rows)
+    programs = min(spare + rows, rows * triton.cdiv(ranges.columns, _LEAST_TILES.value * _ROW_TILE))
+    constants = _ROW_TILE, max(triton.next_power_of_2(inputs.heads.value), 16)
+    crews = Crews(rows, divisor(programs), spare)
+    arguments = inputs, ranges, logits, crews, *map(tl.constexpr, constants)
     options = {"num_warps": 4, "num_stages": _stages(target)}
-    return Launch(row_logits_kernel, ranges.rows * parts, arguments, options)
+    return Launch(row_logits_kernel, count * programs, arguments, options)

@@ -13,6 +13,7 @@ from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.ranges import Ranges
 
 _FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fit a processor
+_SINGLE_COST = 0.45  # the time of one tile of many heads, as a share of that of three at once
 
 
 def _map(name: str, x: torch.Tensor, box: tuple[int, ...]) -> TensorMap:
@@ -28,6 +29,16 @@ def _out_maps(ranges: Ranges, logits: Logits) -> tuple[TensorMap, ...]:
     return (tensor_map(out.slot, out.dtype, box, shape, [row]),)
 
 
+def _grouped(blocks: int, tiles: int, target: Target) -> int:
+    """How many of a block's tiles go three at a time: all, unless the last round is mostly idle."""
+    groups = many.GROUPS.value
+    rounds = blocks * (tiles // groups) // target.processors
+    grouped = rounds * target.processors // blocks * groups
+    single = cdiv(blocks * (tiles - grouped), target.processors)
+    saved = cdiv(blocks * cdiv(tiles, groups), target.processors) - rounds
+    return grouped if single * _SINGLE_COST < saved else tiles
+
+
 def block_launch(
     x: Operands, inputs: Inputs, ranges: Ranges, logits: Logits, target: Target
 ) -> Launch:
@@ -41,10 +52,10 @@ def block_launch(
         options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": True}
         arguments = inputs, ranges, logits, maps, divisor(runs)
         return Launch(few.few_logits_kernel, blocks * runs, arguments, options)
-    most = blocks * cdiv(ranges.columns, many.GROUPS.value * many.TILE.value)
+    tiles, maps = cdiv(ranges.columns, many.TILE.value), (q, _map("k", x.k, (many.TILE.value,)))
     return Launch(
         many.many_logits_kernel,
-        min(target.processors, most),
-        (inputs, ranges, logits, (q, _map("k", x.k, (many.TILE.value,)))),
+        min(target.processors, blocks * tiles),
+        (inputs, ranges, logits, maps, _grouped(blocks, tiles, target) * many.TILE.value),
         {"num_warps": 4, "maxnreg": 128},
     )

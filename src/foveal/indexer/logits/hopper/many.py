@@ -66,10 +66,11 @@ def _pick(x: gl.tensor, index: gl.tensor, nth: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed) -> None:
+def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, grouped: gl.tensor) -> None:
     """The tiles from a block's first key to its last are dealt out to the programs in turn.
 
-    An item is its block's first row or -1, its first key, the end of the keys that some row has,
+    Those of its first `grouped` keys go as one for each group, and then any others singly.
+    An item is its block's first row or -1, its first key, the end of its keys that some row has,
     and the range that all have.
     """
     SCANNED: gl.constexpr = 8 if ranges.starts is None else 4  # blocks that fit the registers
@@ -77,21 +78,26 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed) -> None:
     block = gl.arange(0, SCANNED, gl.SliceLayout(1, LAYOUT))
     within = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     ahead, sent = gl.program_id(0), 0  # items until this program's next
-    for first in range(0, ranges.rows, SCANNED * ROWS):
-        start, end = range_of(ranges, first + block[:, None] * ROWS + within)
-        lows, highs = hull(ranges, start, end, 1)
-        starts, ends = gl.max(start, 1), gl.min(end, 1)  # of the keys that all rows have
-        lows = lows // TILE * TILE
-        counts = gl.cdiv(gl.maximum(highs - lows, 0), GROUPS * TILE)
-        for nth in range(SCANNED):
-            count = _pick(counts, block, nth)
-            while ahead < count:
-                low, high = _pick(lows, block, nth), _pick(highs, block, nth)
-                common = _pick(starts, block, nth), _pick(ends, block, nth)
-                item = (first + nth * ROWS, low + ahead * (GROUPS * TILE), high) + common
-                _fetch_item(inputs, ranges, maps, feed, item, sent)
-                ahead, sent = ahead + gl.num_programs(0), sent + 1
-            ahead -= count
+    for late in range((grouped == 0).to(gl.int32), 1 + (grouped < ranges.columns).to(gl.int32)):
+        keys = gl.where(late > 0, TILE, GROUPS * TILE)
+        for first in range(0, ranges.rows, SCANNED * ROWS):
+            start, end = range_of(ranges, first + block[:, None] * ROWS + within)
+            lows, highs = hull(ranges, start, end, 1)
+            starts, ends = gl.max(start, 1), gl.min(end, 1)  # of the keys that all rows have
+            lows = lows // TILE * TILE
+            middles = lows + gl.minimum(highs - lows, grouped)
+            lows, highs = gl.where(late > 0, middles, lows), gl.where(late > 0, highs, middles)
+            counts = gl.cdiv(gl.maximum(highs - lows, 0), keys)
+            for nth in range(SCANNED):
+                count = _pick(counts, block, nth)
+                while ahead < count:
+                    low = _pick(lows, block, nth) + ahead * keys
+                    high = gl.minimum(_pick(highs, block, nth), low + keys)
+                    common = _pick(starts, block, nth), _pick(ends, block, nth)
+                    item = (first + nth * ROWS, low, high) + common
+                    _fetch_item(inputs, ranges, maps, feed, item, sent)
+                    ahead, sent = ahead + gl.num_programs(0), sent + 1
+                ahead -= count
     send(feed.items, sent, (-1,))
 
 
@@ -154,7 +160,9 @@ def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.c
 
 
 @gluon.jit
-def many_logits_kernel(inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple) -> None:
+def many_logits_kernel(
+    inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple, grouped: gl.tensor
+) -> None:
     """`maps` are of q as [head, row, column], and of the keys."""
     feed = Feed(
         make_channel(8, GROUPS),
@@ -172,7 +180,7 @@ def many_logits_kernel(inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.
             (_score, (inputs, ranges, logits, feed, gl.constexpr(0))),
             (_score, (inputs, ranges, logits, feed, gl.constexpr(1))),
             (_score, (inputs, ranges, logits, feed, gl.constexpr(2))),
-            (_fetch, (inputs, ranges, maps, feed)),
+            (_fetch, (inputs, ranges, maps, feed, grouped)),
         ],
         [4, 4, 1],
         [160, 160, 32],
