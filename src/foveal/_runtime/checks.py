@@ -19,6 +19,11 @@ def check_type(name: str, value: object, expected: type, remedy: str) -> None:
         )
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        check_type(name, value, bool, "pass True or False")
+
+
 def finite_float(name: str, value: float) -> float:
     if type(value) is float and -_FLOAT32_MAX <= value <= _FLOAT32_MAX:  # on every call's path
         return value
@@ -124,6 +129,19 @@ def check_output(
                 " overlap; pass a tensor from torch.empty, or a slice of one"
             )
         reach += stride * (size - 1)
+
+
+def check_out(
+    name: str,
+    x: torch.Tensor,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+) -> None:
+    """An op's result, which kernels write a row at a time."""
+    check_output(name, x, dtypes, device)
+    check_shape(name, x, shape, remedy="allocate it that way")
+    check_unit_stride(name, x)
 
 
 def check_host_may_read(names: str, device: torch.device) -> None:

@@ -62,3 +62,8 @@ class Batch:
         check_type("kv_indptr", kv_indptr, torch.Tensor, _REMEDY)
         check_type("kv_indices", kv_indices, torch.Tensor, _REMEDY)
         return cls(_indices=(q_indptr, kv_indptr, None, kv_indices, last_page_lens))
+
+
+def check_batch(batch: object) -> None:
+    if not isinstance(batch, Batch):
+        check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")

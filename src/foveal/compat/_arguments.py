@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_type
+from foveal._runtime.checks import check_flag, check_shape, check_type
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Nothing is ever dropped, because a captured CUDA graph may still read it.
@@ -32,7 +32,7 @@ def as_bool(name: str, value: Any) -> bool:
     """FlashAttention's flags may also be 0 or 1."""
     if type(value) is int and value in (0, 1):
         return bool(value)
-    check_type(name, value, bool, "pass True or False")
+    check_flag(name, value)
     return value
 
 

@@ -7,7 +7,7 @@ import torch
 
 from foveal import mla, paged
 from foveal._runtime import checks
-from foveal.cache.batch import Batch
+from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.cache.indices import Indices
 from foveal.cache.modifiers import check_slopes_and_sinks
@@ -211,10 +211,8 @@ def _own_mask(
 ) -> dict[str, Any]:
     """This rank's keywords. A mask hides only the query tokens' keys, which one rank has."""
     rank, ranks = _shared.place_in(group)
-    checks.check_type(
-        "batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged"
-    )
-    checks.check_type("causal", causal, bool, "pass True or False")
+    check_batch(batch)
+    checks.check_flag("causal", causal)
     indices = Indices(*batch._indices)
     if tree_mask is not None and not q.is_meta:
         check_tree_mask(tree_mask, q, indices, causal)

@@ -113,7 +113,7 @@ def flash_attention(
         raise ValueError(f"dropout is {dropout}, but the ring has none; pass 0.0")
     options = {"softmax_scale": softmax_scale, "softcap": softcap, "backend": backend}
     checks.check_count("length", length, 0, MAX_KEYS)
-    checks.check_type("causal", causal, bool, "pass True or False")
+    checks.check_flag("causal", causal)
     rank, ranks = _shared.place_in(group)
     chunks = [_chunks(length, each, ranks) for each in range(ranks)]
     counts = [len(early) + len(late) for early, late in chunks]

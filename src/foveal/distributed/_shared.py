@@ -49,9 +49,7 @@ def check_out(
 ) -> None:
     if device.type == "meta":  # under warm_up, devices may differ until an op is reached
         device = getattr(out, "device", device)
-    checks.check_output("out", out, dtypes, device)
-    checks.check_shape("out", out, shape, remedy="allocate it that way")
-    checks.check_unit_stride("out", out)
+    checks.check_out("out", out, shape, dtypes, device)
 
 
 def aligned(size: int) -> int:

@@ -20,7 +20,7 @@ from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.logits.portable import BLOCK
 from foveal.indexer.logits.program import logits_launch
 from foveal.indexer.logits.reference import logits_of
-from foveal.indexer.top_k import check_indices, program, reference
+from foveal.indexer.top_k import program, reference
 
 _DEFAULT_BYTES = 2**30
 
@@ -38,7 +38,7 @@ def _row_bytes(x: Operands, count: int, target: Target) -> int:
 def _check(tensors: Tensors, count: int, budget: int) -> None:
     operands.check_inputs(tensors)
     x = Operands(*tensors)
-    check_indices(x.out, (len(x.q), count), x.q.device)
+    checks.check_out("out", x.out, [len(x.q), count], [torch.int32], x.q.device)
     checks.check_limit("k.data", len(x.k) * x.page_size, MAX_SLOTS, "slots")
     if budget < (least := _row_bytes(x, count, target_of(x.q.device))):
         raise ValueError(
@@ -72,10 +72,8 @@ def _program(tensors: Tensors, backend: str, target: Target, count: int, budget:
     each = min(budget // row_bytes, total)
     if BLOCK.value <= each < total:
         each -= each % BLOCK.value
-    view, shape = (
-        program.scratch_view(torch.float32, _padded(x)),
-        program.shape_of(x.keys, count, backend, target),
-    )
+    view = program.scratch_view(torch.float32, _padded(x))
+    shape = program.shape_of(x.keys, count, backend, target)
     logits, used = Logits(view, x.keys, tl.constexpr(False)), 4 * _padded(x) * each
     table = program.table_of(slot("block_table"), x.block_table, x.page_size, total)
     results = table, rows(slot("out"), x.out)

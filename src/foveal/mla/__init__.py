@@ -5,9 +5,9 @@ from typing import Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
-from foveal._runtime.checks import check_type, finite_float
+from foveal._runtime.checks import check_flag, finite_float
 from foveal._runtime.op import Family, Op
-from foveal.cache.batch import Batch
+from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, parts_of
 from foveal.cache.query import query_parts
 from foveal.mla import checks, operands, reference
@@ -104,9 +104,9 @@ def mla_decode(
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
     if not (isinstance(batch, Batch) and type(causal) is type(batch_invariant) is bool):
-        check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")
-        check_type("causal", causal, bool, "pass True or False")
-        check_type("batch_invariant", batch_invariant, bool, "pass True or False")
+        check_batch(batch)
+        check_flag("causal", causal)
+        check_flag("batch_invariant", batch_invariant)
     softmax_scale = finite_float("softmax_scale", softmax_scale)
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)

@@ -67,10 +67,8 @@ def check_inputs(tensors: Tensors, format: str | None, axes: Sequence[Axes], rem
 
 def check_results(tensors: Tensors) -> None:
     q, _, q_scale, _, _, _, _, out, lse = tensors[:BATCH]
-    rank = rank_of(q.shape[2])
-    checks.check_output("out", out, HALF_DTYPES if q_scale is not None else [q.dtype], q.device)
-    checks.check_shape("out", out, [*q.shape[:2], rank], remedy="allocate it that way")
-    checks.check_unit_stride("out", out)
+    dtypes = HALF_DTYPES if q_scale is not None else [q.dtype]
+    checks.check_out("out", out, [*q.shape[:2], rank_of(q.shape[2])], dtypes, q.device)
     check_lse(lse, q)
 
 

@@ -129,7 +129,7 @@ def sparse_mla(
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
     if batch_invariant is not False:
-        checks.check_type("batch_invariant", batch_invariant, bool, "pass True or False")
+        checks.check_flag("batch_invariant", batch_invariant)
     scalars = (checks.finite_float("softmax_scale", softmax_scale),)
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)

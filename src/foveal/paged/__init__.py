@@ -5,13 +5,12 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from foveal._runtime.allocation import new_tensor
-from foveal._runtime.checks import check_type
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import modifiers
-from foveal.cache.batch import Batch
+from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, head_parts
 from foveal.cache.query import query_parts
 from foveal.paged import checks, operands, options, portable, reference
@@ -131,7 +130,7 @@ def paged_attention(
         q, q_scale = query_parts(q)
     (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
     if not isinstance(batch, Batch):
-        check_type("batch", batch, Batch, "make one with foveal.Batch.paged, .indexed or .ragged")
+        check_batch(batch)
     scalars = modifiers.scalars(q, softmax_scale, softcap)
     settings = options.settings(causal, window, scalars[1], max_q_len, batch_invariant)
     if out is not None:

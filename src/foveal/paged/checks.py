@@ -81,9 +81,7 @@ def _check_out(x: Operands) -> None:
             f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
         )
     half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
-    checks.check_output(name, x.out, half[:1] or dtypes, x.q.device)
-    checks.check_shape(name, x.out, x.q.shape, remedy="allocate it that way")
-    checks.check_unit_stride(name, x.out)
+    checks.check_out(name, x.out, x.q.shape, half[:1] or dtypes, x.q.device)
 
 
 def check_contents(tensors: Tensors, *options: Any) -> None:

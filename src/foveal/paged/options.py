@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from foveal._runtime.checks import check_type, is_count
+from foveal._runtime.checks import check_flag, is_count
 from foveal.cache.modifiers import window_sides
 
 _MANY_TOKENS = 2**12
@@ -35,8 +35,8 @@ def settings(
 ) -> tuple[Any, ...]:
     """Options as a plain tuple. They are keys of the cache of calls, so they are checked here."""
     if not type(causal) is type(invariant) is bool:
-        check_type("causal", causal, bool, "pass True or False")
-        check_type("batch_invariant", invariant, bool, "pass True or False")
+        check_flag("causal", causal)
+        check_flag("batch_invariant", invariant)
     left, right = (-1, -1) if window is None else window_sides(window, causal)
     most = 0
     if max_q_len is not None:

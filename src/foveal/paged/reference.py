@@ -53,13 +53,10 @@ def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Ten
         if not tokens:
             continue
         first = 0 if x.first_keys is None else int(x.first_keys[request])
-        position = torch.arange(length, device=q.device)[
-            max(length - tokens - x.window[0], first) :
-        ]
-        keys, values = (
-            _rows(x.k, x.k_scale, pages, position),
-            _rows(x.v, x.v_scale, pages, position),
-        )
+        first = max(length - tokens - x.window[0], first)
+        position = torch.arange(length, device=q.device)[first:]
+        keys = _rows(x.k, x.k_scale, pages, position)
+        values = _rows(x.v, x.v_scale, pages, position)
         step = max(_MOST_SCORES // (heads * max(len(position), 1)), 1)
         for token in torch.arange(tokens, device=q.device).split(step):
             grouped = q[rows][token].unflatten(1, (kv_heads, -1))

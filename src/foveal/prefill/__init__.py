@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from foveal._runtime.checks import check_type
+from foveal._runtime.checks import check_flag, check_type
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import Quantized, head_parts
@@ -106,7 +106,7 @@ def flash_attention(
     if type(dropout) is not float or dropout:
         dropout = dropout_rate("dropout", dropout)
     if causal is not True:
-        check_type("causal", causal, bool, "pass True or False")
+        check_flag("causal", causal)
     left, right = (-1, -1) if window is None else modifiers.window_sides(window, causal)
     options = left, 0 if causal else right, softcap != 0, "-inf"
     seed = draw_seed(q.device) if dropout else None

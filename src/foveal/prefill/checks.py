@@ -34,10 +34,7 @@ def check(tensors: Tensors, *options: Any) -> None:
         checks.check_tensor("seed", x.seed, [torch.int64], x.q.device)
         checks.check_shape("seed", x.seed, [1], remedy="pass one number")
     dtypes = FLOAT_DTYPES if x.q.itemsize == 1 else [x.q.dtype]
-    checks.check_output("out", x.out, dtypes, x.q.device)
-    shape = [*x.q.shape[:-1], x.v.shape[-1]]
-    checks.check_shape("out", x.out, shape, remedy="allocate it that way")
-    checks.check_unit_stride("out", x.out)
+    checks.check_out("out", x.out, [*x.q.shape[:-1], x.v.shape[-1]], dtypes, x.q.device)
     query.check_lse(x.lse, x.q)
 
 
@@ -88,10 +85,8 @@ def _check_shapes(x: Operands) -> None:
     if x.k_rope is not None:
         remedy = "give each key one row, for all heads"
         checks.check_shape("k_rope", x.k_rope, [*x.k.shape[:-2], "size"], remedy=remedy)
-        found, key_size = (
-            f"{found} and k_rope of {x.k_rope.shape[-1]}",
-            key_size + x.k_rope.shape[-1],
-        )
+        found += f" and k_rope of {x.k_rope.shape[-1]}"
+        key_size += x.k_rope.shape[-1]
     if key_size != size:
         raise ValueError(f"{found}, but q of {size}; pass keys as wide as the queries")
     for name in ("k", "k_rope", "v"):

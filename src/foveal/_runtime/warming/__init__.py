@@ -50,7 +50,7 @@ def warm_up(
     if workers is None:
         workers = min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
     checks.check_count("workers", workers, 1, _MOST_WORKERS)
-    checks.check_type("progress", progress, bool, "pass True or False")
+    checks.check_flag("progress", progress)
     checks.check_type("limits", limits, Mapping, 'pass the largest sizes, as in {"requests": 256}')
     for name, limit in limits.items():
         if not isinstance(name, str):

@@ -69,7 +69,7 @@ def append_kv(
     """
     # Options are keys of the cache of calls, so their types cannot wait for the op's checks.
     if interleaved is not True:
-        checks.check_type("interleaved", interleaved, bool, "pass True or False")
+        checks.check_flag("interleaved", interleaved)
     if isinstance(kv, (tuple, list)):
         if not (new_rope is None and kv_rope is None and scale_rule is None):
             _refuse(_PAIR, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)

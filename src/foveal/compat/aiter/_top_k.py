@@ -87,7 +87,7 @@ def _first(name: str, x: torch.Tensor, count: int) -> torch.Tensor:
 def _logits(
     logits: torch.Tensor, rows: int, strides: tuple[int, int], stable: bool
 ) -> torch.Tensor:
-    checks.check_type("stable", stable, bool, "pass True or False")
+    checks.check_flag("stable", stable)
     checks.check_count("numRows", rows, 0, MAX_ROWS)
     logits = _first("logits", logits, rows)
     if logits.stride() != strides or logits.ndim != 2:

@@ -71,10 +71,8 @@ def mla_decode_fwd(
         raise unsupported("(cp_world_size, cp_rank)", (cp_world_size, cp_rank), ONE_RANK)
     if g_kv_indptr is not None:
         raise unsupported("g_kv_indptr", g_kv_indptr, "pass None, as one rank has all the keys")
-    query, kv = (
-        _scaled("q", q, "q_scale", q_scale),
-        _cache(kv_buffer, page_size, nhead_kv, kv_scale),
-    )
+    query = _scaled("q", q, "q_scale", q_scale)
+    kv = _cache(kv_buffer, page_size, nhead_kv, kv_scale)
     if o is None:
         raise TypeError("o is None; pass the [tokens, heads, value width] tensor to write")
     _, size, _, width = kv_buffer.shape

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
+from foveal._runtime.checks import (
+    check_count,
+    check_flag,
+    check_shape,
+    check_tensor,
+    check_type,
+    is_count,
+)
 from foveal.compat._arguments import token_ends
 from foveal.compat._errors import unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
@@ -81,7 +88,7 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> torch.Tensor:
     """The older form of `fp8_fp4_mqa_logits`."""
-    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    check_flag("clean_logits", clean_logits)
     bounds = cu_seq_len_k_start, cu_seq_len_k_end
     return fp8_fp4_mqa_logits((q, None), kv, weights, *bounds, clean_logits, max_seqlen_k)
 
@@ -107,7 +114,7 @@ def fp8_fp4_mqa_logits(
         starts with its own first key.
     """
     check_count("max_seqlen_k", max_seqlen_k, 0, MAX_COLUMNS)
-    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    check_flag("clean_logits", clean_logits)
     if schedule_meta is not None:
         raise unsupported("schedule_meta", schedule_meta, "pass None, as ragged keys need no plan")
     if clean_logits and max_seqlen_k:
@@ -133,7 +140,7 @@ def fp8_paged_mqa_logits(
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The older form of `fp8_fp4_paged_mqa_logits`."""
-    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    check_flag("clean_logits", clean_logits)
     tensors = kv_cache, weights, context_lens, block_table, schedule_meta
     return fp8_fp4_paged_mqa_logits(
         (q, None), *tensors, max_context_len, clean_logits, indices=indices
@@ -164,7 +171,7 @@ def fp8_fp4_paged_mqa_logits(
     _refuse_indices(indices)
     check_type("schedule_meta", schedule_meta, torch.Tensor, "pass what the metadata call returned")
     check_count("max_context_len", max_context_len, 0, MAX_COLUMNS)
-    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    check_flag("clean_logits", clean_logits)
     _check_dtype(logits_dtype)
     codes = _query(q)
     ends = _row_ends(codes, context_lens, block_table)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor, check_type, finite_float
+from foveal._runtime.checks import check_flag, check_shape, check_tensor, check_type, finite_float
 from foveal.cache.batch import Batch
 from foveal.cache.formats import HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.compat._errors import in_callers_words, unsupported
@@ -184,8 +184,8 @@ def _check_options(metadata: object, num_splits: object, causal: bool, invariant
         check_type("tile_scheduler_metadata", metadata, FlashMLASchedMeta, remedy)
     if num_splits is not None:
         check_type("num_splits", num_splits, torch.Tensor, remedy)
-    check_type("causal", causal, bool, "pass True or False")
-    check_type("enable_batch_invariant", invariant, bool, "pass True or False")
+    check_flag("causal", causal)
+    check_flag("enable_batch_invariant", invariant)
 
 
 def _query_shape(q: torch.Tensor, head_dim_v: int) -> torch.Size:

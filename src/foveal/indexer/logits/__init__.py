@@ -22,9 +22,7 @@ from foveal.indexer.ranges import MAX_COLUMNS
 def _check(tensors: Tensors, fill: bool, is_packed: bool) -> None:
     operands.check_inputs(tensors)
     x = Operands(*tensors)
-    checks.check_output("out", x.out, FLOAT_DTYPES[::-1], x.q.device)
-    checks.check_shape("out", x.out, [len(x.q), "columns"], remedy="allocate it that way")
-    checks.check_unit_stride("out", x.out)
+    checks.check_out("out", x.out, [len(x.q), "columns"], FLOAT_DTYPES[::-1], x.q.device)
     checks.check_limit("out", x.out.shape[1], MAX_COLUMNS, "columns")
 
 
@@ -109,7 +107,7 @@ def indexer_logits(
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
     """
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
-    checks.check_type("fill", fill, bool, "pass True or False")
+    checks.check_flag("fill", fill)
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
     if out is None:
         out = new_logits(q, operands.most_keys(inputs[1], block_table))

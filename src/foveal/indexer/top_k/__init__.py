@@ -18,12 +18,6 @@ from foveal.indexer.top_k import program, reference
 _LOGITS, _STARTS, _ENDS, _TABLE, _OUT = range(5)
 
 
-def check_indices(out: torch.Tensor, shape: tuple[int, int], device: torch.device) -> None:
-    checks.check_output("out", out, [torch.int32], device)
-    checks.check_shape("out", out, shape, remedy="allocate it that way")
-    checks.check_unit_stride("out", out)
-
-
 def _check(tensors: Tensors, k: int, page_size: int) -> None:
     logits, starts, ends, table, out = tensors
     checks.check_tensor("logits", logits, FLOAT_DTYPES[::-1])
@@ -37,7 +31,7 @@ def _check(tensors: Tensors, k: int, page_size: int) -> None:
             f"block_table has {table.shape[1]} pages of {page_size} for {logits.shape[1]} columns;"
             f" pass logits[:, :{table.shape[1] * page_size}]"
         )
-    check_indices(out, (len(logits), k), logits.device)
+    checks.check_out("out", out, [len(logits), k], [torch.int32], logits.device)
 
 
 def _check_contents(tensors: Tensors, k: int, page_size: int) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from foveal._runtime.checks import check_type
+from foveal._runtime.checks import check_flag
 from foveal.compat._arguments import with_unit_stride
 from foveal.compat._indexer import ragged_logits
 
@@ -31,6 +31,6 @@ def fp8_mqa_logits(
 
     A Q or a KV whose last axis is strided is copied.
     """
-    check_type("clean_logits", clean_logits, bool, "pass True or False")
+    check_flag("clean_logits", clean_logits)
     inputs = with_unit_stride(Q), with_unit_stride(KV), kv_scales, weights, cu_starts, cu_ends
     return ragged_logits(inputs, _NAMES, clean_logits)
