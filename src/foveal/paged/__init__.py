@@ -13,11 +13,12 @@ from foveal.cache import modifiers
 from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, head_parts
 from foveal.cache.query import query_parts
-from foveal.paged import checks, operands, options, portable, reference
+from foveal.paged import checks, operands, portable, reference
+from foveal.paged.options import OPTIONS, options_of
 
 
-def _program(tensors: Tensors, backend: str, target: Target, *settings: Any) -> Program:
-    x = operands.unpack(tensors, *settings)
+def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
+    x = operands.unpack(tensors, *options)
     if backend == "hopper":
         from foveal.paged import hopper
 
@@ -32,7 +33,7 @@ ATTEND = Op(
     operands.SCHEMA,
     ["softmax_scale", "softcap"],
     Family(checks.check, reference.attention, _program, checks.check_contents),
-    options.SCHEMA,
+    OPTIONS,
 )
 
 
@@ -132,7 +133,7 @@ def paged_attention(
     if not isinstance(batch, Batch):
         check_batch(batch)
     scalars = modifiers.scalars(q, softmax_scale, softcap)
-    settings = options.settings(causal, window, scalars[1], max_q_len, batch_invariant)
+    options = options_of(causal, window, scalars[1], max_q_len, batch_invariant)
     if out is not None:
         out, out_scale = head_parts("out", out)
     elif q_scale is None:
@@ -143,5 +144,5 @@ def paged_attention(
     if return_lse:
         lse = new_tensor(q, q.shape[:2], torch.float32)
     inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None
-    ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, settings)
+    ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, options)
     return out if lse is None else (out, lse)

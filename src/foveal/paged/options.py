@@ -21,10 +21,10 @@ class Options(NamedTuple):
     empty_lse_is_positive: bool
 
 
-SCHEMA = tuple(f"{kind.__name__} {name}" for name, kind in Options.__annotations__.items())
+OPTIONS = tuple(f"{kind.__name__} {name}" for name, kind in Options.__annotations__.items())
 
 
-def settings(
+def options_of(
     causal: bool,
     window: tuple[int, int] | None,
     softcap: float,

@@ -13,8 +13,9 @@ from foveal.bench.paged.cases import Case
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FORMATS, Quantized
 from foveal.cache.indices import Indices
-from foveal.paged import options, reference
+from foveal.paged import reference
 from foveal.paged.operands import Operands
+from foveal.paged.options import Options, options_of
 
 
 class Inputs(NamedTuple):
@@ -83,9 +84,7 @@ def _runs(inputs: Inputs) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     starts = [0, *itertools.accumulate(request.tokens for request in requests)]
     given: dict[str, Any] = dict.fromkeys(Operands._fields)
     given.update(k=inputs.k, k_scale=inputs.k_scale, v=inputs.v, v_scale=inputs.v_scale)
-    given["options"] = options.Options(
-        *options.settings(True, window_sides(case.window), 0.0, None, False)
-    )
+    given["options"] = Options(*options_of(True, window_sides(case.window), 0.0, None, False))
     for nth in sampled_requests(case.batch, case.keys):
         tokens, keys, _ = requests[nth]
         for run in sampled_tokens(tokens):

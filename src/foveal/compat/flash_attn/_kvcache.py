@@ -24,7 +24,7 @@ from foveal.cache.indices import room_of
 from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.paged import ATTEND
-from foveal.paged.options import settings
+from foveal.paged.options import options_of
 
 _NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "kv_lens": "cache_seqlens"}
 _ATTENTION_NAMES = {"k": "k_cache", "v": "v_cache", "first_keys": "cache_leftpad"}
@@ -95,7 +95,7 @@ class Operands(NamedTuple):
                 x = x.view(x.shape[:2].numel(), *x.shape[2:])
             tensors.append(x)
         window, added = (self.left, self.right), 0 if self.k is None else self.k.shape[1]
-        return tensors, settings(self.causal, window, self.has_softcap, None, False, added, True)
+        return tensors, options_of(self.causal, window, self.has_softcap, None, False, added, True)
 
 
 def _named(tensors: Tensors, options: Sequence[Any]) -> Operands:

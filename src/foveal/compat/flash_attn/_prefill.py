@@ -11,7 +11,7 @@ from foveal.compat._arguments import is_int
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
 from foveal.paged import ATTEND
-from foveal.paged.options import settings
+from foveal.paged.options import options_of
 
 _Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _PAGED_NAMES = _flash.NAMES | {"kv_lens": "the steps of cu_seqlens_k"}
@@ -187,6 +187,7 @@ def _attend_pages(call: Call, return_lse: bool, block_table: Any) -> tuple[torch
         q, None, call.k, None, call.v, None, call.alibi_slopes, None, None, None, None, None,
         out, lse, q_indptr, None, kv_indptr.diff(), block_table, None,
     )  # fmt: skip
-    options = settings(False, call.window, softcap, most if is_int(most) else None, False, 0, True)
+    max_q_len = most if is_int(most) else None
+    options = options_of(False, call.window, softcap, max_q_len, False, 0, True)
     ATTEND(tensors, (scale, softcap), None, options)
     return call.unpadded(out), lse

@@ -9,7 +9,8 @@ from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
 from foveal.integrations.transformers._forms import plain_mask
 from foveal.integrations.transformers._mask import Mask, unsupported
-from foveal.paged import ATTEND, options
+from foveal.paged import ATTEND
+from foveal.paged.options import options_of
 from foveal.prefill import flash_attention
 
 # Keywords that would change the result. Layers also pass on many that are not about attention.
@@ -129,8 +130,8 @@ def _paged(
     tokens = q.flatten(0, 1)
     out = tokens.new_empty(tokens.shape)
     inputs = tokens, None, k, None, v, None, None, sinks, None, None, first_keys, None
-    settings = options.settings(mask.causal, mask.window, scalars[1], None, False)
-    ATTEND((*inputs, out, None, None, None, kv_lens, None, None), scalars, None, settings)
+    options = options_of(mask.causal, mask.window, scalars[1], None, False)
+    ATTEND((*inputs, out, None, None, None, kv_lens, None, None), scalars, None, options)
     return out.view(q.shape)
 
 

@@ -10,7 +10,7 @@ from foveal.cache.modifiers import scalars
 from foveal.compat._arguments import is_int, native_window, unit_scale
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.paged import ATTEND
-from foveal.paged.options import settings
+from foveal.paged.options import options_of
 
 __all__ = ["unified_attention"]
 
@@ -73,9 +73,8 @@ def unified_attention(
     try:
         floats, window = scalars(q, softmax_scale, softcap), native_window(window_size, causal)
         window_or_none = None if window == (-1, -1) else window  # None is quicker to check
-        ATTEND(
-            tensors, floats, None, settings(causal, window_or_none, floats[1], max_seqlen_q, False)
-        )
+        options = options_of(causal, window_or_none, floats[1], max_seqlen_q, False)
+        ATTEND(tensors, floats, None, options)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
     return out
