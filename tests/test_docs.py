@@ -6,6 +6,7 @@ import sys
 import pytest
 from machine import ROOT
 
+import foveal
 from foveal.bench import report, result
 
 sys.path.append(str(ROOT / "docs"))
@@ -80,3 +81,15 @@ def test_a_result_of_schema_1_opens_whole():
     text = report.markdown(result.load(ROOT / "tests" / "data" / "schema-1.json"))
     assert "NVIDIA H200" in text and re.search(r"\| mla_decode \| [\d.]+ \| 28.2 \|", text)
     assert "| 4 x 1024 | 6.6 | 381 | 8% | 1.8e-03 | 10.9 | 2.4e-02 | 1.66x |" in text
+
+
+def test_nothing_but_the_api_is_on_show():
+    def shown(x):
+        return {name for name in dir(x) if name[0] != "_"}
+
+    assert shown(foveal) - {"integrations"} == set(foveal.__all__)
+    assert shown(foveal.distributed) == set(foveal.distributed.__all__)
+    assert shown(foveal.Batch) == {"indexed", "paged", "ragged"}
+    assert shown(foveal.Quantized) == {"data", "format", "scale"}
+    fields = {"op", "backend", "reason", "tiles", "scratch_bytes", "segments"}
+    assert shown(foveal.Plan("", "", "")) == fields

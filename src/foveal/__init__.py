@@ -42,3 +42,8 @@ __all__ = [
     "top_k",
     "warm_up",
 ]
+
+
+def __dir__() -> list[str]:
+    """Without the internal packages, which importing them has bound here."""
+    return [name for name in globals() if name in (*__all__, "integrations") or name[:2] == "__"]

@@ -42,18 +42,18 @@ class Plan:
     scratch_bytes: int = 0
     segments: tuple[Segment, ...] = ()
 
-    @property
-    def description(self) -> str:
-        """All but the op and the segments, in one line."""
-        scratch = f"{self.scratch_bytes:,} bytes of scratch" if self.scratch_bytes else ""
-        return "; ".join(filter(None, (f"{self.backend} ({self.reason})", self.tiles, scratch)))
-
     def __str__(self) -> str:
         table = list(map(_cells, self.segments))
         if table:
             table.insert(0, ("block", "request", "kv head", "rows", "keys", "result"))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.rjust, row, widths)) for row in table)
-        return "\n".join((f"foveal.{self.op}: {self.description}", *lines))
+        return "\n".join((f"foveal.{self.op}: {description(self)}", *lines))
 
     __repr__ = __str__
+
+
+def description(plan: Plan) -> str:
+    """All but the op and the segments, in one line."""
+    scratch = f"{plan.scratch_bytes:,} bytes of scratch" if plan.scratch_bytes else ""
+    return "; ".join(filter(None, (f"{plan.backend} ({plan.reason})", plan.tiles, scratch)))

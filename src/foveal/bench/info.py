@@ -11,7 +11,7 @@ from rich.console import Console
 import foveal
 from foveal._runtime import settings
 from foveal._runtime.backends import BACKENDS, UnsupportedError, require_device
-from foveal._runtime.plans import Plan
+from foveal._runtime.plans import Plan, description
 from foveal._runtime.target import target_of
 from foveal.bench import mla, paged, prefill, sparse
 from foveal.bench.cases import Case
@@ -83,6 +83,6 @@ def show(device: torch.device, console: Console) -> None:
     console.print(f"Ops, with backend={settings.default_backend()!r}", style="bold")
     for name, plan in _planners(device).items():
         try:
-            line(name, plan().description)
+            line(name, description(plan()))
         except UnsupportedError as error:
             line(name, str(error))
