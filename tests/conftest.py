@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -58,6 +60,27 @@ def backend(request):
 def kernel(request):
     """A back end that has kernels."""
     return request.param
+
+
+@pytest.fixture
+def chosen(backend, monkeypatch):
+    """Each back end as the default, for calls that take none."""
+    monkeypatch.setenv("FOVEAL_BACKEND", backend)
+    return backend
+
+
+@pytest.fixture
+def on_reference(monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+
+
+@pytest.fixture
+def uninstalled():
+    """The test's `foveal.compat.install` is undone."""
+    yield
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__name__", None) == f"foveal.compat.{name}":
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 import torch
 from cache_bytes import BF16
 from machine import DEVICE
@@ -10,11 +9,6 @@ from plain_attention import attend
 from problems import assert_lse_close, assert_rows_close, index, offsets
 
 RAGGED = (19, 40), (0, 3), (9, 4), (2, 0)  # each request's tokens and keys; some rows see none
-
-
-@pytest.fixture
-def on_reference(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
 
 
 def _tensors(rows, keys, heads, size, v_size, dtype):

@@ -1,9 +1,7 @@
 """Attention and RoPE on plain tensors: the oracle of the drop-ins and of the append of pairs."""
 
 import inspect
-import sys
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -75,18 +73,3 @@ class Recorded(TorchDispatchMode):
         if not (func.is_view or "empty" in func.name()):
             self.names.append(func.name())
         return func(*args, **kwargs or {})
-
-
-@pytest.fixture
-def chosen(backend, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", backend)
-    return backend
-
-
-@pytest.fixture
-def uninstalled():
-    """The test's `foveal.compat.install` is undone."""
-    yield
-    for name, module in list(sys.modules.items()):
-        if getattr(module, "__name__", None) == f"foveal.compat.{name}":
-            del sys.modules[name]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from cache_bytes import scalar
 from machine import DEVICE, HAS_GPU, ROOT
-from plain_attention import chosen, parameters_of, uninstalled  # noqa: F401
+from plain_attention import parameters_of
 from problems import (
     BF16,
     FN,

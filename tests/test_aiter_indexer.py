@@ -5,14 +5,14 @@ import torch
 from cache_bytes import FN, FNUZ
 from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE
-from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
+from plain_attention import Recorded, parameters_of
 
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
 STARTS, ENDS = [0, -5, 60, 9, 30], [90, 4, 500, 9, 20]
 K, UNTOUCHED = 8, 77
-runs = pytest.mark.usefixtures("chosen")
+on_each_backend = pytest.mark.usefixtures("chosen")
 
 
 def logits_call(dtype=FN):
@@ -58,14 +58,14 @@ def test_signatures():
         assert parameters_of(function) == expected.split()
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize(("dtype", "clean"), [(FN, True), (FNUZ, False)])
 def test_logits_clamp_their_bounds(dtype, clean):
     call = logits_call(dtype)
     assert_logits(fp8_mqa_logits(*call, clean), plain_logits(*call[:4], STARTS, ENDS), clean)
 
 
-@runs
+@on_each_backend
 def test_logits_take_any_strides_and_a_column_of_scales():
     q, k, scales, weights, *bounds = logits_call()
     found = fp8_mqa_logits(
@@ -74,7 +74,7 @@ def test_logits_take_any_strides_and_a_column_of_scales():
     assert_logits(found, plain_logits(q, k, scales, weights, STARTS, ENDS))
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize("stable", [False, True])
 def test_prefill_gives_absolute_columns_and_their_values(stable):
     call = prefill_call() | {"values": torch.full((6, K), 9.0, device=DEVICE)}
@@ -91,7 +91,7 @@ def test_prefill_without_columns():
     assert (call["indices"][:5] == -1).all() and not call["values"][:5].any()
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize(
     ("next_n", "lengths", "ends"),
     [(1, [[90], [3]], [90, 3]), (3, [40, 1, 10, 50], [38, 39, 40, 0, 0, 1, 8, 9])],

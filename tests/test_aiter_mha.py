@@ -5,17 +5,16 @@ import torch
 from cache_bytes import FN, FNUZ, FP16
 from graphs import capture
 from machine import DEVICE
-from mha_calls import (  # noqa: F401
+from mha_calls import (
     assert_gradients,
     assert_result,
     assert_signed_weights,
     dense,
     expected,
-    on_reference,
     ragged,
     spans,
 )
-from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
+from plain_attention import Recorded, parameters_of
 from problems import BOUNDS, FP8_CORES_BOUND, assert_rows_close, index
 from torch._subclasses import FakeTensorMode
 
@@ -147,7 +146,7 @@ def test_gradients_reach_the_sink():
 
 
 @pytest.mark.parametrize("make", [dense, ragged])
-def test_fp8_has_a_scale_for_each_request_and_kv_head(chosen, make):  # noqa: F811
+def test_fp8_has_a_scale_for_each_request_and_kv_head(chosen, make):
     call = make(size=128, causal=True)
     for request, (rows, keys) in enumerate(spans(call)):  # one scale would flush most to zero
         for kv_head in range(2):
@@ -158,7 +157,7 @@ def test_fp8_has_a_scale_for_each_request_and_kv_head(chosen, make):  # noqa: F8
     check_fp8(call, chosen)
 
 
-def test_fp8_of_zeros_and_of_tokens_of_no_request(chosen):  # noqa: F811
+def test_fp8_of_zeros_and_of_tokens_of_no_request(chosen):
     call = ragged(((2, 3), (9, 12), (5, 7), (4, 1)), size=128, causal=True)
     call["q"][2:11], call["k"][3:15], call["v"][15:22, 0] = 0, 0, 0
     for name, first, stop in ("q", 2, 16), ("k", 3, 22), ("v", 3, 22):

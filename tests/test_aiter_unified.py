@@ -4,8 +4,7 @@ import pytest
 import torch
 from cache_bytes import BF16, FN, FNUZ, FP16, JUNK, junk, raw
 from machine import DEVICE
-from mha_calls import on_reference  # noqa: F401
-from plain_attention import Recorded, attend, chosen, parameters_of, to_device  # noqa: F401
+from plain_attention import Recorded, attend, parameters_of, to_device
 from problems import BOUNDS, WILD, assert_rows_close, index, offsets
 
 from foveal.compat.aiter.ops.triton.attention.unified_attention import unified_attention

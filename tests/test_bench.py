@@ -24,9 +24,8 @@ FLASHMLA_FP8, FLASHMLA_BF16, FA3 = PEERS
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
+def bench(tmp_path, on_reference, monkeypatch):
     """Runs the command, and returns what it saved."""
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
     monkeypatch.setattr(timing, "read_ceiling_gb_s", lambda: 1000.0)
 
     def run(flags, status=0):

@@ -26,9 +26,8 @@ TINY = "--batch 3 --keys 40 --heads 4 --kv-heads 2 --head-size 16"
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
+def bench(tmp_path, on_reference, monkeypatch):
     """Runs the command, and returns what it saved."""
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
     monkeypatch.setattr(timing, "read_ceiling_gb_s", lambda: 1000.0)
 
     def run(flags, status=0, **changes):

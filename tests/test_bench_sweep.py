@@ -58,8 +58,9 @@ def test_workers_get_the_binaries_of_the_real_calls(fails, monkeypatch, recwarn)
     assert called == set(built) and len(built) == 4
 
 
-def test_sweep_is_saved_and_ranked_by_the_best_right_peer(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+def test_sweep_is_saved_and_ranked_by_the_best_right_peer(
+    tmp_path, on_reference, monkeypatch, capsys
+):
     monkeypatch.setattr(timing, "read_ceiling_gb_s", lambda: 1000.0)
     monkeypatch.setattr("foveal.__main__.target_of", lambda _: target_of(CPU))  # small shapes
     for name in SWEPT:

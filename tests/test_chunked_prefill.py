@@ -5,7 +5,7 @@ import runpy
 import pytest
 import torch
 from machine import DEVICE, ROOT
-from plain_attention import attend, chosen  # noqa: F401
+from plain_attention import attend
 from problems import assert_rows_close
 
 import foveal

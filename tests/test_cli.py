@@ -27,8 +27,7 @@ def test_info(monkeypatch, capsys):
     assert re.search(rf"paged_attention, bf16 cache +{DEFAULT} \(", text)
 
 
-def test_info_lists_every_op_and_format(monkeypatch, capsys):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+def test_info_lists_every_op_and_format(on_reference, capsys):
     assert main(["info"]) == 0
     served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
     decodes = [f"mla_decode, {name} cache" for name in FORMATS]

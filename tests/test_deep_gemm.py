@@ -8,14 +8,14 @@ import torch
 from cache_bytes import BF16, FP16, FP32, raw
 from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE, ROOT
-from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
+from plain_attention import Recorded, parameters_of
 
 from foveal.compat import deep_gemm
 
 KEYS, PAGE = 150, 64
 STARTS, ENDS = [0, 3, 70, 9, 100, 131] * 3, [150, 4, 135, 9, 40, 150] * 3
 TABLE = [[4, 0, 2], [1, 5, 3]]
-runs = pytest.mark.usefixtures("chosen")
+on_each_backend = pytest.mark.usefixtures("chosen")
 
 
 def ragged_call(rows=18):
@@ -78,7 +78,7 @@ def test_signature(name):
     assert parameters_of(getattr(deep_gemm, name)) == SIGNATURES[name].split()
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize(("rows", "dtype", "clean"), [(18, FP32, True), (6, BF16, False)])
 def test_ragged(rows, dtype, clean):
     call = ragged_call(rows)
@@ -86,7 +86,7 @@ def test_ragged(rows, dtype, clean):
     assert_logits(found, ragged_expected(call).to(dtype), clean)
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize(
     ("rows", "width", "options"), [(18, 160, [160]), (18, 20, [False, 20]), (6, 70, [70])]
 )
@@ -131,7 +131,7 @@ def test_an_argument_is_not_taken_twice():
         deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), 9, max_seqlen_k=8)
 
 
-@runs
+@on_each_backend
 @pytest.mark.parametrize(
     ("lengths", "ends", "dtype", "clean", "width"),
     [

@@ -8,8 +8,7 @@ from cache_bytes import FN, FP16, assert_same_bytes
 from flash_calls import ROOM, assert_result, check, random_call
 from graphs import capture
 from machine import DEVICE
-from mha_calls import on_reference  # noqa: F401
-from plain_attention import Recorded, chosen, parameters_of, to_device  # noqa: F401
+from plain_attention import Recorded, parameters_of, to_device
 from problems import index
 from test_compile import TARGETS
 

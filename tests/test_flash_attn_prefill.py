@@ -5,17 +5,16 @@ import pytest
 import torch
 from cache_bytes import FN, FP16
 from machine import DEVICE
-from mha_calls import (  # noqa: F401
+from mha_calls import (
     assert_gradients,
     assert_result,
     assert_signed_weights,
     dense,
     expected,
-    on_reference,
     ragged,
     spans,
 )
-from plain_attention import Recorded, chosen, parameters_of  # noqa: F401
+from plain_attention import Recorded, parameters_of
 from problems import WILD, assert_rows_close, index
 
 from foveal.compat import flash_attn

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from machine import DEVICE
-from plain_attention import chosen, parameters_of  # noqa: F401
+from plain_attention import parameters_of
 from problems import BF16, FN, FP16, Variant, assert_close, assert_same, index, random_problem
 from stored import RECORD
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -105,8 +105,7 @@ def test_empty_batch():
     check(problem, call_for(problem))
 
 
-def test_metadata_in_both_call_styles(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+def test_metadata_in_both_call_styles(on_reference):
     metadata, num_splits = get_mla_metadata()
     assert isinstance(metadata, flash_mla.FlashMLASchedMeta) and num_splits is None
     problem = random_problem([5, 9, 2], DRAFTS)

@@ -85,15 +85,13 @@ def test_decode(backend, variant, monkeypatch):
         check(problem, out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1))
 
 
-def test_the_default_scale_follows_the_width(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+def test_the_default_scale_follows_the_width(on_reference):
     call = decode_call(random_problem(2, 9, DECODE))
     expected = flash_mla_with_kvcache(**call, softmax_scale=576**-0.5)
     assert_same(flash_mla_with_kvcache(**call), expected)
 
 
-def test_a_width_that_equals_the_right_one_is_taken(monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "reference")
+def test_a_width_that_equals_the_right_one_is_taken(on_reference):
     call = prefill_call(random_problem(2, 9, PREFILL))
     assert_same(flash_mla_sparse_fwd(**call, d_v=512.0), flash_mla_sparse_fwd(**call))
 

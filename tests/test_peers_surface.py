@@ -6,7 +6,6 @@ import sys
 import types
 
 import pytest
-from plain_attention import uninstalled  # noqa: F401
 
 import foveal
 

@@ -15,6 +15,8 @@ from foveal.prefill.backward import ladder
 from foveal.prefill.backward.op import BACKWARD
 from foveal.prefill.dropout import draw_seed, kept
 
+pytestmark = pytest.mark.usefixtures("fresh_calls")
+
 FP32 = torch.float32
 LEAVES = "q", "k", "k_rope", "v", "sinks"
 MARGIN = 2  # a ragged batch's rows of no request, at either end
@@ -52,12 +54,6 @@ VARIANTS = [
     FLOAT := Variant(128, 128, FP32, "ragged lse"),
     FLOAT_MODIFIED := Variant(24, 8, FP32, "ragged slopes sinks dropout", rope=8, kv_heads=2),
 ]
-
-
-@pytest.fixture(autouse=True)
-def fresh_backward(monkeypatch):
-    monkeypatch.setattr(BACKWARD, "_calls", {})
-    monkeypatch.setattr(BACKWARD, "_latest", {})
 
 
 class Problem:

@@ -3,13 +3,15 @@
 import pytest
 import torch
 from machine import DEVICE
-from test_prefill_backward import DENSE, FLOAT, SHARED, Problem, fresh_backward  # noqa: F401
+from test_prefill_backward import DENSE, FLOAT, SHARED, Problem
 from torch.utils.checkpoint import checkpoint
 from variants import FN
 
 import foveal
 from foveal.prefill.autograd import attend
 from foveal.prefill.op import FORWARD
+
+pytestmark = pytest.mark.usefixtures("fresh_calls")
 
 
 def small(variant=DENSE):

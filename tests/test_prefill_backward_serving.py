@@ -7,22 +7,14 @@ import pytest
 import torch
 from graphs import capture
 from test_mla_memory import Shelves, gigabytes
-from test_prefill_backward import (
-    DENSE,
-    MLA,
-    MODIFIED,
-    SHARED,
-    WIDE,
-    Problem,
-    fresh_backward,  # noqa: F401
-)
+from test_prefill_backward import DENSE, MLA, MODIFIED, SHARED, WIDE, Problem
 from variants import each
 
 import foveal
 from foveal._runtime import launch
 from foveal.prefill.backward import ladder
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_calls")]
 
 
 def on_device(problem, backend, given, grads):
