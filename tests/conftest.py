@@ -16,6 +16,7 @@ from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
 pytest.register_assert_rewrite(
+    "memory",
     "problems",
     "paged_problems",
     "prefill_problems",

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from cache_bytes import BF16, raw
+from cache_bytes import raw
 from indexer_calls import codes, factors
 from machine import DEVICE
 from problems import BOUNDS
@@ -18,10 +18,6 @@ def peer(module):
         return importlib.import_module(f"vllm.{module}")
     except Exception as error:  # a library built for another torch fails in many ways
         pytest.skip(f"needs vllm.{module} from `pip install vllm`: {error!r}")
-
-
-def normal(*shape, dtype=BF16):
-    return torch.randn(shape).to(dtype).to(DEVICE)
 
 
 def shuffled_table(lengths, page_size):

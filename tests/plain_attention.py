@@ -2,8 +2,12 @@
 
 import inspect
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+on_each_backend = pytest.mark.usefixtures("chosen")
+on_the_reference = pytest.mark.usefixtures("on_reference")
 
 
 def rotate(x, cos, sin, positions, interleaved):

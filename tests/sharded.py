@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.fx.experimental._config
 from machine import DEVICE, HAS_GPU
+from problems import index
 from sharded_problems import (
     BF16,
     EVERYONE,
@@ -26,11 +27,10 @@ from sharded_problems import (
     assert_matches,
     documented_bytes,
     fp8,
-    index,
-    normal,
     sharded,
     through_the_host,
 )
+from tensors import normal
 
 import foveal
 from foveal import distributed

@@ -6,7 +6,8 @@ import re
 
 import torch
 from machine import DEVICE, ROOT
-from problems import assert_lse_close, assert_rows_close
+from problems import assert_lse_close, assert_rows_close, index
+from tensors import normal
 from triton import cdiv
 
 import foveal
@@ -17,14 +18,6 @@ EVERYONE, LAST = list(range(RANKS)), RANKS - 1
 BF16, FP32 = torch.bfloat16, torch.float32
 PAGE = (ROOT / "docs" / "distributed.md").read_text()
 LENGTHS = [150, 2, 70, 5]
-
-
-def normal(*shape, dtype=BF16):
-    return torch.randn(shape).to(DEVICE, dtype)
-
-
-def index(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def fp8(x, scale=0.5):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from cache_bytes import scalar
 from machine import DEVICE, HAS_GPU, ROOT
-from plain_attention import parameters_of
+from plain_attention import on_each_backend, parameters_of
 from problems import (
     BF16,
     FN,
@@ -19,7 +19,6 @@ from problems import (
 
 from foveal.compat import aiter
 
-on_each_backend = pytest.mark.usefixtures("chosen")
 SIGNATURES = {
     aiter.mla.mla_decode_fwd: """q kv_buffer o qo_indptr kv_indptr kv_indices kv_last_page_lens
         max_seqlen_q page_size=1 nhead_kv=1 sm_scale=None logit_cap=0.0 num_kv_splits=None

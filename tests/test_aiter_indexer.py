@@ -5,14 +5,13 @@ import torch
 from cache_bytes import FN, FNUZ
 from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE
-from plain_attention import Recorded, parameters_of
+from plain_attention import Recorded, on_each_backend, parameters_of
 
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
 STARTS, ENDS = [0, -5, 60, 9, 30], [90, 4, 500, 9, 20]
 K, UNTOUCHED = 8, 77
-on_each_backend = pytest.mark.usefixtures("chosen")
 
 
 def logits_call(dtype=FN):

@@ -14,15 +14,13 @@ from mha_calls import (
     ragged,
     spans,
 )
-from plain_attention import Recorded, parameters_of
+from plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of
 from problems import BOUNDS, FP8_CORES_BOUND, assert_rows_close, index
 from torch._subclasses import FakeTensorMode
 
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter.ops.triton.attention import mha, mha_v3
 
-on_each_backend = pytest.mark.usefixtures("chosen")
-on_the_reference = pytest.mark.usefixtures("on_reference")
 VARLEN = "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 MASKS = "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1)"
 SIGNATURES = {

@@ -4,13 +4,18 @@ import pytest
 import torch
 from cache_bytes import BF16, FN, FNUZ, FP16, JUNK, junk, raw
 from machine import DEVICE
-from plain_attention import Recorded, attend, parameters_of, to_device
+from plain_attention import (
+    Recorded,
+    attend,
+    on_each_backend,
+    on_the_reference,
+    parameters_of,
+    to_device,
+)
 from problems import BOUNDS, WILD, assert_rows_close, index, offsets
 
 from foveal.compat.aiter.ops.triton.attention.unified_attention import unified_attention
 
-on_the_reference = pytest.mark.usefixtures("on_reference")
-on_each_backend = pytest.mark.usefixtures("chosen")
 MIXED, DECODES = ((1, 70), (21, 40), (0, 0), (1, 1), (3, 3)), ((1, 70), (0, 9), (1, 17))
 HEADS, PAGE = 6, 16
 

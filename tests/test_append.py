@@ -11,6 +11,7 @@ from cache_bytes import (
     JUNK,
     assert_same_bytes,
     columns,
+    index,
     junk,
     junk_cache,
     raw,
@@ -26,10 +27,6 @@ from foveal._runtime import launch
 
 SLOTS = [7, -1, 0, 11, 5, -(2**40), 3]  # of 12
 each_format = pytest.mark.parametrize("format", DTYPES)
-
-
-def index(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def filled(format, leading, keys, slots, rule=None):

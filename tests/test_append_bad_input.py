@@ -2,12 +2,9 @@ import pytest
 import torch
 from cache_bytes import BF16, FN, FNUZ, FP16, JUNK, junk, junk_cache, raw, scalar, tensors_of
 from machine import DEVICE
+from tensors import ones
 
 import foveal
-
-
-def ones(*shape, dtype=BF16):
-    return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
 def rotation(**changes):

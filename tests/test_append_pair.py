@@ -2,20 +2,29 @@
 
 import pytest
 import torch
-from cache_bytes import BF16, FN, FNUZ, FP16, FP32, JUNK, assert_same_bytes, junk, raw, tensors_of
+from cache_bytes import (
+    BF16,
+    FN,
+    FNUZ,
+    FP16,
+    FP32,
+    JUNK,
+    assert_same_bytes,
+    index,
+    junk,
+    raw,
+    tensors_of,
+)
 from graphs import capture
 from machine import DEVICE
 from plain_attention import angles, rotate
+from tensors import ones
 
 import foveal
 from foveal._runtime import launch
 
 SLOTS, POSITIONS = [7, -1, 0, 11, 5, -(2**40), 3], [8, 99, 0, 3, 3, -5, 1]  # of 12, and of 9
 SCALES = torch.tensor([[0.3, 1.7, 0.05], [0.011, 0.7, 2.3]])
-
-
-def index(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def wrapped(datas, scales=SCALES):
@@ -124,10 +133,6 @@ def test_contents_are_checked_on_request(backend, slot, position, message, monke
     with pytest.raises(ValueError, match=message):
         foveal.append_kv(kv, moved(new), index([0, slot]), **options, backend=backend)
     assert_holds(kv, new, [])
-
-
-def ones(*shape, dtype=BF16):
-    return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
 BAD = {

@@ -3,28 +3,12 @@
 import pytest
 import torch
 from cache_bytes import scalar
-from machine import DEVICE
 from problems import index, random_problem
+from tensors import cache, mask, raw, zeros
 from variants import ANY_SHAPE, BF16, FN, FP16, PAGE_LIST, RAGGED, WIDE_TREE, Variant
 
 import foveal
 from foveal import Batch, Quantized
-
-
-def zeros(*shape, dtype=BF16, device=DEVICE):
-    return torch.zeros(shape, dtype=dtype, device=device)
-
-
-def cache(*shape, dtype=FN):
-    return Quantized(zeros(*shape, dtype=dtype), scalar(1.0))
-
-
-def raw(*shape):
-    return zeros(*shape, dtype=torch.uint8)
-
-
-def mask(*shape, **options):
-    return zeros(*shape, dtype=torch.bool, **options)
 
 
 def mxfp4(scale, width=288):

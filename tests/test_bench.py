@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from machine import DEVICE, IS_HOPPER, ROOT
-from test_docs import results
+from manual import results
 
 import foveal
 from foveal.__main__ import _parser, main

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from machine import DEVICE, IS_HOPPER
-from test_docs import results
+from manual import results
 
 import foveal
 from foveal.__main__ import _parser, main

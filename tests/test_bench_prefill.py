@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, IS_HOPPER
+from manual import results
 from test_bench import on_hopper
-from test_docs import results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal

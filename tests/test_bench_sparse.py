@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU
+from manual import results
 from test_bench import on_hopper
-from test_docs import results
 
 import foveal
 from foveal.__main__ import _parser, main

@@ -8,14 +8,13 @@ import torch
 from cache_bytes import BF16, FP16, FP32, raw
 from indexer_calls import assert_logits, codes, factors, ints, plain_logits
 from machine import DEVICE, ROOT
-from plain_attention import Recorded, parameters_of
+from plain_attention import Recorded, on_each_backend, parameters_of
 
 from foveal.compat import deep_gemm
 
 KEYS, PAGE = 150, 64
 STARTS, ENDS = [0, 3, 70, 9, 100, 131] * 3, [150, 4, 135, 9, 40, 150] * 3
 TABLE = [[4, 0, 2], [1, 5, 3]]
-on_each_backend = pytest.mark.usefixtures("chosen")
 
 
 def ragged_call(rows=18):

@@ -5,13 +5,10 @@ import sys
 
 import pytest
 from machine import ROOT
+from manual import generate, results, run_examples
 
 import foveal
 from foveal.bench import report, result
-
-sys.path.append(str(ROOT / "docs"))
-import generate
-from generators import results
 
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 RUN_ELSEWHERE = {  # their examples need a process group, a pretend GPU or another library
@@ -28,14 +25,6 @@ CHECKS = {  # of the names that a page's examples leave
     "indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
     " and set((slots[0] // 64).tolist()) <= {5, 2}",
 }
-
-
-def run_examples(page):
-    """The names that a page's Python leaves."""
-    names = {}
-    for source in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(source, names)
-    return names
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,12 @@ from mha_calls import (
     ragged,
     spans,
 )
-from plain_attention import Recorded, parameters_of
+from plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of
 from problems import WILD, assert_rows_close, index
 
 from foveal.compat import flash_attn
 from foveal.compat.flash_attn import flash_attn_func, flash_attn_varlen_func
 
-on_each_backend = pytest.mark.usefixtures("chosen")
-on_the_reference = pytest.mark.usefixtures("on_reference")
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 OPERANDS = {
     "flash_attn_func": "q k v",

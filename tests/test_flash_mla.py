@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from machine import DEVICE
-from plain_attention import parameters_of
+from plain_attention import on_each_backend, parameters_of
 from problems import BF16, FN, FP16, Variant, assert_close, assert_same, index, random_problem
 from stored import RECORD
+from tensors import empty
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.compat import flash_mla
 from foveal.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
-on_each_backend = pytest.mark.usefixtures("chosen")
 DRAFTS = Variant(cache=BF16, heads=8, tokens=2)
 RECORDS = Variant(cache=RECORD, heads=12)
 GROUPED = Variant("paged", 16, FP16, FP16, heads=6, tokens=2, kv_heads=2, rope=0)
@@ -142,10 +142,6 @@ def test_only_the_op_runs(invariant):
     assert op is torch.ops.foveal.mla_decode.default
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=True))
     assert named["batch_invariant"] is invariant
-
-
-def empty(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
 SPARSE = "attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"

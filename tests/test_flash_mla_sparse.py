@@ -7,7 +7,8 @@ from plain_attention import parameters_of
 from problems import assert_close, assert_lse_close, assert_same, index
 from sparse_problems import random_problem
 from sparse_variants import PLAIN, RECORDS, WIDE, WIDE_RECORDS
-from test_flash_mla import Recorder, empty
+from tensors import empty
+from test_flash_mla import Recorder
 from variants import FP16, each
 
 from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata

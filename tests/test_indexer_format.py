@@ -5,8 +5,22 @@ import struct
 
 import pytest
 import torch
-from cache_bytes import BF16, FN, FP16, FP32, INF, JUNK, NAN, assert_values, junk, raw, spread
+from cache_bytes import (
+    BF16,
+    FN,
+    FP16,
+    FP32,
+    INF,
+    JUNK,
+    NAN,
+    assert_values,
+    index,
+    junk,
+    raw,
+    spread,
+)
 from machine import DEVICE
+from tensors import zeros
 
 import foveal
 
@@ -16,10 +30,6 @@ RULES = ["ceil", "exact"]
 
 def pages(data):
     return foveal.Quantized(data, format=FORMAT)
-
-
-def index(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def encoded(keys, rule):
@@ -159,10 +169,6 @@ def test_the_indexer_reads_what_quantize_writes(backend):
     logits = foveal.indexer_logits(q, cache, weights, ends, block_table=table, backend=backend)
     keys = foveal.dequantize(cache, dtype=FP32, backend=backend)
     assert torch.equal(logits[0], keys.flip(0)[..., 0].flatten().relu())
-
-
-def zeros(*shape, dtype=BF16):
-    return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
 
 def quantize(*shape, dtype=BF16, **options):

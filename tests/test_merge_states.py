@@ -2,8 +2,8 @@ import pytest
 import torch
 from graphs import capture
 from machine import DEVICE
+from memory import Shelves, gigabytes
 from problems import BF16, FP16, assert_close, assert_same
-from test_mla_memory import Shelves, gigabytes
 
 import foveal
 from foveal._runtime import launch

@@ -1,12 +1,11 @@
 """mla_decode and the memory around it: junk, NaN, views, and offsets past 32 bits."""
 
-import contextlib
-import fcntl
 from functools import partial
 
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from memory import Shelves, gigabytes, on_parts, spread
 from problems import Arguments, assert_close, assert_same, random_problem
 from stored import MXFP4
 from variants import (
@@ -73,23 +72,6 @@ def test_nan_stays_in_its_request(backend, variant):
     assert_close([x[~spoilt] for x in result], [x[~spoilt] for x in expected])
 
 
-def spread(x, axis, step):
-    """The same values as every `step`th slice of a larger tensor."""
-    raw = x.view(torch.uint8) if x.itemsize == 1 else x
-    shape = list(x.shape)
-    shape[axis] *= step
-    slices = (slice(None),) * axis + (slice(step - 1, None, step),)
-    return raw.new_full(shape, 77)[slices].copy_(raw).view(x.dtype)
-
-
-def on_parts(change, x, scale=lambda x: x):
-    if isinstance(x, foveal.Quantized):
-        return foveal.Quantized(
-            change(x.data), x.scale if x.scale is None else scale(x.scale), x.format
-        )
-    return x if x is None else change(x)
-
-
 @each([*KINDS, *RUNGS, WIDE_TREE], [RAGGED, APART, PACKED])
 def test_views_give_the_contiguous_result(backend, variant):
     problem = random_problem([70, 0, 9] if INTERPRETING else [130, 0, 333], variant)
@@ -128,36 +110,6 @@ def test_unaligned_query_and_output(backend, variant):
     q, kv, batch, *_ = problem.lay_out()
     out = q.new_empty(3, 16, 515)[..., 1:513]
     problem.check(backend, (q.new_empty(3, 16, 577)[..., 1:].copy_(q), kv, batch), out=out)
-
-
-@contextlib.contextmanager
-def gigabytes(size):
-    """Bytes that only one worker holds at a time, since they all share a card."""
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        memory = torch.empty(size, dtype=torch.uint8, device=DEVICE)
-        yield memory
-        memory.untyped_storage().resize_(0)
-        if HAS_GPU:
-            torch.cuda.empty_cache()
-
-
-class Shelves:
-    """Hands out views of some memory, whose first axes all have a stride of `step` bytes."""
-
-    def __init__(self, memory, step):
-        self.memory, self.step, self.taken = memory, step, 0
-
-    def place(self, x, first=0, skew=0):
-        """A view with x's values from index `first` on. A lone scale stays where it is."""
-        if x.ndim == 1:
-            return x
-        start, size = self.taken + skew, x[0].numel() * x.itemsize
-        self.taken += -(-(skew + size) // 16) * 16
-        assert self.taken <= self.step
-        rows = self.memory.as_strided((first + len(x), size), (self.step, 1), start)
-        rows[first:] = x.view(torch.uint8).flatten(1)
-        return rows.view(x.dtype).unflatten(1, x.shape[1:])
 
 
 @each(KINDS + RUNGS, [*KINDS, HALF, PACKED])

@@ -6,7 +6,7 @@ from cache_bytes import scalar
 from paged_problems import random_problem
 from paged_variants import DECODE, TREES
 from problems import WILD, index
-from test_bad_input import cache, mask, raw, zeros
+from tensors import both, cache, floats, mask, raw, zeros
 from variants import FN, FNUZ, FP16
 
 import foveal
@@ -26,16 +26,8 @@ def good_call():
     }
 
 
-def both(x):
-    return {"k": x, "v": x}
-
-
 def sized(size):
     return {"q": zeros(2, 8, size), **both(zeros(4, 8, 2, size))}
-
-
-def floats(*shape):
-    return zeros(*shape).float()
 
 
 BAD = {

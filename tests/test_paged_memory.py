@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from memory import Shelves, gigabytes, on_parts, spread
 from paged_problems import Arguments, random_problem
 from paged_variants import (
     DECODE,
@@ -18,7 +19,6 @@ from paged_variants import (
     VARIANTS,
 )
 from problems import assert_same, nan_byte
-from test_mla_memory import Shelves, gigabytes, on_parts, spread
 from variants import FN, each
 
 import foveal

@@ -7,6 +7,7 @@ import pytest
 import torch
 from graphs import assert_chain_needs_no_wait, capture, refill
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from memory import peak_bytes
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
     ANY_RUNG,
@@ -20,7 +21,6 @@ from paged_variants import (
 )
 from problems import assert_same
 from test_compile import TARGETS
-from test_serving import peak_bytes
 from variants import each
 
 import foveal

@@ -17,7 +17,6 @@ from peer_calls import (
     chosen_keys,
     exact,
     logs,
-    normal,
     peer,
     ragged_logits_call,
     rows,
@@ -28,6 +27,7 @@ from peer_calls import (
 )
 from plain_attention import parameters_of
 from problems import index, offsets
+from tensors import normal
 
 from foveal.compat import deep_gemm, flash_attn, flash_mla
 from foveal.compat.aiter.ops.triton.unified_attention import unified_attention

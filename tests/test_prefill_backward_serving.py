@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from graphs import capture
-from test_mla_memory import Shelves, gigabytes
+from memory import Shelves, gigabytes
 from test_prefill_backward import DENSE, MLA, MODIFIED, SHARED, WIDE, Problem
 from variants import each
 

@@ -6,8 +6,7 @@ from cache_bytes import scalar
 from prefill_problems import random_problem
 from prefill_variants import FP32, MLA
 from problems import index
-from test_bad_input import cache, raw, zeros
-from test_paged_bad_input import both, floats
+from tensors import both, cache, floats, raw, zeros
 from variants import FN, FNUZ, FP16
 
 import foveal

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from memory import Shelves, gigabytes, on_parts, peak_bytes, spread
 from prefill_problems import Arguments, random_problem
 from prefill_variants import (
     DENSE,
@@ -23,8 +24,6 @@ from prefill_variants import (
     WIDE,
 )
 from problems import assert_same
-from test_mla_memory import Shelves, gigabytes, on_parts, spread
-from test_serving import peak_bytes
 from variants import each
 
 import foveal

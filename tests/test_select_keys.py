@@ -8,8 +8,7 @@ from indexer_problems import bits, causal_spans, random_problem, random_spans
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, MODEL, ODD_PAGES, SMALL
 from machine import DEVICE, HAS_GPU, INTERPRETING
-from test_mla_memory import gigabytes
-from test_serving import peak_bytes
+from memory import gigabytes, peak_bytes
 from variants import FN, each
 
 import foveal

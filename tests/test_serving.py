@@ -11,8 +11,8 @@ import torch
 import triton
 from graphs import capture, refill
 from machine import DEVICE
+from memory import on_parts, peak_bytes, spread
 from problems import assert_close, assert_same, random_problem
-from test_mla_memory import on_parts, spread
 from triton.runtime import _allocation
 from variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_HALF, WIDE_TREE, each
 from varying import VARYING
@@ -126,14 +126,6 @@ def test_tensors_on_a_device_that_is_not_current():
     result = problem.decode("auto", problem.lay_out(device="cuda:1"))
     assert torch.cuda.current_device() == 0
     assert_close([x.to(DEVICE) for x in result], problem.expected())
-
-
-def peak_bytes(call):
-    call()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @each([PAGED])

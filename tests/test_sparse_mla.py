@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from machine import DEVICE, HAS_GPU, INTERPRETING
+from memory import on_parts
 from problems import assert_close, assert_rows_close, assert_same, index
 from sparse_problems import INT_MAX, INT_MIN, random_problem
 from sparse_variants import (
@@ -19,7 +20,6 @@ from sparse_variants import (
     WIDE_OPTIONS,
     WIDE_RECORDS,
 )
-from test_mla_memory import on_parts
 from variants import FN, each
 
 import foveal

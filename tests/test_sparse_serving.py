@@ -7,11 +7,11 @@ import pytest
 import torch
 from graphs import assert_chain_needs_no_wait, capture
 from machine import DEVICE, HAS_GPU
+from memory import Shelves, gigabytes, on_parts, peak_bytes
 from problems import SCALE, assert_close, assert_rows_close, assert_same, index
 from sparse_problems import random_problem
 from sparse_variants import MODEL, OPTIONS, PLAIN, RECORDS, VARIANTS, WIDE, WIDE_OPTIONS
-from test_mla_memory import Shelves, gigabytes, on_parts
-from test_serving import peak_bytes
+from tensors import empty
 from variants import BF16, FN, FP16, each
 
 import foveal
@@ -159,10 +159,6 @@ def test_queries_indices_and_output_past_32_bits(backend, variant):
         out = shelves.place(torch.full_like(expected[0], torch.nan))
         result = [x.clone() for x in problem.attend(backend, given | far, out=out)]
     assert_same(expected, result)
-
-
-def empty(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
 BAD = {

@@ -6,8 +6,8 @@ import runpy
 import pytest
 import torch
 from machine import HAS_GPU, ROOT
+from manual import run_examples
 from real_model import NAME, load
-from test_docs import run_examples
 from tiny_models import greedy, on_foveal, prompts, tiny
 from warming import pretend, warm_up
 

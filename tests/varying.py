@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from machine import DEVICE
+from tensors import normal
 
 import foveal
 
@@ -15,10 +16,6 @@ class Varying(NamedTuple):
     call: Any  # takes a backend, and returns a tuple of results
     lengths: torch.Tensor  # the call reads it
     choices: torch.Tensor  # [choice, like lengths]
-
-
-def _normal(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape).to(DEVICE, dtype)
 
 
 def _int32(x):
@@ -38,7 +35,7 @@ def _table(requests, most, page_size, pages):
 
 
 def _mla(heads, format, requests, most):
-    q, kv = _normal(requests, heads, 576), _normal(40, 64, 576)
+    q, kv = normal(requests, heads, 576), normal(40, 64, 576)
     kv, choices = foveal.quantize(kv, format, backend="reference"), _lengths(requests, most)
     lengths = choices[0].clone()
     batch = foveal.Batch.paged(lengths, _table(requests, most, 64, 40))
@@ -47,8 +44,8 @@ def _mla(heads, format, requests, most):
 
 
 def _paged(tokens, most):
-    q, choices = _normal(sum(tokens), 8, 128), _lengths(len(tokens), most)
-    k, v, lengths = _normal(99, 16, 2, 128), _normal(99, 16, 2, 128), choices[0].clone()
+    q, choices = normal(sum(tokens), 8, 128), _lengths(len(tokens), most)
+    k, v, lengths = normal(99, 16, 2, 128), normal(99, 16, 2, 128), choices[0].clone()
     q_indptr = _int32(torch.tensor([0, *tokens]).cumsum(0))
     batch = foveal.Batch.paged(lengths, _table(len(tokens), most, 16, 99), q_indptr=q_indptr)
     return Varying(
@@ -58,7 +55,7 @@ def _paged(tokens, most):
 
 def _flash(most):
     tokens = most // 8
-    q, k, v = (_normal(tokens, 4, size) for size in (192, 192, 128))
+    q, k, v = (normal(tokens, 4, size) for size in (192, 192, 128))
     choices = _int32(torch.nn.functional.pad(_lengths(5, tokens // 5).cumsum(1), (1, 0)))
     offsets = choices[0].clone()
     batch = foveal.Batch.ragged(offsets, q_indptr=offsets)
@@ -68,7 +65,7 @@ def _flash(most):
 
 
 def _sparse(heads, format, tokens, most):
-    q, kv, k = _normal(tokens, heads, 576), _normal(2000, 576), min(most, 1024)
+    q, kv, k = normal(tokens, heads, 576), normal(2000, 576), min(most, 1024)
     kv, choices = foveal.quantize(kv, format, backend="reference"), _lengths(tokens, k)
     indices, lengths = _int32(torch.randint(-50, 2050, (tokens, k))), choices[0].clone()
     call = partial(
@@ -79,15 +76,15 @@ def _sparse(heads, format, tokens, most):
 
 def _select(heads, size, rows, most):
     """Fewer than 16 rows are decodes over pages, which are long enough for two levels of top-k."""
-    q, table = _normal(rows, heads, size, dtype=torch.float8_e4m3fn), None
+    q, table = normal(rows, heads, size, dtype=torch.float8_e4m3fn), None
     if rows < 16:
         most *= 8
-        k = foveal.quantize(_normal(40, 64, size), "fp8_indexer", backend="reference")
+        k = foveal.quantize(normal(40, 64, size), "fp8_indexer", backend="reference")
         table = _table(rows, most, 64, 40)
     else:
-        codes = _normal(most, size, dtype=torch.float8_e4m3fn)
-        k = foveal.Quantized(codes, _normal(most, dtype=torch.float32).abs())
-    weights, choices = _normal(rows, heads, dtype=torch.float32), _lengths(rows, most)
+        codes = normal(most, size, dtype=torch.float8_e4m3fn)
+        k = foveal.Quantized(codes, normal(most, dtype=torch.float32).abs())
+    weights, choices = normal(rows, heads, dtype=torch.float32), _lengths(rows, most)
     ends = choices[0].clone()
 
     def call(backend):

@@ -1,0 +1,43 @@
+"""Arguments on the device, by their shapes alone."""
+
+import torch
+from cache_bytes import BF16, FN, scalar
+from machine import DEVICE
+
+from foveal import Quantized
+
+
+def zeros(*shape, dtype=BF16, device=DEVICE):
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def cache(*shape, dtype=FN):
+    return Quantized(zeros(*shape, dtype=dtype), scalar(1.0))
+
+
+def raw(*shape):
+    return zeros(*shape, dtype=torch.uint8)
+
+
+def mask(*shape, **options):
+    return zeros(*shape, dtype=torch.bool, **options)
+
+
+def floats(*shape):
+    return zeros(*shape).float()
+
+
+def both(x):
+    return {"k": x, "v": x}
+
+
+def ones(*shape, dtype=BF16):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def normal(*shape, dtype=BF16):
+    return torch.randn(shape).to(DEVICE, dtype)
