@@ -24,10 +24,6 @@ def scalar(value, device=DEVICE):
     return torch.tensor([value], dtype=FP32, device=device)
 
 
-def index(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
 def octets(values, device=DEVICE):
     return torch.tensor(values, dtype=torch.uint8, device=device)
 

@@ -5,10 +5,6 @@ from cache_bytes import FN, FP32, raw
 from machine import DEVICE
 
 
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
 def codes(*shape, dtype=FN):
     """Small integers, so that every product and sum is exact, whatever its order."""
     return torch.randint(-3, 4, shape).float().to(dtype).to(DEVICE)

@@ -1,4 +1,4 @@
-"""Arguments on the device, by their shapes alone."""
+"""Short ways to make an argument on the device."""
 
 import torch
 from cache_bytes import BF16, FN, scalar
@@ -41,3 +41,7 @@ def empty(*shape, dtype=BF16):
 
 def normal(*shape, dtype=BF16):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def index(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from cache_bytes import FN, FNUZ
-from indexer_calls import assert_logits, codes, factors, ints, plain_logits
+from indexer_calls import assert_logits, codes, factors, plain_logits
 from machine import DEVICE
 from plain_attention import Recorded, on_each_backend, parameters_of
+from problems import index
 
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
@@ -16,14 +17,14 @@ K, UNTOUCHED = 8, 77
 
 def logits_call(dtype=FN):
     tensors = codes(5, 4, 32, dtype=dtype), codes(90, 32, dtype=dtype), factors(90, least=1)
-    return [*tensors, factors(5, 4), ints(STARTS), ints(ENDS)]
+    return [*tensors, factors(5, 4), index(STARTS), index(ENDS)]
 
 
 def top_k_call(rows, **own):
     """The logits have many ties. There is a spare row of everything."""
     return {
         "logits": factors(rows + 1, 96)[:, :90],
-        "indices": ints([[UNTOUCHED] * K] * (rows + 1)),
+        "indices": index([[UNTOUCHED] * K] * (rows + 1)),
         "numRows": rows,
         "stride0": 96,
         "stride1": 1,
@@ -32,11 +33,11 @@ def top_k_call(rows, **own):
 
 
 def prefill_call():
-    return top_k_call(5, rowStarts=ints([*STARTS, 0]), rowEnds=ints([*ENDS, 90]), values=None)
+    return top_k_call(5, rowStarts=index([*STARTS, 0]), rowEnds=index([*ENDS, 90]), values=None)
 
 
 def decode_call():
-    return top_k_call(2, next_n=1, seqLens=ints([5, 80]))
+    return top_k_call(2, next_n=1, seqLens=index([5, 80]))
 
 
 def best_columns(logits, starts, ends):
@@ -96,7 +97,7 @@ def test_prefill_without_columns():
     [(1, [[90], [3]], [90, 3]), (3, [40, 1, 10, 50], [38, 39, 40, 0, 0, 1, 8, 9])],
 )
 def test_decode(next_n, lengths, ends):
-    call = top_k_call(len(ends), next_n=next_n, seqLens=ints(lengths))
+    call = top_k_call(len(ends), next_n=next_n, seqLens=index(lengths))
     call["logits"] += torch.arange(90, device=DEVICE) / 4  # so that a row's last key counts
     top_k_per_row_decode(**call)
     assert call["indices"].tolist() == best_columns(call["logits"], [0] * len(ends), ends)
@@ -119,7 +120,7 @@ def test_only_the_ops_run():
 
 def test_the_kernels_that_are_added():
     prefill = prefill_call() | {"values": factors(6, 2 * K)[:, ::2]}
-    decode = top_k_call(4, next_n=2, seqLens=ints([5, 80]))
+    decode = top_k_call(4, next_n=2, seqLens=index([5, 80]))
     with Recorded() as values:
         top_k_per_row_prefill(**prefill)
     with Recorded() as several:
@@ -155,15 +156,15 @@ BAD = {
     r"indices has shape \[5, 8\], expected \[5, 4\]": lambda: {"k": 4},
     "stable is a int": lambda: {"stable": 2048},
     "rowStarts is a NoneType": lambda: {"rowStarts": None},
-    "rowEnds has dtype torch.int64": lambda: {"rowEnds": ints(ENDS).long()},
+    "rowEnds has dtype torch.int64": lambda: {"rowEnds": index(ENDS).long()},
     r"values has shape \[5, 4\]": lambda: {"values": factors(5, 4)},
     "values has dtype torch.int32": lambda: {"values": factors(5, K).int()},
 }
 BAD_DECODE = {
     "next_n is 0": lambda: {"next_n": 0},
-    r"seqLens has shape \[1\], but numRows calls for 2": lambda: {"seqLens": ints([5])},
-    r"seqLens has shape \[1, 2\]": lambda: {"next_n": 2, "seqLens": ints([[5, 6]])},
-    "seqLens has dtype torch.int64": lambda: {"seqLens": ints([5, 6]).long()},
+    r"seqLens has shape \[1\], but numRows calls for 2": lambda: {"seqLens": index([5])},
+    r"seqLens has shape \[1, 2\]": lambda: {"next_n": 2, "seqLens": index([[5, 6]])},
+    "seqLens has dtype torch.int64": lambda: {"seqLens": index([5, 6]).long()},
 }
 
 

@@ -11,7 +11,6 @@ from cache_bytes import (
     JUNK,
     assert_same_bytes,
     columns,
-    index,
     junk,
     junk_cache,
     raw,
@@ -21,6 +20,7 @@ from cache_bytes import (
     wrap,
 )
 from machine import DEVICE, HAS_GPU
+from tensors import index
 
 import foveal
 from foveal._runtime import launch

@@ -2,23 +2,11 @@
 
 import pytest
 import torch
-from cache_bytes import (
-    BF16,
-    FN,
-    FNUZ,
-    FP16,
-    FP32,
-    JUNK,
-    assert_same_bytes,
-    index,
-    junk,
-    raw,
-    tensors_of,
-)
+from cache_bytes import BF16, FN, FNUZ, FP16, FP32, JUNK, assert_same_bytes, junk, raw, tensors_of
 from graphs import capture
 from machine import DEVICE
 from plain_attention import angles, rotate
-from tensors import ones
+from tensors import index, ones
 
 import foveal
 from foveal._runtime import launch

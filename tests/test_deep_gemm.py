@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 from cache_bytes import BF16, FP16, FP32, raw
-from indexer_calls import assert_logits, codes, factors, ints, plain_logits
+from indexer_calls import assert_logits, codes, factors, plain_logits
 from machine import DEVICE, ROOT
 from plain_attention import Recorded, on_each_backend, parameters_of
+from problems import index
 
 from foveal.compat import deep_gemm
 
@@ -22,8 +23,8 @@ def ragged_call(rows=18):
         "q": (codes(rows, 4, 32), None),
         "kv": (codes(KEYS, 32), factors(KEYS, least=1)),
         "weights": factors(rows, 4),
-        "cu_seq_len_k_start": ints(STARTS[:rows]),
-        "cu_seq_len_k_end": ints(ENDS[:rows]),
+        "cu_seq_len_k_start": index(STARTS[:rows]),
+        "cu_seq_len_k_end": index(ENDS[:rows]),
     }
 
 
@@ -40,9 +41,9 @@ def paged_call(lengths, tokens):
         "q": (codes(2, tokens, 4, 32), None),
         "kv_cache": pool[:, : PAGE * 36].view(6, PAGE, 1, 36),
         "weights": factors(2 * tokens, 4),
-        "context_lens": ints(lengths),
-        "block_table": ints(TABLE),
-        "schedule_meta": deep_gemm.get_paged_mqa_logits_metadata(ints(lengths), PAGE, 66),
+        "context_lens": index(lengths),
+        "block_table": index(TABLE),
+        "schedule_meta": deep_gemm.get_paged_mqa_logits_metadata(index(lengths), PAGE, 66),
         "max_context_len": 200,
     }
 
@@ -122,7 +123,7 @@ def test_paged_without_clean_logits():
     found = deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, None)
     assert_logits(found, paged_expected(call, [[69, 70], [8, 9]]).to(BF16), False)
     with pytest.raises(NotImplementedError, match="indices is a tensor"):
-        deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, ints([0, 1]))
+        deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, index([0, 1]))
 
 
 def test_an_argument_is_not_taken_twice():
@@ -159,19 +160,19 @@ def test_the_older_names():
     with pytest.raises(TypeError, match="clean_logits is a dtype"):
         deep_gemm.fp8_paged_mqa_logits(q[0], *rest, BF16)
     with pytest.raises(NotImplementedError, match="indices is a tensor"):
-        deep_gemm.fp8_paged_mqa_logits(q[0], *rest, False, ints([0, 1]))
+        deep_gemm.fp8_paged_mqa_logits(q[0], *rest, False, index([0, 1]))
 
 
 def test_metadata():
     count = deep_gemm.get_num_sms()
     has_card = torch.cuda.is_available()
     assert count == (torch.cuda.get_device_properties(0).multi_processor_count if has_card else 1)
-    found = deep_gemm.get_paged_mqa_logits_metadata(ints([[5]]), PAGE, count // 2)
+    found = deep_gemm.get_paged_mqa_logits_metadata(index([[5]]), PAGE, count // 2)
     assert (found.shape, found.dtype, found.device) == ((count // 2 + 1, 2), torch.int32, DEVICE)
     with pytest.raises(ValueError, match="num_sms is -1"):
-        deep_gemm.get_paged_mqa_logits_metadata(ints([5]), PAGE, -1)
+        deep_gemm.get_paged_mqa_logits_metadata(index([5]), PAGE, -1)
     with pytest.raises(NotImplementedError, match="indices is a tensor"):
-        deep_gemm.get_paged_mqa_logits_metadata(ints([5]), PAGE, 8, ints([0]))
+        deep_gemm.get_paged_mqa_logits_metadata(index([5]), PAGE, 8, index([0]))
 
 
 def test_only_the_op_runs():
@@ -204,19 +205,19 @@ def test_the_example_runs(monkeypatch):
 
 BAD_RAGGED = {
     r"q is a Tensor; pass \(q, None\)": lambda: {"q": codes(18, 4, 32)},
-    r"q\[1\] is a tensor .* not support": lambda: {"q": (codes(18, 4, 32), ints([1]))},
+    r"q\[1\] is a tensor .* not support": lambda: {"q": (codes(18, 4, 32), index([1]))},
     "kv has 1 items": lambda: {"kv": (codes(KEYS, 32),)},
     r"kv\[0\] has shape \[150, 64\]": lambda: {"kv": (codes(KEYS, 64), factors(KEYS))},
     r"kv\[1\] is a NoneType": lambda: {"kv": (codes(KEYS, 32), None)},
     r"kv\[1\] has shape \[3\]": lambda: {"kv": (codes(KEYS, 32), factors(3))},
     "cu_seq_len_k_start is a NoneType": lambda: {"cu_seq_len_k_start": None},
-    r"cu_seq_len_k_end has shape \[1\]": lambda: {"cu_seq_len_k_end": ints([1])},
+    r"cu_seq_len_k_end has shape \[1\]": lambda: {"cu_seq_len_k_end": index([1])},
     "max_seqlen_k is 8, but compressed rows are not cleaned": lambda: {
         "clean_logits": True,
         "max_seqlen_k": 8,
     },
     "clean_logits is a int": lambda: {"clean_logits": 9},
-    "schedule_meta is a tensor": lambda: {"schedule_meta": ints([0])},
+    "schedule_meta is a tensor": lambda: {"schedule_meta": index([0])},
     "max_seqlen_k is -1": lambda: {"max_seqlen_k": -1},
     "logits_dtype is torch.float16": lambda: {"logits_dtype": FP16},
 }
@@ -224,9 +225,9 @@ BAD_PAGED = {
     r"q has shape \[4, 4, 32\]": lambda: {"q": (codes(4, 4, 32), None)},
     "kv_cache is a NoneType": lambda: {"kv_cache": None},
     r"kv_cache.* has shape \[6, 64, 1, 20\]": lambda: {"kv_cache": codes(6, 64, 1, 20).byte()},
-    r"context_lens has shape \[4\]": lambda: {"context_lens": ints([1, 2, 3, 4])},
-    "context_lens has dtype torch.int64": lambda: {"context_lens": ints([1, 2]).long()},
-    r"block_table has shape \[4, 3\]": lambda: {"block_table": ints(TABLE * 2)},
+    r"context_lens has shape \[4\]": lambda: {"context_lens": index([1, 2, 3, 4])},
+    "context_lens has dtype torch.int64": lambda: {"context_lens": index([1, 2]).long()},
+    r"block_table has shape \[4, 3\]": lambda: {"block_table": index(TABLE * 2)},
     "block_table is a NoneType": lambda: {"block_table": None},
     "schedule_meta is a int": lambda: {"schedule_meta": 200},
     "max_context_len is 2.0": lambda: {"max_context_len": 2.0},

@@ -5,22 +5,9 @@ import struct
 
 import pytest
 import torch
-from cache_bytes import (
-    BF16,
-    FN,
-    FP16,
-    FP32,
-    INF,
-    JUNK,
-    NAN,
-    assert_values,
-    index,
-    junk,
-    raw,
-    spread,
-)
+from cache_bytes import BF16, FN, FP16, FP32, INF, JUNK, NAN, assert_values, junk, raw, spread
 from machine import DEVICE
-from tensors import zeros
+from tensors import index, zeros
 
 import foveal
 

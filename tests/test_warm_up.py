@@ -7,7 +7,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from machine import DEVICE, HAS_GPU, ROOT, finish, start_python
+from machine import HAS_GPU, ROOT, finish, start_python
+from tensors import zeros
 from triton import cdiv
 from warming import BF16, CPU, FN, H200, TARGETS, forget_binaries, pretend, sweep, warm_up
 
@@ -220,9 +221,6 @@ def test_the_example_of_the_docs(monkeypatch):
 
 def real_step(requests, tokens, keys):
     """Variants of the other tests. Every request is empty, so the calls are quick."""
-
-    def zeros(*shape, dtype=BF16):
-        return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
     def batch(page_size):
         table = index(requests, cdiv(keys, page_size))
