@@ -16,6 +16,7 @@ from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
 
 pytest.register_assert_rewrite(
+    "binaries",
     "memory",
     "problems",
     "paged_problems",

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from binaries import TARGETS
 from cache_bytes import BF16, FN, FNUZ, FP16, FP32
 from test_cache_compile import assert_vectorised, build
-from test_compile import TARGETS
 
 from foveal.cache.append.pair import APPEND_PAIR, portable
 from foveal.cache.append.pair.operands import Operands

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
+from binaries import TARGETS, sass, spilled_bytes
 from cache_bytes import BF16, DTYPES, FP16, FP32, junk_cache, tensors_of
-from test_compile import TARGETS, sass, spilled_bytes
 
 from foveal.cache.append import APPEND
 from foveal.cache.dequantize import DEQUANTIZE

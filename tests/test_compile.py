@@ -1,15 +1,21 @@
 """Every kernel builds for every target, within its shared memory and without heavy spills."""
 
-import itertools
-import re
-import subprocess
-import tempfile
 from unittest import mock
 
 import pytest
 import torch
-import triton
-from machine import IS_TUNED_TRITON
+from binaries import (
+    ATTENTION,
+    MERGE,
+    PLACES,
+    TARGETS,
+    assert_no_idle_barrier,
+    build,
+    compile_cases,
+    sass,
+    spill_limit_of,
+    usage,
+)
 from problems import random_problem
 from stored import MXFP4, RECORD
 from variants import (
@@ -34,21 +40,12 @@ from variants import (
     Variant,
 )
 
-from foveal._runtime.target import Target
 from foveal.cache.quantize import QUANTIZE
 from foveal.mla import DECODE
 from foveal.split.states import MERGE_STATES
 
 pytestmark = pytest.mark.compiles
 
-TARGETS = {
-    "sm_80": Target("cuda", "sm_80", 108, 163 * 1024),
-    "sm_89": Target("cuda", "sm_89", 128, 99 * 1024),
-    "sm_90": Target("cuda", "sm_90", 132, 227 * 1024),
-    "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
-    "gfx950": Target("hip", "gfx950", 256, 160 * 1024),
-}
-PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
 # The portable kernel's tiles follow the format and the way that it loads keys.
 LOADS = [PAGED, HALF, TREE, PACKED, FNUZ_CACHE, UNALIGNED]
 USUAL = {
@@ -61,8 +58,6 @@ USUAL = {
 }
 SMOKE = {place: usual[:1] for place, usual in USUAL.items()}
 SMOKE["hopper", "sm_90"] = [PAGED, WIDE_HALF]
-# Slices of a program's launches. ATTENTION and MERGE each hold one only if there are exactly two.
-ALL, ATTENTION, MERGE = slice(None), slice(-1), slice(1, None)
 # The merge takes longer to build than attention does, and changes less with the variant.
 USUAL_MERGES = {
     ("hopper", "sm_90"): [PAGED, WIDE_HALF, INVARIANT],
@@ -91,52 +86,6 @@ MATRIX = [
 ]
 
 
-def sass(binary, flag):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        return subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True
-        )
-
-
-def usage(binary, name):
-    return int(re.search(rf"{name}:(\d+)", sass(binary, "-res-usage"))[1])
-
-
-def spilled_bytes(binary):
-    if "cubin" in binary.asm:
-        return usage(binary, "STACK")
-    return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", binary.asm["amdgcn"])[1])
-
-
-def spill_limit_of(backend, arch):
-    """Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile."""
-    return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
-
-
-def build(op, tensors, backend, arch, options=(), spill_limit=0, only=ALL):
-    op.family.check(tensors, *options)
-    target = TARGETS[arch]
-    program = op.family.program(tensors, backend, target, *options)
-    binaries = [launch.compile(target) for launch in program.launches[only]]
-    assert binaries
-    for binary in binaries:
-        assert binary.metadata.shared <= target.shared_bytes
-        assert spilled_bytes(binary) <= (spill_limit if IS_TUNED_TRITON else 512), binary.name
-    return binaries
-
-
-def assert_no_idle_barrier(binary):
-    """One that no other group of warps gets is dead, and shares its memory with live data."""
-    text = binary.asm["ttgir"]
-    barriers = re.findall(r"(%\w+) = ttg.local_alloc .*x1xi64", text)
-    passed = re.findall(
-        r"%\w+", " ".join(re.findall(r"warp_specialize(?:.partitions)?\((.*?)\)", text))
-    )
-    assert barriers and set(barriers) <= set(passed)
-
-
 def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
     with mock.patch("foveal.mla.DECODE") as op:
@@ -146,16 +95,6 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
     return binary
-
-
-def compile_cases(places, variants, usual, smoke=None, *more, suffix=""):
-    """Each variant at each (backend, arch). `usual` and `smoke` list some of them by place."""
-    for (backend, arch), variant in itertools.product(places, dict.fromkeys(variants)):
-        if backend == "portable" or variant.on_hopper:
-            marks = [pytest.mark.matrix] * (variant not in usual.get((backend, arch), ()))
-            marks += [pytest.mark.smoke] * (variant in (smoke or {}).get((backend, arch), ()))
-            name = f"{backend}-{arch}-{variant}{suffix}"
-            yield pytest.param(variant, backend, arch, *more, marks=marks, id=name)
 
 
 def decode_cases(usual, smoke):

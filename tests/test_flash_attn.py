@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
+from binaries import TARGETS
 from cache_bytes import FN, FP16, assert_same_bytes
 from flash_calls import ROOM, assert_result, check, random_call
 from graphs import capture
 from machine import DEVICE
 from plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of, to_device
 from problems import index
-from test_compile import TARGETS
 
 import foveal
 from foveal.compat.flash_attn import _kvcache, flash_attn_with_kvcache

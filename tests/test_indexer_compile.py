@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
+from binaries import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
 from indexer_problems import random_problem
 from indexer_rankings import ranking
 from indexer_variants import DECODE, HOPPER_EDGES, MODEL, SHORT, SMALL, TOP_KS, VARIANTS, TopK
 from paged_problems import operands_of
-from test_compile import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
 from variants import FNUZ
 
 import foveal

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from binaries import TARGETS
 from cache_bytes import BF16, FP16, FP32
 from test_cache_compile import assert_vectorised, build
-from test_compile import TARGETS
 
 from foveal.cache.indexer_keys import APPEND, DEQUANTIZE_KEYS, QUANTIZE_KEYS
 

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from binaries import TARGETS
 from graphs import capture
 from indexer_problems import assert_same_bits, causal_spans, random_problem, random_spans, refill
 from indexer_rankings import best_indices
 from indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
 from machine import DEVICE, HAS_GPU
 from paged_problems import operands_of
-from test_compile import TARGETS
 from variants import each
 
 import foveal

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from binaries import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machine import DEVICE, HAS_GPU, INTERPRETING, IS_HOPPER
@@ -23,7 +24,6 @@ from paged_variants import (
     VARIANTS,
 )
 from problems import assert_lse_close, assert_rows_close, assert_same, index
-from test_compile import TARGETS
 from torch.nn.functional import scaled_dot_product_attention
 from variants import BF16, FN, FP16, each
 

@@ -3,6 +3,16 @@
 from functools import partial
 
 import pytest
+from binaries import (
+    ATTENTION,
+    MERGE,
+    PLACES,
+    assert_no_idle_barrier,
+    build,
+    compile_cases,
+    sass,
+    spill_limit_of,
+)
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
     DECODE,
@@ -15,16 +25,6 @@ from paged_variants import (
     PREFILL,
     TINY_HEADS,
     VARIANTS,
-)
-from test_compile import (
-    ATTENTION,
-    MERGE,
-    PLACES,
-    assert_no_idle_barrier,
-    build,
-    compile_cases,
-    sass,
-    spill_limit_of,
 )
 
 from foveal.paged import ATTEND

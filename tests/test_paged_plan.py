@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
+from binaries import TARGETS
 from machine import HAS_GPU
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
 from problems import index, offsets
-from test_compile import TARGETS
 from test_plan import assert_covers, assert_scratch_as_planned, is_split, plan_and_layout
 from triton import cdiv
 from variants import BF16, each

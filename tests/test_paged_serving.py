@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from binaries import TARGETS
 from graphs import assert_chain_needs_no_wait, capture, refill
 from machine import DEVICE, HAS_GPU, INTERPRETING
 from memory import peak_bytes
@@ -20,7 +21,6 @@ from paged_variants import (
     TREES,
 )
 from problems import assert_same
-from test_compile import TARGETS
 from variants import each
 
 import foveal

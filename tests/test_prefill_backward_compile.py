@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from binaries import TARGETS, build, sass, spill_limit_of
 from machine import IS_TUNED_TRITON
-from test_compile import TARGETS, build, sass, spill_limit_of
 from test_prefill_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, Variant
 from variants import BF16
 

@@ -4,10 +4,7 @@ import itertools
 
 import pytest
 import torch
-from paged_problems import operands_of
-from prefill_problems import on_rung, random_problem
-from prefill_variants import DENSE, FP8, FP32, LAPPED, MLA, VARIANTS, WIDE, Variant
-from test_compile import (
+from binaries import (
     PLACES,
     TARGETS,
     assert_no_idle_barrier,
@@ -16,6 +13,9 @@ from test_compile import (
     sass,
     spill_limit_of,
 )
+from paged_problems import operands_of
+from prefill_problems import on_rung, random_problem
+from prefill_variants import DENSE, FP8, FP32, LAPPED, MLA, VARIANTS, WIDE, Variant
 from variants import BF16, FN
 
 import foveal

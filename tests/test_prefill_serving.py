@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from binaries import TARGETS
 from graphs import assert_chain_needs_no_wait, capture, refill
 from machine import HAS_GPU
 from prefill_problems import on_rung, random_problem
@@ -24,7 +25,6 @@ from prefill_variants import (
     SMALL,
 )
 from problems import assert_same
-from test_compile import TARGETS
 from variants import each
 
 import foveal

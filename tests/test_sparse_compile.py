@@ -3,10 +3,7 @@
 from functools import partial
 
 import pytest
-from paged_problems import operands_of
-from sparse_problems import random_problem
-from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
-from test_compile import (
+from binaries import (
     MERGE,
     PLACES,
     assert_no_idle_barrier,
@@ -15,6 +12,9 @@ from test_compile import (
     sass,
     spill_limit_of,
 )
+from paged_problems import operands_of
+from sparse_problems import random_problem
+from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
 from test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
 from test_indexer_serving import binaries_of
 

@@ -1,0 +1,79 @@
+"""Kernels built for GPUs that need not be there, and what their binaries say."""
+
+import itertools
+import re
+import subprocess
+import tempfile
+
+import pytest
+import triton
+from machine import IS_TUNED_TRITON
+
+from foveal._runtime.target import Target
+
+TARGETS = {
+    "sm_80": Target("cuda", "sm_80", 108, 163 * 1024),
+    "sm_89": Target("cuda", "sm_89", 128, 99 * 1024),
+    "sm_90": Target("cuda", "sm_90", 132, 227 * 1024),
+    "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
+    "gfx950": Target("hip", "gfx950", 256, 160 * 1024),
+}
+PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
+# Slices of a program's launches. ATTENTION and MERGE each hold one only if there are exactly two.
+ALL, ATTENTION, MERGE = slice(None), slice(-1), slice(1, None)
+
+
+def sass(binary, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True
+        )
+
+
+def usage(binary, name):
+    return int(re.search(rf"{name}:(\d+)", sass(binary, "-res-usage"))[1])
+
+
+def spilled_bytes(binary):
+    if "cubin" in binary.asm:
+        return usage(binary, "STACK")
+    return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", binary.asm["amdgcn"])[1])
+
+
+def spill_limit_of(backend, arch):
+    """Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile."""
+    return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
+
+
+def build(op, tensors, backend, arch, options=(), spill_limit=0, only=ALL):
+    op.family.check(tensors, *options)
+    target = TARGETS[arch]
+    program = op.family.program(tensors, backend, target, *options)
+    binaries = [launch.compile(target) for launch in program.launches[only]]
+    assert binaries
+    for binary in binaries:
+        assert binary.metadata.shared <= target.shared_bytes
+        assert spilled_bytes(binary) <= (spill_limit if IS_TUNED_TRITON else 512), binary.name
+    return binaries
+
+
+def assert_no_idle_barrier(binary):
+    """One that no other group of warps gets is dead, and shares its memory with live data."""
+    text = binary.asm["ttgir"]
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc .*x1xi64", text)
+    passed = re.findall(
+        r"%\w+", " ".join(re.findall(r"warp_specialize(?:.partitions)?\((.*?)\)", text))
+    )
+    assert barriers and set(barriers) <= set(passed)
+
+
+def compile_cases(places, variants, usual, smoke=None, *more, suffix=""):
+    """Each variant at each (backend, arch). `usual` and `smoke` list some of them by place."""
+    for (backend, arch), variant in itertools.product(places, dict.fromkeys(variants)):
+        if backend == "portable" or variant.on_hopper:
+            marks = [pytest.mark.matrix] * (variant not in usual.get((backend, arch), ()))
+            marks += [pytest.mark.smoke] * (variant in (smoke or {}).get((backend, arch), ()))
+            name = f"{backend}-{arch}-{variant}{suffix}"
+            yield pytest.param(variant, backend, arch, *more, marks=marks, id=name)
