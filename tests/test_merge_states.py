@@ -62,6 +62,18 @@ def test_views_and_in_place(backend):
     assert_same(result, expected)
 
 
+@pytest.mark.parametrize("name", ["out_a", "lse_a", "out_b", "lse_b", "out"])
+def test_a_gradient_is_refused_and_not_lost(name):
+    states, expected = two_states()
+    call = dict(zip(("out_a", "lse_a", "out_b", "lse_b"), states, strict=True))
+    call["out"] = torch.empty_like(states[0])
+    call[name].requires_grad_()
+    with pytest.raises(ValueError, match=rf"^{name} has requires_grad=True.* {name}\.detach"):
+        foveal.merge_states(**call)
+    with torch.no_grad():
+        assert_close(foveal.merge_states(**call), expected)
+
+
 @pytest.mark.gpu
 def test_offsets_past_32_bits(kernel):
     states, _ = two_states(5, 16, 512)

@@ -119,6 +119,15 @@ MERGE_STATES = Op(
 )
 
 
+def _no_gradient(tensors: Tensors) -> ValueError:
+    """States may come from `flash_attention`, whose gradients would be lost without a word."""
+    name = _NAMES[[getattr(x, "requires_grad", False) for x in tensors].index(True)]
+    return ValueError(
+        f"{name} has requires_grad=True, but merge_states has no gradient; pass {name}.detach(),"
+        " or call under torch.no_grad()"
+    )
+
+
 def merge_states(
     out_a: torch.Tensor,
     lse_a: torch.Tensor,
@@ -130,7 +139,8 @@ def merge_states(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Merge attention over two disjoint sets of keys into attention over both.
 
-    An LSE of -inf or +inf marks a row that saw no key, and that row of its output is ignored.
+    An LSE of -inf or +inf marks a row that saw no key, and that row of its output is ignored. It
+    has no gradient, and raises for an argument that needs one.
 
     Args:
         out_a, out_b: `[tokens, heads, width]`, both bfloat16, float16 or float32.
@@ -142,6 +152,10 @@ def merge_states(
         `(out, lse)`. A row that is empty in both states is zeros, and its LSE is -inf.
     """
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
+    if torch.is_grad_enabled():
+        for x in out_a, lse_a, out_b, lse_b, out:
+            if getattr(x, "requires_grad", False):  # the op checks its type
+                raise _no_gradient((out_a, lse_a, out_b, lse_b, out))
     if out is None:
         out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
     lse = new_tensor(out_a, out_a.shape[:2], torch.float32)
