@@ -91,11 +91,11 @@ def test_real_tensors_count_with_their_alignment_and_are_not_written(monkeypatch
 
 def test_a_drop_in(monkeypatch):
     monkeypatch.setenv("FOVEAL_BACKEND", "hopper")
-    asked, cache = pretend(monkeypatch), torch.empty(2, 256, 2, 128, dtype=BF16)
+    asked, caches = pretend(monkeypatch), torch.empty(2, 2, 256, 2, 128, dtype=BF16).unbind()
 
     def step(tokens):
         q, new = (torch.empty(2, tokens, heads, 128, dtype=BF16) for heads in (8, 2))
-        flash_attn_with_kvcache(q, cache, cache, new, new, cache_seqlens=7, causal=True)
+        flash_attn_with_kvcache(q, *caches, new, new, cache_seqlens=7, causal=True)
 
     count = warm_up(step, tokens=40)
     for tokens in range(1, 41):

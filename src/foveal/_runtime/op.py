@@ -5,7 +5,7 @@ are worked out once for each.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_run
 from foveal._runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
 from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
 from foveal._runtime.target import target_of
+from foveal._runtime.writes import Pairs, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -47,6 +48,7 @@ class Call(NamedTuple):
     match: Matcher
     summary: Plan  # without its segments
     segments: Callable[[Tensors], Iterable[Segment]]
+    apart: Pairs = ()
 
     def plan(self, tensors: Tensors) -> Plan:
         return replace(self.summary, segments=tuple(self.segments(tensors)))
@@ -62,10 +64,15 @@ class Op:
         scalars: Sequence[str],
         family: Family,
         options: Sequence[str] = (),
+        *,
+        in_place: Collection[str] = (),
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         """`tensors` and each of `options` are parts of a torch.library schema.
 
         `scalars` names the floats, which may change freely. Options belong to the signature.
+        `in_place` names the inputs that `out` may be, and `labels` has the caller's names for
+        tensors, where they differ.
         """
         self.name, self.family = name, family
         self._scalar_count, self._option_count = len(scalars), len(options)
@@ -76,6 +83,7 @@ class Op:
         _library.impl(name, lambda *args: self._run(*self.split(args)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"foveal::{name}", lambda *args: None, lib=_library)
         self._registered = getattr(torch.ops.foveal, name).default
+        self._writes = Writes(self._registered._schema, in_place, labels or {})
         REGISTERED[self._registered] = self
 
     def split(self, args: tuple[Any, ...]) -> tuple[Tensors, Sequence[float], str | None, Options]:
@@ -120,6 +128,7 @@ class Op:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
             call = self._calls[key] = self.prepare(tensors, backend, options)
+        self._writes.check(call.apart, addresses_of(tensors))
         return call
 
     def serving(self, requested: str) -> str:
@@ -154,7 +163,8 @@ class Op:
         requested = self.serving(requested)
         (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
         summary = Plan(self.name, backend, reason, program.tiles, program.scratch_bytes)
-        return Call(run, matcher(tensors), summary, program.segments)
+        apart = self._writes.apart(tensors)
+        return Call(run, matcher(tensors, apart), summary, program.segments, apart)
 
     @torch.no_grad()
     def _run_reference(

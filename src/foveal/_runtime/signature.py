@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from foveal._runtime.arguments import VECTOR_BYTES
+from foveal._runtime.writes import Pairs
 
 Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
 
@@ -25,8 +26,10 @@ def addresses_of(tensors: Sequence[Any]) -> tuple[int, ...]:
     return tuple(0 if x is None else x.data_ptr() for x in tensors)
 
 
-def matcher(tensors: Sequence[Any]) -> Matcher:
+def matcher(tensors: Sequence[Any], apart: Pairs = ()) -> Matcher:
     """A function that is `addresses_of` for tensors with the signature of these, and else None.
+
+    It is also None if a pair of slots in `apart` has one address.
 
     It is several times quicker than `signature_of`, by unrolling its loop and leaving the rest to
     torch.compile's guards. They may refuse tensors that match, such as one that is passed twice.
@@ -39,11 +42,13 @@ def matcher(tensors: Sequence[Any]) -> Matcher:
     except (AttributeError, TypeError):  # the name is private, and only speed depends on it
         return lambda _: None
     residues = tuple(x if x is None else x.data_ptr() % VECTOR_BYTES for x in tensors)
-    return functools.partial(_unrolled(residues), fits)
+    return functools.partial(_unrolled(residues, apart), fits)
 
 
 @functools.cache
-def _unrolled(residues: tuple[int | None, ...]) -> Callable[..., tuple[int, ...] | None]:
+def _unrolled(
+    residues: tuple[int | None, ...], apart: Pairs
+) -> Callable[..., tuple[int, ...] | None]:
     """For (0, None), this is
 
     lambda fits, t: (a0, 0) if t[1] is None and fits(t[0]) and (a0 := t[0].data_ptr()) & 15 == 0 ...
@@ -53,5 +58,6 @@ def _unrolled(residues: tuple[int | None, ...]) -> Callable[..., tuple[int, ...]
     tests.append(f"fits({', '.join(f't[{at}]' for at in present)})")
     for at in present:
         tests.append(f"(a{at} := t[{at}].data_ptr()) & {VECTOR_BYTES - 1} == {residues[at]}")
+    tests += [f"a{at} != a{other}" for at, other in apart]
     addresses = "".join(f"a{at}, " if at in present else "0, " for at in range(len(residues)))
     return eval(f"lambda fits, t: ({addresses}) if {' and '.join(tests)} else None")

@@ -55,14 +55,15 @@ class Model:
     def paged(self, requests: int, tokens: int, keys: int, longest: int) -> None:
         flags = self._flags
         head = flags.kv_heads, flags.head_size
-        cache, new = self._cache(flags.cache, *head), self._empty(tokens, *head)
-        foveal.append_kv((cache, cache), (new, new), self._zeros(tokens, dtype=torch.int64))
+        kv = self._cache(flags.cache, *head), self._cache(flags.cache, *head)
+        new = self._empty(tokens, *head)
+        foveal.append_kv(kv, (new, new), self._zeros(tokens, dtype=torch.int64))
         sinks = self._zeros(flags.heads, dtype=self._dtype) if flags.sinks else None
         scores: dict[str, Any] = {"softcap": float(flags.softcap), "sinks": sinks}
         for count, batch in self._batches(requests, tokens, keys):
             q = self._empty(count, flags.heads, flags.head_size)
             options = scores | self._options
-            foveal.paged_attention(q, cache, cache, batch, max_q_len=longest, **options)
+            foveal.paged_attention(q, *kv, batch, max_q_len=longest, **options)
         k = self._expanded(min(requests * keys, MAX_KEYS), *head)
         q = self._empty(tokens, flags.heads, flags.head_size)
         foveal.merge_states(*self._prefill(requests, q, k, **scores) * 2)

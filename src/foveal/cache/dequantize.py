@@ -96,6 +96,7 @@ DEQUANTIZE = Op(
     [],
     Family(_check, _reference, _program),
     ["str? format"],
+    labels={"data": "x.data", "scale": "x.scale"},
 )
 
 

@@ -103,4 +103,5 @@ QUANTIZE = Op(
     "Tensor x, Tensor(a!) data, Tensor(b!) scale",
     [],
     Family(_check, _reference, _program),
+    labels={"data": "out.data", "scale": "out.scale"},
 )

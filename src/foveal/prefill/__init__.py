@@ -90,7 +90,7 @@ def flash_attention(
         dropout: The share of the weights to drop, by PyTorch's generator for q's device. The
             others are scaled up, and the LSE is that before dropout.
         out: Shaped like q with v's size, and in q's dtype. For FP8: bfloat16 (the default),
-            float16 or float32. It must not overlap k or v.
+            float16 or float32. It may be q itself.
         return_lse: Also return the natural log-sum-exp of the scores, in float32 and shaped like
             q without its last axis.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".

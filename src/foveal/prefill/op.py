@@ -26,4 +26,5 @@ FORWARD = Op(
     operands.SCALARS,
     Family(checks.check, reference.attention, _program, checks.check_contents),
     operands.OPTIONS,
+    in_place=("q",),  # one program reads a row of q, and does so before it writes that row
 )

@@ -116,6 +116,7 @@ MERGE_STATES = Op(
     "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, Tensor(b!) lse",
     [],
     Family(_check, _reference, _program),
+    in_place=("out_a", "out_b"),
 )
 
 

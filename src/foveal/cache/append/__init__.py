@@ -22,6 +22,7 @@ APPEND = Op(
     [],
     Family(operands.check, reference.append, portable.program, operands.check_contents),
     ["str? format", "str? scale_rule", "bool interleaved"],
+    labels={"scale": "kv.scale"},
 )
 
 

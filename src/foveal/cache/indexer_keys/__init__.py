@@ -9,12 +9,14 @@ QUANTIZE_KEYS = Op(
     [],
     Family(operands.check_quantize, reference.quantize, portable.quantize),
     ["str scale_rule"],
+    labels={"data": "out.data"},
 )
 DEQUANTIZE_KEYS = Op(
     "dequantize_indexer_keys",
     "Tensor(a!) out, Tensor data, Tensor? scale",
     [],
     Family(operands.check_dequantize, reference.dequantize, portable.dequantize),
+    labels={"data": "x.data"},
 )
 APPEND = Op(
     "append_indexer_keys",

@@ -29,4 +29,5 @@ APPEND_PAIR = Op(
     [],
     Family(operands.check, _reference, _program, _check_contents),
     ["bool interleaved"],
+    labels=operands.LABELS,
 )

@@ -15,6 +15,10 @@ SCHEMA = (
     " Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions"
 )
 CACHES, NEW = ("kv[0]", "kv[1]"), ("new[0]", "new[1]")  # as the caller knows them
+LABELS = {
+    "k_cache": CACHES[0], "k_scale": f"{CACHES[0]}.scale", "k": NEW[0],
+    "v_cache": CACHES[1], "v_scale": f"{CACHES[1]}.scale", "v": NEW[1],
+}  # fmt: skip
 
 
 class Operands(NamedTuple):
