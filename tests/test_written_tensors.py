@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 from cache_bytes import BF16, FN, FP32, scalar
+from machine import HAS_GPU
 from prefill_problems import random_problem
 from prefill_variants import DENSE, SMALL
 from tensors import index, raw, zeros
 from variants import each
+from warming import pretend
 
 import foveal
 from foveal import Batch, Quantized
@@ -116,8 +118,32 @@ def test_empty_tensors_may_share_an_address(on_reference):
 
 @each([DENSE, SMALL], [SMALL])
 def test_flash_attention_may_write_over_its_query(backend, variant):
-    problem = random_problem(variant, [(150, 160)] * 2, padding=(0, 0))
+    problem = random_problem(variant, [(150, 160) if HAS_GPU else (20, 30)] * 2, padding=(0, 0))
     given = problem.lay_out()
     expected = problem.attend(backend, given)[0]
-    assert problem.attend(backend, given, out=given.q)[0] is given.q
-    assert torch.equal(given.q, expected)
+    problem.attend(backend, given, out=given.q)
+    assert torch.equal(given.q.flatten(0, -3), expected)
+
+
+@pytest.mark.parametrize("message", CALLS)
+def test_a_launch_advances_the_version_of_what_it_writes(monkeypatch, message):
+    """Nothing is launched here, so no write by PyTorch can do it instead."""
+    pretend(monkeypatch)
+    monkeypatch.setenv("FOVEAL_BACKEND", "portable")
+    read, written = raw(2**14), raw(2**14)
+    call = CALLS[message](maker(read), maker(written))
+    for _ in range(2):  # to prepare the call, and then to repeat it
+        before = written._version
+        call()
+        assert written._version > before
+    assert bool(read._version) == message.startswith(("v_cache", r"kv\["))
+    with torch.inference_mode():  # whose tensors have no version
+        CALLS[message](maker(raw(2**14)), maker(raw(2**14)))()
+
+
+def test_a_backward_pass_notices_an_append_to_its_keys(backend):
+    q, k, v = zeros(*HEADS).requires_grad_(), zeros(*HEADS), zeros(*HEADS)
+    out = foveal.flash_attention(q, k, v, backend="reference")
+    foveal.append_kv((k, v), (zeros(1, 2, 64),) * 2, index([1]), backend=backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

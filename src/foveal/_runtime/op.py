@@ -23,6 +23,8 @@ from foveal._runtime.writes import Pairs, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+# Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
+_increment_version = torch._C._increment_version
 _library = torch.library.Library("foveal", "DEF")
 
 Options = tuple[Any, ...]
@@ -49,6 +51,7 @@ class Call(NamedTuple):
     summary: Plan  # without its segments
     segments: Callable[[Tensors], Iterable[Segment]]
     apart: Pairs = ()
+    written: Callable[[Tensors], Tensors] = lambda _: ()
 
     def plan(self, tensors: Tensors) -> Plan:
         return replace(self.summary, segments=tuple(self.segments(tensors)))
@@ -115,6 +118,7 @@ class Op:
         if (log := read_log()) not in OFF:
             print(call.plan(tensors) if log in PLAN else call.summary, file=sys.stderr)
         call.run(tensors, addresses, scalars)
+        _increment_version(call.written(tensors))
 
     def look_up(self, tensors: Tensors, backend: str | None, options: Options = ()) -> Call:
         backend = default_backend() if backend is None else backend
@@ -163,8 +167,8 @@ class Op:
         requested = self.serving(requested)
         (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
         summary = Plan(self.name, backend, reason, program.tiles, program.scratch_bytes)
-        apart = self._writes.apart(tensors)
-        return Call(run, matcher(tensors, apart), summary, program.segments, apart)
+        apart, written = self._writes.apart(tensors), self._writes.picker(tensors)
+        return Call(run, matcher(tensors, apart), summary, program.segments, apart, written)
 
     @torch.no_grad()
     def _run_reference(

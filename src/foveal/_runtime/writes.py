@@ -1,6 +1,7 @@
 """The tensors that an op writes, and the operands whose memory they must not share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ class Writes:
         self._slots = [at for at, x in enumerate(schema.arguments) if x.is_write]
         self._names = [labels.get(name, name.replace("_scale", ".scale")) for name in names]
         self._in_place = {(names.index("out"), names.index(name)) for name in in_place}
+
+    def picker(self, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """A function from tensors like these to a sequence of those that are written."""
+        first, *others = (at for at in self._slots if tensors[at] is not None)
+        return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
     def apart(self, tensors: Sequence[Any]) -> Pairs:
         """Those that must start at different addresses. It depends only on the signature."""
