@@ -73,7 +73,7 @@ class Ranking:
         """The indices, which are right and have overwritten nothing else."""
         frame, out = self.new_out(k)
         before = frame.clone()
-        assert foveal.top_k(**given or self.lay_out(), k=k, out=out, backend=backend) is out
+        assert foveal.top_k(**given or self.lay_out(), count=k, out=out, backend=backend) is out
         wrong_rows = (out.cpu() != self.expected(k)).any(1).nonzero()[:, 0].tolist()
         assert wrong_rows == []
         assert_margin_untouched(frame, before, out)

@@ -152,7 +152,7 @@ BAD = {
     r"logits has shape \[5\]": lambda: {"logits": factors(5)},
     r"stride0 is 90, but logits has strides \(96, 1\)": lambda: {"stride0": 90},
     "stride1 is 2": lambda: {"stride1": 2},
-    "k is 0": lambda: {"k": 0},
+    "^k is 0": lambda: {"k": 0},
     r"indices has shape \[5, 8\], expected \[5, 4\]": lambda: {"k": 4},
     "stable is a int": lambda: {"stable": 2048},
     "rowStarts is a NoneType": lambda: {"rowStarts": None},

@@ -173,8 +173,8 @@ def test_options_of_select_keys(name, change, error, words):
         ("logits", lambda x: x[0], ValueError, "logits has shape"),
         ("logits", lambda x: x[:, ::2], ValueError, "logits has strides"),
         ("logits", lambda x: x[:1].expand(2**24 + 1, -1), ValueError, "rows, and the limit"),
-        *(("k", lambda x, n=n: n, ValueError, "k is .* 1 to 8192") for n in BAD_COUNTS),
-        ("k", lambda x: 7, ValueError, "out has shape"),
+        *(("count", lambda x, n=n: n, ValueError, "count is .* 1 to 8192") for n in BAD_COUNTS),
+        ("count", lambda x: 7, ValueError, "out has shape"),
         *(
             ("page_size", lambda x, n=n: n, ValueError, "page_size is")
             for n in (None, 0, 3.0, 2**31)
@@ -186,7 +186,7 @@ def test_options_of_select_keys(name, change, error, words):
     ]
 )
 def test_top_k(name, change, error, words):
-    given = {**ranking(HALF._replace(columns=12), torch.randn(4, 12)).lay_out(), "k": 8}
+    given = {**ranking(HALF._replace(columns=12), torch.randn(4, 12)).lay_out(), "count": 8}
     assert_refused(foveal.top_k, given, ints(4, 8), name, change, error, words)
 
 
@@ -224,8 +224,9 @@ def test_the_check_finds_a_page_whose_slots_are_not_int32(backend, page, monkeyp
     """The second request's last page is past its range, and may be anything."""
     monkeypatch.setenv("FOVEAL_CHECK", "1")
     table = torch.tensor([[5, 0, 1], [2, 2**31 // 3 - 1, page]], dtype=torch.int32, device=DEVICE)
-    given = {"logits": torch.arange(9.0, device=DEVICE).expand(2, 9), "k": 1, "backend": backend}
+    given = {"logits": torch.arange(9.0, device=DEVICE).expand(2, 9), "count": 1}
     given |= {"ends": table.new_tensor([9, 6]), "block_table": table, "page_size": 3}
+    given["backend"] = backend
     assert foveal.top_k(**given).tolist() == [[5], [2**31 - 3]]
     case = "ends", lambda x: x + 1, ValueError, rf"block_table\[1, 2\] is {page}; .* to 715827881"
     assert_refused(foveal.top_k, given, ints(2, 1), *case)

@@ -73,6 +73,6 @@ def top_k_cases():
 def test_top_k(variant, backend, arch, is_many):
     problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
-    tensors, options = operands_of(lambda: foveal.top_k(**given, k=2048, out=out))
+    tensors, options = operands_of(lambda: foveal.top_k(**given, count=2048, out=out))
     binaries = build(TOP_K, tensors, backend, arch, options, spill_limit_of(backend, arch))
     assert all(x.name.startswith("hopper") == (backend == "hopper") for x in binaries)

@@ -106,7 +106,7 @@ def test_plans_write_nothing_and_name_the_scratch(backend, variant, scratches):
     ranges = {name: given[name] for name in ("starts", "ends")}
     calls = [
         (foveal.indexer_logits, {**given, "out": logits}),
-        (foveal.top_k, {"logits": logits, "k": COUNT, **ranges, "out": out}),
+        (foveal.top_k, {"logits": logits, "count": COUNT, **ranges, "out": out}),
         (foveal.select_keys, {**given, "count": COUNT, "out": out}),
     ]
     plans = [foveal.plan(op, **arguments, backend=backend) for op, arguments in calls]

@@ -88,7 +88,7 @@ for variant in [MODEL, SMALL, DECODE, ODD_PAGES, ODD_RECORDS][part::parts]:
 for variant in [SHORT, HALF, SHORT._replace(columns=32772)][part::parts]:
     logits = torch.randn(len(spans), variant.columns)
     given = ranking(variant, logits, spans).lay_out(margin=False)
-    foveal.top_k(**given, k=20 + variant.offset, backend=backend)
+    foveal.top_k(**given, count=20 + variant.offset, backend=backend)
 torch.cuda.synchronize()
 """
 CALLS = {

@@ -203,7 +203,7 @@ def test_offsets_past_32_bits(kernel, variant):
 def test_out_past_32_bits(kernel, variant):
     problem = ranking(variant, torch.randn(2, variant.columns))
     out = far_apart(problem.new_out(9)[1])
-    foveal.top_k(**problem.lay_out(), k=9, out=out, backend=kernel)
+    foveal.top_k(**problem.lay_out(), count=9, out=out, backend=kernel)
     assert torch.equal(out.cpu(), problem.expected(9))
 
 
@@ -217,7 +217,7 @@ def test_more_rows_than_processors(kernel, variant):
     )
     arguments = problem.lay_out()
     many = {name: x.repeat(times, *[1] * (x.ndim - 1)) for name, x in arguments.items()}
-    found = foveal.top_k(**many, k=200, backend=kernel)
+    found = foveal.top_k(**many, count=200, backend=kernel)
     assert (found.view(times, 100, 200) == problem.expected(200).to(DEVICE)).all()
 
 

@@ -83,7 +83,7 @@ def test_other_configurations(changes):
 def test_attends_to_what_the_format_holds(name, cache):
     """One layer, since a second would round latents that differ a little to other codes."""
     model, (ids, mask) = tiny(name, num_hidden_layers=1), prompts("xxxxxx", "..xxxx")
-    ours, (size, scales) = converted(model, cache=cache), FORMATS[cache]
+    ours, (size, scales) = converted(model, cache_format=cache), FORMATS[cache]
     exact = in_steps(model, ids, mask, [])
     round_latents(model, cache)
     found, expected = (in_steps(x, ids, mask, [1, 2, 3, 4, 5]) for x in (ours, model))
@@ -219,7 +219,7 @@ def test_another_implementation_after_the_conversion_raises(name):
 def test_the_parameters_keep_their_names_and_memory():
     model = tiny(V32)
     before = {name: x.data_ptr() for name, x in model.state_dict().items()}
-    convert_deepseek(model, cache="mxfp4")
+    convert_deepseek(model, cache_format="mxfp4")
     assert {name: x.data_ptr() for name, x in model.state_dict().items()} == before
 
 
@@ -233,10 +233,10 @@ def with_a_last_layer_on_meta():
     ("make", "cache", "message"),
     [
         (lambda: tiny("Llama"), "bf16", r'LlamaForCausalLM.*attn_implementation="foveal"'),
-        (lambda: tiny(V3), "fp4", r"cache is 'fp4'; pass one of"),
+        (lambda: tiny(V3), "fp4", r"cache_format is 'fp4'; pass one of"),
         (lambda: tiny(V3, kv_lora_rank=128), "bf16", r'kv_lora_rank is 128.*"sdpa"'),
-        (lambda: tiny(V3, kv_lora_rank=256), "fp8_ds_mla", r"is 256, and for cache='fp8_ds_mla'"),
-        (lambda: tiny(V3), "fp8", r"cache is 'fp8'.*pass 'fp8_ds_mla'"),
+        (lambda: tiny(V3, kv_lora_rank=256), "fp8_ds_mla", "256, and for cache_format='fp8_ds_"),
+        (lambda: tiny(V3), "fp8", r"cache_format is 'fp8'.*pass 'fp8_ds_mla'"),
         (lambda: tiny(V32, index_topk=9000), "bf16", r'index_topk is 9000.*"sdpa"'),
         (lambda: tiny(V3).double(), "bf16", r'float64.*"sdpa"'),
         (with_a_last_layer_on_meta, "bf16", r"layers\.1\.self_attn has weights that are offloaded"),
@@ -247,7 +247,7 @@ def test_a_failed_conversion_leaves_the_model_as_it_was(make, cache, message):
     model = make()
     before = list(model.modules()), model.config._attn_implementation
     with pytest.raises(ValueError, match=message):
-        convert_deepseek(model, cache=cache)
+        convert_deepseek(model, cache_format=cache)
     assert (list(model.modules()), model.config._attn_implementation) == before
 
 

@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         case = self.case
         if case.step == TOP_K:
-            return {"step": TOP_K, "logits": self.logits, "k": case.selected, "ends": self.ends}
+            return {"step": TOP_K, "logits": self.logits, "count": case.selected, "ends": self.ends}
         found = {"step": case.step, "q": self.q}
         if case.step == ATTEND:
             kv = Quantized(self.k, format="fp8_ds_mla") if case.decode else self.k

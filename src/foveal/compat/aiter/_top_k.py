@@ -8,7 +8,7 @@ from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
 
-_NAMES = {"starts": "rowStarts", "ends": "rowEnds", "out": "indices"}
+_NAMES = {"count": "k", "starts": "rowStarts", "ends": "rowEnds", "out": "indices"}
 
 
 def top_k_per_row_prefill(

@@ -69,13 +69,13 @@ TOP_K = Op(
     "Tensor logits, Tensor? starts, Tensor? ends, Tensor? block_table, Tensor(a!) out",
     [],
     Family(_check, _reference, _program, _check_contents),
-    ("int k", "int page_size"),
+    ("int count", "int page_size"),
 )
 
 
 def top_k(
     logits: torch.Tensor,
-    k: int,
+    count: int,
     ends: torch.Tensor | None = None,
     *,
     starts: torch.Tensor | None = None,
@@ -84,26 +84,26 @@ def top_k(
     out: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """The columns of each row's k largest logits: exact, and the same on every run.
+    """The columns of each row's `count` largest logits: exact, and the same on every run.
 
     Of equal logits the lower column wins. NaN counts as -inf, and -0 as 0.
 
     Args:
         logits: `[rows, columns]` in float32, bfloat16 or float16.
-        k: From 1 to 8192.
+        count: From 1 to 8192.
         ends, starts: Int32 `[rows]`. A row has the columns `starts[row]:ends[row]`, clamped to
             those of `logits`, and the others may hold anything. The defaults are all columns.
         block_table, page_size: Int32 `[requests, pages]`, whose requests share the rows equally.
             With them, column c comes back as `block_table[request, c // page_size] * page_size
             + c % page_size`, which is what `sparse_mla` takes.
-        out: Int32 `[rows, k]`.
+        out: Int32 `[rows, count]`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
-        `out`: columns of `logits` in ascending order, and then -1 if a row has fewer than k.
+        `out`: columns of `logits` in ascending order, and then -1 if a row has too few.
     """
     checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
-    checks.check_count("k", k, 1, program.MAX_K)
+    checks.check_count("count", count, 1, program.MAX_K)
     if block_table is None and page_size is not None:
         raise ValueError(
             f"page_size is {page_size!r}, but block_table is None; pass both or neither"
@@ -111,6 +111,6 @@ def top_k(
     if block_table is not None:
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if out is None:
-        out = logits.new_empty(logits.shape[0] if logits.ndim else 0, k, dtype=torch.int32)
-    TOP_K((logits, starts, ends, block_table, out), (), backend, (k, page_size or 0))
+        out = logits.new_empty(logits.shape[0] if logits.ndim else 0, count, dtype=torch.int32)
+    TOP_K((logits, starts, ends, block_table, out), (), backend, (count, page_size or 0))
     return out

@@ -29,7 +29,7 @@ _LAYERS = {
 }
 
 
-def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
+def convert_deepseek(model: torch.nn.Module, *, cache_format: str = "bf16") -> None:
     """Make a DeepSeek V3 or V3.2 model run absorbed MLA over a latent cache, in place.
 
     V3.2 also gets Foveal's indexer and sparse MLA. The parameters stay as they are, and the model
@@ -37,16 +37,16 @@ def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
 
     Args:
         model: One of transformers' own classes, or any module that holds their attention layers.
-        cache: The format of the latent keys: "bf16", "fp8_ds_mla" or "mxfp4".
+        cache_format: The format of the latent keys: "bf16", "fp8_ds_mla" or "mxfp4".
     """
     check_type("model", model, torch.nn.Module, "pass a DeepSeek V3 or V3.2 model")
-    if isinstance(cache, str) and cache in (FP8.name, FP8_FNUZ.name):
+    if isinstance(cache_format, str) and cache_format in (FP8.name, FP8_FNUZ.name):
         raise ValueError(
-            f"cache is {cache!r}, whose one scale for the whole cache would have to be calibrated;"
-            f" pass {RECORD.name!r}, in which each key has its own"
+            f"cache_format is {cache_format!r}, whose one scale for the whole cache would have to"
+            f" be calibrated; pass {RECORD.name!r}, in which each key has its own"
         )
-    if not isinstance(cache, str) or cache not in FORMATS:
-        raise ValueError(f"cache is {cache!r}; pass one of {FORMATS}")
+    if not isinstance(cache_format, str) or cache_format not in FORMATS:
+        raise ValueError(f"cache_format is {cache_format!r}; pass one of {FORMATS}")
     if any(isinstance(module, LatentAttention) for module in model.modules()):
         raise ValueError("model is already converted; load it again to change its cache")
     layers: dict[str, Any] = {
@@ -62,16 +62,16 @@ def convert_deepseek(model: torch.nn.Module, *, cache: str = "bf16") -> None:
         )
     converted = {}
     for name, layer in layers.items():
-        _check_sizes(layer, cache)
-        converted[name] = LatentAttention(layer, cache, _matrix(name, layer))
+        _check_sizes(layer, cache_format)
+        converted[name] = LatentAttention(layer, cache_format, _matrix(name, layer))
     for name, layer in converted.items():
         model.set_submodule(name, layer)
         layer.config._attn_implementation = NAME
 
 
-def _check_sizes(layer: Any, cache: str) -> None:
+def _check_sizes(layer: Any, cache_format: str) -> None:
     allowed: dict[str, Any] = {
-        "kv_lora_rank": (RECORD_LATENT,) if cache == RECORD.name else RANKS,
+        "kv_lora_rank": (RECORD_LATENT,) if cache_format == RECORD.name else RANKS,
         "qk_rope_head_dim": (ROPE,),
         "qk_nope_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE - ROPE + 1, HEAD_STEP),
         "v_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP),
@@ -83,8 +83,8 @@ def _check_sizes(layer: Any, cache: str) -> None:
     for name, values in allowed.items():
         if (value := getattr(layer.config, name)) not in values:
             raise unsupported(
-                f"config.{name} is {value}, and for cache={cache!r} Foveal has kernels only for a"
-                f" value in {values}"
+                f"config.{name} is {value}, and for cache_format={cache_format!r} Foveal has"
+                f" kernels only for a value in {values}"
             )
 
 
