@@ -139,7 +139,7 @@ def test_the_back_end_of_the_backward_pass(backend, monkeypatch, capsys):
     monkeypatch.setenv("FOVEAL_LOG", "1")
     Problem(DENSE, [(5, 7)]).gradients(None)
     served = "reference" if backend == "reference" else "portable"
-    assert f"foveal.flash_attention_backward: {served} " in capsys.readouterr().err
+    assert f"foveal.flash_attention (backward): {served} " in capsys.readouterr().err
 
 
 def test_meta_tensors_have_gradients():

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -101,6 +102,12 @@ def test_the_table_has_every_op(tables, monkeypatch):
     table = {name: tables[0][name] for name in NAMES}
     assert {call.func for call in table.values()} >= {getattr(foveal, x) for x in PUBLIC_OPS}
     assert {op for call in table.values() for op in registered_calls(call)} == set(REGISTERED)
+
+
+@pytest.mark.parametrize("name", [x for x in NAMES if "gradients" not in x])
+def test_a_plan_names_the_public_function(tables, on_reference, name):
+    call = tables[0][name]
+    assert attrgetter(foveal.plan(call).op)(foveal) is call.func
 
 
 @each_call

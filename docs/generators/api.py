@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _MODULES = "foveal", "foveal.distributed", "foveal.compat", "foveal.integrations.transformers"
+_ONLY_RETURNED = {"foveal.Plan"}  # whose constructors are not public
 _SECTIONS = {  # each name, or module, with the page that explains it
     "Attention": {
         "foveal.mla_decode": "mla-decode.md",
@@ -56,9 +57,10 @@ def _signature(name: str, x: Any) -> str:
 def _entry(name: str, x: Any, page: str) -> str:
     makers = [key for key, value in vars(x).items() if isinstance(value, classmethod)]
     calls = {f"{name}.{key}": getattr(x, key) for key in makers} or {name: x}
-    signatures = "\n".join(_signature(*call) for call in calls.items())
     summary = " ".join(inspect.cleandoc(x.__doc__).partition("\n\n")[0].split())
-    return f"[`{name}`]({page}): {summary}\n\n```text\n{signatures}\n```"
+    line = f"[`{name}`]({page}): {summary}"
+    signatures = "\n".join(_signature(*call) for call in calls.items())
+    return line if name in _ONLY_RETURNED else f"{line}\n\n```text\n{signatures}\n```"
 
 
 def _blocks() -> Iterator[str]:

@@ -68,16 +68,17 @@ class Op:
         family: Family,
         options: Sequence[str] = (),
         *,
+        public_name: str | None = None,
         in_place: Collection[str] = (),
         labels: Mapping[str, str] | None = None,
     ) -> None:
         """`tensors` and each of `options` are parts of a torch.library schema.
 
         `scalars` names the floats, which may change freely. Options belong to the signature.
-        `in_place` names the inputs that `out` may be, and `labels` has the caller's names for
-        tensors, where they differ.
+        `public_name` and `labels` are the caller's names for the op and its tensors, where they
+        differ. `in_place` names the inputs that `out` may be.
         """
-        self.name, self.family = name, family
+        self.public_name, self.family = public_name or name, family
         self._scalar_count, self._option_count = len(scalars), len(options)
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._latest: dict[object, Call] = {}  # a model's layers repeat one call
@@ -143,7 +144,7 @@ class Op:
         self.family.check(tensors, *options)
         device = tensors[0].device
         if device.type == "meta":
-            summary = Plan(self.name, "no back end", "meta tensors hold nothing to compute")
+            summary = Plan(self.public_name, "no back end", "meta tensors hold nothing to compute")
             return Call(lambda *_: None, lambda _: None, summary, lambda _: ())
         for x in tensors:
             if x is not None and x.numel() and not x.data_ptr():
@@ -166,7 +167,7 @@ class Op:
 
         requested = self.serving(requested)
         (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
-        summary = Plan(self.name, backend, reason, program.tiles, program.scratch_bytes)
+        summary = Plan(self.public_name, backend, reason, program.tiles, program.scratch_bytes)
         apart, written = self._writes.apart(tensors), self._writes.picker(tensors)
         return Call(run, matcher(tensors, apart), summary, program.segments, apart, written)
 

@@ -25,8 +25,10 @@ def _cells(segment: Segment) -> tuple[str, ...]:
 class Plan:
     """What `foveal.plan` returns. It prints as a table.
 
+    `reason`, `tiles` and `segments` are diagnostic: their form may change between releases.
+
     Attributes:
-        op: The name of the op.
+        op: The public function that serves the call, without "foveal.".
         backend: The back end that serves the call.
         reason: Why it is that one.
         tiles: The kernel's sizes, in words.

@@ -104,6 +104,7 @@ QUANTIZE_BLOCKS = Op(
     [],
     Family(_check, _reference, _program),
     ["str format", "str? scale_rule"],
+    public_name="quantize",
     labels={"data": "out.data", "scale": "out.scale"},
 )
 

@@ -9,6 +9,7 @@ QUANTIZE_KEYS = Op(
     [],
     Family(operands.check_quantize, reference.quantize, portable.quantize),
     ["str scale_rule"],
+    public_name="quantize",
     labels={"data": "out.data"},
 )
 DEQUANTIZE_KEYS = Op(
@@ -16,6 +17,7 @@ DEQUANTIZE_KEYS = Op(
     "Tensor(a!) out, Tensor data, Tensor? scale",
     [],
     Family(operands.check_dequantize, reference.dequantize, portable.dequantize),
+    public_name="dequantize",
     labels={"data": "x.data"},
 )
 APPEND = Op(
@@ -25,4 +27,5 @@ APPEND = Op(
     [],
     Family(operands.check_append, reference.append, portable.append, operands.check_contents),
     ["str scale_rule", "bool interleaved"],
+    public_name="append_kv",
 )

@@ -221,7 +221,8 @@ def _op(name: str, caches: str) -> Op:
     )
     options = "bool causal", "int left", "int right", "bool has_softcap", "bool interleaved"
     family = Family(_check, _reference, _program, _check_contents)
-    return Op(name, schema, ["softmax_scale", "softcap"], family, options)
+    public_name = "compat.flash_attn.flash_attn_with_kvcache"
+    return Op(name, schema, ["softmax_scale", "softcap"], family, options, public_name=public_name)
 
 
 # They differ only in what they tell torch.compile, which may copy a tensor that an op writes.

@@ -42,4 +42,5 @@ BACKWARD = _Backward(
     SCALARS,
     Family(_check, reference.gradients, _program),
     OPTIONS,
+    public_name="flash_attention (backward)",
 )

@@ -29,5 +29,6 @@ APPEND_PAIR = Op(
     [],
     Family(operands.check, _reference, _program, _check_contents),
     ["bool interleaved"],
+    public_name="append_kv",
     labels=operands.LABELS,
 )
