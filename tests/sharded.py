@@ -112,7 +112,7 @@ def check_ring(length, size=128, dtype=BF16, group=None, rope=0, store=lambda x:
 
 def case_ring():
     for length, causal in itertools.product([0, 1, 3, 203], [True, False]):
-        check_ring(length, causal=causal, dropout=0.0, window=None)
+        check_ring(length, causal=causal)
     if not HAS_GPU:
         check_ring(37, dtype=FP32, sinks=normal(4) + 3, softcap=2.0, softmax_scale=0.3)
         check_ring(37, rope=64)
@@ -172,8 +172,8 @@ def case_refusals():
     decode = distributed.paged_attention, {"q": q, "k": cache, "v": cache, "batch": batch}
     ring = distributed.flash_attention, {"q": x, "k": x, "v": x, "length": 4 * RANKS}
     refusals = [
-        *((op, {"window": (9, 0)}, "window is given") for op in (decode, ring)),
-        *((op, {"alibi_slopes": normal(8)}, "alibi_slopes is given") for op in (decode, ring)),
+        *((op, {"window": (9, 0)}, "argument 'window'") for op in (decode, ring)),
+        *((op, {"alibi_slopes": normal(8)}, "argument 'alibi_slopes'") for op in (decode, ring)),
         *((op, {"sinks": normal(3)}, "sinks has shape") for op in (decode, ring)),
         *((op, {"out": normal(3)}, "out has shape") for op in (decode, ring)),
         *((op, {"softcap": -1.0}, "softcap is -1") for op in (decode, ring)),
@@ -183,7 +183,7 @@ def case_refusals():
         (decode, {"tail_rank": RANKS}, f"tail_rank is {RANKS}"),
         (decode, {"tail_rank": 0, "causal": False}, "but causal is False"),
         (decode, {"out": fp8(q)}, "out is a Quantized"),
-        (ring, {"dropout": 0.1}, "dropout is 0.1"),
+        (ring, {"dropout": 0.1}, "argument 'dropout'"),
         (ring, {"batch": batch}, "keyword argument 'batch'"),
         (ring, {"k": x[0]}, "several lengths need a call each"),
         (ring, {"v": x.clone().requires_grad_()}, "the ring has no gradient"),

@@ -100,9 +100,7 @@ class _PagedKeywords(TypedDict, total=False):
     tail_rank: int | None
     softmax_scale: float | None
     causal: bool
-    window: tuple[int, int] | None
     softcap: float | None
-    alibi_slopes: torch.Tensor | None
     sinks: torch.Tensor | None
     tree_mask: torch.Tensor | None
     max_q_len: int | None
@@ -145,9 +143,7 @@ def paged_attention(
     tail_rank: int | None = None,
     softmax_scale: float | None = None,
     causal: bool = True,
-    window: tuple[int, int] | None = None,
     softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     tree_mask: torch.Tensor | None = None,
     max_q_len: int | None = None,
@@ -163,11 +159,9 @@ def paged_attention(
         k, v: This rank's caches.
         sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
         out: In 16 bits.
-        window, alibi_slopes: Only None.
 
     The other arguments are as for `foveal.paged_attention`.
     """
-    _shared.refuse_positions(window, alibi_slopes)
     data, is_half = _query(q), getattr(k, "dtype", None) == torch.float16
     own = _own_result(data, data.shape[2], torch.float16 if is_half else torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)

@@ -16,7 +16,6 @@ from foveal.cache.indices import MAX_KEYS
 from foveal.distributed import _packets, _shared
 from foveal.distributed._packets import Parts
 from foveal.distributed._shared import Group, State
-from foveal.prefill.checks import dropout_rate
 from foveal.split.states import merge_states
 
 Heads = torch.Tensor | Quantized
@@ -51,11 +50,8 @@ class _Keywords(TypedDict, total=False):
     k_rope: torch.Tensor | None
     softmax_scale: float | None
     causal: bool
-    window: tuple[int, int] | None
     softcap: float | None
-    alibi_slopes: torch.Tensor | None
     sinks: torch.Tensor | None
-    dropout: float
     out: torch.Tensor | None
     backend: str | None
 
@@ -87,11 +83,8 @@ def flash_attention(
     k_rope: torch.Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = True,
-    window: tuple[int, int] | None = None,
     softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
-    dropout: float = 0.0,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -104,13 +97,9 @@ def flash_attention(
         length: The tokens of each prompt, over all ranks.
         group: The ranks. Defaults to all.
         sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
-        window, alibi_slopes, dropout: Only their defaults.
 
     The other arguments are as for `foveal.flash_attention`.
     """
-    _shared.refuse_positions(window, alibi_slopes)
-    if dropout_rate("dropout", dropout):
-        raise ValueError(f"dropout is {dropout}, but the ring has none; pass 0.0")
     options = {"softmax_scale": softmax_scale, "softcap": softcap, "backend": backend}
     checks.check_count("length", length, 0, MAX_KEYS)
     checks.check_flag("causal", causal)

@@ -29,15 +29,6 @@ def place_in(group: Group) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def refuse_positions(window: object, alibi_slopes: object) -> None:
-    for name, value in ("window", window), ("alibi_slopes", alibi_slopes):
-        if value is not None:
-            raise ValueError(
-                f"{name} is given, but it depends on a key's position among all the shards,"
-                " which no kernel knows; keep that layer's keys on one rank"
-            )
-
-
 def finite_sinks(sinks: torch.Tensor) -> torch.Tensor:
     """A merge takes an LSE of +inf for a row without keys, so it would ignore such a sink."""
     checks.check_tensor("sinks", sinks, FLOAT_DTYPES[::-1])
