@@ -213,3 +213,13 @@ def test_the_planned_block_writes_each_slot(variant, scratches, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", watched)
     problem.decode("portable", arguments)
     assert writers and writers == {x.slot: x.block for x in plan.segments if x.slot is not None}
+
+
+def test_a_plan_leaves_the_random_generator_as_it_was():
+    q, draws = torch.zeros(1, 4, 1, 8, device=DEVICE), []
+    for count in range(2):
+        torch.manual_seed(0)
+        for _ in range(count):
+            foveal.plan(foveal.flash_attention, q, q, q, dropout=0.5, backend="reference")
+        draws.append(torch.rand(4, device=DEVICE))
+    assert torch.equal(*draws)

@@ -1,8 +1,10 @@
 """`foveal.plan`: a call is made as usual, up to the point where its op would run."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal._runtime.op import REGISTERED
@@ -14,11 +16,18 @@ class _Reached(Exception):
 
 
 class _StopAtOp(TorchDispatchMode):
+    def __init__(self, undo: ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in REGISTERED:
             raise _Reached(REGISTERED[func], args)
+        if torch.Tag.nondeterministic_seeded in func.tags:  # such as the draw of dropout's seed
+            gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+            self._undo.enter_context(torch.random.fork_rng(range(gpus)))
         return func(*args, **kwargs or {})
 
 
@@ -31,7 +40,7 @@ def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     if not callable(op):
         raise TypeError(f"op is a {type(op).__name__}; pass a function such as foveal.mla_decode")
     try:
-        with _StopAtOp():
+        with ExitStack() as undo, _StopAtOp(undo):
             op(*args, **kwargs)
     except _Reached as reached:
         found, operands = reached.args
