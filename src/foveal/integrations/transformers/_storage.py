@@ -63,7 +63,8 @@ class Stored(NamedTuple):
         if isinstance(cache, QuantizedCache):
             raise ValueError(
                 "the cache is a QuantizedCache, but a converted model quantises its own keys; pass"
-                " a DynamicCache or a StaticCache, and choose with convert_deepseek(cache_format=...)"
+                " a DynamicCache or a StaticCache, and choose with"
+                " convert_deepseek(cache_format=...)"
             )
         held = cache.layers[layer].keys if layer < len(cache.layers) else None
         if held is not None and held.ndim == 4:
