@@ -6,6 +6,7 @@ None of them reads device memory.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -27,6 +28,8 @@ def check_flag(name: str, value: object) -> None:
 def finite_float(name: str, value: float) -> float:
     if type(value) is float and -_FLOAT32_MAX <= value <= _FLOAT32_MAX:  # on every call's path
         return value
+    if isinstance(value, numpy.generic):
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a Python float")
     if not abs(value) <= _FLOAT32_MAX:

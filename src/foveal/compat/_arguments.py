@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy
 import torch
 
 from foveal._runtime.checks import check_flag, check_shape, check_type
@@ -15,7 +16,8 @@ _constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
     """FlashAttention's window: a negative side has no limit, and `causal` overrules the right."""
     if type(window_size) is not tuple:
-        if isinstance(window_size, torch.Tensor) and window_size.is_cpu:
+        is_tensor = isinstance(window_size, torch.Tensor) and window_size.is_cpu
+        if is_tensor or isinstance(window_size, numpy.ndarray):
             window_size = window_size.tolist()
         if isinstance(window_size, (tuple, list)):
             window_size = tuple(window_size)
@@ -23,14 +25,18 @@ def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
         left, right = window_size
         if is_int(left) and is_int(right):
             return -1 if left < 0 else left, -1 if right < 0 or causal is True else right
+        if all(isinstance(side, numpy.integer) or is_int(side) for side in window_size):
+            return native_window((int(left), int(right)), causal)
     raise ValueError(
-        f"window_size is {window_size!r}; pass (left, right), each a Python int, or -1 for no limit"
+        f"window_size is {window_size!r}; pass (left, right), each an integer, or -1 for no limit"
     )
 
 
 def as_bool(name: str, value: Any) -> bool:
-    """FlashAttention's flags may also be 0 or 1."""
-    if type(value) is int and value in (0, 1):
+    """Other libraries' flags may also be 0 or 1."""
+    if type(value) is bool:
+        return value
+    if isinstance(value, (int, numpy.integer, numpy.bool_)) and value in (0, 1):
         return bool(value)
     check_flag(name, value)
     return value

@@ -3,7 +3,7 @@
 import torch
 
 from foveal._runtime import checks
-from foveal.compat._arguments import token_ends, with_unit_stride
+from foveal.compat._arguments import as_bool, token_ends, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
@@ -87,7 +87,7 @@ def _first(name: str, x: torch.Tensor, count: int) -> torch.Tensor:
 def _logits(
     logits: torch.Tensor, rows: int, strides: tuple[int, int], stable: bool
 ) -> torch.Tensor:
-    checks.check_flag("stable", stable)
+    as_bool("stable", stable)
     checks.check_count("numRows", rows, 0, MAX_ROWS)
     logits = _first("logits", logits, rows)
     if logits.stride() != strides or logits.ndim != 2:

@@ -7,7 +7,7 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
-from foveal.compat._arguments import check_axes
+from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import ONE_RANK, in_callers_words, unsupported
 from foveal.mla import mla_decode
 
@@ -71,6 +71,8 @@ def mla_decode_fwd(
         raise unsupported("(cp_world_size, cp_rank)", (cp_world_size, cp_rank), ONE_RANK)
     if g_kv_indptr is not None:
         raise unsupported("g_kv_indptr", g_kv_indptr, "pass None, as one rank has all the keys")
+    if causal is not True:
+        causal = as_bool("causal", causal)
     query = _scaled("q", q, "q_scale", q_scale)
     kv = _cache(kv_buffer, page_size, nhead_kv, kv_scale)
     if o is None:

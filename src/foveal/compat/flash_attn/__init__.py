@@ -10,6 +10,7 @@ from foveal.compat.flash_attn.flash_attn_interface import (
     flash_attn_with_kvcache,
 )
 
+__version__ = "2.8.4"  # the release whose interface this is: callers choose features by it
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_flag, check_shape, check_tensor, check_type, finite_float
+from foveal._runtime.checks import check_shape, check_tensor, check_type, finite_float
 from foveal.cache.batch import Batch
 from foveal.cache.formats import HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
+from foveal.compat._arguments import as_bool
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.mla import DECODE
 from foveal.mla.checks import Axes
@@ -77,10 +78,12 @@ def flash_mla_with_kvcache(
         that sees no key is zeros, and its LSE is +inf. The LSE leaves out any sink.
     """
     _refuse_extras(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
-    _check_options(tile_scheduler_metadata, num_splits, causal, enable_batch_invariant)
+    _check_plan(tile_scheduler_metadata, num_splits)
+    causal = as_bool("causal", causal)
+    invariant = as_bool("enable_batch_invariant", enable_batch_invariant)
     requests, tokens, heads, width = _query_shape(q, head_dim_v)
     _check_cache(k_cache, is_fp8_kvcache, width)
-    format, options = RECORD.name if is_fp8_kvcache else None, (enable_batch_invariant, True)
+    format, options = RECORD.name if is_fp8_kvcache else None, (invariant, True)
     if indices is None:
         keys = _dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
     else:
@@ -177,15 +180,13 @@ def _decode_indices(
     return indices.flatten(0, 1)
 
 
-def _check_options(metadata: object, num_splits: object, causal: bool, invariant: bool) -> None:
+def _check_plan(metadata: object, num_splits: object) -> None:
     """The plan is not read, but a scale in its place must not be lost."""
     remedy = "pass what get_mla_metadata returned"
     if not isinstance(metadata, torch.Tensor):
         check_type("tile_scheduler_metadata", metadata, FlashMLASchedMeta, remedy)
     if num_splits is not None:
         check_type("num_splits", num_splits, torch.Tensor, remedy)
-    check_flag("causal", causal)
-    check_flag("enable_batch_invariant", invariant)
 
 
 def _query_shape(q: torch.Tensor, head_dim_v: int) -> torch.Size:

@@ -2,8 +2,7 @@
 
 import torch
 
-from foveal._runtime.checks import check_flag
-from foveal.compat._arguments import with_unit_stride
+from foveal.compat._arguments import as_bool, with_unit_stride
 from foveal.compat._indexer import ragged_logits
 
 __all__ = ["fp8_mqa_logits"]
@@ -31,6 +30,6 @@ def fp8_mqa_logits(
 
     A Q or a KV whose last axis is strided is copied.
     """
-    check_flag("clean_logits", clean_logits)
+    clean_logits = as_bool("clean_logits", clean_logits)
     inputs = with_unit_stride(Q), with_unit_stride(KV), kv_scales, weights, cu_starts, cu_ends
     return ragged_logits(inputs, _NAMES, clean_logits)

@@ -7,7 +7,7 @@ import torch
 from foveal._runtime.checks import check_type
 from foveal.cache.formats import FP8_DTYPES
 from foveal.cache.modifiers import scalars
-from foveal.compat._arguments import is_int, native_window, unit_scale
+from foveal.compat._arguments import as_bool, is_int, native_window, unit_scale
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
@@ -61,6 +61,8 @@ def unified_attention(
         if not isinstance(x, torch.Tensor):
             check_type(_REQUIRED[nth], x, torch.Tensor, "pass one on the query's device")
     _check_reach(max_seqlen_k, k, block_table)
+    if causal is not True:
+        causal = as_bool("causal", causal)
     has_q_scale = q_descale is not None or q.dtype in FP8_DTYPES
     q_scale = _first("q_descale", q_descale, q) if has_q_scale else None
     k_scale, v_scale = _cache_scales(k_descale, v_descale, k)
