@@ -174,6 +174,7 @@ def case_refusals():
     refusals = [
         *((op, {"window": (9, 0)}, "argument 'window'") for op in (decode, ring)),
         *((op, {"alibi_slopes": normal(8)}, "argument 'alibi_slopes'") for op in (decode, ring)),
+        *((op, {"return_lse": "no"}, "return_lse is a str") for op in (decode, ring)),
         *((op, {"sinks": normal(3)}, "sinks has shape") for op in (decode, ring)),
         *((op, {"out": normal(3)}, "out has shape") for op in (decode, ring)),
         *((op, {"softcap": -1.0}, "softcap is -1") for op in (decode, ring)),

@@ -1,6 +1,8 @@
 """The choice of back end, the environment variables, and PyTorch's view of the ops."""
 
+import inspect
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -24,6 +26,8 @@ from foveal._runtime.backends import UnsupportedError, choose
 from foveal._runtime.interpreter import repair_interpreter
 from foveal._runtime.signature import addresses_of, matcher
 from foveal._runtime.target import INTERPRETER, Target
+from foveal.bench.host import small_calls
+from foveal.indexer.top_k import TOP_K
 
 
 def gpu(arch):
@@ -91,6 +95,25 @@ def test_environment_replaces_the_default_and_logs(backend, monkeypatch, capsys)
     assert first.startswith(f"foveal.mla_decode: {backend} (requested)")
     assert ("programs" in first) == (backend != "reference")
     assert second == "foveal.mla_decode: reference (requested)"
+
+
+@pytest.mark.parametrize("value", ["", "0", "off", "OFF", "false", "False", "no"])
+def test_words_that_turn_the_log_and_the_check_off(value, monkeypatch, capsys):
+    monkeypatch.setenv("FOVEAL_LOG", value)
+    monkeypatch.setenv("FOVEAL_CHECK", value)
+    monkeypatch.setattr(TOP_K, "family", TOP_K.family._replace(check_contents=pytest.fail))
+    foveal.top_k(torch.zeros(1, 4), 1)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_backend_or_return_lse_of_another_type_is_named():
+    for call in small_calls(torch.device("cpu")).values():
+        for run in call, partial(foveal.plan, call):
+            with pytest.raises(TypeError, match=r"^backend is \['portable'\]; pass 'auto'"):
+                run(backend=["portable"])
+        if "return_lse" in inspect.signature(call).parameters:
+            with pytest.raises(TypeError, match=r"^return_lse is a str.*; pass True or False"):
+                call(return_lse="no")
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.backends import choose, gluon_guard
+from foveal._runtime.backends import BACKENDS, choose, gluon_guard
 from foveal._runtime.launch import Program
 from foveal._runtime.plans import Plan, Segment
 from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_runner
@@ -55,6 +55,11 @@ class Call(NamedTuple):
 
     def plan(self, tensors: Tensors) -> Plan:
         return replace(self.summary, segments=tuple(self.segments(tensors)))
+
+
+def _check_backend(backend: object) -> None:
+    if not (backend is None or isinstance(backend, str)):
+        raise TypeError(f"backend is {backend!r}; pass 'auto' or one of {BACKENDS}")
 
 
 class Op:
@@ -102,6 +107,7 @@ class Op:
         if torch.compiler.is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
             if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
                 self.family.check(tensors, *options)  # says more than the dispatcher would
+            _check_backend(backend)
             self._registered(*tensors, *scalars, *options, backend)
         else:  # PyTorch's dispatcher would cost more than all the rest
             self._run(tensors, scalars, backend, options)
@@ -110,7 +116,11 @@ class Op:
         self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options
     ) -> None:
         choice = read_backend() if backend is None else backend, options
-        call = self._latest.get(choice)
+        try:
+            call = self._latest.get(choice)
+        except TypeError:  # it has no hash
+            _check_backend(backend)
+            raise
         if call is None or (addresses := call.match(tensors)) is None:
             call = self.look_up(tensors, backend, options)
             self._latest[choice], addresses = call, addresses_of(tensors)

@@ -12,7 +12,8 @@ def _reader(name: str) -> Callable[[], bytes | str | None]:
 
 # Each returns the variable's raw value, or None.
 read_backend, read_check, read_log = map(_reader, ("FOVEAL_BACKEND", "FOVEAL_CHECK", "FOVEAL_LOG"))
-OFF = frozenset((None, b"", b"0", "", "0"))
+_OFF = [case(x) for x in ("", "0", "off", "false", "no") for case in (str, str.upper, str.title)]
+OFF = frozenset((None, *map(os.environ.encodevalue, _OFF)))
 PLAN = frozenset((b"plan", "plan"))
 
 

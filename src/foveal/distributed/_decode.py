@@ -84,6 +84,7 @@ def mla_decode(
 
     The other arguments are as for `foveal.mla_decode`.
     """
+    checks.check_flag("return_lse", return_lse)
     data = _query(q)
     own = _own_result(data, rank_of(data.shape[2]), torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
@@ -162,6 +163,7 @@ def paged_attention(
 
     The other arguments are as for `foveal.paged_attention`.
     """
+    checks.check_flag("return_lse", return_lse)
     data, is_half = _query(q), getattr(k, "dtype", None) == torch.float16
     own = _own_result(data, data.shape[2], torch.float16 if is_half else torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)

@@ -103,6 +103,7 @@ def flash_attention(
     options = {"softmax_scale": softmax_scale, "softcap": softcap, "backend": backend}
     checks.check_count("length", length, 0, MAX_KEYS)
     checks.check_flag("causal", causal)
+    checks.check_flag("return_lse", return_lse)
     rank, ranks = _shared.place_in(group)
     chunks = [_chunks(length, each, ranks) for each in range(ranks)]
     counts = [len(early) + len(late) for early, late in chunks]

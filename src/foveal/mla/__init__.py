@@ -103,10 +103,12 @@ def mla_decode(
     if not isinstance(q, torch.Tensor):
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
-    if not (isinstance(batch, Batch) and type(causal) is type(batch_invariant) is bool):
+    has_flags = type(causal) is type(batch_invariant) is type(return_lse) is bool
+    if not (has_flags and isinstance(batch, Batch)):
         check_batch(batch)
         check_flag("causal", causal)
         check_flag("batch_invariant", batch_invariant)
+        check_flag("return_lse", return_lse)
     softmax_scale = finite_float("softmax_scale", softmax_scale)
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)

@@ -128,8 +128,9 @@ def sparse_mla(
     if not isinstance(q, torch.Tensor):
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
-    if batch_invariant is not False:
+    if not type(batch_invariant) is type(return_lse) is bool:
         checks.check_flag("batch_invariant", batch_invariant)
+        checks.check_flag("return_lse", return_lse)
     scalars = (checks.finite_float("softmax_scale", softmax_scale),)
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from foveal._runtime.allocation import new_tensor
+from foveal._runtime.checks import check_flag
 from foveal._runtime.launch import Program
 from foveal._runtime.op import Family, Op
 from foveal._runtime.runners import Tensors
@@ -141,8 +142,10 @@ def paged_attention(
     else:
         is_half = getattr(k, "dtype", None) == torch.float16
         out = new_tensor(q, q.shape, torch.float16 if is_half else torch.bfloat16)
-    if return_lse:
+    if return_lse is True:
         lse = new_tensor(q, q.shape[:2], torch.float32)
+    elif return_lse is not False:
+        check_flag("return_lse", return_lse)
     inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None
     ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, options)
     return out if lse is None else (out, lse)

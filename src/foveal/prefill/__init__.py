@@ -105,8 +105,9 @@ def flash_attention(
     softmax_scale, softcap = modifiers.scalars(q, softmax_scale, softcap)
     if type(dropout) is not float or dropout:
         dropout = dropout_rate("dropout", dropout)
-    if causal is not True:
+    if not type(causal) is type(return_lse) is bool:
         check_flag("causal", causal)
+        check_flag("return_lse", return_lse)
     left, right = (-1, -1) if window is None else modifiers.window_sides(window, causal)
     options = left, 0 if causal else right, softcap != 0, "-inf"
     seed = draw_seed(q.device) if dropout else None
