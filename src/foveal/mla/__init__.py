@@ -113,5 +113,5 @@ def mla_decode(
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse, *batch._indices
-    DECODE(tensors, (softmax_scale,), backend, (format, causal, batch_invariant, False))
+    DECODE(tensors, (softmax_scale,), backend, (format, causal, batch_invariant, "-inf"))
     return out if lse is None else (out, lse)

@@ -8,7 +8,7 @@ import torch
 from foveal._runtime.launch import Program
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
-from foveal.cache.formats import RANKS
+from foveal.cache.formats import rank_of
 from foveal.mla import portable
 from foveal.mla.operands import Operands
 
@@ -33,7 +33,7 @@ def new_results(
     shape = q.shape
     tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
     if out is None and q_scale is None:
-        out = q.new_empty(tokens, heads, width - width % RANKS[0])
+        out = q.new_empty(tokens, heads, rank_of(width))
     elif out is None:
-        out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
+        out = q.new_empty(tokens, heads, rank_of(width), dtype=torch.bfloat16)
     return out, q.new_empty(tokens, heads, dtype=torch.float32) if with_lse else None

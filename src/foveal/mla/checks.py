@@ -37,7 +37,7 @@ from foveal.mla.operands import BATCH, unpack
 Axes = Sequence[int | str]
 
 
-def check(tensors: Tensors, format: str | None, causal: bool, *others: bool) -> None:
+def check(tensors: Tensors, format: str | None, causal: bool, *others: object) -> None:
     q, _, _, kv, _, kv_scale, tree_mask, _, _ = tensors[:BATCH]
     batch = Indices(*tensors[BATCH:])
     leading = ["keys"] if batch.table is None else ["pages", "page_size"]

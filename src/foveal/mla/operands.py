@@ -1,6 +1,5 @@
 """The operands of MLA, dense and sparse: their order, their meaning, and their form for kernels."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ SCHEMA = (
     "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"
     f" Tensor? tree_mask, Tensor(a!) out, Tensor(b!)? lse, {indices.SCHEMA}"
 )
-OPTIONS = ("str? format", "bool causal", "bool batch_invariant", "bool empty_lse_is_positive")
+OPTIONS = ("str? format", "bool causal", "bool batch_invariant", "str empty_lse")
 _Q, _Q_ROPE, _Q_SCALE, _KV, _KV_ROPE, _KV_SCALE, _TREE_MASK, _OUT, _LSE, BATCH = range(10)
 _SINKS = _TREE_MASK  # sparse MLA has them in its place, and a Selection for the Indices
 
@@ -57,6 +56,7 @@ class Operands(NamedTuple):
     invariant: bool
     empty_lse: float  # of a row that sees no key: -inf, or +inf for FlashMLA's callers
     sinks: torch.Tensor | None = None
+    lse_omits_sinks: bool = False
     sharing: int = 1  # tokens that have one of a Selection's lengths
 
     @property
@@ -88,7 +88,7 @@ class Operands(NamedTuple):
 
 
 def unpack(
-    tensors: Tensors, format: str | None, causal: bool, invariant: bool, positive: bool
+    tensors: Tensors, format: str | None, causal: bool, invariant: bool, empty_lse: str
 ) -> Operands:
     """Name the op's arguments, which have been checked."""
     q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse = tensors[:BATCH]
@@ -99,12 +99,17 @@ def unpack(
     kv, kv_rope = batch.as_pages(kv), kv_rope if kv_rope is None else batch.as_pages(kv_rope)
     batch = batch.for_pages(kv.shape[1])
     named = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
-    options = causal and tree_mask is None, invariant, math.inf if positive else -math.inf
+    options = causal and tree_mask is None, invariant, float(empty_lse)
     return Operands(*named, batch, found, *options)
 
 
 def unpack_sparse(
-    tensors: Tensors, format: str | None, invariant: bool, like_flash_mla: bool, sharing: int
+    tensors: Tensors,
+    format: str | None,
+    invariant: bool,
+    empty_lse: str,
+    lse_omits_sinks: bool,
+    sharing: int,
 ) -> Operands:
     """`unpack` for sparse MLA."""
     q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse = tensors[:BATCH]
@@ -114,10 +119,9 @@ def unpack_sparse(
         kv, kv_rope, kv_scale = as_pool(kv, kv_rope, block_scales("kv", kv, kv_scale, width))
     else:
         kv, kv_rope = as_pool(kv, kv_rope)
-    empty_lse = math.inf if like_flash_mla else -math.inf
     return Operands(
         q, q_rope, q_scale, kv, kv_rope, kv_scale, None, out, lse, Selection(*tensors[BATCH:]),
-        found, False, invariant, empty_lse, sinks, sharing,
+        found, False, invariant, float(empty_lse), sinks, lse_omits_sinks, sharing,
     )  # fmt: skip
 
 
@@ -168,7 +172,7 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     else:
         requests, peaks = x.batch.for_kernel(BATCH, x.kv, x.sharing)
         results = results._replace(sinks=strided(_SINKS, x.sinks), peaks=peaks)
-        if x.sinks is not None and x.empty_lse > 0:  # FlashMLA's LSE differs in both ways
+        if x.sinks is not None and x.lse_omits_sinks:
             results = results._replace(lse_omits_sinks=tl.constexpr(True))
     mask = x.tree_mask
     tree = None if mask is None else Tree(strided(_TREE_MASK, mask), mask.shape[2])

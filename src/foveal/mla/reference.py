@@ -101,6 +101,6 @@ def sparse(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
         if x.sinks is not None:
             total = torch.logaddexp(lse, x.sinks.double())
         weights = (scores - total[..., None]).exp().masked_fill(hidden[:, None], 0.0)
-        _store(x, rows, weights @ keys[..., : x.rank], lse if x.empty_lse > 0 else total)
+        _store(x, rows, weights @ keys[..., : x.rank], lse if x.lse_omits_sinks else total)
         if selection.max_logits is not None:
             selection.max_logits[rows] = scores.amax(-1) if len(position) else lse

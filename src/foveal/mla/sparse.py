@@ -23,7 +23,12 @@ _CACHE_AXES: list[Axes] = [["slots"], ["pages", "page_size"], ["pages", "page_si
 
 
 def _check(
-    tensors: Tensors, format: str | None, invariant: bool, like_flash_mla: bool, sharing: int
+    tensors: Tensors,
+    format: str | None,
+    invariant: bool,
+    empty_lse: str,
+    lse_omits_sinks: bool,
+    sharing: int,
 ) -> None:
     q, _, _, kv, _, kv_scale, sinks, _, _ = tensors[:BATCH]
     indices, lengths, max_logits = tensors[BATCH:]
@@ -44,7 +49,6 @@ def _check(
     check_lse(max_logits, q)
 
 
-# FlashMLA's LSE leaves out the sinks, and is +inf for a row that sees no key.
 SPARSE = Op(
     "sparse_mla",
     "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"
@@ -52,7 +56,13 @@ SPARSE = Op(
     " Tensor(c!)? max_logits",
     ["softmax_scale"],
     Family(_check, reference.sparse, partial(program, unpack_sparse)),
-    ("str? format", "bool batch_invariant", "bool lse_like_flash_mla", "int tokens_per_length"),
+    (
+        "str? format",
+        "bool batch_invariant",
+        "str empty_lse",
+        "bool lse_omits_sinks",
+        "int tokens_per_length",
+    ),
 )
 
 
@@ -135,5 +145,5 @@ def sparse_mla(
     if out is None or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse, indices, lengths, None
-    SPARSE(tensors, scalars, backend, (format, batch_invariant, False, 1))
+    SPARSE(tensors, scalars, backend, (format, batch_invariant, "-inf", False, 1))
     return out if lse is None else (out, lse)

@@ -1,6 +1,5 @@
 """The operands of paged attention: their order, their meaning, and their form for kernels."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -78,7 +77,7 @@ class Operands(NamedTuple):
 
     @property
     def empty_lse(self) -> float:
-        return math.inf if self.options.empty_lse_is_positive else -math.inf
+        return float(self.options.empty_lse)
 
     @property
     def demand(self) -> Demand:

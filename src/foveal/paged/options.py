@@ -18,7 +18,7 @@ class Options(NamedTuple):
     most_tokens: int  # of a request, roughly; 0 if unknown
     invariant: bool
     added: int  # keys that each request has beyond its `kv_lens`
-    empty_lse_is_positive: bool
+    empty_lse: str  # of a row that sees no key, as `float` reads it
 
 
 OPTIONS = tuple(f"{kind.__name__} {name}" for name, kind in Options.__annotations__.items())
@@ -31,7 +31,7 @@ def options_of(
     max_q_len: int | None,
     invariant: bool,
     added: int = 0,
-    empty_lse_is_positive: bool = False,
+    empty_lse: str = "-inf",
 ) -> tuple[Any, ...]:
     """Options as a plain tuple. They are keys of the cache of calls, so they are checked here."""
     if not type(causal) is type(invariant) is bool:
@@ -45,4 +45,4 @@ def options_of(
         most = max(max_q_len, 1)
         if most > 32:  # too many for any decode tile, so few values need a signature
             most = 128 if most <= 128 else _MANY_TOKENS
-    return causal, left, right, softcap != 0, most, invariant, added, empty_lse_is_positive
+    return causal, left, right, softcap != 0, most, invariant, added, empty_lse

@@ -89,7 +89,8 @@ def _attend(inputs: Inputs, request: int) -> tuple[torch.Tensor, torch.Tensor]:
         indices = indices._replace(kv_lens=indices.kv_lens[one], table=indices.table[one])
     q = q[request * case.tokens :][: case.tokens]
     tensors = q, None, q_scale, kv, None, kv_scale, None, None, None, *indices
-    return reference.attend(operands.unpack(tensors, case.cache, True, False, False), SOFTMAX_SCALE)
+    options = case.cache, True, False, "-inf"
+    return reference.attend(operands.unpack(tensors, *options), SOFTMAX_SCALE)
 
 
 def expected(inputs: Inputs) -> Expected:

@@ -95,7 +95,7 @@ class Operands(NamedTuple):
                 x = x.view(x.shape[:2].numel(), *x.shape[2:])
             tensors.append(x)
         window, added = (self.left, self.right), 0 if self.k is None else self.k.shape[1]
-        return tensors, options_of(self.causal, window, self.has_softcap, None, False, added, True)
+        return tensors, options_of(self.causal, window, self.has_softcap, None, False, added, "inf")
 
 
 def _named(tensors: Tensors, options: Sequence[Any]) -> Operands:

@@ -188,6 +188,6 @@ def _attend_pages(call: Call, return_lse: bool, block_table: Any) -> tuple[torch
         out, lse, q_indptr, None, kv_indptr.diff(), block_table, None,
     )  # fmt: skip
     max_q_len = most if is_int(most) else None
-    options = options_of(False, call.window, softcap, max_q_len, False, 0, True)
+    options = options_of(False, call.window, softcap, max_q_len, False, 0, "inf")
     ATTEND(tensors, (scale, softcap), None, options)
     return call.unpadded(out), lse

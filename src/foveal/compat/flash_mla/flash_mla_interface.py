@@ -83,7 +83,7 @@ def flash_mla_with_kvcache(
     invariant = as_bool("enable_batch_invariant", enable_batch_invariant)
     requests, tokens, heads, width = _query_shape(q, head_dim_v)
     _check_cache(k_cache, is_fp8_kvcache, width)
-    format, options = RECORD.name if is_fp8_kvcache else None, (invariant, True)
+    format, options = RECORD.name if is_fp8_kvcache else None, (invariant, "inf")
     if indices is None:
         keys = _dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
     else:
@@ -102,7 +102,7 @@ def flash_mla_with_kvcache(
         if indices is None:
             DECODE((*tensors, *keys), (scale,), None, (format, causal, *options))
         else:
-            SPARSE((*tensors, *keys), (scale,), None, (format, *options, tokens))
+            SPARSE((*tensors, *keys), (scale,), None, (format, *options, True, tokens))
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES | _SPARSE_NAMES) from None
     return out, lse.view(requests, tokens, heads).transpose(1, 2)
@@ -139,7 +139,7 @@ def flash_mla_sparse_fwd(
     max_logits, lse = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
     tensors = q, None, None, kv, None, None, attn_sink, out, lse, indices[:, 0], topk_length
     try:
-        SPARSE((*tensors, max_logits), (scale,), None, (None, False, True, 1))
+        SPARSE((*tensors, max_logits), (scale,), None, (None, False, "inf", True, 1))
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _SPARSE_NAMES) from None
     return out, max_logits, lse
