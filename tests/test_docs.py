@@ -1,5 +1,6 @@
 """The README and the manual: their examples, their generated parts and their links."""
 
+import json
 import re
 import sys
 
@@ -70,6 +71,39 @@ def test_a_result_of_schema_1_opens_whole():
     text = report.markdown(result.load(ROOT / "tests" / "data" / "schema-1.json"))
     assert "NVIDIA H200" in text and re.search(r"\| mla_decode \| [\d.]+ \| 28.2 \|", text)
     assert "| 4 x 1024 | 6.6 | 381 | 8% | 1.8e-03 | 10.9 | 2.4e-02 | 1.66x |" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        (
+            "mla-decode",
+            [
+                "| 4 x 1024 | 6.7 | 373 | 8% | 1.8e-03 | 11.4 | 2.4e-02 | 1.70x |",
+                "| 16 x 1 | 4 x 1024 | 8.3 | 167 | 17 | 2.2e-03 | 1.37x | 0.80x |",
+                "| mla_decode | 18.2 | 14.6 |",
+            ],
+        ),
+        (
+            "sparse",
+            [
+                "| 4096 x 8192 | 349.4 | 128 | 1180 | 1.6e-04 | 1.14x |",
+                "| 4096 x 8192 | 81.7 | 32 | 1642 | 0.0e+00 | 1.99x | 6.05x |",
+                "| 4096 x 8192 | 435.7 | 160 | 946 | 1.5e-05 | 1.29x |",
+                "| 4096 x 8192 | 3957.6 | 528 | 590 | 2.4e-03 | 0.93x |",
+            ],
+        ),
+    ],
+)
+def test_a_result_of_schema_2_opens_whole(name, lines, tmp_path):
+    path = ROOT / "tests" / "data" / f"schema-2-{name}.json"
+    found, old = result.load(path), json.loads(path.read_text())
+    assert (old["schema"], found["schema"]) == (2, result.SCHEMA)
+    assert all(result.case_of(found, row).lengths == "equal" for row in found["rows"])
+    text = report.markdown(found)
+    assert "NVIDIA H200" in text and all(line in text for line in lines)
+    result.save(found, tmp_path / "new.json")
+    assert result.load(tmp_path / "new.json") == found
 
 
 def test_nothing_but_the_api_is_on_show():
