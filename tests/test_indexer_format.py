@@ -6,7 +6,9 @@ import struct
 import pytest
 import torch
 from cache_bytes import BF16, FN, FP16, FP32, INF, JUNK, NAN, assert_values, junk, raw, spread
+from graphs import capture
 from machine import DEVICE
+from memory import gigabytes
 from tensors import index, zeros
 
 import foveal
@@ -147,6 +149,29 @@ def test_slots_past_the_cache(kernel, monkeypatch):
     foveal.append_kv(*given, backend=kernel)
     assert_bytes(pool[:4], expected_cache(keys, slots, "ceil"))
     assert (pool[4] == JUNK).all()
+
+
+@pytest.mark.gpu
+def test_slots_past_32_bits(kernel):
+    """The last four pages start past byte 2**32."""
+    count, keys, slots = 2**32 // (5 * 132) + 5, spread(3, 128), [19, 0, 7]
+    with gigabytes(count * 5 * 132) as memory:
+        data = memory.view(count, 5, 132)
+        data[-4:] = JUNK
+        far = index(slots) + (count - 4) * 5
+        foveal.append_kv(pages(data), keys.to(DEVICE), far, backend=kernel)
+        found = data[-4:].clone()
+    assert_bytes(found, expected_cache(keys, slots, "ceil"))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_slots_and_keys(kernel):
+    keys, data, new, slots = spread(3, 128), junk(4, 5, 132), zeros(3, 128), index([-1] * 3)
+    graph, _ = capture(lambda: foveal.append_kv(pages(data), new, slots, backend=kernel))
+    new.copy_(keys)
+    slots.copy_(index([4, -1, 11]))
+    graph.replay()
+    assert_bytes(data, expected_cache(keys, [4, -1, 11], "ceil"))
 
 
 def test_the_indexer_reads_what_quantize_writes(backend):

@@ -100,13 +100,67 @@ CALLS = {
 }
 PARTS = 4
 
+# The two back ends share the kernels of these.
+BACKWARD_CALLS = """
+import torch
+from test_prefill_backward import DENSE, FLOAT_MODIFIED, SHARED, Problem
+for variant in DENSE, SHARED, FLOAT_MODIFIED:
+    others = [(5, 0), (0, 3), (70, 13)] * variant.has("ragged")
+    for sizes in ([(1, 1)], [(130, 257), *others]):
+        Problem(variant, sizes).gradients("portable")
+torch.cuda.synchronize()
+"""
+# Each append writes the first slot and the last, and skips one to either side of them.
+CACHE_CALLS = """
+import torch, foveal
+from cache_bytes import junk, junk_cache, spread
+from flash_calls import ROOM, random_call
+from machine import DEVICE
+from plain_attention import angles, to_device
+from tensors import index
+from foveal.compat.flash_attn import flash_attn_with_kvcache
+def new(*shape):
+    return spread(*shape).to(DEVICE)
+slots, (cos, sin) = index([0, -1, 12, 11, 5]), (x.to(DEVICE) for x in angles(9, 32, torch.float32))
+rotation = {"cos": cos, "sin": sin, "positions": index([8, 0, 0, 8, 9])}
+for options in {}, rotation:
+    for format in "fp8", "fp8_ds_mla", "mxfp4":
+        foveal.append_kv(junk_cache(format, 4, 3), new(5, 576), slots, **options)
+    pair = [junk_cache("fp8" if options else "bf16", 4, 3, 2, width=128) for _ in "kv"]
+    foveal.append_kv(pair, (new(5, 2, 128), new(5, 2, 128)), slots, **options)
+    pages = foveal.Quantized(junk(4, 3, 132), format="fp8_indexer")
+    foveal.append_kv(pages, new(5, 128), slots, **options)
+for format in "fp8", "fp8_ds_mla", "mxfp4", "fp8_indexer":
+    for leading in (1, 1), (7, 5):
+        x = new(*leading, 128 if format == "fp8_indexer" else 576)
+        foveal.dequantize(foveal.quantize(x, format))
+for page in 0, 16:
+    call = random_call((0, 70, ROOM - 2), new=2, page=page, pairs=32, causal=True)
+    call |= {name: call[name][: None if page else 3] for name in ("k_cache", "v_cache")}
+    flash_attn_with_kvcache(**to_device(call, DEVICE))
+torch.cuda.synchronize()
+"""
+needs_sanitizer = pytest.mark.skipif(
+    shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer"
+)
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+
+def assert_no_access_outside(calls, *arguments):
+    tool = "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no"
+    process = start_python(
+        "-c", calls, *arguments, prefix=tool.split(), PYTORCH_NO_CUDA_MEMORY_CACHING="1"
+    )
+    assert "ERROR SUMMARY: 0 errors" in finish(process)
+
+
+@needs_sanitizer
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("calls", CALLS.values(), ids=CALLS)
 def test_no_access_outside_any_tensor(kernel, calls, part):
-    tool = "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no"
-    process = start_python(
-        "-c", calls, kernel, part, PARTS, prefix=tool.split(), PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-    )
-    assert "ERROR SUMMARY: 0 errors" in finish(process)
+    assert_no_access_outside(calls, kernel, part, PARTS)
+
+
+@needs_sanitizer
+@pytest.mark.parametrize("calls", [BACKWARD_CALLS, CACHE_CALLS], ids=["backward", "cache"])
+def test_no_access_outside_any_tensor_by_shared_kernels(calls):
+    assert_no_access_outside(calls)

@@ -43,14 +43,30 @@ def _mla(heads, format, requests, most):
     return Varying(call, lengths, choices)
 
 
-def _paged(tokens, most):
+def _invariant_mla(requests, most):
+    """The variant PACKED_INVARIANT: a list of pages of 4, whose offsets change."""
+    q, pages = normal(requests, 32, 576), -(-most // 4)
+    kv = foveal.quantize(normal(640, 4, 576), "mxfp4", backend="reference")
+    choices = _int32(torch.nn.functional.pad(_lengths(requests, pages).cumsum(1), (1, 0)))
+    offsets, last_page_lens = choices[0].clone(), _int32(torch.arange(requests) % 4 + 1)
+    batch = foveal.Batch.indexed(
+        offsets,
+        _int32(torch.randint(640, (requests * pages,))),
+        last_page_lens,
+        q_indptr=_int32(torch.arange(requests + 1)),
+    )
+    options = {"softmax_scale": SCALE, "batch_invariant": True, "return_lse": True}
+    return Varying(partial(foveal.mla_decode, q, kv, batch, **options), offsets, choices)
+
+
+def _paged(tokens, most, format="bf16", window=None):
     q, choices = normal(sum(tokens), 8, 128), _lengths(len(tokens), most)
-    k, v, lengths = normal(99, 16, 2, 128), normal(99, 16, 2, 128), choices[0].clone()
+    k, v = (foveal.quantize(normal(99, 16, 2, 128), format, backend="reference") for _ in "kv")
+    lengths = choices[0].clone()
     q_indptr = _int32(torch.tensor([0, *tokens]).cumsum(0))
     batch = foveal.Batch.paged(lengths, _table(len(tokens), most, 16, 99), q_indptr=q_indptr)
-    return Varying(
-        partial(foveal.paged_attention, q, k, v, batch, return_lse=True), lengths, choices
-    )
+    call = partial(foveal.paged_attention, q, k, v, batch, window=window, return_lse=True)
+    return Varying(call, lengths, choices)
 
 
 def _flash(most):
@@ -97,8 +113,10 @@ VARYING = {  # each takes about the most keys of a request
     "mla-narrow": partial(_mla, 16, "fp8", 7),
     "mla-many-requests": lambda most: _mla(16, "fp8", 301, most // 16),
     "mla-wide": partial(_mla, 128, "bf16", 3),
+    "mla-invariant-mxfp4": partial(_invariant_mla, 5),
     "paged-decodes": partial(_paged, [1] * 9),
     "paged-mixed": partial(_paged, [1, 100, 1, 1, 37]),
+    "paged-fp8-window": lambda most: _paged([1] * 9, most, "fp8", (most // 7, 0)),
     "flash": _flash,
     "sparse-narrow": partial(_sparse, 16, "bf16", 9),
     "sparse-wide": partial(_sparse, 128, "fp8_ds_mla", 5),
