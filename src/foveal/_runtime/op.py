@@ -22,7 +22,7 @@ from foveal._runtime.target import target_of
 from foveal._runtime.writes import Pairs, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
 # Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
 _increment_version = torch._C._increment_version
 _library = torch.library.Library("foveal", "DEF")
@@ -104,7 +104,7 @@ class Op:
     def __call__(
         self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options = ()
     ) -> None:
-        if torch.compiler.is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
+        if _is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
             if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
                 self.family.check(tensors, *options)  # says more than the dispatcher would
             _check_backend(backend)

@@ -8,7 +8,7 @@ import torch
 from foveal._runtime.launch import Program
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
-from foveal.cache.formats import rank_of
+from foveal.cache.formats import RANKS
 from foveal.mla import portable
 from foveal.mla.operands import Operands
 
@@ -32,8 +32,8 @@ def new_results(
     """The output, unless the caller has one, and any LSE."""
     shape = q.shape
     tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
-    if out is None and q_scale is None:
-        out = q.new_empty(tokens, heads, rank_of(width))
+    if out is None and q_scale is None:  # `rank_of` is written out, which saves a call
+        out = q.new_empty(tokens, heads, width - width % RANKS[0])
     elif out is None:
-        out = q.new_empty(tokens, heads, rank_of(width), dtype=torch.bfloat16)
+        out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
     return out, q.new_empty(tokens, heads, dtype=torch.float32) if with_lse else None

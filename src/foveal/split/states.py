@@ -155,7 +155,7 @@ def merge_states(
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
     if torch.is_grad_enabled():
         for x in out_a, lse_a, out_b, lse_b, out:
-            if getattr(x, "requires_grad", False):  # the op checks its type
+            if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
                 raise _no_gradient((out_a, lse_a, out_b, lse_b, out))
     if out is None:
         out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
