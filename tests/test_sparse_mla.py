@@ -210,3 +210,11 @@ def test_torch_compile():
     given = problem.lay_out()
     compiled = torch.compile(foveal.sparse_mla, fullgraph=True, backend="aot_eager")
     assert_same(problem.attend(None, given, compiled), problem.check(None, given))
+
+
+@pytest.mark.parametrize("softmax_scale", [1e33, -1e33])
+def test_a_repeated_key_shares_its_weight_at_any_score(backend, softmax_scale):
+    """The logarithm of its count is then lost in the log-sum-exp."""
+    problem = replace(random_problem(1, 5, spoilt=0), softmax_scale=softmax_scale)
+    problem.indices.fill_(7)
+    problem.check(backend)
