@@ -44,3 +44,11 @@ def prefetch(pointers: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
     )
+
+
+@triton.jit
+def load_shared_half(addresses: tl.tensor) -> tl.tensor:
+    """Unsigned 16-bit integers from shared memory, as int32."""
+    return tl.inline_asm_elementwise(
+        "ld.shared.u16 $0, [$1];", "=r,r,~{memory}", [addresses], tl.int32, False, 1
+    )

@@ -23,7 +23,7 @@ from foveal.cache.formats import (
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
 from foveal.cache.query import MAX_HEADS
 from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
-from foveal.indexer.top_k.program import MAX_K
+from foveal.indexer.top_k.levels import MAX_K
 
 _PAGES = 2  # their number selects no binary
 _SIZE = 128  # of DeepSeek's values, of its keys without RoPE, and of its indexer's heads

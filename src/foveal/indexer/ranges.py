@@ -9,6 +9,7 @@ import triton.language as tl
 from foveal._runtime import checks
 from foveal._runtime.arguments import Pointer, View, strided
 from foveal._tile.locate import entry
+from foveal._tile.ptx import prefetch
 
 MAX_ROWS = 2**24
 MAX_COLUMNS = 2**30  # they are counted in 32 bits, with room for tiles past the end
@@ -47,6 +48,13 @@ def range_of(ranges: Ranges, row: tl.tensor) -> tuple:
     if ranges.ends is not None:
         end = tl.maximum(tl.minimum(entry(ranges.ends, ranges.first + row, live), end), 0)
     return tl.minimum(start, end), end
+
+
+@triton.jit
+def prefetch_range(ranges: Ranges, row: tl.tensor) -> None:
+    for nth in tl.static_range(2):
+        if ranges[nth] is not None:
+            prefetch(ranges[nth].ptr + (ranges.first + row).to(tl.int64) * ranges[nth].stride[0])
 
 
 def range_masks(starts: Any, ends: Any, columns: int, rows: int, device: Any) -> torch.Tensor:

@@ -21,6 +21,7 @@ from foveal.indexer.logits.portable import BLOCK
 from foveal.indexer.logits.program import logits_launch
 from foveal.indexer.logits.reference import logits_of
 from foveal.indexer.top_k import program, reference
+from foveal.indexer.top_k.levels import MAX_K
 
 _DEFAULT_BYTES = 2**30
 
@@ -123,7 +124,7 @@ def select_keys(
         slots of the cache, `page * page_size + offset`. `sparse_mla` takes either as it is.
     """
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
-    checks.check_count("count", count, 1, program.MAX_K)
+    checks.check_count("count", count, 1, MAX_K)
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table

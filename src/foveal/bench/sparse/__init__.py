@@ -11,7 +11,7 @@ from foveal.bench.sparse.sweep import SWEEP
 from foveal.cache.formats import INDEXER_SIZES
 from foveal.cache.query import MAX_HEADS
 from foveal.indexer.logits import operands
-from foveal.indexer.top_k.program import MAX_K
+from foveal.indexer.top_k.levels import MAX_K
 
 _CPU_DIVISOR = 16
 _FLAGS = {

@@ -14,6 +14,7 @@ from foveal.cache.formats import FLOAT_DTYPES
 from foveal.cache.indices import MAX_SLOTS
 from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, check_pages_read, check_ranges, ranges_of
 from foveal.indexer.top_k import program, reference
+from foveal.indexer.top_k.levels import MAX_K
 
 _LOGITS, _STARTS, _ENDS, _TABLE, _OUT = range(5)
 
@@ -103,7 +104,7 @@ def top_k(
         `out`: columns of `logits` in ascending order, and then -1 if a row has too few.
     """
     checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
-    checks.check_count("count", count, 1, program.MAX_K)
+    checks.check_count("count", count, 1, MAX_K)
     if block_table is None and page_size is not None:
         raise ValueError(
             f"page_size is {page_size!r}, but block_table is None; pass both or neither"

@@ -1,4 +1,4 @@
-"""The top-k's kernel in Gluon. A warp has a stretch of the chunk, and ranks its scores by votes."""
+"""The top-k's kernel in Gluon. A warp has a stretch of the chunk, 32 scores to a part."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,10 +6,11 @@ from triton.experimental.gluon import language as gl
 from foveal._hopper.api import barrier
 from foveal._runtime.arguments import View
 from foveal._tile.locate import divide
-from foveal._tile.ptx import prefetch
-from foveal.indexer.ranges import Ranges, range_of
+from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal.indexer.ranges import Ranges, prefetch_range, range_of
 from foveal.indexer.top_k.levels import PARTS, Level, Table, take_chunk
-from foveal.indexer.top_k.threshold import bracket, count_from
+from foveal.indexer.top_k.ranks import make_staging, stage_places, without_late_ties
+from foveal.indexer.top_k.threshold import bracket
 
 
 @gluon.constexpr_function
@@ -38,40 +39,13 @@ def _reduce(x: gl.tensor, HOW: gl.constexpr, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
-def _in_earlier_warps(counts: gl.tensor) -> gl.tensor:
-    """The sum of [warp, lane] counts in the warps before each."""
-    own = gl.broadcast(gl.sum(counts, 1, keep_dims=True), counts)[0]
-    return gl.associative_scan(own, 0, _add) - own
-
-
-@gluon.jit
-def _vote(flags: gl.tensor) -> tuple:
-    """Return how many are set in a warp's lower lanes, and in all of them."""
+def _as_score(x: gl.tensor, left: gl.tensor, offset: gl.tensor) -> gl.tensor:
+    """NaN becomes -inf where `left + offset` is positive, in half the time of two selects."""
     return gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 all, low; setp.ne.b32 p, $2, 0; vote.sync.ballot.b32 all, p, -1;"
-        " mov.b32 low, %lanemask_lt; and.b32 low, low, all; popc.b32 $0, low; popc.b32 $1, all; }",
-        "=r,=r,r", [flags.to(gl.int32)], (gl.int32, gl.int32), False, 1,
+        "{ .reg .f32 least; add.sat.f32 least, $2, $3; mul.f32 least, least, 0fFF800000;"
+        " max.f32 $0, $1, least; }",
+        "=f,f,f,f", [x, left, offset], gl.float32, True, 1,
     )  # fmt: skip
-
-
-@gluon.jit
-def _without_late_ties(
-    parts: gl.tuple, low: gl.tensor, high: gl.tensor, room: gl.tensor
-) -> gl.tuple:
-    """Of the scores that reach `low` but not `high`, only the first so many stay."""
-    before = _in_earlier_warps(count_from(parts, low) - count_from(parts, high))
-    kept: gl.tuple = ()
-    for nth in gl.static_range(len(parts)):
-        is_tied = (parts[nth] >= low) & ~(parts[nth] >= high)
-        lower, count = _vote(is_tied)
-        kept = kept + (gl.where(is_tied & (before + lower >= room), float("nan"), parts[nth]),)
-        before += count
-    return kept
 
 
 @gluon.jit
@@ -79,7 +53,7 @@ def _choose(
     scores: gl.tensor,
     span: gl.tuple,
     k: gl.tensor,
-    chosen: gl.tensor,
+    staged: gl.tensor,
     CHUNK: gl.constexpr,
     COUNT: gl.constexpr,
     STEP: gl.constexpr,
@@ -90,21 +64,17 @@ def _choose(
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     _, start, stop = span
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, LAYOUT))[:, None]
-    own = start + warp * (32 * EACH) + gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :]
+    warp, lane = gl.broadcast(warp, gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :])
+    own = start + warp * (32 * EACH) + lane
     pointers, left = scores + own, stop - own
     parts: gl.tuple = ()
     for nth in gl.static_range(EACH):
-        x = gl.load(pointers + 32 * nth, left > 32 * nth).to(gl.float32)
-        x = gl.where(x == x, x, -float("inf"))
-        parts = parts + (gl.where(left > 32 * nth, x, float("nan")),)
+        x = gl.load(pointers + 32 * nth, left > 32 * nth, float("nan")).to(gl.float32)
+        parts = parts + (_as_score(x, left.to(gl.float32), gl.full_like(x, -32 * nth)),)
     low, high, found, certain = bracket(parts, stop - start, k, _reduce)
     if found > k:
-        parts = _without_late_ties(parts, low, high, k - certain)
-    before = _in_earlier_warps(count_from(parts, low))
-    for nth in gl.static_range(EACH):
-        lower, count = _vote(parts[nth] >= low)
-        gl.store(chosen + (before + lower), own + 32 * nth, parts[nth] >= low)
-        before += count
+        parts = without_late_ties(parts, low, high, k - certain)
+    stage_places(parts, low, warp * (32 * EACH), lane, staged)
     barrier()
 
 
@@ -114,6 +84,9 @@ def hopper_top_k_kernel(
 ) -> None:
     """`resident` programs run at a time. Each asks the L2 for the chunk that follows its own."""
     WARPS: gl.constexpr = gl.num_warps()
+    prefetch_range(ranges, divide(gl.program_id(0), level.chunks)[0])
+    wait_for_previous_kernel()
+    release_next_kernel()
     row, nth = divide(gl.program_id(0) + resident, level.chunks)
     if level.source.columns is None and row < ranges.rows:
         start, stop = range_of(ranges, row)
@@ -123,4 +96,4 @@ def hopper_top_k_kernel(
             level.source.scores.ptr + row.to(gl.int64) * level.source.scores.stride[0] + column
         )
     some = gl.arange(0, 128 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    take_chunk(ranges, level, k, table, out, some, _choose)
+    take_chunk(ranges, level, k, table, out, some, _choose, make_staging())

@@ -11,8 +11,10 @@ import triton.language as tl
 
 from foveal._runtime.arguments import View
 from foveal._tile.locate import divide
+from foveal._tile.ptx import load_shared_half
 from foveal.indexer.ranges import Ranges, range_of
 
+MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
 PARTS = tl.constexpr(4)  # of a chunk; a short row loads only one
 
 
@@ -61,13 +63,17 @@ def _translate(
     chunk: tl.tuple,
     chosen: tl.tensor,
     some: tl.tensor,
+    staged: tl.tensor,
 ) -> None:
     """Turn the chosen places into columns or slots, pad them, and keep any next level's scores."""
-    row, nth, count, is_last = chunk
+    row, nth, start, count, is_last = chunk
     for first in range(0, k, some.numel):
         rank = first + some
         live = rank < count
-        column = tl.load(chosen + rank, live, 0)
+        if staged is None:
+            column = tl.load(chosen + rank, live, 0)
+        else:
+            column = start + load_shared_half(staged + 2 * rank)
         if level.result is not None:
             score = tl.load(_row_of(level.source, row, 0) + column, live & ~is_last)
             tl.store(_row_of(level.result, row, 0) + nth * k + rank, score, live & ~is_last)
@@ -88,12 +94,14 @@ def take_chunk(
     out: View,
     some: tl.tensor,
     choose: tl.constexpr,
+    staged: tl.tensor = None,
 ) -> None:
     """This program's. The chunk that is all of a row at some level writes that row of `out`.
 
-    `some` is a range. `choose(scores, (first, start, stop), k, chosen, CHUNK, COUNT, step)` stores
+    `some` is a range. `choose(scores, (first, start, stop), k, places, CHUNK, COUNT, step)` stores
     the places of the top k of `scores[start:stop]` in order, which lie in COUNT parts from `first`.
-    It ends with a barrier.
+    It ends with a barrier. Any `staged` is an address in shared memory, which then takes them in 16
+    bits and counted from `start`.
     """
     CHUNK: tl.constexpr = level.chunk
     row, nth = divide(tl.program_id(0), level.chunks)
@@ -112,15 +120,16 @@ def take_chunk(
         chosen = out.ptr + (ranges.first + row).to(tl.int64) * out.stride[0]
         if level.result is not None:
             chosen = tl.where(is_last, chosen, _row_of(level.result, row, 1) + nth * k)
+        places, chunk = chosen if staged is None else staged, (row, nth, start, count, is_last)
         if stop - first <= CHUNK // PARTS:
-            choose(scores, (first, start, stop), k, chosen, CHUNK, 1, level.step)
+            choose(scores, (first, start, stop), k, places, CHUNK, 1, level.step)
         else:
-            choose(scores, (first, start, stop), k, chosen, CHUNK, PARTS, level.step)
-        if level.source.columns is None and table is None:
+            choose(scores, (first, start, stop), k, places, CHUNK, PARTS, level.step)
+        if staged is None and level.source.columns is None and table is None:
             if is_last:
                 for first_rank in range(count, k, some.numel):
                     tl.store(chosen + first_rank + some, -1, first_rank + some < k)
             elif level.result is not None:
-                _translate(ranges, level, k, table, (row, nth, count, is_last), chosen, some)
+                _translate(ranges, level, k, table, chunk, chosen, some, staged)
         else:
-            _translate(ranges, level, k, table, (row, nth, count, is_last), chosen, some)
+            _translate(ranges, level, k, table, chunk, chosen, some, staged)

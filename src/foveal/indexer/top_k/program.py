@@ -14,7 +14,6 @@ from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
 from foveal.indexer.top_k.levels import Candidates, Level, Table
 from foveal.indexer.top_k.portable import top_k_kernel
 
-MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
 _LEAST_CHUNK, _LARGEST_CHUNKS = 4096, {"hopper": 32768, "portable": 16384}
 
 
@@ -62,7 +61,7 @@ def _launch(shape: Shape, programs: int, arguments: tuple[Any, ...], target: Tar
     each = 32 if programs <= target.processors else 64
     warps = min(max(shape.chunk // (32 * each), 4), 16)
     arguments = *arguments, target.processors * 16 // warps
-    options = {"num_warps": warps, "maxnreg": 128}
+    options = {"num_warps": warps, "maxnreg": 128, "launch_pdl": True}
     return Launch(hopper_top_k_kernel, programs, arguments, options)
 
 

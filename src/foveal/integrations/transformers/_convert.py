@@ -18,7 +18,7 @@ from foveal.cache.formats import (
     ROPE,
 )
 from foveal.indexer.logits.operands import MAX_HEADS
-from foveal.indexer.top_k.program import MAX_K
+from foveal.indexer.top_k.levels import MAX_K
 from foveal.integrations.transformers._latent import LatentAttention
 from foveal.integrations.transformers._mask import NAME, unsupported
 from foveal.integrations.transformers._storage import FORMATS
