@@ -218,8 +218,8 @@ def test_more_tiles_than_processors(kernel, variant, spans):
 @gpu
 @each([MODEL])
 @pytest.mark.parametrize("spans", [causal_spans, random_spans])
-@pytest.mark.parametrize("length", [3200, 3400, 4000, 4600])
-def test_last_tiles_that_go_singly(kernel, variant, spans, length):
+@pytest.mark.parametrize("length", [3200, 3400, 4000, 4600, 5300])
+def test_last_tiles_that_go_singly_or_in_pairs(kernel, variant, spans, length):
     """These 16 blocks fill one round of 132 processors, and more or less of the next."""
     random_problem(variant, spans(1000, length), length).check(kernel, fill=False)
 

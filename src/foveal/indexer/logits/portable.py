@@ -9,7 +9,8 @@ from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8
-from foveal._tile.locate import divide, head_rows, key_rows, tile_pages
+from foveal._tile.locate import divide, head_rows, key_rows, table_entry, tile_pages
+from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
 from foveal.indexer.logits.inputs import (
     Inputs,
     Logits,
@@ -19,7 +20,8 @@ from foveal.indexer.logits.inputs import (
     relu,
     store_logits,
 )
-from foveal.indexer.ranges import Ranges, range_of
+from foveal.indexer.ranges import Ranges, prefetch_range, range_of
+from foveal.split.merge import early_start
 
 BLOCK = tl.constexpr(64)  # rows
 _FILLED = tl.constexpr(4096)  # columns of a program
@@ -117,6 +119,20 @@ def _find_part(ranges: Ranges, crews: Crews, TILE: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def _guess_part(inputs: Inputs, ranges: Ranges, TILE: tl.constexpr) -> None:
+    """Ask the L2 for what the first keys' addresses depend on, as if all rows were full."""
+    place = tl.program_id(0).to(tl.float32) * ranges.rows / tl.num_programs(0)
+    row, line = tl.minimum(place.to(tl.int32), ranges.rows - 1), tl.arange(0, 128)
+    prefetch_range(ranges, row)
+    if inputs.requests.table is not None:
+        PAGE: tl.constexpr = inputs.requests.page_size
+        nth = ((place - row) * ranges.columns).to(tl.int32) // PAGE + 8 * (line % 8)
+        nth = tl.minimum(nth, (ranges.columns - 1) // PAGE)
+        prefetch(table_entry(inputs.requests, (ranges.first + row) // inputs.tokens, nth))
+    prefetch(head_rows(inputs.q, ranges.first + row, tl.minimum(line, inputs.heads - 1)))
+
+
+@triton.jit
 def row_logits_kernel(
     inputs: Inputs,
     ranges: Ranges,
@@ -124,8 +140,13 @@ def row_logits_kernel(
     crews: Crews,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program has a part of one row's keys, with the heads as columns."""
+    if EARLY:
+        _guess_part(inputs, ranges, TILE)
+        wait_for_previous_kernel()
+        release_next_kernel()
     row, part, parts = _find_part(ranges, crews, TILE)
     start, end = range_of(ranges, row)
     each = tl.cdiv(tl.cdiv(end, TILE) - start // TILE, tl.maximum(parts, 1))
@@ -194,8 +215,9 @@ def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -
     rows = triton.cdiv(ranges.rows, count)
     spare = max(_RESIDENT * target.processors // count - rows, rows)
     programs = min(spare + rows, rows * triton.cdiv(ranges.columns, _LEAST_TILES.value * _ROW_TILE))
-    constants = _ROW_TILE, max(triton.next_power_of_2(inputs.heads.value), 16)
+    early = early_start(target)
+    constants = _ROW_TILE, max(triton.next_power_of_2(inputs.heads.value), 16), bool(early)
     crews = Crews(rows, divisor(programs), spare)
     arguments = inputs, ranges, logits, crews, *map(tl.constexpr, constants)
-    options = {"num_warps": 4, "num_stages": _stages(target)}
+    options = {"num_warps": 4, "num_stages": _stages(target), **early}
     return Launch(row_logits_kernel, count * programs, arguments, options)

@@ -13,7 +13,8 @@ from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.ranges import Ranges
 
 _FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fit a processor
-_SINGLE_COST = 0.45  # the time of one tile of many heads, as a share of that of three at once
+_ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles of many heads at once
+_FEW_ROUNDS = 4  # with more there is little to gain, and a causal mask upsets the host's count
 
 
 def _map(name: str, x: torch.Tensor, box: tuple[int, ...]) -> TensorMap:
@@ -29,14 +30,17 @@ def _out_maps(ranges: Ranges, logits: Logits) -> tuple[TensorMap, ...]:
     return (tensor_map(out.slot, out.dtype, box, shape, [row]),)
 
 
-def _grouped(blocks: int, tiles: int, target: Target) -> int:
-    """How many of a block's tiles go three at a time: all, unless the last round is mostly idle."""
-    groups = many.GROUPS.value
+def _deal(blocks: int, tiles: int, target: Target) -> many.Deal:
+    """Items have three tiles, unless the last round would then leave processors idle."""
+    groups, keys = many.GROUPS.value, many.TILE.value
     rounds = blocks * (tiles // groups) // target.processors
     grouped = rounds * target.processors // blocks * groups
-    single = cdiv(blocks * (tiles - grouped), target.processors)
-    saved = cdiv(blocks * cdiv(tiles, groups), target.processors) - rounds
-    return grouped if single * _SINGLE_COST < saved else tiles
+    costs = {
+        late: cost * cdiv(blocks * cdiv(tiles - grouped, late), target.processors)
+        for late, cost in _ITEM_COSTS.items()
+    }
+    late = min(costs, key=costs.__getitem__) if rounds <= _FEW_ROUNDS else groups
+    return many.Deal((tiles if late == groups else grouped) * keys, late * keys)
 
 
 def block_launch(
@@ -56,6 +60,6 @@ def block_launch(
     return Launch(
         many.many_logits_kernel,
         min(target.processors, blocks * tiles),
-        (inputs, ranges, logits, maps, _grouped(blocks, tiles, target) * many.TILE.value),
-        {"num_warps": 4, "maxnreg": 128},
+        (inputs, ranges, logits, maps, _deal(blocks, tiles, target)),
+        {"num_warps": 4, "maxnreg": 128, "launch_pdl": True},
     )

@@ -16,6 +16,7 @@ from foveal._hopper.messages import get_scalars, make_channel, put_scalars, send
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.rows import by_row
 from foveal._tile.locate import opaque_zero
+from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal.indexer.logits.hopper.parts import (
     HEADS,
     ROWS,
@@ -29,6 +30,13 @@ from foveal.indexer.ranges import Ranges, range_of
 
 TILE, GROUPS = gl.constexpr(128), gl.constexpr(3)
 _Q_STAGES = gl.constexpr(3)
+
+
+class Deal(NamedTuple):
+    """How a block's tiles make items."""
+
+    early: Any  # its first keys, of which an item has a tile for each group
+    late: Any  # the keys in each item after those
 
 
 class Feed(NamedTuple):
@@ -66,10 +74,9 @@ def _pick(x: gl.tensor, index: gl.tensor, nth: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, grouped: gl.tensor) -> None:
+def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, deal: Deal) -> None:
     """The tiles from a block's first key to its last are dealt out to the programs in turn.
 
-    Those of its first `grouped` keys go as one for each group, and then any others singly.
     An item is its block's first row or -1, its first key, the end of its keys that some row has,
     and the range that all have.
     """
@@ -78,14 +85,17 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, grouped: 
     block = gl.arange(0, SCANNED, gl.SliceLayout(1, LAYOUT))
     within = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     ahead, sent = gl.program_id(0), 0  # items until this program's next
-    for late in range((grouped == 0).to(gl.int32), 1 + (grouped < ranges.columns).to(gl.int32)):
-        keys = gl.where(late > 0, TILE, GROUPS * TILE)
+    wait_for_previous_kernel()
+    release_next_kernel()
+    has_late = (deal.early < ranges.columns).to(gl.int32)
+    for late in range((deal.early == 0).to(gl.int32), 1 + has_late):
+        keys = gl.where(late > 0, deal.late, GROUPS * TILE)
         for first in range(0, ranges.rows, SCANNED * ROWS):
             start, end = range_of(ranges, first + block[:, None] * ROWS + within)
             lows, highs = hull(ranges, start, end, 1)
             starts, ends = gl.max(start, 1), gl.min(end, 1)  # of the keys that all rows have
             lows = lows // TILE * TILE
-            middles = lows + gl.minimum(highs - lows, grouped)
+            middles = lows + gl.minimum(highs - lows, deal.early)
             lows, highs = gl.where(late > 0, middles, lows), gl.where(late > 0, highs, middles)
             counts = gl.cdiv(gl.maximum(highs - lows, 0), keys)
             for nth in range(SCANNED):
@@ -161,7 +171,7 @@ def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.c
 
 @gluon.jit
 def many_logits_kernel(
-    inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple, grouped: gl.tensor
+    inputs: Inputs, ranges: Ranges, logits: Logits, maps: gl.tuple, deal: Deal
 ) -> None:
     """`maps` are of q as [head, row, column], and of the keys."""
     feed = Feed(
@@ -180,7 +190,7 @@ def many_logits_kernel(
             (_score, (inputs, ranges, logits, feed, gl.constexpr(0))),
             (_score, (inputs, ranges, logits, feed, gl.constexpr(1))),
             (_score, (inputs, ranges, logits, feed, gl.constexpr(2))),
-            (_fetch, (inputs, ranges, maps, feed, grouped)),
+            (_fetch, (inputs, ranges, maps, feed, deal)),
         ],
         [4, 4, 1],
         [160, 160, 32],
