@@ -44,7 +44,7 @@ def program(x: Operands, target: Target) -> Program:
     if is_tall:
         # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a
         # mixed batch in 444 us in pairs, and otherwise in 457 to 500.
-        options = {"num_warps": 4, "maxnreg": MEAN_REGISTERS}
+        options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
         paired = schedule.programs % 2 == 0
         attend = Launch(tall.paged_tall_kernel, schedule.programs, arguments, options, paired)
     else:

@@ -18,6 +18,7 @@ from foveal._hopper.messages import Channel, make_channel, receive, send
 from foveal._hopper.prefetch import prefetch_indices
 from foveal._hopper.turns import GROUPS, ROWS, Tiles
 from foveal._tile.locate import head_rows, opaque_zero
+from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import Block, live_rows, place
 from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
 from foveal.paged.inputs import Inputs, value_type, within
@@ -174,12 +175,15 @@ def _flush(
 
 @gluon.jit
 def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None:
+    """No other group touches global memory before it has received a segment from this one."""
     BYTES: gl.constexpr = sizes.copy_bytes
     landings = feed.k.planes[0], feed.v.planes[0]
     if inputs.kv_fp8 is not None:
         landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
+    wait_for_previous_kernel()
+    release_next_kernel()
     cursor = find_own_run(partition)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:

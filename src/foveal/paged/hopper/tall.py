@@ -1,9 +1,6 @@
 """Paged attention for blocks of 128 rows: one group of warps feeds two, which have 64 rows each.
 
 The main loop is that of flash attention. Decodes take the way of short.py.
-
-The kernel does not start early, and does not release the merge early. Neither has room beside the
-other, and the blocks would land on whichever processors happen to finish first.
 """
 
 from triton.experimental import gluon
