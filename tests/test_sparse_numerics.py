@@ -49,6 +49,22 @@ def test_long_tail_under_one_peak(kernel, variant, k, gap):
     check_split_and_whole(with_scores(variant, index([gap, 0]), values, indices), kernel)
 
 
+@each(ALL)
+def test_needle(kernel, variant):
+    indices, scores = torch.randint(1, 300, (LONG,), device=DEVICE).int(), index([14] + [0] * 299)
+    indices[LONG * 2 // 3] = 0
+    values = torch.randn(300, 512, device=DEVICE)
+    check_split_and_whole(with_scores(variant, scores, values, indices), kernel)
+
+
+@each([x for x in ALL if x.query == BF16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_past_any_finite_starting_maximum(kernel, variant, sign):
+    scores, values = sign * index([1, 2, 4]), torch.randn(3, 512, device=DEVICE)
+    problem = with_scores(variant, scores, values, index(range(200)) % 3)
+    check_split_and_whole(replace(problem, q=problem.q * 1e33), kernel)
+
+
 @each([*MODEL, OPTIONS, PACKED])
 @pytest.mark.parametrize("spread", SPREADS)
 def test_error_does_not_depend_on_the_spread(kernel, variant, spread):
