@@ -10,7 +10,7 @@ from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8
 from foveal._tile.locate import divide, head_rows, key_rows, table_entry, tile_pages
-from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal._tile.ptx import prefetch, wait_for_previous_kernel
 from foveal.indexer.logits.inputs import (
     Inputs,
     Logits,
@@ -146,7 +146,6 @@ def row_logits_kernel(
     if EARLY:
         _guess_part(inputs, ranges, TILE)
         wait_for_previous_kernel()
-        release_next_kernel()
     row, part, parts = _find_part(ranges, crews, TILE)
     start, end = range_of(ranges, row)
     each = tl.cdiv(tl.cdiv(end, TILE) - start // TILE, tl.maximum(parts, 1))
