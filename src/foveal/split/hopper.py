@@ -43,9 +43,9 @@ def merge_partials_kernel(partition: Partition, results: Results) -> None:
     merge_partials(partition, results, scan, _axes, True)
 
 
-def merge_launch(partition: Partition, results: Results) -> Launch:
+def merge_launch(partition: Partition, results: Results, is_early: bool = True) -> Launch:
     """The launch that follows a Hopper attention kernel."""
-    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
+    options = {"num_warps": WARPS.value, "launch_pdl": is_early, "maxnreg": REGISTERS}
     return Launch(
         merge_partials_kernel, merge_programs(partition, results), (partition, results), options
     )
