@@ -1,9 +1,10 @@
-"""What takes processes of its own: a cold compile cache, and a memory checker."""
+"""What takes processes of its own: a cold compile cache, and checkers of memory and races."""
 
 import shutil
 
 import pytest
 from machine import finish, start_python
+from varying import VARYING
 
 pytestmark = pytest.mark.gpu
 
@@ -164,3 +165,25 @@ def test_no_access_outside_any_tensor(kernel, calls, part):
 @pytest.mark.parametrize("calls", [BACKWARD_CALLS, CACHE_CALLS], ids=["backward", "cache"])
 def test_no_access_outside_any_tensor_by_shared_kernels(calls):
     assert_no_access_outside(calls)
+
+
+RACE_CALLS = """
+import sys, torch
+from varying import VARYING
+for name in sys.argv[2:]:
+    x = VARYING[name](700)
+    for nth in 0, 2:
+        x.lengths.copy_(x.choices[nth])
+        x.call(backend=sys.argv[1])
+torch.cuda.synchronize()
+"""
+# racecheck does not follow the hand-overs between groups of warps, which the others have.
+IN_ONE_GROUP = "paged-decodes", "paged-fp8-window", "select-decodes", "select-few-heads"
+
+
+@needs_sanitizer
+def test_no_race_in_shared_memory(kernel):
+    tool = "compute-sanitizer --tool racecheck --error-exitcode 1"
+    names = VARYING if kernel == "portable" else IN_ONE_GROUP
+    process = start_python("-c", RACE_CALLS, kernel, *names, prefix=tool.split())
+    assert "RACECHECK SUMMARY: 0 hazards" in finish(process)
