@@ -1,4 +1,4 @@
-"""The checks of what changes or hides scores: the scale, softcap, window, ALiBi and sinks."""
+"""What changes or hides scores: the scale, softcap, window, ALiBi and sinks."""
 
 from typing import Any
 
@@ -51,3 +51,17 @@ def check_slopes_and_sinks(
     if sinks is not None:
         check_tensor("sinks", sinks, FLOAT_DTYPES[::-1], q.device)
         check_shape("sinks", sinks, [heads], remedy=remedy)
+
+
+def softmax_with_sinks(
+    scores: torch.Tensor, sinks: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys' weights for [token, head, key] scores, and the log-sum-exp with any sinks.
+
+    Dividing by the exponential of that sum would lose the count of tied keys at huge scores.
+    """
+    tokens, heads, _ = scores.shape
+    sinks = scores.new_full([heads], -torch.inf) if sinks is None else sinks.to(scores.dtype)
+    logits = torch.cat([scores, sinks[:, None].expand(tokens, -1, 1)], -1)
+    lse = logits.logsumexp(-1)
+    return logits.softmax(-1)[..., :-1].masked_fill(lse.isinf()[..., None], 0.0), lse

@@ -9,6 +9,7 @@ from foveal._runtime.runners import Tensors
 from foveal.cache import reference as codes
 from foveal.cache.formats import MXFP4
 from foveal.cache.indices import Indices
+from foveal.cache.modifiers import softmax_with_sinks
 from foveal.mla.checks import check_contents
 from foveal.mla.operands import BATCH, Operands, unpack, unpack_sparse
 from foveal.mla.selection import Selection
@@ -88,8 +89,6 @@ def sparse(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
     (pages, page_size, _, _), lengths = x.kv.shape, selection.row_lengths(x.sharing)
     indices = selection.indices[:, : None if pages * page_size else 0]
     position = torch.arange(indices.shape[1], device=indices.device)
-    no_sinks = x.q.new_full([x.q.shape[1]], -torch.inf, dtype=torch.float64)
-    sinks = no_sinks if x.sinks is None else x.sinks.double()
     step = max(_MOST_SCORES // (max(len(position), 1) * max(x.q.shape[1:])), 1)
     for rows in (slice(first, first + step) for first in range(0, len(x.q), step)):
         slots = indices[rows].long()
@@ -99,9 +98,8 @@ def sparse(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
         keys = keys.masked_fill(hidden[..., None], 0.0)
         q = _query(x._replace(q=x.q[rows], q_rope=None if x.q_rope is None else x.q_rope[rows]))
         scores = (q @ keys.mT * scalars[0]).masked_fill(hidden[:, None], -torch.inf)
-        logits = torch.cat([scores, sinks[:, None].expand(len(q), -1, 1)], -1)
-        lse, total = scores.logsumexp(-1), logits.logsumexp(-1)
-        weights = logits.softmax(-1)[..., :-1].masked_fill(total.isinf()[..., None], 0.0)
+        weights, total = softmax_with_sinks(scores, x.sinks)
+        lse = scores.logsumexp(-1)
         _store(x, rows, weights @ keys[..., : x.rank], lse if x.lse_omits_sinks else total)
         if selection.max_logits is not None:
             selection.max_logits[rows] = scores.amax(-1) if len(position) else lse

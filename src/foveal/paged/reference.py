@@ -7,6 +7,7 @@ import torch
 
 from foveal._runtime.arguments import pointer_dtype
 from foveal._runtime.runners import Tensors
+from foveal.cache.modifiers import softmax_with_sinks
 from foveal.cache.reference import encode_fp8
 from foveal.paged.checks import check_contents
 from foveal.paged.operands import Operands, unpack
@@ -46,7 +47,6 @@ def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Ten
     q = x.q.double() if x.q_scale is None else x.q.double() * x.q_scale.double().reshape(())
     out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -torch.inf)
     heads, (_, page_size, kv_heads, _) = q.shape[1], x.k.shape
-    sinks = q.new_full([heads], -torch.inf) if x.sinks is None else x.sinks.double()
     requests = x.batch.on_host(x.options.added).requests(len(q), page_size)
     for request, (rows, pages, length) in enumerate(requests):
         tokens = rows.stop - rows.start
@@ -64,12 +64,10 @@ def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Ten
             if x.options.has_softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             scores = _modified(x, request, scores, token, position - (length - tokens))
-            logits = torch.cat([scores, sinks[:, None].expand(len(token), -1, 1)], -1)
-            sums = logits.logsumexp(-1, keepdim=True)
-            weights = logits.softmax(-1)[..., :-1].masked_fill(sums.isinf(), 0.0)
+            weights, sums = softmax_with_sinks(scores, x.sinks)
             weights = weights.unflatten(1, (kv_heads, -1))
             out[rows][token] = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
-            lse[rows][token] = sums[..., 0]
+            lse[rows][token] = sums
     return out, lse
 
 
