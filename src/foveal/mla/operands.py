@@ -40,6 +40,22 @@ _Q, _Q_ROPE, _Q_SCALE, _KV, _KV_ROPE, _KV_SCALE, _TREE_MASK, _OUT, _LSE, BATCH =
 _SINKS = _TREE_MASK  # sparse MLA has them in its place, and a Selection for the Indices
 
 
+class SparseOptions(NamedTuple):
+    """In the order of SPARSE_OPTIONS."""
+
+    format: str | None
+    invariant: bool
+    empty_lse: str
+    lse_omits_sinks: bool
+    sharing: int
+
+
+SPARSE_OPTIONS = (
+    "str? format", "bool batch_invariant", "str empty_lse", "bool lse_omits_sinks",
+    "int tokens_per_length",
+)  # fmt: skip
+
+
 class Operands(NamedTuple):
     q: torch.Tensor  # [tokens, heads, width]
     q_rope: torch.Tensor | None
@@ -103,15 +119,9 @@ def unpack(
     return Operands(*named, batch, found, *options)
 
 
-def unpack_sparse(
-    tensors: Tensors,
-    format: str | None,
-    invariant: bool,
-    empty_lse: str,
-    lse_omits_sinks: bool,
-    sharing: int,
-) -> Operands:
+def unpack_sparse(tensors: Tensors, *options: Any) -> Operands:
     """`unpack` for sparse MLA."""
+    format, invariant, empty_lse, lse_omits_sinks, sharing = SparseOptions(*options)
     q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse = tensors[:BATCH]
     found = format_of(kv, format)
     if found is MXFP4:

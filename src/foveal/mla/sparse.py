@@ -1,7 +1,7 @@
 """Sparse MLA: the kernels of MLA decode, over keys that each token selects."""
 
 from functools import partial
-from typing import Literal, Required, TypedDict, Unpack, overload
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
@@ -15,21 +15,16 @@ from foveal.cache.query import check_lse, query_parts
 from foveal.mla import reference
 from foveal.mla.call import new_results, program
 from foveal.mla.checks import Axes, check_inputs, check_results
-from foveal.mla.operands import BATCH, unpack_sparse
+from foveal.mla.operands import BATCH, SPARSE_OPTIONS, SparseOptions, unpack_sparse
 
 MAX_SELECTED = 2**20  # keys of a token: the tiles of a batch that is split are counted in 32 bits
 
 _CACHE_AXES: list[Axes] = [["slots"], ["pages", "page_size"], ["pages", "page_size", 1]]
 
 
-def _check(
-    tensors: Tensors,
-    format: str | None,
-    invariant: bool,
-    empty_lse: str,
-    lse_omits_sinks: bool,
-    sharing: int,
-) -> None:
+def _check(tensors: Tensors, *options: Any) -> None:
+    named = SparseOptions(*options)
+    format, sharing = named.format, named.sharing
     q, _, _, kv, _, kv_scale, sinks, _, _ = tensors[:BATCH]
     indices, lengths, max_logits = tensors[BATCH:]
     check_inputs(tensors, format, _CACHE_AXES, "pass keys as wide as q, with one KV head")
@@ -56,13 +51,7 @@ SPARSE = Op(
     " Tensor(c!)? max_logits",
     ["softmax_scale"],
     Family(_check, reference.sparse, partial(program, unpack_sparse)),
-    (
-        "str? format",
-        "bool batch_invariant",
-        "str empty_lse",
-        "bool lse_omits_sinks",
-        "int tokens_per_length",
-    ),
+    SPARSE_OPTIONS,
 )
 
 
