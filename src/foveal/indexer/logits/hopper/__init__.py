@@ -13,7 +13,7 @@ from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.ranges import Ranges
 
 _FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fit a processor
-_ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles of many heads at once
+_ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles at once; two's is an estimate
 _FEW_ROUNDS = 4  # with more there is little to gain, and a causal mask upsets the host's count
 
 
