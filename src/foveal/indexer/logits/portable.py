@@ -9,8 +9,8 @@ from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8
-from foveal._tile.locate import divide, head_rows, key_rows, table_entry, tile_pages
-from foveal._tile.ptx import prefetch, wait_for_previous_kernel
+from foveal._tile.locate import divide, head_rows, key_rows, tile_pages
+from foveal._tile.ptx import wait_for_previous_kernel
 from foveal.indexer.logits.inputs import (
     Inputs,
     Logits,
@@ -20,7 +20,7 @@ from foveal.indexer.logits.inputs import (
     relu,
     store_logits,
 )
-from foveal.indexer.ranges import Ranges, prefetch_range, range_of
+from foveal.indexer.ranges import Ranges, range_of
 from foveal.split.merge import early_start
 
 BLOCK = tl.constexpr(64)  # rows
@@ -28,7 +28,7 @@ _FILLED = tl.constexpr(4096)  # columns of a program
 _ROW_TILE = 64  # keys
 # Programs of single rows that fit a processor of an H200. 64 x 8192 takes 22.6 us, and 26 with 8.
 _RESIDENT = 6
-_CREW_ROWS, _LEAST_TILES = tl.constexpr(128), tl.constexpr(4)
+_CREW_ROWS = tl.constexpr(128)
 
 
 class Crews(NamedTuple):
@@ -109,27 +109,13 @@ def _find_part(ranges: Ranges, crews: Crews, TILE: tl.constexpr) -> tuple:
     crew, rank = divide(tl.program_id(0), crews.programs)
     nth = tl.arange(0, _CREW_ROWS)
     tiles = _tiles_of(ranges, tl.where(nth < crews.rows, crew * crews.rows + nth, -1), TILE)
-    each = tl.maximum(tl.cdiv(tl.sum(tiles, 0), crews.spare.to(tl.uint32)), _LEAST_TILES)
+    each = tl.maximum(tl.cdiv(tl.sum(tiles, 0), crews.spare.to(tl.uint32)), 1)
     parts = tl.cdiv(tiles, each).to(tl.int32)
     part = rank - (tl.cumsum(parts, 0) - parts)
     found = (parts.to(tl.int64) << 32) + (part * _CREW_ROWS + nth)  # for one reduction
     found = tl.sum(tl.where((part >= 0) & (part < parts), found, 0), 0)
     low = found.to(tl.int32)
     return crew * crews.rows + low % _CREW_ROWS, low // _CREW_ROWS, (found >> 32).to(tl.int32)
-
-
-@triton.jit
-def _guess_part(inputs: Inputs, ranges: Ranges, TILE: tl.constexpr) -> None:
-    """Ask the L2 for what the first keys' addresses depend on, as if all rows were full."""
-    place = tl.program_id(0).to(tl.float32) * ranges.rows / tl.num_programs(0)
-    row, line = tl.minimum(place.to(tl.int32), ranges.rows - 1), tl.arange(0, 128)
-    prefetch_range(ranges, row)
-    if inputs.requests.table is not None:
-        PAGE: tl.constexpr = inputs.requests.page_size
-        nth = ((place - row) * ranges.columns).to(tl.int32) // PAGE + 8 * (line % 8)
-        nth = tl.minimum(nth, (ranges.columns - 1) // PAGE)
-        prefetch(table_entry(inputs.requests, (ranges.first + row) // inputs.tokens, nth))
-    prefetch(head_rows(inputs.q, ranges.first + row, tl.minimum(line, inputs.heads - 1)))
 
 
 @triton.jit
@@ -144,7 +130,6 @@ def row_logits_kernel(
 ) -> None:
     """A program has a part of one row's keys, with the heads as columns."""
     if EARLY:
-        _guess_part(inputs, ranges, TILE)
         wait_for_previous_kernel()
     row, part, parts = _find_part(ranges, crews, TILE)
     start, end = range_of(ranges, row)
@@ -213,7 +198,7 @@ def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -
     count = triton.cdiv(ranges.rows, _CREW_ROWS.value)
     rows = triton.cdiv(ranges.rows, count)
     spare = max(_RESIDENT * target.processors // count - rows, rows)
-    programs = min(spare + rows, rows * triton.cdiv(ranges.columns, _LEAST_TILES.value * _ROW_TILE))
+    programs = min(spare + rows, rows * triton.cdiv(ranges.columns, _ROW_TILE))
     early = early_start(target)
     constants = _ROW_TILE, max(triton.next_power_of_2(inputs.heads.value), 16), bool(early)
     crews = Crews(rows, divisor(programs), spare)
