@@ -1,5 +1,6 @@
 """Kernels built for GPUs that need not be there, and what their binaries say."""
 
+import collections
 import itertools
 import re
 import subprocess
@@ -67,6 +68,29 @@ def assert_no_idle_barrier(binary):
         r"%\w+", " ".join(re.findall(r"warp_specialize(?:.partitions)?\((.*?)\)", text))
     )
     assert barriers and set(barriers) <= set(passed)
+
+
+def assert_query_stays_in_registers(binary):
+    """On no path may a conversion of weights be the last to write an operand of `Q K^T`.
+
+    ptxas has given both the same registers, in a loop where they had the same shape.
+    """
+    code = re.findall(r"/\*[0-9a-f]{4,5}\*/\s+(.*?)\s*;", sass(binary, "-sass"))
+    before = collections.defaultdict(list)
+    for nth, line in enumerate(code):
+        if jump := re.search(r"\bBRA\b.*0x(\w+)", line):
+            before[int(jump[1], 16) // 16].append(nth)
+        if not line.startswith(("BRA 0x", "EXIT")):
+            before[nth + 1].append(nth)
+    for nth, line in enumerate(code):
+        product = re.match(r"[HQ]GMMA\S+ R\d+, (R\d+),", line)
+        todo, seen = before[nth][:] if product and "tnspB" not in line else [], set()
+        while todo:
+            seen.add(at := todo.pop())
+            if write := re.match(rf"(?:@\S+ )?(\S+) {product[1]},", code[at]):
+                assert not write[1].startswith("F2FP"), f"{code[at]} reaches {line}"
+            else:
+                todo += set(before[at]) - seen
 
 
 def compile_cases(places, variants, usual, smoke=None, *more, suffix=""):

@@ -125,18 +125,30 @@ def _defaults(monkeypatch):
         torch.cuda.empty_cache()
 
 
+def _params(item):
+    """And among them, the back end."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params, params.get("kernel", params.get("backend"))
+
+
+def _repeats_another(item):
+    """Only hopper has a short loop in flash attention."""
+    params, backend = _params(item)
+    return getattr(params.get("variant"), "short_loop", False) and backend != "hopper"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, one worker runs a binary's tests, so that only it compiles it.
 
     Tests that start processes come next, and apart, so that no worker is dealt several.
     """
+    items[:] = [item for item in items if not _repeats_another(item)]
     if not (HAS_GPU and config.pluginmanager.hasplugin("xdist")):
         return
     grouped, slow, others = [], [], []
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        backend = params.get("kernel", params.get("backend"))
+        params, backend = _params(item)
         if "variant" in params and backend in ("hopper", "portable"):
             name = f"{backend}-{params.get('arch', 'gpu')}-{params['variant']}"
             item.add_marker(pytest.mark.xdist_group(name))

@@ -31,15 +31,18 @@ from foveal.prefill.op import FORWARD
 
 
 @contextlib.contextmanager
-def on_rung(halved):
-    """Any batch takes the same rung of the portable ladder, so that it tests a known binary."""
+def on_rung(variant):
+    """Any batch takes the same rung of each ladder, so that it tests a known binary."""
     choose = ladder.choose
 
     def halve(x, target):
         return choose(x, target._replace(processors=2**30))
 
-    choice = halve if halved else ladder._largest
-    with cached_apart(FORWARD, halved), mock.patch.object(ladder, "choose", choice):
+    with (
+        cached_apart(FORWARD, (variant.halved, variant.short_loop)),
+        mock.patch.object(ladder, "choose", halve if variant.halved else ladder._largest),
+        mock.patch("foveal.prefill.hopper.ladder._prefers_short", lambda *_: variant.short_loop),
+    ):
         yield
 
 
@@ -184,7 +187,7 @@ class Problem:
         given |= {name: getattr(self, name) for name in names} | {"return_lse": variant.has("lse")}
         seed = given.pop("seed")
         draw = mock.patch("foveal.prefill.draw_seed", lambda device: seed)
-        with on_rung(variant.halved), contextlib.nullcontext() if seed is None else draw:
+        with on_rung(variant), contextlib.nullcontext() if seed is None else draw:
             return function(backend=backend, **given | options)
 
     def attend(self, backend, arguments=None, function=foveal.flash_attention, **options):
@@ -202,7 +205,7 @@ class Problem:
 
     def program(self, backend, target):
         tensors, options = self.operands()
-        with on_rung(self.variant.halved):
+        with on_rung(self.variant):
             return FORWARD.family.program(tensors, backend, target, *options)
 
     def bound(self, exact):

@@ -6,7 +6,8 @@ A binary takes seconds to build, so tests that launch kernels keep to this table
 from typing import NamedTuple
 
 import torch
-from machine import INTERPRETING
+import variants
+from machine import INTERPRETING, IS_HOPPER
 from variants import BF16, FN, FNUZ, FP16
 
 FP32 = torch.float32
@@ -24,13 +25,15 @@ class Variant(NamedTuple):
     out: torch.dtype | None = None  # None leaves the allocation to the call
     offset: int = 0  # elements in front of each row of the inputs
     halved: bool = False  # whatever the batch, the portable ladder gives the rung for few rows
+    short_loop: bool = False  # likewise, hopper takes that loop wherever it can, or else never
     group: int = 1
     kv_heads: int = 2
     scales: str = ""  # the axes of FP8's, of "requests heads"
 
     def __str__(self):
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.out) if dtype)
-        flags = [name for name in ("ragged", "rope", "offset", "halved") if getattr(self, name)]
+        names = "ragged", "rope", "offset", "halved", "short_loop"
+        flags = [name for name in names if getattr(self, name)]
         return "-".join([f"{self.size}x{self.v_size}", *dtypes, *flags, *self.features.split()])
 
     def has(self, feature):
@@ -57,6 +60,15 @@ class Variant(NamedTuple):
         columns = self.size, self.v_size, self.rope, self.offset
         is_aligned = all(n * self.dtype.itemsize % 16 == 0 for n in columns)
         return is_aligned and self.dtype in (BF16, FP16, FN) and not self.has("dropout")
+
+
+def in_short_loop(some):
+    return [x._replace(short_loop=True) for x in some if x.on_hopper]
+
+
+def each(some, interpreted=None):
+    """On Hopper, in both loops. conftest.py keeps the short one from the other back ends."""
+    return variants.each([*some, *in_short_loop(some) * IS_HOPPER], interpreted)
 
 
 _MODIFIERS = "lse softcap slopes sinks"

@@ -8,6 +8,7 @@ from binaries import (
     MERGE,
     PLACES,
     assert_no_idle_barrier,
+    assert_query_stays_in_registers,
     build,
     compile_cases,
     sass,
@@ -60,6 +61,7 @@ def test_attention(variant, backend, arch):
     attend = build_attention(variant, backend, arch)
     if backend == "hopper" and variant.rows > 16:
         assert_no_idle_barrier(attend)
+        assert_query_stays_in_registers(attend)
 
 
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES)))

@@ -24,10 +24,11 @@ from prefill_variants import (
     VARIANTS,
     WIDE,
     Variant,
+    each,
 )
 from problems import assert_lse_close, assert_rows_close, assert_same
 from torch.nn.functional import scaled_dot_product_attention
-from variants import BF16, FN, FNUZ, FP16, each
+from variants import BF16, FN, FNUZ, FP16
 
 import foveal
 from foveal._runtime.backends import UnsupportedError

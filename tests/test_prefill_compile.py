@@ -8,6 +8,7 @@ from binaries import (
     PLACES,
     TARGETS,
     assert_no_idle_barrier,
+    assert_query_stays_in_registers,
     build,
     compile_cases,
     sass,
@@ -15,7 +16,18 @@ from binaries import (
 )
 from paged_problems import operands_of
 from prefill_problems import on_rung, random_problem
-from prefill_variants import DENSE, FP8, FP32, LAPPED, MLA, VARIANTS, WIDE, Variant
+from prefill_variants import (
+    DENSE,
+    FP8,
+    FP32,
+    LAPPED,
+    MLA,
+    SMALL,
+    VARIANTS,
+    WIDE,
+    Variant,
+    in_short_loop,
+)
 from variants import BF16, FN
 
 import foveal
@@ -35,7 +47,7 @@ def tiles_of(variant, arch):
 
 def build_attention(variant, backend, arch, keys=5):
     tensors, options = small(variant, keys).operands()
-    with on_rung(variant.halved):
+    with on_rung(variant):
         return build(FORWARD, tensors, backend, arch, options, spill_limit_of(backend, arch))[-1]
 
 
@@ -47,9 +59,10 @@ def one_for_each_rung(arch):
 
 def cases():
     usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
-    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8]
+    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8, *in_short_loop([MLA, SMALL])]
     smoke = {place: [MLA] for place in PLACES if "sm_90" in place}
-    return compile_cases(PLACES, VARIANTS, usual, smoke)
+    yield from compile_cases(PLACES, VARIANTS, usual, smoke)
+    yield from compile_cases([("hopper", "sm_90")], in_short_loop(VARIANTS), usual)
 
 
 @compiles
@@ -58,6 +71,7 @@ def test_attention(variant, backend, arch):
     binary = build_attention(variant, backend, arch)
     if backend == "hopper":
         assert_no_idle_barrier(binary)
+        assert_query_stays_in_registers(binary)
 
 
 @compiles
@@ -117,6 +131,37 @@ def test_short_prompts_get_lower_blocks(arch, requests, tokens):
     tiles, launch = launch_for(requests, tokens, arch)
     assert tiles.startswith("64 rows") and launch.programs >= TARGETS[arch].processors
     assert launch_for(1, 8192, arch)[0].startswith("128 rows")
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "is_short", "programs"),
+    [
+        ((32, 512, 16, 128), None, True, 132),
+        ((32, 513, 16, 128), None, False, 132),
+        ((1, 2**17, 16, 128), (256, 0), True, 132),
+        ((1, 2**17, 16, 128), (257, 0), False, 132),
+        ((1, 2048, 8, 64), None, False, 128),
+        ((1, LAP_KEYS.value, 8, 64), None, True, 264),
+        ((1, LAP_KEYS.value + 1, 8, 64), None, False, 132),
+        ((1, 2**17, 8, 64), (4096, 0), True, 264),
+    ],
+    ids=str,
+)
+def test_which_calls_take_the_short_loop(shape, window, is_short, programs):
+    q = torch.empty(shape[-1], dtype=BF16).expand(shape)
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, window=window))
+    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
+    assert (launch.arguments[-1].is_short.value, launch.programs) == (is_short, programs)
+
+
+def test_a_ragged_batch_that_might_need_laps_takes_the_long_loop():
+    """Its mean is short, but the host cannot know that no request has all the keys."""
+    q = torch.empty(128, dtype=BF16).expand(LAP_KEYS.value + 1, 16, 128)
+    starts = torch.zeros(1000, dtype=torch.int32)
+    batch = foveal.Batch.ragged(starts, q_indptr=starts)
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, batch))
+    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
+    assert not launch.arguments[-1].is_short.value
 
 
 def test_an_expanded_fp8_prefix_is_widened_once():

@@ -28,7 +28,7 @@ def weights_call(backend, rate, requests=2, heads=2):
     options = {"causal": False, "dropout": rate, "return_lse": True, "backend": backend}
 
     def call():
-        with on_rung(DROPOUT.halved):
+        with on_rung(DROPOUT):
             out, _ = foveal.flash_attention(q, k, v[:, None].expand(requests, -1, 1, -1), **options)
         return out[..., :KEYS]
 

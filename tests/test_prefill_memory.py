@@ -22,9 +22,9 @@ from prefill_variants import (
     UNALIGNED,
     VARIANTS,
     WIDE,
+    each,
 )
 from problems import assert_same
-from variants import each
 
 import foveal
 

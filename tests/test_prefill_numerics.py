@@ -24,8 +24,8 @@ from prefill_variants import (
     VARIANTS,
     WIDE,
     WIDE_CAPPED,
+    each,
 )
-from variants import each
 
 from foveal._tile.softmax import LAP_KEYS
 from foveal.prefill import ladder
@@ -118,7 +118,9 @@ def test_scores_whose_last_bit_is_some_octaves(backend, variant, octaves):
 
 @each(LAPPED, [FP8])
 @pytest.mark.parametrize("at", [0, -1])
-@pytest.mark.parametrize(("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LONG, 16)] * HAS_GPU, ids=str)
+@pytest.mark.parametrize(
+    ("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LAP, 13), (LONG, 16)] * HAS_GPU, ids=str
+)
 def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, laps):
     """The tail's values are the peak's in some columns only: a lost weight shows in the others."""
     problem = with_scores(variant, arange(keys)[None] == at % keys, [float(gap)], 3, noise=False)

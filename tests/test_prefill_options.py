@@ -19,10 +19,10 @@ from prefill_variants import (
     SMALL,
     TALL,
     VARIANTS,
+    each,
 )
 from problems import assert_same
 from test_paged_options import assert_follows, modifier_changes
-from variants import each
 
 SIZES = [(70, 100), (9, 4)] if INTERPRETING else [(300, 450), (260, 130), (1, 200)]
 FEW = [(9, 40), (3, 5)] if INTERPRETING else [(130, 300), (3, 9)]

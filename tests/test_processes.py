@@ -53,9 +53,10 @@ torch.cuda.synchronize()
 PREFILL_CALLS = """
 import sys, torch
 from prefill_problems import batches
-from prefill_variants import MEMCHECKED
+from prefill_variants import MEMCHECKED, in_short_loop
 backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
-for variant in [x for x in MEMCHECKED if x.on_hopper or backend == "portable"][part::parts]:
+on_hopper = [x for x in MEMCHECKED if x.on_hopper] + in_short_loop(MEMCHECKED)
+for variant in (on_hopper if backend == "hopper" else MEMCHECKED)[part::parts]:
     many = [(3, 40), (0, 5)] * 70 * variant.ragged
     for sizes in ([(1, 1)], [(130, 257), (5, 0), *many, (200, 13)]):
         for problem in batches(variant, sizes, device="cpu", padding=(0, 0)):

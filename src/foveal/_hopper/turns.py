@@ -3,7 +3,7 @@
 The groups take turns at the tensor cores. In its turn a group multiplies one tile's weights by the
 values and its queries by the next tile's keys, and in the other's turn it takes that softmax. A
 block of rows goes through `start_products`, `first_tile`, `later_tiles`, `start_values` and
-`last_total`.
+`last_total`. Or else each of its tiles goes through `lone_tile`, which takes no turns.
 """
 
 from typing import Any, NamedTuple
@@ -224,3 +224,24 @@ def last_total(turns: Turns, sums: Sums, started: gl.tensor, step: gl.tensor) ->
     total = warpgroup_mma_wait(0, deps=[started, sums.weights])[0]
     ring.release(turns.v.ring, ring.stage_of(turns.v.ring.full, step))
     return total
+
+
+@gluon.jit
+def lone_tile(
+    turns: Turns,
+    scorer: Scorer,
+    q: gl.tuple,
+    sums: gl.tuple,
+    first: gl.tensor,
+    stages: gl.tuple,
+    has_begun: gl.tensor,
+) -> tuple:
+    """Return `sums`, the softmax and the total, after the tile in these full stages of k and v."""
+    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
+    state, total, late = sums[0], sums[1], scorer.rows.late
+    scores = _scores(scorer, warpgroup_mma_wait(0, deps=[_products(turns, q, stages[0])]), first)
+    if not has_begun:
+        state = lazy.begin(scores, late, LEVEL)
+    state, weights, total = lazy.step(state, scores, late, total, LEVEL)
+    added = _values(turns, Sums(state, weights, total), stages[1])
+    return state, warpgroup_mma_wait(0, deps=[added, weights])[0]

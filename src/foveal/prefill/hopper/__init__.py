@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from foveal._hopper.turns import GROUPS, MEAN_REGISTERS, ROWS
+from foveal._hopper.turns import ROWS
 from foveal._runtime.arguments import (
     SCRATCH,
     VECTOR_BYTES,
@@ -19,18 +19,17 @@ from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
 from foveal.prefill.arguments import heads_view, inputs_of, outputs_of, schedule_of, slot
-from foveal.prefill.hopper.feed import Maps, Sizes
+from foveal.prefill.hopper import ladder
+from foveal.prefill.hopper.feed import Maps
 from foveal.prefill.hopper.kernel import flash_hopper_kernel
+from foveal.prefill.hopper.ladder import BLOCK
 from foveal.prefill.hopper.widen import widen_launch
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import key_columns
 from foveal.prefill.schedule import order_launches
 from foveal.split.merge import early_start
 
-_BLOCK = GROUPS.value * ROWS.value
 _MOST_STRIDE = 2**40 - 1  # bytes, in a tensor map
-_OTHER_SHARED_BYTES = 2048
-_ARRAY_REGISTERS = 192  # of a thread, for the query, the scores, the weights and the total
 
 
 def _tensors(x: Operands) -> dict[str, torch.Tensor]:
@@ -82,27 +81,6 @@ def _plane(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
     )
 
 
-def _tile(x: Operands) -> int:
-    """Keys. Their scores must fit the registers beside the sums, and two tiles shared memory."""
-    width = sum(next_power_of_2(size) for *_, size in key_columns(x))
-    return 64 if x.v.shape[-1] > 128 or width > 192 else 128
-
-
-def _sizes(maps: Maps, target: Target) -> Sizes:
-    """Queries in registers free their stage at once, and are 2% faster on an H200."""
-    q, k, v = (
-        sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in planes)
-        for planes in maps[:3]
-    )
-    (tile, width), room = maps.v[0].box[2:], target.shared_bytes - _OTHER_SHARED_BYTES
-    holds = q // 512 + tile * 3 // 4 + width // 2 <= _ARRAY_REGISTERS
-    choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
-    for stages in choices:
-        if GROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
-            return Sizes(*map(tl.constexpr, (*stages, holds)))
-    raise UnsupportedError("its shared memory is too small for these head sizes")
-
-
 def _wholes(x: Operands, used: int) -> tuple[dict[str, TensorMap], list[Launch], int]:
     """Each tensor's map, what widens FP8 tensors into scratch, and the scratch then used."""
     wholes, launches = {}, []
@@ -121,20 +99,21 @@ def _wholes(x: Operands, used: int) -> tuple[dict[str, TensorMap], list[Launch],
 
 def program(x: Operands, target: Target) -> Program:
     _require(x)
-    schedule = schedule_of(x, _BLOCK, target.processors, counts=True)
+    rung = ladder.choose(x, target)
+    schedule = schedule_of(x, BLOCK, target.processors, counts=True)
     unlisted = schedule._replace(row_indptr=None, key_indptr=None)
     wholes, widenings, scratch_bytes = _wholes(x, unlisted.scratch_bytes)
-    columns, tile = key_columns(x), _tile(x)
+    columns, tile = key_columns(x), rung.tile
     maps = Maps(
         tuple(_plane(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
         tuple(_plane(wholes[name], first, size, tile) for name, first, _, size in columns),
         (_plane(wholes["v"], 0, x.v.shape[-1], tile),),
         tl.constexpr(x.k_rope is not None),
     )
-    sizes, early = _sizes(maps, target), early_start(target)
-    programs = min(target.processors, schedule.most_items)
-    arguments = inputs_of(x, _BLOCK), schedule, outputs_of(x), maps, sizes
-    options = {"num_warps": 4, "maxnreg": MEAN_REGISTERS, **early}
+    sizes, early = ladder.sizes_of(rung, maps, target), early_start(target)
+    programs = min(target.processors * rung.per_processor, schedule.most_items)
+    arguments = inputs_of(x, BLOCK), schedule, outputs_of(x), maps, sizes
+    options = {"num_warps": 4, "maxnreg": rung.mean_registers, **early}
     attend = Launch(flash_hopper_kernel, programs, arguments, options)
-    tiles = f"{_BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {programs} programs"
+    tiles = f"{BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {programs} programs"
     return Program((*widenings, *order_launches(unlisted, early), attend), scratch_bytes, tiles)

@@ -35,6 +35,9 @@ class Sizes(NamedTuple):
     k_stages: Any
     v_stages: Any
     holds_query: Any  # in registers
+    is_short: Any  # the loop for blocks that see few keys
+    registers: Any  # of a thread that attends
+    feed_registers: Any
 
 
 class Feed(NamedTuple):

@@ -1,4 +1,4 @@
-"""Flash attention for blocks of 128 rows: two warps feed two groups of four, which take turns."""
+"""Flash attention for blocks of 128 rows: two warps feed two groups of four."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,13 +16,15 @@ from foveal._hopper.turns import (
     first_tile,
     last_total,
     later_tiles,
+    lone_tile,
+    no_total,
     pass_turn,
     query_at,
     start_products,
     start_values,
 )
 from foveal._tile.locate import opaque_zero
-from foveal._tile.queries import Block
+from foveal._tile.queries import Block, Queries, visible_start, visible_stop
 from foveal._tile.softmax import LAP_KEYS, reciprocal
 from foveal.prefill.hopper.feed import (
     Feed,
@@ -36,6 +38,7 @@ from foveal.prefill.hopper.feed import (
 from foveal.prefill.inputs import (
     Inputs,
     Outputs,
+    Work,
     describe_rows,
     finish_rows,
     put_aside,
@@ -51,6 +54,15 @@ def _places(block: Block, total: gl.tensor, first: gl.tensor) -> tuple:
     """The tokens and the columns of a group's total, from the block's row `first` on."""
     row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + first
     return block.row + row, gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+
+
+@gluon.jit
+def _store(
+    outputs: Outputs, block: Block, total: gl.tensor, factor: gl.tensor, first: gl.tensor
+) -> None:
+    out = whole_sectors((total * by_row(factor, total)).to(outputs.out.ptr.dtype.element_ty))
+    token, column = _places(block, out, first)
+    store_out(outputs, block, token, column, out)
 
 
 @gluon.jit
@@ -82,7 +94,7 @@ def _attend_tiles(
 
 
 @gluon.jit
-def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: Turns) -> None:
+def _attend_long(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: Turns) -> None:
     TILE: gl.constexpr = feed.k.planes[0].shape[-2]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(4, TILE))
     if turns.group == 1:
@@ -113,17 +125,71 @@ def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: T
         factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
         upcoming = receive_work(feed, items)
         total = last_total(turns, sums, added, step - 1)
-        out = whole_sectors((total * by_row(factor, total)).to(outputs.out.ptr.dtype.element_ty))
-        token, column = _places(work.block, out, first_row)
-        store_out(outputs, work.block, token, column, out)
+        _store(outputs, work.block, total, factor, first_row)
         work = upcoming
+
+
+@gluon.jit
+def _seen_by_group(queries: Queries, work: Work, GROUP: gl.constexpr) -> tuple:
+    """The range of keys that some row of a group sees. If there is none, no tile meets it."""
+    tokens, row = work.block.tokens, work.block.row + GROUP * ROWS
+    start = visible_start(queries, work.keys, tokens, gl.maximum(row, 0), work.low)
+    stop = visible_stop(queries, work.keys, tokens, row + ROWS - 1)
+    return gl.where((row + ROWS > 0) & (stop > start), start, work.keys), stop
+
+
+@gluon.jit
+def _attend_short(inputs: Inputs, outputs: Outputs, feed: Feed, turns: Turns) -> None:
+    """For blocks that see few keys, which would run each part of the long loop about once.
+
+    With half the code, it misses the instruction cache less. A group passes over the tiles that
+    the mask hides from all its rows.
+    """
+    TILE: gl.constexpr = feed.k.planes[0].shape[-2]
+    PRODUCTS: gl.constexpr = mma_layout(4, TILE)
+    items, step = 0, 0
+    work = receive_work(feed, items)
+    while work.block.tokens > 0:
+        stage = ring.wait_full(feed.q.ring, items)
+        q = query_at(turns, feed.q, stage * GROUPS + turns.group, False)
+        first_row = turns.group * ROWS + opaque_zero(step)
+        row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCTS))
+        rows = describe_rows(inputs, work, row)
+        start, stop = _seen_by_group(inputs.queries, work, turns.group)
+        sums = lazy.unseen(gl.zeros([ROWS, TILE], gl.float32, PRODUCTS)), no_total(turns)
+        has_begun = False
+        for tile in range(work.first, work.stop):
+            stages = ring.wait_full(feed.k.ring, step), ring.wait_full(feed.v.ring, step)
+            first = tile_start(work, tile, TILE)
+            if (first < stop) & (first + TILE > start):
+                sums = lone_tile(
+                    turns, Scorer(inputs.scoring, inputs.queries, work, rows, -TILE), q, sums,
+                    first, stages, has_begun,
+                )  # fmt: skip
+                has_begun = True
+            ring.release(feed.k.ring, stages[0])
+            ring.release(feed.v.ring, stages[1])
+            step += 1
+        ring.release(feed.q.ring, stage)
+        norm, log2_sum = finish(turns, sums[0], rows)
+        factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
+        _store(outputs, work.block, sums[1], factor, first_row)
+        items += 1
+        work = receive_work(feed, items)
+
+
+@gluon.jit
+def _attend(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, turns: Turns) -> None:
+    if sizes.is_short:
+        _attend_short(inputs, outputs, feed, turns)
+    else:
+        _attend_long(inputs, outputs, feed, sizes, turns)
 
 
 @gluon.jit
 def flash_hopper_kernel(
     inputs: Inputs, schedule: Schedule, outputs: Outputs, maps: Maps, sizes: Sizes
 ) -> None:
-    REGISTERS: gl.constexpr = 232 if maps.v[0].block_shape[3] <= 128 else 240
     feed = make_feed(maps, sizes)
     gl.warp_specialize(
         [
@@ -133,5 +199,5 @@ def flash_hopper_kernel(
             (fetch_tiles, (maps, feed)),
         ],
         [4, 1, 1],
-        [REGISTERS, 504 - 2 * REGISTERS, 504 - 2 * REGISTERS],
+        [sizes.registers, sizes.feed_registers, sizes.feed_registers],
     )
