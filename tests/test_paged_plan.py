@@ -100,6 +100,13 @@ def test_scratch_does_not_grow_with_the_context_or_the_batch(name, tokens):
     )
 
 
+@pytest.mark.parametrize(("tokens", "resident"), [(1, 228), (40, 3)])
+def test_the_merge_spreads_out_only_where_it_has_no_room_beside_attention(tokens, resident):
+    """A processor has 228 KB of shared memory, and each block takes 1 KB besides its own."""
+    merge = llama("hopper", [tokens] * 4, [5000] * 4)[0].launches[-1]
+    assert 228 * 1024 // (merge.least_shared + 1024) == resident
+
+
 @each_kernel
 def test_invariant_scratch_has_a_limit(name):
     batches = [2**17], [2**20], [2**24]

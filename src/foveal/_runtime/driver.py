@@ -72,12 +72,12 @@ def _bind_context(device: int) -> None:
 
 
 @functools.cache
-def _function(binary: CompiledKernel, device: int) -> c_void_p:
+def _function(binary: CompiledKernel, device: int, shared_bytes: int) -> c_void_p:
     cuda, module, function = _library(), c_void_p(), c_void_p()
     _bind_context(device)
     _check(cuda.cuModuleLoadData(byref(module), binary.asm["cubin"]))
     _check(cuda.cuModuleGetFunction(byref(function), module, binary.metadata.name.encode()))
-    _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, binary.metadata.shared))
+    _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
     return function
 
 
@@ -149,15 +149,15 @@ class DriverLauncher:
             elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
                 self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
                 addresses.append(addressof(self._sizes[-1]))
-        metadata = binary.metadata
+        metadata, shared = binary.metadata, max(binary.metadata.shared, launch.least_shared)
         wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
         self._attributes.append((_Attribute * len(wanted))(*wanted))
         config = _Config(
-            (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared, None,
+            (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), shared, None,
             addressof(self._attributes[-1]), len(wanted),
         )  # fmt: skip
         parameters = (c_void_p * len(addresses))(*addresses)
-        return config, (byref(config), _function(binary, self._device), parameters, None)
+        return config, (byref(config), _function(binary, self._device, shared), parameters, None)
 
     def launch(
         self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int

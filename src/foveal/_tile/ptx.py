@@ -17,7 +17,10 @@ def wait_for_previous_kernel() -> None:
 
 @triton.jit
 def release_next_kernel() -> None:
-    """Let a following kernel that was launched with `launch_pdl` start its prologue."""
+    """Let a following kernel that was launched with `launch_pdl` start its prologue.
+
+    Its launch slows this kernel's own start by up to 2 us on an H200, so it is best done later.
+    """
     _instruction("griddepcontrol.launch_dependents;")
 
 

@@ -4,10 +4,12 @@ In the merge no reduction crosses warps, and a block fits beside one of a narrow
 kernel. Triton's own layouts for the same code take 0.6 to 2.5 us longer.
 """
 
+from triton import cdiv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from foveal._runtime.launch import Launch
+from foveal._runtime.target import Target
 from foveal._tile.queries import Queries
 from foveal.split.merge import WARPS, merge_partials, merge_programs
 from foveal.split.partials import Results, first_bank, store_out
@@ -15,6 +17,7 @@ from foveal.split.partition import Cursor, Partition, Segment
 from foveal.split.runs import SCAN, find_run
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
+_LEAST_RESIDENT = 3
 
 
 @gluon.jit
@@ -43,12 +46,18 @@ def merge_partials_kernel(partition: Partition, results: Results) -> None:
     merge_partials(partition, results, scan, _axes, True)
 
 
-def merge_launch(partition: Partition, results: Results, is_early: bool = True) -> Launch:
-    """The launch that follows a Hopper attention kernel."""
-    options = {"num_warps": WARPS.value, "launch_pdl": is_early, "maxnreg": REGISTERS}
-    return Launch(
-        merge_partials_kernel, merge_programs(partition, results), (partition, results), options
-    )
+def merge_launch(partition: Partition, results: Results, target: Target, has_room: bool) -> Launch:
+    """The launch that follows a Hopper attention kernel, which `has_room` for a block beside it.
+
+    If not, eight blocks would crowd each of the processors that finish first. So they take enough
+    shared memory to spread out, which saves a call of 30 us up to a tenth on an H200.
+    """
+    programs = merge_programs(partition, results)
+    resident = max(cdiv(programs, target.processors), _LEAST_RESIDENT)
+    shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
+    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
+    arguments = partition, results
+    return Launch(merge_partials_kernel, programs, arguments, options, least_shared=max(shared, 0))
 
 
 @gluon.jit

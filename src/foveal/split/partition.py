@@ -47,6 +47,7 @@ class Partition(NamedTuple):
     teams: Any  # Divisor
     request_slots: Any  # scratch slots of each request in the batch-invariant mode, else None
     costs: Any  # constexprs: of a tile, and of one of a SHORT request; or None
+    has_one_block: Any  # constexpr: so has every request, which saves arithmetic
     gap: Any  # between requests, in a Cursor's units; see runs.py
     deals: Any = None  # 1 if the teams take whole requests in turn, else 0; None if they never do
 
@@ -144,9 +145,10 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
     else:
         keys = tl.where(tokens > 0, keys, 0)
         low = first_key(partition.requests, partition.queries, request)
-        blocks = blocks_per_kv_head(partition.queries, tokens)
-        sweeps = _sweeps(partition, blocks)
-        if partition.queries.block < TALL * partition.queries.bundle:
+        if not partition.has_one_block:
+            blocks = blocks_per_kv_head(partition.queries, tokens)
+            sweeps = _sweeps(partition, blocks)
+        if partition.has_one_block or partition.queries.block < TALL * partition.queries.bundle:
             first, stop, _ = _tiles_seen(partition, keys, tokens, low, (0, tokens - 1))
             tiles = tl.maximum(stop - first, 1)
         else:
@@ -185,7 +187,7 @@ def _block(
 def turn_at(partition: Partition, cursor: Cursor, request: Request, program: tl.tensor) -> Turn:
     """The turn that a program has at the cursor."""
     kv_head, nth, at, length = program * 0, program * 0, cursor.tile, request.length
-    if not partition.queries.single:
+    if not partition.has_one_block:
         if at >= length:
             kv_head, at = at // length * partition.lanes.value, at % length
         kv_head += divide(program, partition.lanes)[1]

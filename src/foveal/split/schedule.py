@@ -119,8 +119,9 @@ class Schedule(NamedTuple):
         self, requests: Requests, tree: Tree | None, first_keys: View | None = None
     ) -> Partition:
         demand = self.demand
-        single = demand.mean_tokens == demand.kv_heads == 1 and demand.group <= self.block
-        single &= self.specialized and not demand.is_ragged
+        has_one_block = self.blocks(demand.mean_tokens) == demand.kv_heads == 1
+        has_one_block &= self.specialized and not demand.is_ragged
+        single = has_one_block and demand.mean_tokens == 1
         kv_heads, lanes = (
             Divisor(tl.constexpr(1)) if n == 1 and self.specialized else divisor(n)
             for n in (demand.kv_heads, self.lanes)
@@ -148,4 +149,5 @@ class Schedule(NamedTuple):
         slots = self.request_slots if demand.invariant else None
         costs = self.costs and tuple(map(tl.constexpr, self.costs))
         deals = None if self.deals is None else int(self.deals)
-        return Partition(requests, queries, *constants, lanes, teams, slots, costs, self.gap, deals)
+        rest = lanes, teams, slots, costs, tl.constexpr(has_one_block), self.gap, deals
+        return Partition(requests, queries, *constants, *rest)

@@ -31,9 +31,7 @@ def program(x: Operands, target: Target) -> Program:
         (inputs, partition, results, Sizes._make(map(tl.constexpr, rung.sizes))),
         {"num_warps": 4, "launch_pdl": True, "maxnreg": rung.mean_registers},
     )
-    # No block of the merge fits beside a wide one, so early ones crowd the processors that finish
-    # first. On an H200 that costs skewed drafts 4 to 10%, and saves 128 equal requests 0.6%.
-    merge = merge_launch(partition, results, is_early=rung.rows != WIDE_ROWS)
+    merge = merge_launch(partition, results, target, has_room=rung.rows == 16)
     has_one_lap = isinstance(x.batch, Selection) and x.demand.most_keys <= LAP_KEYS.value
     banks = schedule.programs if rung.rows == WIDE_ROWS and not has_one_lap else 0
     return program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages", banks)

@@ -232,7 +232,6 @@ def fetch(
     if inputs.cache.kind == "fp8":
         prefetch(inputs.cache.scale)
     wait_for_previous_kernel()
-    release_next_kernel()
     cursor = find_own_run(partition)
     post(fetched.run, cursor)
     segments, step = 0, 0
@@ -247,5 +246,6 @@ def fetch(
             _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
             step += 1
         segments += 1
+    release_next_kernel()
     async_copy.commit_group()
     async_copy.wait_group(0)

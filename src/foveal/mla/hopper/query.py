@@ -89,12 +89,12 @@ def guess_query(inputs: Inputs, partition: Partition, tokens: gl.tensor) -> None
 def request_query(
     inputs: Inputs, queries: Queries, block: Block, staging: gl.tuple, step: gl.tensor
 ) -> None:
-    """The part of `fetch`: stage the rows, or else ask the L2 for them."""
+    """The part of `fetch`: stage the rows, or else ask the L2 for them if `score` is behind."""
     if len(staging):
         stage = ring.wait_empty(staging[0], step)
         _copy(inputs, queries, block, staging[1:], stage)
         ring.publish_copies(staging[0], stage)
-    else:
+    elif step > 0:
         line = gl.arange(0, 128, _LINE) + opaque_zero(step)
         for first in range(0, queries.block, 16):
             latent, rope, live = query_rows(inputs, queries, block, first + line // 8)

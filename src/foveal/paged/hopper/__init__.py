@@ -51,5 +51,6 @@ def program(x: Operands, target: Target) -> Program:
         registers = min(_NARROW_REGISTERS // (32 * rung.warps), 255)
         options = {"num_warps": rung.warps, "launch_pdl": True, "maxnreg": registers}
         attend = Launch(paged_narrow_kernel, schedule.programs, arguments, options)
-    merge, banks = merge_launch(partition, results), schedule.programs * is_tall
+    merge = merge_launch(partition, results, target, has_room=not is_tall)
+    banks = schedule.programs * is_tall
     return program_of(x, schedule, attend, merge, f"{rung.stages} stages", banks)

@@ -27,6 +27,8 @@ from foveal.split.partition import SHORT, Partition, Segment
 from foveal.split.runs import next_segment
 
 _MOST_STAGES = gl.constexpr(3)
+# By which the merge is released. At the run's end, a mixed batch takes 6% longer on an H200.
+_RELEASE_TILES = gl.constexpr(8)
 
 
 class Feed(NamedTuple):
@@ -183,7 +185,6 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    release_next_kernel()
     cursor = find_own_run(partition)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:
@@ -201,11 +202,14 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
             if (tile == segment.first) & ~is_short(partition, segment):
                 _send_query(inputs, partition, segment, feed.q, queries, sizes)
                 queries += 1
+            if step == _RELEASE_TILES:
+                release_next_kernel()
             step, passed = step + 1, step
         if segment.stop == segment.first or cursor.left <= 0:
             _flush(inputs, feed, landings, step, step > passed)
             passed = step
         segments += 1
     send(feed.segments, segments, (segments * 0,))
+    release_next_kernel()
     async_copy.commit_group()
     async_copy.wait_group(0)

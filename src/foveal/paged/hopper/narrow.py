@@ -70,6 +70,8 @@ def _attend(
         upcoming = look_up(partition.requests, segment, tiles[0], tile + STAGES, BYTES)
         _request_tile(inputs, partition, segment, tiles, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.tile
+        if tile + STAGES >= segment.stop:
+            release_next_kernel()
         scores = warps.score(inputs, partition, segment, q, tiles[0].index(stage), first)
         sums = warps.gather(partition, q, sums, scores, tiles[1].index(stage))
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
@@ -88,7 +90,6 @@ def paged_narrow_kernel(
     LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    release_next_kernel()
     cursor = find_own_run(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
