@@ -99,6 +99,8 @@ BOTH_KERNELS = [
     TINY := Variant(8, 8, FP16, True, "slopes"),
     TALL := Variant(64, 192, features="lse sinks", rope=24),
     Variant(80, 96, FN, features="", out=BF16),
+    SMALL_SINKS := Variant(64, 64, features="lse sinks", group=8, kv_heads=1),
+    Variant(64, 48, FN, True, "", rope=32, scales="requests"),
 ]
 FLOATS = [
     FLOAT := Variant(128, 128, FP32),
@@ -120,4 +122,4 @@ PORTABLE_ONLY = [
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
 # For calls with more keys than a lap, which have portable binaries of their own.
 LAPPED = [MLA, SMALL, WIDE, FP8, MODIFIED[0], FLOAT]
-MEMCHECKED = [MLA, DENSE, *MODIFIED, FP8, TINY, TALL, FLOAT_MLA, UNALIGNED]
+MEMCHECKED = [MLA, DENSE, *MODIFIED, FP8, TINY, TALL, SMALL_SINKS, FLOAT_MLA, UNALIGNED]

@@ -33,7 +33,7 @@ from foveal.paged import ATTEND
 pytestmark = pytest.mark.compiles
 
 USUAL = {
-    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, INVARIANT[0], TINY_HEADS],
+    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, *INVARIANT[:2], TINY_HEADS],
     ("portable", "sm_90"): PLAIN,
     ("portable", "sm_89"): PLAIN,
     ("portable", "sm_80"): PLAIN,

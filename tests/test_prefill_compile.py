@@ -23,6 +23,7 @@ from prefill_variants import (
     LAPPED,
     MLA,
     SMALL,
+    TALL,
     VARIANTS,
     WIDE,
     Variant,
@@ -59,7 +60,7 @@ def one_for_each_rung(arch):
 
 def cases():
     usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
-    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8, *in_short_loop([MLA, SMALL])]
+    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8, TALL, *in_short_loop([MLA, SMALL])]
     smoke = {place: [MLA] for place in PLACES if "sm_90" in place}
     yield from compile_cases(PLACES, VARIANTS, usual, smoke)
     yield from compile_cases([("hopper", "sm_90")], in_short_loop(VARIANTS), usual)

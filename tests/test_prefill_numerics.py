@@ -142,7 +142,8 @@ def test_a_tail_that_is_all_of_the_output(kernel, variant, at):
 
 @each(LAPPED)
 def test_long_sum_of_equal_values(kernel, variant):
-    problem = with_scores(variant, arange(LONG)[None] < 0, [0.0], 3, noise=False)
+    keys = LAP if variant.short_loop else LONG
+    problem = with_scores(variant, arange(keys)[None] < 0, [0.0], 3, noise=False)
     problem.v[:] = 1.125
     problem.check(kernel)
 

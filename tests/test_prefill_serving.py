@@ -39,7 +39,7 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
     def of_700_tokens(sizes):
         return random_problem(variant, sizes, padding=(1, 699 - sum(n for n, _ in sizes)))
 
-    most = 33_000 if variant in LAPPED else 3000  # which has none in the short loop
+    most = 33_000 if variant in LAPPED else 3000
     largest = of_700_tokens([(0, most + 1000), (0, 0), (0, 0)])
     arguments, larger = largest.lay_out(), random_problem(variant, [(300, 300)] * 20)
     eager = larger.lay_out()

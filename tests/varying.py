@@ -69,10 +69,10 @@ def _paged(tokens, most, format="bf16", window=None):
     return Varying(call, lengths, choices)
 
 
-def _flash(most):
-    tokens = most // 8
-    q, k, v = (normal(tokens, 4, size) for size in (192, 192, 128))
-    choices = _int32(torch.nn.functional.pad(_lengths(5, tokens // 5).cumsum(1), (1, 0)))
+def _flash(heads, sizes, requests, tokens):
+    q, k, v = (normal(tokens, heads, size) for size in (sizes[0], *sizes))
+    ends = _lengths(requests, tokens // requests).cumsum(1)
+    choices = _int32(torch.nn.functional.pad(ends, (1, 0)))
     offsets = choices[0].clone()
     batch = foveal.Batch.ragged(offsets, q_indptr=offsets)
     return Varying(
@@ -117,7 +117,9 @@ VARYING = {  # each takes about the most keys of a request
     "paged-decodes": partial(_paged, [1] * 9),
     "paged-mixed": partial(_paged, [1, 100, 1, 1, 37]),
     "paged-fp8-window": lambda most: _paged([1] * 9, most, "fp8", (most // 7, 0)),
-    "flash": _flash,
+    "flash-long-loop": lambda most: _flash(4, (192, 128), 2, most // 4),
+    "flash-short-loop": lambda most: _flash(4, (192, 128), 5, most // 8),
+    "flash-two-blocks": lambda most: _flash(64, (64, 64), 5, most // 8),
     "sparse-narrow": partial(_sparse, 16, "bf16", 9),
     "sparse-wide": partial(_sparse, 128, "fp8_ds_mla", 5),
     "select-decodes": partial(_select, 64, 128, 3),

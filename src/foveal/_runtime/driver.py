@@ -18,6 +18,7 @@ from foveal._runtime.launch import Launch
 
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_MOST_PADDED_BYTES = 96 * 1024  # that a launch's `least_shared` gets
 _PROMOTE_128_BYTES = 2  # a CUtensorMapL2promotion
 # The driver sets this bit of a map's second word by its shape alone, which overstates the size if
 # axes overlap. With it, a copy from a smaller tensor can fault.
@@ -72,7 +73,8 @@ def _bind_context(device: int) -> None:
 
 
 @functools.cache
-def _function(binary: CompiledKernel, device: int, shared_bytes: int) -> c_void_p:
+def _function(binary: CompiledKernel, device: int, is_padded: bool) -> c_void_p:
+    shared_bytes = max(binary.metadata.shared, _MOST_PADDED_BYTES * is_padded)
     cuda, module, function = _library(), c_void_p(), c_void_p()
     _bind_context(device)
     _check(cuda.cuModuleLoadData(byref(module), binary.asm["cubin"]))
@@ -149,7 +151,8 @@ class DriverLauncher:
             elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
                 self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
                 addresses.append(addressof(self._sizes[-1]))
-        metadata, shared = binary.metadata, max(binary.metadata.shared, launch.least_shared)
+        metadata, padded = binary.metadata, min(launch.least_shared, _MOST_PADDED_BYTES)
+        shared, function = max(metadata.shared, padded), _function(binary, self._device, padded > 0)
         wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
         self._attributes.append((_Attribute * len(wanted))(*wanted))
         config = _Config(
@@ -157,7 +160,7 @@ class DriverLauncher:
             addressof(self._attributes[-1]), len(wanted),
         )  # fmt: skip
         parameters = (c_void_p * len(addresses))(*addresses)
-        return config, (byref(config), _function(binary, self._device, shared), parameters, None)
+        return config, (byref(config), function, parameters, None)
 
     def launch(
         self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int

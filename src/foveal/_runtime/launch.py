@@ -63,7 +63,7 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # for the compiler, such as num_warps
     paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
-    least_shared: int = 0  # bytes that a program takes, to keep others off its processor; likewise
+    least_shared: int = 0  # bytes that a program takes to keep others away; only for speed
 
     def variant(self, target: Target) -> Variant:
         settle_key(self.kernel)

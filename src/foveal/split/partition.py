@@ -47,7 +47,7 @@ class Partition(NamedTuple):
     teams: Any  # Divisor
     request_slots: Any  # scratch slots of each request in the batch-invariant mode, else None
     costs: Any  # constexprs: of a tile, and of one of a SHORT request; or None
-    has_one_block: Any  # constexpr: so has every request, which saves arithmetic
+    has_one_block: Any  # constexpr: each request is one block, which saves arithmetic
     gap: Any  # between requests, in a Cursor's units; see runs.py
     deals: Any = None  # 1 if the teams take whole requests in turn, else 0; None if they never do
 

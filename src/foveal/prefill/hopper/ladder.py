@@ -39,7 +39,7 @@ def _fits_twice(x: Operands) -> bool:
 
 
 def _prefers_short(x: Operands, target: Target) -> bool:
-    """Two programs of it are as fast as the long loop at any length, given work for both."""
+    """Two programs of it are as fast as the long loop on long prompts, given work for both."""
     blocks = x.q.shape[-2] * cdiv(x.q.shape[:-2].numel(), BLOCK)
     if _fits_twice(x) and blocks >= 4 * target.processors:
         return True
