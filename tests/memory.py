@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 
 import torch
 from machine import DEVICE, HAS_GPU
@@ -58,6 +59,7 @@ class Shelves:
 
 def peak_bytes(call):
     call()
+    gc.collect()  # or other tests' garbage, if freed during the call, would hide some of its memory
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()

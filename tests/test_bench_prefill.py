@@ -1,6 +1,7 @@
 """`bench prefill`: its cases, checks, peers and turns. Foveal's side runs on the reference."""
 
 import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import itertools
@@ -263,3 +264,16 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
     line = "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x"
     assert line in results.overview(found) and "| 65 | 7 | 7 |" in results.memory(found)
     assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in report.markdown(found)
+
+
+@pytest.mark.gpu
+def test_garbage_does_not_hide_a_call_s_memory():
+    def call():
+        lists = [[] for _ in range(100_000)]  # enough new objects to start a collection
+        return lists, torch.empty(1 << 19, dtype=torch.uint8, device=DEVICE)
+
+    gc.collect()
+    garbage = [torch.empty(1 << 19, dtype=torch.uint8, device=DEVICE)]
+    garbage.append(garbage)
+    del garbage
+    assert measure._peak_bytes(lambda _: [call], None, DEVICE) == 1 << 19

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from machine import DEVICE
+from memory import peak_bytes
 from test_prefill_backward import DENSE, FLOAT, SHARED, Problem
 from torch.utils.checkpoint import checkpoint
 from variants import FN
@@ -168,9 +169,9 @@ def test_one_tensor_as_all_inputs_under_torch_compile():
 def test_memory_is_linear_in_the_length():
     def peak(tokens):
         given = Problem(DENSE, [(tokens, tokens)]).arguments()
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        foveal.flash_attention(**given).sum().backward()
-        return torch.cuda.max_memory_allocated() - before
+        leaves = [given[name] for name in "qkv"]
+        return peak_bytes(
+            lambda: torch.autograd.grad(foveal.flash_attention(**given).sum(), leaves)
+        )
 
     assert peak(32768) <= 8.5 * peak(4096)

@@ -39,7 +39,11 @@ def _peak_bytes(prepare: Prepare, inputs: Inputs, device: torch.device) -> int:
     """The most that one call holds beyond its inputs, with its output and what it has prepared."""
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
-    prepare([inputs])[0]()
+    gc.disable()  # garbage that was freed during the call would hide some of its memory
+    try:
+        prepare([inputs])[0]()
+    finally:
+        gc.enable()
     return torch.cuda.max_memory_allocated(device) - before
 
 
