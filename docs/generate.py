@@ -17,7 +17,12 @@ _PART = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 def generated() -> dict[Path, str]:
     """Each file as it should be."""
     found = {name: result.load(DOCS / f"{name}.json") for name in results.NAMES}
-    parts = results.parts(found) | {"support": support.table(), "api": api.reference()}
+    h100 = {name: result.load(DOCS / "h100" / f"{name}.json") for name in results.LINES}
+    parts = results.parts(found) | {
+        "headline": results.headline(found, h100),
+        "support": support.table(),
+        "api": api.reference(),
+    }
 
     def fill(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"

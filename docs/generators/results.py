@@ -123,19 +123,25 @@ def memory(found: Result) -> str:
     ).markdown()
 
 
-def _headline(found: Result, line: str) -> list[str]:
-    name, rows = found["benchmark"], contested(found, rows_by_line(found)[line])
-    mean = statistics.geometric_mean(map(ranking.best_ratio, rows))
-    title = f"[{FAMILIES[name].title}](docs/{name}-results.md)"
-    return [title, line, f"{mean:.2f}x", best_peers(rows), found["device"]]
+def _lead(found: Result, line: str) -> str:
+    rows = contested(found, rows_by_line(found)[line])
+    return f"{statistics.geometric_mean(map(ranking.best_ratio, rows)):.2f}x {best_peers(rows)}"
+
+
+def headline(*cards: dict[str, Result]) -> str:
+    """A column for each card's results."""
+    lines = [
+        [f"[{FAMILIES[name].title}](docs/{name}-results.md)", line]
+        + [_lead(card[name], line) for card in cards]
+        for name, line in _HEADLINE
+    ]
+    devices = [", ".join(dict.fromkeys(card[name]["device"] for name in LINES)) for card in cards]
+    return Table("", ["family", "case", *devices], lines).markdown("---")
 
 
 def parts(found: dict[str, Result]) -> dict[str, str]:
     """From the results by name. A family's own host times are left out, so that they stand once."""
-    headline = [_headline(found[name], line) for name, line in _HEADLINE]
-    header = ["family", "case", "speed", "best peer", "card"]
     return {
-        "headline": Table("", header, headline).markdown("---"),
         "memory": memory(found["prefill"]),
         **{f"{name}-overview": overview(found[name]) for name in LINES},
         **{
