@@ -17,13 +17,13 @@ from foveal._runtime.launch import Launch
 from foveal._tile.queries import live_rows
 from foveal.cache.indices import MAX_KEYS, Indices
 from foveal.split.mirror import Extent, segments
-from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
+from foveal.split.runs import chunk_at, find_run, next_segment, portable_scans
 from foveal.split.schedule import Demand, Schedule
 
 
 @triton.jit
 def count_tiles(partition, counts):
-    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
+    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
     tiles = 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -61,7 +61,7 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
 @triton.jit
 def record_chunks(partition, records):
     """The interpreter runs the programs in order. `records[0]` counts the numbers after it."""
-    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
+    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         block = segment.block

@@ -25,6 +25,19 @@ def release_next_kernel() -> None:
 
 
 @triton.jit
+def _clock() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.uint32, False, 1)
+
+
+@triton.jit
+def linger(CYCLES: tl.constexpr) -> None:
+    """Do nothing for so long. One `nanosleep` would take from none to twice its time."""
+    start = _clock()
+    while _clock() - start < CYCLES:
+        _instruction("nanosleep.u32 100;")
+
+
+@triton.jit
 def keep_branch() -> None:
     """Keep the compiler from turning the enclosing branch into selects, which always run."""
     _instruction("")

@@ -19,7 +19,7 @@ from foveal.paged.operands import Operands, kernel_arguments, program_of
 from foveal.split.merge import early_start, merge_launch
 from foveal.split.partials import Results, finish_rows, store_out
 from foveal.split.partition import Partition, Segment
-from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
+from foveal.split.runs import chunk_at, find_run, next_segment, portable_scans
 
 
 @triton.jit
@@ -92,13 +92,14 @@ def paged_attention_kernel(
 ) -> None:
     if EARLY:
         wait_for_previous_kernel()
-        release_next_kernel()
     row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
-    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
+    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
         rows = describe_rows(inputs, partition.queries, segment, row, unit)
+        if EARLY:
+            release_next_kernel()
         planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)

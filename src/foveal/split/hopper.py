@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
+from foveal._tile.ptx import linger, release_next_kernel
 from foveal._tile.queries import Queries
 from foveal.split.merge import WARPS, merge_partials, merge_programs
 from foveal.split.partials import Results, first_bank, store_out
@@ -18,6 +19,8 @@ from foveal.split.runs import SCAN, find_run
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
 _LEAST_RESIDENT = 3
+# From the merge's release until its blocks are placed, at most. A block with work takes longer.
+_PLACING_CYCLES = gl.constexpr(5000)
 
 
 @gluon.jit
@@ -43,7 +46,7 @@ def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> 
 @gluon.jit
 def merge_partials_kernel(partition: Partition, results: Results) -> None:
     scan = gl.arange(0, SCAN, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    merge_partials(partition, results, scan, _axes, True)
+    merge_partials(partition, results, (scan,), _axes, True)
 
 
 def merge_launch(partition: Partition, results: Results, target: Target, has_room: bool) -> Launch:
@@ -83,14 +86,21 @@ def store_block(
 
 
 @gluon.jit
-def find_own_run(partition: Partition) -> Cursor:
-    """Each warp scans all the lengths, which takes no barrier, unless that is more work."""
+def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
+    """Each warp scans all the lengths, which takes no barrier, unless that is more work.
+
+    If the block HAS_ROOM for one of the merge and few blocks are idle, this releases the merge. The
+    idle ones stay until it is placed, or eight of its blocks would crowd each of their processors:
+    on an H200, one request of 8192 keys would take MLA 11.5 us and not 8.3.
+    """
     WARPS: gl.constexpr = gl.num_warps()
     EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * WARPS)
-    if partition.requests.size <= 64:  # 0.4 us quicker
-        few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [WARPS], [0]))
-        cursor = find_run(partition, few, gl.program_id(0)).cursor
-    else:
-        many = gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [WARPS], [0]))
-        cursor = find_run(partition, many, gl.program_id(0)).cursor
-    return cursor
+    few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [WARPS], [0]))
+    many = gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [WARPS], [0]))
+    run = find_run(partition, (few, many), gl.program_id(0))
+    if HAS_ROOM:
+        if run.total > run.share * (partition.teams.value * 2 // 3):
+            release_next_kernel()
+            if run.cursor.left <= 0:
+                linger(_PLACING_CYCLES)
+    return run.cursor

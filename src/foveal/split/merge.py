@@ -33,7 +33,7 @@ from foveal.split.partition import (
     request_at,
     turn_at,
 )
-from foveal.split.runs import SCAN, find_run, partial_slot
+from foveal.split.runs import find_run, partial_slot, portable_scans
 
 WARPS = tl.constexpr(4)
 _VALUES = tl.constexpr(8192)  # what a program loads at once: about its share of all the scratch
@@ -141,11 +141,11 @@ def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> Non
 
 
 @triton.jit
-def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _Work:
+def _share_of_run(partition: Partition, results: Results, scans: tl.tuple) -> _Work:
     """A split turn is merged by the programs whose runs start within it, each in its own lane."""
     HELPERS: tl.constexpr = _helpers(results.block // partition.queries.bundle, results.width)
     program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
-    cursor, share, is_late = find_run(partition, scan, program)
+    cursor, share, is_late, _ = find_run(partition, scans, program)
     team, lane = divide(program, partition.lanes)
     request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
     turn = turn_at(partition, cursor, request, program)
@@ -168,11 +168,11 @@ def _share_of_run(partition: Partition, results: Results, scan: tl.tensor) -> _W
 def merge_partials(
     partition: Partition,
     results: Results,
-    scan: tl.tensor,
+    scans: tl.tuple,
     AXES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`AXES(pieces, splits, columns)` makes the ranges that `_merge` takes.
+    """`scans` are for `find_run`, and `AXES(pieces, splits, columns)` makes the ranges of `_merge`.
 
     If EARLY, the attention kernel has waited for its own predecessor before it released this one,
     so everything but the scratch can be used at once.
@@ -180,9 +180,9 @@ def merge_partials(
     if EARLY:
         release_next_kernel()
     if partition.requests.q_indptr is not None:
-        _clear_padding(partition.requests, results, scan)
+        _clear_padding(partition.requests, results, scans[len(scans) - 1])
     if partition.request_slots is None:
-        _merge_by_count(partition, results, _share_of_run(partition, results, scan), AXES, EARLY)
+        _merge_by_count(partition, results, _share_of_run(partition, results, scans), AXES, EARLY)
     else:  # each request has a crew of its own
         crew = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
         nth, rank = tl.program_id(0) // crew, tl.program_id(0) % crew
@@ -209,7 +209,7 @@ def _axes(PIECES: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 @triton.jit
 def merge_partials_kernel(partition: Partition, results: Results, EARLY: tl.constexpr) -> None:
-    merge_partials(partition, results, tl.arange(0, SCAN), _axes, EARLY)
+    merge_partials(partition, results, portable_scans(), _axes, EARLY)
 
 
 def early_start(target: Target) -> dict[str, Any]:

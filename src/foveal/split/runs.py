@@ -43,6 +43,7 @@ class Run(NamedTuple):
     cursor: Cursor  # at its first tile
     share: tl.tensor  # the length of a full run, with its gaps
     is_late: tl.tensor  # it starts in a gap
+    total: tl.tensor  # the length of all runs together, or 0 if requests are dealt
 
 
 @triton.jit
@@ -93,23 +94,40 @@ def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.t
 
 
 @triton.jit
-def find_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> Run:
-    """`scan` is range(n), and n lengths are read at a time."""
+def portable_scans() -> tuple:
+    """For `find_run`. The first fits a warp, so that its sums take no barrier."""
+    return tl.arange(0, 32), tl.arange(0, SCAN)
+
+
+@triton.jit
+def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
+    """Each of one or two `scans` is a range(n), with which n lengths are read at a time."""
     if partition.deals is None:
-        run = _scan_for_run(partition, scan, program)
+        run = _scan_by_size(partition, scans, program)
     elif partition.deals > 0:
         team = divide(program, partition.lanes)[0]
         has_work = (team < partition.teams.value) & (team < partition.requests.size)
         share = tl.where(has_work, ENDLESS, 0)
-        run = Run(Cursor(team, team * 0, share), share, team < 0)
+        run = Run(Cursor(team, team * 0, share), share, team < 0, team * 0)
     elif partition.requests.kv_lens is None:  # all requests are alike
         each = tl.maximum(_tile_counts(partition, program * 0), 1)
-        share = _share(partition, each * partition.requests.size, each > 0)
+        total = each * partition.requests.size
+        share = _share(partition, total, each > 0)
         tile = divide(program, partition.lanes)[0] * share
-        left = tl.minimum(share, each * partition.requests.size - tile)
-        run = Run(Cursor(tile // each, tile % each, left), share, tile < 0)
+        left = tl.minimum(share, total - tile)
+        run = Run(Cursor(tile // each, tile % each, left), share, tile < 0, total)
     else:
-        run = _scan_for_run(partition, scan, program)
+        run = _scan_by_size(partition, scans, program)
+    return run
+
+
+@triton.jit
+def _scan_by_size(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
+    """A batch that fits the first of two is 0.4 us quicker with it, on an H200."""
+    if len(scans) == 1 or partition.requests.size <= scans[0].shape[0]:
+        run = _scan_for_run(partition, scans[0], program)
+    else:
+        run = _scan_for_run(partition, scans[1], program)
     return run
 
 
@@ -125,7 +143,7 @@ def _meet(run: Run, tiles: tl.tensor, ends: tl.tensor, gap: tl.tensor) -> Run:
         run.cursor.left + tl.sum(within, 0),
     )
     is_late = tl.max((is_behind & (ends + gap > 0)).to(tl.int32), 0) > 0
-    return Run(cursor, run.share, run.is_late | is_late)
+    return Run(cursor, run.share, run.is_late | is_late, run.total)
 
 
 @triton.jit
@@ -140,10 +158,11 @@ def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> 
         total, most = total + tl.sum(more, 0), tl.maximum(most, tl.max(more, 0))
     are_equal = most.to(tl.int64) * size == total
     gap = tl.where(are_equal | (total <= partition.teams.value), 0, partition.gap)
-    share = _share(partition, total + (size - 1) * gap, are_equal)
+    total += (size - 1) * gap
+    share = _share(partition, total, are_equal)
 
     at = -divide(program, partition.lanes)[0] * share  # of the requests at hand, from the run
-    run = Run(Cursor(zero, zero, zero), share, zero < 0)
+    run = Run(Cursor(zero, zero, zero), share, zero < 0, total)
     run = _meet(run, tiles, at + scan * gap + tl.cumsum(tiles, 0), gap)
     first, at = zero + STEP, at + scanned + STEP * gap
     while (first < size) & (at < share):
@@ -155,7 +174,7 @@ def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> 
         turn = turn_at(partition, run.cursor, found, program)
         stop = _chunk_end(turn, chunks_of(partition, found)[0], turn.at)
         cursor = _advance(partition, run.cursor, found, tl.maximum(stop - turn.at, 0))
-        run = Run(cursor, share, run.is_late)
+        run = Run(cursor, share, run.is_late, total)
     return run
 
 

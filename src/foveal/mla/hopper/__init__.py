@@ -31,7 +31,7 @@ def program(x: Operands, target: Target) -> Program:
         (inputs, partition, results, Sizes._make(map(tl.constexpr, rung.sizes))),
         {"num_warps": 4, "launch_pdl": True, "maxnreg": rung.mean_registers},
     )
-    merge = merge_launch(partition, results, target, has_room=rung.rows == 16)
+    merge = merge_launch(partition, results, target, rung.sizes.has_room)
     has_one_lap = isinstance(x.batch, Selection) and x.demand.most_keys <= LAP_KEYS.value
     banks = schedule.programs if rung.rows == WIDE_ROWS and not has_one_lap else 0
     return program_of(x, schedule, attend, merge, f"{rung.sizes.stages} stages", banks)

@@ -232,7 +232,7 @@ def fetch(
     if inputs.cache.kind == "fp8":
         prefetch(inputs.cache.scale)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition)
+    cursor = find_own_run(partition, sizes.has_room)
     post(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:

@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     reuses_rope: Any  # a tile's weights take the place of its RoPE part
     score_registers: Any  # a thread's
     gather_registers: Any
+    has_room: Any  # those leave enough for a block of the merge
 
 
 class Rung(NamedTuple):
@@ -41,10 +42,7 @@ class Rung(NamedTuple):
 
 
 def _registers(rows: int, format: Format, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
-    """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill.
-
-    With 16 rows they leave room for a block of the merge, which then starts early.
-    """
+    """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill."""
     if rows == 16:
         return 56, 104, 144
     if format is RECORD:
@@ -91,5 +89,7 @@ def choose(x: Operands) -> Rung:
     fetch, score, gather = _registers(rows, x.format, is_direct, is_sparse)
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
-    sizes = Sizes(min(room, stages), in_flight, pieces, route, in_fp8, reuses_rope, score, gather)
+    sizes = Sizes(
+        min(room, stages), in_flight, pieces, route, in_fp8, reuses_rope, score, gather, rows == 16
+    )
     return Rung(rows, sizes, mean, _GAPS[rows])

@@ -11,7 +11,7 @@ from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
 from foveal.split.partials import Results, finish_rows, store_out, value_scale
 from foveal.split.partition import Partition, Segment
-from foveal.split.runs import SCAN, chunk_at, find_run, next_segment
+from foveal.split.runs import chunk_at, find_run, next_segment, portable_scans
 
 
 @triton.jit
@@ -103,15 +103,16 @@ def mla_decode_kernel(
     GROUP: tl.constexpr = RECORD_GROUP if inputs.cache.kind == "fp8_ds_mla" else inputs.rank
     if EARLY:
         wait_for_previous_kernel()
-        release_next_kernel()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
     row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
-    cursor = find_run(partition, tl.arange(0, SCAN), tl.program_id(0)).cursor
+    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * TILE, tl.arange(0, TILE)
         pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
         q, unit = load_query(inputs, partition, segment, GROUP, TYPE)
+        if EARLY:
+            release_next_kernel()
         scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)

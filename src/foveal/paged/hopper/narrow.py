@@ -59,19 +59,19 @@ def _attend(
         _request_tile(
             inputs, partition, segment, tiles, nth, segment.first + nth, ahead[nth], BYTES
         )
+    release_next_kernel()
     upcoming = ahead[STAGES - 1]
     q, sums = warps.begin(inputs, partition, segment, tiles[0].index(0))
     stage = 0
     for tile in range(segment.first, segment.stop):
+        pages = upcoming
+        # Ahead of the wait, or ptxas moves it behind the copies, which costs short calls 4 to 8%.
+        upcoming = look_up(partition.requests, segment, tiles[0], tile + STAGES, BYTES)
         async_copy.wait_group(STAGES - 2)
         free = gl.where(stage == 0, STAGES, stage) - 1
         warm_table(partition, segment, tile + 1, sink)
-        pages = upcoming
-        upcoming = look_up(partition.requests, segment, tiles[0], tile + STAGES, BYTES)
         _request_tile(inputs, partition, segment, tiles, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.tile
-        if tile + STAGES >= segment.stop:
-            release_next_kernel()
         scores = warps.score(inputs, partition, segment, q, tiles[0].index(stage), first)
         sums = warps.gather(partition, q, sums, scores, tiles[1].index(stage))
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
@@ -90,7 +90,7 @@ def paged_narrow_kernel(
     LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition)
+    cursor = find_own_run(partition, True)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.block) > 0:
