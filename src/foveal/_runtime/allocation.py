@@ -1,10 +1,32 @@
 """The allocation of results, which is much of a call's time on the host."""
 
-from collections.abc import Sequence
+import functools
+from typing import Any
 
 import torch
 
+_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
+# What Inductor's code allocates with, on the current device. Only speed depends on the name.
+_empty_on_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
-def new_tensor(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`like.new_empty`, which parses separate sizes in half the time that a `torch.Size` takes."""
+
+@functools.lru_cache(4096)
+def _layout(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(shape), torch.empty(shape, device="meta").stride()
+
+
+def new_tensor(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`like.new_empty`, without PyTorch's dispatcher where nothing can be watching that."""
+    if (
+        not _is_compiling()
+        and type(like) is torch.Tensor
+        and like.is_cuda
+        and like.get_device() == torch._C._cuda_getDevice()
+        and not _dispatch_modes()
+        and _empty_on_gpu
+    ):
+        sizes, strides = _layout(shape)
+        found: torch.Tensor = _empty_on_gpu(sizes, strides, dtype)
+        return found
+    # Separate sizes are parsed in half the time that a `torch.Size` takes.
     return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)

@@ -133,14 +133,15 @@ class DriverLauncher:
         self._sizes: list[c_int64] = []  # the parameters hold only their addresses
         self._attributes: list[ctypes.Array[_Attribute]] = []  # likewise
         self._maps: list[_Map] = []
+        self._configs: list[_Config] = []
+        self._stream = 0  # of those
         self._calls = [self._prepare(*pair) for pair in launches]
 
     def _operand(self, slot: int) -> int:
         return addressof(self._operands) + slot % len(self._operands) * 8
 
-    def _prepare(
-        self, launch: Launch, binary: CompiledKernel
-    ) -> tuple[_Config, tuple[object, ...]]:
+    def _prepare(self, launch: Launch, binary: CompiledKernel) -> tuple[object, ...]:
+        """The arguments of cuLaunchKernelEx, in the form that ctypes passes on as it is."""
         addresses = []
         for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
             if isinstance(leaf, Pointer | Float):
@@ -159,24 +160,28 @@ class DriverLauncher:
             (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), shared, None,
             addressof(self._attributes[-1]), len(wanted),
         )  # fmt: skip
+        self._configs.append(config)
         parameters = (c_void_p * len(addresses))(*addresses)
-        return config, (byref(config), function, parameters, None)
+        return byref(config), c_void_p.from_param(function.value), byref(parameters), None
 
     def launch(
         self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
     ) -> None:
         with self._lock:  # the driver copies the block before it returns
             self._fill(self._operands, 0, *addresses, *scalars, scratch)
+            if stream != self._stream:
+                for config in self._configs:
+                    config.stream = stream
+                self._stream = stream
             try:
-                self._submit(stream)
+                self._submit()
             except _NoContextError:
                 _bind_context(self._device)
-                self._submit(stream)
+                self._submit()
 
-    def _submit(self, stream: int) -> None:
+    def _submit(self) -> None:
         for each in self._maps:
             each.update()
-        for config, arguments in self._calls:
-            config.stream = stream
+        for arguments in self._calls:
             if status := self._launch(*arguments):
                 _check(status)

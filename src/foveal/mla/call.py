@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.launch import Program
 from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
@@ -32,8 +33,7 @@ def new_results(
     """The output, unless the caller has one, and any LSE."""
     shape = q.shape
     tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
-    if out is None and q_scale is None:  # `rank_of` is written out, which saves a call
-        out = q.new_empty(tokens, heads, width - width % RANKS[0])
-    elif out is None:
-        out = q.new_empty(tokens, heads, width - width % RANKS[0], dtype=torch.bfloat16)
-    return out, q.new_empty(tokens, heads, dtype=torch.float32) if with_lse else None
+    if out is None:  # `rank_of` is written out, which saves a call
+        dtype = q.dtype if q_scale is None else torch.bfloat16
+        out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype)
+    return out, new_tensor(q, (tokens, heads), torch.float32) if with_lse else None

@@ -48,7 +48,7 @@ def _forward(
             else:
                 out = q.new_empty(*rows, v_size)
         if return_lse:
-            lse = new_tensor(q, rows, torch.float32)
+            lse = new_tensor(q, tuple(rows), torch.float32)
     FORWARD((*inputs, out, lse), scalars, backend, options)
     return out, lse
 
