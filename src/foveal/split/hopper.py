@@ -44,9 +44,15 @@ def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> 
 
 
 @gluon.jit
+def _scans(EACH: gl.constexpr) -> tuple:
+    """For `find_run`, with 2 and then EACH lengths a thread."""
+    few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
+    return few, gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
 def merge_partials_kernel(partition: Partition, results: Results) -> None:
-    scan = gl.arange(0, SCAN, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    merge_partials(partition, results, (scan,), _axes, True)
+    merge_partials(partition, results, _scans(1), _axes, True)
 
 
 def merge_launch(partition: Partition, results: Results, target: Target, has_room: bool) -> Launch:
@@ -93,11 +99,8 @@ def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
     idle ones stay until it is placed, or eight of its blocks would crowd each of their processors:
     on an H200, one request of 8192 keys would take MLA 11.5 us and not 8.3.
     """
-    WARPS: gl.constexpr = gl.num_warps()
-    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * WARPS)
-    few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [WARPS], [0]))
-    many = gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [WARPS], [0]))
-    run = find_run(partition, (few, many), gl.program_id(0))
+    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
+    run = find_run(partition, _scans(EACH), gl.program_id(0))
     if HAS_ROOM:
         if run.total > run.share * (partition.teams.value * 2 // 3):
             release_next_kernel()

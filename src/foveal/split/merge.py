@@ -180,7 +180,7 @@ def merge_partials(
     if EARLY:
         release_next_kernel()
     if partition.requests.q_indptr is not None:
-        _clear_padding(partition.requests, results, scans[len(scans) - 1])
+        _clear_padding(partition.requests, results, scans[1])
     if partition.request_slots is None:
         _merge_by_count(partition, results, _share_of_run(partition, results, scans), AXES, EARLY)
     else:  # each request has a crew of its own

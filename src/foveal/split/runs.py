@@ -101,7 +101,7 @@ def portable_scans() -> tuple:
 
 @triton.jit
 def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
-    """Each of one or two `scans` is a range(n), with which n lengths are read at a time."""
+    """The `scans` are a short range and range(SCAN). So many lengths are read at a time."""
     if partition.deals is None:
         run = _scan_by_size(partition, scans, program)
     elif partition.deals > 0:
@@ -123,8 +123,8 @@ def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
 
 @triton.jit
 def _scan_by_size(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
-    """A batch that fits the first of two is 0.4 us quicker with it, on an H200."""
-    if len(scans) == 1 or partition.requests.size <= scans[0].shape[0]:
+    """A batch that fits the first scan is 0.4 us quicker with it, on an H200."""
+    if partition.requests.size <= scans[0].shape[0]:
         run = _scan_for_run(partition, scans[0], program)
     else:
         run = _scan_for_run(partition, scans[1], program)
