@@ -216,3 +216,12 @@ def test_two_dimensional_cache_and_scalar_scale(backend):
     q, kv, batch, *_ = problem.lay_out()
     flat = foveal.Quantized(kv.data[:, 0], scalar(problem.kv_scale).reshape(()))
     problem.check(backend, (q, flat, batch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [1, 32, 33, 64, 65])
+@pytest.mark.parametrize("tiles", [88, 89, 131, 133, 261])
+def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, requests, tiles):
+    """Of 132 blocks, 89 with work release the merge at once, and the others then wait for it."""
+    lengths = [64 * (tiles - requests + 1) - 5] + [9] * (requests - 1)
+    random_problem(lengths, PAGED).check(kernel)

@@ -206,3 +206,10 @@ def test_auto_falls_back_to_portable(kernel, variant):
     plan = problem.plan("auto")
     assert plan.backend == kernel and "hopper cannot serve" in plan.reason
     assert_same(problem.check("auto"), problem.attend(kernel))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [1, 32, 33, 64, 65])
+@pytest.mark.parametrize("longest", [500, 3000, 9000])
+def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, requests, longest):
+    random_problem([longest] + [9] * (requests - 1), DECODE, tokens=[1]).check(kernel)

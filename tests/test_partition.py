@@ -125,6 +125,9 @@ CASES = st.builds(
 @example(Case([(9, 200, 0), (1, 90, 0)], kv_heads=2, left=50, block=16, most_lanes=2, bundle=4))
 @example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], programs=9, gap=9))  # runs that lie in a gap
 @example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", gap=7))
+@example(  # too many requests for the short scan
+    Case([(1, 20, 0)] * 31 + [(70, 90, 0), (2, 99, 70)], left=40, mode="costs", gap=1)
+)
 def test_the_device_finds_the_segments_of_the_mirror(case):
     tile, (tokens, lengths, firsts) = 16, zip(*case.batch, strict=True)
     demand = Demand(

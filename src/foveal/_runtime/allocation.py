@@ -6,17 +6,23 @@ from typing import Any
 import torch
 
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
-# What Inductor's code allocates with, on the current device. Only speed depends on the name.
-_empty_on_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+try:  # what Inductor's code allocates with, on the current device
+    _empty_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+except AttributeError:  # the name is private, and only speed depends on it
+    _empty_on_gpu = None
 
 
 @functools.lru_cache(4096)
 def _layout(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(shape), torch.empty(shape, device="meta").stride()
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(shape), tuple(reversed(strides))
 
 
 def new_tensor(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """`like.new_empty`, without PyTorch's dispatcher where nothing can be watching that."""
+    """`like.new_empty`, without the dispatcher unless a compiler, a mode or a subclass needs it."""
     if (
         not _is_compiling()
         and type(like) is torch.Tensor

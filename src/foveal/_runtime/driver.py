@@ -170,6 +170,7 @@ class DriverLauncher:
         with self._lock:  # the driver copies the block before it returns
             self._fill(self._operands, 0, *addresses, *scalars, scratch)
             if stream != self._stream:
+                self._stream = -1  # should this be interrupted
                 for config in self._configs:
                     config.stream = stream
                 self._stream = stream

@@ -1,4 +1,4 @@
-"""Single PTX instructions that Triton has no operation for. They need sm_90 or later."""
+"""PTX instructions that Triton has no operation for. They need sm_90 or later."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,8 @@ def wait_for_previous_kernel() -> None:
 def release_next_kernel() -> None:
     """Let a following kernel that was launched with `launch_pdl` start its prologue.
 
-    Its launch slows this kernel's own start by up to 2 us on an H200, so it is best done later.
+    Its launch slows this kernel's own start by up to 2 us on an H200. But the later it is, the more
+    its blocks crowd the processors that have fallen idle.
     """
     _instruction("griddepcontrol.launch_dependents;")
 

@@ -40,10 +40,12 @@ ENDLESS = tl.constexpr(2**30)  # the tiles left in a run of dealt requests, unti
 
 
 class Run(NamedTuple):
+    """Where requests are dealt, its `share` and `total` are 0."""
+
     cursor: Cursor  # at its first tile
     share: tl.tensor  # the length of a full run, with its gaps
     is_late: tl.tensor  # it starts in a gap
-    total: tl.tensor  # the length of all runs together, or 0 if requests are dealt
+    total: tl.tensor  # the length of all runs together
 
 
 @triton.jit
@@ -101,14 +103,14 @@ def portable_scans() -> tuple:
 
 @triton.jit
 def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
-    """The `scans` are a short range and range(SCAN). So many lengths are read at a time."""
+    """`scans` are a short range and range(SCAN). A batch that fits the first is read with it."""
     if partition.deals is None:
         run = _scan_by_size(partition, scans, program)
     elif partition.deals > 0:
         team = divide(program, partition.lanes)[0]
         has_work = (team < partition.teams.value) & (team < partition.requests.size)
-        share = tl.where(has_work, ENDLESS, 0)
-        run = Run(Cursor(team, team * 0, share), share, team < 0, team * 0)
+        zero = team * 0
+        run = Run(Cursor(team, zero, tl.where(has_work, ENDLESS, 0)), zero, team < 0, zero)
     elif partition.requests.kv_lens is None:  # all requests are alike
         each = tl.maximum(_tile_counts(partition, program * 0), 1)
         total = each * partition.requests.size
@@ -123,7 +125,7 @@ def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
 
 @triton.jit
 def _scan_by_size(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
-    """A batch that fits the first scan is 0.4 us quicker with it, on an H200."""
+    """The short scan saves 0.4 us on an H200."""
     if partition.requests.size <= scans[0].shape[0]:
         run = _scan_for_run(partition, scans[0], program)
     else:

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
     reuses_rope: Any  # a tile's weights take the place of its RoPE part
     score_registers: Any  # a thread's
     gather_registers: Any
-    has_room: Any  # those leave enough for a block of the merge
+    has_room: Any  # the registers leave room for a block of the merge
 
 
 class Rung(NamedTuple):

@@ -185,7 +185,7 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition, False)
+    cursor = find_own_run(partition, HAS_ROOM=False)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)

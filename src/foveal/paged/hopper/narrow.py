@@ -90,7 +90,7 @@ def paged_narrow_kernel(
     LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition, True)
+    cursor = find_own_run(partition, HAS_ROOM=True)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.block) > 0:
