@@ -19,6 +19,7 @@ from foveal.split.runs import SCAN, find_run
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
 _LEAST_RESIDENT = 3
+_FEW = gl.constexpr(64)  # requests that the short scan reads
 # From the merge's release until its blocks are placed, at most. A block with work takes longer.
 _PLACING_CYCLES = gl.constexpr(5000)
 
@@ -46,7 +47,7 @@ def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> 
 @gluon.jit
 def _scans(EACH: gl.constexpr) -> tuple:
     """For `find_run`, with 2 and then EACH lengths a thread."""
-    few = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
+    few = gl.arange(0, _FEW, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
     return few, gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
 
 
@@ -100,10 +101,14 @@ def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
     on an H200, one request of 8192 keys would take MLA 11.5 us and not 8.3.
     """
     EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
-    run = find_run(partition, _scans(EACH), gl.program_id(0))
     if HAS_ROOM:
+        run = find_run(partition, _scans(EACH), gl.program_id(0))
         if run.total > run.share * (partition.teams.value * 2 // 3):
             release_next_kernel()
             if run.cursor.left <= 0:
                 linger(_PLACING_CYCLES)
+    elif partition.requests.size <= _FEW:  # ranges made before this branch add to a block's spills
+        run = find_run(partition, _scans(EACH)[:1], gl.program_id(0))
+    else:
+        run = find_run(partition, _scans(EACH)[1:], gl.program_id(0))
     return run.cursor

@@ -103,7 +103,7 @@ def portable_scans() -> tuple:
 
 @triton.jit
 def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
-    """`scans` are a short range and range(SCAN). A batch that fits the first is read with it."""
+    """`scans` are a short range and range(SCAN), or only the one that suits the batch's size."""
     if partition.deals is None:
         run = _scan_by_size(partition, scans, program)
     elif partition.deals > 0:
@@ -126,7 +126,7 @@ def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
 @triton.jit
 def _scan_by_size(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
     """The short scan saves 0.4 us on an H200."""
-    if partition.requests.size <= scans[0].shape[0]:
+    if len(scans) == 1 or partition.requests.size <= scans[0].shape[0]:
         run = _scan_for_run(partition, scans[0], program)
     else:
         run = _scan_for_run(partition, scans[1], program)
