@@ -26,6 +26,7 @@ from foveal._runtime.backends import UnsupportedError, choose
 from foveal._runtime.interpreter import repair_interpreter
 from foveal._runtime.signature import addresses_of, matcher
 from foveal._runtime.target import INTERPRETER, Target
+from foveal._runtime.writes import Apart
 from foveal.bench.host import small_calls
 from foveal.indexer.top_k import TOP_K
 
@@ -141,7 +142,7 @@ def test_import_starts_no_gpu_loads_no_gluon_and_takes_no_name():
 
 def test_matcher_accepts_its_own_signature_only():
     x, scale = torch.zeros(4, 8), torch.zeros(1)
-    match = matcher([x, None, scale])
+    match = matcher([x, None, scale], Apart((), (128, 0, 4)))
     again = torch.ones(4, 8), None, torch.ones(1)
     assert match(again) == addresses_of(again) == (again[0].data_ptr(), 0, again[2].data_ptr())
     shifted = torch.zeros(33)[1:].view(4, 8)

@@ -111,6 +111,44 @@ def test_the_address_of_another_argument_is_refused(on_reference, message):
     assert (memory == 7).all()
 
 
+@pytest.mark.parametrize("message", CALLS)
+def test_a_partial_overlap_is_refused(on_reference, message):
+    memory = raw(2**14).fill_(7)
+    CALLS[message](maker(raw(2**14)), maker(raw(2**14)[4:]))()
+    CALLS[message](maker(raw(2**14)[4:]), maker(raw(2**14)))()
+    for side, starts in ("before", (4, 0)), ("after", (0, 4)):
+        call = CALLS[message](*(maker(memory[start:]) for start in starts))
+        with pytest.raises(ValueError, match=f"^{message.split()[0]} starts 4 bytes {side} "):
+            call()
+    assert (memory == 7).all()
+
+
+@pytest.mark.parametrize("name", "qk")
+@pytest.mark.parametrize("shift", [-1032, -1024, -1016, -8, 8, 1016, 1024, 1032])
+def test_tensors_may_touch_but_not_overlap(on_reference, name, shift):
+    """All the calls have one signature, so the second meets a prepared one."""
+    memory = zeros(4096).fill_(7)
+    flash(name, zeros, zeros)()
+    call = flash(name, maker(memory[1536:]), maker(memory[1536 + shift :]))
+    if abs(shift) >= 1024:
+        assert not call().any() and memory.count_nonzero() == 4096 - 1024
+    else:
+        with pytest.raises(
+            ValueError, match=f"{2 * abs(shift)} bytes .* {name}, which it overlaps"
+        ):
+            call()
+        assert (memory == 7).all()
+
+
+def test_views_may_lie_in_each_others_gaps(on_reference):
+    memory = zeros(*HEADS[:-1], 256).normal_()
+    q, k, v, out = memory.split(64, -1)
+    expected = foveal.flash_attention(q, k, v)
+    assert torch.equal(foveal.flash_attention(q, k, v, out=out), expected)
+    with pytest.raises(ValueError, match=r"^out starts 112 bytes after v, which it overlaps"):
+        foveal.flash_attention(q, k, v, out=memory[..., 184:248])
+
+
 def test_empty_tensors_may_share_an_address(on_reference):
     x = zeros(*HEADS)
     assert not foveal.flash_attention(x, x[:, :0], x[:, :0], out=x.fill_(1)).any()

@@ -19,7 +19,7 @@ from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_run
 from foveal._runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
 from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
 from foveal._runtime.target import target_of
-from foveal._runtime.writes import Pairs, Writes
+from foveal._runtime.writes import Apart, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     match: Matcher
     summary: Plan  # without its segments
     segments: Callable[[Tensors], Iterable[Segment]]
-    apart: Pairs = ()
+    apart: Apart = Apart((), ())
     written: Callable[[Tensors], Tensors] = lambda _: ()
 
     def plan(self, tensors: Tensors) -> Plan:

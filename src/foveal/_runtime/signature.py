@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from foveal._runtime.arguments import VECTOR_BYTES
-from foveal._runtime.writes import Pairs
+from foveal._runtime.writes import Apart, Pair
 
 Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
 
@@ -26,10 +26,10 @@ def addresses_of(tensors: Sequence[Any]) -> tuple[int, ...]:
     return tuple(0 if x is None else x.data_ptr() for x in tensors)
 
 
-def matcher(tensors: Sequence[Any], apart: Pairs = ()) -> Matcher:
+def matcher(tensors: Sequence[Any], apart: Apart) -> Matcher:
     """A function that is `addresses_of` for tensors with the signature of these, and else None.
 
-    It is also None if a pair of slots in `apart` has one address.
+    It is also None where `Writes.check` would raise.
 
     It is several times quicker than `signature_of`, by unrolling its loop and leaving the rest to
     torch.compile's guards. They may refuse tensors that match, such as one that is passed twice.
@@ -42,22 +42,25 @@ def matcher(tensors: Sequence[Any], apart: Pairs = ()) -> Matcher:
     except (AttributeError, TypeError):  # the name is private, and only speed depends on it
         return lambda _: None
     residues = tuple(x if x is None else x.data_ptr() % VECTOR_BYTES for x in tensors)
-    return functools.partial(_unrolled(residues, apart), fits)
+    return _unrolled(residues, apart.pairs)(fits, *apart.stretches)
 
 
 @functools.cache
-def _unrolled(
-    residues: tuple[int | None, ...], apart: Pairs
-) -> Callable[..., tuple[int, ...] | None]:
-    """For (0, None), this is
+def _unrolled(residues: tuple[int | None, ...], pairs: tuple[Pair, ...]) -> Callable[..., Matcher]:
+    """A function of the guards and the stretches. For (0, None), it returns
 
-    lambda fits, t: (a0, 0) if t[1] is None and fits(t[0]) and (a0 := t[0].data_ptr()) & 15 == 0 ...
+    lambda t: (a0, 0) if t[1] is None and fits(t[0]) and (a0 := t[0].data_ptr()) & 15 == 0 ...
     """
     present = [at for at, residue in enumerate(residues) if residue is not None]
     tests = [f"t[{at}] is None" for at in range(len(residues)) if at not in present]
     tests.append(f"fits({', '.join(f't[{at}]' for at in present)})")
     for at in present:
         tests.append(f"(a{at} := t[{at}].data_ptr()) & {VECTOR_BYTES - 1} == {residues[at]}")
-    tests += [f"a{at} != a{other}" for at, other in apart]
+    for x, y, may_coincide in pairs:
+        is_same = f" or a{x} == a{y}" * may_coincide
+        tests.append(f"(a{x} - a{y} >= n{y} if a{x} > a{y} else a{y} - a{x} >= n{x}{is_same})")
+    stretches = ", ".join(f"n{at}" for at in range(len(residues)))
     addresses = "".join(f"a{at}, " if at in present else "0, " for at in range(len(residues)))
-    return eval(f"lambda fits, t: ({addresses}) if {' and '.join(tests)} else None")
+    return eval(
+        f"lambda fits, {stretches}: lambda t: ({addresses}) if {' and '.join(tests)} else None"
+    )

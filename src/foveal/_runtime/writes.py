@@ -2,17 +2,41 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from foveal._runtime.arguments import live_strides
 
-Pairs = tuple[tuple[int, int], ...]  # a written tensor's slot, and another's
+
+class Pair(NamedTuple):
+    """The slots of a written tensor and of another."""
+
+    written: int
+    other: int
+    may_coincide: bool  # the op works in place, so they may be the same elements
+
+
+class Apart(NamedTuple):
+    """What must not overlap in calls of one signature."""
+
+    pairs: tuple[Pair, ...]
+    stretches: tuple[int, ...]  # each slot's `_stretch`
+
+
+def _stretch(x: torch.Tensor | None) -> int:
+    """The bytes from a tensor's start to the first gap between its elements."""
+    if x is None or not x.numel():
+        return 0
+    elements = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if stride <= elements:
+            elements += (size - 1) * stride
+    return elements * x.itemsize
 
 
 class Writes:
-    """Only equal addresses are found: comparing ranges would cost more than the rest of a call."""
+    """Only first stretches are compared. Past a gap, disjoint views may lie within each other."""
 
     def __init__(
         self, schema: torch.FunctionSchema, in_place: Collection[str], labels: Mapping[str, str]
@@ -27,28 +51,37 @@ class Writes:
         first, *others = (at for at in self._slots if tensors[at] is not None)
         return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
-    def apart(self, tensors: Sequence[Any]) -> Pairs:
-        """Those that must start at different addresses. It depends only on the signature."""
+    def apart(self, tensors: Sequence[Any]) -> Apart:
         filled = [at for at, x in enumerate(tensors) if x is not None and x.numel()]
         written = [at for at in filled if at in self._slots]
-        return tuple(
-            (at, other)
+        pairs = tuple(
+            Pair(at, other, self._may_share(tensors, at, other))
             for at in written
             for other in filled
-            if (other not in written or other < at) and not self._may_share(tensors, at, other)
+            if other not in written or other < at
         )
+        return Apart(pairs, tuple(map(_stretch, tensors)))
 
     def _may_share(self, tensors: Sequence[Any], at: int, other: int) -> bool:
         x, y = tensors[at], tensors[other]
         is_allowed = (at, other) in self._in_place
         return is_allowed and x.dtype == y.dtype and live_strides(x) == live_strides(y)
 
-    def check(self, pairs: Pairs, addresses: Sequence[int]) -> None:
-        for at, other in pairs:
-            if addresses[at] == addresses[other]:
+    def check(self, apart: Apart, addresses: Sequence[int]) -> None:
+        for at, other, may_coincide in apart.pairs:
+            offset = addresses[at] - addresses[other]
+            overlaps = -apart.stretches[at] < offset < apart.stretches[other]
+            if overlaps and (offset or not may_coincide):
                 name, its_name = self._names[at], self._names[other]
-                unlike = ", with another dtype or other strides" * ((at, other) in self._in_place)
+                if offset:
+                    side = "after" if offset > 0 else "before"
+                    place = f"{abs(offset)} bytes {side} {its_name}, which it overlaps"
+                else:
+                    place = f"at the address of {its_name}"
+                    place += ", with another dtype or other strides" * (
+                        (at, other) in self._in_place
+                    )
                 raise ValueError(
-                    f"{name} starts at the address of {its_name}{unlike}, and writing it would"
-                    f" destroy values that are still needed; give {name} memory of its own"
+                    f"{name} starts {place}, and writing it would destroy values that are still"
+                    f" needed; give {name} memory of its own"
                 )
