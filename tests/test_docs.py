@@ -112,6 +112,7 @@ def test_nothing_but_the_api_is_on_show():
 
     assert shown(foveal) - {"integrations"} == set(foveal.__all__)
     assert shown(foveal.distributed) == set(foveal.distributed.__all__)
+    assert shown(foveal.compat) - set(foveal.compat._DROP_INS) == set(foveal.compat.__all__)
     assert shown(foveal.Batch) == {"indexed", "paged", "ragged"}
     assert shown(foveal.Quantized) == {"data", "format", "scale"}
     fields = {"op", "backend", "reason", "tiles", "scratch_bytes", "segments"}

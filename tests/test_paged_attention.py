@@ -211,5 +211,7 @@ def test_auto_falls_back_to_portable(kernel, variant):
 @pytest.mark.gpu
 @pytest.mark.parametrize("requests", [1, 32, 33, 64, 65])
 @pytest.mark.parametrize("longest", [500, 3000, 9000])
-def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, requests, longest):
-    random_problem([longest] + [9] * (requests - 1), DECODE, tokens=[1]).check(kernel)
+@each([DECODE, PREFILL])
+def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, variant, requests, longest):
+    tokens = [1] if variant is DECODE else None
+    random_problem([longest] + [9] * (requests - 1), variant, tokens).check(kernel)

@@ -1,8 +1,8 @@
 """Drop-ins with other libraries' signatures. They translate arguments and do nothing else."""
 
-import importlib
-import pkgutil
-import sys
+import importlib as _importlib
+import pkgutil as _pkgutil
+import sys as _sys
 
 __all__ = ["install"]
 
@@ -16,12 +16,14 @@ def install(name: str) -> None:
     """
     if name not in _DROP_INS:
         raise ValueError(f"name is {name!r}; pass one of {_DROP_INS}")
-    package = importlib.import_module(f"{__name__}.{name}")
-    if sys.modules.get(name) not in (None, package):
+    package = _importlib.import_module(f"{__name__}.{name}")
+    if _sys.modules.get(name) not in (None, package):
         raise RuntimeError(
-            f"{name} is already imported, as {sys.modules[name]}; call"
+            f"{name} is already imported, as {_sys.modules[name]}; call"
             f" foveal.compat.install({name!r}) before anything imports it"
         )
-    sys.modules[name] = package
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        sys.modules[module.name.removeprefix(f"{__name__}.")] = importlib.import_module(module.name)
+    _sys.modules[name] = package
+    for module in _pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        _sys.modules[module.name.removeprefix(f"{__name__}.")] = _importlib.import_module(
+            module.name
+        )
