@@ -22,9 +22,9 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "16 heads, bf16 cache": {"group": "bf16"},
         "16 heads, 656-byte records": {"group": "fp8_ds_mla"},
         "16 heads, MXFP4": {"group": "mxfp4"},
-        "8 heads x 4 tokens, FP8": {"group": "drafts"},
-        "16 to 128 heads, bf16 and FP8": {"group": "heads"},
-        "128 heads x 1 and 2 tokens, FP8": {"group": "wide", "cache": "fp8"},
+        "8 heads x 4 tokens, FP8 cache and query": {"group": "drafts"},
+        "16 to 128 heads, all in bf16 or all in FP8": {"group": "heads"},
+        "128 heads x 1 and 2 tokens, FP8 cache and query": {"group": "wide", "cache": "fp8"},
         "128 heads x 1 and 2 tokens, bf16": {"group": "wide", "cache": "bf16"},
     },
     "paged": {
@@ -62,7 +62,7 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "`sparse_mla`, 16 heads, FP8 decode": {"group": "decode-16"},
     },
 }
-NAMES = *LINES, "layers", "host"  # of the committed results
+NAMES = *LINES, "layers", "host", "sweep"  # of the committed results
 _HEADLINE = (
     ("mla-decode", "16 heads, FP8 cache"),
     ("paged", "Decodes of 4096 and 120,000 keys"),
@@ -143,6 +143,7 @@ def parts(found: dict[str, Result]) -> dict[str, str]:
     """From the results by name. A family's own host times are left out, so that they stand once."""
     return {
         "memory": memory(found["prefill"]),
+        "sweep-summary": ranking.tables(found["sweep"])[-1].markdown(),
         **{f"{name}-overview": overview(found[name]) for name in LINES},
         **{
             name: report.markdown(x | {"host_us": {}} if x["rows"] else x)
