@@ -72,16 +72,15 @@ class Writes:
             offset = addresses[at] - addresses[other]
             overlaps = -apart.stretches[at] < offset < apart.stretches[other]
             if overlaps and (offset or not may_coincide):
-                name, its_name = self._names[at], self._names[other]
-                if offset:
-                    side = "after" if offset > 0 else "before"
-                    place = f"{abs(offset)} bytes {side} {its_name}, which it overlaps"
-                else:
-                    place = f"at the address of {its_name}"
-                    place += ", with another dtype or other strides" * (
-                        (at, other) in self._in_place
-                    )
+                name = self._names[at]
                 raise ValueError(
-                    f"{name} starts {place}, and writing it would destroy values that are still"
-                    f" needed; give {name} memory of its own"
+                    f"{name} starts {self._place(at, other, offset)}, and writing it would destroy"
+                    f" values that are still needed; give {name} memory of its own"
                 )
+
+    def _place(self, at: int, other: int, offset: int) -> str:
+        if offset:
+            side = "after" if offset > 0 else "before"
+            return f"{abs(offset)} bytes {side} {self._names[other]}, which it overlaps"
+        unlike = ", with another dtype or other strides" * ((at, other) in self._in_place)
+        return f"at the address of {self._names[other]}{unlike}"
