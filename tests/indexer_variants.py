@@ -45,7 +45,8 @@ class Variant(NamedTuple):
     @property
     def on_hopper(self):
         """Whether that back end has a kernel of its own for it."""
-        return self.has_blocks and not self.is_paged and self.dtype == FN and self.gap % 16 == 0
+        is_plain = not self.is_paged and self.dtype == FN and self.gap % 16 == 0
+        return self.has_blocks and is_plain and not min(8, 512 // self.size) < self.heads < 32
 
 
 BLOCKS = [
@@ -55,12 +56,13 @@ BLOCKS = [
     ODD_PAGES := Variant(1, 32, 17, "codes", 3, FNUZ, gap=1),
     Variant(32, 128, 70, "records", 64),
 ]
-# Either side of where Hopper's two kernels meet, which means nothing to the interpreter.
+# The edges of what Hopper's two kernels take, which mean nothing to the interpreter.
 HOPPER_EDGES = [
     Variant(1, 128, 16),
     Variant(8, 64, 16, starts=False),
     Variant(9, 32, 16, out=BF16),
-    Variant(5, 128, 16, starts=False),
+    Variant(32, 32, 16, out=BF16),
+    Variant(33, 128, 16, starts=False),
 ]
 BLOCKS += HOPPER_EDGES * HAS_GPU
 ROWS = [

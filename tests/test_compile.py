@@ -1,7 +1,5 @@
 """Every kernel builds for every target, within its shared memory and without heavy spills."""
 
-from unittest import mock
-
 import pytest
 import torch
 from binaries import (
@@ -16,6 +14,7 @@ from binaries import (
     spill_limit_of,
     usage,
 )
+from paged_problems import operands_of
 from problems import random_problem
 from stored import MXFP4, RECORD
 from variants import (
@@ -88,9 +87,8 @@ MATRIX = [
 
 def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
-    with mock.patch("foveal.mla.DECODE") as op:
-        problem.decode(backend, problem.lay_out(device="cpu"), return_lse=with_lse)
-    tensors, _, _, options = op.call_args.args
+    given = problem.lay_out(device="cpu")
+    tensors, options = operands_of(lambda: problem.decode(backend, given, return_lse=with_lse))
     (binary,) = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
@@ -138,8 +136,7 @@ def test_hopper_takes_the_fast_paths(variant):
 )
 def test_hopper_multiplies_in_fp8_only_for_a_wide_fp8_query_without_lse(variant, with_lse):
     code = sass(build_decode(variant, "hopper", "sm_90", with_lse), "-sass")
-    assert "HGMMA" in code and " HMMA" not in code
-    assert ("QGMMA" in code) == (not with_lse)
+    assert "HGMMA" in code and ("QGMMA" in code) == (" HMMA" in code) == (not with_lse)
     assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
 
 

@@ -55,7 +55,7 @@ def test_logits(variant, backend, arch):
         assert_no_idle_barrier(binary)
     if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):
         code = sass(binary, "-sass")
-        assert "QGMMA" in code and " HMMA" not in code, "FP8 is not multiplied as it is"
+        assert ("HGMMA" if variant == SMALL else "QGMMA") in code and " HMMA" not in code
         assert ("UTMALDG" in code) == (backend == "hopper")
 
 

@@ -96,7 +96,7 @@ def test_portable_with_laps(variant):
 )
 def test_wide_copies_and_tensor_cores(variant, backend, copy, product):
     code = sass(build_attention(variant, backend, "sm_90"), "-sass")
-    assert copy in code and product in code and " HMMA" not in code
+    assert copy in code and product in code and (" HMMA" in code) == (product == "QGMMA")
     assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
 
 

@@ -4,6 +4,7 @@ The public API is the names here, and those in `compat`, `distributed` and `inte
 """
 
 from foveal import compat, distributed
+from foveal._runtime.errors import check_errors
 from foveal._runtime.planning import plan
 from foveal._runtime.plans import Plan
 from foveal._runtime.warming import warm_up
@@ -27,6 +28,7 @@ __all__ = [
     "Plan",
     "Quantized",
     "append_kv",
+    "check_errors",
     "compat",
     "dequantize",
     "distributed",

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from foveal._hopper.operands import as_operand
-from foveal._hopper.rows import by_row, first_columns, row_max
+from foveal._hopper.rows import by_row, row_max, some_columns
 from foveal._tile.softmax import exact_scale, finite_shift, reciprocal
 
 _MOST = gl.constexpr(65504.0)  # that a weight may be
@@ -34,10 +34,11 @@ class Lazy(NamedTuple):
     scale: gl.tensor
     bias: gl.tensor  # +inf until the row has seen a key, so that no weight passes
     mass: gl.tensor  # [row, thread of the row]
+    limit: gl.tensor  # the size of `peak * scale` past which `step` asks for exact scores
 
 
 @gluon.jit
-def _thread_sums(x: gl.tensor) -> gl.tensor:
+def thread_sums(x: gl.tensor) -> gl.tensor:
     return gl.sum(gl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 1), 2)
 
 
@@ -64,8 +65,8 @@ def operand(weights: gl.tensor, TYPE: gl.constexpr, MMA: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def _any_in_warp(flags: gl.tensor) -> gl.tensor:
-    """Whether a flag of `_thread_sums`' shape is set, as a scalar that differs between warps.
+def any_in_warp(flags: gl.tensor) -> gl.tensor:
+    """Whether one of two flags a thread is set, as a scalar that differs between warps.
 
     Gluon would reduce across warps, through shared memory. So two statements share a PTX scope. No
     barrier may depend on the result.
@@ -92,27 +93,27 @@ def _at(peak: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def begin(scores: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> Lazy:
+def begin(scores: gl.tensor, scale: gl.tensor, limit: gl.tensor, LEVEL: gl.constexpr) -> Lazy:
     """The state before a first tile. Where there is room, a few keys give the peak."""
-    peak = row_max(first_columns(scores, scores.shape[1] if LEVEL == _TIGHT else 16))
+    peak = row_max(some_columns(scores, 0, scores.shape[1] if LEVEL == _TIGHT else 16))
     peak = gl.convert_layout(peak, scale.type.layout, assert_trivial=True)
     scale, bias = _at(peak, scale, LEVEL)
-    return Lazy(peak, scale, bias, gl.zeros_like(_thread_sums(scores)))
+    return Lazy(peak, scale, bias, gl.zeros_like(thread_sums(scores)), limit)
 
 
 @gluon.jit
 def unseen(like: gl.tensor) -> Lazy:
     """A state from which the first step finds the maxima of scores that are laid out `like` so."""
     zeros = gl.zeros([like.shape[0]], gl.float32, gl.SliceLayout(1, like.type.layout))
-    mass = gl.zeros_like(_thread_sums(like))
-    return Lazy(zeros - float("inf"), zeros + 1, zeros + float("inf"), mass)
+    mass = gl.zeros_like(thread_sums(like))
+    return Lazy(zeros - float("inf"), zeros + 1, zeros + float("inf"), mass, gl.to_tensor(0.0))
 
 
 @gluon.jit
 def _weigh(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.constexpr) -> tuple:
-    """Return the weights, their `_thread_sums`, and where those show that some may be too large."""
+    """Return the weights, their `thread_sums`, and where those show that some may be too large."""
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))
-    sums = _thread_sums(probs)
+    sums = thread_sums(probs)
     is_over = ~(sums <= _MOST)  # or NaN
     if LEVEL == _TIGHT:  # only a few weights at the peak may be added
         fours = gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 16, 2, 4, 2), 4), 2)
@@ -129,23 +130,41 @@ def decay_since(peak: gl.tensor, state: Lazy) -> gl.tensor:
 
 
 @gluon.jit
+def _is_far(peak: gl.tensor, scale: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    return gl.abs(finite_shift(peak) * scale) > limit
+
+
+@gluon.jit
 def step(
-    state: Lazy, scores: gl.tensor, scale: gl.tensor, total: gl.tensor, LEVEL: gl.constexpr
+    state: Lazy,
+    scores: gl.tensor,
+    scale: gl.tensor,
+    total: gl.tensor,
+    LEVEL: gl.constexpr,
+    exact_scores: gl.constexpr = None,
+    context: gl.tuple = None,
 ) -> tuple:
     """Return the next state, the tile's weights, and the earlier tiles' total in their units.
 
-    The scores are in log2 units once times each row's positive scale.
+    The scores are in log2 units once times each row's positive scale. If they are from the FP8
+    tensor cores, a warp may replace them by `exact_scores(*context)`, which has no barrier.
     """
-    peak, factor, bias, mass = state
+    peak, factor, bias, mass, limit = state
     weights, sums, is_over = _weigh(scores, factor, bias, LEVEL)
-    if _any_in_warp(is_over):
+    if exact_scores is not None:
+        is_over |= by_row(_is_far(peak, factor, limit), is_over)
+    if any_in_warp(is_over):
         peak = gl.maximum(state.peak, row_max(scores))
+        if exact_scores is not None:
+            if any_in_warp(_is_far(peak, scale, limit)):
+                scores = exact_scores(*context)
+                peak = gl.maximum(state.peak, row_max(scores))
         factor, bias = _at(peak, scale, LEVEL)
         finite = gl.where(peak == -float("inf"), 0.0, bias)
         weights, sums = _weigh(scores, factor, finite, LEVEL)[:2]
-        decay = decay_since(state.peak, Lazy(peak, factor, bias, mass))
+        decay = decay_since(state.peak, Lazy(peak, factor, bias, mass, limit))
         mass, total = mass * by_row(decay, mass), total * by_row(decay, total)
-    return Lazy(peak, factor, bias, mass + sums), weights, total
+    return Lazy(peak, factor, bias, mass + sums, limit), weights, total
 
 
 @gluon.jit

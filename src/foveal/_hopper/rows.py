@@ -28,11 +28,12 @@ def row_max(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def first_columns(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """Eight or more, so that no value moves between threads."""
+def some_columns(x: gl.tensor, FIRST: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Eight or more, from a multiple of their number on, so that no value moves between threads."""
+    HALF: gl.constexpr = x.shape[1] // 2
     if x.shape[1] > COLUMNS:
-        halves = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1)
-        found = first_columns(gl.split(halves)[0], COLUMNS)
+        halves = gl.split(x.reshape(x.shape[0], 2, HALF).permute(0, 2, 1))
+        found = some_columns(halves[FIRST // HALF], FIRST % HALF, COLUMNS)
     else:
         found = x
     return found

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import lazy, ring
+from foveal._hopper import exact, lazy, ring
 from foveal._hopper.api import barrier, reinterpret
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.scores import wide_scores
@@ -124,6 +124,62 @@ def _scores(scorer: Scorer, products: gl.tensor, first: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _keys_at(turns: Turns, stage: gl.tensor) -> tuple:
+    keys: gl.tuple = ()
+    for nth in gl.static_range(len(turns.k.planes)):
+        keys = keys + (_plane_at(turns.k, nth, stage),)
+    return keys
+
+
+@gluon.jit
+def _exact_scores(scorer: Scorer, q: gl.tuple, keys: gl.tuple, first: gl.tensor) -> gl.tensor:
+    return _scores(scorer, exact.exact_products(q, keys), first)
+
+
+@gluon.constexpr_function
+def _columns(planes: Any) -> int:
+    return sum(plane.shape[-1] for plane in planes.types)
+
+
+@gluon.jit
+def _limit(
+    turns: Turns, scorer: Scorer, q: gl.tuple, products: gl.tensor, stage: gl.tensor
+) -> gl.tensor:
+    """`Lazy.limit`, by a block's first tile. Only flash attention has FP8, and pads in front."""
+    TILE: gl.constexpr = products.shape[1]
+    limit = gl.to_tensor(0.0)
+    if q[0].dtype.is_fp8():
+        products = gl.convert_layout(products, mma_layout(4, TILE), assert_trivial=True)
+        limit = exact.sampled_limit(
+            q, _keys_at(turns, stage), products, (scorer.rows.early * scorer.rows.late)[:, None],
+            TILE - exact.SAMPLE, _columns(q.type),
+        )  # fmt: skip
+    return limit
+
+
+@gluon.jit
+def _step(
+    turns: Turns,
+    scorer: Scorer,
+    q: gl.tuple,
+    sums: gl.tuple,
+    scores: gl.tensor,
+    first: gl.tensor,
+    stage: gl.tensor,
+) -> tuple:
+    """`lazy.step` of `sums`, the softmax and the total. FP8 keys must still be in their stage."""
+    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
+    if q[0].dtype.is_fp8():
+        found = lazy.step(
+            sums[0], scores, scorer.rows.late, sums[1], LEVEL,
+            _exact_scores, (scorer, q, _keys_at(turns, stage), first),
+        )  # fmt: skip
+    else:
+        found = lazy.step(sums[0], scores, scorer.rows.late, sums[1], LEVEL)
+    return found
+
+
+@gluon.jit
 def no_total(turns: Turns) -> gl.tensor:
     WIDTH: gl.constexpr = turns.v.planes[0].shape[-1]
     return gl.zeros([ROWS, WIDTH], gl.float32, mma_layout(4, WIDTH))
@@ -141,15 +197,18 @@ def start_products(turns: Turns, q: gl.tuple, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def first_tile(
-    turns: Turns, scorer: Scorer, started: gl.tensor, first: gl.tensor, step: gl.tensor
+    turns: Turns, scorer: Scorer, q: gl.tuple, started: gl.tensor, first: gl.tensor, step: gl.tensor
 ) -> Sums:
     """`first` is the position of its first key."""
     LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
-    products = warpgroup_mma_wait(0, deps=[started])
-    ring.release(turns.k.ring, ring.stage_of(turns.k.ring.full, step))
-    scores = _scores(scorer, products, first)
-    state = lazy.begin(scores, scorer.rows.late, LEVEL)
-    state, weights = lazy.step(state, scores, scorer.rows.late, no_total(turns), LEVEL)[:2]
+    products, stage = warpgroup_mma_wait(0, deps=[started]), ring.stage_of(turns.k.ring.full, step)
+    if not q[0].dtype.is_fp8():
+        ring.release(turns.k.ring, stage)
+    limit, scores = _limit(turns, scorer, q, products, stage), _scores(scorer, products, first)
+    state = lazy.begin(scores, scorer.rows.late, limit, LEVEL)
+    state, weights = _step(turns, scorer, q, (state, no_total(turns)), scores, first, stage)[:2]
+    if q[0].dtype.is_fp8():
+        ring.release(turns.k.ring, stage)
     return Sums(state, weights, no_total(turns))
 
 
@@ -175,8 +234,8 @@ def later_tiles(
 
     With three stages, the rings are attended to while the tensor cores work: 3% on an H200.
     """
-    LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
     AHEAD: gl.constexpr = turns.v.ring.full.shape[0] > 2
+    gl.static_assert(AHEAD or not q[0].dtype.is_fp8())  # which `_step` may read again
     if AHEAD:
         values, keys = ring.wait_full(turns.v.ring, step), ring.wait_full(turns.k.ring, step + 1)
     for nth in range(count):
@@ -194,8 +253,9 @@ def later_tiles(
         if not AHEAD:
             barrier()
             _free_turn(turns, step, True)
-        scores = _scores(scorer, products, first + nth * scorer.stride)
-        state, weights, total = lazy.step(sums.softmax, scores, scorer.rows.late, total, LEVEL)
+        at, stage = first + nth * scorer.stride, ring.stage_of(turns.k.ring.full, step + 1)
+        scores = _scores(scorer, products, at)
+        state, weights, total = _step(turns, scorer, q, (sums.softmax, total), scores, at, stage)
         sums, step = Sums(state, weights, total), step + 1
     if AHEAD:
         barrier()
@@ -238,10 +298,13 @@ def lone_tile(
 ) -> tuple:
     """Return `sums`, the softmax and the total, after the tile in these full stages of k and v."""
     LEVEL: gl.constexpr = lazy.level_for(turns.k.planes[0].dtype, turns.v.planes[0].dtype)
-    state, total, late = sums[0], sums[1], scorer.rows.late
-    scores = _scores(scorer, warpgroup_mma_wait(0, deps=[_products(turns, q, stages[0])]), first)
+    state, products = sums[0], warpgroup_mma_wait(0, deps=[_products(turns, q, stages[0])])
+    limit = state.limit
     if not has_begun:
-        state = lazy.begin(scores, late, LEVEL)
-    state, weights, total = lazy.step(state, scores, late, total, LEVEL)
+        limit = _limit(turns, scorer, q, products, stages[0])
+    scores = _scores(scorer, products, first)
+    if not has_begun:
+        state = lazy.begin(scores, scorer.rows.late, limit, LEVEL)
+    state, weights, total = _step(turns, scorer, q, (state, sums[1]), scores, first, stages[0])
     added = _values(turns, Sums(state, weights, total), stages[1])
     return state, warpgroup_mma_wait(0, deps=[added, weights])[0]

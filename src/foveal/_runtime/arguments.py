@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 VECTOR_BYTES = 16  # the widest load or store
-SCRATCH = -1  # a call's operands are its tensors, its scalars, and last its scratch buffer
+# A call's operands are its tensors, its scalars, its op's error word, and its scratch buffer.
+ERRORS, SCRATCH = -2, -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,9 @@ class Pointer:
     slot: int
     dtype: torch.dtype
     aligned: bool = False  # to VECTOR_BYTES
+
+
+ERROR_WORD = Pointer(ERRORS, torch.int64)
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,22 +31,23 @@ def require_device(backend: str, target: Target) -> None:
         )
 
 
-@contextlib.contextmanager
-def gluon_guard(backend: str, requested: str) -> Iterator[None]:
+class GluonError(UnsupportedError):
     """Gluon's API is experimental: a change in it costs the Hopper back end and nothing else."""
+
+
+@contextlib.contextmanager
+def gluon_guard() -> Iterator[None]:
+    """For the import or the compilation of Gluon kernels. Around more, it would hide our faults."""
     try:
         yield
     except (ImportError, AttributeError, TypeError, RuntimeError, triton.TritonError) as error:
-        if backend != "hopper":
-            raise
         root: BaseException = error
         while root.__cause__:
             root = root.__cause__
         cause = str(root).strip().rpartition("\n")[2]
-        reason = f"its Gluon kernels do not build on Triton {triton.__version__} ({cause})"
-        if requested == "auto":
-            warnings.warn(f"Foveal falls back from the hopper back end: {reason}", stacklevel=2)
-        raise UnsupportedError(reason) from error
+        raise GluonError(
+            f"its Gluon kernels do not build on Triton {triton.__version__} ({cause})"
+        ) from error
 
 
 def choose(
@@ -74,6 +75,8 @@ def choose(
         except UnsupportedError as error:
             refusals.append(f"{backend} cannot serve this call: {error}")
             cause = error.__cause__
+            if isinstance(error, GluonError) and requested == "auto":
+                warnings.warn(f"Foveal falls back from the hopper back end: {error}", stacklevel=2)
     remedy = "'reference'" if requested == "auto" else "'auto'"
     raise UnsupportedError(
         f"backend is {requested!r}, but {'; '.join(refusals)}. Pass backend={remedy}"

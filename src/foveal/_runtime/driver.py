@@ -6,6 +6,7 @@ That takes about half the time of Triton's launcher for a compiled kernel, and a
 
 import ctypes
 import functools
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -16,16 +17,15 @@ from triton.compiler import CompiledKernel
 from foveal._runtime.arguments import Float, Int64, Pointer, TensorMap, leaves
 from foveal._runtime.launch import Launch
 
-_INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _MOST_PADDED_BYTES = 96 * 1024  # that a launch's `least_shared` gets
 _PROMOTE_128_BYTES = 2  # a CUtensorMapL2promotion
-# The driver sets this bit of a map's second word by its shape alone, which overstates the size if
-# axes overlap. With it, a copy from a smaller tensor can fault.
-_LARGE_MAP, _LARGE_MAP_BYTES = 1 << 21, 2**17
-_SPARE_PARAMETERS = (
-    4  # Triton appends pointers to scratch of its own, which these kernels never use
-)
+# Drivers up to CUDA 13.1 set this bit of a map's second word by its shape alone, which overstates
+# the size if axes overlap. With it, a copy from a smaller tensor can fault.
+_LARGE_MAP, _LARGE_MAP_BYTES, _LAST_MISJUDGING_DRIVER = 1 << 21, 2**17, 13010
+_SPARE_PARAMETERS = 4  # Triton appends pointers to its own scratch, which these kernels never use
+_MAP_BYTES = 128
+_PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
 class _Attribute(ctypes.Structure):
@@ -52,35 +52,49 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-class _NoContextError(RuntimeError):
-    """The first of a call's requests to the driver raises it, so nothing has been launched."""
-
-
 def _check(status: int) -> None:
     if status:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        kind = _NoContextError if status == _INVALID_CONTEXT else RuntimeError
-        raise kind(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
-
-
-def _bind_context(device: int) -> None:
-    """A thread has no context until its first CUDA call that needs one."""
-    cuda, handle, context = _library(), c_int(), c_void_p()
-    _check(cuda.cuDeviceGet(byref(handle), device))
-    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), handle))
-    _check(cuda.cuCtxSetCurrent(context))
+        raise RuntimeError(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
 
 
 @functools.cache
-def _function(binary: CompiledKernel, device: int, is_padded: bool) -> c_void_p:
+def _driver_version() -> int:
+    version = c_int()
+    _check(_library().cuDriverGetVersion(byref(version)))
+    return version.value
+
+
+def _handle(device: int) -> c_int:
+    handle = c_int()
+    _check(_library().cuDeviceGet(byref(handle), device))
+    return handle
+
+
+def _bind_missing_context(device: int) -> bool:
+    """A thread has no context until its first CUDA call that needs one. Any that it has stays."""
+    cuda, context = _library(), c_void_p()
+    _check(cuda.cuCtxGetCurrent(byref(context)))
+    if context.value:
+        return False
+    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), _handle(device)))
+    _check(cuda.cuCtxSetCurrent(context))
+    return True
+
+
+@functools.cache
+def _kernel(binary: CompiledKernel, device: int, is_padded: bool) -> c_void_p:
+    """A CUkernel, which belongs to no context: it runs in that of the launch's stream."""
     shared_bytes = max(binary.metadata.shared, _MOST_PADDED_BYTES * is_padded)
-    cuda, module, function = _library(), c_void_p(), c_void_p()
-    _bind_context(device)
-    _check(cuda.cuModuleLoadData(byref(module), binary.asm["cubin"]))
-    _check(cuda.cuModuleGetFunction(byref(function), module, binary.metadata.name.encode()))
-    _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
-    return function
+    cuda, library, kernel = _library(), c_void_p(), c_void_p()
+    no_options = None, None, 0
+    _check(cuda.cuLibraryLoadData(byref(library), binary.asm["cubin"], *no_options, *no_options))
+    _check(cuda.cuLibraryGetKernel(byref(kernel), library, binary.metadata.name.encode()))
+    _check(
+        cuda.cuKernelSetAttribute(_MAX_DYNAMIC_SHARED_BYTES, shared_bytes, kernel, _handle(device))
+    )
+    return kernel
 
 
 class _Map:
@@ -104,15 +118,35 @@ class _Map:
         if (address := self._operand.value) != self._encoded:
             start = c_void_p(address + self._described.offset)
             _check(_library().cuTensorMapEncodeTiled(*self._head, start, *self._tail))
-            if self._described.span < _LARGE_MAP_BYTES:
+            is_small = self._described.span < _LARGE_MAP_BYTES
+            if is_small and _driver_version() <= _LAST_MISJUDGING_DRIVER:
                 c_uint64.from_address(self.address + 8).value &= ~_LARGE_MAP
             self._encoded = address
 
 
-def can_launch(binary: CompiledKernel) -> bool:
-    """False for AMD, and for a binary that a profiler has instrumented."""
+@functools.cache
+def _declared_bytes(binary: CompiledKernel) -> list[int]:
+    """Those of each of the kernel's parameters."""
+    header = binary.asm["ptx"].partition(".entry ")[2].partition(")")[0]
+    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(header)]
+
+
+def _passed_bytes(leaf: object) -> list[int]:
+    if isinstance(leaf, TensorMap):  # a shape and strides follow, which no kernel reads
+        return [_MAP_BYTES] + [4] * len(leaf.box) + [8] * len(leaf.box)
+    if isinstance(leaf, Pointer | Int64):
+        return [8]
+    return [4] if isinstance(leaf, Float | int) else []
+
+
+def can_launch(launch: Launch, binary: CompiledKernel) -> bool:
+    """False for AMD, if a profiler has instrumented it, or if Triton lays it out another way."""
     needs = ("global_scratch_size", "profile_scratch_size")
-    return "cubin" in binary.asm and not any(getattr(binary.metadata, name, 0) for name in needs)
+    if "cubin" not in binary.asm or any(getattr(binary.metadata, name, 0) for name in needs):
+        return False
+    passed = [size for _, leaf in leaves(launch.arguments) for size in _passed_bytes(leaf)]
+    declared = _declared_bytes(binary)
+    return any(declared == passed + [8] * spare for spare in range(_SPARE_PARAMETERS + 1))
 
 
 class DriverLauncher:
@@ -124,9 +158,10 @@ class DriverLauncher:
         tensors: int,
         scalars: int,
         device: int,
+        errors: int,
     ) -> None:
-        """`device` must be the current one, here and at each call."""
-        layout = struct.Struct("Q" * tensors + "f4x" * scalars + "Q")
+        """`device` must be the current one at each call. `errors` is the error word's address."""
+        layout, self._errors = struct.Struct("Q" * tensors + "f4x" * scalars + "QQ"), errors
         self._device, self._fill, self._lock = device, layout.pack_into, threading.Lock()
         self._operands = (c_int64 * (layout.size // 8))()
         self._launch = _library().cuLaunchKernelEx
@@ -146,14 +181,14 @@ class DriverLauncher:
         for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
             if isinstance(leaf, Pointer | Float):
                 addresses.append(self._operand(leaf.slot))
-            elif isinstance(leaf, TensorMap):  # a shape and strides follow, which no kernel reads
+            elif isinstance(leaf, TensorMap):
                 self._maps.append(_Map(leaf, self._operand(leaf.slot)))
-                addresses += [self._maps[-1].address] * (1 + 2 * len(leaf.box))
+                addresses += [self._maps[-1].address] * len(_passed_bytes(leaf))
             elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
                 self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
                 addresses.append(addressof(self._sizes[-1]))
         metadata, padded = binary.metadata, min(launch.least_shared, _MOST_PADDED_BYTES)
-        shared, function = max(metadata.shared, padded), _function(binary, self._device, padded > 0)
+        shared, kernel = max(metadata.shared, padded), _kernel(binary, self._device, padded > 0)
         wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
         self._attributes.append((_Attribute * len(wanted))(*wanted))
         config = _Config(
@@ -162,13 +197,13 @@ class DriverLauncher:
         )  # fmt: skip
         self._configs.append(config)
         parameters = (c_void_p * len(addresses))(*addresses)
-        return byref(config), c_void_p.from_param(function.value), byref(parameters), None
+        return byref(config), c_void_p.from_param(kernel.value), byref(parameters), None
 
     def launch(
         self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
     ) -> None:
         with self._lock:  # the driver copies the block before it returns
-            self._fill(self._operands, 0, *addresses, *scalars, scratch)
+            self._fill(self._operands, 0, *addresses, *scalars, self._errors, scratch)
             if stream != self._stream:
                 self._stream = -1  # should this be interrupted
                 for config in self._configs:
@@ -176,9 +211,10 @@ class DriverLauncher:
                 self._stream = stream
             try:
                 self._submit()
-            except _NoContextError:
-                _bind_context(self._device)
-                self._submit()
+            except RuntimeError:
+                if not _bind_missing_context(self._device):
+                    raise
+                self._submit()  # without a context, nothing has been launched
 
     def _submit(self) -> None:
         for each in self._maps:

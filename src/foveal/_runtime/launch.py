@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from foveal._runtime.arguments import (
     leaves,
     map_leaves,
 )
+from foveal._runtime.backends import GluonError, gluon_guard
 from foveal._runtime.hashing import settle_key
 from foveal._runtime.plans import Segment
 from foveal._runtime.target import Target
@@ -47,7 +49,8 @@ class Variant(NamedTuple):
 
     def compile(self) -> CompiledKernel:
         """The binary, which is built once. This needs no GPU."""
-        settle_key(self.kernel)
+        with _compiler_guard(self.kernel):
+            settle_key(self.kernel)
         with _compiling:
             outcome = _outcome(*self)
         if isinstance(outcome, Exception):
@@ -65,8 +68,13 @@ class Launch(NamedTuple):
     paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
     least_shared: int = 0  # bytes that a program takes to keep others away; only for speed
 
+    @property
+    def is_gluon(self) -> bool:
+        return _is_gluon(self.kernel)
+
     def variant(self, target: Target) -> Variant:
-        settle_key(self.kernel)
+        with _compiler_guard(self.kernel):
+            settle_key(self.kernel)
         arguments = map_leaves(_without_value, self.arguments)
         return Variant(self.kernel, arguments, tuple(self.options.items()), target)
 
@@ -96,6 +104,14 @@ class Program(NamedTuple):
     segments: Callable[[Sequence[Any]], Iterable[Segment]] = lambda tensors: ()  # for a Plan
 
 
+def _is_gluon(kernel: Any) -> bool:
+    return isinstance(kernel, triton.JITFunction) and kernel.is_gluon()
+
+
+def _compiler_guard(kernel: Any) -> AbstractContextManager[None]:
+    return gluon_guard() if _is_gluon(kernel) else nullcontext()
+
+
 def _without_value(leaf: Any) -> Any:
     if isinstance(leaf, Int64):
         return Int64(0, leaf.multiple)
@@ -120,7 +136,7 @@ def _outcome(*variant: Any) -> CompiledKernel | Exception:
     """A failure is kept too, or a fallback would try to compile again for every new shape."""
     try:
         return _compile(*variant)
-    except (triton.TritonError, RuntimeError) as error:
+    except (triton.TritonError, RuntimeError, GluonError) as error:
         return error
 
 
@@ -136,14 +152,14 @@ def _compile(
             attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
         elif isinstance(leaf, Int64) and leaf.multiple > 1:
             attributes[path] = [["tt.divisibility", leaf.multiple]]
-    source_type = ASTSource
-    if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        source_type = GluonASTSource
     if target.platform == "cuda":
         gpu = GPUTarget("cuda", target.capability, 32)
     else:
         gpu = GPUTarget("hip", target.arch, 64)
-    source = source_type(kernel, signature, constants, attributes)
-    return triton.compile(source, gpu, {"enable_fp_fusion": True, **dict(options)})
+    settings, source_type = {"enable_fp_fusion": True, **dict(options)}, ASTSource
+    with _compiler_guard(kernel):
+        if kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            source_type = GluonASTSource
+        return triton.compile(source_type(kernel, signature, constants, attributes), gpu, settings)

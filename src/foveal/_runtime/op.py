@@ -1,4 +1,4 @@
-"""An op: its registration with PyTorch, and the cache of its prepared calls.
+"""An op: its way through or past PyTorch's dispatcher, and the cache of its prepared calls.
 
 Checks, the choice of back end and the kernels' arguments depend only on a call's signature, so they
 are worked out once for each.
@@ -8,26 +8,33 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from foveal._runtime.backends import BACKENDS, choose, gluon_guard
+from foveal._runtime import autograd
+from foveal._runtime.autograd import cut_off
+from foveal._runtime.backends import BACKENDS, choose
+from foveal._runtime.errors import check_errors, enrol, error_word
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Arguments, Options, Schema, Tensors, as_tuple, register
 from foveal._runtime.plans import Plan, Segment
-from foveal._runtime.runners import Runner, Tensors, gpu_runner, interpreter_runner
+from foveal._runtime.runners import Runner, gpu_runner, interpreter_runner
 from foveal._runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
 from foveal._runtime.signature import Matcher, addresses_of, matcher, signature_of
-from foveal._runtime.target import target_of
+from foveal._runtime.target import Target, target_of
 from foveal._runtime.writes import Apart, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad  # type: ignore[attr-defined]
 # Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
 _increment_version = torch._C._increment_version
-_library = torch.library.Library("foveal", "DEF")
 
-Options = tuple[Any, ...]
+T = TypeVar("T")
 REGISTERED: dict[object, "Op"] = {}
 
 
@@ -50,7 +57,7 @@ class Call(NamedTuple):
     match: Matcher
     summary: Plan  # without its segments
     segments: Callable[[Tensors], Iterable[Segment]]
-    apart: Apart = Apart((), ())
+    apart: Apart = Apart()
     written: Callable[[Tensors], Tensors] = lambda _: ()
 
     def plan(self, tensors: Tensors) -> Plan:
@@ -62,8 +69,24 @@ def _check_backend(backend: object) -> None:
         raise TypeError(f"backend is {backend!r}; pass 'auto' or one of {BACKENDS}")
 
 
+def _is_intercepted(tensors: Tensors) -> bool:
+    """By a transform, torch.jit.trace or a subclass. Under those, no prepared call matches."""
+    plain = torch.Tensor.__torch_dispatch__
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or any(getattr(type(x), "__torch_dispatch__", plain) is not plain for x in tensors)
+    )
+
+
+def _is_checkpointing() -> bool:
+    """Selectively, which replays what an op returned and so would skip what it wrote."""
+    modes = _get_current_dispatch_mode_stack()
+    return bool(modes) and type(modes[-1]).__module__ == "torch.utils.checkpoint"
+
+
 class Op:
-    """Writes its results into tensors that the caller has allocated."""
+    """Its caller allocates the results, and must use those that the call returns."""
 
     def __init__(
         self,
@@ -73,6 +96,8 @@ class Op:
         family: Family,
         options: Sequence[str] = (),
         *,
+        results: Sequence[str] = (),
+        gradient: autograd.Gradient | None = None,
         public_name: str | None = None,
         in_place: Collection[str] = (),
         labels: Mapping[str, str] | None = None,
@@ -80,41 +105,95 @@ class Op:
         """`tensors` and each of `options` are parts of a torch.library schema.
 
         `scalars` names the floats, which may change freely. Options belong to the signature.
-        `public_name` and `labels` are the caller's names for the op and its tensors, where they
-        differ. `in_place` names the inputs that `out` may be.
+        `results` names the written tensors that are not caches. `public_name` and `labels` are the
+        caller's names for the op and its tensors, where they differ. `in_place` names the inputs
+        that `out` may be.
         """
         self.public_name, self.family = public_name or name, family
-        self._scalar_count, self._option_count = len(scalars), len(options)
+        self.schema = schema = Schema(tensors, results, scalars, options)
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._latest: dict[object, Call] = {}  # a model's layers repeat one call
-        schema = [tensors, *(f"float {scalar}" for scalar in scalars), *options, "str? backend"]
-        _library.define(f"{name}({', '.join(schema)}) -> ()")
-        _library.impl(name, lambda *args: self._run(*self.split(args)), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"foveal::{name}", lambda *args: None, lib=_library)
-        self._registered = getattr(torch.ops.foveal, name).default
-        self._writes = Writes(self._registered._schema, in_place, labels or {})
-        REGISTERED[self._registered] = self
-
-    def split(self, args: tuple[Any, ...]) -> tuple[Tensors, Sequence[float], str | None, Options]:
-        """The registered op's arguments as those of a call."""
-        options = -1 - self._option_count
-        scalars = options - self._scalar_count
-        return args[:scalars], args[scalars:options], args[-1], args[options:-1]
+        self._number = enrol(self.public_name, labels or {})
+        self._writes = Writes(schema.names, schema.written, in_place, labels)
+        first, *others = schema.results or [0]
+        self._results = itemgetter(first, *others) if others else itemgetter(first)
+        writing = name + "_" * bool(results)
+        self._writing = register(writing, schema.writing_text(), schema, self._run)
+        REGISTERED[self._writing] = self
+        if results:
+            self._returning = register(name, schema.returning_text(), schema, self._run)
+            autograd.register_autograd(self._returning, schema, self.public_name, gradient)
+            REGISTERED[self._returning] = self
 
     def __call__(
-        self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options = ()
-    ) -> None:
-        if _is_compiling() or _dispatch_modes():  # such as fake tensors, or a tracer
-            if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
-                self.family.check(tensors, *options)  # says more than the dispatcher would
-            _check_backend(backend)
-            self._registered(*tensors, *scalars, *options, backend)
-        else:  # PyTorch's dispatcher would cost more than all the rest
-            self._run(tensors, scalars, backend, options)
+        self,
+        tensors: Tensors,
+        scalars: Sequence[float],
+        backend: str | None,
+        options: Options = (),
+        is_new: bool = False,
+    ) -> Any:
+        """Return the result, or a tuple of several.
+
+        If each `is_new`, no one else has it, and another tensor may come back in its place.
+        """
+        # PyTorch's dispatcher would cost more than all the rest, so only these calls take it.
+        if (
+            _is_compiling()
+            or _dispatch_modes()
+            or (_is_grad_enabled() and (_any_requires_grad(*tensors) or cut_off.data))  # type: ignore[attr-defined]
+            or forward_ad._current_level >= 0
+            or self._run(tensors, scalars, backend, options, True) is NotImplemented
+        ):
+            tensors = self._dispatch(Arguments(tensors, scalars, backend, options), is_new)
+            found = [tensors[at] for at in self.schema.results or [0]]
+            return tuple(found) if len(found) > 1 else found[0]
+        return self._results(tensors)
+
+    def _dispatch(self, call: Arguments, is_new: bool) -> Tensors:
+        """Make the call through the dispatcher, and return its tensors with the results."""
+        schema, tensors = self.schema, list(call.tensors)
+        if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
+            self.family.check(tensors, *call.options)  # says more than the dispatcher would
+        _check_backend(call.backend)
+        inputs = [tensors[at] for at in schema.inputs]
+        sources = autograd.sources_of(inputs)
+        if is_new:
+            found = as_tuple(self._returning(*schema.returning_args(call)))
+            for at, x in zip(schema.results, found, strict=True):
+                tensors[at] = None if tensors[at] is None else x
+        else:
+            self._write(call)
+        is_followed = is_new and not autograd.is_cut_off(inputs)
+        for at in schema.written if sources else ():
+            x = tensors[at]
+            if x is None or x.dtype == torch.int32:  # indices have no gradient to lose
+                continue
+            if at not in schema.results or not x.is_floating_point():
+                autograd.note_cut_off(x)
+            elif not is_followed:
+                autograd.tie(self.public_name, x, sources)
+        return tensors
+
+    def _write(self, call: Arguments) -> None:
+        tensors = [x if x is None or not x.requires_grad else x.detach() for x in call.tensors]
+        args = *tensors, *call.scalars, *call.options, call.backend
+        if _is_compiling() or not _is_checkpointing():
+            self._writing(*args)
+        else:
+            with _disable_current_modes():
+                self._writing(*args)
 
     def _run(
-        self, tensors: Tensors, scalars: Sequence[float], backend: str | None, options: Options
-    ) -> None:
+        self,
+        tensors: Tensors,
+        scalars: Sequence[float],
+        backend: str | None,
+        options: Options,
+        may_decline: bool = False,
+    ) -> Any:
+        """If it `may_decline`, it returns NotImplemented for a call that needs the dispatcher."""
+        check_errors()
         choice = read_backend() if backend is None else backend, options
         try:
             call = self._latest.get(choice)
@@ -122,6 +201,8 @@ class Op:
             _check_backend(backend)
             raise
         if call is None or (addresses := call.match(tensors)) is None:
+            if may_decline and _is_intercepted(tensors):
+                return NotImplemented
             call = self.look_up(tensors, backend, options)
             self._latest[choice], addresses = call, addresses_of(tensors)
         if read_check() not in OFF and self.family.check_contents:
@@ -130,6 +211,7 @@ class Op:
             print(call.plan(tensors) if log in PLAN else call.summary, file=sys.stderr)
         call.run(tensors, addresses, scalars)
         _increment_version(call.written(tensors))
+        return None
 
     def look_up(self, tensors: Tensors, backend: str | None, options: Options = ()) -> Call:
         backend = default_backend() if backend is None else backend
@@ -143,12 +225,35 @@ class Op:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
             call = self._calls[key] = self.prepare(tensors, backend, options)
-        self._writes.check(call.apart, addresses_of(tensors))
+        self._writes.check(call.apart, tensors)
         return call
 
-    def serving(self, requested: str) -> str:
-        """What a request for a back end means for this op."""
-        return requested
+    def resolve(
+        self,
+        tensors: Tensors,
+        backend: str | None,
+        options: Options,
+        target: Target,
+        build: Callable[[Program | None], T],
+    ) -> tuple[T, Program, Plan]:
+        """Choose a back end for checked tensors. `build` gets its program, or None if it has none.
+
+        The plan names the back end whose kernels run.
+        """
+
+        def attempt(name: str) -> tuple[T, Program]:
+            if name == "reference":
+                return build(None), Program(())
+            program = self.family.program(tensors, name, target, *options)
+            return build(program), program
+
+        requested = default_backend() if backend is None else backend
+        on_cpu = tensors[0].is_cpu if tensors[0].device.type != "meta" else not target.is_gpu
+        (built, program), name, reason = choose(requested, target, on_cpu, attempt)
+        if name == "hopper" and program.launches and not any(x.is_gluon for x in program.launches):
+            name, reason = "portable", "hopper has no kernel of its own for this call"
+        summary = Plan(self.public_name, name, reason, program.tiles, program.scratch_bytes)
+        return built, program, summary
 
     def prepare(self, tensors: Tensors, requested: str, options: Options = ()) -> Call:
         self.family.check(tensors, *options)
@@ -163,21 +268,18 @@ class Op:
                 )
         target = target_of(device)
 
-        def build(backend: str) -> tuple[Runner, Program]:
-            if backend == "reference":
-                return partial(self._run_reference, options), Program(())
-            with gluon_guard(backend, requested):
-                program = self.family.program(tensors, backend, target, *options)
-                if not target.is_gpu:
-                    return interpreter_runner(program, device), program
-                for launch in program.launches:
-                    launch.compile(target)
-            counts = len(tensors), self._scalar_count
-            return gpu_runner(program, target, device, *counts), program
+        def build(program: Program | None) -> Runner:
+            if program is None:
+                return partial(self._run_reference, options)
+            errors = error_word(self._number, device.type == "cuda" and target.is_gpu)
+            if not target.is_gpu:
+                return interpreter_runner(program, device, errors)
+            for launch in program.launches:
+                launch.compile(target)
+            counts = len(tensors), self.schema.scalar_count
+            return gpu_runner(program, target, device, errors, counts)
 
-        requested = self.serving(requested)
-        (run, program), backend, reason = choose(requested, target, device.type == "cpu", build)
-        summary = Plan(self.public_name, backend, reason, program.tiles, program.scratch_bytes)
+        run, program, summary = self.resolve(tensors, requested, options, target, build)
         apart, written = self._writes.apart(tensors), self._writes.picker(tensors)
         return Call(run, matcher(tensors, apart), summary, program.segments, apart, written)
 

@@ -46,7 +46,7 @@ def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         found, operands = reached.args
     else:
         raise ValueError(f"op is {op!r}, which ran no op of Foveal's; pass one that does")
-    tensors, _, backend, options = found.split(operands)
+    tensors, _, backend, options = found.schema.bind(operands)
     call = found.look_up(tensors, backend, options)
     if found.family.check_contents and not tensors[0].is_meta:
         found.family.check_contents(tensors, *options)

@@ -13,13 +13,14 @@ Matcher = Callable[[Sequence[Any]], tuple[int, ...] | None]
 
 
 def signature_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
-    traits = (
-        x
-        if x is None
-        else (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
-        for x in tensors
-    )
-    return *traits, torch.is_inference_mode_enabled()  # a matcher holds in one mode only
+    # A matcher holds for one state of inference mode, autocast and the like.
+    modes = torch._C._dispatch_tls_local_exclude_set().raw_repr()
+    return *(x if x is None else _traits(x) for x in tensors), modes
+
+
+def _traits(x: torch.Tensor) -> tuple[Any, ...]:
+    alignment = x.data_ptr() % VECTOR_BYTES
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, alignment
 
 
 def addresses_of(tensors: Sequence[Any]) -> tuple[int, ...]:
@@ -29,7 +30,7 @@ def addresses_of(tensors: Sequence[Any]) -> tuple[int, ...]:
 def matcher(tensors: Sequence[Any], apart: Apart) -> Matcher:
     """A function that is `addresses_of` for tensors with the signature of these, and else None.
 
-    It is also None where `Writes.check` would raise.
+    It is also None for tensors that `Writes.check` has yet to find apart.
 
     It is several times quicker than `signature_of`, by unrolling its loop and leaving the rest to
     torch.compile's guards. They may refuse tensors that match, such as one that is passed twice.
@@ -42,12 +43,12 @@ def matcher(tensors: Sequence[Any], apart: Apart) -> Matcher:
     except (AttributeError, TypeError):  # the name is private, and only speed depends on it
         return lambda _: None
     residues = tuple(x if x is None else x.data_ptr() % VECTOR_BYTES for x in tensors)
-    return _unrolled(residues, apart.pairs)(fits, *apart.stretches)
+    return _unrolled(residues, apart.pairs)(fits, *apart.extents, *apart.cleared)
 
 
 @functools.cache
 def _unrolled(residues: tuple[int | None, ...], pairs: tuple[Pair, ...]) -> Callable[..., Matcher]:
-    """A function of the guards and the stretches. For (0, None), it returns
+    """A function of the guards and an Apart's values. For (0, None), it returns
 
     lambda t: (a0, 0) if t[1] is None and fits(t[0]) and (a0 := t[0].data_ptr()) & 15 == 0 ...
     """
@@ -56,11 +57,10 @@ def _unrolled(residues: tuple[int | None, ...], pairs: tuple[Pair, ...]) -> Call
     tests.append(f"fits({', '.join(f't[{at}]' for at in present)})")
     for at in present:
         tests.append(f"(a{at} := t[{at}].data_ptr()) & {VECTOR_BYTES - 1} == {residues[at]}")
-    for x, y, may_coincide in pairs:
-        is_same = f" or a{x} == a{y}" * may_coincide
-        tests.append(f"(a{x} - a{y} >= n{y} if a{x} > a{y} else a{y} - a{x} >= n{x}{is_same})")
-    stretches = ", ".join(f"n{at}" for at in range(len(residues)))
+    for nth, (x, y) in enumerate(pairs):
+        is_beyond = f"(a{x} - a{y} >= n{y} if a{x} > a{y} else a{y} - a{x} >= n{x})"
+        tests.append(f"({is_beyond} or a{x} - a{y} in c{nth})")
+    names = [f"n{at}" for at in range(len(residues))] + [f"c{nth}" for nth in range(len(pairs))]
     addresses = "".join(f"a{at}, " if at in present else "0, " for at in range(len(residues)))
-    return eval(
-        f"lambda fits, {stretches}: lambda t: ({addresses}) if {' and '.join(tests)} else None"
-    )
+    body = f"({addresses}) if {' and '.join(tests)} else None"
+    return eval(f"lambda fits, {', '.join(names)}: lambda t: {body}")

@@ -6,6 +6,11 @@ import triton
 import triton.language as tl
 
 from foveal._runtime.arguments import Divisor, View
+from foveal._tile import faults
+from foveal._tile.faults import is_range, is_within
+
+MAX_KEYS = tl.constexpr(2**30)  # of a request: positions are 32-bit, with room for tiles past it
+ALARM = tl.constexpr(1)
 
 
 class Requests(NamedTuple):
@@ -27,6 +32,10 @@ class Requests(NamedTuple):
     size: Any  # how many requests there are
     entries: Any  # the length of the table's last axis
     page_size: Any  # a constexpr
+    pages: Any = None  # of the cache; None with a pool
+    room: Any = None  # the most that one of the `kv_lens` may be
+    tokens: Any = None  # of q
+    alarms: Any = None  # pointer to a byte for each CTA, as split/audit.py describes; or None
     added: Any = None  # keys that each request has beyond its `kv_lens`
     pool: Any = None  # the cache's slots; an entry outside range(pool) selects nothing
     pool_page: Any = None  # Divisor: the slots of a page, or None if all are evenly spaced
@@ -58,8 +67,11 @@ def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_span(requests: Requests, request: tl.tensor) -> tuple:
-    """Return where a request's pages start, and its number of keys: 0 past the batch's end."""
-    live = request < requests.size
+    """Return where a request's pages start, its number of keys, and any Fault of those.
+
+    It has no keys with a fault, or past the batch's end.
+    """
+    live, fault = request < requests.size, request * 0
     if requests.pool is not None:
         start, length = request, tl.where(live, requests.entries, 0)
         if requests.kv_lens is not None:
@@ -68,15 +80,21 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
     elif requests.kv_lens is not None:
         start = request
         length = entry(requests.kv_lens, request, live)
+        fault = tl.where(is_within(length, requests.room), 0, faults.KV_LENS)
         if requests.added is not None:
             length = tl.where(live, length + requests.added, 0)
     else:
         start = entry(requests.kv_indptr, request, live)
-        length = entry(requests.kv_indptr, request + 1, live) - start
+        stop = entry(requests.kv_indptr, request + 1, live)
+        length, end = stop - start, requests.pages if requests.table is None else requests.entries
+        is_sound = is_range(start, stop, end) & (length <= MAX_KEYS // requests.page_size)
         if requests.last_page_lens is not None:
             last = entry(requests.last_page_lens, request, live)
+            is_last_sound = (length == 0) | is_within(last, requests.page_size)
+            fault = tl.where(is_last_sound, 0, faults.LAST_PAGE_LENS)
             length = tl.where(length > 0, (length - 1) * requests.page_size + last, 0)
-    return start, length
+        fault = tl.where(is_sound, fault, faults.KV_INDPTR)
+    return start, tl.where(fault == 0, length, 0), fault
 
 
 @triton.jit
@@ -104,14 +122,43 @@ def page_of(
 
 
 @triton.jit
+def is_page(requests: Requests, page: tl.tensor) -> tl.tensor:
+    """Whether a table's entry names a page of the cache."""
+    return page.to(tl.uint32) < tl.cast(requests.pages, tl.uint32)
+
+
+@triton.jit
 def has_key(
     requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
     """Whether a position holds a key, given its `page_of`. Nothing else may be read."""
     if requests.pool is None:
         found = position < length
+        if requests.table is not None:
+            found &= is_page(requests, page)
     else:
         found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
+    return found
+
+
+@triton.jit
+def watch_pages(requests: Requests, page: tl.tensor, is_needed: tl.tensor = True) -> None:
+    """Set this CTA's alarm if one of these `page_of` is bad."""
+    if requests.alarms is not None and requests.table is not None:
+        alarm = requests.alarms + tl.program_id(0) + page * 0
+        tl.store(alarm, ALARM, ~is_page(requests, page) & is_needed)
+
+
+@triton.jit
+def has_bad_page(
+    requests: Requests, start: tl.tensor, first: tl.tensor, stop: tl.tensor, some: tl.tensor
+) -> tl.tensor:
+    """Flags like the range `some`, of which one is set if keys `first:stop` have a bad page."""
+    found = some < 0
+    end = tl.where(first < stop, (stop - 1) // requests.page_size + 1, 0)
+    for done in range(first // requests.page_size, end, some.shape[0]):
+        live = done + some < end
+        found |= live & ~is_page(requests, tl.load(table_entry(requests, start, done + some), live))
     return found
 
 
@@ -155,10 +202,12 @@ def key_rows(
 
 
 @triton.jit
-def head_scale(scale: View, kv_head: tl.tensor) -> tl.tensor:
-    """A KV head's scale. A View without a stride has one for all."""
+def head_scale(scale: View, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """From a View [request, KV head]. It lacks the first axes if the scale does not vary there."""
     pointer = scale.ptr
-    if len(scale.stride):
+    if len(scale.stride) == 2:
+        pointer = head_rows(scale, request, kv_head)
+    elif len(scale.stride):
         pointer += kv_head.to(tl.int64) * scale.stride[0]
     return tl.load(pointer)
 

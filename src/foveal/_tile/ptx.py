@@ -26,6 +26,16 @@ def release_next_kernel() -> None:
 
 
 @triton.jit
+def publish_and_release() -> None:
+    """`release_next_kernel` for one that reads inputs before its own wait.
+
+    This kernel has waited for the kernel that wrote them, and the fence passes that order on. It
+    takes about as long as a load from the L2, so it belongs in warps that have nothing else to do.
+    """
+    _instruction("fence.acq_rel.gpu; griddepcontrol.launch_dependents;")
+
+
+@triton.jit
 def _clock() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.uint32, False, 1)
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import Requests, divide, entry, opaque_zero
+from foveal._tile import faults
+from foveal._tile.faults import is_range
+from foveal._tile.locate import MAX_KEYS, Requests, divide, entry, opaque_zero
 from foveal._tile.softmax import LOG2_E
 
 
@@ -46,13 +48,22 @@ class Block(NamedTuple):
 
 @triton.jit
 def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tuple:
-    """Return a request's first token and its number of them."""
+    """Return a request's first token, its number of them, and any Fault of its queries."""
+    fault = request * 0
     if requests.q_indptr is None:
         first, tokens = request * queries.tokens, request * 0 + queries.tokens
     else:
         first = entry(requests.q_indptr, request, request < requests.size)
-        tokens = entry(requests.q_indptr, request + 1, request < requests.size) - first
-    return first, tokens
+        stop = entry(requests.q_indptr, request + 1, request < requests.size)
+        is_sound = is_range(first, stop, requests.tokens)
+        first, tokens = tl.where(is_sound, first, 0), tl.where(is_sound, stop - first, 0)
+        fault = tl.where(is_sound, 0, faults.Q_INDPTR)
+        if queries.tree is not None and queries.tree.mask.ptr.dtype.element_ty == tl.uint8:
+            fault = tl.where(tokens > queries.tree.size, faults.TREE_MASK, fault)
+    if queries.first_keys is not None:
+        is_negative = entry(queries.first_keys, request, request < requests.size) < 0
+        fault = tl.where(is_negative & (tokens > 0), faults.FIRST_KEYS, fault)
+    return first, tokens, fault
 
 
 @triton.jit
@@ -117,6 +128,7 @@ def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.te
     first = request * 0
     if queries.first_keys is not None:
         first = entry(queries.first_keys, request, request < requests.size)
+        first = tl.minimum(tl.maximum(first, 0), MAX_KEYS)
     return first
 
 
@@ -150,7 +162,8 @@ def mask_scores(
     """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores.
 
     No token sees a key before `low`, if there is one. If the bits LANE of `key` are those that
-    differ between threads, the comparisons are with constants.
+    differ between threads, the comparisons are with constants. A caller with a `low` has a branch
+    around this, within which Triton 3.6 could not compile another for AMD.
     """
     own, rest = first + (key & LANE), key & ~LANE
     sees = rest < visible_stop(queries, keys, block.tokens, token) - own
@@ -158,7 +171,7 @@ def mask_scores(
         sees &= rest >= visible_start(queries, keys, block.tokens, token, low) - own
     if queries.tree is not None:
         offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
-        if offset + key.numel > 0:
+        if low is not None or offset + key.numel > 0:
             mask, size, zero = queries.tree.mask, queries.tree.size, opaque_zero(first)
             row, nth = token + zero, offset + (key & LANE)
             at = block.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]

@@ -10,8 +10,8 @@ from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import Int64
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
 from foveal.cache.formats import FLOAT_DTYPES, INDEXER, MX_BLOCK, MXFP4, Format, Quantized
@@ -96,6 +96,7 @@ DEQUANTIZE = Op(
     [],
     Family(_check, _reference, _program),
     ["str? format"],
+    results=("out",),
     labels={"data": "x.data", "scale": "x.scale"},
 )
 
@@ -120,6 +121,7 @@ def dequantize(
     data, scale, format = formats.parts_of("x", x)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype is {dtype!r}; pass one of {FLOAT_DTYPES}")
+    is_new = out is None
     if out is None and format == INDEXER.name:
         shape = values_shape("x.data", data)
         out = new_tensor(data, shape, dtype)
@@ -131,7 +133,5 @@ def dequantize(
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; make them agree")
     if format == INDEXER.name:
-        DEQUANTIZE_KEYS((out, data, scale), (), backend)
-    else:
-        DEQUANTIZE((out, data, scale), (), backend, (format,))
-    return out
+        return DEQUANTIZE_KEYS((out, data, scale), (), backend, (), is_new)
+    return DEQUANTIZE((out, data, scale), (), backend, (format,), is_new)

@@ -7,11 +7,12 @@ import torch
 import triton.language as tl
 
 from foveal._runtime import checks
-from foveal._runtime.arguments import strided
+from foveal._runtime.arguments import SCRATCH, Pointer, strided
+from foveal._tile import locate
 from foveal._tile.locate import Requests
 
 MAX_REQUESTS = 8192
-MAX_KEYS = 2**30  # of one request: positions are 32-bit, with room for tiles past the end
+MAX_KEYS: int = locate.MAX_KEYS.value
 MAX_SLOTS = 2**31 - 1  # of a cache whose keys are selected by int32 indices
 
 SCHEMA = (
@@ -61,12 +62,19 @@ class Indices(NamedTuple):
         """A page of one token is always full, and callers disagree on what to pass for it."""
         return self._replace(last_page_lens=None) if page_size == 1 else self
 
-    def for_kernel(self, first_slot: int, page_size: int, added: int | None = None) -> Requests:
+    def for_kernel(
+        self, first_slot: int, cache: torch.Tensor, tokens: int, added: int = 0
+    ) -> Requests:
+        """`cache` is `as_pages`, and each request has `added` keys beyond its `kv_lens`."""
         views = [strided(first_slot + nth, x) for nth, x in enumerate(self)]
-        entries = 0 if self.table is None else self.table.shape[-1]
+        (pages, page_size), entries = cache.shape[:2], 0
+        if self.table is not None:
+            entries = min(self.table.shape[-1], MAX_SLOTS)
         # Where a request's one page holds all its keys, no size of that page needs a binary.
         size = tl.constexpr(MAX_KEYS if self.is_unpaged else page_size)
-        fields = *views, self.size, entries, size, added
+        limits = min(pages, MAX_SLOTS), self.most_keys(pages, page_size) - added, tokens
+        alarms = Pointer(SCRATCH, torch.uint8, aligned=True)
+        fields = *views, self.size, entries, size, *limits, alarms, added or None
         return Requests(*fields)
 
     def check(

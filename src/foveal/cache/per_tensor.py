@@ -9,8 +9,8 @@ import triton.language as tl
 from foveal._runtime import checks
 from foveal._runtime.arguments import SCRATCH, Int64, Pointer, rows
 from foveal._runtime.launch import Launch, Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.codec import encode_fp8, finite_size, fp8_scale
 from foveal.cache import reference
@@ -51,7 +51,7 @@ def encode_kernel(
 ) -> None:
     nth, at = tl.arange(0, _MAX_PROGRAMS), tl.arange(0, _BLOCK)
     found = tl.max(tl.load(largest + nth, nth < tl.num_programs(0), 0.0), 0)
-    scale = fp8_scale(found, FP8)
+    scale = tl.where(found > 0, fp8_scale(found, FP8), 1.0)  # see reference.tensor_scale
     tl.store(scale_ptr, scale, tl.program_id(0) == 0)
     for block in range(tl.program_id(0), tl.cdiv(size, _BLOCK), tl.num_programs(0)):
         start = tl.cast(block, tl.int64) * _BLOCK
@@ -81,7 +81,7 @@ def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
     x, data, scale = tensors
     x = x.float()
     largest = torch.cat([reference.finite_size(x).flatten(), x.new_zeros(1)]).max()
-    found = reference.fp8_scale(largest, data.dtype)
+    found = reference.tensor_scale(largest, data.dtype)
     data.view(torch.uint8).copy_(reference.encode_fp8(x / found, data.dtype))
     scale.copy_(found)
 
@@ -103,5 +103,6 @@ QUANTIZE = Op(
     "Tensor x, Tensor(a!) data, Tensor(b!) scale",
     [],
     Family(_check, _reference, _program),
+    results=("data", "scale"),
     labels={"data": "out.data", "scale": "out.scale"},
 )

@@ -11,8 +11,8 @@ from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import pointer_dtype
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
 from foveal.cache.formats import (
@@ -104,6 +104,7 @@ QUANTIZE_BLOCKS = Op(
     [],
     Family(_check, _reference, _program),
     ["str format", "str? scale_rule"],
+    results=("data", "scale"),
     public_name="quantize",
     labels={"data": "out.data", "scale": "out.scale"},
 )
@@ -190,14 +191,16 @@ def quantize(
         x = x.contiguous()
     if out is None:
         data, scale = _allocate(x, found)
-        out = data if found.is_half else Quantized(data, scale, format)
     else:
         _check_out(out, found, x.device)
         data, scale, _ = formats.parts_of("out", out)
+    tensors, is_new = (x, data, scale), out is None
     if is_fp8:
-        QUANTIZE((x, data, scale), (), backend)
+        data, scale = QUANTIZE(tensors, (), backend, (), is_new)
     elif is_indexer:
-        QUANTIZE_KEYS((x, data, scale), (), backend, (rule,))
+        data = QUANTIZE_KEYS(tensors, (), backend, (rule,), is_new)
     else:
-        QUANTIZE_BLOCKS((x, data, scale), (), backend, (format, rule))
+        data, scale = QUANTIZE_BLOCKS(tensors, (), backend, (format, rule), is_new)
+    if out is None:
+        return data if found.is_half else Quantized(data, scale, format)
     return out

@@ -87,6 +87,11 @@ def fp8_scale(largest: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (largest / largest.new_full((), torch.finfo(dtype).max)).clamp_min(_LEAST_SCALE)
 
 
+def tensor_scale(largest: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For a whole tensor. Later appends keep it, so zeros, which any scale suits, get 1."""
+    return torch.where(largest > 0, fp8_scale(largest, dtype), 1.0)
+
+
 def _power_of_two(largest: torch.Tensor, limit: float, rule: str | None) -> torch.Tensor:
     """The e8m0 code of the scale that brings `largest` near `limit`. It may be negative."""
     fraction, exponent = torch.frexp(largest.clamp_min(_LEAST_SCALE))

@@ -9,8 +9,8 @@ from triton import cdiv
 from foveal._runtime import checks
 from foveal._runtime.arguments import rows
 from foveal._runtime.launch import Launch, Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target, target_of
 from foveal.cache.formats import Quantized
 from foveal.cache.indices import MAX_SLOTS
@@ -76,7 +76,7 @@ def _program(tensors: Tensors, backend: str, target: Target, count: int, budget:
     view = program.scratch_view(torch.float32, _padded(x))
     shape = program.shape_of(x.keys, count, backend, target)
     logits, used = Logits(view, x.keys, tl.constexpr(False)), 4 * _padded(x) * each
-    table = program.table_of(slot("block_table"), x.block_table, x.page_size, total)
+    table = program.table_of(slot("block_table"), x.block_table, x.page_size, total, len(x.k))
     results = table, rows(slot("out"), x.out)
     launches: list[Launch] = []
     for first in range(0, total, each):
@@ -93,6 +93,7 @@ SELECT = Op(
     [],
     Family(_check, _reference, _program, _check_contents),
     ("int count", "int max_scratch_bytes"),
+    results=("out",),
 )
 
 
@@ -128,7 +129,6 @@ def select_keys(
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
-    if out is None:
+    if is_new := out is None:
         out = q.new_empty(q.shape[0] if q.ndim else 0, count, dtype=torch.int32)
-    SELECT((*inputs, out), (), backend, (count, min(max_scratch_bytes, 2**62)))
-    return out
+    return SELECT((*inputs, out), (), backend, (count, min(max_scratch_bytes, 2**62)), is_new)

@@ -1,7 +1,7 @@
 """Multi-head latent attention."""
 
 from functools import partial
-from typing import Literal, Required, TypedDict, Unpack, overload
+from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
@@ -21,6 +21,7 @@ DECODE = Op(
         checks.check, reference.decode, partial(program, operands.unpack), checks.check_contents
     ),
     operands.OPTIONS,
+    results=("out", "lse"),
 )
 
 
@@ -110,8 +111,9 @@ def mla_decode(
         check_flag("batch_invariant", batch_invariant)
         check_flag("return_lse", return_lse)
     softmax_scale = finite_float("softmax_scale", softmax_scale)
-    if out is None or return_lse:
+    if (is_new := out is None) or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse, *batch._indices
-    DECODE(tensors, (softmax_scale,), backend, (format, causal, batch_invariant, "-inf"))
-    return out if lse is None else (out, lse)
+    options = format, causal, batch_invariant, "-inf"
+    found: Any = DECODE(tensors, (softmax_scale,), backend, options, is_new)
+    return found if return_lse else found[0]

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from foveal._runtime.allocation import new_tensor
+from foveal._runtime.backends import gluon_guard
 from foveal._runtime.launch import Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.formats import RANKS
 from foveal.mla import portable
@@ -19,8 +20,8 @@ def program(
 ) -> Program:
     x = unpack(tensors, *options)
     if backend == "hopper":
-        from foveal.mla import hopper
-
+        with gluon_guard():
+            from foveal.mla import hopper
         found = hopper.program(x, target)
     else:
         found = portable.program(x, target)

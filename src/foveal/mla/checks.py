@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache.formats import (
     FP16,
     HALF_DTYPES,

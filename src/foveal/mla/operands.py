@@ -8,7 +8,7 @@ import triton.language as tl
 
 from foveal._runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._tile.queries import Tree
 from foveal.cache import indices
 from foveal.cache.formats import (
@@ -178,7 +178,7 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
         tl.constexpr(x.empty_lse),
     )
     if isinstance(x.batch, Indices):
-        requests = x.batch.for_kernel(BATCH, x.kv.shape[1])
+        requests = x.batch.for_kernel(BATCH, x.kv, len(x.q))
     else:
         requests, peaks = x.batch.for_kernel(BATCH, x.kv, x.sharing)
         results = results._replace(sinks=strided(_SINKS, x.sinks), peaks=peaks)

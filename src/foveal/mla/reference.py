@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache import reference as codes
 from foveal.cache.formats import MXFP4
 from foveal.cache.indices import Indices

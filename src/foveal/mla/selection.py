@@ -28,13 +28,13 @@ class Selection(NamedTuple):
         """The requests, and where their largest scores go. `kv` is as `as_pool` gives it."""
         table, lengths, peaks = (strided(first_slot + nth, x) for nth, x in enumerate(self))
         (pages, page_size, _, _), (tokens, k) = kv.shape, self.indices.shape
-        pool = (
-            pages * page_size,
-            None if page_size == 1 else divisor(page_size),
-            None if lengths is None else divisor(sharing),
-        )
-        one = tl.constexpr(1)
-        return Requests(None, None, lengths, table, None, tokens, k, one, None, *pool), peaks
+        requests = Requests(
+            None, None, lengths, table, None, tokens, k, tl.constexpr(1),
+            pool=pages * page_size,
+            pool_page=None if page_size == 1 else divisor(page_size),
+            sharing=None if lengths is None else divisor(sharing),
+        )  # fmt: skip
+        return requests, peaks
 
 
 def as_pool(*parts: torch.Tensor | None) -> list[Any]:

@@ -6,8 +6,8 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal.cache.formats import Quantized, data_name, parts_of
 from foveal.cache.indices import MAX_SLOTS
 from foveal.cache.modifiers import check_slopes_and_sinks
@@ -52,6 +52,7 @@ SPARSE = Op(
     ["softmax_scale"],
     Family(_check, reference.sparse, partial(program, unpack_sparse)),
     SPARSE_OPTIONS,
+    results=("out", "lse", "max_logits"),
 )
 
 
@@ -131,8 +132,9 @@ def sparse_mla(
         checks.check_flag("batch_invariant", batch_invariant)
         checks.check_flag("return_lse", return_lse)
     scalars = (checks.finite_float("softmax_scale", softmax_scale),)
-    if out is None or return_lse:
+    if (is_new := out is None) or return_lse:
         out, lse = new_results(q, q_scale, out, return_lse)
     tensors = q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse, indices, lengths, None
-    SPARSE(tensors, scalars, backend, (format, batch_invariant, "-inf", False, 1))
-    return out if lse is None else (out, lse)
+    options = format, batch_invariant, "-inf", False, 1
+    found: Any = SPARSE(tensors, scalars, backend, options, is_new)
+    return found[:2] if return_lse else found[0]

@@ -5,10 +5,11 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from foveal._runtime.allocation import new_tensor
+from foveal._runtime.backends import gluon_guard
 from foveal._runtime.checks import check_flag
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch, check_batch
@@ -21,8 +22,8 @@ from foveal.paged.options import OPTIONS, options_of
 def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
     x = operands.unpack(tensors, *options)
     if backend == "hopper":
-        from foveal.paged import hopper
-
+        with gluon_guard():
+            from foveal.paged import hopper
         program = hopper.program(x, target)
     else:
         program = portable.program(x, target)
@@ -35,6 +36,7 @@ ATTEND = Op(
     ["softmax_scale", "softcap"],
     Family(checks.check, reference.attention, _program, checks.check_contents),
     OPTIONS,
+    results=("out", "lse"),
 )
 
 
@@ -135,6 +137,7 @@ def paged_attention(
         check_batch(batch)
     scalars = modifiers.scalars(q, softmax_scale, softcap)
     options = options_of(causal, window, scalars[1], max_q_len, batch_invariant)
+    is_new = out is None
     if out is not None:
         out, out_scale = head_parts("out", out)
     elif q_scale is None:
@@ -147,5 +150,6 @@ def paged_attention(
     elif return_lse is not False:
         check_flag("return_lse", return_lse)
     inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None
-    ATTEND((*inputs, out_scale, out, lse, *batch._indices), scalars, backend, options)
-    return out if lse is None else (out, lse)
+    tensors = *inputs, out_scale, out, lse, *batch._indices
+    found: Any = ATTEND(tensors, scalars, backend, options, is_new)
+    return found if return_lse else found[0]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache import modifiers, query
 from foveal.cache.formats import (
     FLOAT_DTYPES,
@@ -41,18 +41,29 @@ def check(tensors: Tensors, *options: Any) -> None:
         raise ValueError(
             f"{name} has room for {len(x.k)} requests, and there are {batch.size}; give each a row"
         )
+    _check_scales(x)
     _check_modifiers(x)
     _check_out(x)
     query.check_lse(x.lse, q)
 
 
 def _fp8_scale(x: Operands, name: str) -> torch.Tensor | None:
-    """Only a drop-in can pass the scale of a 16-bit tensor, which is checked here."""
+    """The scale, as the native call's checks should see it. Drop-ins have forms of their own."""
     data, scale = getattr(x, name), getattr(x, f"{name}_scale")
-    if scale is None or getattr(data, "dtype", None) not in HALF_DTYPES:
+    is_half = getattr(data, "dtype", None) in HALF_DTYPES
+    if not isinstance(scale, torch.Tensor) or not (is_half or name == "q" or scale.ndim == 2):
         return scale
-    checks.check_scale(f"{name}.scale", scale, data.device)
-    return None
+    checks.check_tensor(f"{name}.scale", scale, [torch.float32], x.q.device)
+    return None if is_half else scale.new_empty(1)
+
+
+def _check_scales(x: Operands) -> None:
+    kv_heads = x.k.shape[-2]
+    for name in "qkv":
+        if (scale := getattr(x, f"{name}_scale")) is not None and scale.numel() != 1:
+            shapes = [1], [kv_heads], [x.batch.size, kv_heads]
+            remedy = "pass one scale, one for each KV head, or one for each request and KV head"
+            checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
 
 
 def _check_modifiers(x: Operands) -> None:

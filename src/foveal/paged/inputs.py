@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from foveal._tile.codec import widen_query
-from foveal._tile.locate import head_rows, head_scale
+from foveal._tile.locate import Requests, has_key, head_rows, head_scale
 from foveal._tile.queries import Block, Queries, kv_head_of, place
 from foveal._tile.scores import Rows, scale_rows
 from foveal.split.partition import Segment
@@ -14,11 +14,11 @@ from foveal.split.partition import Segment
 
 class Inputs(NamedTuple):
     q: Any  # View [tokens, heads, size]
-    q_scale: Any  # pointer, or None
+    q_scale: Any  # View, as `head_scale` takes it, or None
     q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
     k: Any  # View [pages, page size, KV heads, size], of 16-bit values or else of bytes
     v: Any
-    k_scale: Any  # View [KV heads], or None
+    k_scale: Any  # like q_scale
     kv_fp8: Any  # constexpr: the flavour of an FP8 cache, else None
     scoring: Any
     width: Any  # constexpr: the head size, padded to a power of two
@@ -57,15 +57,17 @@ def describe_rows(
     inputs: Inputs, queries: Queries, segment: Segment, row: tl.tensor, unit: tl.tensor
 ) -> Rows:
     """`unit` is that of `load_query`."""
-    descale = 1.0
+    descale, kv_head = 1.0, kv_head_of(queries, segment.block, row)
     if inputs.q_scale is not None:
-        descale *= tl.load(inputs.q_scale)
+        descale *= head_scale(inputs.q_scale, segment.block.request, kv_head)
     if inputs.k_scale is not None:
-        descale *= head_scale(inputs.k_scale, kv_head_of(queries, segment.block, row))
+        descale *= head_scale(inputs.k_scale, segment.block.request, kv_head)
     return scale_rows(inputs.scoring, queries, segment, row, descale, unit)
 
 
 @triton.jit
-def is_read(segment: Segment, position: tl.tensor) -> tl.tensor:
+def is_read(
+    requests: Requests, segment: Segment, page: tl.tensor, position: tl.tensor
+) -> tl.tensor:
     """Other keys are taken as zeros: they may be NaN, or in no page at all."""
-    return (position >= segment.low) & (position < segment.keys)
+    return (position >= segment.low) & has_key(requests, page, position, segment.keys)

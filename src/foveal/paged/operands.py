@@ -17,7 +17,7 @@ from foveal._runtime.arguments import (
     strided,
 )
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._tile.queries import Tree
 from foveal._tile.scores import Scoring
 from foveal.cache import indices
@@ -42,7 +42,8 @@ _LEAST_WIDTH = 64
 class Operands(NamedTuple):
     """Some forms serve only the drop-ins and integrations.
 
-    Those are `bias`, `first_keys`, `options.added`, an unpaged batch, and scales of 16-bit tensors.
+    Those are `bias`, `first_keys`, `options.added`, an unpaged batch, scales of 16-bit tensors,
+    and scales `[requests, KV heads]`.
     """
 
     q: torch.Tensor  # [tokens, heads, size]
@@ -112,10 +113,14 @@ def _view(x: Operands, name: str, axes: int = 0) -> View | None:
     return broadcast(slot, tensor, axes) if axes else strided(slot, tensor)
 
 
-def _scale(x: Operands, name: str) -> Pointer | None:
-    return (
-        None if getattr(x, name) is None else Pointer(Operands._fields.index(name), torch.float32)
-    )
+def _descale(x: Operands, name: str, least_axes: int) -> View | None:
+    """With as few axes as it varies along, or as callers commonly use."""
+    if (scale := getattr(x, name)) is None:
+        return None
+    axes = 0 if scale.numel() == 1 else scale.ndim
+    if axes := max(axes, least_axes):
+        return _view(x, name, axes)
+    return View(Pointer(Operands._fields.index(name), torch.float32), ())
 
 
 def _flavour(x: torch.Tensor) -> Any:
@@ -127,25 +132,27 @@ def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition
     q, k, v, out = (rows(Operands._fields.index(n), getattr(x, n)) for n in ("q", "k", "v", "out"))
     width, size = tl.constexpr(x.width), tl.constexpr(x.q.shape[2])
     is_plain = not x.options.has_softcap and x.alibi_slopes is None and x.bias is None
-    is_plain &= x.k_scale is None or schedule.demand.bundle == 1
+    has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
+    is_plain &= not has_head_scales or schedule.demand.bundle == 1
     softcap = Float(_SOFTCAP) if x.options.has_softcap else None
     slopes = _view(x, "alibi_slopes", 2)
     inputs = Inputs(
-        q, _scale(x, "q_scale"), _flavour(x.q), k, v, _view(x, "k_scale", 1), _flavour(x.k),
+        q, _descale(x, "q_scale", 0), _flavour(x.q), k, v, _descale(x, "k_scale", 1), _flavour(x.k),
         Scoring(Float(_SOFTMAX_SCALE), softcap, slopes, tl.constexpr(is_plain)), width, size,
     )  # fmt: skip
+    out_scale = _descale(x, "out_scale", 0)
     results = Results(
-        out, _view(x, "lse"), _view(x, "v_scale", 1), tl.constexpr(x.v.itemsize == 1),
+        out, _view(x, "lse"), _descale(x, "v_scale", 1), tl.constexpr(x.v.itemsize == 1),
         Pointer(SCRATCH, torch.float16, aligned=True),
         len(x.q), x.q.shape[1], schedule.slots, tl.constexpr(schedule.block), width, size,
-        tl.constexpr(x.empty_lse), _view(x, "sinks"), _scale(x, "out_scale"), _flavour(x.out),
+        tl.constexpr(x.empty_lse), _view(x, "sinks"), out_scale and out_scale.ptr, _flavour(x.out),
     )  # fmt: skip
     tree = None
     if x.tree_mask is not None:
         tree = Tree(_view(x, "tree_mask"), x.tree_mask.shape[2])
     elif x.bias is not None:
         tree = Tree(_view(x, "bias", 3), len(x.bias))
-    requests = x.batch.for_kernel(BATCH, x.k.shape[1], x.options.added or None)
+    requests = x.batch.for_kernel(BATCH, x.k, len(x.q), x.options.added)
     return inputs, schedule.for_kernel(requests, tree, _view(x, "first_keys")), results
 
 

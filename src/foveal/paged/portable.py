@@ -10,16 +10,17 @@ from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import key_rows, tile_pages
 from foveal._tile.planes import load_mode, load_pairs, unzip, zip_planes
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
 from foveal._tile.scores import Rows, finish, tile_scores
 from foveal._tile.softmax import Softmax, as_weights, softmax_step
 from foveal.paged import ladder
 from foveal.paged.inputs import Inputs, describe_rows, is_read, load_query, within
 from foveal.paged.operands import Operands, kernel_arguments, program_of
+from foveal.split.audit import start_run, watch_segment
 from foveal.split.merge import early_start, merge_launch
 from foveal.split.partials import Results, finish_rows, store_out
 from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, find_run, next_segment, portable_scans
+from foveal.split.runs import chunk_at, next_segment
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def _load_tile(
 ) -> tuple:
     """The [key, column] planes of some keys or values: one, or two for FP8."""
     rows = key_rows(cache, partition.requests, page, position, chunk.block.kv_head)[:, None]
-    live = is_read(chunk, position)[:, None]
+    live = is_read(partition.requests, chunk, page, position)[:, None]
     if inputs.kv_fp8 is None:
         column = tl.arange(0, inputs.width)[None, :]
         planes: tl.tuple = (tl.load(rows + column, within(inputs, live, column), 0.0),)
@@ -93,13 +94,14 @@ def paged_attention_kernel(
     if EARLY:
         wait_for_previous_kernel()
     row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
-    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
+    cursor, is_first = start_run(partition), True
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
         rows = describe_rows(inputs, partition.queries, segment, row, unit)
-        if EARLY:
-            release_next_kernel()
+        if EARLY and is_first:
+            publish_and_release()
+        is_first = False
         planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
@@ -107,6 +109,7 @@ def paged_attention_kernel(
             norm, log2_sum = finish(state, rows, q.dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
+        watch_segment(partition, segment, tl.arange(0, 1024))
 
 
 def program(x: Operands, target: Target) -> Program:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from foveal._runtime.arguments import pointer_dtype
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache.modifiers import softmax_with_sinks
 from foveal.cache.reference import encode_fp8
 from foveal.paged.checks import check_contents
@@ -15,13 +15,22 @@ from foveal.paged.operands import Operands, unpack
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 
 
-def _rows(
-    cache: torch.Tensor, scale: torch.Tensor | None, pages: torch.Tensor, position: torch.Tensor
+def _descaled(
+    x: Operands, rows: torch.Tensor, scale: torch.Tensor | None, request: int
 ) -> torch.Tensor:
-    """[key, KV head, size] in float64."""
+    """A request's [token or key, head, size] in float64."""
+    if scale is None:
+        return rows.double()
+    kv_heads = x.k.shape[2]
+    scale = (scale if scale.numel() > 1 else scale.reshape(())).expand(x.batch.size, kv_heads)
+    by_head = scale[request].double().repeat_interleave(rows.shape[1] // kv_heads)
+    return rows.double() * by_head[:, None]
+
+
+def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    """[key, KV head, size]."""
     page, within = pages.to(position.device)[position // cache.shape[1]], position % cache.shape[1]
-    rows = cache.view(pointer_dtype(cache))[page, within].view(cache.dtype).double()
-    return rows if scale is None else rows * scale.double().reshape(-1, 1)
+    return cache.view(pointer_dtype(cache))[page, within].view(cache.dtype)
 
 
 def _modified(
@@ -44,7 +53,7 @@ def _modified(
 
 def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the log-sum-exp in float64."""
-    q = x.q.double() if x.q_scale is None else x.q.double() * x.q_scale.double().reshape(())
+    q = x.q.double()
     out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -torch.inf)
     heads, (_, page_size, kv_heads, _) = q.shape[1], x.k.shape
     requests = x.batch.on_host(x.options.added).requests(len(q), page_size)
@@ -55,11 +64,12 @@ def attend(x: Operands, softmax_scale: float, softcap: float) -> tuple[torch.Ten
         first = 0 if x.first_keys is None else int(x.first_keys[request])
         first = max(length - tokens - x.window[0], first)
         position = torch.arange(length, device=q.device)[first:]
-        keys = _rows(x.k, x.k_scale, pages, position)
-        values = _rows(x.v, x.v_scale, pages, position)
+        own = _descaled(x, q[rows], x.q_scale, request)
+        keys = _descaled(x, _rows(x.k, pages, position), x.k_scale, request)
+        values = _descaled(x, _rows(x.v, pages, position), x.v_scale, request)
         step = max(_MOST_SCORES // (heads * max(len(position), 1)), 1)
         for token in torch.arange(tokens, device=q.device).split(step):
-            grouped = q[rows][token].unflatten(1, (kv_heads, -1))
+            grouped = own[token].unflatten(1, (kv_heads, -1))
             scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2) * softmax_scale
             if x.options.has_softcap:
                 scores = softcap * torch.tanh(scores / softcap)

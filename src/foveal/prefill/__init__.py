@@ -1,6 +1,6 @@
 """Attention over keys and values that lie together: prefill, and training."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from foveal._runtime.checks import check_flag, check_type
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
-from foveal.cache.formats import Quantized, head_parts
+from foveal.cache.formats import FLOAT_DTYPES, Quantized, head_parts
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed
@@ -101,6 +101,8 @@ def flash_attention(
     q_scale = k_scale = v_scale = None
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
+    elif torch._C._is_any_autocast_enabled() and out is None:
+        q, k, v, k_rope = map(_autocast, (q, k, v, k_rope))
     offsets = (None, None) if batch is None else _offsets(batch)
     softmax_scale, softcap = modifiers.scalars(q, softmax_scale, softcap)
     if type(dropout) is not float or dropout:
@@ -114,6 +116,14 @@ def flash_attention(
     inputs = q, q_scale, k, k_scale, k_rope, v, v_scale, alibi_slopes, sinks, seed, *offsets
     out, lse = attend(inputs, out, return_lse, (softmax_scale, softcap, dropout), backend, options)
     return (out, lse) if return_lse else out
+
+
+def _autocast(x: Any) -> Any:
+    """As autocast does with the arguments of PyTorch's own attention."""
+    is_cast = getattr(x, "dtype", None) in FLOAT_DTYPES and x.device.type in ("cpu", "cuda")
+    if is_cast and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def _offsets(batch: Batch) -> tuple[torch.Tensor | None, torch.Tensor | None]:

@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 
 from foveal._runtime.arguments import Divisor, Float, Pointer, View, broadcast, rows, strided
+from foveal._tile.faults import Written
 from foveal._tile.queries import Queries
 from foveal._tile.scores import Scoring
 from foveal.prefill.dropout import Dropout
@@ -60,11 +61,17 @@ def outputs_of(x: Operands) -> Outputs:
     return Outputs(heads_view(x, "out"), lse, *map(tl.constexpr, constants))
 
 
+def written_of(x: Operands) -> tuple[Written, ...]:
+    outputs, (heads, size) = outputs_of(x), x.out.shape[-2:]
+    parts = (outputs.out, size), (outputs.lse, 1)
+    return tuple(Written(view, heads, columns) for view, columns in parts if view is not None)
+
+
 def schedule_of(x: Operands, block: int, programs: int, counts: bool = False) -> Schedule:
-    """For so many programs at a time. If it `counts`, they may take items as they become free."""
+    """For so many programs at a time. If it `counts`, they take items as they become free."""
     return Schedule(
         tl.constexpr(block), 2 * programs, x.requests, x.q.shape[-2], x.group,
         x.q.shape[-3], x.k.shape[-3],
         strided(slot("q_indptr"), x.q_indptr), strided(slot("kv_indptr"), x.kv_indptr),
-        WORDS if counts or x.is_ragged else None,
+        WORDS if counts or x.is_ragged else None, tl.constexpr(x.is_ragged and not counts),
     )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache import modifiers, query
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size
 from foveal.cache.indices import MAX_KEYS

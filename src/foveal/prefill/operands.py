@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache.indices import MAX_KEYS, Indices
 
 SCHEMA = (
@@ -67,6 +67,11 @@ class Operands(NamedTuple):
     @property
     def group(self) -> int:
         return self.q.shape[-2] // self.k.shape[-2]
+
+    @property
+    def is_plain(self) -> bool:
+        """A score is a product times a scale, or masked."""
+        return self.alibi_slopes is None and not self.options.has_softcap
 
     @property
     def window(self) -> tuple[int, int]:

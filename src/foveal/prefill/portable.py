@@ -9,7 +9,7 @@ from foveal._tile.locate import opaque_zero
 from foveal._tile.scores import Rows, Scoring, finish, scale_rows, tile_scores
 from foveal._tile.softmax import Softmax, as_weights, finite_shift, softmax_step
 from foveal.prefill import ladder
-from foveal.prefill.arguments import inputs_of, outputs_of, schedule_of
+from foveal.prefill.arguments import inputs_of, outputs_of, schedule_of, written_of
 from foveal.prefill.dropout import kept_tile
 from foveal.prefill.inputs import (
     Inputs,
@@ -166,4 +166,5 @@ def program(x: Operands, target: Target) -> Program:
     loop = ladder.loop_of(x, target, rung.tile)
     arguments = inputs_of(x, rung.rows), schedule, outputs_of(x), *planes_of(x), loop
     attend = Launch(flash_attention_kernel, schedule.most_items, arguments, rung.options)
-    return Program((*order_launches(schedule, {}), attend), schedule.scratch_bytes, str(rung))
+    launches = *order_launches(schedule, {}, written_of(x)), attend
+    return Program(launches, schedule.scratch_bytes, str(rung))

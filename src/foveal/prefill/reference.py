@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.prefill.checks import check_contents
 from foveal.prefill.dropout import kept
 from foveal.prefill.operands import Operands, named

@@ -7,6 +7,9 @@ So the last items are short, and all processors end together.
 A ragged batch is taken in lots of requests, each from the longest down. Rows of no request count as
 two more requests, without keys, so that they are written like any others. For programs that take
 one item each, a small kernel first lists the blocks.
+
+That kernel also checks the offsets. It writes NaN to the rows of requests whose offsets are bad, or
+whose rows another request claims too, and those requests then have no items.
 """
 
 from typing import Any, NamedTuple
@@ -15,13 +18,23 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import SCRATCH, Pointer
+from foveal._runtime.arguments import ERROR_WORD, SCRATCH, Pointer
 from foveal._runtime.launch import Launch
+from foveal._tile import faults
+from foveal._tile.faults import (
+    Written,
+    contested_rows,
+    is_contested,
+    is_range,
+    poison_requests,
+    poison_rows,
+)
 from foveal._tile.locate import entry
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 
 _WORDS = tl.constexpr(8)  # of a slot in the list, and of the header before it
-_TAKEN, _SLOTS = tl.constexpr(0), tl.constexpr(1)  # the header's
+# The header has the count of items taken, that of the list's slots, and `contested_rows`.
+_TAKEN, _SLOTS, _CONTESTED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _SORTED = tl.constexpr(32)  # requests that are put in order together
 
 
@@ -36,6 +49,8 @@ class Schedule(NamedTuple):
     row_indptr: Any  # View, or None if the batch is dense
     key_indptr: Any
     words: Any  # pointer to the header and the list, or None if neither is needed
+    has_list: Any  # constexpr
+    is_turned: Any = None  # constexpr: True if the rows are keys, and the keys tokens
 
     @property
     def slots(self) -> int:
@@ -51,7 +66,7 @@ class Schedule(NamedTuple):
     @property
     def scratch_bytes(self) -> int:
         """At the start of scratch. It keeps what follows aligned to 128 bytes."""
-        listed = 0 if self.row_indptr is None else self.slots
+        listed = self.slots if self.has_list.value else 0
         return 0 if self.words is None else triton.cdiv(4 * _WORDS.value * (1 + listed), 128) * 128
 
 
@@ -69,6 +84,33 @@ class Item(NamedTuple):
     keys: tl.tensor
 
 
+class Audit(NamedTuple):
+    """What the kernel that orders blocks needs to deal with bad offsets."""
+
+    written: Any  # a tuple of Written, which have the schedule's rows
+    spoils_all: Any  # constexpr: any fault makes all rows NaN
+    errors: Any = ERROR_WORD
+
+
+@triton.jit
+def _spans(schedule: Schedule, request: tl.tensor) -> tuple:
+    """Return a request's first and last offset among the rows, and among the keys."""
+    live = (request >= 0) & (request < schedule.requests)
+    return (
+        entry(schedule.row_indptr, request, live), entry(schedule.row_indptr, request + 1, live),
+        entry(schedule.key_indptr, request, live), entry(schedule.key_indptr, request + 1, live),
+    )  # fmt: skip
+
+
+@triton.jit
+def _fault_of(schedule: Schedule, request: tl.tensor, _: tl.tensor = None) -> tl.tensor:
+    start, stop, key_start, key_stop = _spans(schedule, request)
+    OF_ROWS: tl.constexpr = faults.KV_INDPTR if schedule.is_turned else faults.Q_INDPTR
+    OF_KEYS: tl.constexpr = faults.Q_INDPTR if schedule.is_turned else faults.KV_INDPTR
+    fault = tl.where(is_range(key_start, key_stop, schedule.keys), 0, OF_KEYS)
+    return tl.where(is_range(start, stop, schedule.rows), fault, OF_ROWS)
+
+
 @triton.jit
 def range_at(schedule: Schedule, nth: tl.tensor) -> tuple:
     """An Item's request, row start, rows, key start and keys, for a ragged batch's ranges of rows.
@@ -77,11 +119,17 @@ def range_at(schedule: Schedule, nth: tl.tensor) -> tuple:
     """
     request, size = nth - 1, schedule.requests
     is_request = (request >= 0) & (request < size)
-    start = entry(schedule.row_indptr, request, (request >= 0) & (request <= size))
-    stop = entry(schedule.row_indptr, nth, (nth >= 0) & (nth <= size))
-    rows = tl.where(request == size, schedule.rows, stop) - start
+    low, high = tl.load(schedule.words + _CONTESTED), tl.load(schedule.words + _CONTESTED + 1)
+    start = entry(schedule.row_indptr, request, (request >= 0) & (request <= size) & (size > 0))
+    stop = entry(schedule.row_indptr, nth, (nth >= 0) & (nth <= size) & (size > 0))
+    stop = tl.where(request == size, schedule.rows, stop)
     key_start = entry(schedule.key_indptr, request, is_request)
-    keys = entry(schedule.key_indptr, nth, is_request) - key_start
+    key_stop = entry(schedule.key_indptr, nth, is_request)
+    is_sound = is_range(start, stop, schedule.rows) & is_range(key_start, key_stop, schedule.keys)
+    start = tl.where(request == size, tl.maximum(start, high), start)
+    stop = tl.where(request < 0, tl.minimum(stop, low), stop)
+    is_sound &= ~is_contested(start, stop, (low, high))
+    rows, keys = tl.where(is_sound, stop - start, 0), tl.where(is_sound, key_stop - key_start, 0)
     return tl.where(is_request, request, -1), start, rows, key_start, keys
 
 
@@ -107,23 +155,56 @@ def _list_blocks(schedule: Schedule, first: tl.tensor, listed: tl.tensor) -> tl.
 
 
 @triton.jit
-def order_blocks_kernel(schedule: Schedule, EARLY: tl.constexpr) -> None:
+def _audit(schedule: Schedule, audit: Audit) -> None:
+    some, zero = tl.arange(0, 512), tl.program_id(0) * 0
+    found, rows = some * 0, zero + schedule.rows
+    for first in range(0, schedule.requests, some.shape[0]):
+        found |= _fault_of(schedule, first + some)
+    low, high = rows, zero
+    if tl.max(found) > 0:
+        poison_requests(
+            schedule.row_indptr, schedule.requests, rows, _fault_of, schedule,
+            audit.written, audit.errors, some,
+        )  # fmt: skip
+        if audit.spoils_all:
+            low, high = zero, rows
+            poison_rows(audit.written, low, high, some)
+        else:
+            low, high = contested_rows(schedule.row_indptr, schedule.requests, rows)
+    tl.store(schedule.words + _CONTESTED, low)
+    tl.store(schedule.words + _CONTESTED + 1, high)
+
+
+@triton.jit
+def order_blocks_kernel(schedule: Schedule, audit: Audit, EARLY: tl.constexpr) -> None:
     if EARLY:
-        wait_for_previous_kernel()
         release_next_kernel()
+        wait_for_previous_kernel()
     tl.store(schedule.words + _TAKEN, 0)
     if schedule.row_indptr is not None:
+        _audit(schedule, audit)
+    if schedule.has_list:
+        tl.debug_barrier()
         listed = 0
         for first in range(0, schedule.requests + 2, _SORTED):
             listed = _list_blocks(schedule, first, listed)
         tl.store(schedule.words + _SLOTS, listed)
 
 
-def order_launches(schedule: Schedule, early: dict[str, Any]) -> tuple[Launch, ...]:
-    """What must run before `item_at` and `taken`. `early` is `early_start`'s."""
+def order_launches(
+    schedule: Schedule,
+    early: dict[str, Any],
+    written: tuple[Written, ...],
+    is_backward: bool = False,
+) -> tuple[Launch, ...]:
+    """What must be done before `item_at`, `range_at` and `taken`. `early` is `early_start`'s.
+
+    A backward pass's two kernels would disagree on which requests are bad, so there all are.
+    """
     if schedule.words is None:
         return ()
-    arguments = schedule, tl.constexpr(bool(early))
+    audit = Audit(written, tl.constexpr(is_backward))
+    arguments = schedule, None if schedule.row_indptr is None else audit, tl.constexpr(bool(early))
     return (Launch(order_blocks_kernel, 1, arguments, {"num_warps": 4, **early}),)
 
 

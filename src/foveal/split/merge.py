@@ -11,10 +11,12 @@ import triton.language as tl
 
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
+from foveal._tile.faults import is_within
 from foveal._tile.locate import Requests, divide, entry, head_rows
 from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
 from foveal._tile.queries import Block, kv_head_of, live_rows, place
 from foveal._tile.softmax import merge_weights, natural_lse, reciprocal
+from foveal.split.audit import audit, read_alarms
 from foveal.split.partials import (
     PARTIAL_UNIT,
     Results,
@@ -52,10 +54,23 @@ class _Work(NamedTuple):
     crew: tl.tensor
 
 
+class _Alarms(NamedTuple):
+    """They are read beside the partial results, since a load at the CTA's end would delay that."""
+
+    few: tl.tensor  # a range, for `read_alarms`
+    words: tl.tensor
+    are_read: tl.tensor
+
+
 @triton.jit
 def _merge(
-    partition: Partition, results: Results, work: _Work, axes: tl.tuple, EARLY: tl.constexpr
-) -> None:
+    partition: Partition,
+    results: Results,
+    work: _Work,
+    axes: tl.tuple,
+    alarms: _Alarms,
+    EARLY: tl.constexpr,
+) -> _Alarms:
     """`axes` are the ranges of a [piece, split, column] tile. A piece is part of one row."""
     PIECES: tl.constexpr = axes[0].shape[0]
     COLUMNS: tl.constexpr = axes[2].shape[2]
@@ -71,7 +86,8 @@ def _merge(
         token, column = work.block.token + token, part * COLUMNS + axes[2]
         # Rows that were never written would have to come from memory.
         at, live = slot * results.block + tl.minimum(row, rows - 1), split < work.count
-        scale = value_scale(results, kv_head_of(partition.queries, work.block, row))
+        kv_head = kv_head_of(partition.queries, work.block, row)
+        scale = value_scale(results, work.block.request, kv_head)
         scale *= PARTIAL_UNIT if results.is_fp8 else 1.0
         if EARLY:
             wait_for_previous_kernel()
@@ -80,6 +96,8 @@ def _merge(
         values = tl.load(pointers, live, 0.0, eviction_policy="evict_first")
         if not results.is_fp8:
             unit = tl.load(sums + (2 * at + 1), live, 0.0)
+        if partition.requests.alarms is not None:
+            alarms = _Alarms(alarms.few, read_alarms(partition, alarms.few), rows > 0)
         weight, peak, mass = merge_weights(lse, 1)
         if not results.is_fp8:
             weight *= unit
@@ -90,6 +108,7 @@ def _merge(
         if results.lse is not None:
             lse_ptr, is_first = head_rows(results.lse, token, head), (part == 0) & (row < rows)
             tl.store(lse_ptr, natural_lse(log2_sum, results.empty_lse), is_first)
+    return alarms
 
 
 @triton.jit
@@ -98,14 +117,17 @@ def _merge_by_count(
     results: Results,
     work: _Work,
     AXES: tl.constexpr,
+    alarms: _Alarms,
     EARLY: tl.constexpr,
-) -> None:
+) -> _Alarms:
     """The count alone decides the tile, and so the order of the additions."""
     MOST: tl.constexpr = partition.programs if partition.request_slots is None else MAX_CHUNKS
     for bits in tl.static_range(_MAX_BITS):
         if 1 << bits < MOST:
             if (work.count > 1 << bits) & (work.count <= 2 << bits):
-                _merge(partition, results, work, _tile(AXES, 2 << bits, results), EARLY)
+                axes = _tile(AXES, 2 << bits, results)
+                alarms = _merge(partition, results, work, axes, alarms, EARLY)
+    return alarms
 
 
 @triton.jit
@@ -124,10 +146,12 @@ def _helpers(block: int, width: int) -> int:
 
 @triton.jit
 def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> None:
-    """Tokens that belong to no request see no key."""
-    zero = tl.program_id(0) * 0
-    begin = entry(requests.q_indptr, zero, True)
-    owned = entry(requests.q_indptr, zero + requests.size, True) - begin
+    """Tokens that belong to no request see no key. Beside a bad offset, the audit takes them."""
+    zero, live = tl.program_id(0) * 0, requests.size > 0
+    begin = entry(requests.q_indptr, zero, live)
+    end = entry(requests.q_indptr, zero + requests.size, live)
+    begin = tl.where(is_within(begin, results.tokens), begin, 0)
+    owned = tl.maximum(tl.where(is_within(end, results.tokens), end, results.tokens) - begin, 0)
     for item in range(
         tl.program_id(0), (results.tokens - owned) * results.heads, tl.num_programs(0)
     ):
@@ -145,7 +169,7 @@ def _share_of_run(partition: Partition, results: Results, scans: tl.tuple) -> _W
     """A split turn is merged by the programs whose runs start within it, each in its own lane."""
     HELPERS: tl.constexpr = _helpers(results.block // partition.queries.bundle, results.width)
     program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
-    cursor, share, is_late, _ = find_run(partition, scans, program)
+    cursor, share, is_late, _, _ = find_run(partition, scans, program)
     team, lane = divide(program, partition.lanes)
     request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
     turn = turn_at(partition, cursor, request, program)
@@ -174,15 +198,17 @@ def merge_partials(
 ) -> None:
     """`scans` are for `find_run`, and `AXES(pieces, splits, columns)` makes the ranges of `_merge`.
 
-    If EARLY, the attention kernel has waited for its own predecessor before it released this one,
-    so everything but the scratch can be used at once.
+    If EARLY, the attention kernel has waited for its own predecessor before it published and
+    released this one, so everything but the scratch can be used at once.
     """
     if EARLY:
         release_next_kernel()
     if partition.requests.q_indptr is not None:
         _clear_padding(partition.requests, results, scans[1])
+    alarms = _Alarms(scans[0], scans[0] * 0, tl.program_id(0) < 0)
     if partition.request_slots is None:
-        _merge_by_count(partition, results, _share_of_run(partition, results, scans), AXES, EARLY)
+        work = _share_of_run(partition, results, scans)
+        alarms = _merge_by_count(partition, results, work, AXES, alarms, EARLY)
     else:  # each request has a crew of its own
         crew = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
         nth, rank = tl.program_id(0) // crew, tl.program_id(0) % crew
@@ -196,9 +222,14 @@ def merge_partials(
             )
             slot = chunk_slot(partition, block, chunks)
             work = _Work(block, slot, nth * 0 + 1, nth * 0, chunks, rank, crew)
-            _merge_by_count(partition, results, work, AXES, EARLY)
+            alarms = _merge_by_count(partition, results, work, AXES, alarms, EARLY)
     if EARLY:
         wait_for_previous_kernel()  # whoever waits for this kernel must have waited for that one
+    if partition.requests.alarms is not None:
+        words = alarms.words
+        if not alarms.are_read:
+            words = read_alarms(partition, scans[0])
+        audit(partition, results, words, scans[1])
 
 
 @triton.jit

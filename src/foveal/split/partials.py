@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from foveal._runtime.arguments import ERROR_WORD
 from foveal._tile.codec import encode_fp8, half_unit
 from foveal._tile.locate import entry, head_rows, head_scale
 from foveal._tile.queries import Queries, kv_head_of, live_rows, place
@@ -15,6 +16,7 @@ from foveal.split.partition import Segment
 # this unit it stays clear of the subnormals. Other values have no such bound, so each row has a
 # unit of its own.
 PARTIAL_UNIT = tl.constexpr(2.0**-7)
+HEADER_BYTES = tl.constexpr(1024)  # of scratch, for audit.py
 
 
 class Results(NamedTuple):
@@ -35,18 +37,21 @@ class Results(NamedTuple):
     out_fp8: Any = None  # constexpr: its flavour
     lse_omits_sinks: Any = None  # constexpr: True, or None
     peaks: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
+    errors: Any = ERROR_WORD
 
 
 def scratch_bytes(results: Results, banks: int = 0) -> int:
-    """The slots, and then `banks` float32 copies of a block's totals at `first_bank`."""
+    """A header, the slots, and then `banks` float32 copies of a block's totals at `first_bank`."""
     width = results.width.value
-    return results.block.value * (results.slots * (2 * width + 8) + banks * 4 * width)
+    used = results.block.value * (results.slots * (2 * width + 8) + banks * 4 * width)
+    return HEADER_BYTES.value + used
 
 
 @triton.jit
 def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
     """A pointer to a slot's [row, column] means, in their unit. Slots are contiguous."""
-    return results.scratch + slot.to(tl.int64) * (results.block * results.width)
+    first = results.scratch + HEADER_BYTES // 2
+    return first + slot.to(tl.int64) * (results.block * results.width)
 
 
 @triton.jit
@@ -62,10 +67,12 @@ def first_bank(results: Results) -> tl.tensor:
 
 
 @triton.jit
-def value_scale(results: Results, kv_head: tl.tensor = None) -> tl.tensor:
+def value_scale(
+    results: Results, request: tl.tensor = None, kv_head: tl.tensor = None
+) -> tl.tensor:
     scale = 1.0
     if results.scale is not None:
-        scale = head_scale(results.scale, kv_head)
+        scale = head_scale(results.scale, request, kv_head)
     return scale
 
 
@@ -100,7 +107,9 @@ def finish_rows(
     token += segment.block.token
     if results.scale is not None:  # the merge applies it to partial results, and adds the sinks
         if scale is None:
-            scale = value_scale(results, kv_head_of(queries, segment.block, row))
+            scale = value_scale(
+                results, segment.block.request, kv_head_of(queries, segment.block, row)
+            )
         norm *= tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT if results.is_fp8 else 1.0, scale)
     if segment.slot >= 0:
         tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)

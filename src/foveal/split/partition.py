@@ -70,6 +70,7 @@ class Request(NamedTuple):
     blocks: tl.tensor  # of each KV head
     is_folded: tl.tensor
     cost: tl.tensor  # of a tile
+    fault: tl.tensor  # a Fault of its index tensors, or 0
 
 
 class Turn(NamedTuple):
@@ -137,8 +138,9 @@ def _sweeps(partition: Partition, turns: tl.tensor) -> tl.tensor:
 @triton.jit
 def request_at(partition: Partition, request: tl.tensor) -> Request:
     """Even an empty request has a tile, so that some program writes its zeros."""
-    start, keys = key_span(partition.requests, request)
-    token, tokens = token_span(partition.requests, partition.queries, request)
+    start, keys, key_fault = key_span(partition.requests, request)
+    token, tokens, fault = token_span(partition.requests, partition.queries, request)
+    fault = tl.where((fault == 0) & (tokens > 0), key_fault, fault)
     sweeps, blocks, cost, is_folded = request * 0 + 1, request * 0 + 1, request * 0 + 1, request < 0
     if partition.queries.single:
         tiles = (tl.maximum(keys - 1, 0).to(tl.uint32) // partition.tile).to(tl.int32) + 1
@@ -161,7 +163,7 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
     if partition.costs is not None:
         is_tall = tokens * partition.queries.group.value > SHORT
         cost = tl.where(is_tall, partition.costs[0], partition.costs[1])
-    return Request(start, keys, token, tokens, tiles * cost, sweeps, blocks, is_folded, cost)
+    return Request(start, keys, token, tokens, tiles * cost, sweeps, blocks, is_folded, cost, fault)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.split.mirror import Extent, segments
 from foveal.split.partials import scratch_bytes
 from foveal.split.schedule import Schedule

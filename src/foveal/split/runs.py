@@ -19,7 +19,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import divide
+from foveal._tile.locate import ALARM, divide
 from foveal.split.partition import (
     TALL,
     Cursor,
@@ -36,6 +36,8 @@ from foveal.split.partition import (
 
 SCAN = tl.constexpr(256)  # requests whose lengths are read at once
 SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)  # by which a run may grow, at most
+# Tiles are counted in 32 bits. A batch is refused from 2**30, by a sum of its requests' high bits.
+_LOW_BITS, _MOST_HIGH, _SATURATED = tl.constexpr(13), tl.constexpr(2**17), tl.constexpr(3 << 29)
 ENDLESS = tl.constexpr(2**30)  # the tiles left in a run of dealt requests, until its last is done
 
 
@@ -46,6 +48,7 @@ class Run(NamedTuple):
     share: tl.tensor  # the length of a full run, with its gaps
     is_late: tl.tensor  # it starts in a gap
     total: tl.tensor  # the length of all runs together
+    is_too_long: tl.tensor  # the batch, whose runs are then all empty
 
 
 @triton.jit
@@ -76,7 +79,10 @@ def _advance(partition: Partition, cursor: Cursor, request: Request, tiles: tl.t
 @triton.jit
 def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
     request = request_at(partition, nth)
-    return tl.where(nth < partition.requests.size, request.length * request.sweeps, 0)
+    tiles = request.length
+    if not partition.has_one_block:
+        tiles = tl.minimum(tiles.to(tl.int64) * request.sweeps, _SATURATED).to(tl.int32)
+    return tl.where(nth < partition.requests.size, tiles, 0)
 
 
 @triton.jit
@@ -110,14 +116,16 @@ def find_run(partition: Partition, scans: tl.tuple, program: tl.tensor) -> Run:
         team = divide(program, partition.lanes)[0]
         has_work = (team < partition.teams.value) & (team < partition.requests.size)
         zero = team * 0
-        run = Run(Cursor(team, zero, tl.where(has_work, ENDLESS, 0)), zero, team < 0, zero)
+        run = Run(
+            Cursor(team, zero, tl.where(has_work, ENDLESS, 0)), zero, team < 0, zero, team < 0
+        )
     elif partition.requests.kv_lens is None:  # all requests are alike
         each = tl.maximum(_tile_counts(partition, program * 0), 1)
         total = each * partition.requests.size
         share = _share(partition, total, each > 0)
         tile = divide(program, partition.lanes)[0] * share
         left = tl.minimum(share, total - tile)
-        run = Run(Cursor(tile // each, tile % each, left), share, tile < 0, total)
+        run = Run(Cursor(tile // each, tile % each, left), share, tile < 0, total, tile < 0)
     else:
         run = _scan_by_size(partition, scans, program)
     return run
@@ -145,7 +153,7 @@ def _meet(run: Run, tiles: tl.tensor, ends: tl.tensor, gap: tl.tensor) -> Run:
         run.cursor.left + tl.sum(within, 0),
     )
     is_late = tl.max((is_behind & (ends + gap > 0)).to(tl.int32), 0) > 0
-    return Run(cursor, run.share, run.is_late | is_late, run.total)
+    return Run(cursor, run.share, run.is_late | is_late, run.total, run.is_too_long)
 
 
 @triton.jit
@@ -154,36 +162,46 @@ def _scan_for_run(partition: Partition, scan: tl.tensor, program: tl.tensor) -> 
     size, zero = partition.requests.size, program * 0
     tiles = _tile_counts(partition, scan)
     scanned, most = tl.sum(tiles, 0), tl.max(tiles, 0)
-    total = scanned
+    total, high = scanned, zero
+    if partition.requests.alarms is not None and most >> _LOW_BITS > 0:
+        high = tl.sum(tiles >> _LOW_BITS, 0)
     for others in range(STEP, size, STEP):
         more = _tile_counts(partition, others + scan)
         total, most = total + tl.sum(more, 0), tl.maximum(most, tl.max(more, 0))
+        if partition.requests.alarms is not None and most >> _LOW_BITS > 0:
+            high += tl.sum(more >> _LOW_BITS, 0)
     are_equal = most.to(tl.int64) * size == total
     gap = tl.where(are_equal | (total <= partition.teams.value), 0, partition.gap)
     total += (size - 1) * gap
     share = _share(partition, total, are_equal)
 
     at = -divide(program, partition.lanes)[0] * share  # of the requests at hand, from the run
-    run = Run(Cursor(zero, zero, zero), share, zero < 0, total)
+    run = Run(Cursor(zero, zero, zero), share, zero < 0, total, high > _MOST_HIGH)
     run = _meet(run, tiles, at + scan * gap + tl.cumsum(tiles, 0), gap)
     first, at = zero + STEP, at + scanned + STEP * gap
     while (first < size) & (at < share):
         tiles = _tile_counts(partition, first + scan)
         run = _meet(run, tiles, at + scan * gap + tl.cumsum(tiles, 0), gap)
         first, at = first + STEP, at + tl.sum(tiles, 0) + STEP * gap
+    cursor = run.cursor
     if partition.request_slots is not None:  # a chunk that is under way is the previous run's
-        found = request_at(partition, run.cursor.request)
-        turn = turn_at(partition, run.cursor, found, program)
+        found = request_at(partition, cursor.request)
+        turn = turn_at(partition, cursor, found, program)
         stop = _chunk_end(turn, chunks_of(partition, found)[0], turn.at)
-        cursor = _advance(partition, run.cursor, found, tl.maximum(stop - turn.at, 0))
-        run = Run(cursor, share, run.is_late, total)
-    return run
+        cursor = _advance(partition, cursor, found, tl.maximum(stop - turn.at, 0))
+    cursor = Cursor(cursor.request, cursor.tile, tl.where(run.is_too_long, 0, cursor.left))
+    return Run(cursor, share, run.is_late, total, run.is_too_long)
 
 
 @triton.jit
-def next_segment(partition: Partition, cursor: Cursor) -> tuple:
-    """Return this program's segment at the cursor, and the cursor behind it."""
+def next_segment(partition: Partition, cursor: Cursor, WATCHES: tl.constexpr = True) -> tuple:
+    """Return this program's segment at the cursor, and the cursor behind it.
+
+    One warpgroup of a CTA WATCHES: it sets the alarm for a request with a fault.
+    """
     request = request_at(partition, cursor.request)
+    if WATCHES and partition.requests.alarms is not None:
+        tl.store(partition.requests.alarms + tl.program_id(0), ALARM, request.fault != 0)
     turn = turn_at(partition, cursor, request, tl.program_id(0))
     first = turn.at
     if partition.request_slots is None:

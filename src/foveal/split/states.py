@@ -10,8 +10,8 @@ from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import Int64, View, rows, strided
 from foveal._runtime.launch import Launch, Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.locate import head_rows
 from foveal._tile.softmax import finite_shift, reciprocal
@@ -116,17 +116,9 @@ MERGE_STATES = Op(
     "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, Tensor(b!) lse",
     [],
     Family(_check, _reference, _program),
+    results=("out", "lse"),
     in_place=("out_a", "out_b"),
 )
-
-
-def _no_gradient(tensors: Tensors) -> ValueError:
-    """States may come from `flash_attention`, whose gradients would be lost without a word."""
-    name = _NAMES[[getattr(x, "requires_grad", False) for x in tensors].index(True)]
-    return ValueError(
-        f"{name} has requires_grad=True, but merge_states has no gradient; pass {name}.detach(),"
-        " or call under torch.no_grad()"
-    )
 
 
 def merge_states(
@@ -141,7 +133,7 @@ def merge_states(
     """Merge attention over two disjoint sets of keys into attention over both.
 
     An LSE of -inf or +inf marks a row that saw no key, and that row of its output is ignored. It
-    has no gradient, and raises for an argument that needs one.
+    has no gradient.
 
     Args:
         out_a, out_b: `[tokens, heads, width]`, both bfloat16, float16 or float32.
@@ -153,12 +145,7 @@ def merge_states(
         `(out, lse)`. A row that is empty in both states is zeros, and its LSE is -inf.
     """
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
-    if torch.is_grad_enabled():
-        for x in out_a, lse_a, out_b, lse_b, out:
-            if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
-                raise _no_gradient((out_a, lse_a, out_b, lse_b, out))
-    if out is None:
+    if is_new := out is None:
         out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
     lse = new_tensor(out_a, out_a.shape[:2], torch.float32)
-    MERGE_STATES((out_a, lse_a, out_b, lse_b, out, lse), (), backend)
-    return out, lse
+    return MERGE_STATES((out_a, lse_a, out_b, lse_b, out, lse), (), backend, (), is_new)

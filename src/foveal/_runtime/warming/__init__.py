@@ -7,6 +7,7 @@ import torch
 import triton
 
 from foveal._runtime import checks
+from foveal._runtime.backends import GluonError
 from foveal._runtime.launch import Variant
 from foveal._runtime.target import Target, target_of
 from foveal._runtime.warming.probe import Probe
@@ -114,7 +115,7 @@ def _load(variants: Sequence[Variant], advance: Callable[[], None]) -> set[Varia
         try:
             variant.compile()
             _loaded.add(variant)
-        except (triton.TritonError, RuntimeError):
+        except (triton.TritonError, RuntimeError, GluonError):
             failed.add(variant)
         advance()
     return failed

@@ -7,11 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal._runtime.arguments import VECTOR_BYTES
-from foveal._runtime.backends import choose, gluon_guard
-from foveal._runtime.launch import Variant
-from foveal._runtime.op import REGISTERED, Op, Options
-from foveal._runtime.runners import Tensors
-from foveal._runtime.settings import default_backend
+from foveal._runtime.launch import Program, Variant
+from foveal._runtime.library import Arguments
+from foveal._runtime.op import REGISTERED, Op
+from foveal._runtime.plans import Plan
 from foveal._runtime.signature import signature_of
 from foveal._runtime.target import Target
 
@@ -34,7 +33,7 @@ def _on_meta(x: Any) -> Any:
 class _Diversion(TorchDispatchMode):
     """PyTorch's ops run on meta tensors, and Foveal's go to `reached`."""
 
-    def __init__(self, reached: Callable[[Op, tuple[Any, ...]], None]) -> None:
+    def __init__(self, reached: Callable[[Op, Arguments], None]) -> None:
         super().__init__()
         self._reached = reached
 
@@ -42,9 +41,28 @@ class _Diversion(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in REGISTERED:
-            return self._reached(REGISTERED[func], _on_meta(args))
+            op = REGISTERED[func]
+            self._reached(op, call := op.schema.bind(_on_meta(args)))
+            return op.schema.returned(func, call.tensors)
         kwargs = {name: _on_meta(value) for name, value in (kwargs or {}).items()}
         return func(*_on_meta(args), **kwargs)
+
+
+def choice_for(
+    op: Op, call: Arguments, target: Target, must_build: Callable[[Variant], bool]
+) -> tuple[Plan, tuple[Variant, ...]]:
+    """What a call would do on a target, and its binaries. Only some of those are built."""
+    op.family.check(call.tensors, *call.options)
+
+    def variants(program: Program | None) -> tuple[Variant, ...]:
+        launches = program.launches if program is not None and target.is_gpu else ()
+        found = tuple(launch.variant(target) for launch in launches)
+        for variant in filter(must_build, found):
+            variant.compile()
+        return found
+
+    found, _, plan = op.resolve(call.tensors, call.backend, call.options, target, variants)
+    return plan, found
 
 
 class Probe:
@@ -69,12 +87,11 @@ class Probe:
     def __call__(self, sizes: Sequence[int]) -> frozenset[Variant]:
         found: set[Variant] = set()
 
-        def reached(op: Op, args: tuple[Any, ...]) -> None:
-            tensors, _, backend, options = op.split(args)
-            key = op, backend, options, signature_of(tensors)
-            if key not in self._known:
-                requested = op.serving(default_backend() if backend is None else backend)
-                self._known[key] = self._variants(op, tensors, requested, options)
+        def reached(op: Op, call: Arguments) -> None:
+            key = op, call.backend, call.options, signature_of(call.tensors)
+            if key not in self._known:  # a broken binary raises the error that it has kept
+                variants = choice_for(op, call, self._target, self._broken.__contains__)[1]
+                self._known[key] = frozenset(variants)
             found.update(self._known[key])
 
         keywords = dict(zip(self._names, sizes, strict=True))
@@ -86,21 +103,3 @@ class Probe:
             raise
         self._advance()
         return frozenset(found)
-
-    def _variants(
-        self, op: Op, tensors: Tensors, requested: str, options: Options
-    ) -> frozenset[Variant]:
-        op.family.check(tensors, *options)
-        target = self._target
-
-        def variants(backend: str) -> frozenset[Variant]:
-            if backend == "reference" or not target.is_gpu:
-                return frozenset()
-            with gluon_guard(backend, requested):
-                program = op.family.program(tensors, backend, target, *options)
-                found = frozenset(launch.variant(target) for launch in program.launches)
-                for variant in found.intersection(self._broken):
-                    variant.compile()  # raises the error that it has kept
-            return found
-
-        return choose(requested, target, not target.is_gpu, variants)[0]

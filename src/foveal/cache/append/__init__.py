@@ -55,8 +55,7 @@ def append_kv(
         new: bfloat16, float16 or float32. `(k, v)`, each `[tokens, kv_heads, size]`. Or latent
             keys, `[tokens, width]` or `[tokens, kv_heads, width]`.
         slots: int32 or int64 `[tokens]`, each `page * page_size + offset`. A token whose slot is
-            negative is skipped. Kernels skip one past the cache too; `FOVEAL_CHECK=1` and the
-            reference raise for it.
+            negative is skipped. One past the cache is an error: see `check_errors`.
         new_rope: The RoPE part of new latent keys, if `new` holds only the latent part.
         kv_rope: The cache's RoPE part, if `kv` holds only the latent part. It is stored like the
             data of `kv`, and shares its scale. Not for "fp8_ds_mla".

@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import VECTOR_BYTES, Int64, Pointer, View, rows, strided
+from foveal._runtime.arguments import VECTOR_BYTES, Int64, Pointer, View, rows
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._runtime.target import Target
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
 from foveal.cache.append.operands import Operands
-from foveal.cache.append.tokens import Rotation, has_angles, rotate, rows_at
+from foveal.cache.append.tokens import Rotation, Slots, find_slots, rotate, rows_at
 from foveal.cache.units import byte_rows
 
 _ROWS = tl.constexpr(tokens.COMPILER_OPTIONS["num_warps"])  # a warp for each key
@@ -34,30 +34,24 @@ def append_kernel(
     kv: Keys,
     scale: View,
     new: Keys,
-    slots: View,
-    positions: View,
+    places: Slots,
     rotation: Rotation,
     sizes: tl.tuple,
     LATENT: tl.constexpr,
     FORMAT: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
-    keys, heads, capacity, page_size = sizes
+    keys, heads, page_size = sizes
     key = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)[:, None]
     token, head = (key // heads).to(tl.int64), (key % heads).to(tl.int64)
-    slot = tl.load(rows_at(slots, (token,)), key < keys, -1).to(tl.int64)
-    live = (slot >= 0) & (slot < capacity)
-    if rotation is not None:
-        position = tl.load(rows_at(positions, (token,)), key < keys, -1).to(tl.int64)
-        live &= has_angles(rotation, position)
-
     # These loads do not wait for the slots.
     latent = layouts.load_floats(rows_at(new.latent, (token, head)), key < keys, LATENT)
     if new.rope is not None:
         source = rows_at(new.rope, (token, head)) + new.rope_at
         rope = layouts.load_floats(source, key < keys, _ROPE)
-        if rotation is not None:
-            rope = rotate(rope, source, rotation, position, live)
+    slot, position, live = find_slots(places, rotation, token, key < keys)
+    if rotation is not None:
+        rope = rotate(rope, source, rotation, position, live)
 
     place = slot // page_size, slot % page_size, head
     if FORMAT == "fp8_ds_mla":
@@ -95,7 +89,7 @@ def program(
     found, slot_of = formats.format_of(tensors[0], format), Operands._fields.index
     call = Operands(*tensors).uniform(found)
     keys, capacity = call.new.shape[:2].numel(), call.kv.shape[:2].numel()
-    if not keys or not capacity:
+    if not keys:
         return Program(())
     scale: View | Pointer | None = None
     if call.scale is not None:
@@ -108,10 +102,9 @@ def program(
         _keys(call, "kv", found.stored_width(call.latent)),
         scale,
         _keys(call, "new", call.latent),
-        strided(slot_of("slots"), call.slots),
-        strided(slot_of("positions"), call.positions),
+        tokens.slots_of(call, slot_of, capacity),
         rotation,
-        (keys, call.new.shape[1], Int64(capacity), Int64(call.kv.shape[1])),
+        (keys, call.new.shape[1], Int64(max(call.kv.shape[1], 1))),
         *map(tl.constexpr, (call.latent, found.name, formats.scale_rule_of(found, rule))),
     )
     launch = Launch(

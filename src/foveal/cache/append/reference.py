@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from foveal._runtime.arguments import pointer_dtype
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache import formats
 from foveal.cache.append.operands import Operands, check_contents
 from foveal.cache.append.tokens import rotate_reference

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
-from foveal._runtime.arguments import Int64, View, strided
+from foveal._runtime.arguments import ERROR_WORD, Int64, View, strided
+from foveal._tile import faults
+from foveal._tile.faults import report
 
 MAX_ROWS = 2**31 - 1  # tokens times heads: kernels count them in 32 bits
 # A fused multiply-add would round the rotation otherwise than the reference does.
@@ -86,6 +88,22 @@ def rotate_reference(
     return torch.cat([turned.flatten(-2), x[..., width:]], -1)
 
 
+class Slots(NamedTuple):
+    slots: Any  # View [tokens]
+    positions: Any  # likewise, or None
+    capacity: Any
+    errors: Any = ERROR_WORD
+
+
+def slots_of(x: Any, slot_of: Callable[[str], int], capacity: int) -> Slots:
+    """The kernel's argument, for operands that have `slots` and `positions`."""
+    slots, positions = (
+        None if getattr(x, name) is None else strided(slot_of(name), getattr(x, name))
+        for name in ("slots", "positions")
+    )
+    return Slots(slots, positions, Int64(capacity))
+
+
 class Rotation(NamedTuple):
     cos: Any
     sin: Any
@@ -115,6 +133,22 @@ def rows_at(x: View, index: tl.tuple) -> tl.tensor:
 @triton.jit
 def has_angles(rotation: Rotation, position: tl.tensor) -> tl.tensor:
     return (position >= 0) & (position < rotation.length)
+
+
+@triton.jit
+def find_slots(places: Slots, rotation: Rotation, token: tl.tensor, exists: tl.tensor) -> tuple:
+    """Return the tokens' slots, their positions, and which are to be written.
+
+    A negative slot is padding. Any other token that cannot be written is reported.
+    """
+    slot = tl.load(rows_at(places.slots, (token,)), exists, -1).to(tl.int64)
+    position, fault = slot, tl.where(slot < places.capacity, 0, faults.SLOTS)
+    if rotation is not None:
+        position = tl.load(rows_at(places.positions, (token,)), exists, -1).to(tl.int64)
+        is_lost = (slot >= 0) & (fault == 0) & ~has_angles(rotation, position)
+        fault = tl.where(is_lost, faults.POSITIONS, fault)
+    report(places.errors, fault, token)
+    return slot, position, (slot >= 0) & (fault == 0)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ QUANTIZE_KEYS = Op(
     [],
     Family(operands.check_quantize, reference.quantize, portable.quantize),
     ["str scale_rule"],
+    results=("data",),
     public_name="quantize",
     labels={"data": "out.data"},
 )
@@ -17,6 +18,7 @@ DEQUANTIZE_KEYS = Op(
     "Tensor(a!) out, Tensor data, Tensor? scale",
     [],
     Family(operands.check_dequantize, reference.dequantize, portable.dequantize),
+    results=("out",),
     public_name="dequantize",
     labels={"data": "x.data"},
 )

@@ -6,7 +6,7 @@ import torch
 
 from foveal._runtime import checks
 from foveal._runtime.arguments import live_strides
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache.append import tokens
 from foveal.cache.formats import FLOAT_DTYPES, INDEXER, INDEXER_SIZES, SCALE_BYTES
 

@@ -6,15 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import Divisor, View, divisor, rows, strided
+from foveal._runtime.arguments import Divisor, View, divisor, rows
 from foveal._runtime.launch import Launch, Program
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._runtime.target import Target
 from foveal._tile import codec
 from foveal._tile.locate import divide
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
-from foveal.cache.append.tokens import Rotation, has_angles, rotate, rows_at
+from foveal.cache.append.tokens import Rotation, Slots, find_slots, rotate, rows_at
 from foveal.cache.indexer_keys.operands import Append, page_parts
 
 _VALUES = 2048  # of a program: 16 a thread, whose codes are one store
@@ -74,31 +74,28 @@ def convert_keys_kernel(pages: Pages, floats: View, RULE: tl.constexpr, ROWS: tl
 def append_keys_kernel(
     pages: Pages,
     new: View,
-    slots: View,
-    positions: View,
+    places: Slots,
     rotation: Rotation,
     count: tl.tensor,
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    slot = tl.load(rows_at(slots, (token,)), token < count, -1)
-    live, source = (slot >= 0) & (slot < pages.capacity), rows_at(new, (token,))
+    source = rows_at(new, (token,))
     keys = layouts.load_floats(source, token < count, pages.size)  # does not wait for the slots
+    slot, position, live = find_slots(places, rotation, token, token < count)
     if rotation is not None:
-        position = tl.load(rows_at(positions, (token,)), token < count, -1).to(tl.int64)
-        live &= has_angles(rotation, position)
         keys = rotate(keys, source, rotation, position, live)
     _store_keys(pages, _place(pages, slot.to(tl.int32)), keys, live, RULE)
 
 
 def _program(kernel: Any, at: int, data: torch.Tensor, keys: int, *others: Any) -> Program:
     """Launch `kernel(pages, *others, ROWS)` for so many keys. The pages are operand `at`."""
-    if not keys or not data.numel():
+    if not keys:
         return Program(())
     codes, _ = page_parts(data)
     count, page_size, size = codes.shape
-    pages = Pages(rows(at, codes), divisor(page_size), count * page_size, tl.constexpr(size))
+    pages = Pages(rows(at, codes), divisor(page_size or 1), count * page_size, tl.constexpr(size))
     block = _VALUES // size
     arguments = pages, *others, tl.constexpr(block)
     launch = Launch(kernel, triton.cdiv(keys, block), arguments, tokens.COMPILER_OPTIONS)
@@ -119,8 +116,7 @@ def append(tensors: Tensors, backend: str, target: Target, rule: str, interleave
     x, slot_of = Append(*tensors), Append._fields.index
     others = (
         rows(slot_of("new"), x.new.flatten(1)),
-        strided(slot_of("slots"), x.slots),
-        strided(slot_of("positions"), x.positions),
+        tokens.slots_of(x, slot_of, x.kv.shape[:2].numel()),
         tokens.rotation_of(x, slot_of, interleaved),
         len(x.new),
         tl.constexpr(rule),

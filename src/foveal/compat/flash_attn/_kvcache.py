@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Float, Pointer, map_leaves
+from foveal._runtime.arguments import ERRORS, SCRATCH, Float, Pointer, map_leaves
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.append import tokens
 from foveal.cache.append.pair import operands as pair
@@ -27,6 +27,7 @@ from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 
 _NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "kv_lens": "cache_seqlens"}
+_TABLES = "block_table or cache_batch_idx"
 _ATTENTION_NAMES = {"k": "k_cache", "v": "v_cache", "first_keys": "cache_leftpad"}
 
 
@@ -201,7 +202,7 @@ def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> P
         """An argument that names one of attention's operands, for those of this op."""
         if isinstance(leaf, Float):
             return Float(leaf.slot - len(attention) + len(tensors))
-        if isinstance(leaf, Pointer) and leaf.slot != SCRATCH:
+        if isinstance(leaf, Pointer) and leaf.slot not in (ERRORS, SCRATCH):
             return replace(leaf, slot=x.slot_of(str(x.attention_names[leaf.slot])))
         return leaf
 
@@ -221,8 +222,12 @@ def _op(name: str, caches: str) -> Op:
     )
     options = "bool causal", "int left", "int right", "bool has_softcap", "bool interleaved"
     family = Family(_check, _reference, _program, _check_contents)
-    public_name = "compat.flash_attn.flash_attn_with_kvcache"
-    return Op(name, schema, ["softmax_scale", "softcap"], family, options, public_name=public_name)
+    return Op(
+        name, schema, ["softmax_scale", "softcap"], family, options,
+        results=("rotated_q", "out", "lse"),
+        public_name="compat.flash_attn.flash_attn_with_kvcache",
+        labels=_NAMES | {"first_keys": "cache_leftpad", "block_table": _TABLES},
+    )  # fmt: skip
 
 
 # They differ only in what they tell torch.compile, which may copy a tensor that an op writes.

@@ -8,14 +8,14 @@ import triton.language as tl
 from foveal._runtime import checks
 from foveal._runtime.arguments import rows
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES, Quantized
 from foveal.indexer.logits import operands, portable, reference
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands
-from foveal.indexer.logits.program import logits_launch
+from foveal.indexer.logits.program import audit_launches, logits_launch
 from foveal.indexer.ranges import MAX_COLUMNS
 
 
@@ -58,6 +58,7 @@ def _program(
     launches = [portable.fill_launch(ranges, logits)] * fill
     if ranges.columns:
         launches.append(logits_launch(x, ranges, logits, backend, target))
+        launches += audit_launches(x, ranges, logits, target)
     return Program(tuple(launches), tiles=", ".join(each.kernel.__name__ for each in launches))
 
 
@@ -67,6 +68,7 @@ LOGITS = Op(
     [],
     Family(_check, _reference, _program, _check_contents),
     ("bool fill", "bool is_packed"),  # packed rows start with their first key, and are not filled
+    results=("out",),
 )
 
 
@@ -109,7 +111,6 @@ def indexer_logits(
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
     checks.check_flag("fill", fill)
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
-    if out is None:
+    if is_new := out is None:
         out = new_logits(q, operands.most_keys(inputs[1], block_table))
-    LOGITS((*inputs, out), (), backend, (fill, False))
-    return out
+    return LOGITS((*inputs, out), (), backend, (fill, False), is_new)

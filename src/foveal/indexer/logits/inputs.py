@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from foveal._runtime.arguments import ERROR_WORD
 from foveal._tile.locate import key_rows
 from foveal.indexer.ranges import Ranges
 
@@ -15,19 +16,19 @@ class Inputs(NamedTuple):
     k: Any  # View [page, key, 1] of bytes. Without a table each key is a page
     scales: Any  # likewise, of float32
     scales_at: Any  # elements from that pointer to the first
-    requests: Any  # only its table and its page size
-    pages: Any
+    requests: Any  # only its table, its page size and its pages
     tokens: Any  # the rows that have the same keys
     heads: Any  # constexprs from here on
     size: Any
     fp8: Any  # the flavour
-    is_native: Any  # the tensor cores multiply it
+    products: Any  # "native" in FP8, or in float16 once "widened" by hardware or "decoded"
 
 
 class Logits(NamedTuple):
     out: Any  # View [row of the launch]
     columns: Any
     is_packed: Any  # constexpr: a row's first column has its first key, and not key 0
+    errors: Any = ERROR_WORD
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from foveal._runtime import checks
 from foveal._runtime.arguments import Int64, Pointer, View, live_strides, rows, strided
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal._runtime.target import Target
 from foveal._tile.locate import Requests
 from foveal.cache.formats import (
@@ -22,7 +22,7 @@ from foveal.cache.formats import (
     parts_of,
 )
 from foveal.cache.indexer_keys.operands import check_pages, page_parts
-from foveal.cache.indices import room_of
+from foveal.cache.indices import MAX_SLOTS, room_of
 from foveal.indexer.logits.inputs import Inputs
 from foveal.indexer.ranges import (
     MAX_COLUMNS,
@@ -38,6 +38,9 @@ SCHEMA = (
     " Tensor? block_table, Tensor(a!) out"
 )
 MAX_HEADS = 64
+# The FP8 tensor cores of these GPUs keep about 13 bits of a sum. Where one large key dominates a
+# row, only a sum over many heads is sure to be large beside that error.
+_SHORT_SUMS, LEAST_FP8_HEADS = (89, 90), 32
 _FP8_CORES = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 
 
@@ -75,6 +78,12 @@ class Operands(NamedTuple):
 
 
 slot = Operands._fields.index
+
+
+def has_few_heads(x: Operands) -> bool:
+    """So few that several CTAs' queries fit an SM's shared memory."""
+    _, heads, size = x.q.shape
+    return heads <= 8 and heads * size <= 512
 
 
 def most_keys(k: torch.Tensor, table: Any) -> int:
@@ -161,7 +170,12 @@ def inputs_of(x: Operands, target: Target) -> Inputs:
     table = strided(slot("block_table"), x.block_table)
     lengths = None if table is None else strided(slot("ends"), x.ends)
     cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
-    constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), x.q.dtype == cores
+    pages, is_native = min(len(codes), MAX_SLOTS), x.q.dtype == cores
+    if x.q.shape[1] < LEAST_FP8_HEADS and target.capability in _SHORT_SUMS:
+        products = "widened" if is_native else "decoded"
+    else:
+        products = "native" if is_native else "decoded"
+    constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), products
     return Inputs(
         rows(slot("q"), x.q),
         rows(slot("weights"), x.weights)
@@ -170,8 +184,7 @@ def inputs_of(x: Operands, target: Target) -> Inputs:
         View(keys.ptr, (*keys.stride, Int64(0, 16))),
         View(Pointer(at, torch.float32), strides),
         x.page_size * x.q.shape[2] // SCALE_BYTES * (x.k_scale is None),
-        Requests(None, None, lengths, table, None, 0, 0, tl.constexpr(x.page_size)),
-        len(codes),
+        Requests(None, None, lengths, table, None, 0, 0, tl.constexpr(x.page_size), pages),
         x.tokens,
         *map(tl.constexpr, constants),
     )

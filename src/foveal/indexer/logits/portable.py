@@ -1,4 +1,4 @@
-"""The indexer's logits in Triton: a kernel for blocks of rows, one for single rows, and a fill."""
+"""The indexer's logits in Triton: for blocks of rows, for single rows, a fill, and an audit."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,10 @@ import triton.language as tl
 from foveal._runtime.arguments import Divisor, divisor
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
+from foveal._tile import faults
 from foveal._tile.codec import decode_fp8
-from foveal._tile.locate import divide, head_rows, key_rows, tile_pages
+from foveal._tile.faults import report
+from foveal._tile.locate import divide, has_bad_page, head_rows, is_page, key_rows, tile_pages
 from foveal._tile.ptx import wait_for_previous_kernel
 from foveal.indexer.logits.inputs import (
     Inputs,
@@ -25,6 +27,7 @@ from foveal.split.merge import early_start
 
 BLOCK = tl.constexpr(64)  # rows
 _FILLED = tl.constexpr(4096)  # columns of a program
+_AUDITED = tl.constexpr(1024)  # entries of the table that are checked at a time
 _ROW_TILE = 64  # keys
 # Programs of single rows that fit a processor of an H200. 64 x 8192 takes 22.6 us, and 26 with 8.
 _RESIDENT = 6
@@ -44,9 +47,11 @@ def _load_codes(inputs: Inputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
     """[row, column] in a type that the tensor cores multiply."""
     SIZE: tl.constexpr = inputs.size
     pointers = rows[:, None] + tl.arange(0, SIZE)[None, :]
-    if inputs.is_native:
+    if inputs.products != "decoded":
         TYPE: tl.constexpr = tl.float8e4nv if inputs.fp8 == "e4m3fn" else tl.float8e4b8
         found = tl.load(pointers.to(tl.pointer_type(TYPE)), live[:, None], 0.0)
+        if inputs.products == "widened":
+            found = found.to(tl.float16)
     else:
         found = decode_fp8(tl.load(pointers, live[:, None], 0), inputs.fp8)
     return found
@@ -55,7 +60,7 @@ def _load_codes(inputs: Inputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_keys(inputs: Inputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tuple:
     if inputs.requests.table is not None:  # an entry between two rows' ranges may be anything
-        live &= (page >= 0) & (page < inputs.pages)
+        live &= is_page(inputs.requests, page)
     rows = key_rows(inputs.k, inputs.requests, page, key, key * 0)
     return _load_codes(inputs, rows, live), load_scales(inputs, page, key, live)
 
@@ -95,6 +100,26 @@ def block_logits_kernel(
             store_logits(logits, row[:, None], span, first, key[None, :], total, True)
         else:
             store_logits(logits, row[:, None], span, first, key[None, :], total, False)
+
+
+@triton.jit
+def _is_spoilt(inputs: Inputs, logits: Logits, request: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """Whether a row's range of keys meets a bad page, which is then reported."""
+    flags = has_bad_page(inputs.requests, request, span[0], span[1], tl.arange(0, _AUDITED))
+    found = tl.max(flags.to(tl.int32), 0)
+    report(logits.errors, found * faults.BLOCK_TABLE, request)
+    return found > 0
+
+
+@triton.jit
+def audit_logits_kernel(inputs: Inputs, ranges: Ranges, logits: Logits) -> None:
+    """NaN in the rows that have met a bad page. A CTA of the block kernel sees only its own."""
+    row = tl.program_id(0)
+    span = range_of(ranges, row)
+    if _is_spoilt(inputs, logits, (ranges.first + row) // inputs.tokens, span):
+        key, nan = tl.arange(0, _AUDITED), tl.full([_AUDITED], float("nan"), tl.float32)
+        for first in range(span[0], span[1], _AUDITED):
+            store_logits(logits, row, span, first, key, nan, False)
 
 
 @triton.jit
@@ -145,6 +170,9 @@ def row_logits_kernel(
         upcoming = tile_pages(inputs.requests, request, end, low * TILE, key)
         q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
         weights = load_weights(inputs, ranges.first + row, head, head < inputs.heads)
+        if inputs.requests.table is not None:
+            is_spoilt = _is_spoilt(inputs, logits, request, (start, end))
+            weights = tl.where(is_spoilt, float("nan"), weights)
         for tile in range(low, high):
             # Looked up a tile ahead, or the pipeliner gives the lookup half of its stages.
             page, first = upcoming, tl.cast(tile, tl.int32) * TILE
@@ -176,6 +204,10 @@ def fill_launch(ranges: Ranges, logits: Logits) -> Launch:
     chunks = triton.cdiv(logits.columns, _FILLED.value)
     arguments = ranges, logits, divisor(chunks)
     return Launch(fill_logits_kernel, ranges.rows * chunks, arguments, {"num_warps": 4})
+
+
+def audit_launch(inputs: Inputs, ranges: Ranges, logits: Logits) -> Launch:
+    return Launch(audit_logits_kernel, ranges.rows, (inputs, ranges, logits), {"num_warps": 4})
 
 
 def _stages(target: Target) -> int:

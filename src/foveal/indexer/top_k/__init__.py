@@ -7,8 +7,8 @@ import torch
 from foveal._runtime import checks
 from foveal._runtime.arguments import rows
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES
 from foveal.cache.indices import MAX_SLOTS
@@ -59,7 +59,8 @@ def _program(tensors: Tensors, backend: str, target: Target, k: int, page_size: 
     shape, view = program.shape_of(columns, k, backend, target), rows(_LOGITS, logits)
     is_padded = columns % 4 == 0
     ranges = ranges_of(_STARTS, starts, ends, columns, range(count))
-    results = program.table_of(_TABLE, table, page_size, count), rows(_OUT, out)
+    pages = MAX_SLOTS // (page_size or 1)
+    results = program.table_of(_TABLE, table, page_size, count, pages), rows(_OUT, out)
     launches = program.launches(view, is_padded, ranges, shape, results, 0, target)
     tiles = f"chunks of {shape.chunk} columns, {len(launches)} levels"
     return Program(tuple(launches), count * shape.row_bytes, tiles)
@@ -71,6 +72,7 @@ TOP_K = Op(
     [],
     Family(_check, _reference, _program, _check_contents),
     ("int count", "int page_size"),
+    results=("out",),
 )
 
 
@@ -111,7 +113,7 @@ def top_k(
         )
     if block_table is not None:
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
-    if out is None:
+    if is_new := out is None:
         out = logits.new_empty(logits.shape[0] if logits.ndim else 0, count, dtype=torch.int32)
-    TOP_K((logits, starts, ends, block_table, out), (), backend, (count, page_size or 0))
-    return out
+    tensors = logits, starts, ends, block_table, out
+    return TOP_K(tensors, (), backend, (count, page_size or 0), is_new)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
-from foveal._tile.locate import divide
+from foveal._runtime.arguments import ERROR_WORD, View
+from foveal._tile import faults
+from foveal._tile.faults import report
+from foveal._tile.locate import Requests, divide, has_bad_page
 from foveal._tile.ptx import load_shared_half
 from foveal.indexer.ranges import Ranges, range_of
 
@@ -30,6 +32,8 @@ class Table(NamedTuple):
     entries: Any  # View [request, page]
     page_size: Any  # Divisor
     rows: Any  # Divisor: of each request
+    pages: Any  # a valid entry is less
+    errors: Any = ERROR_WORD
 
 
 class Level(NamedTuple):
@@ -55,6 +59,19 @@ def _slots(table: Table, row: tl.tensor, column: tl.tensor, live: tl.tensor) -> 
 
 
 @triton.jit
+def _is_spoilt(ranges: Ranges, table: Table, row: tl.tensor, some: tl.tensor) -> tl.tensor:
+    """Whether a row's range meets a bad page, which is then reported. It warms `_slots`' loads."""
+    request = divide(ranges.first + row, table.rows)[0]
+    start, end = range_of(ranges, row)
+    first = divide(start, table.page_size)[0]
+    stop = tl.where(start < end, divide(tl.maximum(end - 1, 0), table.page_size)[0] + 1, 0)
+    by_page = Requests(None, None, None, table.entries, None, 0, 0, 1, table.pages)
+    found = tl.max(has_bad_page(by_page, request, first, stop, some).to(tl.int32), 0)
+    report(table.errors, found * faults.BLOCK_TABLE, request)
+    return found > 0
+
+
+@triton.jit
 def _translate(
     ranges: Ranges,
     level: Level,
@@ -67,6 +84,8 @@ def _translate(
 ) -> None:
     """Turn the chosen places into columns or slots, pad them, and keep any next level's scores."""
     row, nth, start, count, is_last = chunk
+    if table is not None and is_last:
+        count = tl.where(_is_spoilt(ranges, table, row, some), 0, count)
     for first in range(0, k, some.numel):
         rank = first + some
         live = rank < count

@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from foveal._runtime import checks
 from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, divisor, strided
+from foveal._runtime.backends import gluon_guard
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
 from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
@@ -44,17 +45,20 @@ def scratch_view(dtype: torch.dtype, width: int) -> View:
     return View(Pointer(SCRATCH, dtype, aligned=True), (Int64(width, 4),))
 
 
-def table_of(slot: int, table: torch.Tensor | None, page_size: int, rows: int) -> Table | None:
+def table_of(
+    slot: int, table: torch.Tensor | None, page_size: int, rows: int, pages: int
+) -> Table | None:
     if table is None:
         return None
-    return Table(strided(slot, table), divisor(page_size), divisor(rows // len(table)))
+    return Table(strided(slot, table), divisor(page_size), divisor(rows // len(table)), pages)
 
 
 def _launch(shape: Shape, programs: int, arguments: tuple[Any, ...], target: Target) -> Launch:
     if shape.backend == "portable":
         warps = max(shape.chunk // 32, 256) // (64 if target.platform == "hip" else 32)
         return Launch(top_k_kernel, programs, arguments, {"num_warps": warps})
-    from foveal.indexer.top_k.hopper import hopper_top_k_kernel
+    with gluon_guard():
+        from foveal.indexer.top_k.hopper import hopper_top_k_kernel
 
     # A thread has 64 scores, or 32 if there are processors to spare. On an H200, 64 rows of 8192
     # take 8.6 us with 8 warps and 9.2 with 16, and those of 32768 18 us with 16 and 25 with 8.

@@ -11,8 +11,16 @@ from foveal._hopper.api import async_load
 from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
 from foveal._hopper.messages import Mailbox, collect, make_mailbox, post
 from foveal._hopper.prefetch import prefetch_indices, prefetch_slots
-from foveal._tile.locate import Requests, has_key, key_rows, opaque_zero, table_entry, tile_pages
-from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal._tile.locate import (
+    Requests,
+    has_key,
+    key_rows,
+    opaque_zero,
+    table_entry,
+    tile_pages,
+    watch_pages,
+)
+from foveal._tile.ptx import prefetch, publish_and_release, wait_for_previous_kernel
 from foveal.cache import formats
 from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
@@ -42,7 +50,7 @@ class Keys(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    run: Mailbox  # the first Cursor
+    run: Mailbox  # what `find_own_run` returns
     staging: Any  # of queries
     keys: Keys
 
@@ -134,8 +142,11 @@ def _copy_slots(
 
 
 @gluon.jit
-def receive_run(fetched: Fetched) -> Cursor:
-    request, tile, left = collect(fetched.run, 3)
+def receive_run(fetched: Fetched, RELEASES: gl.constexpr = False) -> Cursor:
+    """A group that is idle until the first scores RELEASES the merge, if it is time for that."""
+    request, tile, left, is_soon = collect(fetched.run, 4)
+    if RELEASES and is_soon != 0:
+        publish_and_release()
     return Cursor(request, tile, left)
 
 
@@ -232,8 +243,8 @@ def fetch(
     if inputs.cache.kind == "fp8":
         prefetch(inputs.cache.scale)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition, sizes.has_room)
-    post(fetched.run, cursor)
+    cursor, is_soon = find_own_run(partition, sizes.has_room)
+    post(fetched.run, (cursor.request, cursor.tile, cursor.left, is_soon.to(gl.int32)))
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -244,8 +255,9 @@ def fetch(
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
             _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
+            watch_pages(partition.requests, pages[1])
             step += 1
         segments += 1
-    release_next_kernel()
+    publish_and_release()
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -61,7 +61,7 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
     common_scale = score_scale(inputs)
     segments, step = 0, 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor)
+        segment, cursor = next_segment(partition, cursor, False)
         block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
         unit = take_query(
             inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW
@@ -183,11 +183,11 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
         gl.allocate_shared_memory(TYPE, [TILE, ROWS], ROW_MAJOR),
         gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
-    cursor = receive_run(shared.fetched)
+    cursor = receive_run(shared.fetched, RELEASES=True)
     scale = value_scale(results)
     step = 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor)
+        segment, cursor = next_segment(partition, cursor, False)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             totals = (gl.zeros([results.width // PARTS, ROWS], gl.float32, TOTALS),) * PARTS

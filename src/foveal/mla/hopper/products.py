@@ -57,21 +57,29 @@ def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexp
 
 
 @gluon.jit
+def fp8_operands(keys: Keys, step: gl.tensor, query: Query) -> tuple:
+    """Return the parts of an FP8 query, and those of a tile of keys like them."""
+    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    q: gl.tuple = ()
+    k: gl.tuple = ()
+    for nth in gl.static_range(len(query.parts)):
+        part, words = query.parts[nth].index(zero), ((keys.latent,) + keys.rope)[nth].index(stage)
+        q, k = q + (part,), k + (api.reinterpret(words, part.dtype, part.shape, part.layout),)
+    return q, k
+
+
+@gluon.jit
 def fp8_products(keys: Keys, step: gl.tensor, query: Query) -> gl.tensor:
     """Q K^T on the FP8 tensor cores, which keep about 13 bits: so as two sums, of half the size."""
     HALF: gl.constexpr = query.parts[0].shape[2] // 2
-    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
     ROWS: gl.constexpr = query.units.shape[0]
     zeros = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
-    q = query.parts[0].index(zero)
-    k = api.reinterpret(keys.latent.index(stage), q.dtype, q.shape, q.layout)
+    q, k = fp8_operands(keys, step, query)
     fence_async_shared()
-    low = _start_product(k.slice(0, HALF, 1), q.slice(0, HALF, 1), zeros, False, False)
-    high = _start_product(k.slice(HALF, HALF, 1), q.slice(HALF, HALF, 1), zeros, False, False)
+    low = _start_product(k[0].slice(0, HALF, 1), q[0].slice(0, HALF, 1), zeros, False, False)
+    high = _start_product(k[0].slice(HALF, HALF, 1), q[0].slice(HALF, HALF, 1), zeros, False, False)
     if len(keys.rope):
-        q = query.parts[1].index(zero)
-        k = api.reinterpret(keys.rope[0].index(stage), q.dtype, q.shape, q.layout)
-        high = _start_product(k, q, high, True, False)
+        high = _start_product(k[1], q[1], high, True, False)
     low, high = warpgroup_mma_wait(0, deps=[low, high])
     return gl.convert_layout(low + high, mma_layout(4, TILE), assert_trivial=True)
 

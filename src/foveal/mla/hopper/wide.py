@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import lazy, ring
+from foveal._hopper import exact, lazy, ring
 from foveal._hopper.api import barrier
 from foveal._hopper.copies import make_rows
 from foveal._hopper.operands import mma_layout, value_order, whole_sectors
@@ -40,7 +40,7 @@ from foveal.mla.hopper.fetch import (
     receive_run,
 )
 from foveal.mla.hopper.ladder import WIDE_ROWS, Sizes
-from foveal.mla.hopper.products import fp8_products, half_products, key_products
+from foveal.mla.hopper.products import fp8_operands, fp8_products, half_products, key_products
 from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
@@ -108,6 +108,42 @@ def _mask_missing(scores: gl.tensor, words: gl.tuple, zero: gl.tensor) -> gl.ten
 
 
 @gluon.jit
+def _masked(
+    partition: Partition,
+    chunk: Segment,
+    scores: gl.tensor,
+    first: gl.tensor,
+    missing: gl.tuple,
+    zero: gl.tensor,
+) -> gl.tensor:
+    """A tile's scores, from position `first` on. Sparse MLA has words of `missing` keys."""
+    if len(missing):
+        scores = _mask_missing(scores, missing, zero)
+    elif first + TILE > chunk.keys - chunk.block.tokens:
+        keep_branch()
+        row = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES)) + zero
+        token = place(partition.queries, chunk.block, row)[0][:, None]
+        key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :]
+        key = ((key & LANE) + zero) | (key & ~LANE)  # the other bits are constants, and free
+        scores = mask_scores(scores, partition.queries, chunk.block, chunk.keys, token, first, key)
+    return scores
+
+
+@gluon.jit
+def _exact_scores(
+    partition: Partition,
+    chunk: Segment,
+    operands: gl.tuple,
+    scale: gl.tensor,
+    first: gl.tensor,
+    missing: gl.tuple,
+    zero: gl.tensor,
+) -> gl.tensor:
+    scores = exact.exact_products(operands[0], operands[1]) * scale
+    return _masked(partition, chunk, scores, first, missing, zero)
+
+
+@gluon.jit
 def _score_chunk(
     inputs: Inputs,
     partition: Partition,
@@ -125,11 +161,13 @@ def _score_chunk(
     HOLDS_BACK: gl.constexpr = inputs.cache.kind != "half"
     LEVEL: gl.constexpr = lazy.level_for(query.parts[0].dtype, shared.weights.dtype)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
-    block, keys = chunk.block, shared.fetched.keys
+    IN_FP8: gl.constexpr = query.parts[0].dtype.is_fp8()
+    keys = shared.fetched.keys
     state, slot = lazy.unseen(gl.zeros([ROWS, TILE], gl.float32, _SCORES)), gl.to_tensor(0)
     peak, ones = state.peak, gl.full([ROWS], 1.0, gl.float32, BY_ROW)
     for tile in range(chunk.first, chunk.stop):
         ring.wait_full(keys.rings[0], step)
+        missing: gl.tuple = ()
         if len(keys.slots):
             missing = _missing_keys(partition.requests, keys, step, chunk.keys - tile * TILE)
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
@@ -138,17 +176,22 @@ def _score_chunk(
                 ring.signal(shared.passed.full, slot)
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(_SCORES)
-        scores, first = scores * scale, tile * TILE
+        if IN_FP8:
+            operands = fp8_operands(keys, step, query)
+            if tile == chunk.first:
+                TERMS: gl.constexpr = inputs.rank // 2 + inputs.rope
+                limit = exact.sampled_limit(operands[0], operands[1], scores, scale, 0, TERMS)
+                state = lazy.Lazy(state.peak, state.scale, state.bias, state.mass, limit)
+        scores = _masked(partition, chunk, scores * scale, tile * TILE, missing, zero)
         if len(keys.slots):
-            scores = _mask_missing(scores, missing, zero)
             peak = gl.maximum(peak, gl.max(scores, 1))  # the state's lags
-        elif first + TILE > chunk.keys - block.tokens:
-            keep_branch()
-            token = place(partition.queries, block, gl.arange(0, ROWS, BY_ROW) + zero)[0][:, None]
-            key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :]
-            key = ((key & LANE) + zero) | (key & ~LANE)  # the other bits are constants, and free
-            scores = mask_scores(scores, partition.queries, block, chunk.keys, token, first, key)
-        state, packed, decay = lazy.step(state, scores, ones, ones[:, None], LEVEL)
+        if IN_FP8:
+            state, packed, decay = lazy.step(
+                state, scores, ones, ones[:, None], LEVEL,
+                _exact_scores, (partition, chunk, operands, scale, tile * TILE, missing, zero),
+            )  # fmt: skip
+        else:
+            state, packed, decay = lazy.step(state, scores, ones, ones[:, None], LEVEL)
         weights = lazy.operand(packed, shared.weights.dtype, _SCORES)
         weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
         slot = ring.wait_empty(shared.passed, sent)
@@ -182,7 +225,7 @@ def _score(
     common_scale, out_scale = score_scale(inputs), value_scale(results)
     step, sent = 0, 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor)
+        segment, cursor = next_segment(partition, cursor, False)
         unit = take_query(
             inputs, partition.queries, segment.block, (), step, query, sizes.query, BY_ROW
         )
@@ -329,7 +372,7 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
     cursor = receive_run(shared.fetched)
     step, taken = 0, 0
     while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor)
+        segment, cursor = next_segment(partition, cursor, False)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             total, step, taken = _gather_chunk(

@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 
 from foveal._tile.locate import has_key, tile_pages
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
 from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
+from foveal.split.audit import start_run, watch_segment
 from foveal.split.partials import Results, finish_rows, store_out, value_scale
 from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, find_run, next_segment, portable_scans
+from foveal.split.runs import chunk_at, next_segment
 
 
 @triton.jit
@@ -105,14 +106,15 @@ def mla_decode_kernel(
         wait_for_previous_kernel()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
     row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
-    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
+    cursor, is_first = start_run(partition), True
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * TILE, tl.arange(0, TILE)
         pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
         q, unit = load_query(inputs, partition, segment, GROUP, TYPE)
-        if EARLY:
-            release_next_kernel()
+        if EARLY and is_first:
+            publish_and_release()
+        is_first = False
         scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
@@ -123,3 +125,4 @@ def mla_decode_kernel(
                 results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
             )[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
+        watch_segment(partition, segment, tl.arange(0, 1024))

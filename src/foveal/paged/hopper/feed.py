@@ -18,9 +18,17 @@ from foveal._hopper.messages import Channel, make_channel, receive, send
 from foveal._hopper.prefetch import prefetch_indices
 from foveal._hopper.turns import GROUPS, ROWS, Tiles
 from foveal._tile.locate import head_rows, opaque_zero
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
 from foveal._tile.queries import Block, live_rows, place
-from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
+from foveal.paged.hopper.tiles import (
+    Sizes,
+    copy_tile,
+    look_up,
+    make_sink,
+    make_tiles,
+    warm_table,
+    watch_tile,
+)
 from foveal.paged.inputs import Inputs, value_type, within
 from foveal.split.hopper import find_own_run
 from foveal.split.partition import SHORT, Partition, Segment
@@ -185,7 +193,7 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition, HAS_ROOM=False)
+    cursor = find_own_run(partition, HAS_ROOM=False)[0]
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -198,18 +206,19 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
             _send_tile(
                 inputs, partition, segment, feed, landings, tile, pages, step, step > passed, BYTES
             )
+            watch_tile(partition.requests, segment, landings[0], tile, pages, BYTES)
             # The last query's place is free later than a stage is.
             if (tile == segment.first) & ~is_short(partition, segment):
                 _send_query(inputs, partition, segment, feed.q, queries, sizes)
                 queries += 1
             if step == _RELEASE_TILES:
-                release_next_kernel()
+                publish_and_release()
             step, passed = step + 1, step
         if segment.stop == segment.first or cursor.left <= 0:
             _flush(inputs, feed, landings, step, step > passed)
             passed = step
         segments += 1
     send(feed.segments, segments, (segments * 0,))
-    release_next_kernel()
+    publish_and_release()
     async_copy.commit_group()
     async_copy.wait_group(0)

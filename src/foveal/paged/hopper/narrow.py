@@ -5,10 +5,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from foveal._hopper.prefetch import prefetch_indices
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
 from foveal._tile.queries import live_rows
 from foveal.paged.hopper import warps
-from foveal.paged.hopper.tiles import Sizes, copy_tile, look_up, make_sink, make_tiles, warm_table
+from foveal.paged.hopper.tiles import (
+    Sizes,
+    copy_tile,
+    look_up,
+    make_sink,
+    make_tiles,
+    warm_table,
+    watch_tile,
+)
 from foveal.paged.inputs import Inputs
 from foveal.split.hopper import find_own_run
 from foveal.split.partials import Results
@@ -34,6 +42,7 @@ def _request_tile(
         copy_tile(
             inputs, inputs.v, partition.requests, segment, tiles[1], stage, tile, pages, BYTES
         )
+        watch_tile(partition.requests, segment, tiles[0], tile, pages, BYTES)
     async_copy.commit_group()
 
 
@@ -42,6 +51,7 @@ def _attend(
     inputs: Inputs,
     partition: Partition,
     segment: Segment,
+    is_first: gl.tensor,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
 ) -> tuple:
@@ -59,9 +69,10 @@ def _attend(
         _request_tile(
             inputs, partition, segment, tiles, nth, segment.first + nth, ahead[nth], BYTES
         )
-    release_next_kernel()
     upcoming = ahead[STAGES - 1]
     q, sums = warps.begin(inputs, partition, segment, tiles[0].index(0))
+    if is_first:  # the first tile is still on its way
+        publish_and_release()
     stage = 0
     for tile in range(segment.first, segment.stop):
         pages = upcoming
@@ -90,11 +101,14 @@ def paged_narrow_kernel(
     LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.programs)
     wait_for_previous_kernel()
-    cursor = find_own_run(partition, HAS_ROOM=True)
+    cursor, is_first = find_own_run(partition, HAS_ROOM=True)[0], True
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.block) > 0:
-            means, sums = _attend(inputs, partition, segment, sizes.stages, sizes.copy_bytes)
+            means, sums = _attend(
+                inputs, partition, segment, is_first, sizes.stages, sizes.copy_bytes
+            )
+            is_first = False
             means = gl.convert_layout(means.reshape(PARTS, results.block, results.width), LAYOUT)
             sums = gl.convert_layout(sums.reshape(PARTS, results.block), gl.SliceLayout(2, LAYOUT))
             warps.write(partition, results, segment, means, sums)

@@ -54,7 +54,7 @@ def _attend_tiles(
     """For a chunk of one tile or more. The first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = scorer.stride
     chunk = scorer.span
-    sums = first_tile(turns, scorer, started, chunk.first * TILE, step)
+    sums = first_tile(turns, scorer, q, started, chunk.first * TILE, step)
     for tile in range(chunk.first + 1, chunk.stop, LAP_KEYS // TILE):
         count, peak = gl.minimum(LAP_KEYS // TILE, chunk.stop - tile), sums.softmax.peak
         if tile > chunk.first + 1:

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from foveal._hopper.api import async_load
 from foveal._hopper.copies import make_rows
 from foveal._runtime.arguments import View
-from foveal._tile.locate import Requests, key_rows, page_of, table_entry
+from foveal._tile.locate import Requests, key_rows, page_of, table_entry, watch_pages
 from foveal.paged.inputs import Inputs, is_read
 from foveal.split.partition import Partition, Segment
 
@@ -123,6 +123,20 @@ def warm_table(
 
 
 @gluon.jit
+def watch_tile(
+    requests: Requests,
+    segment: Segment,
+    tiles: gl.shared_memory_descriptor,
+    tile: gl.tensor,
+    pages: gl.tensor,
+    BYTES: gl.constexpr,
+) -> None:
+    """`watch_pages` for those of `look_up`. Pages behind a window may be anything."""
+    STRETCH: gl.constexpr = tiles.shape[1] // pages.shape[0]
+    watch_pages(requests, pages, _stretches(requests, tiles, tile, BYTES) + STRETCH > segment.low)
+
+
+@gluon.jit
 def copy_tile(
     inputs: Inputs,
     cache: View,
@@ -148,7 +162,10 @@ def copy_tile(
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
     heads = (rows + column // HEAD * cache.stride[2]).to(gl.pointer_type(tiles.dtype))
     pointers = gl.multiple_of(heads, [BYTES, BYTES]) + column % HEAD
-    live = is_read(segment, tile * TILE + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT)))[:, None]
+    key = gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
+    page = gl.broadcast(pages[:, None], within[None, :])[0].reshape(TILE)
+    page = gl.convert_layout(page, key.type.layout, assert_trivial=True)
+    live = is_read(requests, segment, page, tile * TILE + key)[:, None]
     if inputs.size < inputs.width:
         live &= column % HEAD < inputs.size * HEAD // inputs.width
     async_load(tiles.index(stage), pointers, live, cache_modifier=".cg" if BYTES == 16 else ".ca")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.prefill.backward.op import BACKWARD
 from foveal.prefill.backward.operands import DIFFERENTIABLE
 from foveal.prefill.operands import TENSORS
@@ -22,10 +22,9 @@ def gradients(
     options: tuple[Any, ...],
 ) -> dict[str, torch.Tensor | None]:
     """By the inputs' names. `saved` are the tensors of the forward op, with its LSE."""
-    # torch.compile traces this before it knows the strides.
-    if torch.compiler.is_compiling() or grad_out.stride(-1) != 1:
+    if grad_out.stride(-1) != 1:
         grad_out = grad_out.contiguous()
     inputs = [saved[slot] for slot in _SLOTS]
-    found = [None if x is None else x.new_empty(x.shape) for x in inputs]
-    BACKWARD((*saved, grad_out, grad_lse, *found), scalars, backend, options)
+    room = [None if x is None else x.new_empty(x.shape) for x in inputs]
+    found = BACKWARD((*saved, grad_out, grad_lse, *room), scalars, backend, options, True)
     return dict(zip(DIFFERENTIABLE, found, strict=True))

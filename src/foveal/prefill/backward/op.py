@@ -3,13 +3,12 @@
 from typing import Any
 
 from foveal._runtime import checks
-from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.prefill.backward import portable, reference
-from foveal.prefill.backward.operands import SCHEMA, named
+from foveal.prefill.backward.operands import DIFFERENTIABLE, SCHEMA, named
 from foveal.prefill.operands import OPTIONS, SCALARS
 
 
@@ -25,22 +24,16 @@ def _check(tensors: Tensors, *options: Any) -> None:
 
 
 def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
-    if backend == "hopper":
-        raise UnsupportedError("it has no backward kernels")
+    """The same for both kernel back ends."""
     return portable.program(*named(tensors, *options), target)
 
 
-class _Backward(Op):
-    def serving(self, requested: str) -> str:
-        """Asking for `hopper` chooses the forward kernel, and must not rule out training."""
-        return "portable" if requested == "hopper" else requested
-
-
-BACKWARD = _Backward(
+BACKWARD = Op(
     "flash_attention_backward",
     SCHEMA,
     SCALARS,
     Family(_check, reference.gradients, _program),
     OPTIONS,
+    results=[f"grad_{name}" for name in DIFFERENTIABLE],
     public_name="flash_attention (backward)",
 )

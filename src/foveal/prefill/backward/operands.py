@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.prefill import operands
 from foveal.prefill.operands import Operands
 

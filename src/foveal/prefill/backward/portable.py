@@ -14,6 +14,7 @@ from triton import cdiv
 from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, is_vectorizable, rows, strided
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
+from foveal._tile.faults import Written
 from foveal.prefill.arguments import by_request, inputs_of, outputs_of, schedule_of
 from foveal.prefill.backward import ladder
 from foveal.prefill.backward.keys import key_gradients_kernel
@@ -104,7 +105,7 @@ def _turned(x: Operands, block: int, shares: int, target: Target) -> tuple[Input
     schedule = schedule_of(x, block, 2 * target.processors)
     return inputs._replace(queries=queries), schedule._replace(
         heads=x.k.shape[-2] * shares, group=shares, rows=schedule.keys, keys=schedule.rows,
-        row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr,
+        row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr, is_turned=tl.constexpr(True),
     )  # fmt: skip
 
 
@@ -134,12 +135,19 @@ def _key_results(
     return tuple(results), launches
 
 
-def _query_arguments(x: Operands, grads: Gradients, notes: Notes) -> tuple[Any, ...]:
+def _query_arguments(x: Operands, grads: Gradients) -> tuple[Saved, tuple[Result, ...]]:
     outputs, view = outputs_of(x), _view(x, grads, "q")
     grad_lse = None if grads.lse is None else by_request(x, strided(_slot("lse"), grads.lse))
     saved = Saved(plane_of(outputs.out, 0, x.v.shape[-1]), outputs.lse, grad_lse)
     planes = (plane_of(view, first, size) for _, _, first, size in key_columns(x))
-    return saved, notes, tuple(Result(plane, tl.constexpr(0)) for plane in planes)
+    return saved, tuple(Result(plane, tl.constexpr(0)) for plane in planes)
+
+
+def _written(results: tuple[Result, ...], heads: int) -> tuple[Written, ...]:
+    return tuple(
+        Written(plane.view, heads, plane.size.value, Int64(offset.value + plane.first.value))
+        for plane, offset in results
+    )
 
 
 def program(x: Operands, grads: Gradients, target: Target) -> Program:
@@ -155,11 +163,15 @@ def program(x: Operands, grads: Gradients, target: Target) -> Program:
     results, sums = _key_results(x, grads, shares, scratch)
 
     tile = tl.constexpr(rungs.queries.tile)
-    arguments = inputs, by_tokens, factors, *_query_arguments(x, grads, notes), sink_terms, tile
+    saved, query_results = _query_arguments(x, grads)
+    arguments = inputs, by_tokens, factors, saved, notes, query_results, sink_terms, tile
+    written = _written(query_results, by_tokens.heads)
+    if sink_terms is not None:
+        written += (Written(sink_terms.view, by_tokens.heads, 1, sink_terms.offset),)
     launches = [
-        *order_launches(by_tokens, {}),
+        *order_launches(by_tokens, {}, written, is_backward=True),
         Launch(query_gradients_kernel, by_tokens.most_items, arguments, rungs.queries.options),
-        *order_launches(by_keys, {}),
+        *order_launches(by_keys, {}, _written(results, by_keys.heads), is_backward=True),
     ]
     keys, values = results[:-1], results[-1:]
     for some in ((keys, ()), ((), values)) if rungs.apart else ((keys, values),):

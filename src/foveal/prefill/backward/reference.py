@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.prefill.backward.operands import DIFFERENTIABLE, Gradients, named
 from foveal.prefill.operands import Operands
 from foveal.prefill.reference import real_rows, weights_of

@@ -18,7 +18,14 @@ from foveal._runtime.arguments import (
 from foveal._runtime.backends import UnsupportedError
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.target import Target
-from foveal.prefill.arguments import heads_view, inputs_of, outputs_of, schedule_of, slot
+from foveal.prefill.arguments import (
+    heads_view,
+    inputs_of,
+    outputs_of,
+    schedule_of,
+    slot,
+    written_of,
+)
 from foveal.prefill.hopper import ladder
 from foveal.prefill.hopper.feed import Maps
 from foveal.prefill.hopper.kernel import flash_hopper_kernel
@@ -85,7 +92,7 @@ def _wholes(x: Operands, used: int) -> tuple[dict[str, TensorMap], list[Launch],
     """Each tensor's map, what widens FP8 tensors into scratch, and the scratch then used."""
     wholes, launches = {}, []
     for name, tensor in _tensors(x).items():
-        if tensor.itemsize == 1 and (name == "v" or x.lse is not None):
+        if tensor.itemsize == 1 and (name == "v" or x.lse is not None or not x.is_plain):
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
                 launches.append(widen_launch(heads_view(x, name), own.shape, used))
@@ -101,8 +108,7 @@ def program(x: Operands, target: Target) -> Program:
     _require(x)
     rung = ladder.choose(x, target)
     schedule = schedule_of(x, BLOCK, target.processors, counts=True)
-    unlisted = schedule._replace(row_indptr=None, key_indptr=None)
-    wholes, widenings, scratch_bytes = _wholes(x, unlisted.scratch_bytes)
+    wholes, widenings, scratch_bytes = _wholes(x, schedule.scratch_bytes)
     columns, tile = key_columns(x), rung.tile
     maps = Maps(
         tuple(_plane(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
@@ -116,4 +122,5 @@ def program(x: Operands, target: Target) -> Program:
     options = {"num_warps": 4, "maxnreg": rung.mean_registers, **early}
     attend = Launch(flash_hopper_kernel, programs, arguments, options)
     tiles = f"{BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {programs} programs"
-    return Program((*widenings, *order_launches(unlisted, early), attend), scratch_bytes, tiles)
+    launches = *widenings, *order_launches(schedule, early, written_of(x)), attend
+    return Program(launches, scratch_bytes, tiles)

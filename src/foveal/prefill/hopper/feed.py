@@ -148,12 +148,13 @@ def _seek(schedule: Schedule, cursor: _Cursor, index: gl.tensor) -> _Cursor:
 
 @gluon.jit
 def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> None:
-    """A block's first item is given, so only later ones wait until the count has been zeroed."""
+    """No other warp touches global memory before it has received an item from this one."""
     TILE: gl.constexpr = feed.v.planes[0].shape[3]
     none = gl.full([_SORTED], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     index, step, is_live = gl.program_id(0), gl.to_tensor(0), True
     first = (schedule.requests + 1) % _SORTED + 1 - 2 * _SORTED  # the last lot is a full one
     cursor = _Cursor(first, none, none, step, step, step)
+    wait_for_previous_kernel()
     while is_live:
         if schedule.row_indptr is None:
             item = item_at(schedule, index)
@@ -165,7 +166,6 @@ def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> No
         _send_work(feed, step, work, is_live)
         if is_live:
             _fetch(feed.q, maps.q, step, (work.block.token, work.block.kv_head, work.block.row))
-            wait_for_previous_kernel()
             ring.wait(feed.wanted, step)
             index = gl.num_programs(0) + gl.atomic_add(taken(schedule), 1, sem="relaxed")
         step += 1

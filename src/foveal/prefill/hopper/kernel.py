@@ -72,7 +72,7 @@ def _attend_tiles(
     """A block's, of which the first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = -scorer.stride
     work = scorer.span
-    sums = first_tile(turns, scorer, started, tile_start(work, work.first, TILE), step)
+    sums = first_tile(turns, scorer, q, started, tile_start(work, work.first, TILE), step)
     for tile in range(work.first + 1, work.stop, LAP_KEYS // TILE):
         count, before = gl.minimum(LAP_KEYS // TILE, work.stop - tile), sums.softmax
         norm = as_rows(before.peak, sums.total)

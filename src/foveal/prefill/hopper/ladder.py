@@ -34,8 +34,7 @@ def _width(x: Operands) -> int:
 
 def _fits_twice(x: Operands) -> bool:
     """Whether a processor has the registers for two programs with the short loop."""
-    is_plain = x.alibi_slopes is None and not x.options.has_softcap
-    return max(_width(x), x.v.shape[-1]) <= 64 and is_plain
+    return max(_width(x), x.v.shape[-1]) <= 64 and x.is_plain
 
 
 def _prefers_short(x: Operands, target: Target) -> bool:
@@ -59,14 +58,16 @@ def choose(x: Operands, target: Target) -> Rung:
 def sizes_of(rung: Rung, maps: Maps, target: Target) -> Sizes:
     """Queries in registers free their stage at once, and make the long loop 2% faster.
 
-    In the short loop, ptxas would put the weights of heads of 64 in those same registers.
+    In the short loop, ptxas would put the weights of heads of 64 in those same registers. FP8
+    queries stay in shared memory, from where `exact_products` reads them.
     """
     q, k, v = (
         sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in planes)
         for planes in maps[:3]
     )
     arrays = q // 512 + rung.tile * 3 // 4 + maps.v[0].box[3] // 2
-    holds = not rung.is_short and arrays <= _ARRAY_REGISTERS
+    is_fp8 = maps.q[0].dtype.itemsize == 1
+    holds = not (rung.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
     choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
     registers = rung.registers, (GROUPS.value + 1) * rung.mean_registers - 2 * rung.registers
     room = target.shared_bytes // rung.per_processor - _OTHER_SHARED_BYTES

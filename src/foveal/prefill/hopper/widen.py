@@ -1,7 +1,8 @@
 """FP8 tensors as float16 in scratch, where the FP8 tensor cores cannot serve.
 
 They need the values transposed and the weights in three bits, and their sums are too coarse for an
-LSE. Widening in the attention kernel would be repeated for every block of rows.
+LSE. Under a softcap or ALiBi, the scores would not show when they are too coarse for the output.
+Widening in the attention kernel would be repeated for every block of rows.
 """
 
 import torch

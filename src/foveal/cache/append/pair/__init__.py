@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from foveal._runtime.launch import Program
+from foveal._runtime.library import Tensors
 from foveal._runtime.op import Family, Op
-from foveal._runtime.runners import Tensors
 from foveal._runtime.target import Target
 from foveal.cache.append.pair import operands, portable, reference
 from foveal.cache.append.pair.operands import Operands, unpack

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal._runtime import checks
-from foveal._runtime.runners import Tensors
+from foveal._runtime.library import Tensors
 from foveal.cache import formats
 from foveal.cache.append import tokens
 from foveal.cache.indices import room_of

@@ -9,10 +9,12 @@ import triton.language as tl
 
 from foveal._runtime.arguments import Int64, Pointer, View, rows, strided
 from foveal._runtime.launch import Launch, Program
+from foveal._tile import faults
+from foveal._tile.faults import report
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
 from foveal.cache.append.pair.operands import Operands
-from foveal.cache.append.tokens import Rotation, has_angles, rotate, rows_at
+from foveal.cache.append.tokens import Rotation, find_slots, has_angles, rotate, rows_at
 
 _VALUES = tl.constexpr(1024)  # of a program's keys: 16 bytes for each thread
 _LEAST_WIDTH = 64  # smaller heads are not worth binaries of their own
@@ -30,15 +32,14 @@ class Part(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Views of `slots` and any `positions`, or else of `kv_lens` and perhaps `table`."""
+    """With views of the slots, or else of `kv_lens` and perhaps `table`."""
 
-    slots: Any
-    positions: Any
+    slots: Any  # Slots
     kv_lens: Any
     table: Any
     pages: Any
     page_size: Any
-    most_keys: Any  # of a request
+    room: Any  # the most that one of the `kv_lens` may be
 
 
 @triton.jit
@@ -51,29 +52,27 @@ def _own_rows(part: Part, program: tl.tensor, ROWS: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _position(places: Places, index: tl.tuple, live: tl.tensor, step: tl.tensor) -> tl.tensor:
-    return tl.load(rows_at(places.kv_lens, (index[0],)), live, 0).to(tl.int64) + index[1] * step
+def _length(places: Places, request: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(rows_at(places.kv_lens, (request,)), live, 0).to(tl.int64)
 
 
 @triton.jit
 def _locate(places: Places, rotation: Rotation, index: tl.tuple, live: tl.tensor) -> tuple:
     """Return the (page, offset, head) of rows, their positions, and which have a place."""
-    if places.slots is not None:
-        slot = tl.load(rows_at(places.slots, (index[0],)), live, -1).to(tl.int64)
-        position = slot
-        if rotation is not None:
-            position = tl.load(rows_at(places.positions, (index[0],)), live, -1).to(tl.int64)
-        page, offset, live = slot // places.page_size, slot % places.page_size, slot >= 0
-    else:
-        position = _position(places, index, live, 1)
-        live &= (position >= 0) & (position < places.most_keys)
-        page, offset = index[0], position
+    if places.kv_lens is None:
+        slot, position, live = find_slots(places.slots, rotation, index[0], live)
+        page, offset = slot // places.page_size, slot % places.page_size
+    else:  # attention follows, and reports a bad length. The tables have a row for every key
+        length = _length(places, index[0], live)
+        live &= (length >= 0) & (length <= places.room)
+        page, offset, position = index[0], length + index[1], length + index[1]
         if places.table is not None:
             entry = rows_at(places.table, (index[0], position // places.page_size))
             page, offset = tl.load(entry, live, 0).to(tl.int64), position % places.page_size
-    if rotation is not None:
-        live &= has_angles(rotation, position)
-    return (page, offset, index[2]), position, live & (page >= 0) & (page < places.pages)
+            is_bad = live & ((page < 0) | (page >= places.pages))
+            report(places.slots.errors, tl.where(is_bad, faults.BLOCK_TABLE, 0), index[0])
+            live &= ~is_bad
+    return (page, offset, index[2]), position, live
 
 
 @triton.jit
@@ -104,19 +103,23 @@ def append_pair_kernel(
     program, inside = tl.program_id(0), tl.arange(0, WIDTH)[None, :] < size
     if program < key_programs:
         index, exists = _own_rows(k, program, ROWS)
-        place, position, live = _locate(places, rotation, index, exists)
         # These loads do not wait for the places.
         keys = layouts.load_floats(rows_at(k.new, index), exists & inside, WIDTH)
         values = layouts.load_floats(rows_at(v.new, index), exists & inside, WIDTH)
+        place, position, live = _locate(places, rotation, index, exists)
         if rotation is not None:
             keys = rotate(keys, rows_at(k.new, index), rotation, position, live)
         _store(k, place, keys, live & inside, FORMAT)
         _store(v, place, values, live & inside, FORMAT)
     elif q.new is not None:  # Triton 3.6 cannot compare a tuple that holds a None
         index, exists = _own_rows(q, program - key_programs, ROWS)
-        position, source = _position(places, index, exists, q_step), rows_at(q.new, index)
+        length, source = _length(places, index[0], exists), rows_at(q.new, index)
         x = layouts.load_floats(source, exists & inside, WIDTH)
-        x = rotate(x, source, rotation, position, exists & has_angles(rotation, position))
+        is_sound = (length >= 0) & (length <= places.room)
+        is_lost = exists & is_sound & ~has_angles(rotation, length + (q.tokens - 1) * q_step)
+        report(places.slots.errors, tl.where(is_lost, faults.COS, 0), index[0])
+        x = rotate(x, source, rotation, length + index[1] * q_step, exists & is_sound & ~is_lost)
+        x = tl.where(is_lost, float("nan"), x)
         _store(q, index, x, exists & inside, FORMAT)
 
 
@@ -139,14 +142,16 @@ def program(x: Operands, slot_of: Callable[[str], int]) -> Program:
     block = _VALUES.value // width
     k, v = part("k", "k_cache", "k_scale"), part("v", "v_cache", "v_scale")
     q = Part(None, None, None, 0, 0, 0) if x.q is None else part("q", "rotated_q")
-    key_programs = triton.cdiv(k.count, block) if x.k_cache.numel() else 0
+    key_programs = triton.cdiv(k.count, block)
     programs = key_programs + triton.cdiv(q.count, block)
     if not programs:
         return Program(())
-    indices = map(index, ("slots", "positions", "kv_lens", "table"))
+    places = Places(
+        tokens.slots_of(x, slot_of, pages * page_size), index("kv_lens"), index("table"),
+        Int64(pages), Int64(max(page_size, 1)), Int64(x.most_keys - x.k.shape[1]),
+    )  # fmt: skip
     arguments = (
-        k, v, q,
-        Places._make((*indices, Int64(pages), Int64(page_size), Int64(x.most_keys))),
+        k, v, q, places,
         tokens.rotation_of(x, slot_of, x.interleaved),
         (Int64(size, formats.HEAD_STEP), key_programs, x.q_step),
         tl.constexpr(width), tl.constexpr(formats.format_of(x.k_cache, None).name),

@@ -9,10 +9,9 @@ from foveal._runtime.target import Target
 from foveal.indexer.logits.hopper import few, many
 from foveal.indexer.logits.hopper.parts import ROWS
 from foveal.indexer.logits.inputs import Inputs, Logits
-from foveal.indexer.logits.operands import Operands, slot
+from foveal.indexer.logits.operands import Operands, has_few_heads, slot
 from foveal.indexer.ranges import Ranges
 
-_FEW_HEADS, _FEW_BYTES = 8, 512  # of a row of q, with which several programs fit a processor
 _ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles at once; two's is an estimate
 _FEW_ROUNDS = 4  # with more there is little to gain, and a causal mask upsets the host's count
 
@@ -48,11 +47,11 @@ def block_launch(
 ) -> Launch:
     _, heads, size = x.q.shape
     q, blocks = _map("q", x.q.transpose(0, 1), (1, ROWS.value)), cdiv(ranges.rows, ROWS.value)
-    if heads <= _FEW_HEADS and heads * size <= _FEW_BYTES:
+    if has_few_heads(x):
         maps = q, _map("k", x.k, (few.TILE.value,)), *_out_maps(ranges, logits)
         runs = cdiv(ranges.columns, few.RUN.value)
-        # Shared memory has room for five programs, or for three.
-        registers = 96 if heads <= 4 and size <= 64 and len(maps) > 2 else 168
+        # Shared memory has room for four programs, or for three.
+        registers = 128 if heads <= 4 and size <= 64 and len(maps) > 2 else 168
         options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": True}
         arguments = inputs, ranges, logits, maps, divisor(runs)
         return Launch(few.few_logits_kernel, blocks * runs, arguments, options)

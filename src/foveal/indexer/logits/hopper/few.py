@@ -2,14 +2,24 @@
 
 A program keeps a block's queries in shared memory, and takes a short run of keys. Several programs
 share a processor, so that some are storing while others wait for their inputs.
+
+The products are in float16, for the reason that `LEAST_FP8_HEADS` gives.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+)
 
 from foveal._hopper import ring
 from foveal._hopper.api import barrier, reinterpret, tma_load, tma_store
+from foveal._hopper.copies import make_rows
+from foveal._hopper.fp8 import decode_keys
+from foveal._hopper.operands import as_operand, key_order, load_keys, mma_layout
 from foveal._hopper.rows import by_row
 from foveal._runtime.arguments import Divisor
 from foveal._tile.locate import divide, opaque_zero
@@ -18,7 +28,6 @@ from foveal.indexer.logits.hopper.parts import (
     HEADS,
     ROWS,
     block_ranges,
-    head_products,
     head_weights,
     store_tile,
 )
@@ -68,17 +77,38 @@ def _request(
 
 
 @gluon.jit
+def _widen_keys(codes: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> None:
+    """Each 16 columns in the order in which `decode_keys` has those of the queries."""
+    SIZE: gl.constexpr = keys.shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [512 // SIZE, SIZE // 16], [4, 1], [1, 0])
+    keys.store(key_order(codes.load(LAYOUT).to(gl.float16), 4))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _products(q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tensor:
+    """[row, key], for a head's box of queries."""
+    SIZE: gl.constexpr = keys.shape[1]
+    MMA: gl.constexpr = mma_layout(4, TILE)
+    words = reinterpret(q, gl.int32, [ROWS, SIZE // 4], gl.NVMMASharedLayout(SIZE, 32))
+    rows = as_operand(decode_keys(load_keys(words, MMA)), MMA)
+    zeros = gl.zeros([ROWS, TILE], gl.float32, MMA)
+    return warpgroup_mma(rows, keys.permute((1, 0)), zeros, use_acc=False)
+
+
+@gluon.jit
 def _sum_heads(
     q: gl.shared_memory_descriptor,
     keys: gl.shared_memory_descriptor,
     weights: gl.tuple,
     zero: gl.tensor,
 ) -> gl.tensor:
-    total = relu(head_products(q.index(zero), keys))
+    total = relu(_products(q.index(zero), keys))
     total *= by_row(weights[0], total)
     COUNT: gl.constexpr = q.shape[0]
     for nth in gl.static_range(1, COUNT):
-        products = head_products(q.index(zero + nth), keys)
+        products = _products(q.index(zero + nth), keys)
         total = gl.fma(relu(products), by_row(weights[nth], total), total)
     return total
 
@@ -103,6 +133,7 @@ def few_logits_kernel(
         TYPE: gl.constexpr = maps[0].dtype
         q = gl.allocate_shared_memory(TYPE, [inputs.heads, 1, ROWS, inputs.size], maps[0].layout)
         keys = gl.allocate_shared_memory(TYPE, [2, TILE, inputs.size], maps[1].layout)
+        wide = make_rows(1, TILE, inputs.size, gl.float16)
         scales = gl.allocate_shared_memory(gl.float32, [RUN], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         if len(maps) > 2:
             staged = gl.allocate_shared_memory(gl.float32, [ROWS, TILE], maps[2].layout)
@@ -118,12 +149,13 @@ def few_logits_kernel(
         barrier()
         while seen != 0:
             tile, stage, zero = _lowest(seen), ring.wait(full, step), opaque_zero(step)
-            total = _sum_heads(q, keys.index(stage), weights, zero)
+            _widen_keys(keys.index(stage), wide.index(zero))
+            left = _request(maps[1], keys.index(stage), full.index(stage), first, left)
+            total = _sum_heads(q, wide.index(zero), weights, zero)
             total *= by_tile.index(tile).load(gl.SliceLayout(0, total.type.layout))[None, :]
             if len(maps) > 2:
                 tma.store_wait(0)
             barrier()
-            left = _request(maps[1], keys.index(stage), full.index(stage), first, left)
             at, is_whole = gl.multiple_of(first + tile * TILE, TILE), (cut >> tile) & 1 == 0
             if len(maps) == 2:
                 store_tile(ranges, logits, first_row + zero, at, total, is_whole)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
 from foveal._hopper import ring
-from foveal._hopper.api import barrier, tma_load
+from foveal._hopper.api import barrier, reinterpret, tma_load
 from foveal._hopper.messages import get_scalars, make_channel, put_scalars, send
 from foveal._hopper.operands import mma_layout
 from foveal._hopper.rows import by_row
@@ -21,7 +21,6 @@ from foveal.indexer.logits.hopper.parts import (
     HEADS,
     ROWS,
     block_ranges,
-    head_products,
     head_weights,
     store_tile,
 )
@@ -112,6 +111,15 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, deal: Dea
 
 
 @gluon.jit
+def _products(q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tensor:
+    """[row, key], for a head's box of queries."""
+    TILE: gl.constexpr = keys.shape[0]
+    rows = reinterpret(q, q.dtype, [ROWS, keys.shape[1]], keys.layout)
+    zeros = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
+    return warpgroup_mma(rows, keys.permute((1, 0)), zeros, use_acc=False)
+
+
+@gluon.jit
 def _sum_heads(
     inputs: Inputs,
     ranges: Ranges,
@@ -126,7 +134,7 @@ def _sum_heads(
         weights = head_weights(inputs, ranges, first_row, step * HEADS)
         stage = ring.wait_full(feed.heads, taken * STEPS + step)
         for nth in gl.static_range(HEADS):
-            products = head_products(feed.q.index(stage * HEADS + nth), keys)
+            products = _products(feed.q.index(stage * HEADS + nth), keys)
             if nth == HEADS - 1:
                 ring.release(feed.heads, stage)
             total = gl.fma(relu(products), by_row(weights[nth], total), total)

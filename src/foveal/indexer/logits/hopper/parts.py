@@ -6,10 +6,7 @@ stays within a thread, at two instructions a product.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from foveal._hopper.api import reinterpret
-from foveal._hopper.operands import mma_layout
 from foveal._tile.scores import LANE
 from foveal.indexer.logits.inputs import Inputs, Logits, load_weights, store_logits
 from foveal.indexer.ranges import Ranges, range_of
@@ -44,15 +41,6 @@ def head_weights(inputs: Inputs, ranges: Ranges, first_row: gl.tensor, first: gl
 def block_ranges(ranges: Ranges, first_row: gl.tensor) -> tuple:
     """Every warp has all the rows, so that a reduction takes no barrier."""
     return range_of(ranges, first_row + gl.arange(0, ROWS, gl.BlockedLayout([2], [32], [4], [0])))
-
-
-@gluon.jit
-def head_products(q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tensor:
-    """[row, key], for a head's box of queries."""
-    TILE: gl.constexpr = keys.shape[0]
-    rows = reinterpret(q, q.dtype, [ROWS, keys.shape[1]], keys.layout)
-    zeros = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
-    return warpgroup_mma(rows, keys.permute((1, 0)), zeros, use_acc=False)
 
 
 @gluon.jit
