@@ -4,14 +4,17 @@ import importlib as _importlib
 import pkgutil as _pkgutil
 import sys as _sys
 
+from foveal.compat import _metadata
+
 __all__ = ["install"]
 
-_DROP_INS = ("aiter", "deep_gemm", "flash_attn", "flash_mla")
+_DROP_INS = tuple(_metadata.DISTRIBUTIONS)
 
 
 def install(name: str) -> None:
     """Make `import <name>` and its submodules resolve to Foveal's drop-in, in this process.
 
+    `importlib.metadata` then reports the drop-in's `__version__` as the library's.
     Call it before anything imports the real library. Calling it again does nothing.
     """
     if name not in _DROP_INS:
@@ -27,3 +30,4 @@ def install(name: str) -> None:
         _sys.modules[module.name.removeprefix(f"{__name__}.")] = _importlib.import_module(
             module.name
         )
+    _metadata.publish(name)
