@@ -84,7 +84,7 @@ def expected(call):
 
 def assert_result(result, arguments, call):
     (out, lse), (true_out, true_lse, caches) = result, expected(call)
-    assert out.dtype == call["q"].dtype and out.is_contiguous()
+    assert out.dtype == call["q"].dtype and out.is_contiguous() and lse.is_contiguous()
     assert_rows_close(out.cpu(), true_out)
     assert not lse.isneginf().any()
     assert_lse_close(lse.masked_fill(lse.isposinf(), -torch.inf).cpu(), true_lse.mT)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy
 import pytest
 import torch
 from binaries import TARGETS
@@ -98,6 +99,28 @@ def test_loose_arguments():
     check(call, window_size=torch.tensor([4, 1]), q=call["q"].to(DEVICE).mT.contiguous().mT)
     check(random_call((ROOM,), page=16) | {"cache_seqlens": None})
     check(call | {"k": call["k"][:, :0], "v": call["v"][:, :0]})
+    check(call, softcap=-1.0, num_splits=-1, window_size=tuple(torch.tensor([4, 1])))
+    call = random_call((9, 9), softmax_scale=0.25) | {"cache_seqlens": 9}
+    arguments = to_device(call, DEVICE) | {"softmax_scale": torch.tensor(0.25)}
+    arguments |= {"cache_seqlens": numpy.int64(9), "num_splits": numpy.int32(2)}
+    assert_result(flash_attn_with_kvcache(**arguments, return_softmax_lse=True), arguments, call)
+
+
+@on_each_backend
+@pytest.mark.parametrize("options", [PAGED, {}])
+def test_a_head_size_that_8_does_not_divide(options):
+    check(random_call(**options, size=123, causal=True))
+
+
+@on_the_reference
+def test_a_length_from_a_tensor_in_a_compiled_graph():
+    def attend(cache_seqlens, **arguments):
+        return flash_attn_with_kvcache(**arguments, cache_seqlens=cache_seqlens[0].item())
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+        check(random_call((21, 21), causal=True), compiled)
 
 
 @on_the_reference
@@ -118,7 +141,10 @@ BAD = {
     r"q has shape \[2, 6, 128\]": lambda c: {"q": c["q"][0]},
     "q has dtype torch.float32": lambda c: {"q": c["q"].float()},
     "pass at least one token": lambda c: {"q": c["q"][:, :0]},
-    "q has a head size of 100": lambda c: {"q": c["q"][..., :100]},
+    r"k_cache has shape .*100\]; pass heads of q's size": lambda c: {"q": c["q"][..., :100]},
+    r"rotary_cos has shape \[96, 24\], but a head has 47": lambda c: {
+        name: c[name][..., :47] for name in ("q", "k", "v", "k_cache", "v_cache")
+    },
     "k_cache has 2 KV heads, and q has 5": lambda c: {"q": c["q"][:, :, :5]},
     "k_cache has dtype torch.float8_e4m3fn": lambda c: {"k_cache": c["k_cache"].to(FN)},
     "k_cache has strides": lambda c: {"k_cache": c["k_cache"].mT.contiguous().mT},
@@ -150,7 +176,7 @@ BAD = {
     r"cache_leftpad has shape \[2\]": lambda c: {"cache_leftpad": zeros(2)},
     r"alibi_slopes has shape \[2\]": lambda c: {"alibi_slopes": zeros(2).float()},
     "softmax_scale is nan": lambda c: {"softmax_scale": float("nan")},
-    "softcap is -1": lambda c: {"softcap": -1},
+    "softcap is inf": lambda c: {"softcap": float("inf")},
     "causal is a float": lambda c: {"causal": 0.1},
     "rotary_interleaved is a str": lambda c: {"rotary_interleaved": "no"},
     "window_size is 7": lambda c: {"window_size": 7},

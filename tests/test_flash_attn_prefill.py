@@ -13,6 +13,7 @@ from mha_calls import (
     expected,
     ragged,
     spans,
+    weights,
 )
 from plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of
 from problems import WILD, assert_rows_close, index
@@ -39,6 +40,7 @@ def check(call, function=None, arguments=None):
     out, lse, s_dmask = (function or function_of(call))(**arguments or call, return_attn_probs=True)
     if "dropout_p" not in call:
         assert s_dmask.shape == (0,)
+    assert lse.is_contiguous()
     assert_result(call, out, lse.mT, torch.inf, s_dmask if "dropout_p" in call else None)
     return s_dmask
 
@@ -122,7 +124,7 @@ def test_packed_tensors(name):
 def test_one_op_and_no_copies(name):
     _, operands = square(name)
     with Recorded() as recorded:
-        getattr(flash_attn, name)(**operands, return_attn_probs=True)
+        getattr(flash_attn, name)(**operands)
     assert recorded.names == ["foveal::flash_attention"]
 
 
@@ -141,7 +143,34 @@ def test_dropout(backend, make, shape, monkeypatch):
     call = make(dtype=FP16, dropout_p=0.3, causal=True)
     s_dmask = check(call)
     assert s_dmask.shape == shape and s_dmask.dtype == FP16
-    assert_signed_weights(call, s_dmask)
+    assert_signed_weights(call, normalized(call, s_dmask))
+
+
+def normalized(call, s_dmask):
+    """Undo an online softmax over KV tiles, last tile first, as FlashAttention's tests do."""
+    size, result = call["q"].shape[-1], s_dmask.cpu().clone()
+    tile = flash_attn.flash_attn_interface._get_block_size_n(DEVICE, size, True, False)
+    for request, found in enumerate(result):
+        true = weights(call, request)  # exp(score - LSE)
+        running_max = torch.zeros(true.shape[:2], dtype=true.dtype)
+        for first in reversed(range(0, true.shape[2], tile)):
+            part = true[..., first : first + tile]
+            running_max = running_max.maximum(part.amax(-1))
+            view = found[:, : part.shape[1], first : first + part.shape[2]]
+            view *= running_max.masked_fill(running_max == 0, 1)[..., None]
+    return result
+
+
+@on_the_reference
+@pytest.mark.parametrize(("size", "tile"), [(32, 128), (59, 64), (128, 32), (160, 64)])
+@pytest.mark.parametrize("make", [dense, ragged])
+def test_s_dmask_follows_the_running_max(make, size, tile):
+    assert flash_attn.flash_attn_interface._get_block_size_n(DEVICE, size, True, False) == tile
+    lengths = (20, 300) if make is dense else (((20, 300), (7, 2), (9, 129)),)
+    call = make(*lengths, size=size, dropout_p=0.3, causal=True, window_size=(200, -1))
+    s_dmask = check(call)
+    assert (s_dmask[0].abs().amax(-1) == 1).all()
+    assert_signed_weights(call, normalized(call, s_dmask))
 
 
 @on_the_reference
@@ -203,6 +232,31 @@ def test_torch_compile(make):
     check(call, torch.compile(function_of(call), backend="aot_eager", fullgraph=True))
 
 
+@on_the_reference
+@pytest.mark.parametrize("form", ["ragged", "paged", "packed"])
+def test_max_seqlen_from_a_tensor_in_a_compiled_graph(form):
+    name = "flash_attn_varlen_qkvpacked_func" if form == "packed" else "flash_attn_varlen_func"
+    call, operands = square(name, causal=True)
+    operands = paged(operands) if form == "paged" else operands
+
+    def attend(**arguments):
+        most = call["cu_seqlens_q"].diff().max().item()
+        arguments |= {key: most for key in arguments if key.startswith("max_seqlen")}
+        return getattr(flash_attn, name)(**arguments, causal=True)
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(call, torch.compile(attend, backend="aot_eager", fullgraph=True), operands)
+
+
+@on_the_reference
+def test_numbers_in_the_forms_that_the_peer_takes():
+    call = dense(softmax_scale=0.25, causal=True, window_size=(5, 0))
+    loose = {name: torch.tensor(call[name]) for name in ("softmax_scale", "causal")}
+    loose |= {"window_size": (torch.tensor(5), 0), "softcap": -1.0, "dropout_p": torch.zeros(())}
+    check(call, arguments=call | loose)
+
+
 BAD = {
     r"q has shape \[30, 4, 64\], expected \[requests, .*view it": lambda: dense(q=ragged()["q"]),
     "v is a NoneType": lambda: dense(v=None),
@@ -213,7 +267,13 @@ BAD = {
     "dropout_p is 1.0": lambda: dense(dropout_p=1.0),
     "causal is a int": lambda: dense(causal=2),
     "window_size is 5": lambda: dense(window_size=5),
-    "softcap is -1.0": lambda: dense(softcap=-1.0),
+    "softcap is inf": lambda: dense(softcap=float("inf")),
+    "softmax_scale is a Tensor": lambda: dense(softmax_scale=torch.ones((), requires_grad=True)),
+    "q has 8589934592 rows": lambda: dense(
+        size=59, q=dense(1, size=59)["q"].expand(-1, 2**30, -1, -1)
+    ),
+    "max_seqlen_q is -1": lambda: ragged(max_seqlen_q=-1),
+    "max_seqlen_k is 1099511627776": lambda: ragged(max_seqlen_k=2**40, dropout_p=0.1),
     "cu_seqlens_k is a NoneType": lambda: ragged(cu_seqlens_k=None),
     r"cu_seqlens_q has shape \[2\]": lambda: ragged(cu_seqlens_q=index([0, 30])),
     "cu_seqlens_k: entry 4 is 48": lambda: ragged(cu_seqlens_k=index([0, 1, 2, 3, 48])),

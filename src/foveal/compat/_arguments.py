@@ -7,6 +7,7 @@ import numpy
 import torch
 
 from foveal._runtime.checks import check_flag, check_shape, check_type
+from foveal.cache.modifiers import scalars
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Nothing is ever dropped, because a captured CUDA graph may still read it.
@@ -16,8 +17,7 @@ _constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
     """FlashAttention's window: a negative side has no limit, and `causal` overrules the right."""
     if type(window_size) is not tuple:
-        is_tensor = isinstance(window_size, torch.Tensor) and window_size.is_cpu
-        if is_tensor or isinstance(window_size, numpy.ndarray):
+        if isinstance(window_size, (torch.Tensor, numpy.ndarray)):
             window_size = window_size.tolist()
         if isinstance(window_size, (tuple, list)):
             window_size = tuple(window_size)
@@ -25,19 +25,42 @@ def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
         left, right = window_size
         if is_int(left) and is_int(right):
             return -1 if left < 0 else left, -1 if right < 0 or causal is True else right
-        if all(isinstance(side, numpy.integer) or is_int(side) for side in window_size):
-            return native_window((int(left), int(right)), causal)
+        left, right = as_number(left), as_number(right)
+        if is_int(left) and is_int(right):
+            return native_window((left, right), causal)
     raise ValueError(
         f"window_size is {window_size!r}; pass (left, right), each an integer, or -1 for no limit"
     )
+
+
+def as_number(value: Any) -> Any:
+    """PyTorch's bindings read a NumPy scalar, or a tensor of one element, as a Python number.
+
+    Anything else is left to the caller's checks, as is a tensor whose gradient would be lost.
+    """
+    if type(value) is float or value is None:  # on every call's path
+        return value
+    is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.requires_grad
+    return value.item() if is_scalar or isinstance(value, numpy.generic) else value
+
+
+def flash_scalars(q: torch.Tensor, softmax_scale: Any, softcap: Any) -> tuple[float, float]:
+    """The op's scale and softcap. To FlashAttention, a negative softcap is none."""
+    if type(softcap) is not float:
+        softcap = as_number(softcap)
+    if isinstance(softcap, (float, int)) and softcap < 0:
+        softcap = 0.0
+    if type(softmax_scale) is not float and softmax_scale is not None:
+        softmax_scale = as_number(softmax_scale)
+    return scalars(q, softmax_scale, softcap)
 
 
 def as_bool(name: str, value: Any) -> bool:
     """Other libraries' flags may also be 0 or 1."""
     if type(value) is bool:
         return value
-    if isinstance(value, (int, numpy.integer, numpy.bool_)) and value in (0, 1):
-        return bool(value)
+    if isinstance(number := as_number(value), int) and number in (0, 1):
+        return bool(number)
     check_flag(name, value)
     return value
 
@@ -53,10 +76,36 @@ def is_int(value: object) -> bool:
     return type(value) is int or isinstance(value, torch.SymInt)
 
 
+def is_surely(condition: Any) -> bool:
+    """For checks: False if it depends on a tensor's contents, which a tracer cannot branch on."""
+    if not torch.compiler.is_compiling() and not isinstance(condition, torch.SymBool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it imports SymPy: slow
+
+    return guard_or_false(condition)
+
+
+def as_hint(value: Any) -> int | None:
+    """An integer that may guide the choice of tiles: neither a tensor nor a tracer's symbol."""
+    if not torch.compiler.is_compiling():
+        return int(value) if isinstance(value, (int, numpy.integer)) else None
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return value if is_int(value) and has_static_value(value) else None
+
+
 def with_unit_stride(x: Any) -> Any:
     """A copy of a tensor whose last axis is strided. Anything else is left to the op's checks."""
     is_strided = isinstance(x, torch.Tensor) and x.ndim and x.shape[-1] > 1 and x.stride(-1) != 1
     return x.contiguous() if is_strided else x
+
+
+def overwrite(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """`x.copy_(result)`. Other libraries also write to a leaf of autograd's graph, as it cannot."""
+    if torch.is_grad_enabled() and x.requires_grad and (x if x._base is None else x._base).is_leaf:
+        x.detach().copy_(result.detach())
+        return result
+    return x.copy_(result)
 
 
 def _constant(

@@ -6,9 +6,18 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal._runtime import checks
-from foveal.cache import modifiers
-from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
-from foveal.compat._arguments import as_bool, check_axes, is_int, native_window, with_unit_stride
+from foveal.cache import modifiers, query
+from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
+from foveal.cache.indices import MAX_KEYS
+from foveal.compat._arguments import (
+    as_bool,
+    as_number,
+    check_axes,
+    flash_scalars,
+    is_int,
+    is_surely,
+    native_window,
+)
 from foveal.compat._errors import in_callers_words
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
@@ -97,29 +106,42 @@ def translate(
         _check_lengths(lengths)
     causal = as_bool("causal", causal)
     left, right = modifiers.window_sides(native_window(window_size, causal), causal)
-    scalars = *modifiers.scalars(q, softmax_scale, softcap), dropout_rate("dropout_p", dropout_p)
+    rate = dropout_rate("dropout_p", as_number(dropout_p))
+    scalars = *flash_scalars(q, softmax_scale, softcap), rate
     return Call(
-        _readable(q), _readable(k), _readable(v), v.shape[-1], lengths, scalars,
+        readable("q", q), readable("k", k), readable("v", v), v.shape[-1], lengths, scalars,
         (left, 0 if causal else right), alibi_slopes, sink,
-        draw_seed(q.device) if dropout_p else None,
+        draw_seed(q.device) if rate else None,
     )  # fmt: skip
 
 
 def _check_lengths(lengths: Lengths) -> None:
     check_axes("cu_seqlens_q", lengths.cu_seqlens_q, ("requests + 1",))
     check_axes("cu_seqlens_k", lengths.cu_seqlens_k, ("requests + 1",))
-    for name, most in ("max_seqlen_q", lengths[2]), ("max_seqlen_k", lengths[3]):
-        if isinstance(most, torch.Tensor) and most.numel() == 1:  # reading it would wait
-            continue
-        if not (is_int(most) or isinstance(most, Integral)) or most < 0:
-            raise ValueError(f"{name} is {most!r}; pass the longest request's length")
+    check_max_seqlen("max_seqlen_q", lengths.max_seqlen_q)
+    check_max_seqlen("max_seqlen_k", lengths.max_seqlen_k)
 
 
-def _readable(x: torch.Tensor) -> torch.Tensor:
-    """Copied if its last axis is strided, or needs padding."""
-    if (missing := -x.shape[-1] % HEAD_STEP) and x.shape[-1] < MAX_HEAD_SIZE:
-        x = torch.nn.functional.pad(x, (0, missing))
-    return with_unit_stride(x)
+def check_max_seqlen(name: str, most: Any) -> None:
+    if isinstance(most, torch.Tensor) and most.numel() == 1:  # reading it would wait
+        return
+    if not (is_int(most) or isinstance(most, Integral)) or is_surely(most < 0):
+        raise ValueError(f"{name} is {most!r}; pass the longest request's length")
+
+
+def readable(name: str, x: torch.Tensor) -> torch.Tensor:
+    """`[..., tokens, heads, size]`, copied if its last axis is strided, or needs padding."""
+    size = x.shape[-1]
+    missing = -size % HEAD_STEP
+    if not missing and x.stride(-1) == 1:
+        return x
+    # The op checks these limits too, but only after a copy that may not fit in memory.
+    if size > MAX_HEAD_SIZE:
+        check_head_size(name, size)
+    rows = x.numel() // max(size, 1)
+    if is_surely(rows > query.MAX_ROWS):
+        checks.check_limit(name, rows, query.MAX_ROWS, "rows (tokens times heads)")
+    return (torch.nn.functional.pad(x, (0, missing)) if missing else x).contiguous()
 
 
 def run(
@@ -134,21 +156,35 @@ def run(
 
 
 @torch.no_grad()
-def signed_weights(call: Call, dtype: torch.dtype) -> torch.Tensor:
-    """S_dmask `[requests, heads, tokens, keys]` of a call with dropout that has been `run`."""
+def signed_weights(call: Call, dtype: torch.dtype, kv_tile: int | None = None) -> torch.Tensor:
+    """S_dmask `[requests, heads, tokens, keys]` of a call with dropout that has been `run`.
+
+    With a `kv_tile` the weights are not normalised, but as an online softmax has them.
+    """
     x = named((*call.inputs, None, None), *call.options("-inf"))
     spans, sizes = list(x.spans()), [x.q.shape[-3], x.k.shape[-3]]
     if call.lengths is not None:
         sizes = [int(most) for most in call.lengths[2:]]
+        with_tokens = [span for span in spans if span[0].stop > span[0].start]
         for nth, name in enumerate(Lengths._fields[2:]):
-            longest = max((span[nth].stop - span[nth].start for span in spans), default=0)
-            if sizes[nth] < longest:
+            longest = max((span[nth].stop - span[nth].start for span in with_tokens), default=0)
+            if not longest <= sizes[nth] <= MAX_KEYS:
                 raise ValueError(f"{name} is {sizes[nth]}; pass the longest request's {longest}")
     found = x.q.new_zeros((x.requests, x.q.shape[-2], *sizes), dtype=dtype)
     least = torch.finfo(dtype).tiny  # callers test `>= 0`, which a weight of -0 would pass
     for request, span in enumerate(spans):
         for rows, weights, _, is_kept in weights_of(x, request, span, call.scalars):
             assert is_kept is not None
+            if kv_tile is not None:
+                weights = _by_running_max(weights, kv_tile)
             signed = weights.where(is_kept, -weights.clamp_min(least)).transpose(0, 1)
             found[request, :, rows][:, : signed.shape[1], : signed.shape[2]] = signed
     return found
+
+
+def _by_running_max(weights: torch.Tensor, kv_tile: int) -> torch.Tensor:
+    """`exp(score - running max)`, in a loop over the KV tiles from the last to the first."""
+    keys = weights.shape[-1]
+    from_here_on = weights.flip(-1).cummax(-1).values.flip(-1)
+    largest = from_here_on[..., torch.arange(keys, device=weights.device) // kv_tile * kv_tile]
+    return weights / largest.masked_fill(largest == 0, 1.0)

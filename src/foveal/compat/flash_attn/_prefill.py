@@ -1,20 +1,32 @@
 """FlashAttention-2's calls for prefill and training. Gradients are always `deterministic`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from foveal._runtime import checks
 from foveal.cache.indices import Indices
 from foveal.compat import _flash
-from foveal.compat._arguments import is_int
+from foveal.compat._arguments import as_hint
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 
 _Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-_PAGED_NAMES = _flash.NAMES | {"kv_lens": "the steps of cu_seqlens_k"}
+
+
+class Pages(NamedTuple):
+    """Where the keys of a varlen call are, if it has a block table."""
+
+    block_table: Any
+    leftpad_k: Any = None  # each request's first key
+    seqused_k: Any = None  # and its end, in place of the steps of cu_seqlens_k
+
+    @property
+    def names(self) -> dict[str, str]:
+        lengths = "the steps of cu_seqlens_k" if self.seqused_k is None else "seqused_k"
+        return _flash.NAMES | {"kv_lens": lengths, "first_keys": "leftpad_k"}
 
 
 def flash_attn_func(
@@ -33,8 +45,8 @@ def flash_attn_func(
     """`foveal.flash_attention` of `q` `[B, Sq, H, D]` over `k` and `v` `[B, Sk, Hk, D]`.
 
     Returns:
-        `out`, or with `return_attn_probs` `(out, lse, S_dmask)`. The LSE is a transposed view
-        `[B, H, Sq]`, and +inf for a row that sees no key. See docs/flash-attn.md.
+        `out`, or with `return_attn_probs` `(out, lse, S_dmask)`. The LSE is `[B, H, Sq]`, and
+        +inf for a row that sees no key. See docs/flash-attn.md.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, None, *options), return_attn_probs)
@@ -66,7 +78,7 @@ def flash_attn_varlen_func(
     lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     call = translate(q, k, v, lengths, *options, is_paged=block_table is not None)
-    return _attend(call, return_attn_probs, block_table)
+    return _attend(call, return_attn_probs, None if block_table is None else Pages(block_table))
 
 
 def flash_attn_qkvpacked_func(
@@ -81,7 +93,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> _Result:
     """`flash_attn_func` of `qkv` `[B, S, 3, H, D]`."""
-    q, k, v = _unpacked("qkv", qkv, DENSE)
+    q, k, v = unpacked("qkv", qkv, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, None, *options), return_attn_probs)
 
@@ -99,7 +111,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> _Result:
     """`flash_attn_func` over `kv` `[B, Sk, 2, Hk, D]`."""
-    k, v = _unpacked("kv", kv, DENSE)
+    k, v = unpacked("kv", kv, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, None, *options), return_attn_probs)
 
@@ -118,7 +130,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> _Result:
     """`flash_attn_varlen_func` of `qkv` `[T, 3, H, D]`."""
-    q, k, v = _unpacked("qkv", qkv, RAGGED)
+    q, k, v = unpacked("qkv", qkv, RAGGED)
     lengths = Lengths(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     try:
@@ -144,13 +156,13 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> _Result:
     """`flash_attn_varlen_func` over `kv` `[keys, 2, Hk, D]`."""
-    k, v = _unpacked("kv", kv, RAGGED)
+    k, v = unpacked("kv", kv, RAGGED)
     lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, lengths, *options), return_attn_probs)
 
 
-def _unpacked(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
+def unpacked(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
     """A view for each letter of the name."""
     if not isinstance(x, torch.Tensor) or x.ndim != len(axes) + 1 or x.shape[-3] != len(name):
         remedy = f"pass torch.stack([{', '.join(name)}], -3)"
@@ -159,21 +171,39 @@ def _unpacked(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> tuple[torch.
     return x.unbind(-3)
 
 
-def _attend(call: Call, return_attn_probs: bool, block_table: Any = None) -> _Result:
-    if block_table is None:
-        out, lse = _flash.run(call, return_attn_probs, "inf")
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """The KV tile of S_dmask's running max, by which FlashAttention's tests normalise it.
+
+    These are FlashAttention's tiles under dropout, which depend on the head dim alone.
+    """
+    return 128 if head_dim <= 32 else 32 if 96 < head_dim <= 128 else 64
+
+
+def _attend(call: Call, return_attn_probs: bool, pages: Pages | None = None) -> _Result:
+    out, lse = forward(call, return_attn_probs, pages)
+    return (out, lse, s_dmask_of(call)) if return_attn_probs else out
+
+
+def forward(call: Call, return_lse: bool, pages: Pages | None = None) -> tuple[torch.Tensor, Any]:
+    """`(out, lse or None)`. Callers view the LSE and send it to other ranks: it is contiguous."""
+    if pages is None:
+        out, lse = _flash.run(call, return_lse, "inf")
     else:
         try:
-            out, lse = _attend_pages(call, return_attn_probs, block_table)
+            out, lse = _attend_pages(call, return_lse, pages)
         except (TypeError, ValueError) as error:
-            raise in_callers_words(error, _PAGED_NAMES) from None
-    if not return_attn_probs:
-        return out
-    weights = out.new_empty(0) if call.seed is None else _flash.signed_weights(call, out.dtype)
-    return out, lse.mT, weights
+            raise in_callers_words(error, pages.names) from None
+    return out, lse.mT.contiguous() if return_lse else None
 
 
-def _attend_pages(call: Call, return_lse: bool, block_table: Any) -> tuple[torch.Tensor, Any]:
+def s_dmask_of(call: Call) -> torch.Tensor:
+    if call.seed is None:
+        return call.q.new_empty(0)
+    kv_tile = _get_block_size_n(call.q.device, call.q.shape[-1], True, False)
+    return _flash.signed_weights(call, call.q.dtype, kv_tile)
+
+
+def _attend_pages(call: Call, return_lse: bool, pages: Pages) -> tuple[torch.Tensor, Any]:
     assert call.lengths is not None
     q, (q_indptr, kv_indptr, most, _), (scale, softcap, rate) = call.q, call.lengths, call.scalars
     if rate:
@@ -183,11 +213,11 @@ def _attend_pages(call: Call, return_lse: bool, block_table: Any) -> tuple[torch
         Indices(q_indptr, kv_indptr, None, None, None).check(len(q), 1, q.device)
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    kv_lens = kv_indptr.diff() if pages.seqused_k is None else pages.seqused_k
     tensors = (
-        q, None, call.k, None, call.v, None, call.alibi_slopes, None, None, None, None, None,
-        out, lse, q_indptr, None, kv_indptr.diff(), block_table, None,
+        q, None, call.k, None, call.v, None, call.alibi_slopes, None, None, None, pages.leftpad_k,
+        None, out, lse, q_indptr, None, kv_lens, pages.block_table, None,
     )  # fmt: skip
-    max_q_len = most if is_int(most) else None
-    options = options_of(False, call.window, softcap, max_q_len, False, 0, "inf")
+    options = options_of(False, call.window, softcap, as_hint(most), False, 0, "inf")
     ATTEND(tensors, (scale, softcap), None, options)
     return call.unpadded(out), lse

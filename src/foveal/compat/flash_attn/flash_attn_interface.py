@@ -4,10 +4,32 @@ from typing import Any
 
 import torch
 
+from foveal._runtime import checks
+from foveal.cache.append.tokens import check_tables
+from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
 from foveal.cache.indices import room_of
-from foveal.cache.modifiers import scalars
-from foveal.compat._arguments import as_bool, is_int, native_window, repeated, with_unit_stride
+from foveal.compat._arguments import (
+    as_bool,
+    as_number,
+    check_axes,
+    flash_scalars,
+    is_int,
+    is_surely,
+    native_window,
+    repeated,
+    with_unit_stride,
+)
+from foveal.compat._errors import in_callers_words
+from foveal.compat._flash import readable
 from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_ranks
+from foveal.compat.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+    check_num_splits,
+)
+from foveal.compat.flash_attn._prefill import _get_block_size_n as _get_block_size_n
 from foveal.compat.flash_attn._prefill import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -27,7 +49,11 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_MOST_SPLITS = 128  # FlashAttention's limit
+# In FlashAttention these are the passes as registered ops, which callers use under torch.compile.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def flash_attn_with_kvcache(
@@ -58,23 +84,25 @@ def flash_attn_with_kvcache(
     `num_splits` is a hint, and changes nothing. See docs/flash-attn.md.
 
     Returns:
-        `out` like q, or with `return_softmax_lse` also the LSE `[B, H, Sq]`, which is a transposed
-        view. A row that sees no key is zeros, and its LSE is +inf.
+        `out` like q, or with `return_softmax_lse` also the LSE `[B, H, Sq]`. A row that sees no
+        key is zeros, and its LSE is +inf.
     """
     if not (isinstance(q, torch.Tensor) and q.ndim == 4):
         check_ranks(q, k_cache, block_table)
     if not type(causal) is type(rotary_interleaved) is bool:
         causal = as_bool("causal", causal)
         rotary_interleaved = as_bool("rotary_interleaved", rotary_interleaved)
-    if not is_int(num_splits):
-        raise TypeError(f"num_splits is {num_splits!r}; pass a Python int, or 0 for automatic")
-    if not 0 <= num_splits <= _MOST_SPLITS:
-        raise ValueError(f"num_splits is {num_splits}; pass 0 for automatic, up to {_MOST_SPLITS}")
-    floats, shape = scalars(q, softmax_scale, softcap), q.shape
+    if type(num_splits) is not int or num_splits:
+        check_num_splits(num_splits)
+    floats, shape = flash_scalars(q, softmax_scale, softcap), q.shape
     options = causal, *native_window(window_size, causal), floats[1] != 0, rotary_interleaved
     if not isinstance(cache_seqlens, torch.Tensor):
         check_ranks(q, k_cache, block_table)
         cache_seqlens = _lengths(cache_seqlens, q, k_cache, k, block_table)
+    size, caches = shape[3], (k_cache, v_cache)
+    if size % HEAD_STEP:
+        q, k_cache, v_cache, k, v = _padded(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
+        shape = q.shape
     if not q.is_contiguous():
         q = with_unit_stride(q)
         if rotary_cos is None:  # attention reads it, and needs one axis of tokens
@@ -89,7 +117,35 @@ def flash_attn_with_kvcache(
         cache_leftpad, block_table, alibi_slopes, rotated_q, out, lse,
     )  # fmt: skip
     op(tensors, floats, None, options)
-    return out if lse is None else (out, lse.transpose(1, 2))
+    if size % HEAD_STEP:
+        out = out[..., :size].contiguous()
+        if k is not None:
+            caches[0].copy_(k_cache[..., :size])
+            caches[1].copy_(v_cache[..., :size])
+    return out if lse is None else (out, lse.transpose(1, 2).contiguous())
+
+
+def _padded(
+    q: torch.Tensor, k_cache: Any, v_cache: Any, k: Any, v: Any, cos: Any, sin: Any
+) -> list[Any]:
+    """Copies of q, the caches, k and v whose heads the kernels can read.
+
+    The checks are those that the copies would keep the op from making.
+    """
+    checks.check_tensor("q", q, HALF_DTYPES)
+    size, named = q.shape[3], {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
+    for name, x in named.items():
+        if x is not None:
+            check_axes(name, x, ("requests or pages", "tokens", "heads", "size"))
+            checks.check_shape(name, x, [*x.shape[:3], size], remedy="pass heads of q's size")
+            if k is not None and name.endswith("cache"):
+                checks.check_output(name, x, [q.dtype], q.device)
+    if cos is not None:
+        try:
+            check_tables(cos, sin, q.device, size)
+        except (TypeError, ValueError) as error:
+            raise in_callers_words(error, {"cos": "rotary_cos", "sin": "rotary_sin"}) from None
+    return [None if x is None else readable(name, x) for name, x in named.items()]
 
 
 def _lengths(
@@ -99,13 +155,13 @@ def _lengths(
     room = room_of(k_cache, block_table)
     if length is None and k is None:
         return repeated(room, q.shape[0], q)
-    if not is_int(length):
+    if not is_int(length) and not is_int(length := as_number(length)):
         raise TypeError(
             f"cache_seqlens is {length!r}; pass the number of keys in the cache before any k and v"
             " are appended, as a Python int or an int32 tensor"
         )
     new = k.shape[1] if getattr(k, "ndim", 0) == 4 else 0  # the op refuses any other k
-    if not 0 <= length <= room - new:
+    if is_surely(length < 0) or is_surely(length > room - new):
         name = "k_cache" if block_table is None else "block_table"
         raise ValueError(
             f"cache_seqlens is {length} and {new} keys are new, but {name} has room for {room} a"
