@@ -1,0 +1,5 @@
+"""`flash_attn.ops.triton`."""
+
+from foveal.compat.flash_attn.ops.triton import rotary
+
+__all__ = ["rotary"]
