@@ -4,26 +4,25 @@ from typing import cast
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor
+from foveal._runtime.checks import check_count, check_shape, check_tensor
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
+from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
 from foveal.compat._arguments import as_bool, check_axes
-from foveal.compat._errors import ONE_RANK, in_callers_words, unsupported
+from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, scaled
+from foveal.compat.aiter._planner import get_meta_param
 from foveal.mla import mla_decode
 
-__all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
+__all__ = ["get_meta_param", "mla_decode_fwd", "mla_prefill_fwd"]
 
-_NAMES = {
-    "q.data": "q",
-    "q.scale": "q_scale",
-    "kv": "kv_buffer",
-    "kv.data": "kv_buffer",
-    "kv.scale": "kv_scale",
+_NAMES = NAMES | {
     "out": "o",
     "q_indptr": "qo_indptr",
     "last_page_lens": "kv_last_page_lens",
     "softmax_scale": "sm_scale",
+    "tree_mask": "the mask made for max_seqlen_q",
 }
+_MAX_COUNT = 2**31 - 1
 
 
 def mla_decode_fwd(
@@ -59,36 +58,45 @@ def mla_decode_fwd(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`foveal.mla_decode` over a page list, written into `o`. Returns `(o, lse or None)`.
 
-    `max_seqlen_q`, split counts, plan buffers and `intra_batch_mode` are hints, and are not read.
+    Split counts, plan buffers and `intra_batch_mode` are hints, and are not read. So is
+    `max_seqlen_q`, except under context parallelism.
     As in AITER, a scale applies to an FP8 tensor only, and pages of one token have no
     `kv_last_page_lens`. `page_size` must repeat that of `kv_buffer`, unless it is left at 1.
     """
     if logit_cap is None or logit_cap > 0:
         raise unsupported("logit_cap", logit_cap, "pass 0")
-    if return_logits:
-        raise unsupported("return_logits", return_logits, "use o, and return_lse for its LSE")
-    if cp_world_size != 1 or cp_rank != 0:
-        raise unsupported("(cp_world_size, cp_rank)", (cp_world_size, cp_rank), ONE_RANK)
-    if g_kv_indptr is not None:
-        raise unsupported("g_kv_indptr", g_kv_indptr, "pass None, as one rank has all the keys")
     if causal is not True:
         causal = as_bool("causal", causal)
-    query = _scaled("q", q, "q_scale", q_scale)
+    query = scaled("q", q, "q_scale", q_scale)
     kv = _cache(kv_buffer, page_size, nhead_kv, kv_scale)
     if o is None:
         raise TypeError("o is None; pass the [tokens, heads, value width] tensor to write")
-    _, size, _, width = kv_buffer.shape
-    scale = (width or 1) ** -0.5 if sm_scale is None else sm_scale
-    last_page_lens = kv_last_page_lens if size > 1 else None
+    is_paged = kv_buffer.dtype != torch.uint8 and kv_buffer.shape[1] > 1
+    scale = ((q.shape[-1] if q.ndim else 0) or 1) ** -0.5 if sm_scale is None else sm_scale
+    last_page_lens = kv_last_page_lens if is_paged else None
     batch = Batch.indexed(kv_indptr, kv_indices, last_page_lens, q_indptr=qo_indptr)
+    mask = lse = None
+    if cp_world_size != 1 or cp_rank != 0:
+        check_count("cp_world_size", cp_world_size, 1, _MAX_COUNT)
+        check_count("cp_rank", cp_rank, 0, cp_world_size - 1)
+        check_count("max_seqlen_q", max_seqlen_q, 0, _MAX_COUNT)
+        # A request's only token sees all of this rank's keys, and needs no mask.
+        if causal and (max_seqlen_q > 1 or q.shape[:1].numel() >= kv_indptr.numel()):
+            if is_paged:
+                raise unsupported("cp_world_size", cp_world_size, "pass pages of one token")
+            indptrs = qo_indptr, kv_indptr, cast(torch.Tensor, g_kv_indptr)
+            mask = _shard_mask(*indptrs, max_seqlen_q, cp_world_size, cp_rank)
     try:
         if return_lse:
-            return mla_decode(
-                query, kv, batch, softmax_scale=scale, causal=causal, out=o, return_lse=True
-            )
-        return mla_decode(query, kv, batch, softmax_scale=scale, causal=causal, out=o), None
+            _, lse = mla_decode(
+                query, kv, batch, softmax_scale=scale, causal=causal, tree_mask=mask, out=o,
+                return_lse=True,
+            )  # fmt: skip
+        else:
+            mla_decode(query, kv, batch, softmax_scale=scale, causal=causal, tree_mask=mask, out=o)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
+    return o.float()[:, None] if return_logits else o, lse
 
 
 def mla_prefill_fwd(
@@ -121,25 +129,39 @@ def mla_prefill_fwd(
     return o, cast(torch.Tensor, lse)[:, None, :, None]
 
 
-def _scaled(
-    name: str, x: torch.Tensor, scale_name: str, scale: torch.Tensor | None
-) -> torch.Tensor | Quantized:
-    dtype = getattr(x, "dtype", None)
-    if dtype in HALF_DTYPES:
-        return x
-    if dtype not in FP8_DTYPES:
-        check_tensor(name, x, (*HALF_DTYPES, *FP8_DTYPES) if dtype != torch.uint8 else FP8_DTYPES)
-    if scale is None:
-        raise TypeError(
-            f"{scale_name} is None, but {name} has dtype {dtype}; pass its float32 scale"
-        )
-    return Quantized(x, scale)
+def _shard_mask(
+    qo_indptr: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    g_kv_indptr: torch.Tensor,
+    most: int,
+    ranks: int,
+    rank: int,
+) -> torch.Tensor:
+    """The causal rule as a tree mask, for a rank whose key j is at position `j * ranks + rank`.
+
+    Of a request with n tokens, only a rank's last n keys can lie after a token.
+    """
+    indptrs = {"kv_indptr": kv_indptr, "qo_indptr": qo_indptr, "g_kv_indptr": g_kv_indptr}
+    for name, indptr in indptrs.items():
+        check_tensor(name, indptr, [torch.int32], kv_indptr.device)
+        check_shape(name, indptr, [kv_indptr.numel()], remedy="pass requests + 1 offsets")
+    local, tokens, keys = (indptr.diff()[:, None] for indptr in indptrs.values())
+    back = torch.arange(most, device=tokens.device) - tokens
+    return ((local + back) * ranks + rank)[:, None] <= (keys + back)[:, :, None]
 
 
 def _cache(
     kv_buffer: torch.Tensor, page_size: int, nhead_kv: int, kv_scale: torch.Tensor | None
 ) -> torch.Tensor | Quantized:
-    kv = _scaled("kv_buffer", kv_buffer, "kv_scale", kv_scale)
+    if getattr(kv_buffer, "dtype", None) == torch.uint8:
+        # AITER groups a page's fields, so only a page of one token is a record.
+        if kv_buffer.shape[1:].numel() != RECORD_BYTES or (page_size, nhead_kv) != (1, 1):
+            raise ValueError(
+                f"kv_buffer has dtype torch.uint8 and shape {list(kv_buffer.shape)}, and page_size"
+                f" is {page_size}; pass pages of one {RECORD_BYTES}-byte key, or view FP8 as such"
+            )
+        return Quantized(kv_buffer.flatten(1)[:, None], format=RECORD.name)
+    kv = scaled("kv_buffer", kv_buffer, "kv_scale", kv_scale)
     shape = kv_buffer.shape
     if len(shape) != 4 or page_size not in (1, shape[1]) or nhead_kv != shape[2]:
         check_shape(

@@ -1,5 +1,5 @@
 """`aiter.ops`."""
 
-from foveal.compat.aiter.ops import triton
+from foveal.compat.aiter.ops import attention, cache, enum, mha, quant, topk, triton
 
-__all__ = ["triton"]
+__all__ = ["attention", "cache", "enum", "mha", "quant", "topk", "triton"]

@@ -1,17 +1,14 @@
 """`aiter.utility.fp4_utils`."""
 
-from typing import cast
-
 import torch
 
-from foveal._runtime.checks import check_tensor
+from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.formats import MXFP4
-from foveal.cache.quantize import quantize
 from foveal.cache.reference import decode_e2m1, decode_e8m0
 from foveal.compat._errors import unsupported
-from foveal.compat.aiter import dtypes
+from foveal.compat.aiter._codes import mxfp4, shuffled
 
-__all__ = ["dynamic_mxfp4_quant", "e8m0_to_f32", "mxfp4_to_f32"]
+__all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"]
 
 
 def dynamic_mxfp4_quant(
@@ -20,10 +17,16 @@ def dynamic_mxfp4_quant(
     """`foveal.quantize` of `[M, N]` as fp4x2 `[M, N / 2]` and e8m0 scales `[M, N / 32]`."""
     if scaling_mode != "even":
         raise unsupported("scaling_mode", scaling_mode, "pass 'even', or call foveal.quantize")
-    if shuffle:
-        raise unsupported("shuffle", shuffle, "pass False, as attention reads scales in row order")
-    result = quantize(x, "mxfp4", scale_rule="even")
-    return result.data.view(dtypes.fp4x2), cast(torch.Tensor, result.scale).view(dtypes.fp8_e8m0)
+    return mxfp4(x, "even", shuffle)
+
+
+def e8m0_shuffle(scale: torch.Tensor | None) -> torch.Tensor | None:
+    """Scales `[M, n]` in the order of AITER's GEMMs. Float32 scales and None stay as they are."""
+    if scale is None or getattr(scale, "dtype", None) == torch.float32:
+        return scale
+    check_tensor("scale", scale, MXFP4.scale_dtypes)
+    check_shape("scale", scale, ["rows", "blocks"], remedy="flatten the leading axes")
+    return shuffled(scale)
 
 
 def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 
+from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, with_unit_stride
 from foveal.compat._indexer import ragged_logits
 
@@ -28,8 +29,12 @@ def fp8_mqa_logits(
 ) -> torch.Tensor:
     """`foveal.indexer_logits` of Q `[M, H, D]` over KV `[N, D]`, as float32 `[M, N]`.
 
-    A Q or a KV whose last axis is strided is copied.
+    A Q or a KV whose last axis is strided is copied, and so are weights in 16 bits.
     """
     clean_logits = as_bool("clean_logits", clean_logits)
+    if getattr(kv_scales, "ndim", None) == 0:  # callers squeeze a column, also that of one key
+        kv_scales = kv_scales[None]
+    if getattr(weights, "dtype", None) in HALF_DTYPES:
+        weights = weights.float()
     inputs = with_unit_stride(Q), with_unit_stride(KV), kv_scales, weights, cu_starts, cu_ends
     return ragged_logits(inputs, _NAMES, clean_logits)

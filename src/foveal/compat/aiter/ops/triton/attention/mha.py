@@ -1,22 +1,15 @@
-"""`aiter.ops.triton.attention.mha`. Gradients are always `deterministic`."""
+"""`aiter.ops.triton.attention.mha`. Gradients are always `deterministic`; `config` is a hint."""
 
 from typing import Any
 
 import torch
 
-from foveal.cache.formats import HEAD_STEP
 from foveal.compat import _flash
 from foveal.compat._arguments import native_window
-from foveal.compat._errors import unsupported
 from foveal.compat._flash import Call, Lengths, translate
+from foveal.compat.aiter._prefill import NO_BIAS, refuse, run_into
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
-
-_REMEDIES = {
-    "bias": "pass None; for a bias that grows with distance, pass alibi_slopes",
-    "config": "pass None, as Foveal chooses its own tiles",
-    "block_table": "pass None, or give a paged cache to unified_attention",
-}
 
 
 def flash_attn_func(
@@ -41,7 +34,7 @@ def flash_attn_func(
         `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`, and 0 for a
         row that sees no key. See docs/aiter.md.
     """
-    _refuse(bias=bias, config=config)
+    refuse("bias", bias, NO_BIAS)
     options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
     return _attend(translate(q, k, v, None, *options), return_lse, return_attn_probs, None)
 
@@ -69,16 +62,11 @@ def flash_attn_varlen_func(
     config: dict[str, Any] | None = None,
 ) -> torch.Tensor | tuple[Any, ...]:
     """`flash_attn_func` for requests that lie end to end, as `[T, H, D]`. The LSE is `[T, H]`."""
-    _refuse(bias=bias, config=config, block_table=block_table)
+    refuse("bias", bias, NO_BIAS)
+    refuse("block_table", block_table, "give a paged cache to aiter.flash_attn_varlen_func")
     lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
     return _attend(translate(q, k, v, lengths, *options), return_lse, return_attn_probs, out)
-
-
-def _refuse(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise unsupported(name, value, _REMEDIES[name])
 
 
 def _window(window_size: Any) -> tuple[int, int]:
@@ -90,12 +78,7 @@ def _window(window_size: Any) -> tuple[int, int]:
 def _attend(
     call: Call, return_lse: bool, return_attn_probs: bool, out: torch.Tensor | None
 ) -> torch.Tensor | tuple[Any, ...]:
-    if out is not None and call.size % HEAD_STEP:
-        raise ValueError(
-            f"out is given, but v has a head size of {call.size}; pass no out, or a multiple of"
-            f" {HEAD_STEP}"
-        )
-    out, lse = _flash.run(call, return_lse, "0", out)
+    out, lse = run_into(call, return_lse, "0", out)
     more: list[torch.Tensor | None] = []
     if return_lse:
         more.append(lse.mT if call.lengths is None else lse)

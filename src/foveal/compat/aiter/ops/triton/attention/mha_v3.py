@@ -1,6 +1,6 @@
-"""The FP8 calls of `aiter.ops.triton.attention.mha_v3`. They have no gradient."""
+"""The FP8 calls of `aiter.ops.triton.attention.mha_v3`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,14 +8,23 @@ from foveal._runtime.checks import check_tensor
 from foveal.cache.formats import check_head_size
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_kv_heads, check_query_sizes
-from foveal.cache.reference import fp8_scale
+from foveal.cache.reference import finite_size
 from foveal.compat import _flash
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths, translate
 from foveal.compat.aiter import dtypes
+from foveal.compat.aiter._codes import encode, scale_for
 from foveal.prefill.checks import MAX_REQUESTS
 
 __all__ = ["flash_attn_fp8_func", "flash_attn_varlen_fp8_func"]
+
+
+class _Codes(NamedTuple):
+    """A tensor in FP8."""
+
+    groups: torch.Tensor  # [..., kv_heads, heads of a KV head, size]
+    scale: torch.Tensor  # [requests, kv_heads]
+    divisor: torch.Tensor  # the scales, so that they broadcast to the groups
 
 
 def flash_attn_fp8_func(
@@ -35,7 +44,8 @@ def flash_attn_fp8_func(
 ) -> torch.Tensor:
     """`foveal.flash_attention` of `[B, S, H, D]` tensors that are first quantised to FP8.
 
-    Each has one scale for each request and KV head. The result is float32.
+    Each has one scale for each request and KV head. The result is float32. Gradients are those of
+    attention over the quantised values.
     """
     if qv is not None:
         raise unsupported("qv", qv, "pass None; for absorbed MLA, call foveal.mla_decode")
@@ -74,17 +84,22 @@ def _attend(call: Call, attention_chunk: int, sm_margin: int) -> torch.Tensor:
         raise unsupported("attention_chunk", attention_chunk, "pass 0, and each chunk as a request")
     if sm_margin != 0:
         raise unsupported("sm_margin", sm_margin, "pass 0, as kernels use the whole device")
-    call.refuse_gradient("in FP8", "train with mha.flash_attn_func")
     try:
         _check(call)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _flash.NAMES) from None
-    q_indptr, kv_indptr = call.indptrs
-    q, q_scale = _quantized(call.q, call.k.shape[-2], q_indptr)
-    k, k_scale = _quantized(call.k, call.k.shape[-2], kv_indptr)
-    v, v_scale = _quantized(call.v, call.v.shape[-2], kv_indptr)
+    (q_indptr, kv_indptr), inputs = call.indptrs, (call.q, call.k, call.v)
+    parts = [
+        _quantized(call.q, call.k.shape[-2], q_indptr),
+        _quantized(call.k, call.k.shape[-2], kv_indptr),
+        _quantized(call.v, call.v.shape[-2], kv_indptr),
+    ]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        q, k, v = map(_straight_through, inputs, parts)
+        return _flash.run(call._replace(q=q, k=k, v=v), False, "-inf")[0].float()
+    q, k, v = (part.groups.flatten(-3, -2) for part in parts)
     out = q.new_empty(q.shape[:-1] + v.shape[-1:], dtype=torch.float32)
-    call = call._replace(q=q, k=k, v=v, scales=(q_scale, k_scale, v_scale))
+    call = call._replace(q=q, k=k, v=v, scales=(parts[0].scale, parts[1].scale, parts[2].scale))
     return _flash.run(call, False, "-inf", out)[0]
 
 
@@ -101,19 +116,24 @@ def _check(call: Call) -> None:
         Indices(*call.indptrs, None, None, None).check(len(q), 1, q.device, MAX_REQUESTS)
 
 
-def _quantized(x: torch.Tensor, kv_heads: int, indptr: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, and their scales `[requests, kv_heads]`."""
-    groups = x.unflatten(-2, (kv_heads, x.shape[-2] // kv_heads))
-    peaks = torch.linalg.vector_norm(groups, torch.inf, (-2, -1)).float()  # of each token
+def _quantized(x: torch.Tensor, kv_heads: int, indptr: Any) -> _Codes:
+    groups = x.detach().unflatten(-2, (kv_heads, x.shape[-2] // kv_heads))
+    peaks = finite_size(groups).amax((-2, -1)).float()  # of each token
     if indptr is None:
         largest = peaks.amax(1) if x.shape[1] else peaks.new_zeros(len(x), kv_heads)
-        scale = fp8_scale(largest, dtypes.fp8)
-        divisor = scale[:, None]
-    else:  # tokens before the first request and after the last may be NaN, so they get own scales
+        scale = scale_for(largest, dtypes.fp8)
+        divisor = scale[:, None, :, None, None]
+    else:  # tokens before the first request and after the last may be wild, so they get own scales
         token = torch.arange(len(x), dtype=torch.int32, device=x.device)
         owner = torch.searchsorted(indptr.contiguous(), token, right=True)
         largest = peaks.new_zeros(len(indptr) + 1, kv_heads)
         largest.scatter_reduce_(0, owner[:, None].expand_as(peaks), peaks, "amax")
-        scale = fp8_scale(largest, dtypes.fp8)
-        scale, divisor = scale[1:-1], scale[owner]
-    return (groups / divisor[..., None, None]).to(dtypes.fp8).flatten(-3, -2), scale
+        scale = scale_for(largest, dtypes.fp8)
+        scale, divisor = scale[1:-1], scale[owner][..., None, None]
+    return _Codes(encode(groups / divisor, dtypes.fp8), scale, divisor)
+
+
+def _straight_through(x: torch.Tensor, codes: _Codes) -> torch.Tensor:
+    """The values of `codes` in the dtype of `x`, to which their gradient goes unchanged."""
+    values = (codes.groups.float() * codes.divisor).flatten(-3, -2).to(x.dtype)
+    return values + (x - x.detach()).nan_to_num()

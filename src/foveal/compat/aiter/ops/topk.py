@@ -1,4 +1,4 @@
-"""AITER's top-k of each row. Foveal's is always what AITER calls stable."""
+"""`aiter.ops.topk`: the top-k of each row. Foveal's is always what AITER calls stable."""
 
 import torch
 
@@ -7,6 +7,8 @@ from foveal.compat._arguments import as_bool, token_ends, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
+
+__all__ = ["top_k_per_row_decode", "top_k_per_row_prefill"]
 
 _NAMES = {"count": "k", "starts": "rowStarts", "ends": "rowEnds", "out": "indices"}
 
@@ -29,16 +31,7 @@ def top_k_per_row_prefill(
     """
     logits = _logits(logits, numRows, (stride0, stride1), stable)
     starts, ends = _first("rowStarts", rowStarts, numRows), _first("rowEnds", rowEnds, numRows)
-    indices = _first("indices", indices, numRows)
-    if values is not None:
-        values = _first("values", values, numRows)
-        checks.check_tensor("values", values, [logits.dtype], logits.device, "allocate it as that")
-        if not torch.compiler.is_compiling():  # which cannot sort symbolic strides
-            checks.check_output("values", values, [logits.dtype], logits.device)
-        checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
-    _select(logits, k, starts, ends, indices)
-    if values is not None:
-        _gather(logits.detach(), indices, values)
+    _select(logits, k, starts, ends, indices, values, 0.0)
 
 
 def top_k_per_row_decode(
@@ -51,8 +44,12 @@ def top_k_per_row_decode(
     stride1: int,
     k: int = 2048,
     stable: bool = False,
+    values: torch.Tensor | None = None,
 ) -> None:
-    """Likewise for `next_n` rows a request, whose last has `seqLens[request]` columns."""
+    """Likewise for `next_n` rows a request, whose last has `seqLens[request]` columns.
+
+    `values` gets -inf beside a -1, because context parallelism ranks them without their indices.
+    """
     logits = _logits(logits, numRows, (stride0, stride1), stable)
     checks.check_count("next_n", next_n, 1, MAX_ROWS)
     checks.check_tensor("seqLens", seqLens, [torch.int32], logits.device)
@@ -60,18 +57,20 @@ def top_k_per_row_decode(
         remedy = "give one for each request"
         checks.check_shape("seqLens", seqLens, ["requests"], ["requests", 1], remedy=remedy)
     lengths = _first("seqLens", seqLens.flatten(), -(-numRows // next_n))
-    indices = _first("indices", indices, numRows)
-    _select(logits, k, None, _first("seqLens", token_ends(lengths, next_n), numRows), indices)
+    ends = _first("seqLens", token_ends(lengths, next_n), numRows)
+    _select(logits, k, None, ends, indices, values, -torch.inf)
 
 
-def _gather(logits: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+def _gather(
+    logits: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, padding: float
+) -> None:
     if logits.shape[1]:  # else every index is -1
         columns = indices.clamp_min(0)
         if torch.compiler.is_compiling():  # which takes only a contiguous `out`
             values.copy_(logits.gather(1, columns))
         else:
             torch.gather(logits, 1, columns, out=values)
-    values.masked_fill_(indices < 0, 0)
+    values.masked_fill_(indices < 0, padding)
 
 
 def _first(name: str, x: torch.Tensor, count: int) -> torch.Tensor:
@@ -102,9 +101,25 @@ def _logits(
 
 
 def _select(
-    logits: torch.Tensor, k: int, starts: torch.Tensor | None, ends: torch.Tensor, out: torch.Tensor
+    logits: torch.Tensor,
+    k: int,
+    starts: torch.Tensor | None,
+    ends: torch.Tensor,
+    indices: torch.Tensor,
+    values: torch.Tensor | None,
+    padding: float,
 ) -> None:
+    rows = logits.shape[0]
+    indices = _first("indices", indices, rows)
+    if values is not None:
+        values = _first("values", values, rows)
+        checks.check_tensor("values", values, [logits.dtype], logits.device, "allocate it as that")
+        if not torch.compiler.is_compiling():  # which cannot sort symbolic strides
+            checks.check_output("values", values, [logits.dtype], logits.device)
+        checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
     try:
-        top_k(logits, k, ends, starts=starts, out=out)
+        top_k(logits, k, ends, starts=starts, out=indices)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
+    if values is not None:
+        _gather(logits.detach(), indices, values, padding)
