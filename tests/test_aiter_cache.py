@@ -1,4 +1,4 @@
-"""The AITER drop-in's cache write and MXFP4 helpers."""
+"""The AITER drop-in's cache writes and quantisation."""
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ from machine import DEVICE
 from plain_attention import parameters_of
 
 from foveal.compat import aiter
+from foveal.compat.aiter.ops.triton import quant as triton_quant
 from foveal.compat.aiter.utility import fp4_utils
 
 SIGNATURES = {
@@ -100,10 +101,138 @@ def test_dynamic_mxfp4_quant_follows_the_even_rule(backend, monkeypatch):
     assert_values(values, [[6, -1] * 16 + [8, 3] * 16] * 3)
 
 
-@pytest.mark.parametrize("option", [{"shuffle": True}, {"scaling_mode": "floor"}], ids=str)
-def test_dynamic_mxfp4_quant_refuses_other_layouts_and_rules(option):
-    with pytest.raises(NotImplementedError, match=next(iter(option))):
-        fp4_utils.dynamic_mxfp4_quant(torch.ones(2, 32), **option)
+def test_the_other_mxfp4_calls():
+    x = torch.tensor([[6.5, -1] * 16 + [7, 3] * 4], device=DEVICE)  # the second block is short
+    data, scales = triton_quant.dynamic_mxfp4_quant(x)
+    assert (data.tolist(), scales.tolist()) == ([[0xA7] * 16 + [0x36] * 4], [[127, 128]])
+    for function in aiter.per_1x32_f4_quant_hip, aiter.get_hip_quant(aiter.QuantType.per_1x32):
+        data, scales = function(x)
+        assert (data.dtype, scales.dtype) == (FP4, E8M0)
+        assert (raw(data).tolist(), raw(scales).tolist()) == (
+            [[0x95] * 16 + [0x36] * 4],
+            [[128] * 2],
+        )
+
+
+def test_shuffled_scales():
+    x = spread(70, 320).to(DEVICE)
+    scales, shuffled = (fp4_utils.dynamic_mxfp4_quant(x, shuffle=s)[1] for s in (False, True))
+    row, column = torch.arange(70)[:, None], torch.arange(10)
+    at = row // 32 * 512 + column // 8 * 256
+    at += column % 4 * 64 + row % 16 * 4 + column % 8 // 4 * 2 + row % 32 // 16
+    assert shuffled.shape == (256, 16) and shuffled.dtype == E8M0
+    assert torch.equal(raw(shuffled).flatten()[at], raw(scales))
+    assert_same_bytes(fp4_utils.e8m0_shuffle(scales), shuffled)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FN])
+def test_reshape_and_cache_flash(dtype):
+    new, caches = torch.randn(2, 4, 2, 64).to(BF16), junk(2, 2, 3, 2, 64, dtype=dtype)
+    slots, name = torch.tensor([4, -1, 0], device=DEVICE), "auto" if dtype == BF16 else "fp8"
+    aiter.reshape_and_cache_flash(*new.to(DEVICE), *caches, slots, name, scalar(0.5), scalar(2))
+    if dtype == FN:
+        new = (new / torch.tensor([0.5, 2]).view(2, 1, 1, 1)).to(FN)
+    expected = raw(junk(2, 6, 2, 64, dtype=dtype))
+    expected[:, [4, 0]] = raw(new)[:, [0, 2]]
+    assert_same_bytes(caches.flatten(1, 2), expected)
+    with pytest.raises(TypeError, match=r"^value has dtype torch\.int64"):
+        key = torch.zeros(3, 2, 64, device=DEVICE)
+        aiter.reshape_and_cache_flash(key, key.long(), *caches, slots, name, scalar(1), scalar(1))
+
+
+def written(function, x, dtype, *scales_shape):
+    """The codes and scales of a call that fills them. The codes are strided."""
+    out, scales = junk(*x.shape, 2, dtype=dtype)[..., 0], x.new_zeros(scales_shape)
+    function(out, x, scales)
+    return out, scales
+
+
+QUANTISERS = {  # with the values that share a scale
+    "dynamic": (1024, lambda x, to: written(aiter.dynamic_per_tensor_quant, x, to, 1)),
+    "triton": (
+        1024,
+        lambda x, to: triton_quant.dynamic_per_tensor_quant_fp8_i8(
+            junk(4, 256, dtype=to), x, scalar(0)
+        ),
+    ),
+    "tensor": (1024, lambda x, to: aiter.per_tensor_quant(x, quant_dtype=to)),
+    "tensor_hip": (1024, lambda x, to: aiter.per_tensor_quant_hip(x, quant_dtype=to)),
+    "dynamic_rows": (256, lambda x, to: written(aiter.dynamic_per_token_scaled_quant, x, to, 4, 1)),
+    "triton_rows": (
+        256,
+        lambda x, to: written(triton_quant.dynamic_per_token_quant_fp8_i8, x, to, 4),
+    ),
+    "rows": (256, lambda x, to: aiter.pertoken_quant(x, quant_dtype=to)),
+    "rows_hip": (256, lambda x, to: aiter.per_token_quant_hip(x, quant_dtype=to)),
+    "groups": (
+        128,
+        lambda x, to: aiter.get_hip_quant(aiter.QuantType.per_1x128)(x, quant_dtype=to),
+    ),
+    "blocks": (32, lambda x, to: aiter.per_1x32_mx_quant_hip(x, quant_dtype=to)),
+}
+LIMITS = {FN: 448, torch.float8_e4m3fnuz: 240, torch.int8: 127}
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_dynamic_quantisation(name, dtype):
+    (size, function), x = QUANTISERS[name], torch.randn(4, 256)
+    data, scales = function(x.to(DEVICE), dtype)
+    groups = x.view(-1, size)
+    true_scales = groups.abs().amax(1, True) / LIMITS[dtype]
+    true = groups / true_scales
+    assert data.shape == x.shape and data.dtype == dtype
+    assert torch.equal(scales.cpu().reshape(-1, 1), true_scales)
+    true = (true.round() if dtype == torch.int8 else true).to(dtype)
+    assert torch.equal(data.cpu().float().reshape(-1, size), true.float())
+
+
+@pytest.mark.parametrize("dtype", [FN, torch.int8])
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_the_scale_of_zeros_can_hold_a_1(name, dtype):
+    data, scales = QUANTISERS[name][1](torch.zeros(4, 256, device=DEVICE), dtype)
+    assert not data.float().any()
+    for scale in scales.unique():
+        one = junk(1, dtype=dtype)
+        aiter.static_per_tensor_quant(one, torch.ones(1, device=DEVICE), scale)
+        assert one.float() * scale == 1
+
+
+def test_given_scales_and_bounds():
+    x, out = torch.tensor([[1.0, -3000, NAN]], device=DEVICE), junk(1, 3, dtype=FN)
+    assert triton_quant.static_per_tensor_quant_fp8_i8(out, x, scalar(2)) is out
+    assert_values(out.float(), [[0.5, -448, NAN]])
+    aiter.dynamic_per_token_scaled_quant(out, x, scale := scalar(0), scale_ub=scalar(112))
+    assert scale == 0.25
+    assert_values(out.float(), [[4, -448, NAN]])
+    data, scale = aiter.pertoken_quant(x, x_scale=scalar(0.5), scale_dtype=BF16, dtypeMax=3)
+    assert (data.tolist(), scale.tolist(), scale.dtype) == ([[0, -3, 0]], [[500]], BF16)
+    assert aiter.per_tensor_quant_hip(x, scalar(0.5))[0].tolist() == [[2, -128, 0]]
+
+
+def test_transposed_group_scales_keep_their_shape():
+    x = torch.randn(3, 256, device=DEVICE)
+    scales, transposed = (aiter.per_group_quant_hip(x, transpose_scale=t)[1] for t in (False, True))
+    assert transposed.shape == (3, 2) and torch.equal(transposed.view(2, 3), scales.T)
+
+
+BAD_QUANTISATION = {
+    "^scaling_mode is 'floor'": lambda x: fp4_utils.dynamic_mxfp4_quant(x, "floor"),
+    r"^x has shape \[2, 31\]": lambda x: fp4_utils.dynamic_mxfp4_quant(x[:, 1:]),
+    "^out has dtype torch.float32": lambda x: aiter.dynamic_per_tensor_quant(x, x, scalar(0)),
+    r"^scale has shape \[2, 32\]": lambda x: aiter.static_per_tensor_quant(x.to(FN), x, x),
+    r"^scales has shape \[1\]": lambda x: written(aiter.dynamic_per_token_scaled_quant, x, FN, 1),
+    "^quant_dtype is torch.bfloat16": lambda x: aiter.pertoken_quant(x, quant_dtype=BF16),
+    "^x has shape .* groups of 128": aiter.per_group_quant_hip,
+    "^scale_type is torch.float8_e8m0fnu": lambda x: aiter.per_group_quant_hip(x, scale_type=E8M0),
+    "^qType is .*per_128x128": lambda x: aiter.get_hip_quant(aiter.QuantType.per_128x128),
+}
+
+
+@pytest.mark.parametrize("message", BAD_QUANTISATION)
+def test_bad_quantisation(message):
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
+        BAD_QUANTISATION[message](torch.ones(2, 32, device=DEVICE))
 
 
 def test_unpacking():

@@ -1,14 +1,16 @@
-"""The indexer's logits and top-k in the AITER drop-in."""
+"""The indexer's logits, top-k and cache in the AITER drop-in."""
 
 import pytest
 import torch
-from cache_bytes import FN, FNUZ
+from cache_bytes import FN, FNUZ, JUNK, assert_same_bytes, junk, raw
 from indexer_calls import assert_logits, codes, factors, plain_logits
 from machine import DEVICE
 from plain_attention import Recorded, on_each_backend, parameters_of
-from problems import index
+from problems import WILD, index
 
+from foveal.compat import aiter
 from foveal.compat.aiter import top_k_per_row_decode, top_k_per_row_prefill
+from foveal.compat.aiter.ops.triton import pa_mqa_logits
 from foveal.compat.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
 STARTS, ENDS = [0, -5, 60, 9, 30], [90, 4, 500, 9, 20]
@@ -53,7 +55,7 @@ def test_signatures():
     for function, expected in {
         fp8_mqa_logits: "Q KV kv_scales weights cu_starts cu_ends clean_logits=True",
         top_k_per_row_prefill: f"logits rowStarts rowEnds indices values {rest}",
-        top_k_per_row_decode: f"logits next_n seqLens indices {rest}",
+        top_k_per_row_decode: f"logits next_n seqLens indices {rest} values=None",
     }.items():
         assert parameters_of(function) == expected.split()
 
@@ -101,6 +103,127 @@ def test_decode(next_n, lengths, ends):
     call["logits"] += torch.arange(90, device=DEVICE) / 4  # so that a row's last key counts
     top_k_per_row_decode(**call)
     assert call["indices"].tolist() == best_columns(call["logits"], [0] * len(ends), ends)
+
+
+@on_each_backend
+def test_decode_gives_values_that_rank_padding_last():
+    call = decode_call() | {"values": torch.full((3, K), 9.0, device=DEVICE)}
+    top_k_per_row_decode(**call)
+    rows = zip(
+        call["logits"].tolist(), best_columns(call["logits"], [0, 0], [5, 80])[:2], strict=False
+    )
+    values = [[row[at] if at >= 0 else -torch.inf for at in columns] for row, columns in rows]
+    assert call["values"].tolist() == [*values, [9] * K]
+
+
+@on_each_backend
+def test_logits_take_the_squeezed_scale_of_one_key_and_16_bit_weights():
+    q, k, scales, weights, *bounds = logits_call()
+    found = fp8_mqa_logits(q, k[:1], scales[0], weights.bfloat16(), *bounds)
+    assert_logits(found, plain_logits(q, k[:1], scales[:1], weights, STARTS, ENDS))
+
+
+def plain_pages(k, scales, preshuffle):
+    """Keys `[pages, 32, 32]` and their scales as a cache. It follows the layout byte by byte."""
+    key, column = torch.arange(32)[:, None], torch.arange(32)
+    tiled = key // 16 * 512 + column // 16 * 256 + key % 16 * 16 + column % 16
+    cache = torch.zeros(len(k), 32 * 36, dtype=torch.uint8)
+    cache[:, tiled if preshuffle else key * 32 + column] = raw(k)
+    cache[:, 1024:] = raw(scales)
+    return cache.view(-1, 32, 36).to(DEVICE).view(k.dtype)
+
+
+@on_each_backend
+@pytest.mark.parametrize(
+    ("preshuffle", "pages", "dtype"), [(False, 5, FN), (True, 5, FNUZ), (True, 9, FN)]
+)
+@pytest.mark.parametrize("lengths", [[70, 9], [[69, 70], [8, 9]]])
+def test_paged_logits(preshuffle, pages, dtype, lengths):
+    q, weights = codes(2, 2, 4, 32, dtype=dtype), factors(4, 4)
+    k, scales = codes(pages, 32, 32, dtype=dtype), factors(pages, 32, least=1)
+    table, out = [[4, 0, 2], [1, WILD, -1]], torch.full((4, 100), 7.0, device=DEVICE)
+    schedule = pa_mqa_logits.deepgemm_fp8_paged_mqa_logits_persistent_schedule(
+        2, 2, index(lengths), 90
+    )
+    pa_mqa_logits.deepgemm_fp8_paged_mqa_logits(
+        q, plain_pages(k, scales, preshuffle)[:, :, None], weights, out, index(lengths),
+        index(table), 90, Preshuffle=preshuffle, KVBlockSize=32, PersistentSchedule=schedule,
+    )  # fmt: skip
+    for request, (own, last) in enumerate([([4, 0, 2], 70), ([1, 1, 1], 9)]):
+        keys, rows = k.float()[own].flatten(0, 1)[:90], slice(2 * request, 2 * request + 2)
+        tensors = q[request], keys, scales[own].flatten()[:90], weights[rows]
+        assert_logits(out[rows, :90], plain_logits(*tensors, [0, 0], [last - 1, last]))
+    assert (out[:, 90:] == 7).all()
+
+
+@on_each_backend
+@pytest.mark.parametrize(("preshuffle", "dtype"), [(False, FN), (True, FN), (False, FNUZ)])
+@pytest.mark.parametrize("slots", [[-1, 37, 0, -1, 82], [-1] * 5])
+@pytest.mark.parametrize("scale_fmt", ["ue8m0", None])
+def test_the_write_of_keys(preshuffle, dtype, slots, scale_fmt):
+    k, scales = codes(96, 32, dtype=dtype).float(), factors(96, least=1)
+    cache = plain_pages(k.to(dtype).view(3, 32, 32), scales.view(3, 32), preshuffle)
+    new = torch.randn(6, 32, device=DEVICE)  # the last is padding
+    aiter.indexer_k_quant_and_cache(new, cache, index(slots).long(), 32, scale_fmt, preshuffle)
+    for row, slot in zip(new.cpu(), slots, strict=False):
+        if slot >= 0:
+            scale = row.abs().max() / (448 if dtype == FN else 224)
+            scales[slot] = scale = scale.log2().ceil().exp2() if scale_fmt else scale
+            k[slot] = row / scale
+    assert_same_bytes(
+        cache, plain_pages(k.to(dtype).view(3, 32, 32), scales.view(3, 32), preshuffle)
+    )
+
+
+def test_a_preshuffled_write_past_the_cache_is_reported(monkeypatch):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    cache = torch.zeros(1, 16, 36, dtype=torch.uint8, device=DEVICE)
+    with pytest.raises(ValueError, match="slot_mapping"):
+        aiter.indexer_k_quant_and_cache(factors(2, 32), cache, index([3, 16]), 32, None, True)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize("preshuffle", [False, True])
+def test_the_gather_of_keys(preshuffle):
+    k, scales = codes(3, 32, 32), factors(3, 32, least=1)
+    found, found_scales = junk(45, 32, dtype=FN), junk(45, 4)
+    table, starts = index([[2, 0], [WILD, WILD], [1, WILD], [3, 0]]), index([0, 40, 40, 43, 44])
+    cache = plain_pages(k, scales, preshuffle)
+    aiter.cp_gather_indexer_k_quant_cache(cache, found, found_scales, table, starts, preshuffle)
+    slots = [*range(64, 96), *range(8), 32, 33, 34]
+    assert_same_bytes(found[:43], raw(k).flatten(0, 1)[slots])
+    assert torch.equal(found_scales.view(torch.float32)[:43, 0], scales.flatten()[slots])
+    assert found_scales[43].view(torch.float32).isnan()  # its page is outside the cache
+    assert (raw(found[44]) == JUNK).all() and (found_scales[44] == JUNK).all()
+
+
+def write_keys(cache, block=32, preshuffle=False):
+    aiter.indexer_k_quant_and_cache(factors(1, 32), cache, index([0]), block, None, preshuffle)
+
+
+BAD_PAGES = {
+    "^quant_block_size is 16": lambda: write_keys(junk(2, 16, 36), 16),
+    r"^kv_cache has shape \[2, 16, 32\]": lambda: write_keys(junk(2, 16, 32)),
+    r"^kv_cache has shape \[2, 8, 36\].* multiples of 16": lambda: write_keys(
+        junk(2, 8, 36), 32, True
+    ),
+    "^kv_cache has strides": lambda: write_keys(junk(2, 16, 40)[..., :36]),
+    "^KVBlockSize is 1, but": lambda: pa_mqa_logits.deepgemm_fp8_paged_mqa_logits(
+        codes(1, 1, 4, 32),
+        junk(2, 16, 1, 36),
+        factors(1, 4),
+        factors(1, 9),
+        index([3]),
+        index([[0]]),
+        9,
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_PAGES)
+def test_bad_pages(message):
+    with pytest.raises((ValueError, NotImplementedError), match=message):
+        BAD_PAGES[message]()
 
 
 def test_strided_columns():

@@ -1,4 +1,4 @@
-"""AITER's `mha`, and the FP8 calls of `mha_v3`."""
+"""AITER's Triton and top-level `mha`, and the FP8 calls of `mha_v3`."""
 
 import pytest
 import torch
@@ -17,7 +17,9 @@ from mha_calls import (
 from plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of
 from problems import BOUNDS, FP8_CORES_BOUND, assert_rows_close, index
 from torch._subclasses import FakeTensorMode
+from torch.nn.utils.rnn import pad_sequence
 
+from foveal.compat import aiter
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter.ops.triton.attention import mha, mha_v3
 
@@ -111,10 +113,11 @@ def test_results_and_one_op(make):
 
 
 @on_the_reference
-def test_out_is_written():
-    call = ragged(size=192, v_size=128, causal=True)
-    out = call["q"].new_full((30, 4, 128), torch.nan)
-    found, lse = plain(**call, out=out, return_lse=True)
+@pytest.mark.parametrize("v_size", [128, 59])
+def test_out_is_written(v_size):
+    call = ragged(size=192, v_size=v_size, causal=True)
+    out = call["q"].new_full((30, 4, v_size), torch.nan)
+    found, lse = plain(**call, out=out, return_lse=True, config={"BLOCK_M": 64})
     assert found is out
     assert_result(call, out, lse, 0)
 
@@ -139,8 +142,9 @@ def test_gradients_reach_the_sink():
     call = ragged(dtype=torch.float32, causal=True, sink=torch.randn(4, device=DEVICE))
     leaves = [call[name].requires_grad_() for name in ("q", "k", "v", "sink")]
     assert_gradients(leaves, plain(**call), expected(call)[0])
-    with pytest.raises(ValueError, match="out is given and q has requires_grad"):
-        plain(**call, out=torch.empty_like(call["q"]))
+    out = torch.empty_like(call["q"])
+    assert plain(**call, out=out) is out
+    assert_gradients(leaves, out, expected(call)[0])
 
 
 @pytest.mark.parametrize("make", [dense, ragged])
@@ -179,6 +183,115 @@ def test_fp8_of_nothing(tokens, keys):
     check_fp8(ragged([(tokens, keys)]))
 
 
+@on_the_reference
+@pytest.mark.parametrize("make", [dense, ragged])
+def test_fp8_keeps_a_nan_to_its_own_row(make):
+    call = make()
+    rows = call["q"].view(-1, 4, 64)
+    rows[0, 0] = 0
+    true = expected(rounded(call))[0].view(-1, 4, 64)
+    rows[0, 0] = torch.nan
+    out = fp8(**call).view(-1, 4, 64).cpu()
+    assert out[0, 0].isnan().all()
+    assert_rows_close(out[1:], true[1:])
+
+
+@on_the_reference
+@pytest.mark.parametrize("make", [dense, ragged])
+def test_fp8_has_the_gradients_of_its_quantised_values(make):
+    call = make(dtype=torch.float32, causal=True)
+    true_call, seed = rounded(call), torch.randn(call["q"].shape)
+    leaves, true_leaves = ([x[name].requires_grad_() for name in "qkv"] for x in (call, true_call))
+    out = fp8(**call)
+    assert_rows_close(out.cpu(), expected(true_call)[0])
+    true = torch.autograd.grad(expected(true_call)[0], true_leaves, seed)
+    for found, x in zip(torch.autograd.grad(out, leaves, seed.to(DEVICE)), true, strict=True):
+        assert_rows_close(found.cpu().flatten(), x.double().flatten())
+
+
+def top(sink=None, softcap=0.0, **call):
+    """The call among AITER's top-level names."""
+    if "max_seqlen_q" in call:
+        return aiter.flash_attn_varlen_func(**call, sink_ptr=sink, logits_soft_cap=softcap)
+    return aiter.flash_attn_func(**call, sink_ptr=sink)
+
+
+def top_fp8(call, descales):
+    q, k, v, *rest = call.values()
+    if "cu_seqlens_q" in call:
+        return aiter.flash_attn_varlen_fp8_pertensor_func(q, k, v, *descales, *rest, causal=True)
+    return aiter.flash_attn_fp8_pertensor_func(q, k, v, *descales, causal=True)
+
+
+@on_each_backend
+@pytest.mark.parametrize("make", [lambda **options: dense(9, 4, **options), ragged])
+def test_the_top_level_lse_has_its_heads_first(make):
+    call = make(heads=(2, 2), size=192, v_size=128, causal=True)
+    out, lse = top(**call, return_lse=True, how_v3_bf16_cvt=0)
+    assert_result(call, out, lse.mT, -torch.inf)
+
+
+@on_the_reference
+@pytest.mark.parametrize("window", [(0, -1), (5, 2, 0), (-1, -1, 3)])
+def test_top_level_options(window):
+    call = ragged(((19, 40), (9, 14)), window_size=window[:2], softcap=2.0, softmax_scale=0.3)
+    call |= {"alibi_slopes": torch.rand(4, device=DEVICE), "sink": torch.randn(4, device=DEVICE)}
+    given = torch.empty_like(call["q"])
+    options = {"window_size": window, "out": given, "min_seqlen_q": 1, "return_attn_probs": True}
+    out, lse, s_dmask = top(**call | options, return_lse=True)
+    assert out is given and not s_dmask.numel()
+    assert_result(call, out, lse.T, -torch.inf)
+
+
+@on_the_reference
+@pytest.mark.parametrize("make", [dense, ragged])
+def test_top_level_dropout_returns_random_bytes(make):
+    call = make(dtype=torch.float32, dropout_p=0.2)
+    out, lse, draws = top(**call, return_lse=True, return_attn_probs=True)
+    assert draws.dtype == torch.uint8
+    signs = int(255 * 0.8) - draws.float()
+    if make is ragged:
+        assert draws.shape == (4, 30, 40)
+        signs = pad_sequence(
+            [signs[:, rows].transpose(0, 1) for rows, _ in spans(call)], True
+        ).transpose(1, 2)
+    assert_result(call, out, lse.mT, -torch.inf, signs)
+
+
+@on_the_reference
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_top_level_padding_may_hold_anything(is_dense):
+    call = ragged(dtype=torch.float32, causal=True, alibi_slopes=torch.rand(4, 4, device=DEVICE))
+    leaves, padded = [call[name].requires_grad_() for name in "qkv"], dict(call)
+    for name in "qkv":
+        parts = [call[name][span[name != "q"]] for span in spans(call)]
+        padded[name] = pad_sequence(parts, True, torch.nan).flatten(0, int(not is_dense))
+    if is_dense:
+        padded["cu_seqlens_kv"] = padded.pop("cu_seqlens_k")
+        del padded["max_seqlen_q"], padded["max_seqlen_k"]
+    else:
+        starts = index([*range(5)])
+        padded |= {"cu_seqlens_q_padded": 19 * starts, "cu_seqlens_k_padded": 40 * starts}
+    out, lse = top(**padded, return_lse=True)
+    out, lse = out.view(4, 19, 4, 64), lse.mT.reshape(4, 19, 4)
+    is_live = torch.arange(19, device=DEVICE) < call["cu_seqlens_q"].diff()[:, None]
+    assert_result(call, out[is_live], lse[is_live], -torch.inf)
+    assert not out[~is_live].any()
+    assert_gradients(leaves, out[is_live], expected(call)[0])
+
+
+@pytest.mark.parametrize("make", [dense, ragged])
+def test_top_level_fp8_has_a_descale_for_each_request_and_kv_head(chosen, make):
+    call = make(size=128, dtype=FN)
+    k_descale = torch.rand(len(spans(call)), 2, device=DEVICE) + 0.3
+    out = top_fp8(call, [ones(1) / 2, k_descale, None])
+    call |= {"q": call["q"].double() / 2, "k": call["k"].double(), "causal": True}
+    for scale, (_, keys) in zip(k_descale, spans(call), strict=True):
+        call["k"][keys] *= scale[:, None]
+    assert out.dtype == torch.bfloat16
+    assert_rows_close(out.cpu(), expected(call)[0], FP8_CORES_BOUND if chosen == "hopper" else None)
+
+
 def test_fp8_reads_nothing_on_the_host():
     call = ragged()
     with FakeTensorMode() as mode:  # whose tensors have no values
@@ -204,12 +317,12 @@ def ones(*shape):
 BAD = {
     r"bias is a tensor \[11, 37\].*alibi_slopes": lambda: plain(**dense(bias=ones(11, 37))),
     r"bias is a tensor \[3\]": lambda: plain(**ragged(bias=ones(3))),
-    "config is {'BLOCK_M': 64}": lambda: plain(**dense(config={"BLOCK_M": 64})),
-    "config is {}": lambda: plain(**ragged(config={})),
-    "block_table is .*unified_attention": lambda: plain(**ragged(block_table=index([[0]]))),
+    "block_table is .*aiter.flash_attn_varlen_func": lambda: plain(
+        **ragged(block_table=index([[0]]))
+    ),
     r"sink has shape \[3\]": lambda: plain(**dense(sink=ones(3))),
     "out has dtype": lambda: plain(**ragged(out=ones(30, 4, 64))),
-    "out is given, but v has a head size of 59": lambda: plain(**ragged(size=59, out=ones(1))),
+    r"out has shape \[1\]": lambda: plain(**ragged(size=59, dtype=torch.float32, out=ones(1))),
     "qv is a tensor": lambda: fp8(**dense(qv=ones(2))),
     "num_splits is 2": lambda: fp8(**dense(num_splits=2)),
     "pack_gqa is True": lambda: fp8(**dense(pack_gqa=True)),
@@ -220,7 +333,12 @@ BAD = {
     "k has 3 KV heads": lambda: fp8(**dense(heads=(4, 3))),
     r"v has shape \[2, 36": lambda: fp8(**dense(v=dense(keys=36)["v"])),
     "cu_seqlens_q has dtype": lambda: fp8(**ragged(cu_seqlens_q=ones(5))),
-    "k requires a gradient.*FP8": lambda: fp8(**dense(k=dense()["k"].requires_grad_())),
+    r"^bias is a tensor \[2\]": lambda: top(**ragged(bias=ones(2))),
+    r"^window_size\[2\] is 4": lambda: top(**dense(window_size=(8, 0, 4))),
+    r"^sink_ptr has shape \[3\]": lambda: top(**dense(sink=ones(3))),
+    r"^cu_seqlens_kv has shape \[2\]": lambda: top(**dense(cu_seqlens_kv=index([0, 5]))),
+    "^q has dtype torch.bfloat16": lambda: top_fp8(dense(), [None] * 3),
+    r"^k_descale has shape \[3\]": lambda: top_fp8(dense(dtype=FN), [None, ones(3), None]),
 }
 
 
