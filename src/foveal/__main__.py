@@ -2,7 +2,7 @@
 
 import argparse
 import importlib.util
-import os
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,21 +13,20 @@ from rich.console import Console
 
 import foveal
 from foveal._runtime.target import target_of
-from foveal.bench import flags, host, info, measure, report, result, warm_up
+from foveal.bench import files, flags, host, info, measure, report, result, warm_up
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Flag, Task
 from foveal.bench.result import HOST
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NO_GPU = "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
 
 
 def _output_path(text: str) -> Path:
     """Checked before the benchmark runs, so that a mistake does not cost its results."""
     path = Path(text)
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if not files.is_writable(path):
         raise argparse.ArgumentTypeError(
-            f"cannot write {text}; name a file in a folder that exists"
+            f"cannot write {text}; name a plain, writable file in a folder that exists"
         )
     return path
 
@@ -35,9 +34,9 @@ def _output_path(text: str) -> Path:
 def _plot_path(text: str) -> Path:
     if importlib.util.find_spec("matplotlib") is None:
         raise argparse.ArgumentTypeError("it needs matplotlib; pip install matplotlib")
-    if Path(text).suffix.lower() not in _PLOT_SUFFIXES:
+    if Path(text).suffix.lower() not in files.CHART_STARTS:
         raise argparse.ArgumentTypeError(
-            f"{text} is not a picture; end it in one of {_PLOT_SUFFIXES}"
+            f"{text} is not a picture; end it in one of {tuple(files.CHART_STARTS)}"
         )
     return _output_path(text)
 
@@ -94,6 +93,25 @@ def _settle_bench(args: argparse.Namespace) -> None:
         raise ValueError(f"bench has nothing to run; pass --sweep, or one of {(*FAMILIES, HOST)}")
 
 
+def _check_outputs(args: argparse.Namespace) -> None:
+    """A result may replace only a result, and a chart only a chart."""
+    saved, chart = vars(args).get("json"), vars(args).get("plot")
+    for name, other in ("--json", saved), ("the result to show", vars(args).get("file")):
+        if chart and other and files.is_same(chart, other):
+            raise ValueError(f"--plot is {chart}, the same file as {name}; name another")
+    remedy = "name another file, or delete that one"
+    if saved and files.has_contents(saved):
+        try:
+            result.load(saved)
+        except ValueError as error:
+            raise ValueError(
+                f"--json is {saved}, which exists and is not a result that this version reads;"
+                f" {remedy}"
+            ) from error
+    if chart and files.has_contents(chart) and not files.is_chart(chart):
+        raise ValueError(f"--plot is {chart}, which exists and is not a chart; {remedy}")
+
+
 def _tasks(args: argparse.Namespace, has_gpu: bool) -> list[Task]:
     swept = [family for family in FAMILIES.values() if family.sweep]
     families = [FAMILIES[args.benchmark]] if args.benchmark else swept
@@ -101,7 +119,6 @@ def _tasks(args: argparse.Namespace, has_gpu: bool) -> list[Task]:
 
 
 def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
-    _settle_bench(args)
     has_gpu, notes = target_of(device).is_gpu, Console(stderr=True, highlight=False)
     tasks = [] if args.benchmark == HOST else _tasks(args, has_gpu)
     if not has_gpu:
@@ -139,6 +156,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "warm-up":
         _warm_up(args, device)
         return 0
+    if args.command == "bench":
+        _settle_bench(args)
+    _check_outputs(args)
     found = result.load(args.file) if args.command == "report" else _bench(args, device)
     if getattr(args, "markdown", False):
         print(report.markdown(found))
@@ -151,9 +171,10 @@ def _run(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if one of Foveal's outputs was wrong, and 2 for a request that cannot be served."""
-    args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result may hold what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(args)
+        return _run(_parser().parse_args(argv))
     except torch.OutOfMemoryError:
         print("error: the inputs do not fit in memory; lower --batch or --keys", file=sys.stderr)
     except (ValueError, OSError) as error:

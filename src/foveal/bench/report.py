@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from foveal.bench import ranking
+from foveal.bench import files, ranking
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
@@ -191,4 +191,5 @@ def _plot_rates(result: Result, path: Path) -> None:
 def plot(result: Result, path: Path) -> None:
     if result["benchmark"] == HOST:
         raise ValueError(f"--plot is {path}, but the host's times have no chart; drop it")
-    (ranking.plot if result["benchmark"] == SWEEP else _plot_rates)(result, path)
+    with files.replacing(path) as new:
+        (ranking.plot if result["benchmark"] == SWEEP else _plot_rates)(result, new)

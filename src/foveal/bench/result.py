@@ -4,13 +4,14 @@ import contextlib
 import json
 import platform
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 import triton
 
 import foveal
 from foveal._runtime.target import target_of
+from foveal.bench import files
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
@@ -19,8 +20,21 @@ SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families
 HOST = "host"  # one that has `host_us` and no rows
 WITH_OUT = " with out="  # ends a name in `host_us`
-_FIELDS = {"benchmark", "device", "versions", "read_ceiling_gb_s", "host_us", "rows"}
-_TIMED_FIELDS = {"us", "gb_s", "tflop_s", "error", "correct", "checked"}
+_MOST_BYTES = 64 << 20  # of a file, in which a row takes about 1 kB
+_NUMBER = int | float
+_FIELDS = {
+    "device": str,
+    "versions": dict,
+    "read_ceiling_gb_s": _NUMBER | None,
+    "host_us": dict,
+    "rows": list,
+}
+_TIMED_FIELDS = {
+    **dict.fromkeys(("us", "gb_s", "tflop_s"), _NUMBER),
+    "error": _NUMBER | None,
+    "correct": bool,
+    "checked": int,
+}
 
 Result = dict[str, Any]
 Row = dict[str, Any]
@@ -62,7 +76,8 @@ def save(result: Result, path: Path) -> None:
     """One row a line, so that two results compare well."""
     head = json.dumps({name: value for name, value in result.items() if name != "rows"}, indent=1)
     rows = ",".join(f"\n  {json.dumps(row, allow_nan=False)}" for row in result["rows"])
-    path.write_text(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n')
+    with files.replacing(path) as new:
+        new.write_bytes(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n'.encode())
 
 
 def _migrate_1(result: Result) -> None:
@@ -84,23 +99,38 @@ def _migrate_2(result: Result) -> None:
     result["schema"] = 3
 
 
+def _has_fields(found: dict[str, Any], types: dict[str, Any]) -> bool:
+    return all(name in found and isinstance(found[name], kind) for name, kind in types.items())
+
+
 def _is_whole_row(result: Result, row: Row) -> bool:
-    fields = {*_TIMED_FIELDS, *family_of(result, row).case_type._fields}
-    own = {"group", "backend", *["number"] * (result["benchmark"] == SWEEP)}
-    return row.keys() >= own and all(x.keys() >= fields for x in (row, *rivals(row).values()))
+    fields = _TIMED_FIELDS | get_type_hints(family_of(result, row).case_type)
+    own = {"group": str, "backend": str} | ({"number": int} if result["benchmark"] == SWEEP else {})
+    return _has_fields(row, own) and all(
+        _has_fields(x, fields) and x["us"] > 0 and isinstance(x.get("peak_bytes", 0), int)
+        for x in (row, *rivals(row).values())
+    )
 
 
 def _is_whole(result: Result) -> bool:
-    rows = result["rows"]
-    has_times = bool(result["host_us"] if result["benchmark"] == HOST else rows)
-    return result.keys() >= _FIELDS and has_times and all(_is_whole_row(result, x) for x in rows)
+    rows, host_us = result["rows"], result["host_us"]
+    return (
+        _has_fields(result, _FIELDS)
+        and bool(host_us if result["benchmark"] == HOST else rows)
+        and all(isinstance(us, _NUMBER) for us in host_us.values())
+        and all(_is_whole_row(result, row) for row in rows)
+    )
 
 
 def load(path: Path) -> Result:
     remedy = "pass a file that `foveal bench --json` wrote"
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"{path} has over {_MOST_BYTES >> 20} MiB, unlike any result; {remedy}")
     try:
-        result = json.loads(path.read_text())
-    except ValueError as error:
+        result = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON ({error}); {remedy}") from error
     schema = result.get("schema") if isinstance(result, dict) else None
     if isinstance(schema, int) and schema > SCHEMA:
@@ -112,7 +142,7 @@ def load(path: Path) -> Result:
         raise ValueError(
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
-    with contextlib.suppress(AttributeError, KeyError, TypeError, ZeroDivisionError):
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ArithmeticError):
         if schema == 1:
             _migrate_1(result)
         if result["schema"] == 2:
