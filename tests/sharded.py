@@ -8,6 +8,7 @@ import datetime
 import itertools
 import re
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -89,8 +90,10 @@ def case_paged():
             q, *caches, own, tail_rank=LAST, return_lse=True, **options
         )
         assert_matches(found, foveal.paged_attention, q, *wholes, batch, **options)
-    options["sinks"] = torch.full_like(sinks, torch.inf)
-    assert not distributed.paged_attention(q, *caches, own, tail_rank=LAST, **options).any()
+    for sink in 1e35, torch.inf:
+        options |= {"sinks": torch.full_like(sinks, sink), "return_lse": True}
+        out, lse = distributed.paged_attention(q, *caches, own, tail_rank=LAST, **options)
+        assert not out.any() and (lse[:8] == sink).all() and lse[8].isneginf().all()
     nobody = foveal.Batch.paged(index([]), index([]).view(0, 1))
     assert distributed.paged_attention(q[:0], *caches, nobody).shape == (0, 8, 128)
 
@@ -115,6 +118,10 @@ def case_ring():
         check_ring(length, causal=causal)
     if not HAS_GPU:
         check_ring(37, dtype=FP32, sinks=normal(4) + 3, softcap=2.0, softmax_scale=0.3)
+        x, sinks = normal(1, 2, 2, 128), normal(2).fill_(torch.inf)
+        options = {"length": 2 * RANKS, "sinks": sinks, "return_lse": True}
+        out, lse = distributed.flash_attention(x, x, x, **options)
+        assert not out.any() and lse.isposinf().all()
         check_ring(37, rope=64)
         check_ring(37, store=fp8)
 
@@ -166,6 +173,17 @@ def case_one_rank_has_a_bad_shard():
             assert call().isnan().all()
 
 
+def case_a_kernel_that_raises_on_one_rank_holds_up_no_other():
+    _, (kv, batch) = sharded([576], 64, EVERYONE)
+    call = partial(distributed.mla_decode, normal(4, 16, 576), kv, batch, softmax_scale=0.07)
+    if RANK == LAST:
+        failing = mock.patch("foveal.mla.mla_decode", side_effect=torch.OutOfMemoryError)
+        with failing, pytest.raises(torch.OutOfMemoryError):
+            call()
+    else:
+        assert call().isnan().all()
+
+
 def case_refusals():
     _, (cache, batch) = sharded([2, 128], 16, EVERYONE)
     q, x = normal(4, 8, 128), normal(1, 4, 2, 128)
@@ -178,6 +196,7 @@ def case_refusals():
         *((op, {"sinks": normal(3)}, "sinks has shape") for op in (decode, ring)),
         *((op, {"out": normal(3)}, "out has shape") for op in (decode, ring)),
         *((op, {"softcap": -1.0}, "softcap is -1") for op in (decode, ring)),
+        (decode, {"q": q[:1].expand(2**36, -1, -1)}, "q has .* rows"),
         (decode, {"q": normal(8, 8, 128)}, "tail_rank is None"),
         (decode, {"tree_mask": normal(4, 1, 1) > 0}, "tail_rank is None"),
         (decode, {"tree_mask": normal(4, 2, 2) > 0, "tail_rank": 0}, "tree_mask has shape"),

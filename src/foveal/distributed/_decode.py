@@ -11,7 +11,7 @@ from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.cache.indices import Indices
 from foveal.cache.modifiers import check_slopes_and_sinks
-from foveal.cache.query import check_query_type, check_tree_mask
+from foveal.cache.query import check_query_sizes, check_query_type, check_tree_mask
 from foveal.distributed import _shared
 from foveal.distributed._gather import over_ranks
 from foveal.distributed._shared import Group, State
@@ -158,7 +158,7 @@ def paged_attention(
     Args:
         q, batch, group, tail_rank: As for `foveal.distributed.mla_decode`.
         k, v: This rank's caches.
-        sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
+        sinks: The same on every rank. They count once.
         out: In 16 bits.
 
     The other arguments are as for `foveal.paged_attention`.
@@ -167,22 +167,25 @@ def paged_attention(
     data, is_half = _query(q), getattr(k, "dtype", None) == torch.float16
     own = _own_result(data, data.shape[2], torch.float16 if is_half else torch.bfloat16, out)
     mask = _own_mask(data, batch, causal, tree_mask, tail_rank, group)
+    own_sinks = None
     if sinks is not None:
         if not data.is_meta:  # under warm_up, devices may differ until an op is reached
             check_slopes_and_sinks(None, sinks, data, 0)
-        sinks = _shared.finite_sinks(sinks) if _shared.place_in(group)[0] == 0 else None
+        own_sinks = _shared.finite_sinks(sinks) if _shared.place_in(group)[0] == 0 else None
     attend = partial(
         paged.paged_attention, q, k, v, batch, softmax_scale=softmax_scale, softcap=softcap,
-        sinks=sinks, max_q_len=max_q_len, batch_invariant=batch_invariant, backend=backend, **mask,
+        sinks=own_sinks, max_q_len=max_q_len, batch_invariant=batch_invariant, backend=backend,
+        **mask,
     )  # fmt: skip
-    found = over_ranks(attend, own, out, group, backend)
-    return found if return_lse else found[0]
+    out, lse = over_ranks(attend, own, out, group, backend)
+    return (out, _shared.with_whole_sinks(lse, sinks)) if return_lse else out
 
 
 def _query(q: torch.Tensor | Quantized) -> torch.Tensor:
     data, scale = head_parts("q", q)
     check_query_type(data, scale)
     checks.check_shape("q", data, ["tokens", "heads", "width"], remedy="flatten the batch axes")
+    check_query_sizes(data)
     return data
 
 

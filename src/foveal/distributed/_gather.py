@@ -25,7 +25,7 @@ def over_ranks(
     packet = own.new_empty((tokens, row_bytes), dtype=torch.uint8)
     try:
         own, lse = attend(out=own, return_lse=True)
-    except _shared.REFUSALS:  # perhaps of this rank's shard alone, so the others must not wait
+    except Exception:  # perhaps on this rank alone, so the others must not wait
         _gathered(packet.fill_(_shared.POISON), group)
         raise
     parts = own.flatten(1).view(torch.uint8), lse.view(torch.uint8)

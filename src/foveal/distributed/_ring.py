@@ -96,7 +96,7 @@ def flash_attention(
             dtypes and other sizes, and the shapes of FP8's scales, are the same on every rank.
         length: The tokens of each prompt, over all ranks.
         group: The ranks. Defaults to all.
-        sinks: The same on every rank. They count once, and one above 1e30 counts as 1e30.
+        sinks: The same on every rank. They count once.
 
     The other arguments are as for `foveal.flash_attention`.
     """
@@ -117,12 +117,12 @@ def flash_attention(
         result = _checked_result(q, parts, sinks, out, counts[rank], length)
         earlies = [len(early) for early, _ in chunks] if causal else None
         total, lse = _attend(q, turns, earlies, sinks, result, options)
-    except _shared.REFUSALS:  # perhaps of this rank's shard alone, so the others must not wait
+    except Exception:  # perhaps on this rank alone, so the others must not wait
         for _ in turns:
             pass
         raise
     result.copy_(total)
-    return (result, lse.contiguous()) if return_lse else result
+    return (result, _shared.with_whole_sinks(lse, sinks).contiguous()) if return_lse else result
 
 
 def _parts(k: Heads, v: Heads, k_rope: torch.Tensor | None) -> Parts:

@@ -1,4 +1,4 @@
-"""What the sharded ops have in common: their group, their refusals, and tensors as bytes."""
+"""What the sharded ops have in common: their group, their sinks, and tensors as bytes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,6 @@ from foveal.cache.formats import FLOAT_DTYPES
 
 Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
 State = tuple[torch.Tensor, torch.Tensor]  # an output and its LSE
-REFUSALS = TypeError, ValueError
 POISON = 0xFF  # as every byte of a float, it is NaN
 _LARGEST_SINK = 1e30
 
@@ -33,6 +32,13 @@ def finite_sinks(sinks: torch.Tensor) -> torch.Tensor:
     """A merge takes an LSE of +inf for a row without keys, so it would ignore such a sink."""
     checks.check_tensor("sinks", sinks, FLOAT_DTYPES[::-1])
     return sinks.clamp_max(min(_LARGEST_SINK, torch.finfo(sinks.dtype).max))
+
+
+def with_whole_sinks(lse: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """Gives back what `finite_sinks` took: beside so large a sink, no score changes an LSE."""
+    if sinks is None:
+        return lse
+    return torch.where(lse.isneginf(), lse, lse.maximum(sinks.to(lse)))
 
 
 def check_out(
