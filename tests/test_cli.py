@@ -101,9 +101,18 @@ def test_bad_flag_stops_before_the_run(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_shape_that_cannot_fit_stops_before_the_run(capsys):
-    assert main(["bench", "mla-decode", "--batch", "1", "8192", "--keys", str(2**22)]) == 2
-    assert "lower --batch" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"mla-decode --batch 1 8192 --keys {2**22}", "lower --batch"),
+        ("mla-decode --batch 8192 --keys 8192 --lengths one-long --page-size 2", "lower --batch"),
+        (f"paged --batch 64 --keys {2**30} --window 1 --page-size 1", "lower --batch"),
+        (f"paged --batch 1 --keys {2**30} --window 1 --chunks 1", f"the limit is {2**30}"),
+    ],
+)
+def test_shape_that_cannot_fit_stops_before_the_run(flags, message, capsys):
+    assert main(["bench", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

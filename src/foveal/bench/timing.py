@@ -26,6 +26,11 @@ def cold_copies(read_bytes: int) -> int:
     return min(max(math.ceil(_COLD_BYTES / read_bytes), 2), _MOST_COPIES)
 
 
+def table_bytes(requests: int, columns: int, read_bytes: int) -> int:
+    """Of all copies of a block table, whose every row is as long as the longest request's."""
+    return 4 * requests * columns * (1 if is_cold(read_bytes) else cold_copies(read_bytes))
+
+
 def is_cold(read_bytes: int) -> bool:
     """Whether a call pushes its own inputs out of the L2, so that they need no copy."""
     return read_bytes >= _COLD_BYTES

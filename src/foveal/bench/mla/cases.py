@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from foveal.bench.cases import Grid, causal_pairs, mode_names, spread
+from foveal.bench.timing import table_bytes
 from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD
 
 RANK, WIDTH = 512, 576
@@ -67,7 +68,9 @@ class Case(NamedTuple):
     def needed_bytes(self) -> int:
         """A cache is drawn in bfloat16 and then converted, and outputs are compared in float64."""
         keys = self.batch * (self.keys + self.page_size)
-        return keys * (2 * WIDTH + self.key_bytes()) + self.rows * 16 * WIDTH
+        columns = max(self.request_lengths()) // self.page_size + 1 if self.page_size > 1 else 0
+        table = table_bytes(self.batch, columns, self.least_bytes())
+        return keys * (2 * WIDTH + self.key_bytes()) + self.rows * 16 * WIDTH + table
 
     def flops(self) -> int:
         pairs = sum(causal_pairs(self.tokens, keys) for keys in self.request_lengths())

@@ -41,6 +41,11 @@ def _variants(args: argparse.Namespace) -> list[Case]:
 
 def _check(case: Case) -> None:
     check_heads(case.heads, case.kv_heads, {"--head-size": case.head_size})
+    if (longest := max(request.keys for request in case.requests())) > MAX_KEYS:
+        raise ValueError(
+            f"--keys is {case.keys}, which gives a request {longest} keys, and the limit is"
+            f" {MAX_KEYS}; lower it"
+        )
     if case.chunks > case.batch:
         raise ValueError(
             f"--batch is {case.batch}, too few for {case.chunks} chunks; pass {case.chunks} or more"

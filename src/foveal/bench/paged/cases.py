@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from foveal.bench.cases import Grid, causal_pairs, mode_names, spread
+from foveal.bench.timing import table_bytes
 from foveal.cache.formats import FORMATS
 
 CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
@@ -100,10 +101,15 @@ class Case(NamedTuple):
         return self._bytes(keys, self.cache_dtype.itemsize, 2)
 
     def needed_bytes(self) -> int:
-        """The check holds one request in float64, twice over, and outputs in float32."""
+        """The check holds one request in float64, twice over, and outputs in float32.
+
+        It also lists that request's positions, even those that a window has left behind.
+        """
         pages = list(map(len, self.pages()))
         cache = self._bytes(sum(pages) * self.page_size, self.cache_dtype.itemsize, 10)
-        return cache + self._bytes(max(pages) * self.page_size, 16, 0)
+        longest = max(request.keys for request in self.requests())
+        table = table_bytes(self.batch, math.ceil(longest / self.page_size), self.least_bytes())
+        return cache + table + self._bytes(max(pages) * self.page_size, 16, 0) + 8 * longest
 
     def flops(self) -> int:
         pairs = sum(causal_pairs(x.tokens, x.keys, self.window) for x in self.requests())
