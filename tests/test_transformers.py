@@ -179,11 +179,16 @@ def test_generate_compiles_a_static_cache_by_its_own_settings():
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_no_layer_waits_for_the_device():
+def test_only_the_first_layer_of_a_prompt_waits_for_the_device():
     model, (ids, mask) = on_foveal(tiny("Llama")).half(), prompts("x" * 9, "..xxxxxxx")
     expected = in_steps(model, ids, mask, [8])  # compiles
+
+    def forbid(layer, args):
+        reads_positions = layer is model.model.layers[0] and args[0].shape[1] > 1
+        torch.cuda.set_sync_debug_mode("default" if reads_positions else "error")
+
     for layer in model.model.layers:
-        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+        layer.register_forward_pre_hook(forbid)
         layer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
     try:
         assert torch.equal(in_steps(model, ids, mask, [8]), expected)

@@ -191,20 +191,34 @@ def test_a_wrapped_projection_is_absorbed_as_it_acts():
     assert worst_error(found, in_steps(model, *batch, [])) < BOUND
 
 
-def test_a_projection_that_changes_after_the_conversion_raises():
-    model, (ids, _) = tiny(V3, num_hidden_layers=1), prompts("xx")
-    plain, layer = converted(model), model.model.layers[0].self_attn
-    ours = plain.model.layers[0].self_attn
-    ours.kv_b_proj = torch.nn.Sequential(ours.kv_b_proj)
-    with pytest.raises(ValueError, match=r"kv_b_proj of layer 0 was replaced.*convert it last"):
-        plain(ids)
-    layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj)
-    layer.kv_b_proj.active_adapters = ["first"]  # as on PEFT's layers
-    for name, value in ("active_adapters", ["second"]), ("disable_adapters", True):
-        adapted = copy.deepcopy(converted(model))
-        setattr(adapted.model.layers[0].self_attn.kv_b_proj, name, value)
-        with pytest.raises(ValueError, match=r"absorbed \['first'\]; switch back"):
-            adapted(ids)
+def test_a_projection_may_change_after_the_conversion():
+    model, batch = tiny(V3, num_hidden_layers=1), prompts(*ROWS)
+    ours, mix = converted(model), torch.nn.Linear(512, 512, bias=False).to(DEVICE)
+    for layer in (x.model.layers[0].self_attn for x in (model, ours)):
+        layer.kv_b_proj = torch.nn.Sequential(mix, layer.kv_b_proj)
+    for _ in range(2):
+        assert worst_error(in_steps(ours, *batch, [6, 11]), in_steps(model, *batch, [])) < BOUND
+        mix.weight.data.neg_()
+
+
+@pytest.mark.parametrize("name", [V3, V32])
+@torch.no_grad()
+def test_the_offsets_of_the_keys_are_read(name):
+    """The second sequence's four tokens get the last four of nine keys."""
+    model, ids = tiny(name, num_hidden_layers=1), prompts("x" * 12)[0]
+    positions = torch.arange(12, device=DEVICE)[None]
+    q, k = torch.tensor([[0, 8, 12], [0, 3, 12]], device=DEVICE).int()
+    found = converted(model)(ids, None, positions, cu_seq_lens_q=q, cu_seq_lens_k=k).logits
+    expected = model(ids[:, 3:], None, positions[:, 3:]).logits
+    assert worst_error(found[:, 8:], expected[:, 5:]) < BOUND
+
+
+@torch.no_grad()
+def test_v3_packs_no_sequences_after_cached_keys():
+    model, ids = converted(tiny(V3, num_hidden_layers=1)), prompts("xxx")[0]
+    model(ids, past_key_values=(cache := new_cache(model, "dynamic")))
+    with pytest.raises(ValueError, match="position_ids start again after keys"):
+        model(ids, None, torch.tensor([[3, 0, 1]], device=DEVICE), past_key_values=cache)
 
 
 @pytest.mark.parametrize("name", [V3, V32])

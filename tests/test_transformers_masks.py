@@ -151,7 +151,7 @@ def test_only_the_conversion_is_public():
     [
         ({"output_attentions": True}, r'output_attentions is given.*"eager"'),
         ({"position_bias": torch.zeros(1)}, r'position_bias is given.*"eager"'),
-        ({"indices": torch.zeros(1)}, r"indices is given.*convert_deepseek"),
+        ({"indices": torch.zeros(1)}, r'indices is given.*; use attn_implementation="eager"'),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, r'shape \[1, 1, 4, 4\].*"sdpa"'),
         ({"attention_mask": prompts(".xxx")[1], "cu_seq_lens_q": torch.zeros(2)}, "with padding"),
     ],
@@ -166,7 +166,7 @@ def test_an_unsupported_layer_names_what_to_use():
         with pytest.raises(ValueError, match=rf'{message}.*attn_implementation="sdpa"'):
             ATTEND(None, x, x, x, None)
     x = heads(3, KEYS + 1)
-    with pytest.raises(ValueError, match=r'13 tokens and 13 keys.*"sdpa"'):
+    with pytest.raises(ValueError, match=r'13 tokens and 13 keys.*"eager"'):
         ATTEND(None, x, x, x, masks(RULES["causal"], KEYS, None)[0])
 
 

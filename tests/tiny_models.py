@@ -39,10 +39,12 @@ _CONFIGS = {
 }
 
 
-def tiny(name, **changes):
-    """In float32, with eager attention. Its weights are the same on every device."""
+def tiny(name, attn_implementation="eager", **changes):
+    """In float32. Its weights are the same on every device."""
     settings = copy.deepcopy(_COMMON | _CONFIGS.get(name, {}) | changes)
-    config = getattr(transformers, f"{name}Config")(**settings, attn_implementation="eager")
+    config = getattr(transformers, f"{name}Config")(
+        **settings, attn_implementation=attn_implementation
+    )
     torch.manual_seed(0)
     model = getattr(transformers, f"{name}ForCausalLM")(config).eval()
     for label, parameter in model.named_parameters():

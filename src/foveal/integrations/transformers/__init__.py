@@ -9,10 +9,11 @@ except ImportError as error:
         " --upgrade transformers"
     ) from error
 
-from foveal.integrations.transformers import _attention, _forms, _mask
+from foveal.integrations.transformers import _attention, _forms, _mask, _own_classes
 from foveal.integrations.transformers._convert import convert_deepseek
 
 __all__ = ["convert_deepseek"]
 
 _Functions.register(_mask.NAME, _attention.attention)
 _Masks.register(_mask.NAME, _forms.make_mask)
+_own_classes.refuse_in_tables()

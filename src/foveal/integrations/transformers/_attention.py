@@ -9,6 +9,7 @@ from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
 from foveal.integrations.transformers._forms import plain_mask
 from foveal.integrations.transformers._mask import Mask, unsupported
+from foveal.integrations.transformers._sequences import packed
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.prefill import flash_attention
@@ -18,16 +19,18 @@ _REFUSED = {
     "output_attentions": ("Foveal never forms the attention weights", "eager"),
     "position_bias": ("Foveal adds no matrix to the scores", "eager"),
     "head_mask": ("Foveal masks no heads", "eager"),
-    "indices": ("Foveal selects keys only in a model that convert_deepseek has converted", "eager"),
+    "indices": ("Foveal's attention function selects no keys", "eager"),
     "block_indices": ("Foveal selects no blocks of keys", "eager"),
     "block_table": ("Foveal does not read transformers' paged cache", "sdpa"),
+    "read_index": ("Foveal does not read transformers' paged cache", "sdpa"),
 }
 
 
-def check_keywords(keywords: dict[str, Any]) -> None:
+def check_keywords(keywords: dict[str, Any], config: object = None) -> None:
     for name, (reason, instead) in _REFUSED.items():
         if (value := keywords.get(name)) is not None and value is not False:
-            raise unsupported(f"{name} is given, but {reason}", instead)
+            problem = f"{name} is given, but {reason}"
+            raise unsupported(problem, instead, config if name == "indices" else None)
 
 
 def check_mask(mask: object) -> None:
@@ -54,7 +57,8 @@ def attention(
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[rows, heads, tokens or keys, size]`, and returns `[rows, tokens, heads, size]`."""
-    check_keywords(keywords)
+    check_keywords(keywords, getattr(module, "config", None))
+    dropout = dropout if getattr(module, "training", True) else 0.0
     q, k, v = _operands(query, key, value)
     sinks = keywords.get("sinks") if s_aux is None else s_aux
     if attention_mask is None:
@@ -64,11 +68,11 @@ def attention(
         mask = attention_mask.on(q.device)
         mask.check_fits(q.shape[0], q.shape[1], k.shape[1])
     scoring = {"softmax_scale": scaling, "softcap": softcap, "sinks": sinks, "dropout": dropout}
-    for form in (*mask.others, mask.packed(keywords)):
+    for form in (*mask.others, packed(mask, keywords)):
         if not dropout and _suits_paged(q, k, v, sinks, form):
             out = _paged(q, k, v, form, scaling, softcap, sinks)
         else:
-            out = flash(q, k, v, form, None, keywords.get("cu_seq_lens_k"), **scoring)
+            out = flash(q, k, v, form, **scoring)
     return out, None
 
 
@@ -141,13 +145,9 @@ def flash(
     v: torch.Tensor,
     mask: Mask,
     k_rope: torch.Tensor | None = None,
-    key_offsets: torch.Tensor | None = None,
     **scoring: Any,
 ) -> torch.Tensor:
-    """`flash_attention` of `[rows, tokens or keys, ...]` under any mask.
-
-    `key_offsets` are those of packed sequences, if they may differ from their tokens'.
-    """
+    """`flash_attention` of `[rows, tokens or keys, ...]` under any mask."""
 
     def attend(tokens: torch.Tensor, keys_of: Any, batch: Batch | None) -> torch.Tensor:
         return flash_attention(
@@ -159,7 +159,7 @@ def flash(
     if mask.is_dense:
         return attend(q, lambda x: x[:, : mask.width], None)
     if mask.keep is None and mask.offsets is not None and mask.is_prompt:
-        kv_indptr = mask.offsets if key_offsets is None else key_offsets.to(mask.offsets)
+        kv_indptr = mask.offsets if mask.key_offsets is None else mask.key_offsets
         batch = Batch.ragged(kv_indptr, q_indptr=mask.offsets)
         out = attend(q.flatten(0, 1), lambda x: x[:, : mask.width].flatten(0, 1), batch)
         return out.unflatten(0, q.shape[:2])

@@ -19,7 +19,7 @@ from foveal.cache.formats import (
 )
 from foveal.indexer.logits.operands import MAX_HEADS
 from foveal.indexer.top_k.levels import MAX_K
-from foveal.integrations.transformers._latent import LatentAttention
+from foveal.integrations.transformers._latent import LatentAttention, matrix_of
 from foveal.integrations.transformers._mask import NAME, unsupported
 from foveal.integrations.transformers._storage import FORMATS
 
@@ -63,7 +63,8 @@ def convert_deepseek(model: torch.nn.Module, *, cache_format: str = "bf16") -> N
     converted = {}
     for name, layer in layers.items():
         _check_sizes(layer, cache_format)
-        converted[name] = LatentAttention(layer, cache_format, _matrix(name, layer))
+        _check_weights(name, layer)
+        converted[name] = LatentAttention(layer, cache_format)
     for name, layer in converted.items():
         model.set_submodule(name, layer)
         layer.config._attn_implementation = NAME
@@ -89,23 +90,16 @@ def _check_sizes(layer: Any, cache_format: str) -> None:
 
 
 @torch.no_grad()
-def _matrix(name: str, layer: Any) -> torch.Tensor | None:
-    """What `kv_b_proj` multiplies by, if it is quantised or wrapped. None if its weight is that."""
+def _check_weights(name: str, layer: Any) -> None:
     projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
     if like.is_meta or any(x.is_meta for x in projection.parameters()):
         raise unsupported(f"{name} has weights that are offloaded or not loaded")
     if like.dtype not in FLOAT_DTYPES:
         raise unsupported(f"{name} has dtype {like.dtype}, and Foveal takes {FLOAT_DTYPES}")
-    is_plain = type(projection) is torch.nn.Linear and type(projection.weight.data) is torch.Tensor
-    if is_plain:
-        matrix = projection.weight.data
-    else:
-        identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
-        matrix = projection(identity).T.contiguous()
+    matrix = matrix_of(layer).data
     shape = [layer.num_heads * (layer.qk_nope_head_dim + layer.v_head_dim), layer.kv_lora_rank]
     if type(matrix) is not torch.Tensor or list(matrix.shape) != shape:
         raise unsupported(
             f"{name}.kv_b_proj is a {type(matrix).__name__} of shape {list(matrix.shape)}, and"
             f" Foveal needs all {shape} on one device"
         )
-    return None if is_plain else matrix

@@ -36,6 +36,7 @@ def make_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: object = None,
     **_: Any,
 ) -> Mask:
     """`attention_mask` has False for padding. The host reads the device only to learn a form."""
@@ -50,7 +51,7 @@ def make_mask(
         refusal = "a layer has a sliding window of 0 keys"
         return Mask(shape, device, True, None, kv_length, refusal=refusal)
     live = q_offset + q_length - kv_offset
-    if isinstance(live, torch.Tensor) and q_length > 1 and _may_read(device):
+    if isinstance(live, torch.Tensor) and q_length > 1 and may_read(device):
         live = q_length if live.is_meta else int(live)  # on meta, a static cache counts as empty
     form = _known_form(mask_function, local_size)
     if form == (False, None):
@@ -68,6 +69,7 @@ def make_mask(
         real = attention_mask[:, kv_offset : kv_offset + mask.width]
         real = torch.nn.functional.pad(real, (0, mask.width - real.shape[1]))
         keep = real.expand(batch_size, -1) if keep is None else keep & real
+    mask = replace(mask, real=keep, config=config)
     return _unpadded(mask) if keep is None else _padded(mask, keep)
 
 
@@ -82,7 +84,7 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _may_read(device: torch.device) -> bool:
+def may_read(device: torch.device) -> bool:
     return not (torch.compiler.is_compiling() or _is_capturing(device))
 
 
@@ -189,7 +191,7 @@ def _padded(mask: Mask, keep: torch.Tensor) -> Mask:
     if mask.window is not None and mask.causal and mask.shape[2] == 1:
         keep = keep & (column >= mask.live - 1 - mask.window[0])
         mask = replace(mask, window=None)
-    if mask.window is None and not _may_read(mask.device):
+    if mask.window is None and not may_read(mask.device):
         return replace(mask, keep=keep)  # which is right for any padding
     return _by_padding(mask, keep)
 

@@ -10,6 +10,7 @@ from foveal.indexer.select import select_keys
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
 from foveal.integrations.transformers._forms import make_mask
 from foveal.integrations.transformers._mask import NAME, Mask
+from foveal.integrations.transformers._sequences import packed
 from foveal.integrations.transformers._storage import Stored, indexer_queries
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
@@ -20,14 +21,10 @@ Angles = tuple[torch.Tensor, torch.Tensor]  # cos and sin, [rows or 1, tokens, 1
 class LatentAttention(torch.nn.Module):
     """It has the submodules of the original, under their names, so checkpoints do not change."""
 
-    def __init__(self, original: Any, format: str, matrix: torch.Tensor | None) -> None:
-        """`matrix` stands for `kv_b_proj`, if that has no plain weight."""
+    def __init__(self, original: Any, format: str) -> None:
         super().__init__()
         for name, child in original.named_children():
             self.add_module(name, child)
-        self.register_buffer("matrix", matrix, persistent=False)
-        # In a tuple, since it would otherwise be a second submodule.
-        self.absorbed = original.kv_b_proj, _adapters(original.kv_b_proj)
         self.config, self.layer_idx, self.format = original.config, original.layer_idx, format
         self.scaling, self.training = original.scaling, original.training
         self.heads, self.rank = original.num_heads, original.kv_lora_rank
@@ -67,18 +64,6 @@ class LatentAttention(torch.nn.Module):
                 f"attn_implementation is {name!r}, but a converted model runs only {NAME!r}; set"
                 f" that, or for {name!r} load the model again and do not convert it"
             )
-        projection, adapters = self.absorbed
-        if self.kv_b_proj is not projection:
-            raise ValueError(
-                f"kv_b_proj of layer {self.layer_idx} was replaced after convert_deepseek had"
-                " absorbed it; load the model again, add adapters or quantise, and convert it last"
-            )
-        if self.matrix is not None and (found := _adapters(projection)) != adapters:
-            raise ValueError(
-                f"kv_b_proj of layer {self.layer_idx} has the active adapters {found}, but"
-                f" convert_deepseek absorbed {adapters}; switch back, or load the model again and"
-                " choose them before converting it"
-            )
 
     def _mask(self, mask: Any, hidden: torch.Tensor, cache: Any, keywords: dict[str, Any]) -> Mask:
         (rows, tokens, _), offsets = hidden.shape, keywords.get("cu_seq_lens_q")
@@ -92,7 +77,7 @@ class LatentAttention(torch.nn.Module):
         check_mask(mask)
         if not mask.causal or mask.window is not None:
             raise ValueError("the mask is not plainly causal; use the model without converting it")
-        return mask.on(hidden.device).packed(keywords)
+        return packed(mask.on(hidden.device), keywords)
 
     def _attend(
         self: Any, hidden: torch.Tensor, angles: Angles, mask: Mask, cache: Any
@@ -113,15 +98,14 @@ class LatentAttention(torch.nn.Module):
             if cache is not None:
                 stored = stored.appended_to(cache, self.layer_idx)
             mask.check_fits(q.shape[0], q.shape[1], stored.keys.shape[2])
-        matrix = self.kv_b_proj.weight if self.matrix is None else self.matrix
         if is_expanded:
-            expanded = torch.nn.functional.linear(latent, matrix).unflatten(2, (self.heads, -1))
+            expanded = self.kv_b_proj(latent).unflatten(2, (self.heads, -1))
             q, (k, v) = torch.cat([q, q_rope], 3), expanded.split(self.head_sizes, 3)
             for form in (*mask.others, mask):
                 out = flash(q, k, v, form, k_rope, softmax_scale=self.scaling)
             return out
 
-        to_key, to_value = matrix.view(self.heads, -1, self.rank).split(self.head_sizes, 1)
+        to_key, to_value = matrix_of(self).unflatten(0, (self.heads, -1)).split(self.head_sizes, 1)
         absorbed = torch.cat([_by_head(q, to_key), q_rope], 3).bfloat16()
         if self.is_sparse:
             out = self._sparse(absorbed, stored, mask, hidden, low_q, angles)
@@ -130,6 +114,11 @@ class LatentAttention(torch.nn.Module):
         return _by_head(out.to(q.dtype), to_value.mT)
 
     def _dense(self, q: torch.Tensor, stored: Stored, mask: Mask) -> torch.Tensor:
+        if mask.offsets is not None and q.shape[1] > 1:
+            raise ValueError(
+                "position_ids start again after keys in the cache, but a converted V3 packs only"
+                " prompts; pass packed sequences with an empty cache"
+            )
         table = mask.table()
         if table.order is not None:
             q = q.take_along_dim(table.order[..., None, None], 1)
@@ -182,11 +171,17 @@ class _WithoutGradient(torch.autograd.Function):
         raise RuntimeError("a converted model has no gradients; train it without convert_deepseek")
 
 
-def _adapters(projection: Any) -> list[str]:
-    """Those of PEFT's that act, if it is one of its layers."""
-    if getattr(projection, "disable_adapters", False):
-        return []
-    return list(getattr(projection, "active_adapters", ()))
+def _is_plain(projection: Any) -> bool:
+    """Whether it is neither quantised nor wrapped."""
+    return type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter
+
+
+def matrix_of(layer: Any) -> torch.Tensor:
+    """What a layer's `kv_b_proj` multiplies by. No copy is kept, which could go stale."""
+    projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
+    if _is_plain(projection):
+        return projection.weight
+    return projection(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
 
 
 def _by_head(x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
@@ -218,6 +213,7 @@ def _from_counts(counts: Any, tokens: int) -> Mask:
         unused, column = -counts[0, 0], torch.arange(room, device=counts.device)
         keep = (counts.diff() > 0)[:, (column + unused) % room] & (column < room - unused)
         mask = Mask((rows, 1, tokens, room), counts.device, True, None, room - unused, keep)
+        mask.real = keep
         if not torch.compiler.is_compiling():
             counts._foveal_mask = mask  # for the other layers
     return mask

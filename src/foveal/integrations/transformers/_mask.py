@@ -1,5 +1,6 @@
 """What a model's layers get in place of a dense mask, and the index tensors that follow from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -8,14 +9,18 @@ import torch
 from foveal.cache.batch import Batch
 
 NAME = "foveal"
-_NOT_A_TENSOR = (
-    "the model works on its attention mask itself, and Foveal makes no dense one; for DeepSeek V3.2"
-    ' call convert_deepseek, and otherwise use attn_implementation="eager"'
-)
+_NOT_A_TENSOR = "the model works on its attention mask itself, and Foveal makes no dense one"
 
 
-def unsupported(problem: str, instead: str = "sdpa") -> ValueError:
-    return ValueError(f'{problem}; use attn_implementation="{instead}"')
+def unsupported(problem: str, instead: str = "sdpa", config: object = None) -> ValueError:
+    """`config` is the model's, if converting a DeepSeek V3.2 would solve the problem."""
+    is_convertible = getattr(config, "model_type", None) == "deepseek_v32"
+    remedy = "call convert_deepseek, or use" if is_convertible else "use"
+    return ValueError(f'{problem}; {remedy} attn_implementation="{instead}"')
+
+
+class _NoSuchAttribute(ValueError, AttributeError):
+    """A refusal like any other, which still lets `hasattr` answer: accelerate asks for `to`."""
 
 
 class Packing(NamedTuple):
@@ -53,9 +58,12 @@ class Mask:
     live: int | torch.Tensor  # a static cache counts its keys on the device
     keep: torch.Tensor | None = None  # bool [rows, width], if some keys are padding
     offsets: torch.Tensor | None = None  # int32, of packed sequences among all rows' keys
+    key_offsets: torch.Tensor | None = None  # if a caller gives those of the keys apart
     spans: tuple[torch.Tensor, torch.Tensor] | None = None  # if a row's keys are `first:end`
     refusal: str | None = None  # raised by a layer: models also make masks that none of theirs uses
     others: tuple["Mask", ...] = ()  # on meta, the other forms that real padding could give it
+    real: torch.Tensor | None = None  # as `keep`, but with the padding that the form can ignore
+    config: object = None  # the model's, for the remedy of a refusal
     _made: dict[object, Any] = field(default_factory=dict)
 
     @property
@@ -83,46 +91,30 @@ class Mask:
             self._made[device] = replace(self, device=device, spans=spans, _made={}, **moved)
         return self._made[device]
 
-    def packed(self, keywords: dict[str, Any]) -> "Mask":
-        """With the sequences that a caller's `cu_seq_lens_q` gives, if any."""
-        offsets, key_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-        if offsets is None:
-            if key_offsets is not None:
-                raise ValueError("cu_seq_lens_k is given, but cu_seq_lens_q is None; pass both")
-            return self
-        if self.shape[0] != 1:  # only their values could tell one row's offsets from all rows'
-            raise ValueError(
-                f"cu_seq_lens_q is given for a batch of {self.shape[0]} rows; pack all the"
-                " sequences into one row, as DataCollatorWithFlattening does"
-            )
-        if key_offsets is not None and key_offsets.shape != offsets.shape:
-            raise ValueError(
-                f"cu_seq_lens_k has shape {list(key_offsets.shape)}, and cu_seq_lens_q"
-                f" {list(offsets.shape)}; pass the same offsets as both"
-            )
-        if self.keep is not None or not self.is_prompt:
-            raise ValueError(
-                "cu_seq_lens_q is given with padding, or with keys in the cache; leave it out, or"
-                " pass packed sequences alone"
-            )
-        return replace(self, offsets=offsets.to(self.device, torch.int32), spans=None, _made={})
-
     def check_fits(self, rows: int, tokens: int, keys: int) -> None:
         if self.shape != (rows, 1, tokens, keys):
             raise unsupported(
                 f"the attention mask has shape {list(self.shape)}, but a layer has {rows} rows of"
-                f" {tokens} tokens and {keys} keys"
+                f" {tokens} tokens and {keys} keys; Foveal has no mask for tokens or keys that a"
+                " layer adds or drops itself",
+                "eager",
             )
 
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """What the first layer makes serves all the others."""
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
+
     def packing(self) -> Packing:
-        if "packing" not in self._made:
-            self._made["packing"] = self._packing()
-        return self._made["packing"]
+        return self.once("packing", self._packing)
 
     def table(self) -> Table:
-        if "table" not in self._made:
-            self._made["table"] = self._table()
-        return self._made["table"]
+        return self.once("table", self._table)
+
+    def columns(self) -> torch.Tensor:
+        """Of the tokens' own keys."""
+        return self._range(self.shape[2]) + (self.live - self.shape[2])
 
     def _has(self, name: str) -> bool:
         return isinstance(getattr(self, name), torch.Tensor)
@@ -135,16 +127,12 @@ class Mask:
             return self.keep
         return (self._range(self.width) < self.live).expand(self.shape[0], -1)
 
-    def _columns(self) -> torch.Tensor:
-        """Of the tokens' own keys."""
-        return self._range(self.shape[2]) + (self.live - self.shape[2])
-
     def _packing(self) -> Packing:
         """No size depends on the contents: what is dropped goes last, and is of no request."""
         (rows, _, tokens, _), keys = self.shape, self._kept()
         bounds = self._range(rows + 1) * self.width if self.offsets is None else self.offsets
         if self.causal or self.window is not None or self.offsets is not None:
-            columns = self._columns()
+            columns = self.columns()
             real = keys[:, columns]
             q_indptr = _before(keys & (self._range(self.width) >= columns[:1]))[bounds]
         else:
@@ -159,23 +147,38 @@ class Mask:
         )
 
     def _table(self) -> Table:
-        (rows, _, tokens, room), keys, columns = self.shape, self._kept(), self._columns()
+        (rows, _, tokens, room), keys, columns = self.shape, self._kept(), self.columns()
         counts, row = keys.cumsum(1, dtype=torch.int32), self._range(rows)[:, None]
         ends = counts[:, columns].flatten()
         starts, order = torch.zeros_like(ends), None
         if self.offsets is not None:
-            sequence = torch.bucketize(self._range(rows * tokens), self.offsets, right=True) - 1
-            starts = self.offsets[sequence] % tokens
+            starts, ends = self._entries_of_sequences(self.offsets, keys)
         if self.keep is not None and tokens > 1:
             order = _true_first(~keys[:, columns])
         slots = (_true_first(keys) + row * room).int()
         return Table(slots, counts[:, -1].contiguous(), starts, ends, order)
 
+    def _entries_of_sequences(
+        self, offsets: torch.Tensor, keys: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A table's starts and ends. The last token of a sequence has its last key."""
+        row_starts = self._range(self.shape[0])[:, None] * self.width
+        own = row_starts + self.columns()
+        sequence = (torch.bucketize(own, offsets, right=True) - 1).clamp(0, len(offsets) - 2)
+        of_keys = offsets if self.key_offsets is None else self.key_offsets
+        first = of_keys[sequence]
+        end = (own + 1 + (of_keys - offsets)[sequence + 1]).maximum(first)
+        before = _before(keys)
+        starts, ends = (before[x] - before[row_starts] for x in (first, end))
+        return starts.flatten(), ends.flatten()
+
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"attention_mask.{name} is read: {_NOT_A_TENSOR}")
+        raise _NoSuchAttribute(
+            *unsupported(f"attention_mask.{name} is read: {_NOT_A_TENSOR}", "eager").args
+        )
 
     def _as_tensor(self, *operands: object) -> NoReturn:
-        raise ValueError(_NOT_A_TENSOR)
+        raise unsupported(_NOT_A_TENSOR, "eager", self.config)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int | float | torch.Tensor):
@@ -191,7 +194,7 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(_NOT_A_TENSOR)
+        raise unsupported(_NOT_A_TENSOR, "eager")
 
 
 def _true_first(flags: torch.Tensor) -> torch.Tensor:
