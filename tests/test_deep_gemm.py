@@ -12,6 +12,7 @@ from plain_attention import Recorded, on_each_backend, parameters_of
 from problems import index
 
 from foveal.compat import deep_gemm
+from foveal.compat.aiter.ops.triton.fp8_mqa_logits import fp8_mqa_logits as aiter_logits
 
 KEYS, PAGE = 150, 64
 STARTS, ENDS = [0, 3, 70, 9, 100, 131] * 3, [150, 4, 135, 9, 40, 150] * 3
@@ -69,13 +70,17 @@ SIGNATURES = {
     "fp8_paged_mqa_logits": f"{PAGED} indices=None",
     "fp8_fp4_paged_mqa_logits": f"{PAGED} logits_dtype=torch.float32 indices=None",
     "get_paged_mqa_logits_metadata": "context_lens block_kv num_sms indices=None",
+    "get_mqa_logits_metadata": "cu_seq_len_k_start cu_seq_len_k_end num_kv_tokens num_heads",
     "get_num_sms": "",
+    "set_num_sms": "new_num_sms",
 }
 
 
 @pytest.mark.parametrize("name", deep_gemm.__all__)
 def test_signature(name):
-    assert parameters_of(getattr(deep_gemm, name)) == SIGNATURES[name].split()
+    assert (
+        parameters_of(getattr(deep_gemm, name)) == SIGNATURES[name.removesuffix("_legacy")].split()
+    )
 
 
 @on_each_backend
@@ -106,6 +111,9 @@ def test_compressed_rows_start_with_their_first_key(rows, width, options):
         ([False, 9, BF16, None], {}, 9, BF16, False),
         ([0], {}, KEYS, FP32, False),
         ([1], {}, 1, FP32, False),
+        ([0, 9], {}, 9, FP32, False),
+        ([1, 0, BF16], {}, KEYS, BF16, True),
+        ([1], {"max_seqlen_k": 0}, KEYS, FP32, True),
         ([9, BF16, None], {}, 9, BF16, False),
         ([9], {"logits_dtype": BF16, "schedule_meta": None}, 9, BF16, False),
         ([], {"max_seqlen_k": 9}, 9, FP32, False),
@@ -122,7 +130,7 @@ def test_paged_without_clean_logits():
     call = paged_call([[69, 70], [8, 9]], 2)
     found = deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, None)
     assert_logits(found, paged_expected(call, [[69, 70], [8, 9]]).to(BF16), False)
-    with pytest.raises(NotImplementedError, match="indices is a tensor"):
+    with pytest.raises(ValueError, match="indices is given, but next_n is 2"):
         deep_gemm.fp8_fp4_paged_mqa_logits(*call.values(), BF16, index([0, 1]))
 
 
@@ -151,15 +159,16 @@ def test_the_older_names():
     q, *rest = call.values()
     assert_logits(deep_gemm.fp8_mqa_logits(q[0], *rest), ragged_expected(call))
     assert deep_gemm.fp8_mqa_logits(q[0], *rest, False, 9).shape == (18, 9)
+    assert_logits(deep_gemm.fp8_mqa_logits(q[0], *rest, 1), ragged_expected(call))
     with pytest.raises(TypeError, match="clean_logits is a int"):
-        deep_gemm.fp8_mqa_logits(q[0], *rest, 1)
+        deep_gemm.fp8_mqa_logits(q[0], *rest, 9)
     call = paged_call([70, 9], 2)
     q, *rest = call.values()
     expected = paged_expected(call, [[69, 70], [8, 9]])
     assert_logits(deep_gemm.fp8_paged_mqa_logits(q[0], *rest, True), expected)
     with pytest.raises(TypeError, match="clean_logits is a dtype"):
         deep_gemm.fp8_paged_mqa_logits(q[0], *rest, BF16)
-    with pytest.raises(NotImplementedError, match="indices is a tensor"):
+    with pytest.raises(ValueError, match="indices is given, but next_n is 2"):
         deep_gemm.fp8_paged_mqa_logits(q[0], *rest, False, index([0, 1]))
 
 
@@ -171,8 +180,20 @@ def test_metadata():
     assert (found.shape, found.dtype, found.device) == ((count // 2 + 1, 2), torch.int32, DEVICE)
     with pytest.raises(ValueError, match="num_sms is -1"):
         deep_gemm.get_paged_mqa_logits_metadata(index([5]), PAGE, -1)
-    with pytest.raises(NotImplementedError, match="indices is a tensor"):
-        deep_gemm.get_paged_mqa_logits_metadata(index([5]), PAGE, 8, index([0]))
+    with pytest.raises(ValueError, match=r"indices has shape \[2\]"):
+        deep_gemm.get_paged_mqa_logits_metadata(index([5]), PAGE, 8, index([0, 0]))
+
+
+def test_one_key_may_have_a_scale_without_axes():
+    q, k, scale, weights = codes(2, 4, 32), codes(1, 32), factors(1, least=1), factors(2, 4)
+    bounds, expected = (
+        (index([0, 0]), index([1, 0])),
+        plain_logits(q, k, scale, weights, [0, 0], [1, 0]),
+    )
+    assert_logits(deep_gemm.fp8_mqa_logits(q, (k, scale[0]), weights, *bounds), expected)
+    assert_logits(aiter_logits(q, k, scale[0], weights, *bounds), expected)
+    with pytest.raises(ValueError, match=r"kv\[1\] has shape \[\]"):
+        deep_gemm.fp8_mqa_logits(q, (codes(2, 32), scale[0]), weights, *bounds)
 
 
 def test_only_the_op_runs():
@@ -204,7 +225,8 @@ def test_the_example_runs(monkeypatch):
 
 
 BAD_RAGGED = {
-    r"q is a Tensor; pass \(q, None\)": lambda: {"q": codes(18, 4, 32)},
+    r"q is a NoneType; pass \(q, None\)": lambda: {"q": None},
+    f"q has {2**40} rows": lambda: {"q": codes(1, 4, 32).expand(2**40, -1, -1)},
     r"q\[1\] is a tensor .* not support": lambda: {"q": (codes(18, 4, 32), index([1]))},
     "kv has 1 items": lambda: {"kv": (codes(KEYS, 32),)},
     r"kv\[0\] has shape \[150, 64\]": lambda: {"kv": (codes(KEYS, 64), factors(KEYS))},
@@ -217,7 +239,7 @@ BAD_RAGGED = {
         "max_seqlen_k": 8,
     },
     "clean_logits is a int": lambda: {"clean_logits": 9},
-    "schedule_meta is a tensor": lambda: {"schedule_meta": index([0])},
+    "schedule_meta is a int": lambda: {"schedule_meta": 0},
     "max_seqlen_k is -1": lambda: {"max_seqlen_k": -1},
     "logits_dtype is torch.float16": lambda: {"logits_dtype": FP16},
 }

@@ -45,9 +45,10 @@ def check(problem, call):
 
 def test_signature():
     expected = """q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata
-        num_splits=None softmax_scale=None causal=False is_fp8_kvcache=False indices=None
+        num_splits=None softmax_scale=None causal=False is_fp8_kvcache=None indices=None
         attn_sink=None extra_k_cache=None extra_indices_in_kvcache=None topk_length=None
-        extra_topk_length=None out=None enable_batch_invariant=False"""
+        extra_topk_length=None out=None enable_batch_invariant=False use_legacy=False
+        kv_format=None descale_q=None descale_k=None"""
     assert parameters_of(flash_mla_with_kvcache) == expected.split()
 
 
@@ -165,6 +166,9 @@ BAD = {f"^{name} is (given|a tensor)": {name: index([0])} for name in SPARSE.spl
     },
     r"^k_cache has shape \[9, 64, 576\]": {"k_cache": empty(9, 64, 576)},
     "^k_cache has 3 KV heads": {"k_cache": empty(9, 64, 3, 576)},
+    "^kv_format is 'V32'": {"kv_format": "V32"},
+    "^descale_k is given, but q has": {"descale_k": empty(1).float()},
+    "^q has 2048 heads": {"q": empty(1, 1, 1, 576).expand(2**30, 1, 2048, -1)},
     "^block_table is a NoneType": {"block_table": None},
     "^cache_seqlens is a NoneType": {"cache_seqlens": None},
     "^cache_seqlens has dtype torch.int64": {"cache_seqlens": index([5, 9]).long()},

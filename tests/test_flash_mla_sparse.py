@@ -59,6 +59,7 @@ def check(problem, out, lse):
 
 def test_signature():
     expected = "q kv indices sm_scale d_v=512 attn_sink=None topk_length=None out=None"
+    expected += " use_legacy=False return_log2_lse=None"
     assert parameters_of(flash_mla_sparse_fwd) == expected.split()
 
 
@@ -122,6 +123,8 @@ BAD_PREFILL = BOTH | {
     "^sm_scale is a NoneType": {"sm_scale": None},
 }
 BAD_DECODE = BOTH | {
+    "^kv_format is 'V32_NO_ROPE'": {"kv_format": "V32_NO_ROPE"},
+    "^q has dtype torch.float8_e4m3fn": {"q": empty(2, 2, 16, 576, dtype=torch.float8_e4m3fn)},
     "^causal is True": {"causal": True},
     "^extra_k_cache is a tensor": {"extra_k_cache": empty(1)},
     "^k_cache has shape .* an FP8 layout": {"k_cache": empty(9, 64, 1, 584, dtype=torch.uint8)},

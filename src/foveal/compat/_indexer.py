@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_type
+from foveal._runtime.checks import check_limit, check_type
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.logits import LOGITS, new_logits
+from foveal.indexer.ranges import MAX_ROWS
 
 
 def compute_logits(
@@ -18,6 +19,7 @@ def compute_logits(
     names: dict[str, str],
 ) -> torch.Tensor:
     """`inputs` are the op's operands, without its output."""
+    check_limit(names.get("q", "q"), inputs[0].shape[:1].numel(), MAX_ROWS, "rows")
     out = new_logits(inputs[0], columns, dtype)
     try:
         LOGITS((*inputs, out), (), None, (fill, is_packed))
@@ -39,6 +41,8 @@ def ragged_logits(
     q, k, scale, *rest = inputs
     if scale.shape[1:] == (1,):  # as when four bytes a key are viewed as float32
         scale = scale[:, 0]
+    elif scale.ndim == 0 and k.shape[:1] == (1,):  # as when those are then squeezed
+        scale = scale[None]
     columns = packed_columns or k.shape[:1].numel()
     operands = q, k, scale, *rest, None
     return compute_logits(operands, columns, dtype, fill, packed_columns > 0, names)

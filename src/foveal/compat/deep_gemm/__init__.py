@@ -5,28 +5,42 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from foveal._runtime.checks import (
     check_count,
-    check_flag,
     check_shape,
     check_tensor,
     check_type,
     is_count,
 )
-from foveal.compat._arguments import token_ends
+from foveal.cache.formats import HALF_DTYPES
+from foveal.compat._arguments import as_bool, token_ends
 from foveal.compat._errors import unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
+from foveal.compat.deep_gemm._planning import (
+    check_indices,
+    get_mqa_logits_metadata,
+    get_num_sms,
+    get_paged_mqa_logits_metadata,
+    set_num_sms,
+)
 from foveal.indexer.ranges import MAX_COLUMNS
+
+__version__ = "2.6.1"  # the release whose signatures these are
 
 __all__ = [
     "fp8_fp4_mqa_logits",
+    "fp8_fp4_mqa_logits_legacy",
     "fp8_fp4_paged_mqa_logits",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
+    "get_mqa_logits_metadata",
+    "get_mqa_logits_metadata_legacy",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
+    "set_num_sms",
 ]
 
 _RAGGED_NAMES = {
@@ -38,44 +52,38 @@ _RAGGED_NAMES = {
     "ends": "cu_seq_len_k_end",
 }
 _PAGED_NAMES = {"k.data": "kv_cache", "ends": "context_lens"}
+_PLAN_REMEDY = "pass what the metadata call returned"
 _LOGITS_DTYPES = (torch.float32, torch.bfloat16)
 
 
-def _in_either_form(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+Logits = Callable[..., torch.Tensor]
+
+
+def _in_either_form(function: Logits) -> Logits:
     """DeepGEMM 2.8 has the arguments of 2.6 without `clean_logits`, and never cleans."""
-    at = list(inspect.signature(function).parameters).index("clean_logits")
+    names = list(inspect.signature(function).parameters)
+    at, has_width = names.index("clean_logits"), "max_seqlen_k" in names
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) <= at:
             if is_count(kwargs.get("max_seqlen_k"), 1):
                 kwargs.setdefault("clean_logits", False)
-        elif not isinstance(args[at], bool):
+        elif _omits_clean_logits(args[at:], kwargs, has_width):
             args = *args[:at], False, *args[at:]
         return function(*args, **kwargs)
 
     return call
 
 
-def get_num_sms() -> int:
-    """The current GPU's multiprocessors, or 1 without a GPU."""
-    if not torch.cuda.is_available():
-        return 1
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
-
-
-def get_paged_mqa_logits_metadata(
-    context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
-) -> torch.Tensor:
-    """An uninitialised `schedule_meta`, which is never read. Launches nothing.
-
-    It has DeepGEMM's shape, because callers copy it into the buffers of their CUDA graphs.
-    """
-    _refuse_indices(indices)
-    check_tensor("context_lens", context_lens, [torch.int32])
-    check_count("block_kv", block_kv, 1, MAX_COLUMNS)
-    check_count("num_sms", num_sms, 0, MAX_COLUMNS)
-    return context_lens.new_empty(num_sms + 1, 2)
+def _omits_clean_logits(rest: tuple[Any, ...], kwargs: dict[str, Any], has_width: bool) -> bool:
+    """`rest` starts in its place. There 0 or 1 is `max_seqlen_k`, unless another one follows."""
+    if not has_width:
+        return isinstance(rest[0], torch.dtype)
+    if isinstance(rest[0], (bool, numpy.bool_)):
+        return False
+    has_another = "max_seqlen_k" in kwargs or (len(rest) > 1 and is_count(rest[1], 0))
+    return not (has_another and rest[0] in (0, 1))
 
 
 def fp8_mqa_logits(
@@ -88,14 +96,14 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> torch.Tensor:
     """The older form of `fp8_fp4_mqa_logits`."""
-    check_flag("clean_logits", clean_logits)
+    clean_logits = as_bool("clean_logits", clean_logits)
     bounds = cu_seq_len_k_start, cu_seq_len_k_end
     return fp8_fp4_mqa_logits((q, None), kv, weights, *bounds, clean_logits, max_seqlen_k)
 
 
 @_in_either_form
 def fp8_fp4_mqa_logits(
-    q: tuple[torch.Tensor, torch.Tensor | None],
+    q: torch.Tensor | tuple[torch.Tensor, torch.Tensor | None],
     kv: tuple[torch.Tensor, torch.Tensor],
     weights: torch.Tensor,
     cu_seq_len_k_start: torch.Tensor,
@@ -114,9 +122,9 @@ def fp8_fp4_mqa_logits(
         starts with its own first key.
     """
     check_count("max_seqlen_k", max_seqlen_k, 0, MAX_COLUMNS)
-    check_flag("clean_logits", clean_logits)
+    clean_logits = as_bool("clean_logits", clean_logits)
     if schedule_meta is not None:
-        raise unsupported("schedule_meta", schedule_meta, "pass None, as ragged keys need no plan")
+        check_type("schedule_meta", schedule_meta, torch.Tensor, _PLAN_REMEDY)
     if clean_logits and max_seqlen_k:
         raise ValueError(
             f"max_seqlen_k is {max_seqlen_k}, but compressed rows are not cleaned; pass"
@@ -124,8 +132,13 @@ def fp8_fp4_mqa_logits(
         )
     _check_dtype(logits_dtype)
     keys = _pair("kv", kv, "(k, scales)")
-    inputs = _query(q), *keys, weights, cu_seq_len_k_start, cu_seq_len_k_end
+    inputs = _query(q), *keys, _widened(weights), cu_seq_len_k_start, cu_seq_len_k_end
     return ragged_logits(inputs, _RAGGED_NAMES, clean_logits, logits_dtype, max_seqlen_k)
+
+
+# SGLang's build has the form of 2.6 under these names.
+fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
+get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 
 
 def fp8_paged_mqa_logits(
@@ -140,7 +153,7 @@ def fp8_paged_mqa_logits(
     indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The older form of `fp8_fp4_paged_mqa_logits`."""
-    check_flag("clean_logits", clean_logits)
+    clean_logits = as_bool("clean_logits", clean_logits)
     tensors = kv_cache, weights, context_lens, block_table, schedule_meta
     return fp8_fp4_paged_mqa_logits(
         (q, None), *tensors, max_context_len, clean_logits, indices=indices
@@ -149,7 +162,7 @@ def fp8_paged_mqa_logits(
 
 @_in_either_form
 def fp8_fp4_paged_mqa_logits(
-    q: tuple[torch.Tensor, torch.Tensor | None],
+    q: torch.Tensor | tuple[torch.Tensor, torch.Tensor | None],
     kv_cache: torch.Tensor,
     weights: torch.Tensor,
     context_lens: torch.Tensor,
@@ -168,14 +181,14 @@ def fp8_fp4_paged_mqa_logits(
     Returns:
         `[B * next_n, max_context_len]`, with padded rows.
     """
-    _refuse_indices(indices)
-    check_type("schedule_meta", schedule_meta, torch.Tensor, "pass what the metadata call returned")
+    check_type("schedule_meta", schedule_meta, torch.Tensor, _PLAN_REMEDY)
     check_count("max_context_len", max_context_len, 0, MAX_COLUMNS)
-    check_flag("clean_logits", clean_logits)
+    clean_logits = as_bool("clean_logits", clean_logits)
     _check_dtype(logits_dtype)
     codes = _query(q)
     ends = _row_ends(codes, context_lens, block_table)
-    inputs = codes.flatten(0, 1), kv_cache, None, weights, None, ends, block_table
+    check_indices(indices, context_lens, codes.shape[1])
+    inputs = codes.flatten(0, 1), kv_cache, None, _widened(weights), None, ends, block_table
     return compute_logits(inputs, max_context_len, logits_dtype, clean_logits, False, _PAGED_NAMES)
 
 
@@ -207,19 +220,17 @@ def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
 
 
 def _query(q: Any) -> torch.Tensor:
-    codes, scales = _pair("q", q, "(q, None)")
+    codes, scales = (q, None) if isinstance(q, torch.Tensor) else _pair("q", q, "(q, None)")
     if scales is not None:
         raise unsupported("q[1]", scales, "pass FP8 with None, and fold its scales into weights")
     check_type("q", codes, torch.Tensor, "pass FP8 codes")
     return codes
 
 
+def _widened(weights: Any) -> Any:
+    return weights.float() if getattr(weights, "dtype", None) in HALF_DTYPES else weights
+
+
 def _check_dtype(dtype: torch.dtype) -> None:
     if dtype not in _LOGITS_DTYPES:
         raise TypeError(f"logits_dtype is {dtype!r}; pass one of {_LOGITS_DTYPES}")
-
-
-def _refuse_indices(indices: torch.Tensor | None) -> None:
-    if indices is not None:
-        remedy = "leave it out, and give each query token its own row of block_table"
-        raise unsupported("indices", indices, remedy)

@@ -1,0 +1,144 @@
+"""FlashMLA's arguments, checked in its own words where an op's error would mislead."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_shape, check_tensor, check_type
+from foveal.cache.batch import Batch
+from foveal.cache.formats import (
+    FP8_DTYPES,
+    HALF_DTYPES,
+    RANKS,
+    RECORD,
+    RECORD_BYTES,
+    RECORD_WIDTH,
+    ROPE,
+)
+from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
+from foveal.compat._arguments import as_bool, unit_scale
+from foveal.compat._errors import unsupported
+
+WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # of values, by that of keys
+_EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
+_DENSE_DTYPES = *HALF_DTYPES, *FP8_DTYPES
+_RECORD_FORMAT = "V32"  # as `kv_format` names it
+
+
+def refuse_extras(*extras: object) -> None:
+    for name, value in zip(_EXTRAS, extras, strict=True):
+        if value is not None:
+            remedy = "attend to each cache apart, and join the results with foveal.merge_states"
+            raise unsupported(name, value, remedy)
+
+
+def dense_keys(
+    cache_seqlens: Any, block_table: Any, requests: int, attn_sink: object, topk_length: object
+) -> tuple[torch.Tensor | None, ...]:
+    """The index tensors of `DECODE`."""
+    if attn_sink is not None:
+        raise NotImplementedError(
+            "attn_sink is given, which Foveal supports only with indices; leave it out, and"
+            " multiply the output by sigmoid(lse - attn_sink)"
+        )
+    if topk_length is not None:
+        raise ValueError("topk_length is given, but indices is None; pass both, or neither")
+    if getattr(cache_seqlens, "shape", None) != (requests,):  # the op would regroup the tokens
+        check_tensor("cache_seqlens", cache_seqlens, [torch.int32])
+        check_shape("cache_seqlens", cache_seqlens, [requests], remedy="give one for each request")
+    return Batch.paged(cache_seqlens, block_table)._indices
+
+
+def decode_indices(indices: torch.Tensor, requests: int, tokens: int, causal: bool) -> torch.Tensor:
+    if causal:
+        raise ValueError("causal is True, but indices decides what is seen; pass causal=False")
+    if not isinstance(indices, torch.Tensor) or indices.shape[:-1] != (requests, tokens):
+        check_tensor("indices", indices, [torch.int32])
+        check_shape("indices", indices, [requests, tokens, "k"], remedy="give a row for each token")
+    return indices.flatten(0, 1)
+
+
+def query_shape(q: torch.Tensor, head_dim_v: int, is_dense: bool) -> torch.Size:
+    dtypes = _DENSE_DTYPES if is_dense else HALF_DTYPES
+    if getattr(q, "dtype", None) not in dtypes:
+        check_tensor("q", q, dtypes)
+    shape = q.shape
+    if len(shape) != 4 or not shape[1] or shape[3] not in WIDTHS:
+        raise ValueError(
+            f"q has shape {list(shape)}, expected [requests, tokens, heads, width] with a width in"
+            f" {list(WIDTHS)}; pass the absorbed query, with at least one token a request"
+        )
+    check_value_width("head_dim_v", head_dim_v, shape[3])
+    check_rows(q, shape[0] * shape[1], shape[2])
+    return shape
+
+
+def check_rows(q: torch.Tensor, tokens: int, heads: int) -> None:
+    """Before results are allocated for them."""
+    if heads > MAX_HEADS or tokens * heads > MAX_ROWS:
+        check_query_sizes(q)
+
+
+def check_value_width(name: str, value: int, width: int) -> None:
+    if value != WIDTHS[width]:
+        remedy = f"pass {WIDTHS[width]}, the latent part of keys that are {width} wide"
+        raise unsupported(name, value, remedy)
+
+
+def cache_format(
+    k_cache: torch.Tensor, q: torch.Tensor, is_fp8: bool | None, kv_format: str | None
+) -> str | None:
+    """That of records, or None for plain keys. FP8 is records unless the query is FP8 too."""
+    check_type("k_cache", k_cache, torch.Tensor, "pass the paged cache")
+    is_fp8 = k_cache.itemsize == 1 if is_fp8 is None else as_bool("is_fp8_kvcache", is_fp8)
+    shape, width, has_fp8_query = k_cache.shape, q.shape[3], q.itemsize == 1
+    if has_fp8_query and not (is_fp8 and k_cache.dtype == q.dtype):
+        raise TypeError(
+            f"q has dtype {q.dtype}, but k_cache has {k_cache.dtype} and is_fp8_kvcache is"
+            f" {is_fp8}; pass a cache in q's dtype and True, or a 16-bit q"
+        )
+    if not has_fp8_query and k_cache.dtype not in (RECORD.dtypes if is_fp8 else HALF_DTYPES):
+        raise TypeError(
+            f"k_cache has dtype {k_cache.dtype}, but is_fp8_kvcache is {is_fp8}; pass False with"
+            f" bfloat16 or float16, or True with {RECORD_BYTES}-byte records"
+        )
+    has_records = is_fp8 and not has_fp8_query
+    if kv_format is not None and not (has_records and kv_format == _RECORD_FORMAT):
+        remedy = f"pass None, or {_RECORD_FORMAT!r} with {RECORD_BYTES}-byte records"
+        raise unsupported("kv_format", kv_format, remedy)
+    stored = RECORD_BYTES if has_records else width
+    if has_records and (shape[-1:] != (stored,) or width != RECORD_WIDTH):
+        raise NotImplementedError(
+            f"k_cache has shape {list(shape)} and q is {width} wide, an FP8 layout that Foveal does"
+            f" not support; pass {RECORD_BYTES}-byte records and a q that is {RECORD_WIDTH} wide,"
+            " or plain FP8 keys with an FP8 q"
+        )
+    if len(shape) != 4 or shape[3] != stored:
+        expected: list[int | str] = ["pages", "page_size", "kv_heads", stored]
+        check_shape(
+            "k_cache", k_cache, expected, remedy="pass the keys for this q, viewed that way"
+        )
+    return RECORD.name if has_records else None
+
+
+def descale(name: str, scale: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:
+    if q.itemsize == 1:
+        return unit_scale(q) if scale is None else scale
+    if scale is not None:
+        raise ValueError(f"{name} is given, but q has dtype {q.dtype}; pass it only with an FP8 q")
+    return None
+
+
+def checked_out(out: torch.Tensor, shape: tuple[int, int, int, int]) -> torch.Tensor:
+    """vLLM's dense kernel documents `shape`, but takes only `[B, 1, Sq * H, head_dim_v]`."""
+    check_type("out", out, torch.Tensor, "pass the tensor to write, or None")
+    if out.shape != shape:
+        if out.shape == (shape[0], 1, shape[1] * shape[2], shape[3]) and out.is_contiguous():
+            return out.view(shape)
+        check_shape("out", out, shape, remedy="allocate it that way")
+    if min(shape[:2]) > 1 and out.stride(0) != shape[1] * out.stride(1):
+        raise ValueError(
+            f"out has strides {out.stride()}, so its first two axes cannot be viewed as one; pass a"
+            " contiguous tensor"
+        )
+    return out
