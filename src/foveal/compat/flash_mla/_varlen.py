@@ -69,9 +69,10 @@ def flash_attn_varlen_kvpacked_func(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each head of `kv` has its key, and then its value."""
     k, v = _split("kv", kv, head_dim_qk)
-    lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
-    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
-    return flash_attn_varlen_func(q, k, v, *lengths, *options)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv,
+        dropout_p, softmax_scale, causal, deterministic, is_varlen,
+    )  # fmt: skip
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -87,9 +88,10 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each head of `qkv` has its query, its key, and then its value."""
     q, kv = _split("qkv", qkv, head_dim_qk)
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = dropout_p, softmax_scale, causal, deterministic, is_varlen
-    return flash_attn_varlen_kvpacked_func(q, kv, *lengths, head_dim_qk, *options)
+    return flash_attn_varlen_kvpacked_func(
+        q, kv, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, head_dim_qk,
+        dropout_p, softmax_scale, causal, deterministic, is_varlen,
+    )  # fmt: skip
 
 
 def _split(name: str, x: torch.Tensor, head_dim_qk: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -72,7 +72,7 @@ def attention(
         if not dropout and _suits_paged(q, k, v, sinks, form):
             out = _paged(q, k, v, form, scaling, softcap, sinks)
         else:
-            out = flash(q, k, v, form, **scoring)
+            out = flash(q, k, v, form, None, **scoring)
     return out, None
 
 
