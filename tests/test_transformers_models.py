@@ -32,7 +32,6 @@ REFUSED = {
         | {"layer_types": ["compressed_sparse_attention"] * 2},
         f"{ITS_OWN_MASK}|keys that a layer adds",
     ),
-    "GPTJ": ({"rotary_dim": 8}, ITS_OWN_CLASSES),
     "GPTNeo": ({"attention_types": [[["global"], 2]]}, ITS_OWN_CLASSES),
 }
 # What layers pass that is no parameter of the attention function, and is not refused.
