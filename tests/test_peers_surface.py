@@ -19,26 +19,55 @@ OPERATORS = {
     "fp8_mqa_logits": "fp8_mqa_logits",
     "mha": "flash_attn_func flash_attn_varlen_func",
     "mha_v3": "flash_attn_fp8_func flash_attn_varlen_fp8_func",
+    "pa_mqa_logits": """deepgemm_fp8_paged_mqa_logits
+        deepgemm_fp8_paged_mqa_logits_persistent_schedule""",
     "unified_attention": "unified_attention",
+}
+AITER_OPS = {
+    "attention": """get_mla_metadata_info_v1 get_mla_metadata_v1 get_ps_metadata_info_v1
+        get_ps_metadata_v1 mla_decode_stage1_asm_fwd mla_prefill_ps_asm_fwd mla_reduce_v1
+        paged_attention_ragged""",
+    "cache": """concat_and_cache_mla cp_gather_indexer_k_quant_cache indexer_k_quant_and_cache
+        reshape_and_cache_flash""",
+    "enum": "MlaVersion QuantType",
+    "mha": """flash_attn_fp8_pertensor_func flash_attn_func flash_attn_varlen_fp8_pertensor_func
+        flash_attn_varlen_func mha_batch_prefill_func""",
+    "quant": """dynamic_per_tensor_quant dynamic_per_token_scaled_quant get_hip_quant
+        per_1x32_f4_quant_hip per_1x32_mx_quant_hip per_group_quant_hip per_tensor_quant
+        per_tensor_quant_hip per_token_quant_hip pertoken_quant static_per_tensor_quant""",
+    "topk": "top_k_per_row_decode top_k_per_row_prefill",
 }
 OLDER, NEWER = "aiter.ops.triton", "aiter.ops.triton.attention"
 SURFACE = {
-    "aiter": """concat_and_cache_mla dtypes dynamic_per_tensor_quant get_mla_metadata_info_v1
-        get_mla_metadata_v1 mla ops top_k_per_row_decode top_k_per_row_prefill utility""",
+    "aiter": " ".join([*AITER_OPS.values(), "dtypes mla ops paged_mqa_logits utility"]),
     "aiter.dtypes": "bf16 fp16 fp32 fp4x2 fp8 fp8_e8m0 i16 i32 i4x2 i64 i8 u32 u64 u8",
-    "aiter.mla": "mla_decode_fwd mla_prefill_fwd",
-    "aiter.ops": "triton",
-    OLDER: " ".join([*OPERATORS, "attention", "utils"]),
-    NEWER: " ".join(OPERATORS),
+    "aiter.mla": "get_meta_param mla_decode_fwd mla_prefill_fwd",
+    "aiter.ops": " ".join([*AITER_OPS, "triton"]),
+    **{f"aiter.ops.{name}": names for name, names in AITER_OPS.items()},
+    "aiter.paged_mqa_logits": "paged_mqa_logits",
+    OLDER: " ".join([*OPERATORS, "attention", "quant", "utils"]),
+    NEWER: " ".join([*OPERATORS, "mla", "sparse_mla"]),
+    f"{NEWER}.mla": "mla_decode_fwd mla_prefill_fwd",
+    f"{NEWER}.sparse_mla": "sparse_mla_fwd",
+    f"{OLDER}.quant": """dynamic_mxfp4_quant dynamic_per_tensor_quant_fp8_i8
+        dynamic_per_token_quant_fp8_i8 static_per_tensor_quant_fp8_i8""",
     **{f"{path}.{name}": names for path in (OLDER, NEWER) for name, names in OPERATORS.items()},
     f"{OLDER}.utils": "types",
     f"{OLDER}.utils.types": "e4m3_dtype",
     "aiter.utility": "fp4_utils",
-    "aiter.utility.fp4_utils": "dynamic_mxfp4_quant e8m0_to_f32 mxfp4_to_f32",
+    "aiter.utility.fp4_utils": "dynamic_mxfp4_quant e8m0_shuffle e8m0_to_f32 mxfp4_to_f32",
     "deep_gemm": """fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits fp8_mqa_logits fp8_paged_mqa_logits
         get_num_sms get_paged_mqa_logits_metadata""",
     "flash_attn": FLASH_ATTN,
     "flash_attn.flash_attn_interface": FLASH_ATTN,
+    "flash_attn.bert_padding": """index_first_axis index_first_axis_residual index_put_first_axis
+        pad_input unpad_input unpad_input_for_concatenated_sequences""",
+    "flash_attn.layers": "rotary",
+    "flash_attn.layers.rotary": """RotaryEmbedding apply_rotary_emb apply_rotary_emb_func
+        apply_rotary_emb_kv_ apply_rotary_emb_qkv_ apply_rotary_emb_torch rotate_half""",
+    "flash_attn.ops": "triton",
+    "flash_attn.ops.triton": "rotary",
+    "flash_attn.ops.triton.rotary": "apply_rotary",
     "flash_mla": FLASH_MLA,
     "flash_mla.flash_mla_interface": FLASH_MLA,
 }

@@ -28,11 +28,16 @@ def _request(
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
     grad_sinks = q.new_zeros(x.q.shape[-2])
     for rows, weights, lse, is_kept in weights_of(x, request, indices, scalars):
+        # In a ring, the saved LSE and output are those of more keys than these.
+        saved_lse = x.lse[tokens][rows]
+        is_part = saved_lse.isfinite() & (saved_lse != lse.float())
+        weights = weights * (lse - saved_lse).exp().where(is_part, 1.0)[..., None]
         weights = weights.unflatten(1, groups)
         dropped = weights if is_kept is None else weights * is_kept.view_as(weights) / (1 - rate)
         grad_v += torch.einsum("thgk,thgd->khd", dropped, grad_out[rows])
         terms = dropped * torch.einsum("thgd,khd->thgk", grad_out[rows], v)
-        delta = terms.sum(-1).flatten(1)
+        saved_delta = (grad_out[rows].flatten(1, 2) * x.out[tokens][rows]).sum(-1)
+        delta = saved_delta.where(is_part, terms.sum(-1).flatten(1))
         if grads.lse is not None:
             delta -= grads.lse[tokens][rows].masked_fill(lse.isinf(), 0.0)
         if x.sinks is not None:
