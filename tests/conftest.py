@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER, IS_TUNED_TRITON
 
+import foveal
 from foveal._runtime.launch import Launch
 from foveal.indexer.logits import LOGITS
 from foveal.indexer.select import SELECT
@@ -24,6 +25,7 @@ pytest.register_assert_rewrite(
     "indexer_problems",
     "indexer_rankings",
     "sparse_problems",
+    "wild",
 )
 settings.register_profile(
     "quick",
@@ -122,7 +124,9 @@ def _defaults(monkeypatch):
     torch.manual_seed(0)
     yield
     if HAS_GPU:  # many workers share the card
+        torch.cuda.synchronize()
         torch.cuda.empty_cache()
+    foveal.check_errors()  # no test leaves one for the next, and no sound call makes one
 
 
 def _params(item):

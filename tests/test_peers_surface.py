@@ -11,7 +11,9 @@ import foveal
 
 pytestmark = pytest.mark.usefixtures("uninstalled")
 
-FLASH_MLA = "FlashMLASchedMeta flash_mla_sparse_fwd flash_mla_with_kvcache get_mla_metadata"
+FLASH_MLA = """FlashMLASchedMeta flash_attn_varlen_func flash_attn_varlen_kvpacked_func
+    flash_attn_varlen_qkvpacked_func flash_mla_sparse_fwd flash_mla_sparse_fwd_small_heads
+    flash_mla_with_kvcache get_mla_decoding_metadata get_mla_metadata"""
 FLASH_ATTN = """flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func
     flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func
     flash_attn_with_kvcache"""
@@ -56,8 +58,9 @@ SURFACE = {
     f"{OLDER}.utils.types": "e4m3_dtype",
     "aiter.utility": "fp4_utils",
     "aiter.utility.fp4_utils": "dynamic_mxfp4_quant e8m0_shuffle e8m0_to_f32 mxfp4_to_f32",
-    "deep_gemm": """fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits fp8_mqa_logits fp8_paged_mqa_logits
-        get_num_sms get_paged_mqa_logits_metadata""",
+    "deep_gemm": """fp8_fp4_mqa_logits fp8_fp4_mqa_logits_legacy fp8_fp4_paged_mqa_logits
+        fp8_mqa_logits fp8_paged_mqa_logits get_mqa_logits_metadata get_mqa_logits_metadata_legacy
+        get_num_sms get_paged_mqa_logits_metadata set_num_sms""",
     "flash_attn": FLASH_ATTN,
     "flash_attn.flash_attn_interface": FLASH_ATTN,
     "flash_attn.bert_padding": """index_first_axis index_first_axis_residual index_put_first_axis
@@ -70,6 +73,7 @@ SURFACE = {
     "flash_attn.ops.triton.rotary": "apply_rotary",
     "flash_mla": FLASH_MLA,
     "flash_mla.flash_mla_interface": FLASH_MLA,
+    "flash_mla.fused_norm_rope_attn_rope_cast": "decode permute_q_b_proj permute_wv_proj prefill",
 }
 
 

@@ -93,7 +93,23 @@ for variant in [SHORT, HALF, SHORT._replace(columns=32772)][part::parts]:
     foveal.top_k(**given, count=20 + variant.offset, backend=backend)
 torch.cuda.synchronize()
 """
+WILD_CALLS = """
+import os, sys, wild
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+os.environ["FOVEAL_BACKEND"] = backend
+for seed in range(8):
+    for case in wild.CACHED[part::parts]:
+        wild.try_cached(case, backend, seed, guard=0)
+    wild.try_flash(backend, 8 * part + seed, guard=0, backward=part == 0)
+    if part == 1:
+        wild.try_kvcache(16 * (seed % 2), seed, guard=0)
+    if part == 2:
+        wild.try_indexer((2, 17)[seed % 2], backend, seed, guard=0)
+    for form in ("latent", "pair", "indexer") * (part == 3):
+        wild.try_append(form, backend, seed, guard=0)
+"""
 CALLS = {
+    "wild": WILD_CALLS,
     "mla": SMALL_CALLS,
     "paged": PAGED_CALLS,
     "prefill": PREFILL_CALLS,
@@ -112,7 +128,7 @@ for variant in DENSE, SHARED, FLOAT_MODIFIED:
         Problem(variant, sizes).gradients("portable")
 torch.cuda.synchronize()
 """
-# Each append writes the first slot and the last, and skips one to either side of them.
+# Each append writes the first slot and the last.
 CACHE_CALLS = """
 import torch, foveal
 from cache_bytes import junk, junk_cache, spread
@@ -123,8 +139,8 @@ from tensors import index
 from foveal.compat.flash_attn import flash_attn_with_kvcache
 def new(*shape):
     return spread(*shape).to(DEVICE)
-slots, (cos, sin) = index([0, -1, 12, 11, 5]), (x.to(DEVICE) for x in angles(9, 32, torch.float32))
-rotation = {"cos": cos, "sin": sin, "positions": index([8, 0, 0, 8, 9])}
+slots, (cos, sin) = index([0, -1, 7, 11, 5]), (x.to(DEVICE) for x in angles(9, 32, torch.float32))
+rotation = {"cos": cos, "sin": sin, "positions": index([8, 9, 0, 8, 0])}
 for options in {}, rotation:
     for format in "fp8", "fp8_ds_mla", "mxfp4":
         foveal.append_kv(junk_cache(format, 4, 3), new(5, 576), slots, **options)

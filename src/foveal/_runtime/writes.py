@@ -112,3 +112,12 @@ class Writes:
             return f"{abs(offset)} bytes {side} {self._names[other]}, which it overlaps"
         unlike = ", with another dtype or other strides" * ((at, other) in self._in_place)
         return f"at the address of {self._names[other]}{unlike}"
+
+
+def check_apart(written: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    """For tensors that PyTorch's own ops write on Foveal's behalf, if they are real."""
+    if not torch.compiler.is_compiling() and any(x is not None for x in written.values()):
+        named = {**written, **others}
+        tensors = [x if type(x) is torch.Tensor and not x.is_meta else None for x in named.values()]
+        writes = Writes(list(named), range(len(written)))
+        writes.check(writes.apart(tensors), tensors)

@@ -6,7 +6,7 @@ import torch
 from triton import cdiv
 
 from foveal._runtime import checks
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized, head_parts
+from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized, check_head_size, head_parts
 from foveal.cache.indices import Indices
 
 MAX_HEADS = 1024
@@ -40,6 +40,13 @@ def check_query_sizes(q: torch.Tensor) -> None:
         raise ValueError(f"q has {heads} heads; pass 1 to {MAX_HEADS} at a time")
     checks.check_limit("q", tokens * heads, MAX_ROWS, "rows (tokens times heads)")
     checks.check_unit_stride("q", q)
+
+
+def check_heads(q: torch.Tensor) -> None:
+    """The limits of a query that is not MLA's. The op refuses one with too few axes."""
+    if q.ndim > 2:
+        check_head_size("q", q.shape[-1])
+        check_query_sizes(q)
 
 
 def check_kv_heads(name: str, kv_heads: int, heads: int) -> None:

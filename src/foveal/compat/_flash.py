@@ -69,14 +69,6 @@ class Call(NamedTuple):
     def unpadded(self, out: torch.Tensor) -> torch.Tensor:
         return out[..., : self.size] if self.size % HEAD_STEP else out
 
-    def refuse_gradient(self, why: str, remedy: str) -> None:
-        for name in ("q", "k", "v", "alibi_slopes"):
-            if getattr(getattr(self, name), "requires_grad", False) and torch.is_grad_enabled():
-                raise NotImplementedError(
-                    f"{name} requires a gradient, and there is none {why}; call it under"
-                    f" torch.no_grad(), or {remedy}"
-                )
-
 
 def translate(
     q: torch.Tensor,

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_limit, check_type
+from foveal._runtime.checks import check_type
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.logits import LOGITS, new_logits
-from foveal.indexer.ranges import MAX_ROWS
 
 
 def compute_logits(
@@ -19,13 +18,11 @@ def compute_logits(
     names: dict[str, str],
 ) -> torch.Tensor:
     """`inputs` are the op's operands, without its output."""
-    check_limit(names.get("q", "q"), inputs[0].shape[:1].numel(), MAX_ROWS, "rows")
-    out = new_logits(inputs[0], columns, dtype)
     try:
-        LOGITS((*inputs, out), (), None, (fill, is_packed))
+        out = new_logits(inputs[0], columns, dtype)
+        return LOGITS((*inputs, out), (), None, (fill, is_packed), True)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, names) from None
-    return out
 
 
 def ragged_logits(

@@ -92,7 +92,8 @@ def mla_decode(
         mla.mla_decode, q, kv, batch, softmax_scale=softmax_scale, q_rope=q_rope, kv_rope=kv_rope,
         batch_invariant=batch_invariant, backend=backend, **mask,
     )  # fmt: skip
-    found = over_ranks(attend, own, out, group, backend)
+    inputs = _shared.data_of(q=q, q_rope=q_rope, kv=kv, kv_rope=kv_rope)
+    found = over_ranks(attend, inputs, own, out, group, backend)
     return found if return_lse else found[0]
 
 
@@ -177,7 +178,8 @@ def paged_attention(
         sinks=own_sinks, max_q_len=max_q_len, batch_invariant=batch_invariant, backend=backend,
         **mask,
     )  # fmt: skip
-    out, lse = over_ranks(attend, own, out, group, backend)
+    inputs = _shared.data_of(q=q, k=k, v=v, sinks=sinks)
+    out, lse = over_ranks(attend, inputs, own, out, group, backend)
     return (out, _shared.with_whole_sinks(lse, sinks)) if return_lse else out
 
 

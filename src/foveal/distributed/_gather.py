@@ -1,6 +1,7 @@
 """A decode's one exchange: every rank gets all ranks' partial results, and merges them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,24 @@ from foveal.split.states import merge_states
 
 
 def over_ranks(
+    attend: "partial[Any]",
+    inputs: dict[str, Any],
+    own: torch.Tensor,
+    out: torch.Tensor | None,
+    group: Group,
+    backend: str | None,
+) -> State:
+    """`attend` is this rank's call, with these `inputs`, and `own` has room for its result."""
+
+    def checked(**keywords: Any) -> Any:
+        _shared.check_apart_from(out, inputs)
+        return attend(**keywords)
+
+    compute = partial(_exchange, checked, own, out, group, backend)
+    return _shared.without_gradient(attend.func.__name__, compute, inputs, out)
+
+
+def _exchange(
     attend: Callable[..., Any],
     own: torch.Tensor,
     out: torch.Tensor | None,

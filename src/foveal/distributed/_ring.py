@@ -113,16 +113,23 @@ def flash_attention(
         [x if x is None else x.detach() for x in parts], counts[rank], is_refused
     )
     turns = _packets.circulate(packet, parts, counts, group)
-    try:
-        result = _checked_result(q, parts, sinks, out, counts[rank], length)
-        earlies = [len(early) for early, _ in chunks] if causal else None
-        total, lse = _attend(q, turns, earlies, sinks, result, options)
-    except Exception:  # perhaps on this rank alone, so the others must not wait
-        for _ in turns:
-            pass
-        raise
-    result.copy_(total)
-    return (result, _shared.with_whole_sinks(lse, sinks).contiguous()) if return_lse else result
+    inputs = _shared.data_of(q=q, k=k, v=v, k_rope=k_rope, sinks=sinks)
+
+    def compute() -> State:
+        try:
+            result = _checked_result(q, parts, out, counts[rank], length)
+            _shared.check_apart_from(out, inputs)
+            earlies = [len(early) for early, _ in chunks] if causal else None
+            total, lse = _attend(q, turns, earlies, sinks, result, options)
+        except Exception:  # perhaps on this rank alone, so the others must not wait
+            for _ in turns:
+                pass
+            raise
+        lse = _shared.with_whole_sinks(lse, sinks).contiguous() if return_lse else lse
+        return result.copy_(total), lse
+
+    found = _shared.without_gradient("flash_attention", compute, inputs, out)
+    return found if return_lse else found[0]
 
 
 def _parts(k: Heads, v: Heads, k_rope: torch.Tensor | None) -> Parts:
@@ -149,9 +156,9 @@ def _parts(k: Heads, v: Heads, k_rope: torch.Tensor | None) -> Parts:
 
 
 def _checked_result(
-    q: Heads, parts: Parts, sinks: Any, out: torch.Tensor | None, tokens: int, length: int
+    q: Heads, parts: Parts, out: torch.Tensor | None, tokens: int, length: int
 ) -> torch.Tensor:
-    data, scale = head_parts("q", q)
+    data, _ = head_parts("q", q)
     checks.check_tensor("q", data, _DTYPES)
     checks.check_shape(
         "q", data, [len(parts[0]), "tokens", "heads", "size"], remedy="shape it like k"
@@ -162,12 +169,6 @@ def _checked_result(
                 f"{name} has {x.shape[1]} tokens, but this rank has {tokens} of {length}; pass"
                 f" {name}[:, foveal.distributed.positions({length})] of the whole"
             )
-    tensors = data, scale, *parts, sinks, out
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
-        raise ValueError(
-            "an argument has requires_grad=True, but the ring has no gradient; call it under"
-            " torch.no_grad()"
-        )
     shape, is_fp8 = (*data.shape[:3], parts[1].shape[3]), data.itemsize == 1
     if out is None:
         return data.new_empty(shape, dtype=torch.bfloat16 if is_fp8 else None)

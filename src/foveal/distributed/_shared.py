@@ -1,6 +1,6 @@
 """What the sharded ops have in common: their group, their sinks, and tensors as bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ import torch.distributed as dist
 
 from foveal._runtime import checks
 from foveal._runtime.arguments import VECTOR_BYTES
-from foveal.cache.formats import FLOAT_DTYPES
+from foveal._runtime.autograd import sources_of, tie
+from foveal._runtime.writes import check_apart
+from foveal.cache.formats import FLOAT_DTYPES, Quantized
 
 Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
 State = tuple[torch.Tensor, torch.Tensor]  # an output and its LSE
@@ -47,6 +49,34 @@ def check_out(
     if device.type == "meta":  # under warm_up, devices may differ until an op is reached
         device = getattr(out, "device", device)
     checks.check_out("out", out, shape, dtypes, device)
+
+
+def data_of(**arguments: Any) -> dict[str, Any]:
+    """By name: the arguments that are tensors, and the parts of those that are `Quantized`."""
+    found = {}
+    for name, x in arguments.items():
+        is_coded = isinstance(x, Quantized)
+        found |= {name: x.data, f"{name}.scale": x.scale} if is_coded else {name: x}
+    return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
+
+
+def check_apart_from(out: torch.Tensor | None, inputs: dict[str, Any]) -> None:
+    """It is written last, so it may be q."""
+    check_apart({"out": out}, {name: x for name, x in inputs.items() if name != "q"})
+
+
+def without_gradient(
+    name: str, compute: Callable[[], State], inputs: dict[str, Any], out: torch.Tensor | None
+) -> State:
+    """`compute()`, through whose results a backward pass raises. The first is any `out`."""
+    sources = sources_of(inputs.values())
+    with torch.no_grad():
+        found = compute()
+        if sources:  # autograd cannot follow views that were made here
+            found = found[0].clone() if out is None else out, found[1].clone()
+    for result in found:
+        tie(f"distributed.{name}", result, sources)
+    return found
 
 
 def aligned(size: int) -> int:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.arguments import Pointer, View, strided
 from foveal._tile.locate import entry
 from foveal._tile.ptx import prefetch
@@ -62,6 +63,14 @@ def range_masks(starts: Any, ends: Any, columns: int, rows: int, device: Any) ->
     column = torch.arange(columns, device=device).expand(rows, -1)
     inside = column >= (0 if starts is None else starts[:, None])
     return inside if ends is None else inside & (column < ends[:, None])
+
+
+def new_rows(name: str, like: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """A result with as many rows as the argument of this name."""
+    rows = like.shape[0] if like.ndim else 0
+    if rows > MAX_ROWS:
+        checks.check_limit(name, rows, MAX_ROWS, "rows")
+    return new_tensor(like, (rows, columns), dtype)
 
 
 def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.device) -> None:

@@ -20,6 +20,7 @@ from foveal.indexer.logits.operands import Operands, slot
 from foveal.indexer.logits.portable import BLOCK
 from foveal.indexer.logits.program import logits_launch
 from foveal.indexer.logits.reference import logits_of
+from foveal.indexer.ranges import new_rows
 from foveal.indexer.top_k import program, reference
 from foveal.indexer.top_k.levels import MAX_K
 
@@ -130,5 +131,5 @@ def select_keys(
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     inputs = q, *operands.key_parts(k), weights, starts, ends, block_table
     if is_new := out is None:
-        out = q.new_empty(q.shape[0] if q.ndim else 0, count, dtype=torch.int32)
+        out = new_rows("q", q, count, torch.int32)
     return SELECT((*inputs, out), (), backend, (count, min(max_scratch_bytes, 2**62)), is_new)

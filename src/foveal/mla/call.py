@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
 from foveal._runtime.backends import gluon_guard
 from foveal._runtime.launch import Program
 from foveal._runtime.library import Tensors
 from foveal._runtime.target import Target
-from foveal.cache.formats import RANKS
+from foveal.cache.formats import RANKS, ROPE
+from foveal.cache.query import check_query_sizes
 from foveal.mla import portable
 from foveal.mla.operands import Operands
 
@@ -28,6 +30,11 @@ def program(
     return found if len(x.q) else Program(())
 
 
+def _check_sizes(q: torch.Tensor) -> None:
+    checks.check_limit("q", q.shape[2], RANKS[-1] + ROPE, "columns")
+    check_query_sizes(q)
+
+
 def new_results(
     q: torch.Tensor, q_scale: torch.Tensor | None, out: torch.Tensor | None, with_lse: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -36,5 +43,5 @@ def new_results(
     tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
     if out is None:  # `rank_of` is written out, which saves a call
         dtype = q.dtype if q_scale is None else torch.bfloat16
-        out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype)
-    return out, new_tensor(q, (tokens, heads), torch.float32) if with_lse else None
+        out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype, _check_sizes)
+    return out, new_tensor(q, (tokens, heads), torch.float32, _check_sizes) if with_lse else None

@@ -14,7 +14,7 @@ from foveal._runtime.target import Target
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, head_parts
-from foveal.cache.query import query_parts
+from foveal.cache.query import check_heads, query_parts
 from foveal.paged import checks, operands, portable, reference
 from foveal.paged.options import OPTIONS, options_of
 
@@ -141,12 +141,12 @@ def paged_attention(
     if out is not None:
         out, out_scale = head_parts("out", out)
     elif q_scale is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        out = new_tensor(q, q.shape, q.dtype, check_heads)
     else:
         is_half = getattr(k, "dtype", None) == torch.float16
-        out = new_tensor(q, q.shape, torch.float16 if is_half else torch.bfloat16)
+        out = new_tensor(q, q.shape, torch.float16 if is_half else torch.bfloat16, check_heads)
     if return_lse is True:
-        lse = new_tensor(q, q.shape[:2], torch.float32)
+        lse = new_tensor(q, q.shape[:2], torch.float32, check_heads)
     elif return_lse is not False:
         check_flag("return_lse", return_lse)
     inputs = q, q_scale, k, k_scale, v, v_scale, alibi_slopes, sinks, tree_mask, None, None

@@ -7,6 +7,8 @@ import torch
 
 from foveal._runtime.allocation import new_tensor
 from foveal._runtime.library import Tensors
+from foveal.cache.formats import MAX_HEAD_SIZE, check_head_size
+from foveal.cache.query import check_heads
 from foveal.prefill.op import FORWARD
 from foveal.prefill.operands import TENSORS
 
@@ -31,12 +33,12 @@ def attend(
         *rows, size = q.shape or (0,)  # the op refuses a q or a v without axes
         if is_new:
             v_size = v.shape[-1] if v.ndim else size
-            if q.dtype.itemsize == 1:
-                out = q.new_empty(*rows, v_size, dtype=torch.bfloat16)
-            else:
-                out = q.new_empty(*rows, v_size)
+            if v_size > MAX_HEAD_SIZE >= size:
+                check_head_size("v", v_size)
+            dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+            out = new_tensor(q, (*rows, v_size), dtype, check_heads)
         if with_lse:
-            lse = new_tensor(q, tuple(rows), torch.float32)
+            lse = new_tensor(q, tuple(rows), torch.float32, check_heads)
     found = FORWARD((*inputs, out, lse), scalars, backend, options, is_new)
     return found if return_lse else (found[0], None)
 

@@ -90,8 +90,7 @@ def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
     tensors[5].copy_(lses.logsumexp(0))
 
 
-def _check(tensors: Tensors) -> None:
-    first = tensors[0]
+def _check_first(first: torch.Tensor) -> None:
     checks.check_tensor("out_a", first, _DTYPES)
     checks.check_shape(
         "out_a", first, ["tokens", "heads", "width"], remedy="flatten the batch axes"
@@ -99,6 +98,10 @@ def _check(tensors: Tensors) -> None:
     if not 1 <= first.shape[2] <= _MAX_WIDTH:
         raise ValueError(f"out_a has {first.shape[2]} columns; pass 1 to {_MAX_WIDTH} at a time")
     checks.check_limit("out_a", first.shape[0] * first.shape[1], _MAX_ROWS, "rows")
+
+
+def _check(tensors: Tensors) -> None:
+    _check_first(first := tensors[0])
     checks.check_output("out", tensors[4], [first.dtype], first.device)
     for name, x in zip(_NAMES[::2], tensors[::2], strict=True):
         checks.check_tensor(name, x, [first.dtype], first.device)
@@ -146,6 +149,6 @@ def merge_states(
     """
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
     if is_new := out is None:
-        out = torch.empty_like(out_a, memory_format=torch.contiguous_format)
-    lse = new_tensor(out_a, out_a.shape[:2], torch.float32)
+        out = new_tensor(out_a, out_a.shape, out_a.dtype, _check_first)
+    lse = new_tensor(out_a, out_a.shape[:2], torch.float32, _check_first)
     return MERGE_STATES((out_a, lse_a, out_b, lse_b, out, lse), (), backend, (), is_new)

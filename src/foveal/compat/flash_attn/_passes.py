@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.writes import check_apart
 from foveal.compat import _flash
 from foveal.compat._arguments import as_number, is_int, is_surely
 from foveal.compat._errors import in_callers_words
@@ -228,6 +229,7 @@ def _backward(
         if target is not None:
             checks.check_output(f"d{name}", target, [q.dtype], q.device)
             checks.check_shape(f"d{name}", target, x.shape, remedy=f"allocate it like {name}")
+    check_apart({f"d{name}": target for name, (_, target) in targets.items()}, {})
     saved, options = (*call.inputs, readable("out", out), lse.mT), call.options("inf")
     try:
         check_forward(saved, *options)  # the backward op trusts that a forward op has seen them

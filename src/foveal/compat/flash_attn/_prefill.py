@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal.cache.indices import Indices
+from foveal.cache.query import check_heads
 from foveal.compat import _flash
 from foveal.compat._arguments import as_hint
 from foveal.compat._errors import in_callers_words, unsupported
@@ -208,10 +210,9 @@ def _attend_pages(call: Call, return_lse: bool, pages: Pages) -> tuple[torch.Ten
     q, (q_indptr, kv_indptr, most, _), (scale, softcap, rate) = call.q, call.lengths, call.scalars
     if rate:
         raise unsupported("dropout_p", rate, "pass 0 beside a block_table, or keys without pages")
-    call.refuse_gradient("through a block_table", "pass keys without pages")
     if kv_indptr.dtype != torch.int32 or kv_indptr.shape != q_indptr.shape or not len(kv_indptr):
         Indices(q_indptr, kv_indptr, None, None, None).check(len(q), 1, q.device)
-    out = q.new_empty(q.shape)
+    out = new_tensor(q, q.shape, q.dtype, check_heads)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     kv_lens = kv_indptr.diff() if pages.seqused_k is None else pages.seqused_k
     tensors = (
@@ -219,5 +220,5 @@ def _attend_pages(call: Call, return_lse: bool, pages: Pages) -> tuple[torch.Ten
         None, out, lse, q_indptr, None, kv_lens, pages.block_table, None,
     )  # fmt: skip
     options = options_of(False, call.window, softcap, as_hint(most), False, 0, "inf")
-    ATTEND(tensors, (scale, softcap), None, options)
+    out, lse = ATTEND(tensors, (scale, softcap), None, options, True)
     return call.unpadded(out), lse

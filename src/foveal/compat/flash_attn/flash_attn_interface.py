@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.allocation import new_tensor
 from foveal.cache.append.tokens import check_tables
 from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
 from foveal.cache.indices import room_of
+from foveal.cache.query import check_heads
 from foveal.compat._arguments import (
     as_bool,
     as_number,
@@ -110,13 +112,14 @@ def flash_attn_with_kvcache(
     op = ATTEND_ONLY
     if k is not None:
         op, k, v = APPEND_AND_ATTEND, with_unit_stride(k), with_unit_stride(v)
-    out, rotated_q = q.new_empty(shape), None if rotary_cos is None else q.new_empty(shape)
+    out = new_tensor(q, shape, q.dtype, check_heads)
+    rotated_q = None if rotary_cos is None else q.new_empty(shape)
     lse = q.new_empty(shape[:3], dtype=torch.float32) if return_softmax_lse else None
     tensors = (
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
         cache_leftpad, block_table, alibi_slopes, rotated_q, out, lse,
     )  # fmt: skip
-    op(tensors, floats, None, options)
+    _, out, lse = op(tensors, floats, None, options, True)
     if size % HEAD_STEP:
         out = out[..., :size].contiguous()
         if k is not None:

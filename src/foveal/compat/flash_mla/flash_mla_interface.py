@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from foveal._runtime.allocation import new_tensor
 from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type, finite_float
 from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, check_axes
@@ -135,21 +136,23 @@ def flash_mla_with_kvcache(
             one_head: Axes = ["pages", "page_size", 1, k_cache.shape[3]]
             check_shape("k_cache", k_cache, one_head, remedy="pass one KV head with indices")
     scale = width**-0.5 if softmax_scale is None else finite_float("softmax_scale", softmax_scale)
+    shape = requests, tokens, heads, _checks.WIDTHS[width]
     if out is None:
-        dtype = None if q_scale is None else torch.bfloat16
-        out = q.new_empty(requests, tokens, heads, _checks.WIDTHS[width], dtype=dtype)
+        dtype = q.dtype if q_scale is None else torch.bfloat16
+        rows = new_tensor(q, (requests * tokens, *shape[2:]), dtype)
     else:
-        out = _checks.checked_out(out, (requests, tokens, heads, head_dim_v))
-    lse = q.new_empty(requests * tokens, heads, dtype=torch.float32)
+        rows = _checks.checked_out(out, shape).flatten(0, 1)
+    lse = new_tensor(q, (requests * tokens, heads), torch.float32)
     inputs, options = (q.flatten(0, 1), None, q_scale, k_cache, None, k_scale), (invariant, "inf")
-    tensors = *inputs, attn_sink, out.flatten(0, 1), lse
+    tensors, is_new = (*inputs, attn_sink, rows, lse, *keys), out is None
     try:  # only the op can mark empty rows with +inf, without one more kernel
         if indices is None:
-            DECODE((*tensors, *keys), (scale,), None, (format, causal, *options))
+            rows, lse = DECODE(tensors, (scale,), None, (format, causal, *options), is_new)
         else:
-            SPARSE((*tensors, *keys), (scale,), None, (format, *options, True, tokens))
+            rows, lse, _ = SPARSE(tensors, (scale,), None, (format, *options, True, tokens), is_new)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES | _SPARSE_NAMES) from None
+    out = rows.view(shape) if out is None else out
     return out, lse.view(requests, tokens, heads).transpose(1, 2)
 
 
@@ -186,16 +189,19 @@ def flash_mla_sparse_fwd(
     check_tensor("indices", indices, [torch.int32])
     check_shape("indices", indices, [tokens, 1, "k"], remedy="give a row for each token")
     scale = finite_float("sm_scale", sm_scale)
-    out = q.new_empty(tokens, heads, _checks.WIDTHS[width]) if out is None else out
+    if is_new := out is None:
+        out = q.new_empty(tokens, heads, _checks.WIDTHS[width])
     max_logits, lse = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
     tensors = q, None, None, kv, None, None, attn_sink, out, lse, indices[:, 0], topk_length
     try:
-        SPARSE((*tensors, max_logits), (scale,), None, (None, False, "inf", True, 1))
+        options = None, False, "inf", True, 1
+        found: Any = SPARSE((*tensors, max_logits), (scale,), None, options, is_new)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _SPARSE_NAMES) from None
+    result, lse, max_logits = found
     if in_base_2:
-        return out, max_logits / math.log(2), lse / math.log(2)
-    return (out, max_logits, lse) if return_log2_lse is None else (out, None, None)
+        return result, max_logits / math.log(2), lse / math.log(2)
+    return (result, max_logits, lse) if return_log2_lse is None else (result, None, None)
 
 
 def flash_mla_sparse_fwd_small_heads(

@@ -16,7 +16,7 @@ from foveal.indexer.logits import operands, portable, reference
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands
 from foveal.indexer.logits.program import audit_launches, logits_launch
-from foveal.indexer.ranges import MAX_COLUMNS
+from foveal.indexer.ranges import MAX_COLUMNS, new_rows
 
 
 def _check(tensors: Tensors, fill: bool, is_packed: bool) -> None:
@@ -75,7 +75,7 @@ LOGITS = Op(
 def new_logits(q: torch.Tensor, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Its rows are aligned to 32 bytes or more, whatever their length."""
     checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # before the allocator objects
-    padded = q.new_empty(*q.shape[:1], columns + -columns % 16, dtype=dtype)
+    padded = new_rows("q", q, columns + -columns % 16, dtype)
     return padded[..., :columns] if columns % 16 else padded
 
 

@@ -12,7 +12,14 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES
 from foveal.cache.indices import MAX_SLOTS
-from foveal.indexer.ranges import MAX_COLUMNS, MAX_ROWS, check_pages_read, check_ranges, ranges_of
+from foveal.indexer.ranges import (
+    MAX_COLUMNS,
+    MAX_ROWS,
+    check_pages_read,
+    check_ranges,
+    new_rows,
+    ranges_of,
+)
 from foveal.indexer.top_k import program, reference
 from foveal.indexer.top_k.levels import MAX_K
 
@@ -114,6 +121,6 @@ def top_k(
     if block_table is not None:
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if is_new := out is None:
-        out = logits.new_empty(logits.shape[0] if logits.ndim else 0, count, dtype=torch.int32)
+        out = new_rows("logits", logits, count, torch.int32)
     tensors = logits, starts, ends, block_table, out
     return TOP_K(tensors, (), backend, (count, page_size or 0), is_new)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from foveal._runtime.autograd import needs_gradient
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
@@ -115,9 +116,7 @@ def _suits_paged(
         return False
     if q.shape[1] > 1 and mask.is_dense and mask.is_prompt:
         return False
-    return not (
-        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
-    )
+    return not needs_gradient((q, k, v, sinks))
 
 
 def _paged(
@@ -135,8 +134,8 @@ def _paged(
     out = tokens.new_empty(tokens.shape)
     inputs = tokens, None, k, None, v, None, None, sinks, None, None, first_keys, None
     options = options_of(mask.causal, mask.window, scalars[1], None, False)
-    ATTEND((*inputs, out, None, None, None, kv_lens, None, None), scalars, None, options)
-    return out.view(q.shape)
+    tensors = *inputs, out, None, None, None, kv_lens, None, None
+    return ATTEND(tensors, scalars, None, options, True)[0].view(q.shape)
 
 
 def flash(

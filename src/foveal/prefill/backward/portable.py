@@ -105,7 +105,8 @@ def _turned(x: Operands, block: int, shares: int, target: Target) -> tuple[Input
     schedule = schedule_of(x, block, 2 * target.processors)
     return inputs._replace(queries=queries), schedule._replace(
         heads=x.k.shape[-2] * shares, group=shares, rows=schedule.keys, keys=schedule.rows,
-        row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr, is_turned=tl.constexpr(True),
+        row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr,
+        is_turned=tl.constexpr(True),
     )  # fmt: skip
 
 
