@@ -70,6 +70,13 @@ def assert_no_idle_barrier(binary):
     assert barriers and set(barriers) <= set(passed)
 
 
+def assert_no_barrier_for_some_warps(binary):
+    """After a vote, warps part ways until they have taken their weights."""
+    steps = re.findall(r"\b(VOTE|BAR|HMMA|[HQ]GMMA|MUFU.EX2)\b", sass(binary, "-sass"))
+    steps = " ".join(step for step, _ in itertools.groupby(steps))
+    assert not re.search("(VOTE|HMMA) BAR HMMA|VOTE HMMA BAR", steps)
+
+
 def assert_query_stays_in_registers(binary):
     """On no path may a conversion of weights be the last to write an operand of `Q K^T`.
 

@@ -54,7 +54,7 @@ def dirty_outputs():
         for x in tensors[-2:]:
             if x is not None:
                 x.fill_(torch.nan)
-        run(tensors, *others)
+        return run(tensors, *others)
 
     return mock.patch.object(FORWARD, "_run", dirty)
 

@@ -2,5 +2,5 @@
 
 import foveal
 
-_OTHERS = {"Batch", "Plan", "Quantized", "compat", "distributed", "plan", "warm_up"}
-PUBLIC_OPS = set(foveal.__all__) - _OTHERS
+_CLASSES, _MODULES = {"Batch", "Plan", "Quantized"}, {"compat", "distributed"}
+PUBLIC_OPS = set(foveal.__all__) - _CLASSES - _MODULES - {"check_errors", "plan", "warm_up"}

@@ -177,8 +177,9 @@ def case_a_kernel_that_raises_on_one_rank_holds_up_no_other():
     _, (kv, batch) = sharded([576], 64, EVERYONE)
     call = partial(distributed.mla_decode, normal(4, 16, 576), kv, batch, softmax_scale=0.07)
     if RANK == LAST:
-        failing = mock.patch("foveal.mla.mla_decode", side_effect=torch.OutOfMemoryError)
-        with failing, pytest.raises(torch.OutOfMemoryError):
+        failing = mock.patch("foveal.mla.mla_decode", autospec=True)
+        with failing as kernel, pytest.raises(torch.OutOfMemoryError):
+            kernel.side_effect = torch.OutOfMemoryError
             call()
     else:
         assert call().isnan().all()
@@ -206,12 +207,20 @@ def case_refusals():
         (ring, {"dropout": 0.1}, "argument 'dropout'"),
         (ring, {"batch": batch}, "keyword argument 'batch'"),
         (ring, {"k": x[0]}, "several lengths need a call each"),
-        (ring, {"v": x.clone().requires_grad_()}, "the ring has no gradient"),
         (ring, {"length": -1}, "length is -1"),
     ]
     for (op, arguments), change, message in refusals:
         with pytest.raises((TypeError, ValueError), match=message):
             op(**arguments | change)
+
+
+def case_a_backward_pass_raises():
+    _, (kv, batch) = sharded([576], 64, EVERYONE)
+    q, x = normal(4, 16, 576).requires_grad_(), normal(1, 4, 2, 128).requires_grad_()
+    decoded = distributed.mla_decode(q, kv, batch, softmax_scale=0.07)
+    for out in decoded, distributed.flash_attention(x, x, x, length=4 * RANKS):
+        with pytest.raises(RuntimeError, match="has no gradient"):
+            out.sum().backward()
 
 
 def case_nothing_is_read_on_the_host():

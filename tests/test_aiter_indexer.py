@@ -238,7 +238,7 @@ def test_only_the_ops_run():
         fp8_mqa_logits(*logits)
         top_k_per_row_prefill(**prefill)
         top_k_per_row_decode(**decode)
-    assert recorded.names == ["foveal::indexer_logits", "foveal::top_k", "foveal::top_k"]
+    assert recorded.names == ["foveal::indexer_logits", "foveal::top_k_", "foveal::top_k_"]
 
 
 def test_the_kernels_that_are_added():
@@ -248,7 +248,7 @@ def test_the_kernels_that_are_added():
         top_k_per_row_prefill(**prefill)
     with Recorded() as several:
         top_k_per_row_decode(**decode)
-    assert values.names[0] == several.names[-1] == "foveal::top_k"
+    assert values.names[0] == several.names[-1] == "foveal::top_k_"
     assert len(values.names) == 5
     assert several.names[:-1] == ["aten::arange.start", "aten::add.Tensor"]  # a mode keeps nothing
 

@@ -192,7 +192,7 @@ def test_one_op_and_no_other_kernel():
     call = expanded(random_call(cache=FN, **descales(k=1.7, v=[0.05, 0.9])))
     with Recorded() as recorded:
         unified_attention(**call)
-    assert recorded.names == ["foveal::paged_attention"]
+    assert recorded.names == ["foveal::paged_attention_"]
 
 
 @on_the_reference

@@ -21,6 +21,7 @@ from cache_bytes import (
 )
 from machine import DEVICE, HAS_GPU
 from tensors import index
+from wild import assert_reported
 
 import foveal
 from foveal._runtime import launch
@@ -166,10 +167,11 @@ def test_unaligned_views(backend, format):
     assert (raw(whole) == JUNK).all() and (raw(scales) == JUNK).all()
 
 
-def test_kernels_skip_slots_and_positions_out_of_range(kernel):
+def test_slots_and_positions_out_of_range_are_loud_and_write_nothing(kernel):
     keys, whole, table = spread(6, 576), junk_cache("bf16", 6, 3), tables()
     slots, options = index([12, 2, 2**32 + 1, 4, 5, 6]), rotation(table, [0, 1, 0, 9, -1, 2**32])
     foveal.append_kv(whole[:4], keys.to(DEVICE), slots, **options, backend=kernel)
+    assert_reported("append_kv", {"slots", "positions"})
     expected = rotated(keys[1:2], *table.chunk(2, 1), [1], True)
     assert_same_bytes(whole, filled("bf16", (6, 3), expected, [2]))
 

@@ -7,6 +7,7 @@ from graphs import capture
 from machine import DEVICE
 from plain_attention import angles, rotate
 from tensors import index, ones
+from wild import assert_reported
 
 import foveal
 from foveal._runtime import launch
@@ -104,10 +105,11 @@ def test_nothing_to_write(backend, slots):
     assert_holds(kv, new, slots)
 
 
-def test_kernels_skip_slots_and_positions_out_of_range(kernel):
+def test_slots_and_positions_out_of_range_are_loud_and_write_nothing(kernel):
     whole, (k, v), tables = caches(leading=(6, 3)), random_new(tokens=6), angles(9, 64)
     slots, options = index([12, 2, 2**32 + 1, 4, 5, 6]), rotation(tables, [0, 1, 0, 9, -1, 2**32])
     foveal.append_kv([x[:4] for x in whole], moved((k, v)), slots, **options, backend=kernel)
+    assert_reported("append_kv", {"slots", "positions"})
     assert_holds(whole, (rotate(k[1:2], *tables, [1], True), v[1:2]), [2])
 
 

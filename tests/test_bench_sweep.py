@@ -6,6 +6,7 @@ from rich.console import Console
 from warming import CPU, H200, forget_binaries, pretend
 
 from foveal.__main__ import _parser, main
+from foveal._runtime.backends import GluonError
 from foveal._runtime.target import target_of
 from foveal.bench import preflight, ranking, report, result, timing
 from foveal.bench.cases import Job, spread
@@ -31,7 +32,8 @@ def test_every_case_has_a_peer_and_suits_hopper(name):
         assert min(spread(case.batch, case.keys, case.lengths)) >= getattr(case, "tokens", 1)
         assert getattr(case, "window", 0) < case.keys
         choices = [x.choice(H200) for x in preflight.requests_for(family, job, CPU)]
-        assert choices[0].backend == "hopper"
+        assert choices[0].backend == "hopper" or case.step == "indexer_logits"
+        assert "cannot serve" not in choices[0].reason
         binaries.update(x for choice in choices for x in choice.variants)
     assert len(binaries) <= 20  # with merges and top-k's levels
 
@@ -39,7 +41,7 @@ def test_every_case_has_a_peer_and_suits_hopper(name):
 @pytest.mark.parametrize("fails", [False, True])
 def test_workers_get_the_binaries_of_the_real_calls(fails, monkeypatch, recwarn):
     def compiler(kernel, *_):
-        return RuntimeError("no") if fails and kernel.is_gluon() else "a binary"
+        return GluonError("no") if fails and kernel.is_gluon() else "a binary"
 
     family, built = FAMILIES["paged"], []
     cases = [Case(2, 40, 4, 2, 16, tokens=tokens) for tokens in (1, 30)]

@@ -7,6 +7,7 @@ from binaries import (
     MERGE,
     PLACES,
     TARGETS,
+    assert_no_barrier_for_some_warps,
     assert_no_idle_barrier,
     build,
     compile_cases,
@@ -92,6 +93,7 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     (binary,) = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
+        assert_no_barrier_for_some_warps(binary)
     return binary
 
 

@@ -13,6 +13,7 @@ from problems import index
 
 from foveal.compat import deep_gemm
 from foveal.compat.aiter.ops.triton.fp8_mqa_logits import fp8_mqa_logits as aiter_logits
+from foveal.indexer.logits import LOGITS
 
 KEYS, PAGE = 150, 64
 STARTS, ENDS = [0, 3, 70, 9, 100, 131] * 3, [150, 4, 135, 9, 40, 150] * 3
@@ -121,7 +122,7 @@ def test_compressed_rows_start_with_their_first_key(rows, width, options):
 )
 def test_ragged_in_either_form(args, kwargs, width, dtype, clean, monkeypatch):
     seen = []
-    monkeypatch.setattr("foveal.compat._indexer.LOGITS", lambda *args: seen.append(args[-1]))
+    monkeypatch.setitem(vars(LOGITS), "_run", lambda *args: seen.append(args[3]))
     found = deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), *args, **kwargs)
     assert (found.shape, found.dtype, seen) == ((18, width), dtype, [(clean, width != KEYS)])
 

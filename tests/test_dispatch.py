@@ -196,7 +196,7 @@ def test_registered_op_writes_its_outputs():
     q, kv, batch, *_ = problem.lay_out()
     result = q.new_empty(2, 16, 512), q.new_empty(2, 16, dtype=torch.float32)
     tensors = q, None, None, kv.data, None, kv.scale, None, *result, *batch._indices
-    torch.ops.foveal.mla_decode(*tensors, problem.softmax_scale, None, True, False, "-inf", None)
+    torch.ops.foveal.mla_decode_(*tensors, problem.softmax_scale, None, True, False, "-inf", None)
     assert_close(result, problem.expected())
 
 

@@ -218,8 +218,9 @@ def test_options_through_a_block_table():
 def test_a_block_table_has_no_gradient():
     call = ragged()
     arguments = paged(call) | {"q": call["q"].clone().requires_grad_()}
-    with pytest.raises(NotImplementedError, match="q requires a gradient, and there is none"):
-        flash_attn_varlen_func(**arguments)
+    out = flash_attn_varlen_func(**arguments)
+    with pytest.raises(RuntimeError, match="has no gradient for q"):
+        out.sum().backward()
     with torch.no_grad():
         check(call, arguments=arguments)
 

@@ -121,20 +121,20 @@ def test_metadata_in_both_call_styles(on_reference):
 
 
 class Recorder(TorchDispatchMode):
-    """Notes every op that does more than allocate or view, and runs none of those."""
+    """Notes every op that does more than allocate or view."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.is_view or func is torch.ops.aten.new_empty.default:
-            return func(*args, **kwargs or {})
-        self.calls.append((func, args))
+        if not (func.is_view or func is torch.ops.aten.new_empty.default):
+            self.calls.append((func, args))
+        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-def test_only_the_op_runs(invariant):
+def test_only_the_op_runs(on_reference, invariant):
     call = call_for(random_problem([5, 9], DRAFTS))
     with Recorder() as recorder:
         get_mla_metadata(call["cache_seqlens"], 16, 1)

@@ -98,7 +98,7 @@ def test_a_width_that_equals_the_right_one_is_taken(on_reference):
     assert_same(flash_mla_sparse_fwd(**call, d_v=512.0), flash_mla_sparse_fwd(**call))
 
 
-def test_only_the_op_runs():
+def test_only_the_op_runs(on_reference):
     prefill = prefill_call(random_problem(2, 9, PREFILL))
     decode = decode_call(random_problem(4, 9, DECODE))
     with Recorder() as recorder:

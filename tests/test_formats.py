@@ -165,7 +165,7 @@ def test_a_compiled_graph_gets_e8m0_scales_as_bytes():
 
     def record(graph, inputs):
         (call,) = (x for x in graph.graph.nodes if "foveal" in str(x.target))
-        dtypes.append(call.args[2].meta["example_value"].dtype)
+        dtypes.append(call.args[1].meta["example_value"].dtype)
         return graph
 
     x = foveal.quantize(spread(2, 576), "mxfp4")

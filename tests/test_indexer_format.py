@@ -10,6 +10,7 @@ from graphs import capture
 from machine import DEVICE
 from memory import gigabytes
 from tensors import index, zeros
+from wild import assert_reported
 
 import foveal
 
@@ -147,6 +148,7 @@ def test_slots_past_the_cache(kernel, monkeypatch):
         foveal.append_kv(*given, backend=kernel)
     assert (pool == JUNK).all()
     foveal.append_kv(*given, backend=kernel)
+    assert_reported("append_kv", {"slots"})
     assert_bytes(pool[:4], expected_cache(keys, slots, "ceil"))
     assert (pool[4] == JUNK).all()
 

@@ -62,14 +62,14 @@ def test_views_and_in_place(backend):
     assert_same(result, expected)
 
 
-@pytest.mark.parametrize("name", ["out_a", "lse_a", "out_b", "lse_b", "out"])
+@pytest.mark.parametrize("name", ["out_a", "lse_a", "out_b", "lse_b"])
 def test_a_gradient_is_refused_and_not_lost(name):
     states, expected = two_states()
     call = dict(zip(("out_a", "lse_a", "out_b", "lse_b"), states, strict=True))
-    call["out"] = torch.empty_like(states[0])
     call[name].requires_grad_()
-    with pytest.raises(ValueError, match=rf"^{name} has requires_grad=True.* {name}\.detach"):
-        foveal.merge_states(**call)
+    found = foveal.merge_states(**call)
+    with pytest.raises(RuntimeError, match=f"merge_states, which has no gradient for {name}"):
+        found[0].sum().backward()
     with torch.no_grad():
         assert_close(foveal.merge_states(**call), expected)
 

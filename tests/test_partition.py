@@ -49,7 +49,8 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
     schedule = Schedule(
         Demand(size, size, False, heads, 1, most, invariant), min(heads, 64), 64, 132, gap=3
     )
-    partition, counts = schedule.for_kernel(indices.for_kernel(0, 64), None), lengths.new_zeros(132)
+    requests = indices.for_kernel(0, torch.empty(1, 64), size)._replace(alarms=None)
+    partition, counts = schedule.for_kernel(requests, None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
     planned = collections.Counter()
@@ -139,7 +140,8 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
     schedule = schedule._replace(gap=case.gap)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
-    partition = schedule.for_kernel(indices.for_kernel(2, 1), None, strided(0, firsts))
+    requests = indices.for_kernel(2, torch.empty(sum(lengths), 1), sum(tokens))
+    partition = schedule.for_kernel(requests._replace(alarms=None), None, strided(0, firsts))
     launch = Launch(record_chunks, case.programs, (partition, Pointer(1, torch.int32)), {})
     record_chunks[(case.programs,)](*launch.filled((firsts, records, *indices)))
     chunks = records[1 : 1 + records[0]].view(-1, 8).tolist()

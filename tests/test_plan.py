@@ -22,6 +22,7 @@ from variants import (
 
 import foveal
 from foveal.split import program
+from foveal.split.partials import HEADER_BYTES
 
 RAGGED_TOKENS = ANY_SHAPE[3]._replace(heads=20, tokens=17)
 # Several blocks and KV heads, in a size that the interpreter can take.
@@ -102,7 +103,7 @@ def test_scratch_grows_with_the_lengths_only_if_invariant(kernel, variant):
         programs = int(re.match(r"(\d+) programs", plans[0].tiles)[1])
         rows = int(re.search(r"tiles of (\d+) rows", plans[0].tiles)[1])
         accumulator = 4 * rows * 512 * (rows == 64)
-        assert set(sizes) == {(33_024 * rows // 16 + accumulator) * programs}
+        assert set(sizes) == {1024 + (33_024 * rows // 16 + accumulator) * programs}
 
 
 def planned(variants):
@@ -154,7 +155,8 @@ def plan_and_layout(problem, backend, arguments):
 def partial_sums(scratch, layout):
     """The [slot, row] log2-sum-exps, which follow the values of all slots."""
     rows = layout.slots * layout.block.value
-    pairs = scratch[2 * rows * layout.width.value :][: 8 * rows].view(torch.float32)
+    first = HEADER_BYTES.value + 2 * rows * layout.width.value
+    pairs = scratch[first:][: 8 * rows].view(torch.float32)
     return pairs.view(layout.slots, layout.block.value, 2)[..., 0]
 
 

@@ -120,7 +120,7 @@ class Problem:
             for x in tensors[-len(LEAVES) :]:
                 if x is not None:
                     x.fill_(torch.nan)
-            run(tensors, *others)
+            return run(tensors, *others)
 
         torch.manual_seed(1)
         results = function(**given, backend=backend)

@@ -84,19 +84,20 @@ def test_out_is_refused(no_launch, name):
 
 
 @pytest.mark.parametrize("name", ["q", "v.scale", "sinks"])
-def test_fp8_is_refused(no_launch, name):
+def test_fp8_has_no_gradient(name):
     tensors = {name: x.to(FN) for name, x in detached().items()}
     tensors |= {f"{name}.scale": torch.ones(1) for name in "qkv"} | {"sinks": torch.ones(2)}
     tensors[name].requires_grad_()
     qkv = (foveal.Quantized(tensors[name], tensors[f"{name}.scale"]) for name in "qkv")
-    with pytest.raises(TypeError, match=f"float8_e4m3fn and {name} has requires_grad.*bfloat16"):
-        foveal.flash_attention(*qkv, sinks=tensors["sinks"])
+    out = foveal.flash_attention(*qkv, sinks=tensors["sinks"])
+    with pytest.raises(RuntimeError, match="flash_attention, which has no gradient for"):
+        out.sum().backward()
 
 
-def test_learnt_slopes_are_refused(no_launch):
-    slopes = torch.ones(2, requires_grad=True)
-    with pytest.raises(ValueError, match=r"alibi_slopes has requires_grad=True.*detach\(\)"):
-        foveal.flash_attention(**detached(), alibi_slopes=slopes)
+def test_learnt_slopes_have_no_gradient():
+    out = foveal.flash_attention(**detached(), alibi_slopes=torch.ones(2, requires_grad=True))
+    with pytest.raises(RuntimeError, match="no gradient for alibi_slopes; detach"):
+        out.sum().backward()
 
 
 def test_bad_input_is_named_as_without_gradients():
@@ -106,8 +107,10 @@ def test_bad_input_is_named_as_without_gradients():
 
 def test_a_second_derivative_is_refused():
     given = small().arguments("cpu")
-    with pytest.raises(RuntimeError, match=r"create_graph is True.*no second derivative"):
-        torch.autograd.grad(foveal.flash_attention(**given).sum(), given["q"], create_graph=True)
+    loss = foveal.flash_attention(**given).sum()
+    (first,) = torch.autograd.grad(loss, given["q"], create_graph=True)
+    with pytest.raises(RuntimeError, match="which has no gradient for"):
+        first.sum().backward()
 
 
 def test_a_changed_input_is_noticed():

@@ -7,6 +7,7 @@ import torch
 from binaries import (
     PLACES,
     TARGETS,
+    assert_no_barrier_for_some_warps,
     assert_no_idle_barrier,
     assert_query_stays_in_registers,
     build,
@@ -72,6 +73,7 @@ def test_attention(variant, backend, arch):
     binary = build_attention(variant, backend, arch)
     if backend == "hopper":
         assert_no_idle_barrier(binary)
+        assert_no_barrier_for_some_warps(binary)
         assert_query_stays_in_registers(binary)
 
 

@@ -14,11 +14,12 @@ from prefill_variants import Variant
 from triton import cdiv
 
 from foveal._runtime.arguments import Pointer
+from foveal._runtime.errors import error_word
 from foveal._runtime.launch import Launch, Program
 from foveal._runtime.runners import gpu_runner, interpreter_runner
 from foveal._runtime.signature import addresses_of
 from foveal._runtime.target import target_of
-from foveal.prefill.arguments import schedule_of
+from foveal.prefill.arguments import schedule_of, written_of
 from foveal.prefill.operands import named
 from foveal.prefill.schedule import Item, item_at, order_launches
 
@@ -37,19 +38,21 @@ def list_items_kernel(schedule, table):
 def items_of(problem, programs):
     """In their order. A program that stays may ask for some past the last, and so does this."""
     tensors, options = operands_of(lambda: problem.attend("auto"))
-    schedule = schedule_of(named(tensors, *options), BLOCK, programs)
+    operands = named(tensors, *options)
+    schedule, errors = schedule_of(operands, BLOCK, programs), error_word(0, HAS_GPU)
     table = torch.empty(
         schedule.most_items + 3, len(Item._fields), dtype=torch.int32, device=DEVICE
     )
     listing = Launch(
         list_items_kernel, len(table), (schedule, Pointer(len(tensors), table.dtype)), {}
     )
-    program = Program((*order_launches(schedule, {}), listing), schedule.scratch_bytes)
+    launches = *order_launches(schedule, {}, written_of(operands)), listing
+    program = Program(launches, schedule.scratch_bytes)
     tensors = *tensors, table
     if HAS_GPU:
-        run = gpu_runner(program, target_of(DEVICE), DEVICE, len(tensors), 0)
+        run = gpu_runner(program, target_of(DEVICE), DEVICE, errors, (len(tensors), 0))
     else:
-        run = interpreter_runner(program, DEVICE)
+        run = interpreter_runner(program, DEVICE, errors)
     run(tensors, addresses_of(tensors), ())
     items = list(map(Item._make, table.tolist()))
     live = [item for item in items if item.is_live]

@@ -58,8 +58,17 @@ def test_golden_bytes(backend, format, scale, golden):
 @pytest.mark.parametrize("size", [0, 100])
 def test_zeros_get_a_usable_scale(backend, size):
     result = foveal.quantize(torch.zeros(size, device=DEVICE), "fp8", backend=backend)
-    assert result.scale.item() == 2.0**-126
+    assert result.scale.item() == 1
     assert not codes(result.data).any()
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_ds_mla", "mxfp4"])
+def test_a_cache_made_of_zeros_keeps_what_is_appended(backend, format):
+    zeros = torch.zeros(2, 16, 576, dtype=torch.bfloat16, device=DEVICE)
+    cache, slots = foveal.quantize(zeros, format, backend=backend), torch.tensor([3], device=DEVICE)
+    foveal.append_kv(cache, zeros[0, :1] + 1, slots, backend=backend)
+    zeros[0, 3] = 1
+    assert torch.equal(foveal.dequantize(cache, backend=backend).to(zeros.dtype), zeros)
 
 
 @given(exponent=st.integers(-100, 120), size=st.integers(1, 9000))

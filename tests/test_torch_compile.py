@@ -101,7 +101,8 @@ def test_the_table_has_every_op(tables, monkeypatch):
     assert {*NAMES, *MORE} == set(tables[0])
     table = {name: tables[0][name] for name in NAMES}
     assert {call.func for call in table.values()} >= {getattr(foveal, x) for x in PUBLIC_OPS}
-    assert {op for call in table.values() for op in registered_calls(call)} == set(REGISTERED)
+    reached = {REGISTERED[op] for call in table.values() for op in registered_calls(call)}
+    assert reached == set(REGISTERED.values())
 
 
 @pytest.mark.parametrize("name", [x for x in NAMES if "gradients" not in x])

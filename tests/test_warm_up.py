@@ -15,6 +15,7 @@ from warming import BF16, CPU, FN, H200, TARGETS, forget_binaries, pretend, swee
 import foveal
 from foveal.__main__ import _parser, main
 from foveal._runtime import launch
+from foveal._runtime.backends import GluonError
 from foveal._runtime.warming import workers
 from foveal._runtime.warming.search import explore
 from foveal.bench.warm_up import step_of
@@ -105,7 +106,7 @@ def test_a_drop_in(monkeypatch):
 
 def test_gluon_that_does_not_build_gives_way_or_raises(monkeypatch):
     def compiler(kernel, *_):
-        return RuntimeError("no such layout") if kernel.is_gluon() else "a binary"
+        return GluonError("no such layout") if kernel.is_gluon() else "a binary"
 
     asked = pretend(monkeypatch, compiler=compiler)
     with pytest.warns(UserWarning, match="falls back from the hopper back end"):

@@ -29,6 +29,7 @@ _SECTIONS = {  # each name, or module, with the page that explains it
         "foveal.append_kv": "quantization.md#append_kv",
     },
     "Serving": {
+        "foveal.check_errors": "serving.md#bad-index-contents",
         "foveal.plan": "serving.md#plans",
         "foveal.Plan": "serving.md#plans",
         "foveal.warm_up": "warm-up.md",

@@ -141,7 +141,8 @@ def flash_mla_with_kvcache(
         dtype = q.dtype if q_scale is None else torch.bfloat16
         rows = new_tensor(q, (requests * tokens, *shape[2:]), dtype)
     else:
-        rows = _checks.checked_out(out, shape).flatten(0, 1)
+        out = _checks.checked_out(out, shape)
+        rows = out.flatten(0, 1)
     lse = new_tensor(q, (requests * tokens, heads), torch.float32)
     inputs, options = (q.flatten(0, 1), None, q_scale, k_cache, None, k_scale), (invariant, "inf")
     tensors, is_new = (*inputs, attn_sink, rows, lse, *keys), out is None

@@ -177,6 +177,7 @@ def _score_chunk(
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(_SCORES)
         if IN_FP8:
+            barrier()  # after a signal, Triton 3.6 would put one into `_exact_scores`
             operands = fp8_operands(keys, step, query)
             if tile == chunk.first:
                 TERMS: gl.constexpr = inputs.rank // 2 + inputs.rope
