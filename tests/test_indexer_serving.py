@@ -140,7 +140,7 @@ def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000), (16, 1)]
     arguments = [random_problem(variant, [(0, 1)] * n, keys).lay_out("cpu") for n, keys in sizes]
     calls = [partial(foveal.indexer_logits, **given) for given in arguments]
-    assert len(binaries_of(LOGITS, calls, name)) == 2  # with the fill
+    assert len(binaries_of(LOGITS, calls, name)) == 2 + (variant is ODD_PAGES)  # fill and audit
 
 
 @pytest.mark.compiles

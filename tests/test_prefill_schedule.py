@@ -101,6 +101,7 @@ def test_ragged_blocks_come_once_each(kernel, batch):
     starts = zip(problem.spans(0, padding[0]), problem.spans(1, padding[0]), sizes, strict=True)
     ranges = [(n, x.start, size[0], y.start, size[1]) for n, (x, y, size) in enumerate(starts)]
     ranges += [(-1, 0, padding[0], 0, 0), (-1, padding[0] + len(problem.q), padding[1], 0, 0)]
+    ranges = ranges if sizes else [(-1, 0, sum(padding), 0, 0)]
     assert sorted(items_of(problem, 2)) == sorted(
         Item(1, request, head, nth, start, tokens, *keys)
         for request, start, tokens, *keys in ranges
