@@ -2,13 +2,14 @@
 
 import collections
 import itertools
+import json
 import re
 import subprocess
 import tempfile
 
 import pytest
 import triton
-from machine import IS_TUNED_TRITON
+from machine import IS_TUNED_TRITON, ROOT
 
 from foveal._runtime.target import Target
 
@@ -16,10 +17,14 @@ TARGETS = {
     "sm_80": Target("cuda", "sm_80", 108, 163 * 1024),
     "sm_89": Target("cuda", "sm_89", 128, 99 * 1024),
     "sm_90": Target("cuda", "sm_90", 132, 227 * 1024),
+    "sm_100": Target("cuda", "sm_100", 148, 227 * 1024),
+    "sm_120": Target("cuda", "sm_120", 170, 99 * 1024),
     "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
     "gfx950": Target("hip", "gfx950", 256, 160 * 1024),
 }
 PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
+# In bytes. "kernel target variant" has one for Triton 3.6, and one for later releases.
+USUAL_SPILLS, SPILLS = 32, json.loads((ROOT / "tests/data/spills.json").read_text())
 # Slices of a program's launches. ATTENTION and MERGE each hold one only if there are exactly two.
 ALL, ATTENTION, MERGE = slice(None), slice(-1), slice(1, None)
 
@@ -43,12 +48,13 @@ def spilled_bytes(binary):
     return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", binary.asm["amdgcn"])[1])
 
 
-def spill_limit_of(backend, arch):
-    """Both sm_90 kernels run at their register limit, where a few spills beat a smaller tile."""
-    return {"hopper": 96, "portable": 256}[backend] if arch == "sm_90" else 32
+def spill_budget(binary, arch, variant):
+    """Kernels at their register limit have their own, since a few spills beat a smaller tile."""
+    budgets = SPILLS.get(f"{binary.name} {arch} {variant}", [USUAL_SPILLS] * 2)
+    return budgets[not IS_TUNED_TRITON]
 
 
-def build(op, tensors, backend, arch, options=(), spill_limit=0, only=ALL):
+def build(op, tensors, backend, arch, options=(), variant=None, only=ALL):
     op.family.check(tensors, *options)
     target = TARGETS[arch]
     program = op.family.program(tensors, backend, target, *options)
@@ -56,7 +62,8 @@ def build(op, tensors, backend, arch, options=(), spill_limit=0, only=ALL):
     assert binaries
     for binary in binaries:
         assert binary.metadata.shared <= target.shared_bytes
-        assert spilled_bytes(binary) <= (spill_limit if IS_TUNED_TRITON else 512), binary.name
+        budget = spill_budget(binary, arch, variant)
+        assert spilled_bytes(binary) <= budget, f"{binary.name} {arch} {variant}"
     return binaries
 
 
@@ -98,6 +105,12 @@ def assert_query_stays_in_registers(binary):
                 assert not write[1].startswith("F2FP"), f"{code[at]} reaches {line}"
             else:
                 todo += set(before[at]) - seen
+
+
+def merge_cases(variants, few, usual, *more, **suffix):
+    """A merge changes little with the variant, so `portable` builds only a `few`."""
+    yield from compile_cases(PLACES[:1], variants, usual, *more, **suffix)
+    yield from compile_cases(PLACES[1:], few, usual, *more, **suffix)
 
 
 def compile_cases(places, variants, usual, smoke=None, *more, suffix=""):

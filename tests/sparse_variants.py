@@ -53,5 +53,6 @@ VARIANTS = [
     WIDE_OPTIONS := Variant(BF16, 72, 2, lengths=True, sinks=True, rope=0),
     Variant(MXFP4, 48, sinks=True),
     Variant(FN, 64, 16, lengths=True, query=FN),
+    Variant(FN, 64, 16, lengths=True),
     FNUZ_CACHE := Variant(FNUZ, 1, rank=256, rope=0),
 ]

@@ -11,8 +11,8 @@ from binaries import (
     assert_no_idle_barrier,
     build,
     compile_cases,
+    merge_cases,
     sass,
-    spill_limit_of,
     usage,
 )
 from paged_problems import operands_of
@@ -46,6 +46,7 @@ from foveal.split.states import MERGE_STATES
 
 pytestmark = pytest.mark.compiles
 
+ON_SM_90 = [("hopper", "sm_90"), ("portable", "sm_90")]
 # The portable kernel's tiles follow the format and the way that it loads keys.
 LOADS = [PAGED, HALF, TREE, PACKED, FNUZ_CACHE, UNALIGNED]
 USUAL = {
@@ -53,6 +54,8 @@ USUAL = {
     ("portable", "sm_90"): LOADS,
     ("portable", "sm_89"): [PAGED, HALF, TREE],  # the least shared memory of NVIDIA's
     ("portable", "sm_80"): [PAGED, HALF, PACKED],  # no FP8 conversion
+    ("portable", "sm_100"): [PAGED, WIDE_HALF],
+    ("portable", "sm_120"): [PAGED, WIDE_HALF],
     ("portable", "gfx942"): [FNUZ_CACHE, HALF, TREE, PACKED],
     ("portable", "gfx950"): [PAGED],
 }
@@ -90,29 +93,32 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
     given = problem.lay_out(device="cpu")
     tensors, options = operands_of(lambda: problem.decode(backend, given, return_lse=with_lse))
-    (binary,) = build(DECODE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)
+    (binary,) = build(DECODE, tensors, backend, arch, options, variant, only)
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
         assert_no_barrier_for_some_warps(binary)
     return binary
 
 
-def decode_cases(usual, smoke):
-    yield from compile_cases(PLACES, VARIANTS + MATRIX, usual, smoke, True, suffix="-lse")
-    yield from compile_cases(PLACES, KINDS + RUNGS, {}, {}, False)
+def decode_cases():
+    """NVIDIA's other targets load keys as sm_90 does, and gfx950 as gfx942."""
+    more = [x for x in MATRIX if x not in VARIANTS]
+    yield from compile_cases(PLACES, VARIANTS, USUAL, SMOKE, True, suffix="-lse")
+    yield from compile_cases([*ON_SM_90, ("portable", "gfx942")], more, {}, {}, True, suffix="-lse")
+    yield from compile_cases(ON_SM_90, KINDS + RUNGS, {}, {}, False)
 
 
-_CASE = "variant", "backend", "arch", "with_lse"
-
-
-@pytest.mark.parametrize(_CASE, list(decode_cases(USUAL, SMOKE)))
+@pytest.mark.parametrize(("variant", "backend", "arch", "with_lse"), list(decode_cases()))
 def test_decode(variant, backend, arch, with_lse):
     assert build_decode(variant, backend, arch, with_lse).name.startswith("mla_")
 
 
-@pytest.mark.parametrize(_CASE, list(decode_cases(USUAL_MERGES, {("portable", "sm_90"): [PAGED]})))
-def test_merge(variant, backend, arch, with_lse):
-    assert build_decode(variant, backend, arch, with_lse, MERGE).name == "merge_partials_kernel"
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"),
+    list(merge_cases(VARIANTS, [*LOADS, INVARIANT], USUAL_MERGES, {ON_SM_90[1]: [PAGED]})),
+)
+def test_merge(variant, backend, arch):
+    assert build_decode(variant, backend, arch, True, MERGE).name == "merge_partials_kernel"
 
 
 @pytest.mark.parametrize(

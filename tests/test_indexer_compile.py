@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from binaries import TARGETS, assert_no_idle_barrier, build, sass, spill_limit_of
+from binaries import PLACES, assert_no_idle_barrier, build, sass
 from indexer_problems import random_problem
 from indexer_rankings import ranking
 from indexer_variants import DECODE, HOPPER_EDGES, MODEL, SHORT, SMALL, TOP_KS, VARIANTS, TopK
@@ -17,19 +17,17 @@ from foveal.indexer.top_k import TOP_K
 
 pytestmark = pytest.mark.compiles
 
-PLACES = [("hopper", "sm_90"), *(("portable", arch) for arch in TARGETS)]
-
 
 def mark(is_smoke):
     return pytest.mark.smoke if is_smoke else pytest.mark.matrix
 
 
 def build_logits(variant, backend, arch):
-    """The binaries of the fill and of the logits."""
+    """The binaries of the fill, of the logits and of any audit."""
     problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
     tensors, options = operands_of(lambda: foveal.indexer_logits(**given, out=out))
-    return build(LOGITS, tensors, backend, arch, options, spill_limit_of(backend, arch))
+    return build(LOGITS, tensors, backend, arch, options, variant)
 
 
 def logits_cases():
@@ -46,10 +44,10 @@ def logits_cases():
 
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(logits_cases()))
 def test_logits(variant, backend, arch):
-    _, binary = build_logits(variant, backend, arch)
+    binary = build_logits(variant, backend, arch)[1]
     kind = "block" if variant.has_blocks else "row"
     if backend == "hopper":
-        kind = "few" if variant.heads <= min(8, 512 // variant.size) else "many"
+        kind = "few" if variant.heads < 32 else "many"
     assert binary.name.startswith(kind)
     if kind == "many":
         assert_no_idle_barrier(binary)
@@ -74,5 +72,5 @@ def test_top_k(variant, backend, arch, is_many):
     problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
     tensors, options = operands_of(lambda: foveal.top_k(**given, count=2048, out=out))
-    binaries = build(TOP_K, tensors, backend, arch, options, spill_limit_of(backend, arch))
+    binaries = build(TOP_K, tensors, backend, arch, options, variant)
     assert all(x.name.startswith("hopper") == (backend == "hopper") for x in binaries)

@@ -1,7 +1,5 @@
 """Paged attention builds for every target, within its shared memory and without heavy spills."""
 
-from functools import partial
-
 import pytest
 from binaries import (
     ATTENTION,
@@ -11,8 +9,8 @@ from binaries import (
     assert_query_stays_in_registers,
     build,
     compile_cases,
+    merge_cases,
     sass,
-    spill_limit_of,
 )
 from paged_problems import on_rung, operands_of, random_problem
 from paged_variants import (
@@ -25,6 +23,7 @@ from paged_variants import (
     PLAIN,
     PREFILL,
     TINY_HEADS,
+    TREES,
     VARIANTS,
 )
 
@@ -37,8 +36,10 @@ USUAL = {
     ("portable", "sm_90"): PLAIN,
     ("portable", "sm_89"): PLAIN,
     ("portable", "sm_80"): PLAIN,
-    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL],
-    ("portable", "gfx950"): PLAIN,
+    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL, *TREES],
+    ("portable", "gfx950"): [*PLAIN, *TREES],
+    ("portable", "sm_100"): [DECODE, PREFILL],
+    ("portable", "sm_120"): [DECODE, PREFILL],
 }
 SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]}
 USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
@@ -47,16 +48,14 @@ USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): 
 def build_attention(variant, backend, arch, only=ATTENTION):
     problem = random_problem([5] * 3, variant, device="cpu")
     tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
-    limit = spill_limit_of(backend, arch)
     with on_rung(variant.rows):
-        (binary,) = build(ATTEND, tensors, backend, arch, options, limit, only)
+        (binary,) = build(ATTEND, tensors, backend, arch, options, variant, only)
     return binary
 
 
-cases = partial(compile_cases, PLACES, VARIANTS)
-
-
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL, SMOKE)))
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(compile_cases(PLACES, VARIANTS, USUAL, SMOKE))
+)
 def test_attention(variant, backend, arch):
     attend = build_attention(variant, backend, arch)
     if backend == "hopper" and variant.rows > 16:
@@ -64,7 +63,9 @@ def test_attention(variant, backend, arch):
         assert_query_stays_in_registers(attend)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES)))
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(merge_cases(VARIANTS, [*PLAIN, *INVARIANT], USUAL_MERGES))
+)
 def test_merge(variant, backend, arch):
     assert build_attention(variant, backend, arch, MERGE).name == "merge_partials_kernel"
 

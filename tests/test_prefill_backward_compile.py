@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from binaries import TARGETS, build, sass, spill_limit_of
+from binaries import TARGETS, build, sass
 from machine import IS_TUNED_TRITON
 from test_prefill_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, Variant
 from variants import BF16
@@ -46,7 +46,7 @@ def build_backward(variant, arch):
     tensors, options = small(variant)
     shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
     with shares, mock.patch.object(portable, "order_launches", return_value=()):
-        return build(BACKWARD, tensors, "portable", arch, options, spill_limit_of("portable", arch))
+        return build(BACKWARD, tensors, "portable", arch, options, variant)
 
 
 def one_for_each_rung(arch):
@@ -57,8 +57,8 @@ def one_for_each_rung(arch):
 
 def cases():
     for arch in TARGETS:
-        # These have the rungs of sm_89 and gfx942, and more shared memory.
-        usual = [DENSE] if arch in ("sm_80", "gfx950") else [*one_for_each_rung(arch).values()]
+        has_own_rungs = arch in ("sm_89", "sm_90", "gfx942")
+        usual = [*one_for_each_rung(arch).values()] if has_own_rungs else [DENSE]
         for variant in [WIDEST, LOPSIDED, *VARIANTS]:
             is_smoke = (variant, arch) == (SHARED, "sm_90")  # it has the small kernels too
             marks = (

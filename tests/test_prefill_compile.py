@@ -13,7 +13,6 @@ from binaries import (
     build,
     compile_cases,
     sass,
-    spill_limit_of,
 )
 from paged_problems import operands_of
 from prefill_problems import on_rung, random_problem
@@ -50,7 +49,7 @@ def tiles_of(variant, arch):
 def build_attention(variant, backend, arch, keys=5):
     tensors, options = small(variant, keys).operands()
     with on_rung(variant):
-        return build(FORWARD, tensors, backend, arch, options, spill_limit_of(backend, arch))[-1]
+        return build(FORWARD, tensors, backend, arch, options, variant)[-1]
 
 
 def one_for_each_rung(arch):

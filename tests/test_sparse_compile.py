@@ -9,8 +9,8 @@ from binaries import (
     assert_no_idle_barrier,
     build,
     compile_cases,
+    merge_cases,
     sass,
-    spill_limit_of,
 )
 from paged_problems import operands_of
 from sparse_problems import random_problem
@@ -31,32 +31,35 @@ SMOKE = {("hopper", "sm_90"): [WIDE]}
 USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
 
 
-cases = partial(compile_cases, PLACES, VARIANTS)
-
-
-def build_one(call, backend, arch, only):
+def build_one(call, variant, backend, arch, only):
     tensors, options = operands_of(call)
-    return build(SPARSE, tensors, backend, arch, options, spill_limit_of(backend, arch), only)[0]
+    return build(SPARSE, tensors, backend, arch, options, variant, only)[0]
 
 
-def assert_builds(call, backend, arch):
-    attend = build_one(call, backend, arch, slice(1))  # rows that are not split have no merge
+def assert_builds(call, variant, backend, arch):
+    attend = build_one(
+        call, variant, backend, arch, slice(1)
+    )  # rows that are not split have no merge
     if backend == "hopper":
         assert_no_idle_barrier(attend)
         code = sass(attend, "-sass")
         assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL, SMOKE)))
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(compile_cases(PLACES, VARIANTS, USUAL, SMOKE))
+)
 def test_sparse_mla(variant, backend, arch):
     problem = random_problem(2, 5, variant, device="cpu")
-    assert_builds(lambda: problem.attend(backend), backend, arch)
+    assert_builds(lambda: problem.attend(backend), variant, backend, arch)
 
 
-@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases(USUAL_MERGES)))
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(merge_cases(VARIANTS, [RECORDS, OPTIONS], USUAL_MERGES))
+)
 def test_merge(variant, backend, arch):
     call = partial(random_problem(2, 5, variant, device="cpu").attend, backend)
-    assert build_one(call, backend, arch, MERGE).name == "merge_partials_kernel"
+    assert build_one(call, variant, backend, arch, MERGE).name == "merge_partials_kernel"
 
 
 @pytest.mark.matrix
@@ -64,10 +67,12 @@ def test_merge(variant, backend, arch):
 def test_flash_mla_s_calls(backend, arch):
     """They also track the largest score, keep sinks out of the LSE, and share lengths."""
     prefill = prefill_call(random_problem(2, 5, PREFILL, device="cpu"))
-    assert_builds(lambda: flash_mla_sparse_fwd(**prefill), backend, arch)
+    assert_builds(lambda: flash_mla_sparse_fwd(**prefill), "flash_mla_sparse_fwd", backend, arch)
     decode = decode_call(random_problem(4, 5, DECODE, device="cpu"))
-    assert_builds(lambda: flash_mla_with_kvcache(**decode), backend, arch)
-    build_one(lambda: flash_mla_with_kvcache(**decode), backend, arch, MERGE)
+    assert_builds(lambda: flash_mla_with_kvcache(**decode), "flash_mla_with_kvcache", backend, arch)
+    build_one(
+        lambda: flash_mla_with_kvcache(**decode), "flash_mla_with_kvcache", backend, arch, MERGE
+    )
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])

@@ -149,6 +149,21 @@ def test_views_may_lie_in_each_others_gaps(on_reference):
         foveal.flash_attention(q, k, v, out=memory[..., 184:248])
 
 
+def test_an_overlap_beyond_a_gap_is_refused(on_reference):
+    """The keys are every other page of a pool, and the pages between them are free."""
+    pool, q, batch = zeros(4, 2, 16, 2, 64).fill_(7), zeros(1, 8, 64), one_page()
+    k = pool[:, 0]
+    for _ in range(2):
+        foveal.paged_attention(q, k, k, batch, out=pool[1, 1, :4].view_as(q))
+        with pytest.raises(ValueError, match=r"^out starts 8192 bytes after k, which it overlaps"):
+            foveal.paged_attention(q - 1, k, k, batch, out=pool[1, 0, :4].view_as(q))
+    assert (pool == 7).all()
+
+
+def one_page():
+    return foveal.Batch.paged(index([16], torch.int32), index([[0]], torch.int32))
+
+
 def test_empty_tensors_may_share_an_address(on_reference):
     x = zeros(*HEADS)
     assert not foveal.flash_attention(x, x[:, :0], x[:, :0], out=x.fill_(1)).any()

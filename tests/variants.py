@@ -101,6 +101,7 @@ VARIANTS = [
         "ragged", 1, FP16, FP16, q_indptr=True, heads=126, tokens=5, kv_heads=3, rank=256, rope=0
     ),
     Variant("ragged", 1, cache=MXFP4, heads=6, tokens=2, kv_heads=2, rank=256, rope=0),
+    Variant(cache=MXFP4, heads=64, rank=256),
     WIDE_CAUSAL := WIDE_FP8._replace(mask="causal"),
     WIDE_INVARIANT := Variant(cache=BF16, q_indptr=True, heads=128, invariant=True),
     Variant("indexed", 1, FNUZ, FNUZ, q_indptr=True),

@@ -3,6 +3,12 @@
 The public API is the names here, and those in `compat`, `distributed` and `integrations`.
 """
 
+try:
+    import triton as _triton  # noqa: F401
+except ModuleNotFoundError as error:
+    error.add_note("PyTorch for a GPU brings Triton. With PyTorch for CPUs, install foveal[cpu]")
+    raise
+
 from foveal import compat, distributed
 from foveal._runtime.errors import check_errors
 from foveal._runtime.planning import plan

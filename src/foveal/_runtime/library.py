@@ -26,6 +26,11 @@ class Arguments(NamedTuple):
     options: Options
 
 
+def _sizes(x: torch.Tensor) -> list[int]:
+    """torch.jit.trace cannot pass its own sizes to an op of a library, so its trace keeps these."""
+    return list(map(int, x.shape) if torch.jit.is_tracing() else x.shape)
+
+
 class Schema:
     """The order of an op's arguments, in both of its registered forms."""
 
@@ -55,7 +60,7 @@ class Schema:
         args = [call.tensors[at] for at in self.inputs]
         for at in self.results:
             x = call.tensors[at]
-            args += [None] * 3 if x is None else [list(x.shape), list(x.stride()), x.dtype]
+            args += [None] * 3 if x is None else [_sizes(x), list(x.stride()), x.dtype]
         return [*args, *call.scalars, *call.options, call.backend]
 
     def bind(self, args: Sequence[Any], results: Tensors | None = None) -> Arguments:

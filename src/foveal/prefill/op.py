@@ -11,6 +11,7 @@ from foveal._runtime.op import Family, Op
 from foveal._runtime.target import Target
 from foveal.prefill import checks, operands, portable, reference
 from foveal.prefill.backward import gradients
+from foveal.prefill.flops import register_flops
 
 
 def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
@@ -46,3 +47,4 @@ FORWARD: Op = Op(
     gradient=_gradient,
     in_place=("q",),  # one program reads a row of q, and does so before it writes that row
 )
+register_flops()

@@ -8,7 +8,7 @@ from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
 from foveal.cache.append.tokens import check_tables
 from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
-from foveal.cache.indices import room_of
+from foveal.cache.indices import MAX_KEYS, room_of
 from foveal.cache.query import check_heads
 from foveal.compat._arguments import (
     as_bool,
@@ -156,6 +156,9 @@ def _lengths(
 ) -> torch.Tensor:
     """A `cache_seqlens` that the host knows, as a tensor."""
     room = room_of(k_cache, block_table)
+    if is_surely(room > MAX_KEYS):
+        name = "k_cache" if block_table is None else "block_table"
+        raise ValueError(f"{name} has room for {room} keys a request; pass at most {MAX_KEYS}")
     if length is None and k is None:
         return repeated(room, q.shape[0], q)
     if not is_int(length) and not is_int(length := as_number(length)):
