@@ -28,11 +28,11 @@ def generated() -> dict[Path, str]:
         return f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"
 
     pages = DOCS.parent / "README.md", *DOCS.glob("*.md")
-    texts = {page: _PART.sub(fill, page.read_text()) for page in pages}
+    texts = {page: _PART.sub(fill, page.read_text("utf-8")) for page in pages}
     return texts | {DOCS / "peers.svg": chart.svg([found[name] for name in results.LINES])}
 
 
 if __name__ == "__main__":
     for path, text in generated().items():
-        if not path.exists() or text != path.read_text():
-            path.write_text(text)
+        if not path.exists() or text != path.read_text("utf-8"):
+            path.write_text(text, "utf-8")

@@ -59,7 +59,9 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help="spread evenly over the text")
     parser.add_argument("--tokens", type=int, default=1024, help="of a window")
     args = parser.parse_args()
-    text = args.text.read_text() if args.text else "\n".join(topics[x] for x in sorted(topics))
+    text = (
+        args.text.read_text("utf-8") if args.text else "\n".join(topics[x] for x in sorted(topics))
+    )
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ids = transformers.AutoTokenizer.from_pretrained(args.model).encode(text, verbose=False)
     if args.windows < 1 or args.tokens < 2 or args.windows * args.tokens > len(ids):

@@ -1,11 +1,10 @@
 """The MLA benchmark's cases, checks, peers and files. Foveal's side runs on the reference."""
 
 import importlib.util
-import json
 
 import pytest
 import torch
-from machine import DEVICE, IS_HOPPER, ROOT
+from machine import DEVICE, IS_HOPPER
 from manual import results
 
 import foveal
@@ -207,15 +206,3 @@ def test_ratio_is_the_rivals_time_over_ours(bench, use_peers):
     for row, ratio in zip(found["rows"], (2, 8), strict=True):
         row["baselines"]["our FP8"]["us"] = ratio * row["us"]
     assert [line[-1] for line in report.tables(found)[0].lines] == ["2.00x", "8.00x", "4.00x"]
-
-
-def test_schema_1_migrates(tmp_path):
-    path = ROOT / "tests" / "data" / "schema-1.json"
-    old, new = json.loads(path.read_text())["rows"][0], result.load(path)
-    row = new["rows"][0]
-    assert new["schema"] == 3 and result.case_of(new, row) == Case(4, 1024) and row["checked"] == 4
-    assert row["tflop_s"] == pytest.approx(4 * 1024 * 16 * 2176 / old["us"] / 1e6, abs=1e-4)
-    assert old.pop("peers")["FlashMLA"].items() <= row["peers"]["FlashMLA"].items()
-    assert old.items() <= row.items()
-    result.save(new, tmp_path / "new.json")
-    assert result.load(tmp_path / "new.json") == new

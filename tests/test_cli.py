@@ -134,8 +134,8 @@ def test_flags_that_conflict(flags, message, capsys):
         ("us,error", "is not JSON"),
         ("[]", "is not a benchmark result"),
         ('{"schema": 4}', "upgrade Foveal"),
-        ('{"schema": 2, "benchmark": "other"}', "upgrade Foveal"),
-        ('{"schema": 2, "rows": [{}]}', "is not a benchmark result"),
+        ('{"schema": 3, "benchmark": "other"}', "upgrade Foveal"),
+        ('{"schema": 3, "rows": [{}]}', "is not a benchmark result"),
         ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),
     ],
 )

@@ -67,12 +67,6 @@ def test_links_lead_somewhere():
             assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
 
 
-def test_a_result_of_schema_1_opens_whole():
-    text = report.markdown(result.load(ROOT / "tests" / "data" / "schema-1.json"))
-    assert "NVIDIA H200" in text and re.search(r"\| mla_decode \| [\d.]+ \| 28.2 \|", text)
-    assert "| 4 x 1024 | 6.6 | 381 | 8% | 1.8e-03 | 10.9 | 2.4e-02 | 1.66x |" in text
-
-
 @pytest.mark.parametrize(
     ("name", "lines"),
     [
@@ -81,7 +75,6 @@ def test_a_result_of_schema_1_opens_whole():
             [
                 "| 4 x 1024 | 6.7 | 373 | 8% | 1.8e-03 | 11.4 | 2.4e-02 | 1.70x |",
                 "| 16 x 1 | 4 x 1024 | 8.3 | 167 | 17 | 2.2e-03 | 1.37x | 0.80x |",
-                "| mla_decode | 18.2 | 14.6 |",
             ],
         ),
         (
@@ -95,10 +88,10 @@ def test_a_result_of_schema_1_opens_whole():
         ),
     ],
 )
-def test_a_result_of_schema_2_opens_whole(name, lines, tmp_path):
-    path = ROOT / "tests" / "data" / f"schema-2-{name}.json"
+def test_a_result_of_schema_3_opens_whole(name, lines, tmp_path):
+    path = ROOT / "tests" / "data" / f"schema-3-{name}.json"
     found, old = result.load(path), json.loads(path.read_text())
-    assert (old["schema"], found["schema"]) == (2, result.SCHEMA)
+    assert (old["schema"], found["schema"]) == (3, result.SCHEMA)
     assert all(result.case_of(found, row).lengths == "equal" for row in found["rows"])
     text = report.markdown(found)
     assert "NVIDIA H200" in text and all(line in text for line in lines)

@@ -18,6 +18,8 @@ _TARGETS = (
     Target("cuda", "sm_90", 132, 227 * 1024),
     Target("cuda", "sm_80", 108, 163 * 1024),
     Target("cuda", "sm_89", 128, 99 * 1024),
+    Target("cuda", "sm_100", 148, 227 * 1024),
+    Target("cuda", "sm_120", 170, 99 * 1024),
     Target("hip", "gfx942", 304, 64 * 1024),
     Target("hip", "gfx950", 256, 160 * 1024),
 )

@@ -110,7 +110,6 @@ def _summary(series: list[Series]) -> Table:
 
 
 def _host_times(times: dict[str, float]) -> Table:
-    """Of `bench host`. In earlier schemas, a family's result has those of its op."""
     texts = {name: f"{us:.1f}" for name, us in times.items()}
     lines = [
         [name, text, texts.get(name + WITH_OUT, "")]
@@ -123,13 +122,15 @@ def _host_times(times: dict[str, float]) -> Table:
 def tables(result: Result) -> list[Table]:
     if result["benchmark"] == SWEEP:
         return ranking.tables(result)
+    if result["benchmark"] == HOST:
+        return [_host_times(result["host_us"])]
     series = _series(result)
     basic = [one for one in series if one.is_basic]
     found = [_details(one, result["read_ceiling_gb_s"]) for one in basic]
     if len(basic) > 1:
         found.append(_summary(basic))
-    found += [_compact(one, FAMILIES[result["benchmark"]]) for one in series if not one.is_basic]
-    return found + [_host_times(result["host_us"])] * bool(result["host_us"])
+    family = FAMILIES[result["benchmark"]]
+    return found + [_compact(one, family) for one in series if not one.is_basic]
 
 
 def caption(result: Result) -> str:

@@ -80,25 +80,6 @@ def save(result: Result, path: Path) -> None:
         new.write_bytes(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n'.encode())
 
 
-def _migrate_1(result: Result) -> None:
-    """Schema 1 had one kind of case, and checked all its requests."""
-    for row in result["rows"]:
-        row.update(group="", baselines={})
-        for timed in (row, *row["peers"].values()):
-            timed.update(heads=16, tokens=1, cache="fp8", batch_invariant=False, lse=False)
-            tflop_s = round(case_of(result, timed).flops() / timed["us"] / 1e6, 4)
-            timed.update(tflop_s=tflop_s, checked=timed["batch"])
-    result["schema"] = 2
-
-
-def _migrate_2(result: Result) -> None:
-    """Schema 2's sparse cases had only equal lengths."""
-    for row in result["rows"] if result["benchmark"] == "sparse" else ():
-        for timed in (row, *row["peers"].values()):
-            timed["lengths"] = "equal"
-    result["schema"] = 3
-
-
 def _has_fields(found: dict[str, Any], types: dict[str, Any]) -> bool:
     return all(name in found and isinstance(found[name], kind) for name, kind in types.items())
 
@@ -143,10 +124,6 @@ def load(path: Path) -> Result:
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
     with contextlib.suppress(AttributeError, KeyError, TypeError, ArithmeticError):
-        if schema == 1:
-            _migrate_1(result)
-        if result["schema"] == 2:
-            _migrate_2(result)
-        if result["schema"] == SCHEMA and _is_whole(result):
+        if schema == SCHEMA and _is_whole(result):
             return result
     raise ValueError(f"{path} is not a benchmark result; {remedy}")
