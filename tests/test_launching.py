@@ -84,25 +84,21 @@ def test_the_parameters_are_checked_against_the_binary(name):
         assert not driver.can_launch(launch._replace(arguments=arguments), binary)
 
 
-def order_of(launch):
-    """Its accesses of global memory and its parts in an early start, in the order of its PTX."""
-    steps = r"griddepcontrol\.\w+|fence\.acq_rel\.gpu|\b(?:ld|st|atom)\.global|cp\.async\.bulk"
-    return re.findall(steps, launch.compile(H200).asm["ptx"])
-
-
 @pytest.mark.compiles
 def test_flash_attention_waits_before_it_reads():
+    """One group of warps waits, and the others act on its messages."""
     for launch in launches_of("flash_attention, ragged", "hopper"):
-        first, *_ = (x for x in order_of(launch) if not x.endswith("launch_dependents"))
-        assert first == "griddepcontrol.wait"
+        parts = re.split(r"default \{|partition\d+\(", launch.compile(H200).asm["ttgir"])
+        (waiting,) = (part for part in parts if "griddepcontrol.wait" in part)
+        for part in parts[0], waiting:
+            assert not re.search(r"tt\.(load|atomic)", part.partition("griddepcontrol.wait")[0])
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 def test_a_fence_precedes_the_release_of_a_merge_that_reads_early(backend):
-    order = order_of(launches_of("mla_decode", backend)[0])
-    before = [order[at - 1] for at, x in enumerate(order) if x.endswith("launch_dependents")]
-    assert set(before) == {"fence.acq_rel.gpu"}
+    code = launches_of("mla_decode", backend)[0].compile(H200).asm["ptx"]
+    assert set(re.findall(r"(\S+)\s+griddepcontrol.launch_dep", code)) == {"fence.acq_rel.gpu;"}
 
 
 def in_a_new_thread(call):

@@ -82,7 +82,8 @@ def register_autograd(func: Any, schema: Schema, name: str, gradient: Gradient |
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"foveal.{name} has no forward-mode derivative")
 
-    methods = {x.__name__: staticmethod(x) for x in (forward, backward, jvp)}
+    functions: list[Any] = [forward, backward, jvp]
+    methods = {x.__name__: staticmethod(x) for x in functions}
     node: Any = type(func._opname, (_SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *args: Any) -> Any:

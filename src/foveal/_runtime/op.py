@@ -30,7 +30,7 @@ from foveal._runtime.writes import Apart, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad  # type: ignore[attr-defined]
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 _is_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them
 # Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
 _increment_version = torch._C._increment_version

@@ -53,7 +53,7 @@ def _as_array(x: torch.Tensor) -> numpy.ndarray:
 def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
     """Strides that are too intricate to decide count as an overlap."""
     try:
-        return numpy.shares_memory(_as_array(x), _as_array(y), _MOST_WORK)  # type: ignore[arg-type]
+        return numpy.shares_memory(_as_array(x), _as_array(y), _MOST_WORK)
     except RuntimeError:
         return True
 

@@ -53,7 +53,7 @@ def check_out(
 
 def data_of(**arguments: Any) -> dict[str, Any]:
     """By name: the arguments that are tensors, and the parts of those that are `Quantized`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, x in arguments.items():
         is_coded = isinstance(x, Quantized)
         found |= {name: x.data, f"{name}.scale": x.scale} if is_coded else {name: x}

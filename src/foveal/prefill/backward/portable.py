@@ -176,10 +176,8 @@ def program(x: Operands, grads: Gradients, target: Target) -> Program:
     ]
     keys, values = results[:-1], results[-1:]
     for some in ((keys, ()), ((), values)) if rungs.apart else ((keys, values),):
-        arguments = turned, by_keys, factors, notes, *some, tl.constexpr(rungs.keys.tile)
-        launches.append(
-            Launch(key_gradients_kernel, by_keys.most_items, arguments, rungs.keys.options)
-        )
+        given = turned, by_keys, factors, notes, *some, tl.constexpr(rungs.keys.tile)
+        launches.append(Launch(key_gradients_kernel, by_keys.most_items, given, rungs.keys.options))
     padded = tuple(
         launch._replace(arguments=_padded(launch.arguments, rungs.least_width))
         for launch in (*launches, *sums, *sink_sums)
