@@ -291,6 +291,7 @@ def test_unified_attention(name):
 def test_signatures():
     for name in ("flash_mla_with_kvcache", "flash_mla_sparse_fwd", "get_mla_metadata"):
         ours, theirs = (getattr(library, name) for library in (flash_mla, peer(FLASH_MLA)))
-        assert parameters_of(ours) == parameters_of(theirs)
+        expected = parameters_of(theirs)  # ours also take the keywords of other forks
+        assert parameters_of(ours)[: len(expected)] == expected
     theirs = peer(UNIFIED).unified_attention
     assert parameters_of(unified_attention)[:16] == parameters_of(theirs)[:16]
