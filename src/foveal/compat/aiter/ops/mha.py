@@ -12,12 +12,11 @@ import torch
 from foveal._runtime.checks import check_shape, check_tensor, check_type
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES
-from foveal.compat import _flash
-from foveal.compat._arguments import as_bool, check_axes, native_window
+from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words, unsupported
-from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
-from foveal.compat.aiter import _paged
-from foveal.compat.aiter._prefill import NO_BIAS, attend_descaled, refuse, run_into
+from foveal.compat._flash import DENSE, RAGGED, Lengths, translate
+from foveal.compat.aiter import _mha, _paged
+from foveal.compat.aiter._prefill import NO_BIAS, refuse
 
 __all__ = [
     "flash_attn_fp8_pertensor_func",
@@ -26,15 +25,6 @@ __all__ = [
     "flash_attn_varlen_func",
     "mha_batch_prefill_func",
 ]
-
-_Result = torch.Tensor | tuple[torch.Tensor, ...]
-_NAMES = _paged.NAMES | {"sinks": "sink_ptr", "softcap": "logits_soft_cap"}
-_FLASH_NAMES = _NAMES | {"kv_indptr": "cu_seqlens_k", "sink": "sink_ptr"}
-_PAGED_NAMES = _NAMES | {
-    "kv_indices": "kv_page_indices",
-    "last_page_lens": "kv_last_page_lens",
-    "kv_lens": "seqlen_k",
-}
 
 
 def flash_attn_func(
@@ -55,7 +45,7 @@ def flash_attn_func(
     cu_seqlens_kv: torch.Tensor | None = None,
     sink_ptr: torch.Tensor | None = None,
     num_splits: int = 0,
-) -> _Result:
+) -> _mha.Result:
     """`foveal.flash_attention` of `q` `[B, Sq, H, D]` over `k` and `v` `[B, Sk, Hk, D or Dv]`.
 
     `cu_seqlens_q` and `cu_seqlens_kv` add up the lengths of requests that are padded at their ends.
@@ -64,25 +54,35 @@ def flash_attn_func(
         `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`.
     """
     refuse("bias", bias, NO_BIAS)
-    options = dropout_p, softmax_scale, causal, _sides(window_size), 0.0, alibi_slopes, sink_ptr
+    options = (
+        dropout_p,
+        softmax_scale,
+        causal,
+        _mha.window_sides(window_size),
+        0.0,
+        alibi_slopes,
+        sink_ptr,
+    )
     if cu_seqlens_q is None and cu_seqlens_kv is None:
         call = translate(q, k, v, None, *options)
-        out, lse = _run(call, return_lse, None)
-        return _results(out, lse, _draws(call) if return_attn_probs else None)
+        out, lse = _mha.run(call, return_lse, None)
+        return _mha.results(out, lse, _mha.random_bytes(call) if return_attn_probs else None)
     for name, x in ("q", q), ("k", k), ("v", v):
         check_axes(name, x, DENSE)
         check_shape(name, x, [len(q), *DENSE[1:]], remedy="give it a row for each request")
     rows, keys = (torch.arange(len(q) + 1, device=q.device).int() * x.shape[1] for x in (q, k))
     lengths = Lengths(
-        _offsets("cu_seqlens_q", cu_seqlens_q, rows),
-        _offsets("cu_seqlens_kv", cu_seqlens_kv, rows, keys),
+        _mha.offsets_or("cu_seqlens_q", cu_seqlens_q, rows),
+        _mha.offsets_or("cu_seqlens_kv", cu_seqlens_kv, rows, keys),
         q.shape[1],
         k.shape[1],
     )
     call = translate(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, *options)
-    out, lse = _run(_padded(call, rows, keys, return_attn_probs), return_lse, None)
+    out, lse = _mha.run(_mha.with_padding(call, rows, keys, return_attn_probs), return_lse, None)
     lse = None if lse is None else lse.unflatten(0, q.shape[:2])
-    return _results(out.unflatten(0, q.shape[:2]), lse, _draws(call) if return_attn_probs else None)
+    return _mha.results(
+        out.unflatten(0, q.shape[:2]), lse, _mha.random_bytes(call) if return_attn_probs else None
+    )
 
 
 def flash_attn_varlen_func(
@@ -110,7 +110,7 @@ def flash_attn_varlen_func(
     cu_seqlens_q_padded: torch.Tensor | None = None,
     cu_seqlens_k_padded: torch.Tensor | None = None,
     sink_ptr: torch.Tensor | None = None,
-) -> _Result:
+) -> _mha.Result:
     """`flash_attn_func` for requests that lie end to end, as `[T, H, D]`. The LSE is `[H, T]`.
 
     With `block_table`, `k` and `v` are pages. The `_padded` offsets are where requests start, if
@@ -129,15 +129,15 @@ def flash_attn_varlen_func(
             seqlen_k=cu_seqlens_k.diff(), sink_ptr=sink_ptr,
         )  # fmt: skip
     lengths = Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    masks = causal, _sides(window_size), logits_soft_cap, alibi_slopes, sink_ptr
+    masks = causal, _mha.window_sides(window_size), logits_soft_cap, alibi_slopes, sink_ptr
     call = translate(q, k, v, lengths, dropout_p, softmax_scale, *masks)
     if cu_seqlens_q_padded is not None or cu_seqlens_k_padded is not None:
-        _offsets("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q)
-        rows = _offsets("cu_seqlens_q_padded", cu_seqlens_q_padded, cu_seqlens_q)
-        keys = _offsets("cu_seqlens_k_padded", cu_seqlens_k_padded, cu_seqlens_k)
-        call = _padded(call, rows, keys, return_attn_probs)
-    out, lse = _run(call, return_lse, out)
-    return _results(out, lse, _draws(call) if return_attn_probs else None)
+        _mha.offsets_or("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q)
+        rows = _mha.offsets_or("cu_seqlens_q_padded", cu_seqlens_q_padded, cu_seqlens_q)
+        keys = _mha.offsets_or("cu_seqlens_k_padded", cu_seqlens_k_padded, cu_seqlens_k)
+        call = _mha.with_padding(call, rows, keys, return_attn_probs)
+    out, lse = _mha.run(call, return_lse, out)
+    return _mha.results(out, lse, _mha.random_bytes(call) if return_attn_probs else None)
 
 
 def flash_attn_fp8_pertensor_func(
@@ -154,7 +154,7 @@ def flash_attn_fp8_pertensor_func(
 ) -> torch.Tensor:
     """`flash_attn_func` in FP8, as bfloat16. A descale has one element, or is `[B, Hk]`."""
     scoring = _paged.Scoring(softmax_scale, causal, window_size, 0.0, None, sink_ptr)
-    return _attend_fp8((q, k, v), (q_descale, k_descale, v_descale), None, scoring)
+    return _mha.attend_fp8((q, k, v), (q_descale, k_descale, v_descale), None, scoring)
 
 
 def flash_attn_varlen_fp8_pertensor_func(
@@ -180,7 +180,7 @@ def flash_attn_varlen_fp8_pertensor_func(
     check_axes("cu_seqlens_k", cu_seqlens_k, ("requests + 1",))
     batch = Batch.ragged(cu_seqlens_k, q_indptr=cu_seqlens_q)
     scoring = _paged.Scoring(softmax_scale, causal, window_size, logits_soft_cap, None, sink_ptr)
-    return _attend_fp8((q, k, v), (q_descale, k_descale, v_descale), batch, scoring)
+    return _mha.attend_fp8((q, k, v), (q_descale, k_descale, v_descale), batch, scoring)
 
 
 def mha_batch_prefill_func(
@@ -211,7 +211,7 @@ def mha_batch_prefill_func(
     kv_block_descale: torch.Tensor | None = None,
     sink_ptr: torch.Tensor | None = None,
     sink_size: int = 0,
-) -> _Result:
+) -> _mha.Result:
     """`foveal.paged_attention` over a page list, or over `block_table` and `seqlen_k`.
 
     `k` and `v` are `[pages, page_size, Hk, D]`, or `[pages, Hk, D]` for pages of one token. The
@@ -226,7 +226,7 @@ def mha_batch_prefill_func(
     if out is None:
         dtype = getattr(k, "dtype", None) if q.dtype in FP8_DTYPES else q.dtype
         out = q.new_empty(q.shape, dtype=dtype if dtype in HALF_DTYPES else torch.bfloat16)
-    window = _sides(window_size, sink_size)
+    window = _mha.window_sides(window_size, sink_size)
     scoring = _paged.Scoring(softmax_scale, causal, window, logits_soft_cap, alibi_slopes, sink_ptr)
     descales = q_descale, k_descale, v_descale
     try:
@@ -239,94 +239,5 @@ def mha_batch_prefill_func(
             batch = Batch.paged(lengths, block_table, q_indptr=cu_seqlens_q)
         lse = _paged.attend(q, k, v, out, batch, scoring, max_seqlen_q, descales, None, return_lse)
     except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _PAGED_NAMES) from None
-    return _results(out, lse, q.new_empty(0) if return_attn_probs else None)
-
-
-def _sides(window_size: Any, sink_size: int = 0) -> tuple[int, int]:
-    """A third item, like `sink_size`, counts first keys that a window would not hide."""
-    name = "sink_size"
-    if isinstance(window_size, (tuple, list)) and len(window_size) == 3:
-        if not sink_size:
-            name, sink_size = "window_size[2]", window_size[2]
-        window_size = window_size[:2]
-    sides = native_window(window_size, False)
-    if sink_size and sides[0] >= 0:
-        raise unsupported(name, sink_size, "pass 0, and attend to those keys in a second call")
-    return sides
-
-
-def _offsets(
-    name: str, given: torch.Tensor | None, like: torch.Tensor, default: torch.Tensor | None = None
-) -> torch.Tensor:
-    if given is None:
-        return like if default is None else default
-    check_tensor(name, given, [torch.int32], like.device)
-    check_shape(name, given, like.shape, remedy="pass requests + 1 offsets")
-    return given
-
-
-def _padded(call: Call, rows: torch.Tensor, keys: torch.Tensor, return_attn_probs: bool) -> Call:
-    """The call for requests that start at `rows` and `keys`, and have gaps after them.
-
-    Each request becomes three: itself, its padding tokens without keys, and its padding keys
-    without tokens. So padding may hold anything, and its results and gradients are zeros.
-    """
-    if return_attn_probs and call.seed is not None:
-        raise unsupported("return_attn_probs", True, "pass False, or requests without padding")
-    lengths: Any = call.lengths
-    row_ends, key_ends = rows[:-1] + lengths[0].diff(), keys[:-1] + lengths[1].diff()
-    q_indptr = torch.cat([rows[:1], torch.stack([row_ends, rows[1:], rows[1:]], 1).flatten()])
-    kv_indptr = torch.cat([keys[:1], torch.stack([key_ends, key_ends, keys[1:]], 1).flatten()])
-    slopes = call.alibi_slopes
-    if isinstance(slopes, torch.Tensor) and slopes.ndim == 2:
-        slopes = slopes.repeat_interleave(3, 0)
-    return call._replace(lengths=Lengths(q_indptr, kv_indptr, *lengths[2:]), alibi_slopes=slopes)
-
-
-def _run(call: Call, return_lse: bool, out: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-    try:
-        return run_into(call, return_lse, "-inf", out)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _FLASH_NAMES) from None
-
-
-def _results(out: torch.Tensor, lse: torch.Tensor | None, draws: torch.Tensor | None) -> _Result:
-    more = [x for x in (None if lse is None else lse.mT, draws) if x is not None]
-    return (out, *more) if more else out
-
-
-def _draws(call: Call) -> torch.Tensor:
-    """S_dmask, in which AITER has the random bytes that it compared with `255 * (1 - dropout_p)`.
-
-    Here a kept weight has 0, and a dropped one 255. It is empty without dropout.
-    """
-    if call.seed is None:
-        return call.q.new_empty(0)
-    draws = (_flash.signed_weights(call, torch.float32) < 0).to(torch.uint8) * 255
-    if call.lengths is None:
-        return draws
-    found = draws.new_zeros(draws.shape[1], len(call.q), draws.shape[3])
-    offsets = call.lengths.cu_seqlens_q.tolist()
-    for request, start, stop in zip(draws, offsets, offsets[1:], strict=False):
-        found[:, start:stop] = request[:, : stop - start]
-    return found
-
-
-def _attend_fp8(
-    tensors: tuple[Any, Any, Any],
-    descales: tuple[Any, Any, Any],
-    batch: Batch | None,
-    scoring: _paged.Scoring,
-) -> torch.Tensor:
-    for name, x in zip("qkv", tensors, strict=True):
-        check_tensor(name, x, FP8_DTYPES)
-    causal = as_bool("causal", scoring.causal)
-    try:
-        return attend_descaled(
-            tensors, descales, batch, softmax_scale=scoring.softmax_scale, causal=causal,
-            window=native_window(_sides(scoring.window_size), causal), softcap=scoring.softcap,
-            sinks=scoring.sinks,
-        )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _FLASH_NAMES) from None
+        raise in_callers_words(error, _mha.PAGED_NAMES) from None
+    return _mha.results(out, lse, q.new_empty(0) if return_attn_probs else None)

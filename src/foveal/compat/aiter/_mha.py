@@ -1,0 +1,115 @@
+"""What the calls of `aiter.ops.mha` share: their windows, padding, results and FP8."""
+
+from typing import Any
+
+import torch
+
+from foveal._runtime.checks import check_shape, check_tensor
+from foveal.cache.batch import Batch
+from foveal.cache.formats import FP8_DTYPES
+from foveal.compat import _flash
+from foveal.compat._arguments import as_bool, native_window
+from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._flash import Call, Lengths
+from foveal.compat.aiter import _paged
+from foveal.compat.aiter._prefill import attend_descaled, run_into
+
+Result = torch.Tensor | tuple[torch.Tensor, ...]
+_NAMES = _paged.NAMES | {"sinks": "sink_ptr", "softcap": "logits_soft_cap"}
+FLASH_NAMES = _NAMES | {"kv_indptr": "cu_seqlens_k", "sink": "sink_ptr"}
+PAGED_NAMES = _NAMES | {
+    "kv_indices": "kv_page_indices",
+    "last_page_lens": "kv_last_page_lens",
+    "kv_lens": "seqlen_k",
+}
+
+
+def window_sides(window_size: Any, sink_size: int = 0) -> tuple[int, int]:
+    """A third item, like `sink_size`, counts first keys that a window would not hide."""
+    name = "sink_size"
+    if isinstance(window_size, (tuple, list)) and len(window_size) == 3:
+        if not sink_size:
+            name, sink_size = "window_size[2]", window_size[2]
+        window_size = window_size[:2]
+    sides = native_window(window_size, False)
+    if sink_size and sides[0] >= 0:
+        raise unsupported(name, sink_size, "pass 0, and attend to those keys in a second call")
+    return sides
+
+
+def offsets_or(
+    name: str, given: torch.Tensor | None, like: torch.Tensor, default: torch.Tensor | None = None
+) -> torch.Tensor:
+    if given is None:
+        return like if default is None else default
+    check_tensor(name, given, [torch.int32], like.device)
+    check_shape(name, given, like.shape, remedy="pass requests + 1 offsets")
+    return given
+
+
+def with_padding(
+    call: Call, rows: torch.Tensor, keys: torch.Tensor, return_attn_probs: bool
+) -> Call:
+    """The call for requests that start at `rows` and `keys`, and have gaps after them.
+
+    Each request becomes three: itself, its padding tokens without keys, and its padding keys
+    without tokens. So padding may hold anything, and its results and gradients are zeros.
+    """
+    if return_attn_probs and call.seed is not None:
+        raise unsupported("return_attn_probs", True, "pass False, or requests without padding")
+    lengths: Any = call.lengths
+    row_ends, key_ends = rows[:-1] + lengths[0].diff(), keys[:-1] + lengths[1].diff()
+    q_indptr = torch.cat([rows[:1], torch.stack([row_ends, rows[1:], rows[1:]], 1).flatten()])
+    kv_indptr = torch.cat([keys[:1], torch.stack([key_ends, key_ends, keys[1:]], 1).flatten()])
+    slopes = call.alibi_slopes
+    if isinstance(slopes, torch.Tensor) and slopes.ndim == 2:
+        slopes = slopes.repeat_interleave(3, 0)
+    return call._replace(lengths=Lengths(q_indptr, kv_indptr, *lengths[2:]), alibi_slopes=slopes)
+
+
+def run(call: Call, return_lse: bool, out: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+    try:
+        return run_into(call, return_lse, "-inf", out)
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, FLASH_NAMES) from None
+
+
+def results(out: torch.Tensor, lse: torch.Tensor | None, draws: torch.Tensor | None) -> Result:
+    more = [x for x in (None if lse is None else lse.mT, draws) if x is not None]
+    return (out, *more) if more else out
+
+
+def random_bytes(call: Call) -> torch.Tensor:
+    """S_dmask, in which AITER has the random bytes that it compared with `255 * (1 - dropout_p)`.
+
+    Here a kept weight has 0, and a dropped one 255. It is empty without dropout.
+    """
+    if call.seed is None:
+        return call.q.new_empty(0)
+    draws = (_flash.signed_weights(call, torch.float32) < 0).to(torch.uint8) * 255
+    if call.lengths is None:
+        return draws
+    found = draws.new_zeros(draws.shape[1], len(call.q), draws.shape[3])
+    offsets = call.lengths.cu_seqlens_q.tolist()
+    for request, start, stop in zip(draws, offsets, offsets[1:], strict=False):
+        found[:, start:stop] = request[:, : stop - start]
+    return found
+
+
+def attend_fp8(
+    tensors: tuple[Any, Any, Any],
+    descales: tuple[Any, Any, Any],
+    batch: Batch | None,
+    scoring: _paged.Scoring,
+) -> torch.Tensor:
+    for name, x in zip("qkv", tensors, strict=True):
+        check_tensor(name, x, FP8_DTYPES)
+    causal = as_bool("causal", scoring.causal)
+    try:
+        return attend_descaled(
+            tensors, descales, batch, softmax_scale=scoring.softmax_scale, causal=causal,
+            window=native_window(window_sides(scoring.window_size), causal), softcap=scoring.softcap,
+            sinks=scoring.sinks,
+        )  # fmt: skip
+    except (TypeError, ValueError) as error:
+        raise in_callers_words(error, FLASH_NAMES) from None
