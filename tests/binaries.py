@@ -11,6 +11,7 @@ import pytest
 import triton
 from machine import IS_TUNED_TRITON, ROOT
 
+from foveal._runtime import driver
 from foveal._runtime.target import Target
 
 TARGETS = {
@@ -60,7 +61,8 @@ def build(op, tensors, backend, arch, options=(), variant=None, only=ALL):
     program = op.family.program(tensors, backend, target, *options)
     binaries = [launch.compile(target) for launch in program.launches[only]]
     assert binaries
-    for binary in binaries:
+    for launch, binary in zip(program.launches[only], binaries, strict=True):
+        assert driver.can_launch(launch, binary) == (target.platform == "cuda")
         assert binary.metadata.shared <= target.shared_bytes
         budget = spill_budget(binary, arch, variant)
         assert spilled_bytes(binary) <= budget, f"{binary.name} {arch} {variant}"

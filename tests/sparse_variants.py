@@ -52,7 +52,7 @@ VARIANTS = [
     Variant(RECORD, 32, 61, lengths=True),
     WIDE_OPTIONS := Variant(BF16, 72, 2, lengths=True, sinks=True, rope=0),
     Variant(MXFP4, 48, sinks=True),
-    Variant(FN, 64, 16, lengths=True, query=FN),
+    WIDE_FP8 := Variant(FN, 64, 16, lengths=True, query=FN),
     Variant(FN, 64, 16, lengths=True),
     FNUZ_CACHE := Variant(FNUZ, 1, rank=256, rope=0),
 ]

@@ -22,6 +22,7 @@ from problems import (
     offsets,
     random_problem,
 )
+from wild import assert_reported
 
 import foveal
 from foveal.compat import aiter
@@ -339,7 +340,7 @@ def test_the_stages_refuse():
     with pytest.raises(ValueError, match=r"^splitLse has shape \[1, 1, 16, 1\]"):
         aiter.mla_decode_stage1_asm_fwd(*arguments[:-2], split_lse[:, :1], out, *scales)
     with pytest.raises(TypeError, match=r"^KV has dtype torch\.float32"):
-        aiter.mla_decode_stage1_asm_fwd(arguments[0], data, *arguments[2:], *scales)
+        aiter.mla_decode_stage1_asm_fwd(arguments[0], data.clone(), *arguments[2:], *scales)
     with pytest.raises(ValueError, match=r"^partial_lse .* not the splitLse .*merge_states"):
         aiter.mla_reduce_v1(data, split_lse, *maps, 1, 0, out)
     assert (out == 7).all()
@@ -370,13 +371,15 @@ def test_the_prefill_stages_as_the_engines_call_them(causal):
 
 
 @pytest.mark.parametrize("dtype", [FN, torch.float8_e4m3fnuz, BF16])
-def test_a_prefill_key_outside_the_cache_spoils_only_its_request(dtype):
+def test_a_prefill_key_outside_the_cache_spoils_only_its_request(kernel, dtype, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", "portable" if dtype == torch.float8_e4m3fnuz else kernel)
     x, offset = torch.ones(2, 1, 64, device=DEVICE).to(dtype), index([0, 1, 2])
     out, scratch = torch.zeros_like(x, dtype=BF16), torch.empty(0)
     aiter.mla_prefill_ps_asm_fwd(
         x, x, x, offset, offset, index([0, 2]), None, None, 1, 0.1, True, scratch, scratch, out
     )
     assert (out[0] == 1).all() and out[1].isnan().all()
+    assert_reported("mla_prefill_ps_asm_fwd", ["kv_page_indices"])
 
 
 @on_each_backend

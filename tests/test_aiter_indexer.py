@@ -187,14 +187,13 @@ def test_a_preshuffled_write_past_the_cache_is_reported(monkeypatch):
 def test_the_gather_of_keys(preshuffle):
     k, scales = codes(3, 32, 32), factors(3, 32, least=1)
     found, found_scales = junk(45, 32, dtype=FN), junk(45, 4)
-    table, starts = index([[2, 0], [WILD, WILD], [1, WILD], [3, 0]]), index([0, 40, 40, 43, 44])
+    table, starts = index([[2, 0], [WILD, WILD], [1, WILD], [3, 0]]), index([0, 40, 40, 43, 43])
     cache = plain_pages(k, scales, preshuffle)
     aiter.cp_gather_indexer_k_quant_cache(cache, found, found_scales, table, starts, preshuffle)
     slots = [*range(64, 96), *range(8), 32, 33, 34]
     assert_same_bytes(found[:43], raw(k).flatten(0, 1)[slots])
     assert torch.equal(found_scales.view(torch.float32)[:43, 0], scales.flatten()[slots])
-    assert found_scales[43].view(torch.float32).isnan()  # its page is outside the cache
-    assert (raw(found[44]) == JUNK).all() and (found_scales[44] == JUNK).all()
+    assert (raw(found[43:]) == JUNK).all() and (found_scales[43:] == JUNK).all()
 
 
 def write_keys(cache, block=32, preshuffle=False):

@@ -136,7 +136,7 @@ def test_flags_that_conflict(flags, message, capsys):
         ('{"schema": 4}', "upgrade Foveal"),
         ('{"schema": 3, "benchmark": "other"}', "upgrade Foveal"),
         ('{"schema": 3, "rows": [{}]}', "is not a benchmark result"),
-        ('{"schema": 1, "rows": [{}]}', "is not a benchmark result"),
+        ('{"schema": 1, "rows": [{}]}', "which no release wrote"),
     ],
 )
 def test_report_refuses_other_files(tmp_path, text, message, capsys):

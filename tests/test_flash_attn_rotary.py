@@ -6,6 +6,7 @@ from cache_bytes import BF16
 from machine import DEVICE
 from plain_attention import angles, parameters_of, rotate
 from problems import assert_rows_close, index
+from wild import assert_reported
 
 from foveal.compat.flash_attn.layers import rotary
 from foveal.compat.flash_attn.ops.triton.rotary import apply_rotary
@@ -76,10 +77,12 @@ def test_varlen(offsets):
     assert torch.equal(found[10:], x[10:])
 
 
-def test_a_position_outside_the_tables_gives_nan():
+def test_a_position_outside_the_tables_gives_nan(kernel, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", kernel)
     x, (cos, sin) = torch.randn(3, 2, 1, 16, device=DEVICE), tables()
     found = apply_rotary(x, cos, sin, index([19, -1, 4]))
     assert found.isnan().all(-1).flatten().tolist() == [False, True, True, False, False, False]
+    assert_reported("apply_rotary", ["seqlen_offsets"])
     assert_turned(found[2:], x[2:], cos, sin, [4])
 
 

@@ -83,7 +83,9 @@ def mla(backend, q, kv, is_sparse=False, **options):
     q, options = coded(q), options | {"softmax_scale": 192**-0.5, "backend": backend}
     if is_sparse:
         slots = torch.arange(len(kv), dtype=torch.int32, device=DEVICE).expand(2, -1)
-        return foveal.sparse_mla(q, coded(kv), slots.where(slots % 9 > 0, -1), **options)
+        return foveal.sparse_mla(
+            q, coded(kv), slots.where((slots % 9 > 0) & (slots >= 16), -1), **options
+        )
     table = torch.arange(len(kv) // 64, dtype=torch.int32, device=DEVICE)[None]
     batch = Batch.paged(index([len(kv) - 5], torch.int32), table)
     return foveal.mla_decode(q, coded(kv.view(-1, 64, 576)), batch, **options)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from binaries import TARGETS
+from binaries import TARGETS, build
 from machine import DEVICE, IS_HOPPER
 from warming import H200, pretend
 
@@ -16,6 +16,7 @@ from foveal._runtime import driver, runners
 from foveal._runtime.launch import Launch, Program
 from foveal.bench.dispatch import requests_of
 from foveal.bench.host import small_calls
+from foveal.compat._alarms import REPORT_FLAGS
 
 CPU = torch.device("cpu")
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
@@ -99,6 +100,13 @@ def test_flash_attention_waits_before_it_reads():
 def test_a_fence_precedes_the_release_of_a_merge_that_reads_early(backend):
     code = launches_of("mla_decode", backend)[0].compile(H200).asm["ptx"]
     assert set(re.findall(r"(\S+)\s+griddepcontrol.launch_dep", code)) == {"fence.acq_rel.gpu;"}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_drop_ins_report_builds(arch):
+    flags = torch.zeros(5, dtype=torch.uint8)
+    assert len(build(REPORT_FLAGS, (flags, flags.clone()), "portable", arch, (20,))) == 1
 
 
 def in_a_new_thread(call):

@@ -72,6 +72,35 @@ def test_so_it_is_in_a_wrapped_layer(wrap, has_out):
         found.sum().backward()
 
 
+def made_without_grad(x):
+    with torch.no_grad():
+        return x[:2], x[2:]
+
+
+@pytest.mark.parametrize(
+    "parts", [lambda x: (x[:2], x[2:]), lambda x: x.split(2), made_without_grad]
+)
+def test_out_may_be_any_view_of_a_buffer_that_is_used_again(parts):
+    (layer, q), graphs = layer_of("paged_attention"), []
+    buffer = q.new_empty(4, *q.shape[1:])
+    for out in parts(buffer) * 2:
+        graphs.append(weakref.ref(saved := q.clone()))
+        x = learnt(saved)
+        assert torch.equal(layer(x, out=out), layer(q))
+    assert [graph() is None for graph in graphs] == [True, True, True, False]
+    with refused():
+        torch.autograd.grad(x.sum() + buffer.sum(), x)
+
+
+@pytest.mark.parametrize("size", [60, 64])
+def test_keys_that_flash_attn_appends(size):
+    q, k, v = torch.randn(3, 1, 2, 2, size, dtype=torch.bfloat16, device=DEVICE)
+    caches = q.new_zeros(2, 1, 8, 2, size)
+    flash_attn_with_kvcache(q, *caches, learnt(k), v, cache_seqlens=0)
+    with refused(match="goes for the call that wrote them"):
+        flash_attn_with_kvcache(q, *caches, cache_seqlens=2).sum().backward()
+
+
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "fp8_ds_mla"])
 def test_codes_do_not_cut_it_off(format):
     x = learnt(torch.randn(4, 576, dtype=torch.bfloat16, device=DEVICE))

@@ -194,7 +194,7 @@ def test_tritons_own_launcher_gives_the_same_bits(monkeypatch, request):
     """AMD takes this path."""
     problem = random_problem([700, 3])
     expected = problem.check("portable")
-    monkeypatch.setattr(driver, "can_launch", lambda binary: False)
+    monkeypatch.setattr(driver, "can_launch", lambda *_: False)
     request.getfixturevalue("fresh_calls")
     assert_same(expected, problem.decode("portable"))
 

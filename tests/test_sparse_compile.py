@@ -6,6 +6,7 @@ import pytest
 from binaries import (
     MERGE,
     PLACES,
+    assert_no_barrier_for_some_warps,
     assert_no_idle_barrier,
     build,
     compile_cases,
@@ -14,7 +15,7 @@ from binaries import (
 )
 from paged_problems import operands_of
 from sparse_problems import random_problem
-from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE
+from sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
 from test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
 from test_indexer_serving import binaries_of
 
@@ -24,7 +25,7 @@ from foveal.mla.sparse import SPARSE
 pytestmark = pytest.mark.compiles
 
 USUAL = {
-    ("hopper", "sm_90"): [WIDE, RECORDS],
+    ("hopper", "sm_90"): [WIDE, RECORDS, WIDE_FP8],
     ("portable", "sm_80"): [OPTIONS],
 }
 SMOKE = {("hopper", "sm_90"): [WIDE]}
@@ -42,6 +43,7 @@ def assert_builds(call, variant, backend, arch):
     )  # rows that are not split have no merge
     if backend == "hopper":
         assert_no_idle_barrier(attend)
+        assert_no_barrier_for_some_warps(attend)
         code = sass(attend, "-sass")
         assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import foveal
 from foveal._runtime.op import REGISTERED
 from foveal.bench.host import small_calls
+from foveal.compat._alarms import REPORT_FLAGS
 from foveal.compat.flash_attn import flash_attn_with_kvcache
 
 COMPILER = "inductor" if HAS_GPU else "aot_eager"
@@ -102,7 +103,7 @@ def test_the_table_has_every_op(tables, monkeypatch):
     table = {name: tables[0][name] for name in NAMES}
     assert {call.func for call in table.values()} >= {getattr(foveal, x) for x in PUBLIC_OPS}
     reached = {REGISTERED[op] for call in table.values() for op in registered_calls(call)}
-    assert reached == set(REGISTERED.values())
+    assert reached == set(REGISTERED.values()) - {REPORT_FLAGS}  # test_drop_in_faults.py has it
 
 
 @pytest.mark.parametrize("name", [x for x in NAMES if "gradients" not in x])

@@ -18,6 +18,10 @@ Gradient = Callable[[Arguments, Tensors], Mapping[str, Any]]
 # Caches and integer codes that hold values which needed a gradient. Autograd cannot follow them
 # there, or would keep every step's graph alive for as long as the cache.
 cut_off: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+with torch.inference_mode(False):
+    _STAND_IN = torch.zeros((), device="cpu", requires_grad=True)  # for those values
+_set_creation_meta = torch._C._autograd._set_creation_meta
+_DEFAULT_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
 def _refuse(grad: torch.Tensor, size: list[int], dtype: torch.dtype, message: str) -> torch.Tensor:
@@ -117,9 +121,18 @@ class _Tie(torch.autograd.Function):
         return grad, _no_gradient(grad, ctx.size, ctx.dtype, ctx.message), None
 
 
-def _stand_in() -> torch.Tensor:
-    """For sources whose graph must not be kept."""
-    return torch.zeros((), device="cpu", requires_grad=True)
+class _Mark(torch.autograd.Function):
+    """x itself, as if it had been written from the sources. Its backward pass raises."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, message: str, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(x)
+        ctx.refusal = message
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> None:
+        raise RuntimeError(ctx.refusal)
 
 
 def _is_eager() -> bool:
@@ -137,20 +150,33 @@ def sources_of(tensors: Iterable[Any]) -> list[torch.Tensor]:
     """Those whose gradient a call without one must not drop. Take them before it writes."""
     tensors = list(tensors)
     found = [x for x in tensors if needs_gradient([x])]
-    return [*found, _stand_in()] if is_cut_off(tensors) else found
+    return [*found, _STAND_IN] if is_cut_off(tensors) else found
 
 
 def tie(op: str, result: torch.Tensor, sources: list[torch.Tensor]) -> None:
     """Make a backward pass through a result raise, which was computed behind autograd's back."""
     if not sources or not result.is_floating_point():
         return
-    is_eager, tied = _is_eager(), result.detach()
-    # A buffer that is written at every step must not keep the earlier steps' graphs.
-    for source in [_stand_in()] if is_eager and result._is_view() else sources:
-        tied = _Tie.apply(tied, source, _message(op, "its arguments"))
-    if is_eager and not result._is_view() and result.grad_fn is not None:
-        result.detach_()
-    result.copy_(tied)
+    message = _message(op, "its arguments")
+    if any(x is _STAND_IN for x in sources):
+        message += ". If it reads a cache or codes, that goes for the call that wrote them"
+    if not _is_eager():
+        tied = result.detach()
+        for source in sources:
+            tied = _Tie.apply(tied, source, message)
+        result.copy_(tied)
+    elif not result.is_inference():
+        whole = result if result._base is None else result._base
+        if whole is not result:  # autograd would refuse to follow a view from `split` or `no_grad`
+            _set_creation_meta(result, _DEFAULT_VIEW)
+        if hasattr(whole.grad_fn, "refusal"):  # a buffer must not keep all earlier steps' graphs
+            whole.detach_()
+        _Mark.apply(whole, message, *sources)
+
+
+def share_cut_off(copy: torch.Tensor, source: torch.Tensor) -> None:
+    if is_cut_off([source]):
+        note_cut_off(copy)
 
 
 def note_cut_off(stored: torch.Tensor) -> None:

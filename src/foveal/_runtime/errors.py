@@ -49,6 +49,7 @@ _MESSAGES = {
 }
 
 _ops: list[tuple[str, Mapping[str, str]]] = []
+_drop_in_faults: dict[int, tuple[str, str, str]] = {}
 _boards: list[numpy.ndarray] = []
 
 
@@ -58,6 +59,22 @@ def enrol(name: str, labels: Mapping[str, str]) -> int:
         raise RuntimeError(f"{name} is one op more than the {_MOST_OPS} that have an error word")
     _ops.append((name, labels))
     return len(_ops) - 1
+
+
+def enrol_fault(call: str, argument: str, message: str) -> int:
+    """The number of a fault that a drop-in finds by itself, after those of `Fault`."""
+    number = len(Fault) + len(_drop_in_faults) + 1
+    _drop_in_faults[number] = call, argument, message
+    return number
+
+
+def description(fault: int, index: int, op: int = 0) -> str:
+    if fault in _drop_in_faults:
+        name, argument, message = _drop_in_faults[fault]
+    else:
+        (name, labels), argument = _ops[op], Fault(fault).name.lower()
+        argument, message = labels.get(argument, argument), _MESSAGES[Fault(fault)]
+    return f"foveal.{name} had bad contents in {argument}: {message.format(index)}"
 
 
 @functools.cache
@@ -87,14 +104,8 @@ def check_errors() -> None:
 def _raise_all(board: numpy.ndarray) -> None:
     found = []
     for op in board.nonzero()[0]:
-        (name, labels), word = _ops[op], int(board[op])
-        board[op] = 0
-        fault = Fault(word & 0xFF)
-        argument = labels.get(fault.name.lower(), fault.name.lower())
-        found.append(
-            f"an earlier call of foveal.{name} had bad contents in {argument}:"
-            f" {_MESSAGES[fault].format(word >> 8)}."
-        )
+        word, board[op] = int(board[op]), 0
+        found.append(f"an earlier call of {description(word & 0xFF, word >> 8, op)}.")
     if found:  # else another thread was quicker
         raise ValueError(
             f"{' And '.join(found)} The results that depend on them are NaN or -1, and such tokens"

@@ -121,6 +121,8 @@ def map_in_turn(func: Any, info: Any, in_dims: Sequence[Any], *args: Any) -> tup
                 f"{declared.name} is written, but vmap does not map it, so each slice would"
                 " overwrite the last; map it too, or let the call allocate its results"
             )
+    if not info.batch_size:
+        raise ValueError(f"vmap maps {func} over an axis of size 0; give it a slice or more")
     found = []
     for nth in range(info.batch_size):
         own = list(args)

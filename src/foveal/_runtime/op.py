@@ -90,6 +90,8 @@ def _is_checkpointing() -> bool:
 class Op:
     """Its caller allocates the results, and must use those that the call returns."""
 
+    check_errors = staticmethod(check_errors)
+
     def __init__(
         self,
         name: str,
@@ -195,7 +197,7 @@ class Op:
         may_decline: bool = False,
     ) -> Any:
         """If it `may_decline`, it returns NotImplemented for a call that needs the dispatcher."""
-        check_errors()
+        self.check_errors()
         choice = read_backend() if backend is None else backend, options
         try:
             call = self._latest.get(choice)

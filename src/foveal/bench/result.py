@@ -118,6 +118,8 @@ def load(path: Path) -> Result:
         raise ValueError(
             f"{path} has schema {schema}, newer than {SCHEMA}; upgrade Foveal to read it"
         )
+    if schema in (1, 2):
+        raise ValueError(f"{path} has schema {schema}, which no release wrote; run the bench again")
     name = result.get("benchmark") if isinstance(schema, int) else None
     if isinstance(name, str) and name not in (*FAMILIES, SWEEP, HOST):
         raise ValueError(

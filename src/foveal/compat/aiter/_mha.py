@@ -59,6 +59,8 @@ def with_padding(
         raise unsupported("return_attn_probs", True, "pass False, or requests without padding")
     lengths: Any = call.lengths
     row_ends, key_ends = rows[:-1] + lengths[0].diff(), keys[:-1] + lengths[1].diff()
+    row_ends = row_ends.where(row_ends <= rows[1:], -1)  # so the kernels find a request too long
+    key_ends = key_ends.where(key_ends <= keys[1:], -1)
     q_indptr = torch.cat([rows[:1], torch.stack([row_ends, rows[1:], rows[1:]], 1).flatten()])
     kv_indptr = torch.cat([keys[:1], torch.stack([key_ends, key_ends, keys[1:]], 1).flatten()])
     slopes = call.alibi_slopes
@@ -105,11 +107,11 @@ def attend_fp8(
     for name, x in zip("qkv", tensors, strict=True):
         check_tensor(name, x, FP8_DTYPES)
     causal = as_bool("causal", scoring.causal)
+    window = native_window(window_sides(scoring.window_size), causal)
     try:
         return attend_descaled(
             tensors, descales, batch, softmax_scale=scoring.softmax_scale, causal=causal,
-            window=native_window(window_sides(scoring.window_size), causal), softcap=scoring.softcap,
-            sinks=scoring.sinks,
+            window=window, softcap=scoring.softcap, sinks=scoring.sinks,
         )  # fmt: skip
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, FLASH_NAMES) from None

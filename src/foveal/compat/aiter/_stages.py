@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.writes import check_apart
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES
+from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.compat.aiter._gather import rows_or_nan
@@ -37,6 +39,8 @@ _PREFILL_NAMES = {
 # finds them too. They are dropped with that storage.
 _results: weakref.WeakKeyDictionary[Any, dict[Any, tuple[torch.Tensor, torch.Tensor]]]
 _results = weakref.WeakKeyDictionary()
+_PREFILL = "compat.aiter.mla_prefill_ps_asm_fwd"
+_BAD_KEYS = Alarm(_PREFILL, "kv_page_indices", "entry {} is not a row of K; list the rows")
 
 
 def _also_without(
@@ -105,6 +109,11 @@ def mla_decode_stage1_asm_fwd(
         _check_splits(splitData, splitLse, output)
     if valid_split_count is not None:
         checks.check_output("valid_split_count", valid_split_count, [torch.int32], output.device)
+    read = {"Q": Q, "KV": KV, "qo_indptr": qo_indptr, "kv_indptr": kv_indptr}
+    read |= {"kv_page_indices": kv_page_indices, "kv_last_page_lens": kv_last_page_lens}
+    check_apart({"lse": lse, "valid_split_count": valid_split_count}, read | {"output": output})
+    if has_splits:  # one split's data may be `output` itself
+        check_apart({"splitData": splitData, "splitLse": splitLse}, read)
     try:
         found: Any = mla_decode_fwd(
             Q, KV, output, qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens, max_seqlen_q,
@@ -149,6 +158,7 @@ def mla_prefill_ps_asm_fwd(
     checks.check_type("splitLse", splitLse, torch.Tensor, "pass the partial LSEs' scratch")
     checks.check_tensor("kv_page_indices", kv_page_indices, [torch.int32], K.device)
     check_axes("kv_page_indices", kv_page_indices, ("keys",))
+    check_apart({"output": output}, {"K": K, "V": V, "kv_page_indices": kv_page_indices})
     tensors = Q, rows_or_nan(K, kv_page_indices), rows_or_nan(V, kv_page_indices)
     try:
         _, lse = attend_descaled(
@@ -158,6 +168,9 @@ def mla_prefill_ps_asm_fwd(
         )  # fmt: skip
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _PREFILL_NAMES) from None
+    entry = torch.arange(len(kv_page_indices), device=K.device)
+    is_read = (entry >= kv_indptr[0]) & (entry < kv_indptr[-1])
+    _BAD_KEYS(is_read & ((kv_page_indices < 0) | (kv_page_indices >= min(len(K), len(V)))))
     _leave(splitLse, output, lse)
 
 
@@ -186,6 +199,7 @@ def mla_reduce_v1(
     output, lse = found
     _check_result("final_output", final_output, output.shape, FLOAT_DTYPES, output)
     _check_result("final_lse", final_lse, lse.shape, [torch.float32], output)
+    check_apart({"final_lse": final_lse}, {"final_output": final_output, "output": output})
     _copy(output, final_output)
     _copy(lse, final_lse)
 

@@ -7,6 +7,7 @@ import torch
 from foveal._runtime.checks import check_count, check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
+from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, scaled
@@ -23,6 +24,9 @@ _NAMES = NAMES | {
     "tree_mask": "the mask made for max_seqlen_q",
 }
 _MAX_COUNT = 2**31 - 1
+_BAD_LENGTHS = Alarm(
+    "compat.aiter.mla.mla_decode_fwd", "g_kv_indptr", "it falls at request {}; pass rising offsets"
+)
 
 
 def mla_decode_fwd(
@@ -75,17 +79,18 @@ def mla_decode_fwd(
     scale = ((q.shape[-1] if q.ndim else 0) or 1) ** -0.5 if sm_scale is None else sm_scale
     last_page_lens = kv_last_page_lens if is_paged else None
     batch = Batch.indexed(kv_indptr, kv_indices, last_page_lens, q_indptr=qo_indptr)
-    mask = lse = None
+    mask = lse = whole = None
     if cp_world_size != 1 or cp_rank != 0:
         check_count("cp_world_size", cp_world_size, 1, _MAX_COUNT)
         check_count("cp_rank", cp_rank, 0, cp_world_size - 1)
         check_count("max_seqlen_q", max_seqlen_q, 0, _MAX_COUNT)
-        # A request's only token sees all of this rank's keys, and needs no mask.
         if causal and (max_seqlen_q > 1 or q.shape[:1].numel() >= kv_indptr.numel()):
             if is_paged:
                 raise unsupported("cp_world_size", cp_world_size, "pass pages of one token")
-            indptrs = qo_indptr, kv_indptr, cast(torch.Tensor, g_kv_indptr)
-            mask = _shard_mask(*indptrs, max_seqlen_q, cp_world_size, cp_rank)
+            whole, most = cast(torch.Tensor, g_kv_indptr), min(max_seqlen_q, q.shape[:1].numel())
+            mask = _shard_mask(qo_indptr, kv_indptr, whole, most, cp_world_size, cp_rank)
+        elif causal:  # a request's only token sees all of this rank's keys, and two are a fault
+            mask = q.new_ones(kv_indptr.numel() - 1, 1, 1, dtype=torch.bool)
     try:
         if return_lse:
             _, lse = mla_decode(
@@ -96,6 +101,10 @@ def mla_decode_fwd(
             mla_decode(query, kv, batch, softmax_scale=scale, causal=causal, tree_mask=mask, out=o)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
+    if whole is not None and whole.shape[0] > 1:
+        token = torch.arange(o.shape[0], device=o.device)
+        request = torch.searchsorted(qo_indptr[1:-1].contiguous(), token, right=True)
+        o.masked_fill_(_BAD_LENGTHS(whole.diff() < 0)[request, None, None], torch.nan)
     return o.float()[:, None] if return_logits else o, lse
 
 

@@ -6,6 +6,7 @@ import torch
 
 from foveal._runtime import checks
 from foveal._runtime.allocation import new_tensor
+from foveal._runtime.autograd import share_cut_off
 from foveal.cache.append.tokens import check_tables
 from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
 from foveal.cache.indices import MAX_KEYS, room_of
@@ -105,6 +106,8 @@ def flash_attn_with_kvcache(
     if size % HEAD_STEP:
         q, k_cache, v_cache, k, v = _padded(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin)
         shape = q.shape
+        for cache, padded in zip(caches, (k_cache, v_cache), strict=True):
+            share_cut_off(padded, cache)
     if not q.is_contiguous():
         q = with_unit_stride(q)
         if rotary_cos is None:  # attention reads it, and needs one axis of tokens
@@ -122,9 +125,9 @@ def flash_attn_with_kvcache(
     _, out, lse = op(tensors, floats, None, options, True)
     if size % HEAD_STEP:
         out = out[..., :size].contiguous()
-        if k is not None:
-            caches[0].copy_(k_cache[..., :size])
-            caches[1].copy_(v_cache[..., :size])
+        for cache, padded in zip(caches, (k_cache, v_cache), strict=True) if k is not None else ():
+            cache.copy_(padded[..., :size])
+            share_cut_off(cache, padded)
     return out if lse is None else (out, lse.transpose(1, 2).contiguous())
 
 

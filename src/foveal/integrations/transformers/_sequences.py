@@ -54,7 +54,7 @@ def _divided(mask: Mask, offsets: torch.Tensor, key_offsets: torch.Tensor | None
     """The mask's own divisions, such as those of chunked attention, remain."""
 
     def joined(more: torch.Tensor) -> torch.Tensor:
-        more = more.to(mask.device, torch.int32)
+        more = more.clamp(-1, 2**31 - 1).to(mask.device, torch.int32)  # bad ones stay bad
         return more if mask.offsets is None else torch.cat([mask.offsets, more]).sort().values
 
     of_keys = None if key_offsets is None else joined(key_offsets)

@@ -182,6 +182,8 @@ def _score_chunk(
             if tile == chunk.first:
                 TERMS: gl.constexpr = inputs.rank // 2 + inputs.rope
                 limit = exact.sampled_limit(operands[0], operands[1], scores, scale, 0, TERMS)
+                if len(missing):  # a sample of no keys shows nothing
+                    limit = gl.where(~missing[0] << (32 - exact.SAMPLE) == 0, -1.0, limit)
                 state = lazy.Lazy(state.peak, state.scale, state.bias, state.mass, limit)
         scores = _masked(partition, chunk, scores * scale, tile * TILE, missing, zero)
         if len(keys.slots):

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.writes import check_apart
 from foveal.cache.append import append_kv
 from foveal.cache.formats import INDEXER, Quantized
+from foveal.compat._alarms import OFFSETS, Alarm, owners_of, raise_earlier
 from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter._indexer_pages import Pages, pages_of
@@ -32,6 +34,9 @@ _PAIR_NAMES = {
     "new1": "value",
     "slots": "slot_mapping",
 }
+_GATHER = "compat.aiter.cp_gather_indexer_k_quant_cache"
+_BAD_RANGES = Alarm(_GATHER, "cu_seq_lens", OFFSETS)
+_BAD_PAGES = Alarm(_GATHER, "block_table", "row {} has no page in the cache; list its page")
 
 
 def concat_and_cache_mla(
@@ -97,8 +102,9 @@ def cp_gather_indexer_k_quant_cache(
 ) -> None:
     """Copy each request's keys to its rows of `dst_k`, and their scales to `dst_scale`.
 
-    Rows of no request stay as they are. A key outside the table or the cache gets a NaN scale.
+    Rows of no request stay as they are. A key with bad indices gets a NaN scale.
     """
+    raise_earlier()
     check_axes("dst_k", dst_k, ("tokens", "size"))
     pages, device = pages_of("kv_cache", kv_cache, dst_k.shape[1], preshuffle), kv_cache.device
     checks.check_out("dst_k", dst_k, dst_k.shape, [pages.dtype, torch.uint8], device)
@@ -110,6 +116,8 @@ def cp_gather_indexer_k_quant_cache(
     check_axes("block_table", block_table, ("requests", "pages"))
     remedy = "pass requests + 1 offsets"
     checks.check_shape("cu_seq_lens", cu_seq_lens, [len(block_table) + 1], remedy=remedy)
+    read = {"kv_cache": kv_cache, "block_table": block_table, "cu_seq_lens": cu_seq_lens}
+    check_apart({"dst_k": dst_k, "dst_scale": dst_scale}, read)
     if not len(dst_k) or not len(block_table):
         return
     if not block_table.shape[1] or not len(kv_cache):
@@ -162,7 +170,7 @@ def _scatter(pages: Pages, k: torch.Tensor, slots: torch.Tensor, rule: str) -> N
     is_kept = (slots >= 0) & (slots < capacity)
     # A slot past the cache is past the scratch too, so `append_kv` reports it.
     scratch = k.new_empty(tokens, 1, size + 4, dtype=torch.uint8)
-    places = token.where(is_kept, slots + tokens * (slots >= 0))
+    places = token.where(is_kept, torch.where(slots < 0, -1, tokens))
     _append(_INDEXER_NAMES, Quantized(scratch, format=INDEXER.name), k, places, scale_rule=rule)
     if not tokens or not capacity:
         return
@@ -184,14 +192,13 @@ def _scatter(pages: Pages, k: torch.Tensor, slots: torch.Tensor, rule: str) -> N
 def _slots(
     pages: Pages, block_table: torch.Tensor, offsets: torch.Tensor, tokens: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each token's slot, and as columns whether it has a request and whether it was clamped."""
-    (count, page_size), (requests, width) = pages.scales.shape, block_table.shape
-    token = torch.arange(tokens, device=offsets.device)
-    owner = torch.searchsorted(offsets.contiguous(), token, right=True) - 1
-    request = owner.clamp(0, requests - 1)
-    position = token - offsets[request]
+    """Each token's slot, and as columns whether it has a request and whether it is bad."""
+    (count, page_size), width = pages.scales.shape, block_table.shape[1]
+    owners = owners_of(offsets, tokens, _BAD_RANGES)
+    position = torch.arange(tokens, device=offsets.device) - offsets[owners.request]
     nth = (position // page_size).clamp(0, width - 1)
-    listed = block_table[request, nth].long()
+    listed = block_table[owners.request, nth].long()
     page = listed.clamp(0, count - 1)
-    is_bad = (nth != position // page_size) | (page != listed)
-    return page * page_size + position % page_size, (owner == request)[:, None], is_bad[:, None]
+    is_lost = (nth != position // page_size) | (page != listed)
+    is_bad = _BAD_PAGES(is_lost & owners.has_request & ~owners.is_bad) | owners.is_bad
+    return page * page_size + position % page_size, owners.has_request[:, None], is_bad[:, None]

@@ -3,6 +3,8 @@
 import torch
 
 from foveal._runtime import checks
+from foveal._runtime.autograd import sources_of, tie
+from foveal._runtime.writes import check_apart
 from foveal.compat._arguments import as_bool, token_ends, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
@@ -117,9 +119,11 @@ def _select(
         if not torch.compiler.is_compiling():  # which cannot sort symbolic strides
             checks.check_output("values", values, [logits.dtype], logits.device)
         checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
+        check_apart({"values": values}, {"logits": logits, "indices": indices})
     try:
         top_k(logits, k, ends, starts=starts, out=indices)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES) from None
     if values is not None:
-        _gather(logits.detach(), indices, values, padding)
+        _gather(logits.detach(), indices, values.detach(), padding)
+        tie("top_k", values, sources_of([logits]))

@@ -2,6 +2,7 @@
 
 import torch
 
+from foveal._runtime.autograd import sources_of, tie
 from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.formats import MXFP4
 from foveal.cache.reference import decode_e2m1, decode_e8m0
@@ -32,7 +33,8 @@ def e8m0_shuffle(scale: torch.Tensor | None) -> torch.Tensor | None:
 def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:
     """Packed `[..., n]` as its unscaled float32 values `[..., 2 n]`."""
     check_tensor("x", x, MXFP4.dtypes)
-    return decode_e2m1(x)
+    tie("dequantize", values := decode_e2m1(x), sources_of([x]))
+    return values
 
 
 def e8m0_to_f32(scale_e8m0_biased: torch.Tensor) -> torch.Tensor:

@@ -7,12 +7,16 @@ import torch
 from foveal._runtime import checks
 from foveal.cache.append.tokens import check_tables, rotate_reference
 from foveal.cache.formats import FLOAT_DTYPES
+from foveal.compat._alarms import OFFSETS, Alarm, Owners, owners_of, raise_earlier
 from foveal.compat._arguments import as_bool, as_number, check_axes, is_int, is_surely, overwrite
 from foveal.compat._flash import DENSE, RAGGED, check_max_seqlen
 
 __all__ = ["apply_rotary"]
 
 _INDEX_DTYPES = torch.int32, torch.int64
+_NAME = "compat.flash_attn.ops.triton.rotary.apply_rotary"
+_BAD_RANGES = Alarm(_NAME, "cu_seqlens", OFFSETS)
+_BAD_POSITIONS = Alarm(_NAME, "seqlen_offsets", "token {} has no row of cos; pass longer tables")
 
 
 def apply_rotary(
@@ -37,9 +41,9 @@ def apply_rotary(
         conjugate: Rotate the other way.
 
     Returns:
-        A tensor like `x`. A token whose position has no row in the tables is NaN, and one that
-        belongs to no request is unchanged.
+        A tensor like `x`. A token that belongs to no request is unchanged.
     """
+    raise_earlier()
     check_axes("x", x, DENSE if cu_seqlens is None else RAGGED)
     checks.check_tensor("x", x, FLOAT_DTYPES)
     check_tables(cos, sin, x.device, x.shape[-1])
@@ -51,13 +55,15 @@ def apply_rotary(
         positions = torch.arange(x.shape[1], device=x.device)
         positions = positions + (offsets if is_int(offsets) else offsets[:, None])
     else:
-        positions, has_request = _ragged_positions(x, seqlen_offsets, cu_seqlens, max_seqlen, cos)
+        positions, owners = _ragged_positions(x, seqlen_offsets, cu_seqlens, max_seqlen, cos)
     rows = positions.clamp(0, cos.shape[0] - 1)
     turned = rotate_reference(x, cos, -sin if conjugate else sin, rows, interleaved).to(x.dtype)
-    if cu_seqlens is not None or not is_int(seqlen_offsets):  # the host has not checked them
-        turned = turned.masked_fill((rows != positions)[..., None, None], torch.nan)
     if cu_seqlens is not None:
-        turned = turned.where(has_request[:, None, None], x)
+        is_bad = _BAD_POSITIONS((rows != positions) & owners.has_request & ~owners.is_bad)
+        turned = turned.masked_fill((is_bad | owners.is_bad)[:, None, None], torch.nan)
+        turned = turned.where(owners.has_request[:, None, None], x)
+    elif not is_int(seqlen_offsets):  # which the host has not checked
+        turned = turned.masked_fill(_BAD_POSITIONS(rows != positions)[..., None, None], torch.nan)
     return overwrite(x, turned) if inplace else turned
 
 
@@ -83,8 +89,7 @@ def _offsets(offsets: Any, requests: int, longest: Any, cos: torch.Tensor) -> An
 
 def _ragged_positions(
     x: torch.Tensor, offsets: Any, cu_seqlens: torch.Tensor, max_seqlen: Any, cos: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's position, and whether it belongs to a request."""
+) -> tuple[torch.Tensor, Owners]:
     checks.check_tensor("cu_seqlens", cu_seqlens, _INDEX_DTYPES, x.device)
     check_axes("cu_seqlens", cu_seqlens, ("requests + 1",))
     if (requests := cu_seqlens.shape[0] - 1) < 0:
@@ -93,7 +98,8 @@ def _ragged_positions(
         check_max_seqlen("max_seqlen", max_seqlen)
     offsets = _offsets(offsets, requests, max_seqlen, cos)
     token = torch.arange(x.shape[0], device=x.device)
-    request = torch.searchsorted(cu_seqlens.long().contiguous(), token, right=True) - 1
-    if not is_int(offsets):  # tokens of no request have the index -1 or B, and read the padding
-        offsets = torch.nn.functional.pad(offsets, (0, 1))[request]
-    return token - cu_seqlens[request] + offsets, (request >= 0) & (request < requests)
+    if not requests:
+        return token, Owners(token, token < 0, token < 0)
+    owners = owners_of(cu_seqlens, x.shape[0], _BAD_RANGES)
+    first = offsets if is_int(offsets) else offsets[owners.request]
+    return token - cu_seqlens[owners.request] + first, owners
