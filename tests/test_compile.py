@@ -101,10 +101,10 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
 
 
 def decode_cases():
-    """NVIDIA's other targets load keys as sm_90 does, and gfx950 as gfx942."""
+    """The portable kernel changes less with the kind of batch, and builds for seven targets."""
     more = [x for x in MATRIX if x not in VARIANTS]
     yield from compile_cases(PLACES, VARIANTS, USUAL, SMOKE, True, suffix="-lse")
-    yield from compile_cases([*ON_SM_90, ("portable", "gfx942")], more, {}, {}, True, suffix="-lse")
+    yield from compile_cases(ON_SM_90[:1], more, {}, {}, True, suffix="-lse")
     yield from compile_cases(ON_SM_90, KINDS + RUNGS, {}, {}, False)
 
 

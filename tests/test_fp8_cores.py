@@ -106,11 +106,11 @@ def test_mla(kernel, shape, is_sparse):
 def test_ordinary_inputs_keep_the_fp8_tensor_cores(kernel):
     """Their rounding shows beside that of a call with an LSE, which is in float16."""
     q, k, v = torch.randn(3, 2048, 4, 128, device=DEVICE)
-    outs = torch.empty(2, 1, 2048, 4, 128, device=DEVICE)
+    q, outs = 2 * q, torch.empty(2, 1, 2048, 4, 128, device=DEVICE)
     flash(kernel, q, k, v, out=outs[0])
     flash(kernel, q, k, v, out=outs[1], return_lse=True)
     errors = (outs[0] - outs[1]).norm(dim=-1) / outs[1].norm(dim=-1)
-    assert (errors[:, 64:].median() > 4e-4) == (kernel == "hopper")
+    assert (errors[:, 64:].median() > 5e-4) == (kernel == "hopper")
 
 
 @pytest.mark.parametrize("rows", [3, 64])

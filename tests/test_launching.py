@@ -99,7 +99,9 @@ def test_flash_attention_waits_before_it_reads():
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 def test_a_fence_precedes_the_release_of_a_merge_that_reads_early(backend):
     code = launches_of("mla_decode", backend)[0].compile(H200).asm["ptx"]
-    assert set(re.findall(r"(\S+)\s+griddepcontrol.launch_dep", code)) == {"fence.acq_rel.gpu;"}
+    wait, fence, barrier, release = "trol.wait", "fence.release.gpu", "bar.sync", "launch_dep"
+    after = code.partition(wait)[2].partition(fence)[2].partition(barrier)[2]
+    assert after.count(release) == code.count(release) > 0
 
 
 @pytest.mark.compiles
@@ -130,8 +132,7 @@ def test_loading_a_kernel_leaves_the_threads_context():
 
     def load():
         driver._check(cuda.cuCtxCreate_v2(ctypes.byref(own), 0, 0))
-        driver._kernel.__wrapped__(binary, 0, False)
-        assert not driver._bind_missing_context(0)
+        assert driver._function(driver._kernel.__wrapped__(binary, 0, False), 0)
         driver._check(cuda.cuCtxGetCurrent(ctypes.byref(after)))
         driver._check(cuda.cuCtxDestroy_v2(own))
 

@@ -1,6 +1,7 @@
 """A backward pass through an op without a gradient raises, wherever its results were put."""
 
 import gc
+import itertools
 import weakref
 from functools import partial
 
@@ -70,6 +71,13 @@ def test_so_it_is_in_a_wrapped_layer(wrap, has_out):
     assert torch.equal(found, layer(x))
     with refused():
         found.sum().backward()
+
+
+def test_a_call_that_was_prepared_in_another_mode_or_without_a_gradient():
+    layer, x = layer_of("paged_attention")
+    for given, mode in itertools.product([x, learnt(x), x], [False, True, False]):
+        with torch.set_grad_enabled(mode):
+            assert layer(given).requires_grad == (mode and given.requires_grad)
 
 
 def made_without_grad(x):

@@ -11,6 +11,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_int, c_int64, c_uint, c_uint64, c_void_p
+from typing import Any
 
 from triton.compiler import CompiledKernel
 
@@ -97,6 +98,14 @@ def _kernel(binary: CompiledKernel, device: int, is_padded: bool) -> c_void_p:
     return kernel
 
 
+def _function(kernel: c_void_p, device: int) -> c_void_p:
+    """The kernel in this thread's context, whose launch takes less time on the host."""
+    function = c_void_p()
+    _bind_missing_context(device)
+    _check(_library().cuKernelGetFunction(byref(function), kernel))
+    return function
+
+
 class _Map:
     """A TensorMap as the driver encodes it, which a kernel takes by value."""
 
@@ -175,8 +184,8 @@ class DriverLauncher:
     def _operand(self, slot: int) -> int:
         return addressof(self._operands) + slot % len(self._operands) * 8
 
-    def _prepare(self, launch: Launch, binary: CompiledKernel) -> tuple[object, ...]:
-        """The arguments of cuLaunchKernelEx, in the form that ctypes passes on as it is."""
+    def _prepare(self, launch: Launch, binary: CompiledKernel) -> tuple[tuple[Any, ...], c_void_p]:
+        """cuLaunchKernelEx's arguments, in the form that ctypes passes on, and the CUkernel."""
         addresses = []
         for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
             if isinstance(leaf, Pointer | Float):
@@ -197,7 +206,8 @@ class DriverLauncher:
         )  # fmt: skip
         self._configs.append(config)
         parameters = (c_void_p * len(addresses))(*addresses)
-        return byref(config), c_void_p.from_param(kernel.value), byref(parameters), None
+        function = c_void_p.from_param(_function(kernel, self._device).value)
+        return (byref(config), function, byref(parameters), None), kernel
 
     def launch(
         self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
@@ -219,6 +229,6 @@ class DriverLauncher:
     def _submit(self) -> None:
         for each in self._maps:
             each.update()
-        for arguments in self._calls:
-            if status := self._launch(*arguments):
-                _check(status)
+        for arguments, kernel in self._calls:
+            if self._launch(*arguments):  # perhaps in another context than the function's
+                _check(self._launch(arguments[0], kernel, *arguments[2:]))

@@ -30,7 +30,6 @@ from foveal._runtime.writes import Apart, Writes
 
 _MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 _is_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them
 # Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
 _increment_version = torch._C._increment_version
@@ -60,6 +59,7 @@ class Call(NamedTuple):
     segments: Callable[[Tensors], Iterable[Segment]]
     apart: Apart = Apart()
     written: Callable[[Tensors], Tensors] = lambda _: ()
+    requires_grad: bool = False  # one of its tensors does, and so does one of any that match
 
     def plan(self, tensors: Tensors) -> Plan:
         return replace(self.summary, segments=tuple(self.segments(tensors)))
@@ -68,6 +68,10 @@ class Call(NamedTuple):
 def _check_backend(backend: object) -> None:
     if not (backend is None or isinstance(backend, str)):
         raise TypeError(f"backend is {backend!r}; pass 'auto' or one of {BACKENDS}")
+
+
+def _requires_grad(x: torch.Tensor | None) -> bool:
+    return x is not None and x.requires_grad
 
 
 def _is_intercepted(tensors: Tensors) -> bool:
@@ -145,7 +149,6 @@ class Op:
         if (
             _is_compiling()
             or _dispatch_modes()
-            or (_is_grad_enabled() and (_any_requires_grad(*tensors) or cut_off.data))  # type: ignore[attr-defined]
             or forward_ad._current_level >= 0
             or self._run(tensors, scalars, backend, options, True) is NotImplemented
         ):
@@ -205,10 +208,12 @@ class Op:
             _check_backend(backend)
             raise
         if call is None or (addresses := call.match(tensors)) is None:
-            if may_decline and _is_intercepted(tensors):
+            if may_decline and (autograd.needs_gradient(tensors) or _is_intercepted(tensors)):
                 return NotImplemented
             call = self.look_up(tensors, backend, options)
             self._latest[choice], addresses = call, addresses_of(tensors)
+        if (call.requires_grad or cut_off.data) and may_decline and torch.is_grad_enabled():  # type: ignore[attr-defined]
+            return NotImplemented
         if read_check() not in OFF and self.family.check_contents:
             self.family.check_contents(tensors, *options)
         if (log := read_log()) not in OFF:
@@ -285,7 +290,8 @@ class Op:
 
         run, program, summary = self.resolve(tensors, requested, options, target, build)
         apart, written = self._writes.apart(tensors), self._writes.picker(tensors)
-        return Call(run, matcher(tensors, apart), summary, program.segments, apart, written)
+        match, requires_grad = matcher(tensors, apart), any(map(_requires_grad, tensors))
+        return Call(run, match, summary, program.segments, apart, written, requires_grad)
 
     @torch.no_grad()
     def _run_reference(

@@ -132,5 +132,7 @@ def poison_requests(
             stop = tl.where(is_within(stop, rows), stop, tl.where(nth + 1 == requests, rows, 0))
         fault = fault_of(batch, request, some)
         report(errors, fault, request)
-        if (fault != 0) | is_contested(start, stop, contested):
-            poison_rows(tensors, start if offsets is None else done, stop, some)
+        first = start if offsets is None else done
+        # Triton 3.6 would not carry `done` through this loop if it only began the inner ones.
+        if ((fault != 0) | is_contested(start, stop, contested)) & (first < stop):
+            poison_rows(tensors, first, stop, some)

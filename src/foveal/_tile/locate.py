@@ -133,9 +133,9 @@ def has_key(
 ) -> tl.tensor:
     """Whether a position holds a key, given its `page_of`. Nothing else may be read."""
     if requests.pool is None:
-        found = position < length
         if requests.table is not None:
-            found &= is_page(requests, page)
+            length = tl.where(is_page(requests, page), length, 0)  # a tile often has one page
+        found = position < length
     else:
         found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
     return found

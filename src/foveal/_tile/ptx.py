@@ -16,6 +16,20 @@ def wait_for_previous_kernel() -> None:
 
 
 @triton.jit
+def wait_and_publish() -> None:
+    """`wait_for_previous_kernel`, if the next kernel reads inputs before its own wait.
+
+    A fence passes the order of their writes on, once a barrier and `release_next_kernel` follow.
+    One warp in four makes it, while the others' first loads fill the L1.
+    """
+    _instruction(
+        "griddepcontrol.wait; { .reg .pred is_last; .reg .b32 thread; mov.b32 thread, %tid.x;"
+        " and.b32 thread, thread, 127; setp.gt.u32 is_last, thread, 95;"
+        " @is_last fence.release.gpu; }"
+    )
+
+
+@triton.jit
 def release_next_kernel() -> None:
     """Let a following kernel that was launched with `launch_pdl` start its prologue.
 
@@ -23,16 +37,6 @@ def release_next_kernel() -> None:
     its blocks crowd the processors that have fallen idle.
     """
     _instruction("griddepcontrol.launch_dependents;")
-
-
-@triton.jit
-def publish_and_release() -> None:
-    """`release_next_kernel` for one that reads inputs before its own wait.
-
-    This kernel has waited for the kernel that wrote them, and the fence passes that order on. It
-    takes about as long as a load from the L2, so it belongs in warps that have nothing else to do.
-    """
-    _instruction("fence.acq_rel.gpu; griddepcontrol.launch_dependents;")
 
 
 @triton.jit
@@ -46,6 +50,18 @@ def linger(CYCLES: tl.constexpr) -> None:
     start = _clock()
     while _clock() - start < CYCLES:
         _instruction("nanosleep.u32 100;")
+
+
+@triton.jit
+def per_thread(x: tl.tensor) -> tl.tensor:
+    """A scalar from 0 up that ptxas takes to differ between threads.
+
+    It would move what is loaded with it into a uniform register, and wait for that load too soon.
+    """
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 lane, sign; mov.b32 lane, %laneid; shr.s32 sign, $1, 31;"
+        " lop3.b32 $0, lane, sign, $1, 0xEA; }", "=r,r", [x], tl.int32, True, 1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from foveal._runtime.target import Target
 from foveal._tile.codec import decode_fp8_pairs
 from foveal._tile.locate import key_rows, tile_pages
 from foveal._tile.planes import load_mode, load_pairs, unzip, zip_planes
-from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
+from foveal._tile.ptx import release_next_kernel, wait_and_publish
 from foveal._tile.scores import Rows, finish, tile_scores
 from foveal._tile.softmax import Softmax, as_weights, softmax_step
 from foveal.paged import ladder
@@ -92,16 +92,16 @@ def paged_attention_kernel(
     inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
     if EARLY:
-        wait_for_previous_kernel()
+        wait_and_publish()
     row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
-    cursor, is_first = start_run(partition), True
+    cursor = start_run(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
         rows = describe_rows(inputs, partition.queries, segment, row, unit)
-        if EARLY and is_first:
-            publish_and_release()
-        is_first = False
+        watch_segment(partition, segment, tl.arange(0, 256))  # while the query loads
+        if EARLY:
+            release_next_kernel()
         planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
@@ -109,7 +109,6 @@ def paged_attention_kernel(
             norm, log2_sum = finish(state, rows, q.dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
-        watch_segment(partition, segment, tl.arange(0, 1024))
 
 
 def program(x: Operands, target: Target) -> Program:

@@ -101,7 +101,7 @@ def flash_attention(
     q_scale = k_scale = v_scale = None
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         (q, q_scale), (k, k_scale), (v, v_scale) = _parts("q", q), _parts("k", k), _parts("v", v)
-    elif torch._C._is_any_autocast_enabled() and out is None:
+    elif out is None and torch._C._is_any_autocast_enabled():
         q, k, v, k_rope = map(_autocast, (q, k, v, k_rope))
     offsets = (None, None) if batch is None else _offsets(batch)
     softmax_scale, softcap = modifiers.scalars(q, softmax_scale, softcap)

@@ -23,11 +23,12 @@ def attend(
 ) -> tuple[torch.Tensor, Any]:
     """`(out, lse or None)`. `inputs` are the op's tensors up to `out`, and q and v are tensors."""
     q, v, lse, with_lse, is_new = inputs[0], inputs[5], None, return_lse, out is None
-    if torch.is_grad_enabled() and q.dtype.itemsize > 1:
+    if torch.is_grad_enabled():
         for x in (*inputs, out):
             if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
-                _refuse_out((*inputs, out))
-                with_lse = True
+                if q.dtype.itemsize > 1:  # FP8 has no gradient
+                    _refuse_out((*inputs, out))
+                    with_lse = True
                 break
     if is_new or with_lse:
         *rows, size = q.shape or (0,)  # the op refuses a q or a v without axes

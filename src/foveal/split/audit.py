@@ -14,7 +14,7 @@ from foveal._tile.faults import Written, poison_requests, poison_rows, report
 from foveal._tile.locate import ALARM, has_bad_page
 from foveal._tile.queries import first_key, visible_start
 from foveal.split.partials import Results
-from foveal.split.partition import MAX_PROGRAMS, Cursor, Partition, Segment, request_at
+from foveal.split.partition import Cursor, Partition, Segment, request_at
 from foveal.split.runs import find_run, portable_scans
 
 _TOO_LONG = tl.constexpr(2)  # an alarm for the whole batch
@@ -24,26 +24,29 @@ _EACH_BYTE = tl.constexpr(0x01010101)
 @triton.jit
 def _finished(partition: Partition) -> tl.tensor:
     """A pointer to the count of the merge's CTAs that have seen an alarm and are done."""
-    return (partition.requests.alarms + MAX_PROGRAMS).to(tl.pointer_type(tl.int32))
+    return (partition.requests.alarms + (partition.programs + 3) // 4 * 4).to(
+        tl.pointer_type(tl.int32)
+    )
 
 
 @triton.jit
-def arm(partition: Partition, is_too_long: tl.tensor) -> None:
-    """Each attention CTA gives its alarm a first value, since scratch has none."""
+def arm(partition: Partition, is_too_long: tl.tensor, few: tl.tensor) -> None:
+    """Each attention CTA gives its alarm a first value, since scratch has none.
+
+    The last also clears the bytes after the alarms, as many as the range `few` has.
+    """
     if partition.requests.alarms is not None:
-        tl.store(partition.requests.alarms + tl.program_id(0), tl.where(is_too_long, _TOO_LONG, 0))
-        if tl.program_id(0) == 0:
-            tl.store(_finished(partition), 0)
-            for spare in tl.static_range(partition.programs, (partition.programs + 3) // 4 * 4):
-                tl.store(partition.requests.alarms + spare, 0)
-        tl.debug_barrier()
+        is_own = (few == 0) | (tl.program_id(0) == partition.programs - 1)
+        first = tl.where(is_too_long & (few == 0), _TOO_LONG, 0)
+        tl.store(partition.requests.alarms + tl.program_id(0) + few, first, is_own)
+    tl.debug_barrier()  # also that of `wait_and_publish`
 
 
 @triton.jit
 def start_run(partition: Partition) -> Cursor:
     """That of a portable attention kernel."""
     run = find_run(partition, portable_scans(), tl.program_id(0))
-    arm(partition, run.is_too_long)
+    arm(partition, run.is_too_long, portable_scans()[0])
     return run.cursor
 
 

@@ -10,12 +10,12 @@ from triton.experimental.gluon import language as gl
 
 from foveal._runtime.launch import Launch
 from foveal._runtime.target import Target
-from foveal._tile.ptx import linger, publish_and_release
+from foveal._tile.ptx import linger, release_next_kernel
 from foveal._tile.queries import Queries
 from foveal.split.audit import arm
 from foveal.split.merge import WARPS, merge_partials, merge_programs
 from foveal.split.partials import Results, first_bank, store_out
-from foveal.split.partition import Partition, Segment
+from foveal.split.partition import Cursor, Partition, Segment
 from foveal.split.runs import SCAN, find_run
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
@@ -94,13 +94,12 @@ def store_block(
 
 
 @gluon.jit
-def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> tuple:
-    """Return the first Cursor, and whether this CTA should release the merge soon.
+def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
+    """Each warp scans all the lengths, which takes no barrier, unless that is more work.
 
-    It should if it HAS_ROOM for a CTA of the merge and few CTAs are idle. The idle ones stay until
-    the merge is placed, or eight of its CTAs would crowd each of their SMs: on an H200, one request
-    of 8192 keys would take MLA 11.5 us and not 8.3. Each warp scans all the lengths, which takes no
-    barrier, unless that is more work.
+    If the block HAS_ROOM for one of the merge and few blocks are idle, this releases the merge. The
+    idle ones stay until it is placed, or eight of its blocks would crowd each of their processors:
+    on an H200, one request of 8192 keys would take MLA 11.5 us and not 8.3.
     """
     EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
     if HAS_ROOM:
@@ -109,11 +108,10 @@ def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> tuple:
         run = find_run(partition, _scans(EACH)[:1], gl.program_id(0))
     else:
         run = find_run(partition, _scans(EACH)[1:], gl.program_id(0))
-    arm(partition, run.is_too_long)
-    is_soon = gl.program_id(0) < 0
+    arm(partition, run.is_too_long, _scans(EACH)[0])
     if HAS_ROOM:
-        is_soon = run.total > run.share * (partition.teams.value * 2 // 3)
-        if is_soon & (run.cursor.left <= 0):
-            publish_and_release()
-            linger(_PLACING_CYCLES)
-    return run.cursor, is_soon
+        if run.total > run.share * (partition.teams.value * 2 // 3):
+            release_next_kernel()
+            if run.cursor.left <= 0:
+                linger(_PLACING_CYCLES)
+    return run.cursor

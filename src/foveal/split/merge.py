@@ -198,7 +198,7 @@ def merge_partials(
 ) -> None:
     """`scans` are for `find_run`, and `AXES(pieces, splits, columns)` makes the ranges of `_merge`.
 
-    If EARLY, the attention kernel has waited for its own predecessor before it published and
+    If EARLY, the attention kernel has waited for its own predecessor and published before it
     released this one, so everything but the scratch can be used at once.
     """
     if EARLY:

@@ -20,7 +20,7 @@ from foveal._tile.locate import (
     tile_pages,
     watch_pages,
 )
-from foveal._tile.ptx import prefetch, publish_and_release, wait_for_previous_kernel
+from foveal._tile.ptx import per_thread, prefetch, release_next_kernel, wait_and_publish
 from foveal.cache import formats
 from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
@@ -50,7 +50,7 @@ class Keys(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    run: Mailbox  # what `find_own_run` returns
+    run: Mailbox  # the first Cursor
     staging: Any  # of queries
     keys: Keys
 
@@ -142,20 +142,20 @@ def _copy_slots(
 
 
 @gluon.jit
-def receive_run(fetched: Fetched, RELEASES: gl.constexpr = False) -> Cursor:
-    """A group that is idle until the first scores RELEASES the merge, if it is time for that."""
-    request, tile, left, is_soon = collect(fetched.run, 4)
-    if RELEASES and is_soon != 0:
-        publish_and_release()
+def receive_run(fetched: Fetched) -> Cursor:
+    request, tile, left = collect(fetched.run, 3)
     return Cursor(request, tile, left)
 
 
 @gluon.jit
 def _look_up(requests: Requests, segment: Segment, tile: gl.tensor) -> tuple:
     """A tile's pages, for copies of long rows and of short ones."""
+    first = tile * TILE
+    if requests.table is not None and requests.page_size % TILE == 0:
+        first = per_thread(first)
     return (
-        tile_pages(requests, segment.start, segment.keys, tile * TILE, copy_range(TILE, False)),
-        tile_pages(requests, segment.start, segment.keys, tile * TILE, copy_range(TILE, True)),
+        tile_pages(requests, segment.start, segment.keys, first, copy_range(TILE, False)),
+        tile_pages(requests, segment.start, segment.keys, first, copy_range(TILE, True)),
     )
 
 
@@ -242,9 +242,9 @@ def fetch(
     guess_query(inputs, partition, tokens)
     if inputs.cache.kind == "fp8":
         prefetch(inputs.cache.scale)
-    wait_for_previous_kernel()
-    cursor, is_soon = find_own_run(partition, sizes.has_room)
-    post(fetched.run, (cursor.request, cursor.tile, cursor.left, is_soon.to(gl.int32)))
+    wait_and_publish()
+    cursor = find_own_run(partition, sizes.has_room)
+    post(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -258,6 +258,6 @@ def fetch(
             watch_pages(partition.requests, pages[1])
             step += 1
         segments += 1
-    publish_and_release()
+    release_next_kernel()
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -183,7 +183,7 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
         gl.allocate_shared_memory(TYPE, [TILE, ROWS], ROW_MAJOR),
         gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
-    cursor = receive_run(shared.fetched, RELEASES=True)
+    cursor = receive_run(shared.fetched)
     scale = value_scale(results)
     step = 0
     while cursor.left > 0:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from foveal._tile.locate import has_key, tile_pages
-from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
+from foveal._tile.ptx import release_next_kernel, wait_and_publish
 from foveal._tile.queries import mask_scores, place
 from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.mla.inputs import Inputs, score_scale, value_type
@@ -103,18 +103,18 @@ def mla_decode_kernel(
     TYPE: tl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
     GROUP: tl.constexpr = RECORD_GROUP if inputs.cache.kind == "fp8_ds_mla" else inputs.rank
     if EARLY:
-        wait_for_previous_kernel()
+        wait_and_publish()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
     row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
-    cursor, is_first = start_run(partition), True
+    cursor = start_run(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * TILE, tl.arange(0, TILE)
         pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
         q, unit = load_query(inputs, partition, segment, GROUP, TYPE)
-        if EARLY and is_first:
-            publish_and_release()
-        is_first = False
+        watch_segment(partition, segment, tl.arange(0, 256))  # while the query loads
+        if EARLY:
+            release_next_kernel()
         scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
@@ -125,4 +125,3 @@ def mla_decode_kernel(
                 results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
             )[:, None]
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
-        watch_segment(partition, segment, tl.arange(0, 1024))

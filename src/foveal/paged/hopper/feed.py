@@ -18,7 +18,7 @@ from foveal._hopper.messages import Channel, make_channel, receive, send
 from foveal._hopper.prefetch import prefetch_indices
 from foveal._hopper.turns import GROUPS, ROWS, Tiles
 from foveal._tile.locate import head_rows, opaque_zero
-from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
+from foveal._tile.ptx import release_next_kernel, wait_and_publish
 from foveal._tile.queries import Block, live_rows, place
 from foveal.paged.hopper.tiles import (
     Sizes,
@@ -192,8 +192,8 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
         landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
     sink = make_sink()
     prefetch_indices(partition.requests, partition.programs)
-    wait_for_previous_kernel()
-    cursor = find_own_run(partition, HAS_ROOM=False)[0]
+    wait_and_publish()
+    cursor = find_own_run(partition, HAS_ROOM=False)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -212,13 +212,13 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
                 _send_query(inputs, partition, segment, feed.q, queries, sizes)
                 queries += 1
             if step == _RELEASE_TILES:
-                publish_and_release()
+                release_next_kernel()
             step, passed = step + 1, step
         if segment.stop == segment.first or cursor.left <= 0:
             _flush(inputs, feed, landings, step, step > passed)
             passed = step
         segments += 1
     send(feed.segments, segments, (segments * 0,))
-    publish_and_release()
+    release_next_kernel()
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from foveal._hopper.prefetch import prefetch_indices
-from foveal._tile.ptx import publish_and_release, wait_for_previous_kernel
+from foveal._tile.ptx import release_next_kernel, wait_and_publish
 from foveal._tile.queries import live_rows
 from foveal.paged.hopper import warps
 from foveal.paged.hopper.tiles import (
@@ -51,7 +51,6 @@ def _attend(
     inputs: Inputs,
     partition: Partition,
     segment: Segment,
-    is_first: gl.tensor,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
 ) -> tuple:
@@ -69,10 +68,9 @@ def _attend(
         _request_tile(
             inputs, partition, segment, tiles, nth, segment.first + nth, ahead[nth], BYTES
         )
+    release_next_kernel()
     upcoming = ahead[STAGES - 1]
     q, sums = warps.begin(inputs, partition, segment, tiles[0].index(0))
-    if is_first:  # the first tile is still on its way
-        publish_and_release()
     stage = 0
     for tile in range(segment.first, segment.stop):
         pages = upcoming
@@ -100,15 +98,12 @@ def paged_narrow_kernel(
     PARTS: gl.constexpr = gl.num_warps() // partition.queries.bundle
     LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.programs)
-    wait_for_previous_kernel()
-    cursor, is_first = find_own_run(partition, HAS_ROOM=True)[0], True
+    wait_and_publish()
+    cursor = find_own_run(partition, HAS_ROOM=True)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.block) > 0:
-            means, sums = _attend(
-                inputs, partition, segment, is_first, sizes.stages, sizes.copy_bytes
-            )
-            is_first = False
+            means, sums = _attend(inputs, partition, segment, sizes.stages, sizes.copy_bytes)
             means = gl.convert_layout(means.reshape(PARTS, results.block, results.width), LAYOUT)
             sums = gl.convert_layout(sums.reshape(PARTS, results.block), gl.SliceLayout(2, LAYOUT))
             warps.write(partition, results, segment, means, sums)
