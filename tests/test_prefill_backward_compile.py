@@ -12,7 +12,6 @@ from test_prefill_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, V
 from variants import BF16
 
 import foveal
-from foveal._runtime.op import Op
 from foveal.prefill.backward import ladder, portable
 from foveal.prefill.backward.op import BACKWARD
 from foveal.prefill.backward.operands import named
@@ -24,8 +23,8 @@ LOPSIDED = Variant(256, 256, rope=8)
 
 
 def operands_of(given):
-    """The backward op's tensors and options. Nothing runs."""
-    with mock.patch.object(Op, "_run") as run, torch.enable_grad():
+    """The backward op's tensors and options. It does not run."""
+    with mock.patch.object(BACKWARD, "_run") as run, torch.enable_grad():
         found = foveal.flash_attention(**given)
         found = found if isinstance(found, tuple) else (found,)
         torch.autograd.grad(found, given["q"], list(map(torch.empty_like, found)))
