@@ -139,7 +139,7 @@ def test_scratch_is_as_documented_for_any_batch(kernel, variant):
         size = peak_bytes(partial(problem.decode, kernel, arguments, out=out)) - lse.nbytes
         assert size == problem.plan(kernel, arguments).scratch_bytes
         sizes.add(size)
-    assert sizes in ({33_024 * processors}, {2 * 33_024 * processors})
+    assert sizes in ({1024 + 33_024 * processors}, {1024 + 2 * 33_024 * processors})
 
 
 @each([PAGED, WIDE_HALF])
