@@ -110,7 +110,9 @@ def test_plans_write_nothing_and_name_the_scratch(backend, variant, scratches):
         (foveal.select_keys, {**given, "count": COUNT, "out": out}),
     ]
     plans = [foveal.plan(op, **arguments, backend=backend) for op, arguments in calls]
-    assert [(x.op, x.backend) for x in plans] == [(op.__name__, backend) for op, _ in calls]
+    assert [x.op for x in plans] == [op.__name__ for op, _ in calls]
+    of_single_rows = backend.replace("hopper", "portable")
+    assert [x.backend for x in plans] == [of_single_rows, backend, backend]
     assert not logits.any() and (out == 12345).all()
     for op, arguments in calls:
         op(**arguments, backend=backend)
