@@ -3,10 +3,16 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from machine import DEVICE, HAS_GPU, INTERPRETER_WORKS, INTERPRETING, IS_HOPPER, IS_TUNED_TRITON
+from support.machine import (
+    DEVICE,
+    HAS_GPU,
+    INTERPRETER_WORKS,
+    INTERPRETING,
+    IS_HOPPER,
+    IS_TUNED_TRITON,
+)
 
 import foveal
-from foveal._runtime.launch import Launch
 from foveal.indexer.logits import LOGITS
 from foveal.indexer.select import SELECT
 from foveal.indexer.top_k import TOP_K
@@ -15,18 +21,8 @@ from foveal.mla.sparse import SPARSE
 from foveal.paged import ATTEND
 from foveal.prefill.backward import BACKWARD
 from foveal.prefill.op import FORWARD
+from foveal.runtime.launch import Launch
 
-pytest.register_assert_rewrite(
-    "binaries",
-    "memory",
-    "problems",
-    "paged_problems",
-    "prefill_problems",
-    "indexer_problems",
-    "indexer_rankings",
-    "sparse_problems",
-    "wild",
-)
 settings.register_profile(
     "quick",
     max_examples=40 if HAS_GPU else 8,
@@ -37,7 +33,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 if INTERPRETING and IS_TUNED_TRITON:
-    import quick_interpreter
+    from support import quick_interpreter
 
     quick_interpreter.speed_up()
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import foveal
-from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.target import Target
 from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.host import small_calls
 from foveal.bench.tables import Table
 from foveal.cache.formats import FORMATS, INDEXER
+from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.target import Target
 
 _TARGETS = (
     Target("cuda", "sm_90", 132, 227 * 1024),

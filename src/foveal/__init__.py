@@ -3,17 +3,7 @@
 The public API is the names here, and those in `compat`, `distributed` and `integrations`.
 """
 
-try:
-    import triton as _triton  # noqa: F401
-except ModuleNotFoundError as error:
-    error.add_note("PyTorch for a GPU brings Triton. With PyTorch for CPUs, install foveal[cpu]")
-    raise
-
 from foveal import compat, distributed
-from foveal._runtime.errors import check_errors
-from foveal._runtime.planning import plan
-from foveal._runtime.plans import Plan
-from foveal._runtime.warming import warm_up
 from foveal.cache.append import append_kv
 from foveal.cache.batch import Batch
 from foveal.cache.dequantize import dequantize
@@ -24,9 +14,19 @@ from foveal.indexer.select import select_keys
 from foveal.indexer.top_k import top_k
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
+from foveal.ops.merge_states import merge_states
 from foveal.paged import paged_attention
 from foveal.prefill import flash_attention
-from foveal.split.states import merge_states
+from foveal.runtime.errors import check_errors
+from foveal.runtime.plans import Plan
+from foveal.runtime.probe import plan
+from foveal.runtime.warm_up import warm_up
+
+try:
+    import triton as _triton  # noqa: F401
+except ModuleNotFoundError as error:
+    error.add_note("PyTorch for a GPU brings Triton. With PyTorch for CPUs, install foveal[cpu]")
+    raise
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,11 +12,11 @@ import triton
 from rich.console import Console
 
 import foveal
-from foveal._runtime.target import target_of
 from foveal.bench import files, flags, host, info, measure, report, result, warm_up
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Flag, Task
 from foveal.bench.result import HOST
+from foveal.runtime.target import target_of
 
 _NO_GPU = "No GPU: running on the PyTorch reference. These times say nothing of the kernels."
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from foveal._runtime.launch import Variant
-from foveal._runtime.library import Arguments
-from foveal._runtime.op import REGISTERED, Op
-from foveal._runtime.target import Target
-from foveal._runtime.warming.probe import _Diversion, choice_for
+from foveal.runtime.launch import Variant
+from foveal.runtime.library import Arguments
+from foveal.runtime.op import REGISTERED, Op
+from foveal.runtime.probe import _Diversion, choice_for
+from foveal.runtime.target import Target
 
 
 class Choice(NamedTuple):

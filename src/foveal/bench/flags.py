@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from foveal._runtime import settings
-from foveal._runtime.backends import BACKENDS
 from foveal.bench.cases import LENGTHS, Grid, Job
 from foveal.bench.draws import drawn_cases
 from foveal.bench.family import Family, Flag, Task, choices, numbers, switch
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.runtime import settings
+from foveal.runtime.backends import BACKENDS
 
 _CPU_BATCH = 4  # of a swept case, which may have three chunks
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import foveal
-from foveal._runtime.target import target_of
 from foveal.bench import timing
 from foveal.bench.result import HOST, WITH_OUT, Result, new_result
+from foveal.runtime.target import target_of
 
 _PAGE_SIZE, _SELECTED, _SCALE = 64, 32, 192**-0.5
 

@@ -9,10 +9,6 @@ import triton
 from rich.console import Console
 
 import foveal
-from foveal._runtime import settings
-from foveal._runtime.backends import BACKENDS, UnsupportedError, require_device
-from foveal._runtime.plans import Plan, description
-from foveal._runtime.target import target_of
 from foveal.bench import mla, paged, prefill, sparse
 from foveal.bench.cases import Case
 from foveal.bench.family import Family
@@ -20,6 +16,10 @@ from foveal.bench.mla.inputs import make_inputs
 from foveal.bench.paged.cases import CACHES
 from foveal.bench.sparse.cases import STEPS
 from foveal.cache.formats import FORMATS
+from foveal.runtime import settings
+from foveal.runtime.backends import BACKENDS, UnsupportedError, require_device
+from foveal.runtime.plans import Plan, description
+from foveal.runtime.target import target_of
 
 
 def _attention_cases() -> dict[str, tuple[Family, Case]]:

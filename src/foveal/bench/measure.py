@@ -10,13 +10,13 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from foveal._runtime.target import target_of
 from foveal.bench import timing
 from foveal.bench.cases import Case, Inputs, Job, copy_of
 from foveal.bench.family import Family, Task
 from foveal.bench.peers import Attend, Peer, Prepare, each, find_peers
 from foveal.bench.preflight import compile_peers, note, that_fit, with_backends
 from foveal.bench.result import SWEEP, Result, Row, new_result
+from foveal.runtime.target import target_of
 
 _HUGE_BYTES = 8 << 30  # a call that reads so much takes 2 ms or more
 

@@ -1,12 +1,11 @@
 """Other libraries' kernels, for whichever of them can be imported."""
 
-import importlib
 import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from foveal._runtime.target import Target
 from foveal.bench.cases import Case, window_sides
+from foveal.runtime.target import Target
 
 FA3_MODULE = "vllm.vllm_flash_attn._vllm_fa3_C"
 

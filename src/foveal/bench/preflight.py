@@ -10,13 +10,13 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from foveal._runtime.launch import Variant
-from foveal._runtime.target import target_of
-from foveal._runtime.warming.workers import fill_disk_cache
 from foveal.bench.cases import Case, Job
 from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.family import Family, Task
 from foveal.bench.peers import Peer
+from foveal.runtime.launch import Variant
+from foveal.runtime.target import target_of
+from foveal.runtime.workers import fill_disk_cache
 
 _MOST_WORKERS = 16  # each imports PyTorch
 _CPU = torch.device("cpu")

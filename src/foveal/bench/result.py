@@ -10,11 +10,11 @@ import torch
 import triton
 
 import foveal
-from foveal._runtime.target import target_of
 from foveal.bench import files
 from foveal.bench.cases import Case
 from foveal.bench.families import FAMILIES
 from foveal.bench.family import Family
+from foveal.runtime.target import target_of
 
 SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families

@@ -2,7 +2,7 @@
 
 import torch
 
-from foveal._runtime.checks import check_type
+from foveal.runtime.checks import check_type
 
 _REMEDY = "pass an int32 tensor on the query's device"
 

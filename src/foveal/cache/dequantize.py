@@ -6,18 +6,18 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.arguments import Int64
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
 from foveal.cache.formats import FLOAT_DTYPES, INDEXER, MX_BLOCK, MXFP4, Format, Quantized
 from foveal.cache.indexer_keys import DEQUANTIZE_KEYS
 from foveal.cache.indexer_keys.operands import values_shape
 from foveal.cache.units import conversion, locate_units
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.arguments import Int64
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from foveal._runtime import checks
+from foveal.runtime import checks
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)  # of values that are not stored

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Pointer, strided
-from foveal._tile import locate
-from foveal._tile.locate import Requests
+from foveal.backends.common import paged_kv
+from foveal.backends.common.paged_kv import Requests
+from foveal.runtime import checks
+from foveal.runtime.arguments import SCRATCH, Pointer, strided
 
 MAX_REQUESTS = 8192
-MAX_KEYS: int = locate.MAX_KEYS.value
+MAX_KEYS: int = paged_kv.MAX_KEYS.value
 MAX_SLOTS = 2**31 - 1  # of a cache whose keys are selected by int32 indices
 
 SCHEMA = (

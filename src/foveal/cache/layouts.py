@@ -7,7 +7,7 @@ pointer, and `live` may have the shape of the values if each is stored on its ow
 import triton
 import triton.language as tl
 
-from foveal._tile import codec
+from foveal.backends.common import codec
 from foveal.cache import formats
 
 _MX_BLOCK = tl.constexpr(formats.MX_BLOCK)

@@ -6,15 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Int64, Pointer, rows
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
-from foveal._tile.codec import encode_fp8, finite_size, fp8_scale
+from foveal.backends.common.codec import encode_fp8, finite_size, fp8_scale
 from foveal.cache import reference
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, fp8_flavour
+from foveal.runtime import checks
+from foveal.runtime.arguments import SCRATCH, Int64, Pointer, rows
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 _BLOCK = tl.constexpr(4096)
 _MAX_PROGRAMS = tl.constexpr(1024)

@@ -7,13 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.arguments import pointer_dtype
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache import formats, layouts, reference
 from foveal.cache.formats import (
     FORMATS,
@@ -29,6 +22,13 @@ from foveal.cache.indexer_keys import QUANTIZE_KEYS
 from foveal.cache.indexer_keys.operands import stored_shape
 from foveal.cache.per_tensor import QUANTIZE
 from foveal.cache.units import conversion, locate_units
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.arguments import pointer_dtype
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 _LATENT = tl.constexpr(formats.RECORD_LATENT)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from triton import cdiv
 
-from foveal._runtime import checks
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized, check_head_size, head_parts
 from foveal.cache.indices import Indices
+from foveal.runtime import checks
 
 MAX_HEADS = 1024
 MAX_ROWS = 2**30  # tokens times heads: rows are counted in 32 bits

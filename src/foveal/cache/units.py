@@ -12,10 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import Int64, Pointer, View, rows
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
 from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, RECORD_WIDTH, Format, block_scales
+from foveal.runtime.arguments import Int64, Pointer, View, rows
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
 
 _ROWS = {RECORD_WIDTH: 4, MX_BLOCK: 64, 1: 512}  # units a program, by their width
 

@@ -7,13 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import errors
-from foveal._runtime.arguments import ERROR_WORD, Int64, View, strided
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
-from foveal._tile.faults import report
+from foveal.backends.common.faults import report
+from foveal.runtime import errors
+from foveal.runtime.arguments import ERROR_WORD, Int64, View, strided
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 _BLOCK = tl.constexpr(1024)
 OFFSETS = "request {} has no valid range; pass offsets that rise within the tokens"

@@ -6,8 +6,8 @@ from typing import Any
 import numpy
 import torch
 
-from foveal._runtime.checks import check_flag, check_shape, check_type
 from foveal.cache.modifiers import scalars
+from foveal.runtime.checks import check_flag, check_shape, check_type
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Nothing is ever dropped, because a captured CUDA graph may still read it.

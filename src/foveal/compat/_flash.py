@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime import checks
 from foveal.cache import modifiers, query
 from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
 from foveal.cache.indices import MAX_KEYS
@@ -24,6 +23,7 @@ from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed
 from foveal.prefill.operands import named
 from foveal.prefill.reference import weights_of
+from foveal.runtime import checks
 
 NAMES = {"q_indptr": "cu_seqlens_q", "kv_indptr": "cu_seqlens_k", "sinks": "sink"}
 DENSE, RAGGED = ("requests", "tokens", "heads", "size"), ("tokens", "heads", "size")

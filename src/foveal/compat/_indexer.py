@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.logits import LOGITS, new_logits
+from foveal.runtime.checks import check_type
 
 
 def compute_logits(

@@ -6,7 +6,6 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 
 from foveal import mla, paged
-from foveal._runtime import checks
 from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.cache.indices import Indices
@@ -15,6 +14,7 @@ from foveal.cache.query import check_query_sizes, check_query_type, check_tree_m
 from foveal.distributed import _shared
 from foveal.distributed._gather import over_ranks
 from foveal.distributed._shared import Group, State
+from foveal.runtime import checks
 
 Cache = torch.Tensor | Quantized
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from foveal.distributed import _shared
 from foveal.distributed._shared import Group, State
-from foveal.split.states import merge_states
+from foveal.ops.merge_states import merge_states
 
 
 def over_ranks(

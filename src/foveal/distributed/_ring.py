@@ -10,13 +10,13 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 
 from foveal import prefill
-from foveal._runtime import checks
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.cache.indices import MAX_KEYS
 from foveal.distributed import _packets, _shared
 from foveal.distributed._packets import Parts
 from foveal.distributed._shared import Group, State
-from foveal.split.states import merge_states
+from foveal.ops.merge_states import merge_states
+from foveal.runtime import checks
 
 Heads = torch.Tensor | Quantized
 _DTYPES = *FLOAT_DTYPES, *FP8_DTYPES

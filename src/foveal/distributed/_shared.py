@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import VECTOR_BYTES
-from foveal._runtime.autograd import sources_of, tie
-from foveal._runtime.writes import check_apart
 from foveal.cache.formats import FLOAT_DTYPES, Quantized
+from foveal.runtime import checks
+from foveal.runtime.arguments import VECTOR_BYTES
+from foveal.runtime.autograd import sources_of, tie
+from foveal.runtime.writes import check_apart
 
 Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
 State = tuple[torch.Tensor, torch.Tensor]  # an output and its LSE

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.arguments import Pointer, View, strided
-from foveal._tile.locate import entry
-from foveal._tile.ptx import prefetch
+from foveal.backends.common.paged_kv import entry
+from foveal.backends.common.ptx import prefetch
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.arguments import Pointer, View, strided
 
 MAX_ROWS = 2**24
 MAX_COLUMNS = 2**30  # they are counted in 32 bits, with room for tiles past the end

@@ -6,12 +6,6 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import rows
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target, target_of
 from foveal.cache.formats import Quantized
 from foveal.cache.indices import MAX_SLOTS
 from foveal.indexer.logits import operands
@@ -23,6 +17,12 @@ from foveal.indexer.logits.reference import logits_of
 from foveal.indexer.ranges import new_rows
 from foveal.indexer.top_k import program, reference
 from foveal.indexer.top_k.levels import MAX_K
+from foveal.runtime import checks
+from foveal.runtime.arguments import rows
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target, target_of
 
 _DEFAULT_BYTES = 2**30
 

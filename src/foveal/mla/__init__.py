@@ -5,13 +5,13 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
-from foveal._runtime.checks import check_flag, finite_float
-from foveal._runtime.op import Family, Op
 from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, parts_of
 from foveal.cache.query import query_parts
 from foveal.mla import checks, operands, reference
 from foveal.mla.call import new_results, program
+from foveal.runtime.checks import check_flag, finite_float
+from foveal.runtime.op import Family, Op
 
 DECODE = Op(
     "mla_decode",

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.backends import gluon_guard
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.target import Target
 from foveal.cache.formats import RANKS, ROPE
 from foveal.cache.query import check_query_sizes
 from foveal.mla import portable
 from foveal.mla.operands import Operands
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.backends import gluon_guard
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.target import Target
 
 
 def program(

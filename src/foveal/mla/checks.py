@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
 from foveal.cache.formats import (
     FP16,
     HALF_DTYPES,
@@ -33,6 +31,8 @@ from foveal.cache.query import (
     check_tree_mask,
 )
 from foveal.mla.operands import BATCH, unpack
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
 
 Axes = Sequence[int | str]
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import Requests, head_rows, key_rows
-from foveal._tile.queries import Block, Queries, place
-from foveal._tile.softmax import LOG2_E
+from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
+from foveal.backends.common.scores import Block, Queries, place
+from foveal.backends.common.softmax import LOG2_E
 
 
 class Cache(NamedTuple):

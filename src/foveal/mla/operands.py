@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from foveal._runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._tile.queries import Tree
+from foveal.backends.common.merge import Results
+from foveal.backends.common.scheduler import Partition
+from foveal.backends.common.scores import Tree
+from foveal.backends.common.split_kv import Demand, Extent, Schedule, split_program
 from foveal.cache import indices
 from foveal.cache.formats import (
     MXFP4,
@@ -25,11 +25,9 @@ from foveal.cache.formats import (
 from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
 from foveal.mla.selection import Selection, as_pool
-from foveal.split.mirror import Extent
-from foveal.split.partials import Results
-from foveal.split.partition import Partition
-from foveal.split.program import split_program
-from foveal.split.schedule import Demand, Schedule
+from foveal.runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
 
 SCHEMA = (
     "Tensor q, Tensor? q_rope, Tensor? q_scale, Tensor kv, Tensor? kv_rope, Tensor? kv_scale,"

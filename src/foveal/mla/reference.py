@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.cache import reference as codes
 from foveal.cache.formats import MXFP4
 from foveal.cache.indices import Indices
@@ -13,6 +12,7 @@ from foveal.cache.modifiers import softmax_with_sinks
 from foveal.mla.checks import check_contents
 from foveal.mla.operands import BATCH, Operands, unpack, unpack_sparse
 from foveal.mla.selection import Selection
+from foveal.runtime.library import Tensors
 
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 

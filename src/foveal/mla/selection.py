@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from foveal._runtime.arguments import View, divisor, strided
-from foveal._tile.locate import Requests
+from foveal.backends.common.paged_kv import Requests
+from foveal.runtime.arguments import View, divisor, strided
 
 
 class Selection(NamedTuple):

@@ -5,9 +5,6 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
 from foveal.cache.formats import Quantized, data_name, parts_of
 from foveal.cache.indices import MAX_SLOTS
 from foveal.cache.modifiers import check_slopes_and_sinks
@@ -16,6 +13,9 @@ from foveal.mla import reference
 from foveal.mla.call import new_results, program
 from foveal.mla.checks import Axes, check_inputs, check_results
 from foveal.mla.operands import BATCH, SPARSE_OPTIONS, SparseOptions, unpack_sparse
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
 
 MAX_SELECTED = 2**20  # keys of a token: the tiles of a batch that is split are counted in 32 bits
 

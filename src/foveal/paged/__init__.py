@@ -4,19 +4,19 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.backends import gluon_guard
-from foveal._runtime.checks import check_flag
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch, check_batch
 from foveal.cache.formats import Quantized, head_parts
 from foveal.cache.query import check_heads, query_parts
 from foveal.paged import checks, operands, portable, reference
 from foveal.paged.options import OPTIONS, options_of
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.backends import gluon_guard
+from foveal.runtime.checks import check_flag
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
 from foveal.cache import modifiers, query
 from foveal.cache.formats import (
     FLOAT_DTYPES,
@@ -16,6 +14,8 @@ from foveal.cache.formats import (
     data_name,
 )
 from foveal.paged.operands import Operands, named, unpack
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
 
 
 def check(tensors: Tensors, *options: Any) -> None:

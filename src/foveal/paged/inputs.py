@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.codec import widen_query
-from foveal._tile.locate import Requests, has_key, head_rows, head_scale
-from foveal._tile.queries import Block, Queries, kv_head_of, place
-from foveal._tile.scores import Rows, scale_rows
-from foveal.split.partition import Segment
+from foveal.backends.common.codec import widen_query
+from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
+from foveal.backends.common.scheduler import Segment
+from foveal.backends.common.scores import Block, Queries, Rows, kv_head_of, place, scale_rows
 
 
 class Inputs(NamedTuple):

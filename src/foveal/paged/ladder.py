@@ -6,10 +6,10 @@ Timings are from an H200, for 32 heads of 128 over 8 KV heads unless a line says
 import math
 from typing import NamedTuple
 
-from foveal._runtime.target import Target
+from foveal.backends.common.scheduler import MAX_PROGRAMS
+from foveal.backends.common.split_kv import Demand, Schedule
 from foveal.paged.operands import Operands
-from foveal.split.partition import MAX_PROGRAMS
-from foveal.split.schedule import Demand, Schedule
+from foveal.runtime.target import Target
 
 TALL_ROWS = 128
 # Of a token's keys that one block reads. Head size 64 reaches 4.2 TB/s with 128 and 4.5 with 512.

@@ -7,29 +7,18 @@ import torch
 import triton.language as tl
 from triton import next_power_of_2
 
-from foveal._runtime.arguments import (
-    SCRATCH,
-    Float,
-    Pointer,
-    View,
-    broadcast,
-    rows,
-    strided,
-)
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._tile.queries import Tree
-from foveal._tile.scores import Scoring
+from foveal.backends.common.merge import Results
+from foveal.backends.common.scheduler import Partition
+from foveal.backends.common.scores import Scoring, Tree
+from foveal.backends.common.split_kv import Demand, Extent, Schedule, split_program
 from foveal.cache import indices
 from foveal.cache.formats import fp8_flavour
 from foveal.cache.indices import MAX_KEYS, Indices
 from foveal.paged.inputs import Inputs
 from foveal.paged.options import Options
-from foveal.split.mirror import Extent
-from foveal.split.partials import Results
-from foveal.split.partition import Partition
-from foveal.split.program import split_program
-from foveal.split.schedule import Demand, Schedule
+from foveal.runtime.arguments import SCRATCH, Float, Pointer, View, broadcast, rows, strided
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
 
 SCHEMA = (
     "Tensor q, Tensor? q_scale, Tensor k, Tensor? k_scale, Tensor v, Tensor? v_scale,"

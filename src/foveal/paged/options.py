@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from foveal._runtime.checks import check_flag, is_count
 from foveal.cache.modifiers import window_sides
+from foveal.runtime.checks import check_flag, is_count
 
 _MANY_TOKENS = 2**12
 

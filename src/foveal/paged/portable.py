@@ -4,23 +4,27 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
-from foveal._tile.codec import decode_fp8_pairs
-from foveal._tile.locate import key_rows, tile_pages
-from foveal._tile.planes import load_mode, load_pairs, unzip, zip_planes
-from foveal._tile.ptx import release_next_kernel, wait_and_publish
-from foveal._tile.scores import Rows, finish, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, softmax_step
+from foveal.backends.common.codec import decode_fp8_pairs, load_mode, load_pairs, unzip, zip_planes
+from foveal.backends.common.merge import (
+    Results,
+    early_start,
+    finish_rows,
+    merge_launch,
+    start_run,
+    store_out,
+    watch_segment,
+)
+from foveal.backends.common.paged_kv import key_rows, tile_pages
+from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import Rows, finish, tile_scores
+from foveal.backends.common.softmax import Softmax, as_weights, softmax_step
 from foveal.paged import ladder
 from foveal.paged.inputs import Inputs, describe_rows, is_read, load_query, within
 from foveal.paged.operands import Operands, kernel_arguments, program_of
-from foveal.split.audit import start_run, watch_segment
-from foveal.split.merge import early_start, merge_launch
-from foveal.split.partials import Results, finish_rows, store_out
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, next_segment
+from foveal.runtime.arguments import View
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 
 @triton.jit

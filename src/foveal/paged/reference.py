@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.arguments import pointer_dtype
-from foveal._runtime.library import Tensors
 from foveal.cache.modifiers import softmax_with_sinks
 from foveal.cache.reference import encode_fp8
 from foveal.paged.checks import check_contents
 from foveal.paged.operands import Operands, unpack
+from foveal.runtime.arguments import pointer_dtype
+from foveal.runtime.library import Tensors
 
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 

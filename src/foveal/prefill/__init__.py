@@ -5,13 +5,13 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from foveal._runtime.checks import check_flag, check_type
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, Quantized, head_parts
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed
+from foveal.runtime.checks import check_flag, check_type
 
 _BATCH_REMEDY = "make one with foveal.Batch.ragged, or give a paged cache to paged_attention"
 

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from foveal._runtime.arguments import Divisor, Float, Pointer, View, broadcast, rows, strided
-from foveal._tile.faults import Written
-from foveal._tile.queries import Queries
-from foveal._tile.scores import Scoring
+from foveal.backends.common.faults import Written
+from foveal.backends.common.scores import Queries, Scoring
 from foveal.prefill.dropout import Dropout
 from foveal.prefill.inputs import Inputs, Outputs
 from foveal.prefill.operands import SCALARS, TENSORS, Operands
 from foveal.prefill.schedule import WORDS, Schedule
+from foveal.runtime.arguments import Divisor, Float, Pointer, View, broadcast, rows, strided
 
 slot = TENSORS.index
 

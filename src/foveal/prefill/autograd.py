@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.library import Tensors
 from foveal.cache.formats import MAX_HEAD_SIZE, check_head_size
 from foveal.cache.query import check_heads
 from foveal.prefill.op import FORWARD
 from foveal.prefill.operands import TENSORS
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.library import Tensors
 
 
 def attend(

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
 from foveal.cache import modifiers, query
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size
 from foveal.cache.indices import MAX_KEYS
 from foveal.prefill.dropout import LEVELS
 from foveal.prefill.operands import Operands, named
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
 
 MAX_REQUESTS = 2**19  # times the most heads, plus the blocks of the most rows, fits 32 bits
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
-from foveal._tile.locate import entry, head_rows
-from foveal._tile.queries import Block, visible_start, visible_stop
-from foveal._tile.scores import Rows, scale_rows
-from foveal._tile.softmax import LOG2_E, merge_two, natural_lse, reciprocal
+from foveal.backends.common.paged_kv import entry, head_rows
+from foveal.backends.common.scores import Block, Rows, scale_rows, visible_start, visible_stop
+from foveal.backends.common.softmax import LOG2_E, merge_two, natural_lse, reciprocal
 from foveal.prefill.schedule import Item
+from foveal.runtime.arguments import View
 
 
 class Inputs(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from foveal._runtime.target import Target
-from foveal._tile.softmax import LAP_KEYS
+from foveal.backends.common.softmax import LAP_KEYS
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import planes_of
+from foveal.runtime.target import Target
 
 _FLOAT32_LAP_KEYS = 1024
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.backends import gluon_guard
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Arguments, Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.prefill import checks, operands, portable, reference
 from foveal.prefill.backward import gradients
 from foveal.prefill.flops import register_flops
+from foveal.runtime.backends import gluon_guard
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Arguments, Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:

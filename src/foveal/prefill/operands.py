@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.cache.indices import MAX_KEYS, Indices
+from foveal.runtime.library import Tensors
 
 SCHEMA = (
     "Tensor q, Tensor? q_scale, Tensor k, Tensor? k_scale, Tensor? k_rope, Tensor v,"

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
-from foveal._tile.codec import decode_fp8
+from foveal.backends.common.codec import decode_fp8
 from foveal.prefill.arguments import heads_view
 from foveal.prefill.inputs import request_rows
 from foveal.prefill.operands import Operands
+from foveal.runtime.arguments import View
 
 _LEAST_WIDTH = 16  # of a dot's operand
 

@@ -3,11 +3,9 @@
 import triton
 import triton.language as tl
 
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
-from foveal._tile.locate import opaque_zero
-from foveal._tile.scores import Rows, Scoring, finish, scale_rows, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, finite_shift, softmax_step
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scores import Rows, Scoring, finish, scale_rows, tile_scores
+from foveal.backends.common.softmax import Softmax, as_weights, finite_shift, softmax_step
 from foveal.prefill import ladder
 from foveal.prefill.arguments import inputs_of, outputs_of, schedule_of, written_of
 from foveal.prefill.dropout import kept_tile
@@ -27,6 +25,8 @@ from foveal.prefill.ladder import Loop
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import Plane, load_plane, load_planes, planes_of, products_of
 from foveal.prefill.schedule import Schedule, item_at, order_launches
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 
 @triton.jit

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.prefill.checks import check_contents
 from foveal.prefill.dropout import kept
 from foveal.prefill.operands import Operands, named
+from foveal.runtime.library import Tensors
 
 _MOST_SCORES = 2**24  # at a time, so that a long prefill fits in memory
 

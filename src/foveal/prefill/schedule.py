@@ -18,10 +18,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import ERROR_WORD, SCRATCH, Pointer
-from foveal._runtime.launch import Launch
-from foveal._tile import faults
-from foveal._tile.faults import (
+from foveal.backends.common import faults
+from foveal.backends.common.faults import (
     Written,
     contested_rows,
     is_contested,
@@ -29,8 +27,10 @@ from foveal._tile.faults import (
     poison_requests,
     poison_rows,
 )
-from foveal._tile.locate import entry
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.paged_kv import entry
+from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.runtime.arguments import ERROR_WORD, SCRATCH, Pointer
+from foveal.runtime.launch import Launch
 
 _WORDS = tl.constexpr(8)  # of a slot in the list, and of the header before it
 # The header has the count of items taken, that of the list's slots, and `contested_rows`.

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.op import Family, Op
-from foveal.cache import indexer_keys  # as a module, since it imports this package's `tokens`
+from foveal.cache import indexer_keys
 from foveal.cache.append import operands, portable, reference
 from foveal.cache.append.pair import APPEND_PAIR
 from foveal.cache.append.pair.operands import CACHES
 from foveal.cache.formats import INDEXER, Quantized, head_parts, parts_of, scale_rule_of
+from foveal.runtime import checks
+from foveal.runtime.op import Family, Op
 
 Cache = torch.Tensor | Quantized
 _PAIR = "is a pair of keys and values"

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
 from foveal.cache import formats
 from foveal.cache.append import tokens
 from foveal.cache.formats import FLOAT_DTYPES, MXFP4, RANKS, RECORD, RECORD_WIDTH, ROPE, Format
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
 
 
 class Operands(NamedTuple):

@@ -6,15 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import VECTOR_BYTES, Int64, Pointer, View, rows
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.target import Target
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
 from foveal.cache.append.operands import Operands
 from foveal.cache.append.tokens import Rotation, Slots, find_slots, rotate, rows_at
 from foveal.cache.units import byte_rows
+from foveal.runtime.arguments import VECTOR_BYTES, Int64, Pointer, View, rows
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.target import Target
 
 _ROWS = tl.constexpr(tokens.COMPILER_OPTIONS["num_warps"])  # a warp for each key
 _ROPE = tl.constexpr(formats.ROPE)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from foveal._runtime.arguments import pointer_dtype
-from foveal._runtime.library import Tensors
 from foveal.cache import formats
 from foveal.cache.append.operands import Operands, check_contents
 from foveal.cache.append.tokens import rotate_reference
 from foveal.cache.reference import encode
+from foveal.runtime.arguments import pointer_dtype
+from foveal.runtime.library import Tensors
 
 
 def append(

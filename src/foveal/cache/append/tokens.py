@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import ERROR_WORD, Int64, View, strided
-from foveal._tile import faults
-from foveal._tile.faults import report
+from foveal.backends.common import faults
+from foveal.backends.common.faults import report
+from foveal.runtime import checks
+from foveal.runtime.arguments import ERROR_WORD, Int64, View, strided
 
 MAX_ROWS = 2**31 - 1  # tokens times heads: kernels count them in 32 bits
 # A fused multiply-add would round the rotation otherwise than the reference does.

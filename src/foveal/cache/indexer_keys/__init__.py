@@ -1,7 +1,7 @@
 """The format "fp8_indexer". Its unit is a page, not a row, so it has ops of its own."""
 
-from foveal._runtime.op import Family, Op
 from foveal.cache.indexer_keys import operands, portable, reference
+from foveal.runtime.op import Family, Op
 
 QUANTIZE_KEYS = Op(
     "quantize_indexer_keys",

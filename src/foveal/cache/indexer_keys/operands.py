@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import live_strides
-from foveal._runtime.library import Tensors
 from foveal.cache.append import tokens
 from foveal.cache.formats import FLOAT_DTYPES, INDEXER, INDEXER_SIZES, SCALE_BYTES
+from foveal.runtime import checks
+from foveal.runtime.arguments import live_strides
+from foveal.runtime.library import Tensors
 
 
 class Append(NamedTuple):

@@ -6,16 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import Divisor, View, divisor, rows
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.target import Target
-from foveal._tile import codec
-from foveal._tile.locate import divide
+from foveal.backends.common import codec
+from foveal.backends.common.paged_kv import divide
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
 from foveal.cache.append.tokens import Rotation, Slots, find_slots, rotate, rows_at
 from foveal.cache.indexer_keys.operands import Append, page_parts
+from foveal.runtime.arguments import Divisor, View, divisor, rows
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.target import Target
 
 _VALUES = 2048  # of a program: 16 a thread, whose codes are one store
 _LEAST_AMAX = tl.constexpr(formats.INDEXER_LEAST_AMAX)

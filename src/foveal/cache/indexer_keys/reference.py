@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.cache.append.tokens import rotate_reference
 from foveal.cache.indexer_keys.operands import Append, check_contents, page_parts
 from foveal.cache.reference import decode_indexer_keys, encode_float, encode_indexer_keys
+from foveal.runtime.library import Tensors
 
 
 def quantize(tensors: Tensors, scalars: Sequence[float], rule: str) -> None:

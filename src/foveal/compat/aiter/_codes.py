@@ -5,11 +5,11 @@ from typing import cast
 import torch
 from torch.nn.functional import pad
 
-from foveal._runtime.checks import check_tensor
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, MX_BLOCK
 from foveal.cache.quantize import quantize
 from foveal.cache.reference import encode_fp8, finite_size
 from foveal.compat.aiter import dtypes
+from foveal.runtime.checks import check_tensor
 
 CODE_DTYPES = (*FP8_DTYPES, torch.int8)
 

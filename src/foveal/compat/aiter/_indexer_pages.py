@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.formats import FP8_DTYPES
 from foveal.compat.aiter import dtypes
+from foveal.runtime.checks import check_shape, check_tensor
 
 _TILE = 16
 _SCALE_BYTES = 4

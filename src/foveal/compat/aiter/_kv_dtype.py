@@ -2,10 +2,10 @@
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES
 from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
+from foveal.runtime.checks import check_type
 
 _CACHE_DTYPES = {
     "auto": HALF_DTYPES,

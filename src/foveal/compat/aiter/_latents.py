@@ -2,9 +2,9 @@
 
 import torch
 
-from foveal._runtime.checks import check_tensor
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
 from foveal.compat._arguments import check_axes
+from foveal.runtime.checks import check_tensor
 
 NAMES = {
     "q.data": "q",

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES
 from foveal.compat import _flash
@@ -13,6 +12,7 @@ from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths
 from foveal.compat.aiter import _paged
 from foveal.compat.aiter._prefill import attend_descaled, run_into
+from foveal.runtime.checks import check_shape, check_tensor
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 _NAMES = _paged.NAMES | {"sinks": "sink_ptr", "softcap": "logits_soft_cap"}

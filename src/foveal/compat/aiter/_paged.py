@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.checks import check_scale, check_shape, check_type
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES
 from foveal.cache.modifiers import scalars
@@ -19,6 +18,7 @@ from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
+from foveal.runtime.checks import check_scale, check_shape, check_type
 
 NAMES = {
     **{f"{name}.data": name for name in ("q", "k", "v", "out")},

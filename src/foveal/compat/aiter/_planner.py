@@ -6,9 +6,9 @@ calls refuse what `mla_decode_fwd` could not then compute; their other arguments
 
 import torch
 
-from foveal._runtime.checks import check_count, check_output
 from foveal.compat._errors import unsupported
 from foveal.compat.aiter._enums import MlaVersion
+from foveal.runtime.checks import check_count, check_output
 
 Buffer = tuple[int | tuple[int, ...], torch.dtype]
 

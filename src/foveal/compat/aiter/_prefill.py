@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_out
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.compat import _flash
 from foveal.compat._arguments import unit_scale, with_unit_stride
 from foveal.compat._errors import unsupported
 from foveal.prefill import flash_attention
+from foveal.runtime.checks import check_out
 
 NO_BIAS = "pass None; for a bias that grows with distance, pass alibi_slopes"
 

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.writes import check_apart
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES
 from foveal.compat._alarms import Alarm
@@ -21,6 +19,8 @@ from foveal.compat._errors import in_callers_words
 from foveal.compat.aiter._gather import rows_or_nan
 from foveal.compat.aiter._prefill import attend_descaled
 from foveal.compat.aiter.mla import mla_decode_fwd
+from foveal.runtime import checks
+from foveal.runtime.writes import check_apart
 
 _DECODE_NAMES = {
     "q": "Q",

@@ -2,7 +2,7 @@
 
 import torch
 
-from foveal._runtime.target import target_of
+from foveal.runtime.target import target_of
 
 __all__ = [
     "bf16", "fp4x2", "fp8", "fp8_e8m0", "fp16", "fp32", "i4x2", "i8", "i16", "i32", "i64", "u8",

@@ -4,7 +4,6 @@ from typing import cast
 
 import torch
 
-from foveal._runtime.checks import check_count, check_shape, check_tensor
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
 from foveal.compat._alarms import Alarm
@@ -13,6 +12,7 @@ from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, scaled
 from foveal.compat.aiter._planner import get_meta_param
 from foveal.mla import mla_decode
+from foveal.runtime.checks import check_count, check_shape, check_tensor
 
 __all__ = ["get_meta_param", "mla_decode_fwd", "mla_prefill_fwd"]
 

@@ -8,13 +8,6 @@ from typing import Any
 import numpy
 import torch
 
-from foveal._runtime.checks import (
-    check_count,
-    check_shape,
-    check_tensor,
-    check_type,
-    is_count,
-)
 from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, token_ends
 from foveal.compat._errors import unsupported
@@ -27,6 +20,7 @@ from foveal.compat.deep_gemm._planning import (
     set_num_sms,
 )
 from foveal.indexer.ranges import MAX_COLUMNS
+from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 
 __version__ = "2.6.1"  # the release whose signatures these are
 

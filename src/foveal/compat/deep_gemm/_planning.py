@@ -2,8 +2,8 @@
 
 import torch
 
-from foveal._runtime.checks import check_count, check_shape, check_tensor
 from foveal.indexer.ranges import MAX_COLUMNS
+from foveal.runtime.checks import check_count, check_shape, check_tensor
 
 _MOST_SMS = 2**16
 _num_sms = 0  # as set, or 0 for all

@@ -10,12 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import ERRORS, SCRATCH, Float, Pointer, map_leaves
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache.append import tokens
 from foveal.cache.append.pair import operands as pair
 from foveal.cache.append.pair import portable, reference
@@ -25,6 +19,12 @@ from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
+from foveal.runtime import checks
+from foveal.runtime.arguments import ERRORS, SCRATCH, Float, Pointer, map_leaves
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 _NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "kv_lens": "cache_seqlens"}
 _TABLES = "block_table or cache_batch_idx"

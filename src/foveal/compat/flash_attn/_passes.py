@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.writes import check_apart
 from foveal.compat import _flash
 from foveal.compat._arguments import as_number, is_int, is_surely
 from foveal.compat._errors import in_callers_words
@@ -18,6 +16,8 @@ from foveal.compat.flash_attn._prefill import Pages, forward, s_dmask_of
 from foveal.prefill.backward import gradients
 from foveal.prefill.checks import check as check_forward
 from foveal.prefill.checks import dropout_rate
+from foveal.runtime import checks
+from foveal.runtime.writes import check_apart
 
 _Forward = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 _GAP_NAMES = {"cu_seqlens_k": "cu_seqlens_k with the bounds of leftpad_k and seqused_k"}

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_heads
 from foveal.compat import _flash
@@ -14,6 +12,8 @@ from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
 
 _Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

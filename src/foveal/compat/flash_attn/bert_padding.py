@@ -5,8 +5,8 @@ These are PyTorch's indexing ops, so autograd differentiates them.
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor, check_type
 from foveal.compat._arguments import check_axes
+from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 __all__ = [
     "index_first_axis",

@@ -4,9 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.autograd import share_cut_off
 from foveal.cache.append.tokens import check_tables
 from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
 from foveal.cache.indices import MAX_KEYS, room_of
@@ -32,7 +29,6 @@ from foveal.compat.flash_attn._passes import (
     _flash_attn_varlen_forward,
     check_num_splits,
 )
-from foveal.compat.flash_attn._prefill import _get_block_size_n as _get_block_size_n
 from foveal.compat.flash_attn._prefill import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -41,6 +37,9 @@ from foveal.compat.flash_attn._prefill import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.autograd import share_cut_off
 
 __all__ = [
     "flash_attn_func",

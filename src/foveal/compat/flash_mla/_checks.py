@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_shape, check_tensor, check_type
 from foveal.cache.batch import Batch
 from foveal.cache.formats import (
     FP8_DTYPES,
@@ -18,6 +17,7 @@ from foveal.cache.formats import (
 from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
 from foveal.compat._arguments import as_bool, unit_scale
 from foveal.compat._errors import unsupported
+from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # of values, by that of keys
 _EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"

@@ -2,12 +2,12 @@
 
 import torch
 
-from foveal._runtime.checks import check_count
 from foveal.cache.batch import Batch
 from foveal.cache.formats import MAX_HEAD_SIZE
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.prefill import flash_attention
+from foveal.runtime.checks import check_count
 
 _AXES = "tokens", "heads", "size"
 _NAMES = {"q_indptr": "cu_seqlens_qo", "kv_indptr": "cu_seqlens_kv", "dropout": "dropout_p"}

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.allocation import new_tensor
-from foveal._runtime.checks import check_count, check_shape, check_tensor, check_type, finite_float
 from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words
@@ -20,6 +18,8 @@ from foveal.compat.flash_mla._varlen import (
 from foveal.mla import DECODE
 from foveal.mla.checks import Axes
 from foveal.mla.sparse import SPARSE
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, finite_float
 
 __all__ = [
     "FlashMLASchedMeta",

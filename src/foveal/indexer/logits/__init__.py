@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import rows
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES, Quantized
 from foveal.indexer.logits import operands, portable, reference
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands
 from foveal.indexer.logits.program import audit_launches, logits_launch
 from foveal.indexer.ranges import MAX_COLUMNS, new_rows
+from foveal.runtime import checks
+from foveal.runtime.arguments import rows
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 def _check(tensors: Tensors, fill: bool, is_packed: bool) -> None:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import ERROR_WORD
-from foveal._tile.locate import key_rows
+from foveal.backends.common.paged_kv import key_rows
 from foveal.indexer.ranges import Ranges
+from foveal.runtime.arguments import ERROR_WORD
 
 
 class Inputs(NamedTuple):

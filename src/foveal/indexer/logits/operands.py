@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import Int64, Pointer, View, live_strides, rows, strided
-from foveal._runtime.library import Tensors
-from foveal._runtime.target import Target
-from foveal._tile.locate import Requests
+from foveal.backends.common.paged_kv import Requests
 from foveal.cache.formats import (
     FP8,
     FP8_DTYPES,
@@ -32,6 +28,10 @@ from foveal.indexer.ranges import (
     check_ranges,
     ranges_of,
 )
+from foveal.runtime import checks
+from foveal.runtime.arguments import Int64, Pointer, View, live_strides, rows, strided
+from foveal.runtime.library import Tensors
+from foveal.runtime.target import Target
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor? k_scale, Tensor weights, Tensor? starts, Tensor ends,"

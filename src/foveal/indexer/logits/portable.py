@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import Divisor, divisor
-from foveal._runtime.launch import Launch
-from foveal._runtime.target import Target
-from foveal._tile import faults
-from foveal._tile.codec import decode_fp8
-from foveal._tile.faults import report
-from foveal._tile.locate import divide, has_bad_page, head_rows, is_page, key_rows, tile_pages
-from foveal._tile.ptx import wait_for_previous_kernel
+from foveal.backends.common import faults
+from foveal.backends.common.codec import decode_fp8
+from foveal.backends.common.faults import report
+from foveal.backends.common.merge import early_start
+from foveal.backends.common.paged_kv import (
+    divide,
+    has_bad_page,
+    head_rows,
+    is_page,
+    key_rows,
+    tile_pages,
+)
+from foveal.backends.common.ptx import wait_for_previous_kernel
 from foveal.indexer.logits.inputs import (
     Inputs,
     Logits,
@@ -23,7 +28,9 @@ from foveal.indexer.logits.inputs import (
     store_logits,
 )
 from foveal.indexer.ranges import Ranges, range_of
-from foveal.split.merge import early_start
+from foveal.runtime.arguments import Divisor, divisor
+from foveal.runtime.launch import Launch
+from foveal.runtime.target import Target
 
 BLOCK = tl.constexpr(64)  # rows
 _FILLED = tl.constexpr(4096)  # columns of a program

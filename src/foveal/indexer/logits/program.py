@@ -2,15 +2,15 @@
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import is_vectorizable
-from foveal._runtime.backends import gluon_guard
-from foveal._runtime.launch import Launch
-from foveal._runtime.target import Target
 from foveal.indexer.logits import portable
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import LEAST_FP8_HEADS, Operands, has_few_heads, inputs_of
 from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
+from foveal.runtime import checks
+from foveal.runtime.arguments import is_vectorizable
+from foveal.runtime.backends import gluon_guard
+from foveal.runtime.launch import Launch
+from foveal.runtime.target import Target
 
 _LEAST_BLOCK = 16  # rows over the same keys, below which each goes alone
 

@@ -4,12 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import rows
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache.formats import FLOAT_DTYPES
 from foveal.cache.indices import MAX_SLOTS
 from foveal.indexer.ranges import (
@@ -22,6 +16,12 @@ from foveal.indexer.ranges import (
 )
 from foveal.indexer.top_k import program, reference
 from foveal.indexer.top_k.levels import MAX_K
+from foveal.runtime import checks
+from foveal.runtime.arguments import rows
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 _LOGITS, _STARTS, _ENDS, _TABLE, _OUT = range(5)
 

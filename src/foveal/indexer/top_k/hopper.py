@@ -3,14 +3,14 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper.api import barrier
-from foveal._runtime.arguments import View
-from foveal._tile.locate import divide
-from foveal._tile.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.paged_kv import divide
+from foveal.backends.common.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal.backends.hopper.pipeline import barrier
 from foveal.indexer.ranges import Ranges, prefetch_range, range_of
 from foveal.indexer.top_k.levels import PARTS, Level, Table, take_chunk
 from foveal.indexer.top_k.ranks import make_staging, stage_places, without_late_ties
 from foveal.indexer.top_k.threshold import bracket
+from foveal.runtime.arguments import View
 
 
 @gluon.constexpr_function

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import ERROR_WORD, View
-from foveal._tile import faults
-from foveal._tile.faults import report
-from foveal._tile.locate import Requests, divide, has_bad_page
-from foveal._tile.ptx import load_shared_half
+from foveal.backends.common import faults
+from foveal.backends.common.faults import report
+from foveal.backends.common.paged_kv import Requests, divide, has_bad_page
+from foveal.backends.common.ptx import load_shared_half
 from foveal.indexer.ranges import Ranges, range_of
+from foveal.runtime.arguments import ERROR_WORD, View
 
 MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
 PARTS = tl.constexpr(4)  # of a chunk; a short row loads only one

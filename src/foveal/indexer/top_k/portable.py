@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
 from foveal.indexer.ranges import Ranges
 from foveal.indexer.top_k.levels import PARTS, Level, Table, take_chunk
 from foveal.indexer.top_k.threshold import bracket
+from foveal.runtime.arguments import View
 
 
 @triton.jit

@@ -6,14 +6,14 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from foveal._runtime import checks
-from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, divisor, strided
-from foveal._runtime.backends import gluon_guard
-from foveal._runtime.launch import Launch
-from foveal._runtime.target import Target
 from foveal.indexer.ranges import MAX_PROGRAMS, Ranges
 from foveal.indexer.top_k.levels import Candidates, Level, Table
 from foveal.indexer.top_k.portable import top_k_kernel
+from foveal.runtime import checks
+from foveal.runtime.arguments import SCRATCH, Int64, Pointer, View, divisor, strided
+from foveal.runtime.backends import gluon_guard
+from foveal.runtime.launch import Launch
+from foveal.runtime.target import Target
 
 _LEAST_CHUNK, _LARGEST_CHUNKS = 4096, {"hopper": 32768, "portable": 16384}
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.autograd import needs_gradient
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
@@ -14,6 +13,7 @@ from foveal.integrations.transformers._sequences import packed
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.prefill import flash_attention
+from foveal.runtime.autograd import needs_gradient
 
 # Keywords that would change the result. Layers also pass on many that are not about attention.
 _REFUSED = {

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.cache.formats import (
     FLOAT_DTYPES,
     FP8,
@@ -22,6 +21,7 @@ from foveal.indexer.top_k.levels import MAX_K
 from foveal.integrations.transformers._latent import LatentAttention, matrix_of
 from foveal.integrations.transformers._mask import NAME, unsupported
 from foveal.integrations.transformers._storage import FORMATS
+from foveal.runtime.checks import check_type
 
 _LAYERS = {
     ("transformers.models.deepseek_v3.modeling_deepseek_v3", "DeepseekV3Attention"),

@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from foveal._runtime.arguments import VECTOR_BYTES, is_vectorizable
-from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
-from foveal._tile.softmax import LAP_KEYS
+from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.hopper.split_kv import merge_launch
 from foveal.cache.formats import FP8_FNUZ
 from foveal.mla.hopper.ladder import TILE_KEYS, WIDE_ROWS, Sizes, choose
 from foveal.mla.hopper.narrow import mla_narrow_kernel
 from foveal.mla.hopper.wide import mla_wide_kernel
 from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.mla.selection import Selection
-from foveal.split.hopper import merge_launch
+from foveal.runtime.arguments import VECTOR_BYTES, is_vectorizable
+from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 
 def program(x: Operands, target: Target) -> Program:

@@ -6,12 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from foveal._hopper import fp4, ring
-from foveal._hopper.api import async_load
-from foveal._hopper.copies import copy_layout, copy_range, copy_rows, is_short, make_rows
-from foveal._hopper.messages import Mailbox, collect, make_mailbox, post
-from foveal._hopper.prefetch import prefetch_indices, prefetch_slots
-from foveal._tile.locate import (
+from foveal.backends.common.paged_kv import (
     Requests,
     has_key,
     key_rows,
@@ -20,14 +15,26 @@ from foveal._tile.locate import (
     tile_pages,
     watch_pages,
 )
-from foveal._tile.ptx import per_thread, prefetch, release_next_kernel, wait_and_publish
+from foveal.backends.common.ptx import per_thread, prefetch, release_next_kernel, wait_and_publish
+from foveal.backends.common.scheduler import Cursor, Partition, Segment, next_segment
+from foveal.backends.hopper import dequant, pipeline
+from foveal.backends.hopper.pipeline import (
+    Mailbox,
+    async_load,
+    collect,
+    copy_layout,
+    copy_range,
+    copy_rows,
+    is_short,
+    make_mailbox,
+    make_rows,
+    post,
+)
+from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices, prefetch_slots
 from foveal.cache import formats
 from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
 from foveal.mla.inputs import Inputs, rope_rows
-from foveal.split.hopper import find_own_run
-from foveal.split.partition import Cursor, Partition, Segment
-from foveal.split.runs import next_segment
 
 TILE = gl.constexpr(TILE_KEYS)
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
@@ -66,10 +73,10 @@ def make_fetched(inputs: Inputs, requests: Requests, sizes: Sizes) -> Fetched:
     scales: gl.tuple = ()
     units: gl.tuple = ()
     slots: gl.tuple = ()
-    first = ring.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1)
+    first = pipeline.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1)
     rings: gl.tuple = (first,)
     if sizes.pieces == 2:
-        rings = first, ring.make_ring(STAGES, 128, 1)
+        rings = first, pipeline.make_ring(STAGES, 128, 1)
     if KIND == "fp8_ds_mla":
         rope = (make_rows(STAGES, TILE, inputs.rope, gl.bfloat16),)
         scales = (_make_scales(STAGES, inputs.rank // RECORD_GROUP, gl.float32, [1, 0]),)
@@ -205,9 +212,9 @@ def _fetch_tile(
         scales = _load_scales(inputs, requests, segment, tile, pages, keys)
     if sizes.in_flight < sizes.stages:
         if step >= sizes.in_flight:
-            ring.wait_full(keys.rings[0], step - sizes.in_flight)
+            pipeline.wait_full(keys.rings[0], step - sizes.in_flight)
     for nth in gl.static_range(len(keys.rings)):
-        stage = ring.wait_empty(keys.rings[nth], step)
+        stage = pipeline.wait_empty(keys.rings[nth], step)
         copy_rows(
             piece_of(keys, stage, nth),
             latent + nth * inputs.cache.rope_at // len(keys.rings),
@@ -220,13 +227,13 @@ def _fetch_tile(
             copy_rows(keys.scales[0].index(stage), records + inputs.rank, live[1])
         if nth == 0 and len(keys.slots):
             _copy_slots(requests, segment, tile, keys.slots[0].index(stage))
-        ring.publish_copies(keys.rings[nth], stage)
+        pipeline.publish_copies(keys.rings[nth], stage)
     if inputs.cache.kind == "mxfp4":
-        factors, unit = fp4.split_scales(scales)
+        factors, unit = dequant.split_scales(scales)
         for part in gl.static_range(len(factors)):
             keys.scales[part].index(stage).store(factors[part])
         keys.units[0].index(stage).store(unit)
-        ring.signal(keys.rings[0].full, stage)
+        pipeline.signal(keys.rings[0].full, stage)
 
 
 @gluon.jit

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from foveal._runtime.arguments import is_vectorizable
 from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, Format
 from foveal.mla.operands import Operands
 from foveal.mla.selection import Selection
+from foveal.runtime.arguments import is_vectorizable
 
 TILE_KEYS = 64
 WIDE_ROWS = 64

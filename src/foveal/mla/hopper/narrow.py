@@ -15,12 +15,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from foveal._hopper import ring
-from foveal._hopper.api import barrier
-from foveal._hopper.operands import mma_layout, value_order
-from foveal._tile.locate import opaque_zero
-from foveal._tile.queries import mask_scores, place
-from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
+from foveal.backends.common.merge import Results, finish_rows, value_scale
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import mask_scores, place
+from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import mma_layout, value_order
+from foveal.backends.hopper.pipeline import barrier
+from foveal.backends.hopper.split_kv import store_block
 from foveal.mla.hopper.fetch import (
     TILE,
     Fetched,
@@ -35,10 +38,6 @@ from foveal.mla.hopper.products import key_products
 from foveal.mla.hopper.query import make_query, take_query
 from foveal.mla.hopper.values import decode_half, load_codes, store_turned
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.hopper import store_block
-from foveal.split.partials import Results, finish_rows, value_scale
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, next_segment
 
 
 class Shared(NamedTuple):
@@ -69,7 +68,7 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
         scale = (unit * common_scale)[None, :]
         token = place(partition.queries, block, row)[0][None, :]
         for tile in range(segment.first, segment.stop):
-            stage = ring.wait_full(keys.rings[0], step)
+            stage = pipeline.wait_full(keys.rings[0], step)
             if len(keys.slots):
                 left = segment.keys - tile * TILE
                 live = is_selected(partition.requests, keys, stage, left, 0, TILE, BY_KEY)
@@ -81,7 +80,7 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
             else:
                 scores = gl.where(live[:, None], scores, -float("inf"))
             shared.scores.index(stage).store(scores)
-            ring.signal(shared.scored, stage)
+            pipeline.signal(shared.scored, stage)
             step += 1
         segments += 1
 
@@ -121,7 +120,7 @@ def _gather_tile(
         barrier()
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
         totals = (_add(totals[0], decay, keys.latent.index(stage).permute((1, 0)), weights),)
-        ring.release(keys.rings[0], stage)
+        pipeline.release(keys.rings[0], stage)
     else:
         # What the registers hold of the second half meanwhile: its values, its codes, or nothing.
         HAS_ROOM: gl.constexpr = weights.shape[1] == 16
@@ -134,12 +133,12 @@ def _gather_tile(
         if RELOADS:
             barrier()
         else:
-            ring.release(keys.rings[0], stage)
+            pipeline.release(keys.rings[0], stage)
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
         low_total = _add(totals[0], decay, low, weights)
         if RELOADS:
             codes = load_codes(keys, stage, 0, TILE)
-            ring.release(keys.rings[0], stage)
+            pipeline.release(keys.rings[0], stage)
         if not HAS_ROOM:
             high = decode_half(KIND, codes, 1, TOTALS)
         totals = low_total, _add(totals[1], decay, high, weights)
@@ -196,7 +195,7 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
                 gl.zeros([TILE, ROWS], gl.float32, SOFTMAX),
             )
             for _ in range(chunk.first, chunk.stop):
-                stage = ring.wait(shared.scored, step)
+                stage = pipeline.wait(shared.scored, step)
                 state, totals = _gather_tile(KIND, shared, stage, passed, state, totals)
                 step += 1
             _write(partition, results, chunk, state, totals, passed, scale, opaque_zero(step))
@@ -207,7 +206,7 @@ def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, si
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
     scores = gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW)
     fetched = make_fetched(inputs, partition.requests, sizes)
-    shared = Shared(fetched, scores, ring.make_signals(sizes.stages, 1))
+    shared = Shared(fetched, scores, pipeline.make_signals(sizes.stages, 1))
     gl.warp_specialize(
         [
             (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),

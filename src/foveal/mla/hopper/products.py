@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import api, fp4, fp8, ring
-from foveal._hopper.operands import as_operand, load_keys, mma_layout, word_scales
-from foveal._tile.locate import opaque_zero
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.hopper import dequant, pipeline
+from foveal.backends.hopper.dequant import as_operand, load_keys, mma_layout, word_scales
 from foveal.mla.hopper.fetch import MX_BLOCK, RECORD_GROUP, TILE, Keys, in_key_units, piece_of
 from foveal.mla.hopper.query import Query
 from foveal.mla.inputs import Inputs
@@ -39,12 +39,12 @@ def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexp
     """K Q^T if BY_KEY, else Q K^T, for 16-bit keys. Their first ring must be full."""
     ROWS: gl.constexpr = query.units.shape[0]
     COLUMNS: gl.constexpr = keys.latent.shape[2] // len(keys.rings)
-    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    stage, zero = pipeline.stage_of(keys.rings[0].full, step), opaque_zero(step)
     total = gl.zeros([TILE, ROWS], gl.float32, mma_layout(4, ROWS))
     fence_async_shared()
     for nth in gl.static_range(len(keys.rings)):
         if nth > 0:
-            ring.wait_full(keys.rings[nth], step)
+            pipeline.wait_full(keys.rings[nth], step)
             fence_async_shared()
         q = query.parts[0].index(zero).slice(nth * COLUMNS, COLUMNS, 1)
         if len(keys.rope) and nth == len(keys.rings) - 1:
@@ -59,12 +59,12 @@ def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexp
 @gluon.jit
 def fp8_operands(keys: Keys, step: gl.tensor, query: Query) -> tuple:
     """Return the parts of an FP8 query, and those of a tile of keys like them."""
-    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    stage, zero = pipeline.stage_of(keys.rings[0].full, step), opaque_zero(step)
     q: gl.tuple = ()
     k: gl.tuple = ()
     for nth in gl.static_range(len(query.parts)):
         part, words = query.parts[nth].index(zero), ((keys.latent,) + keys.rope)[nth].index(stage)
-        q, k = q + (part,), k + (api.reinterpret(words, part.dtype, part.shape, part.layout),)
+        q, k = q + (part,), k + (pipeline.reinterpret(words, part.dtype, part.shape, part.layout),)
     return q, k
 
 
@@ -108,9 +108,9 @@ def _load_chunk(
 @gluon.jit
 def _decode_chunk(chunk: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
     if len(chunk) == 2:
-        keys = fp4.decode_keys(chunk[0], chunk[1])
+        keys = dequant.decode_mxfp4_keys(chunk[0], chunk[1])
     else:
-        keys = fp8.decode_keys(chunk[0])
+        keys = dequant.decode_fp8_keys(chunk[0])
     return as_operand(keys, MMA)
 
 
@@ -162,7 +162,7 @@ def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
         for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, COUNT)):
             words = keys.latent.index(stage).slice(later * CHUNK // 4, CHUNK // 4, 1)
             chunks = chunks + (load_keys(words, MMA),)
-        operands = operands + (as_operand(fp8.decode_keys(chunks[nth]), MMA),)
+        operands = operands + (as_operand(dequant.decode_fp8_keys(chunks[nth]), MMA),)
         if nth % EACH == 0:
             if nth == EACH:
                 part, total = warpgroup_mma_wait(0, deps=[part, total, operands[nth - 1]])[:2]
@@ -186,7 +186,7 @@ def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query) -> g
     and never stored that way.
     """
     KIND: gl.constexpr = inputs.cache.kind
-    stage, zero = ring.stage_of(keys.rings[0].full, step), opaque_zero(step)
+    stage, zero = pipeline.stage_of(keys.rings[0].full, step), opaque_zero(step)
     if KIND == "half":
         total = half_products(keys, step, query, True)
     elif KIND == "fp8_ds_mla":

@@ -13,16 +13,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from foveal._hopper import ring
-from foveal._hopper.api import barrier, reinterpret
-from foveal._hopper.copies import copy_range, copy_rows, is_short, make_rows
-from foveal._hopper.operands import key_order
-from foveal._tile.codec import half_unit, widen_query
-from foveal._tile.locate import head_rows, opaque_zero
-from foveal._tile.ptx import prefetch
-from foveal._tile.queries import Block, Queries
+from foveal.backends.common.codec import half_unit, widen_query
+from foveal.backends.common.paged_kv import head_rows, opaque_zero
+from foveal.backends.common.ptx import prefetch
+from foveal.backends.common.scheduler import Partition
+from foveal.backends.common.scores import Block, Queries
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import key_order
+from foveal.backends.hopper.pipeline import (
+    barrier,
+    copy_range,
+    copy_rows,
+    is_short,
+    make_rows,
+    reinterpret,
+)
 from foveal.mla.inputs import Inputs, query_rows, value_type
-from foveal.split.partition import Partition
 
 _ROWS = gl.constexpr(16)  # that are converted at a time
 _SLAB = gl.constexpr(64)  # 16-bit columns whose rows lie together in shared memory
@@ -57,7 +63,7 @@ def make_staging(inputs: Inputs, ROUTE: gl.constexpr) -> tuple:
     TYPE: gl.constexpr = inputs.q.ptr.dtype.element_ty
     staging: gl.tuple = ()
     if ROUTE == "staged":
-        staging = ring.make_ring(2, 128, 1), make_rows(2, _ROWS, inputs.rank, TYPE)
+        staging = pipeline.make_ring(2, 128, 1), make_rows(2, _ROWS, inputs.rank, TYPE)
         if inputs.rope:
             staging = staging + (make_rows(2, _ROWS, inputs.rope, TYPE),)
     return staging
@@ -91,9 +97,9 @@ def request_query(
 ) -> None:
     """The part of `fetch`: stage the rows, or else ask the L2 for them if `score` is behind."""
     if len(staging):
-        stage = ring.wait_empty(staging[0], step)
+        stage = pipeline.wait_empty(staging[0], step)
         _copy(inputs, queries, block, staging[1:], stage)
-        ring.publish_copies(staging[0], stage)
+        pipeline.publish_copies(staging[0], stage)
     elif step > 0:
         line = gl.arange(0, 128, _LINE) + opaque_zero(step)
         for first in range(0, queries.block, 16):
@@ -186,12 +192,12 @@ def take_query(
     zero = opaque_zero(step)
     raw: gl.tuple = ()
     if ROUTE == "staged":
-        stage = ring.wait_full(staging[0], step)
+        stage = pipeline.wait_full(staging[0], step)
         for nth in gl.static_range(len(query.parts)):
             raw = raw + (staging[1 + nth].index(stage).load(LAYOUT),)
         _convert(inputs, raw, query, zero, 0)
         fence_async_shared()
-        ring.release(staging[0], stage)
+        pipeline.release(staging[0], stage)
     elif ROUTE == "copied":
         _copy(inputs, queries, block, query.parts, zero)
         async_copy.commit_group()

@@ -3,13 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper import fp4, fp8
-from foveal._hopper.operands import load_values, value_operand, word_scales
-from foveal._tile.queries import Queries
+from foveal.backends.common.merge import Results
+from foveal.backends.common.scheduler import Segment
+from foveal.backends.common.scores import Queries
+from foveal.backends.hopper import dequant
+from foveal.backends.hopper.dequant import load_values, value_operand, word_scales
+from foveal.backends.hopper.split_kv import store_block
 from foveal.mla.hopper.fetch import Keys
-from foveal.split.hopper import store_block
-from foveal.split.partials import Results
-from foveal.split.partition import Segment
 
 
 @gluon.jit
@@ -27,9 +27,9 @@ def decode_half(
 ) -> gl.tensor:
     """[permuted column, key] for half 0 or 1 of the columns."""
     if KIND == "mxfp4":
-        columns = fp4.decode_values(codes[HALF], codes[2], HALF)
+        columns = dequant.decode_mxfp4_values(codes[HALF], codes[2], HALF)
     else:
-        columns = fp8.decode_values(codes[HALF])
+        columns = dequant.decode_fp8_values(codes[HALF])
     if KIND == "fp8_ds_mla":
         scaled: gl.tuple = ()
         for nth in gl.static_range(len(columns)):

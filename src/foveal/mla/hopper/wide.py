@@ -19,15 +19,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal._hopper import exact, lazy, ring
-from foveal._hopper.api import barrier
-from foveal._hopper.copies import make_rows
-from foveal._hopper.operands import mma_layout, value_order, whole_sectors
-from foveal._tile.locate import Requests, opaque_zero
-from foveal._tile.ptx import keep_branch
-from foveal._tile.queries import mask_scores, place
-from foveal._tile.scores import LANE
-from foveal._tile.softmax import LAP_KEYS
+from foveal.backends.common.merge import Results, finish_rows, value_scale
+from foveal.backends.common.paged_kv import Requests, opaque_zero
+from foveal.backends.common.ptx import keep_branch
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import LANE, mask_scores, place
+from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.hopper import lazy_softmax, pipeline
+from foveal.backends.hopper.dequant import mma_layout, value_order, whole_sectors
+from foveal.backends.hopper.pipeline import barrier, make_rows
+from foveal.backends.hopper.split_kv import banked, store_block
 from foveal.mla.hopper.fetch import (
     TILE,
     Fetched,
@@ -44,10 +45,6 @@ from foveal.mla.hopper.products import fp8_operands, fp8_products, half_products
 from foveal.mla.hopper.query import Query, make_query, take_query
 from foveal.mla.hopper.values import decode_half, load_codes
 from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.split.hopper import banked, store_block
-from foveal.split.partials import Results, finish_rows, value_scale
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, next_segment
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
@@ -87,7 +84,7 @@ def _missing_keys(requests: Requests, keys: Keys, step: gl.tensor, count: gl.ten
     """
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     stage, bit = (
-        ring.stage_of(keys.rings[0].full, step),
+        pipeline.stage_of(keys.rings[0].full, step),
         1 << (gl.arange(0, 32, LANES) + opaque_zero(step)),
     )
     words: gl.tuple = ()
@@ -139,7 +136,7 @@ def _exact_scores(
     missing: gl.tuple,
     zero: gl.tensor,
 ) -> gl.tensor:
-    scores = exact.exact_products(operands[0], operands[1]) * scale
+    scores = lazy_softmax.exact_products(operands[0], operands[1]) * scale
     return _masked(partition, chunk, scores, first, missing, zero)
 
 
@@ -159,21 +156,21 @@ def _score_chunk(
     # With a third stage of keys, a tile's weights are held back until the next products are done.
     # The tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
     HOLDS_BACK: gl.constexpr = inputs.cache.kind != "half"
-    LEVEL: gl.constexpr = lazy.level_for(query.parts[0].dtype, shared.weights.dtype)
+    LEVEL: gl.constexpr = lazy_softmax.level_for(query.parts[0].dtype, shared.weights.dtype)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     IN_FP8: gl.constexpr = query.parts[0].dtype.is_fp8()
     keys = shared.fetched.keys
-    state, slot = lazy.unseen(gl.zeros([ROWS, TILE], gl.float32, _SCORES)), gl.to_tensor(0)
+    state, slot = lazy_softmax.unseen(gl.zeros([ROWS, TILE], gl.float32, _SCORES)), gl.to_tensor(0)
     peak, ones = state.peak, gl.full([ROWS], 1.0, gl.float32, BY_ROW)
     for tile in range(chunk.first, chunk.stop):
-        ring.wait_full(keys.rings[0], step)
+        pipeline.wait_full(keys.rings[0], step)
         missing: gl.tuple = ()
         if len(keys.slots):
             missing = _missing_keys(partition.requests, keys, step, chunk.keys - tile * TILE)
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
         if HOLDS_BACK:
             if tile > chunk.first:
-                ring.signal(shared.passed.full, slot)
+                pipeline.signal(shared.passed.full, slot)
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(_SCORES)
         if IN_FP8:
@@ -181,35 +178,37 @@ def _score_chunk(
             operands = fp8_operands(keys, step, query)
             if tile == chunk.first:
                 TERMS: gl.constexpr = inputs.rank // 2 + inputs.rope
-                limit = exact.sampled_limit(operands[0], operands[1], scores, scale, 0, TERMS)
+                limit = lazy_softmax.sampled_limit(
+                    operands[0], operands[1], scores, scale, 0, TERMS
+                )
                 if len(missing):  # a sample of no keys shows nothing
-                    limit = gl.where(~missing[0] << (32 - exact.SAMPLE) == 0, -1.0, limit)
-                state = lazy.Lazy(state.peak, state.scale, state.bias, state.mass, limit)
+                    limit = gl.where(~missing[0] << (32 - lazy_softmax.SAMPLE) == 0, -1.0, limit)
+                state = lazy_softmax.Lazy(state.peak, state.scale, state.bias, state.mass, limit)
         scores = _masked(partition, chunk, scores * scale, tile * TILE, missing, zero)
         if len(keys.slots):
             peak = gl.maximum(peak, gl.max(scores, 1))  # the state's lags
         if IN_FP8:
-            state, packed, decay = lazy.step(
+            state, packed, decay = lazy_softmax.step(
                 state, scores, ones, ones[:, None], LEVEL,
                 _exact_scores, (partition, chunk, operands, scale, tile * TILE, missing, zero),
             )  # fmt: skip
         else:
-            state, packed, decay = lazy.step(state, scores, ones, ones[:, None], LEVEL)
-        weights = lazy.operand(packed, shared.weights.dtype, _SCORES)
-        weights = in_key_units(weights, keys, ring.stage_of(keys.rings[0].full, step), 1)
-        slot = ring.wait_empty(shared.passed, sent)
+            state, packed, decay = lazy_softmax.step(state, scores, ones, ones[:, None], LEVEL)
+        weights = lazy_softmax.operand(packed, shared.weights.dtype, _SCORES)
+        weights = in_key_units(weights, keys, pipeline.stage_of(keys.rings[0].full, step), 1)
+        slot = pipeline.wait_empty(shared.passed, sent)
         if not len(turned):  # all warps must be done with a RoPE part before weights replace it
             barrier()
-        shared.weights.index(ring.stage_of(shared.weights, step) + zero).store(weights)
+        shared.weights.index(pipeline.stage_of(shared.weights, step) + zero).store(weights)
         shared.factors.index(slot).store(decay.reshape(ROWS))
         fence_async_shared()
         if not HOLDS_BACK:
-            ring.signal(shared.passed.full, slot)
+            pipeline.signal(shared.passed.full, slot)
         step, sent = step + 1, sent + 1
     if HOLDS_BACK:
         if chunk.stop > chunk.first:
-            ring.signal(shared.passed.full, slot)
-    norm, log2_sum = lazy.finish(state, ones, LEVEL)
+            pipeline.signal(shared.passed.full, slot)
+    norm, log2_sum = lazy_softmax.finish(state, ones, LEVEL)
     return norm, log2_sum, peak, step, sent
 
 
@@ -242,9 +241,9 @@ def _score(
             factor = finish_rows(
                 results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
             )
-            slot = ring.wait_empty(shared.passed, sent)
+            slot = pipeline.wait_empty(shared.passed, sent)
             shared.factors.index(slot).store(factor)
-            ring.signal(shared.passed.full, slot)
+            pipeline.signal(shared.passed.full, slot)
             sent += 1
 
 
@@ -270,7 +269,7 @@ def _add_half(
     low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
     high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
     low = warpgroup_mma_wait(1, deps=[low])
-    ring.release(keys.rings[0], stage)
+    pipeline.release(keys.rings[0], stage)
     return low, warpgroup_mma_wait(0, deps=[high])
 
 
@@ -311,19 +310,19 @@ def _gather_lap(
     EVERY_WARP: gl.constexpr = gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0])
     keys, decayed = shared.fetched.keys, gl.full([ROWS], 1.0, gl.float32, EVERY_WARP)
     for nth in range(step, step + tiles):
-        slot = ring.wait_full(shared.passed, nth + (taken - step))
-        stage = ring.stage_of(keys.rings[0].full, nth)
+        slot = pipeline.wait_full(shared.passed, nth + (taken - step))
+        stage = pipeline.stage_of(keys.rings[0].full, nth)
         decay = shared.factors.index(slot).load(EVERY_WARP)
         if gl.max((decay != 1).to(gl.int32), 0) > 0:
             totals = _scaled(totals, shared.factors.index(slot), 1 if KIND == "half" else 0)
             decayed *= decay
-        weights = shared.weights.index(ring.stage_of(shared.weights, nth))
+        weights = shared.weights.index(pipeline.stage_of(shared.weights, nth))
         if KIND == "half":
             totals = _add_half(totals, keys, stage, weights)
         else:
             totals = _add_coded(KIND, totals, keys, stage, weights)
-        ring.release(keys.rings[len(keys.rings) - 1], stage)
-        ring.release(shared.passed, slot)
+        pipeline.release(keys.rings[len(keys.rings) - 1], stage)
+        pipeline.release(shared.passed, slot)
     return totals, decayed
 
 
@@ -359,9 +358,9 @@ def _gather_chunk(
             gl.store(low, totals[0])
             gl.store(high, totals[1])
 
-    slot = ring.wait_full(shared.passed, taken)
+    slot = pipeline.wait_full(shared.passed, taken)
     totals = _scaled(totals, shared.factors.index(slot), AXIS)
-    ring.release(shared.passed, slot)
+    pipeline.release(shared.passed, slot)
     if KIND == "half":
         total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, 2 * HALF)
         total = whole_sectors(total)
@@ -392,7 +391,7 @@ def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, size
     fetched = make_fetched(inputs, partition.requests, sizes)
     shared = Shared(
         fetched,
-        ring.make_ring(PASSED, 1, 1),
+        pipeline.make_ring(PASSED, 1, 1),
         fetched.keys.rope[0] if sizes.reuses_rope else make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
         gl.allocate_shared_memory(gl.float32, [ROWS], BY_ROW),

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
-from foveal._tile.planes import load_mode
+from foveal.backends.common.codec import load_mode
+from foveal.backends.common.merge import early_start, merge_launch
+from foveal.backends.common.scheduler import MAX_PROGRAMS
 from foveal.cache import formats
 from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.mla.portable.kernel import mla_decode_kernel
-from foveal.split.merge import early_start, merge_launch
-from foveal.split.partition import MAX_PROGRAMS
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 
 class Rung(NamedTuple):

@@ -3,16 +3,21 @@
 import triton
 import triton.language as tl
 
-from foveal._tile.locate import has_key, tile_pages
-from foveal._tile.ptx import release_next_kernel, wait_and_publish
-from foveal._tile.queries import mask_scores, place
-from foveal._tile.softmax import Softmax, as_weights, softmax_finish, softmax_step
+from foveal.backends.common.merge import (
+    Results,
+    finish_rows,
+    start_run,
+    store_out,
+    value_scale,
+    watch_segment,
+)
+from foveal.backends.common.paged_kv import has_key, tile_pages
+from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import mask_scores, place
+from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.mla.inputs import Inputs, score_scale, value_type
 from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
-from foveal.split.audit import start_run, watch_segment
-from foveal.split.partials import Results, finish_rows, store_out, value_scale
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at, next_segment
 
 
 @triton.jit

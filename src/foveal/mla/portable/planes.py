@@ -3,20 +3,19 @@
 import triton
 import triton.language as tl
 
-from foveal._tile.codec import decode_e2m1, decode_e8m0, decode_fp8_pairs, widen_query
-from foveal._tile.locate import has_key, key_rows
-from foveal._tile.planes import load_pairs, unzip, zip_planes
+from foveal.backends.common.codec import (
+    decode_e2m1,
+    decode_e8m0,
+    decode_fp8_pairs,
+    load_pairs,
+    unzip,
+    widen_query,
+    zip_planes,
+)
+from foveal.backends.common.paged_kv import has_key, key_rows
+from foveal.backends.common.scheduler import Partition, Segment
 from foveal.cache import formats
-from foveal.mla.inputs import (
-    Cache,
-    Inputs,
-    query_rows,
-    rope_rows,
-)
-from foveal.split.partition import (
-    Partition,
-    Segment,
-)
+from foveal.mla.inputs import Cache, Inputs, query_rows, rope_rows
 
 _MX_BLOCK = tl.constexpr(formats.MX_BLOCK)
 RECORD_GROUP = tl.constexpr(formats.RECORD_GROUP)

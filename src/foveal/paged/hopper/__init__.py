@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from foveal._hopper.turns import MEAN_REGISTERS
-from foveal._runtime.arguments import is_vectorizable, live_strides
-from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
+from foveal.backends.hopper.pingpong import MEAN_REGISTERS
+from foveal.backends.hopper.split_kv import merge_launch
 from foveal.cache.formats import FP8_FNUZ, HEAD_STEP
 from foveal.paged import ladder
 from foveal.paged.hopper import tall
 from foveal.paged.hopper.narrow import paged_narrow_kernel
 from foveal.paged.hopper.tiles import Sizes
 from foveal.paged.operands import Operands, kernel_arguments, program_of
-from foveal.split.hopper import merge_launch
+from foveal.runtime.arguments import is_vectorizable, live_strides
+from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 _NARROW_REGISTERS = 57344  # of a block, which leaves room for one of the merge
 

@@ -10,16 +10,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from foveal._hopper import ring
-from foveal._hopper.api import async_load
-from foveal._hopper.copies import copy_layout, copy_range, make_rows
-from foveal._hopper.fp8 import widen_pairs
-from foveal._hopper.messages import Channel, make_channel, receive, send
-from foveal._hopper.prefetch import prefetch_indices
-from foveal._hopper.turns import GROUPS, ROWS, Tiles
-from foveal._tile.locate import head_rows, opaque_zero
-from foveal._tile.ptx import release_next_kernel, wait_and_publish
-from foveal._tile.queries import Block, live_rows, place
+from foveal.backends.common.paged_kv import head_rows, opaque_zero
+from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.scheduler import SHORT, Partition, Segment, next_segment
+from foveal.backends.common.scores import Block, live_rows, place
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import widen_pairs
+from foveal.backends.hopper.pingpong import GROUPS, ROWS, Tiles
+from foveal.backends.hopper.pipeline import (
+    Channel,
+    async_load,
+    copy_layout,
+    copy_range,
+    make_channel,
+    make_rows,
+    receive,
+    send,
+)
+from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices
 from foveal.paged.hopper.tiles import (
     Sizes,
     copy_tile,
@@ -30,9 +38,6 @@ from foveal.paged.hopper.tiles import (
     watch_tile,
 )
 from foveal.paged.inputs import Inputs, value_type, within
-from foveal.split.hopper import find_own_run
-from foveal.split.partition import SHORT, Partition, Segment
-from foveal.split.runs import next_segment
 
 _MOST_STAGES = gl.constexpr(3)
 # By which the merge is released. At the run's end, a mixed batch takes 6% longer on an H200.
@@ -50,7 +55,7 @@ class Feed(NamedTuple):
 @gluon.jit
 def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Tiles:
     tiles = make_rows(STAGES, TILE, inputs.width, value_type(inputs.k.ptr.dtype))
-    return Tiles(ring.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,))
+    return Tiles(pipeline.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,))
 
 
 @gluon.jit
@@ -59,7 +64,7 @@ def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
     q = make_rows(GROUPS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
     return Feed(
         make_channel(16, GROUPS),
-        Tiles(ring.make_ring(1, 128, GROUPS), (q,)),
+        Tiles(pipeline.make_ring(1, 128, GROUPS), (q,)),
         _make_tiles(inputs, sizes.stages, partition.tile),
         _make_tiles(inputs, sizes.stages, partition.tile),
         gl.allocate_shared_memory(
@@ -101,7 +106,7 @@ def _send_query(
 ) -> None:
     """If it cannot be copied, the readers load it, and the ring only keeps them in step."""
     column = gl.arange(0, inputs.width, gl.SliceLayout(0, copy_layout(ROWS, False, 16)))[None, :]
-    stage = ring.wait_empty(q.ring, step)
+    stage = pipeline.wait_empty(q.ring, step)
     if sizes.can_copy_query:
         for nth in range(GROUPS):
             row = copy_range(ROWS, False) + (nth * ROWS + opaque_zero(step))
@@ -115,7 +120,7 @@ def _send_query(
                 within(inputs, live, column),
                 cache_modifier=".cg",
             )
-    ring.publish_copies(q.ring, stage)
+    pipeline.publish_copies(q.ring, stage)
 
 
 @gluon.jit
@@ -124,12 +129,12 @@ def _widen(codes: gl.shared_memory_descriptor, tiles: Tiles, step: gl.tensor) ->
     TILE: gl.constexpr = tiles.planes[0].shape[1]
     STEP: gl.constexpr = 4096 // tiles.planes[0].shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    source, stage = codes.index(step & 1), ring.wait_empty(tiles.ring, step)
+    source, stage = codes.index(step & 1), pipeline.wait_empty(tiles.ring, step)
     for first in gl.static_range(0, TILE, STEP):
         pairs = source.slice(first, STEP).load(LAYOUT)
         tiles.planes[0].index(stage).slice(first, STEP).store(widen_pairs(pairs))
     fence_async_shared()
-    ring.signal(tiles.ring.full, stage)
+    pipeline.signal(tiles.ring.full, stage)
 
 
 @gluon.jit
@@ -150,7 +155,7 @@ def _send_tile(
     for nth in gl.static_range(2):
         stage = step & 1
         if inputs.kv_fp8 is None:
-            stage = ring.wait_empty(sent[nth].ring, step)
+            stage = pipeline.wait_empty(sent[nth].ring, step)
         copy_tile(
             inputs,
             caches[nth],
@@ -163,7 +168,7 @@ def _send_tile(
             BYTES,
         )
         if inputs.kv_fp8 is None:
-            ring.publish_copies(sent[nth].ring, stage)
+            pipeline.publish_copies(sent[nth].ring, stage)
         else:
             async_copy.commit_group()
             async_copy.wait_group(2)

@@ -4,9 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from foveal._hopper.prefetch import prefetch_indices
-from foveal._tile.ptx import release_next_kernel, wait_and_publish
-from foveal._tile.queries import live_rows
+from foveal.backends.common.merge import Results
+from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.scheduler import Partition, Segment, next_segment
+from foveal.backends.common.scores import live_rows
+from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices
 from foveal.paged.hopper import warps
 from foveal.paged.hopper.tiles import (
     Sizes,
@@ -18,10 +20,6 @@ from foveal.paged.hopper.tiles import (
     watch_tile,
 )
 from foveal.paged.inputs import Inputs
-from foveal.split.hopper import find_own_run
-from foveal.split.partials import Results
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import next_segment
 
 
 @gluon.jit

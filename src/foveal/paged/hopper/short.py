@@ -6,18 +6,18 @@ On wgmma, a group would work on 64 rows for it, and a tile would take longer tha
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper import ring
-from foveal._hopper.rows import by_row
-from foveal._hopper.turns import GROUPS
-from foveal._tile.locate import opaque_zero
-from foveal._tile.ptx import named_barrier
-from foveal._tile.queries import live_rows
+from foveal.backends.common.merge import Results, first_bank
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.ptx import named_barrier
+from foveal.backends.common.scheduler import Partition, Segment
+from foveal.backends.common.scores import live_rows
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.lazy_softmax import by_row
+from foveal.backends.hopper.pingpong import GROUPS
+from foveal.backends.hopper.split_kv import banked
 from foveal.paged.hopper import warps
 from foveal.paged.hopper.feed import Feed
 from foveal.paged.inputs import Inputs
-from foveal.split.hopper import banked
-from foveal.split.partials import Results, first_bank
-from foveal.split.partition import Partition, Segment
 
 _HANDED = gl.constexpr(8)  # a named barrier
 
@@ -53,13 +53,15 @@ def attend_short(
     KEYS: gl.constexpr = partition.tile // GROUPS
     q, sums = warps.begin(inputs, partition, segment, feed.k.planes[0].index(0).slice(0, KEYS))
     for tile in range(segment.first, segment.stop):
-        stage = ring.wait_full(feed.k.ring, step)
+        stage = pipeline.wait_full(feed.k.ring, step)
         keys, first = feed.k.planes[0].index(stage).slice(NTH * KEYS, KEYS), tile * partition.tile
         scores = warps.score(inputs, partition, segment, q, keys, first + NTH * KEYS)
-        ring.release(feed.k.ring, stage)
-        values = feed.v.planes[0].index(ring.wait_full(feed.v.ring, step)).slice(NTH * KEYS, KEYS)
+        pipeline.release(feed.k.ring, stage)
+        values = (
+            feed.v.planes[0].index(pipeline.wait_full(feed.v.ring, step)).slice(NTH * KEYS, KEYS)
+        )
         sums = warps.gather(partition, q, sums, scores, values)
-        ring.release(feed.v.ring, stage)
+        pipeline.release(feed.v.ring, stage)
         step += 1
     means, log2_sums = warps.end(q, sums)
     row = gl.arange(0, means.shape[0], log2_sums.type.layout) % warps.ROWS

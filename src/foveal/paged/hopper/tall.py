@@ -7,11 +7,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from foveal._hopper import lazy, ring
-from foveal._hopper.api import barrier
-from foveal._hopper.operands import mma_layout, whole_sectors
-from foveal._hopper.rows import by_row
-from foveal._hopper.turns import (
+from foveal.backends.common.codec import widen_query
+from foveal.backends.common.merge import Results, finish_rows
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at
+from foveal.backends.common.scores import Rows, live_rows
+from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.hopper import lazy_softmax, pipeline
+from foveal.backends.hopper.dequant import mma_layout, whole_sectors
+from foveal.backends.hopper.lazy_softmax import by_row
+from foveal.backends.hopper.pingpong import (
     ROWS,
     Scorer,
     Sums,
@@ -27,19 +32,12 @@ from foveal._hopper.turns import (
     start_values,
     take_turn,
 )
-from foveal._tile.codec import widen_query
-from foveal._tile.locate import opaque_zero
-from foveal._tile.queries import live_rows
-from foveal._tile.scores import Rows
-from foveal._tile.softmax import LAP_KEYS
+from foveal.backends.hopper.pipeline import barrier
+from foveal.backends.hopper.split_kv import banked, store_block
 from foveal.paged.hopper.feed import Feed, fill, is_short, make_feed, receive_segment
 from foveal.paged.hopper.short import attend_short
 from foveal.paged.hopper.tiles import Sizes
 from foveal.paged.inputs import Inputs, describe_rows, load_query
-from foveal.split.hopper import banked, store_block
-from foveal.split.partials import Results, finish_rows
-from foveal.split.partition import Partition, Segment
-from foveal.split.runs import chunk_at
 
 
 @gluon.jit
@@ -64,7 +62,7 @@ def _attend_tiles(
             turns, scorer, q, sums, tile * TILE, count, step + tile - chunk.first - 1
         )
         if tile > chunk.first + 1:
-            decay = by_row(lazy.decay_since(peak, sums.softmax), sums.total)
+            decay = by_row(lazy_softmax.decay_since(peak, sums.softmax), sums.total)
             bank = gl.load(banked(results, sums.total, turns.group, opaque_zero(count)))
             sums = Sums(sums.softmax, sums.weights, sums.total + decay * bank)
     return sums
@@ -87,12 +85,12 @@ def _attend_chunk(
         q = query_at(turns, feed.q, turns.group + opaque_zero(step), HOLDS)
         started = start_products(turns, q, step)
         if HOLDS and is_last:
-            ring.release(feed.q.ring, 0)
+            pipeline.release(feed.q.ring, 0)
         sums = _attend_tiles(results, turns, scorer, q, started, step)
         last = step + chunk.stop - chunk.first - 1
         added = start_values(turns, sums, last)
         if not HOLDS and is_last:
-            ring.release(feed.q.ring, 0)
+            pipeline.release(feed.q.ring, 0)
         norm, log2_sum = finish(turns, sums.softmax, scorer.rows)
         total = last_total(turns, sums, added, last)
     first_row = turns.group * ROWS + opaque_zero(chunk.first)
@@ -159,12 +157,12 @@ def _attend_segment(
                 step + chunk.first - segment.first, chunk.stop == segment.stop, sizes.holds_query,
             )  # fmt: skip
     elif segment.stop > segment.first:
-        ring.release(feed.q.ring, 0)
+        pipeline.release(feed.q.ring, 0)
         for each in range(step, step + segment.stop - segment.first):
             take_turn(turns)
             pass_turn(turns)
-            ring.release(feed.k.ring, ring.wait_full(feed.k.ring, each))
-            ring.release(feed.v.ring, ring.wait_full(feed.v.ring, each))
+            pipeline.release(feed.k.ring, pipeline.wait_full(feed.k.ring, each))
+            pipeline.release(feed.v.ring, pipeline.wait_full(feed.v.ring, each))
 
 
 @gluon.jit
@@ -185,7 +183,7 @@ def _attend(
             attend_short(inputs, partition, results, feed, segment, step, turns.group)
         else:
             if segment.stop > segment.first:
-                ring.wait_full(feed.q.ring, queries)
+                pipeline.wait_full(feed.q.ring, queries)
                 queries += 1
             _attend_segment(inputs, partition, results, feed, segment, step, sizes, turns)
         segments, step = segments + 1, step + segment.stop - segment.first

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper.api import async_load
-from foveal._hopper.copies import make_rows
-from foveal._runtime.arguments import View
-from foveal._tile.locate import Requests, key_rows, page_of, table_entry, watch_pages
+from foveal.backends.common.paged_kv import Requests, key_rows, page_of, table_entry, watch_pages
+from foveal.backends.common.scheduler import Partition, Segment
+from foveal.backends.hopper.pipeline import async_load, make_rows
 from foveal.paged.inputs import Inputs, is_read
-from foveal.split.partition import Partition, Segment
+from foveal.runtime.arguments import View
 
 _WARM_TILES = gl.constexpr(16)
 

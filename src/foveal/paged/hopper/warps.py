@@ -11,16 +11,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from foveal._hopper.rows import by_row, row_max
-from foveal._tile.codec import decode_fp8_pairs
-from foveal._tile.locate import opaque_zero
-from foveal._tile.planes import unzip, zip_planes
-from foveal._tile.queries import Queries
-from foveal._tile.scores import Rows, finish, tile_scores
-from foveal._tile.softmax import Softmax, as_weights, merge_weights, reciprocal, softmax_step
+from foveal.backends.common.codec import decode_fp8_pairs, unzip, zip_planes
+from foveal.backends.common.merge import Results, finish_rows, store_out
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scheduler import SHORT, Partition, Segment
+from foveal.backends.common.scores import Queries, Rows, finish, tile_scores
+from foveal.backends.common.softmax import (
+    Softmax,
+    as_weights,
+    merge_weights,
+    reciprocal,
+    softmax_step,
+)
+from foveal.backends.hopper.lazy_softmax import by_row, row_max
 from foveal.paged.inputs import Inputs, describe_rows, load_query
-from foveal.split.partials import Results, finish_rows, store_out
-from foveal.split.partition import SHORT, Partition, Segment
 
 ROWS = SHORT
 

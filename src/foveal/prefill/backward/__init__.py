@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.prefill.backward.op import BACKWARD
 from foveal.prefill.backward.operands import DIFFERENTIABLE
 from foveal.prefill.operands import TENSORS
+from foveal.runtime.library import Tensors
 
 _SLOTS = tuple(map(TENSORS.index, DIFFERENTIABLE))
 

@@ -7,7 +7,7 @@ same. So the schedule, the inputs and the work are those of the forward kernel w
 import triton
 import triton.language as tl
 
-from foveal._tile.softmax import as_weights, weight_unit
+from foveal.backends.common.softmax import as_weights, weight_unit
 from foveal.prefill.backward.tiles import (
     Factors,
     Notes,

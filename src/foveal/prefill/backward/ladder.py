@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from triton import cdiv
 
-from foveal._runtime.target import Target
 from foveal.prefill.ladder import Rung
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import planes_of
+from foveal.runtime.target import Target
 
 
 class Rungs(NamedTuple):

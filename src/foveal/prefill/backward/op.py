@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from foveal._runtime import checks
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.prefill.backward import portable, reference
 from foveal.prefill.backward.operands import DIFFERENTIABLE, SCHEMA, named
 from foveal.prefill.operands import OPTIONS, SCALARS
+from foveal.runtime import checks
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 def _check(tensors: Tensors, *options: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.prefill import operands
 from foveal.prefill.operands import Operands
+from foveal.runtime.library import Tensors
 
 SCHEMA = re.sub(r"\(\w!\)", "", operands.SCHEMA) + (
     ", Tensor grad_out, Tensor? grad_lse, Tensor(a!) grad_q, Tensor(b!) grad_k,"

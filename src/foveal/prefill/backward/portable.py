@@ -11,10 +11,7 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from foveal._runtime.arguments import SCRATCH, Int64, Pointer, View, is_vectorizable, rows, strided
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
-from foveal._tile.faults import Written
+from foveal.backends.common.faults import Written
 from foveal.prefill.arguments import by_request, inputs_of, outputs_of, schedule_of
 from foveal.prefill.backward import ladder
 from foveal.prefill.backward.keys import key_gradients_kernel
@@ -31,6 +28,9 @@ from foveal.prefill.inputs import Inputs
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import Plane, key_columns, plane_of, planes_of
 from foveal.prefill.schedule import Schedule, order_launches
+from foveal.runtime.arguments import SCRATCH, Int64, Pointer, View, is_vectorizable, rows, strided
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 _FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
 _LINE = 32  # floats

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import View
-from foveal._tile.locate import entry
-from foveal._tile.queries import Block
-from foveal._tile.softmax import LOG2_E
+from foveal.backends.common.paged_kv import entry
+from foveal.backends.common.scores import Block
+from foveal.backends.common.softmax import LOG2_E
 from foveal.prefill.backward.tiles import (
     Factors,
     Notes,
@@ -23,6 +22,7 @@ from foveal.prefill.dropout import kept_tile
 from foveal.prefill.inputs import Inputs, Work, describe_rows, request_rows, tile_start, work_of
 from foveal.prefill.planes import load_plane, load_planes, products_of
 from foveal.prefill.schedule import Schedule, item_at
+from foveal.runtime.arguments import View
 
 
 class Saved(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.library import Tensors
 from foveal.prefill.backward.operands import DIFFERENTIABLE, Gradients, named
 from foveal.prefill.operands import Operands
 from foveal.prefill.reference import real_rows, weights_of
+from foveal.runtime.library import Tensors
 
 
 def _request(

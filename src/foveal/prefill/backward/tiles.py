@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal._tile.scores import Rows, tile_scores
-from foveal._tile.softmax import tanh
+from foveal.backends.common.scores import Rows, tile_scores
+from foveal.backends.common.softmax import tanh
 from foveal.prefill.inputs import Inputs, Work, request_rows
 
 

@@ -6,18 +6,8 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from foveal._hopper.turns import ROWS
-from foveal._runtime.arguments import (
-    SCRATCH,
-    VECTOR_BYTES,
-    TensorMap,
-    is_vectorizable,
-    live_strides,
-    tensor_map,
-)
-from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.launch import Launch, Program
-from foveal._runtime.target import Target
+from foveal.backends.common.merge import early_start
+from foveal.backends.hopper.pingpong import ROWS
 from foveal.prefill.arguments import (
     heads_view,
     inputs_of,
@@ -34,7 +24,17 @@ from foveal.prefill.hopper.widen import widen_launch
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import key_columns
 from foveal.prefill.schedule import order_launches
-from foveal.split.merge import early_start
+from foveal.runtime.arguments import (
+    SCRATCH,
+    VECTOR_BYTES,
+    TensorMap,
+    is_vectorizable,
+    live_strides,
+    tensor_map,
+)
+from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.target import Target
 
 _MOST_STRIDE = 2**40 - 1  # bytes, in a tensor map
 

@@ -6,12 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from foveal._hopper import ring
-from foveal._hopper.api import tma_load
-from foveal._hopper.messages import Channel, make_channel, receive, send
-from foveal._hopper.turns import GROUPS, Tiles
-from foveal._tile.ptx import wait_for_previous_kernel
-from foveal._tile.queries import Block
+from foveal.backends.common.ptx import wait_for_previous_kernel
+from foveal.backends.common.scores import Block
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.pingpong import GROUPS, Tiles
+from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 from foveal.prefill.inputs import Inputs, Work, tile_start, work_of
 from foveal.prefill.schedule import Schedule, item_at, item_in, range_at, taken
 
@@ -59,13 +58,13 @@ def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, PARTS: gl.constexpr) -> Ti
                 maps[nth].layout,
             ),
         )
-    return Tiles(ring.make_ring(STAGES, 1, GROUPS), planes)
+    return Tiles(pipeline.make_ring(STAGES, 1, GROUPS), planes)
 
 
 @gluon.jit
 def make_feed(maps: Maps, sizes: Sizes) -> Feed:
     return Feed(
-        ring.make_signals(1, 1),
+        pipeline.make_signals(1, 1),
         make_channel(16, GROUPS + 1),
         _make_tiles(maps.q, sizes.q_stages, GROUPS),
         _make_tiles(maps.k, sizes.k_stages, 1),
@@ -102,7 +101,7 @@ def _fetch(
 ) -> None:
     """Fill a stage from `at`: the start, the head and the first token."""
     PARTS: gl.constexpr = tiles.planes[0].shape[0] // tiles.ring.full.shape[0]
-    stage = ring.wait_empty(tiles.ring, step)
+    stage = pipeline.wait_empty(tiles.ring, step)
     full = tiles.ring.full.index(stage)
     mbarrier.expect(full, PARTS * _bytes_of(maps.type))
     for part in gl.static_range(PARTS):
@@ -166,7 +165,7 @@ def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> No
         _send_work(feed, step, work, is_live)
         if is_live:
             _fetch(feed.q, maps.q, step, (work.block.token, work.block.kv_head, work.block.row))
-            ring.wait(feed.wanted, step)
+            pipeline.wait(feed.wanted, step)
             index = gl.num_programs(0) + gl.atomic_add(taken(schedule), 1, sem="relaxed")
         step += 1
 
@@ -182,7 +181,7 @@ def fetch_tiles(maps: Maps, feed: Feed) -> None:
             _fetch(feed.k, maps.k, step, at, maps.shares_last)
             _fetch(feed.v, maps.v, step, at)
             if tile == gl.maximum(work.stop - _NOTICE, work.first):
-                ring.signal(feed.wanted, 0)
+                pipeline.signal(feed.wanted, 0)
             step += 1
         items += 1
         work = receive_work(feed, items)

@@ -3,10 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._hopper import lazy, ring
-from foveal._hopper.operands import mma_layout, whole_sectors
-from foveal._hopper.rows import as_rows, by_row
-from foveal._hopper.turns import (
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scores import Block, Queries, visible_start, visible_stop
+from foveal.backends.common.softmax import LAP_KEYS, reciprocal
+from foveal.backends.hopper import lazy_softmax, pipeline
+from foveal.backends.hopper.dequant import mma_layout, whole_sectors
+from foveal.backends.hopper.lazy_softmax import as_rows, by_row
+from foveal.backends.hopper.pingpong import (
     GROUPS,
     ROWS,
     Scorer,
@@ -23,9 +26,6 @@ from foveal._hopper.turns import (
     start_products,
     start_values,
 )
-from foveal._tile.locate import opaque_zero
-from foveal._tile.queries import Block, Queries, visible_start, visible_stop
-from foveal._tile.softmax import LAP_KEYS, reciprocal
 from foveal.prefill.hopper.feed import (
     Feed,
     Maps,
@@ -86,7 +86,7 @@ def _attend_tiles(
         first, last = tile_start(work, tile, TILE), step + tile - work.first - 1
         sums = later_tiles(turns, scorer, q, sums, first, count, last)
         if tile > work.first + 1:
-            decay = as_rows(lazy.decay_since(before.peak, sums.softmax), sums.total)
+            decay = as_rows(lazy_softmax.decay_since(before.peak, sums.softmax), sums.total)
             at = _places(work.block, sums.total, turns.group * ROWS + opaque_zero(count))
             aside = what_is_aside(outputs, work.block, at, norm, decay)
             sums = Sums(sums.softmax, sums.weights, sums.total + aside)
@@ -102,11 +102,11 @@ def _attend_long(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, tur
     items, step = 0, 0
     work = receive_work(feed, items)
     while work.block.tokens > 0:
-        stage = ring.wait_full(feed.q.ring, items)
+        stage = pipeline.wait_full(feed.q.ring, items)
         q = query_at(turns, feed.q, stage * GROUPS + turns.group, sizes.holds_query)
         started = start_products(turns, q, step)
         if sizes.holds_query:
-            ring.release(feed.q.ring, stage)
+            pipeline.release(feed.q.ring, stage)
         first_row = turns.group * ROWS + opaque_zero(step)
         rows = describe_rows(inputs, work, first_row + gl.arange(0, ROWS, BY_ROW))
         sums = _attend_tiles(
@@ -118,7 +118,7 @@ def _attend_long(inputs: Inputs, outputs: Outputs, feed: Feed, sizes: Sizes, tur
             step,
         )
         if not sizes.holds_query:
-            ring.release(feed.q.ring, stage)
+            pipeline.release(feed.q.ring, stage)
         items, step = items + 1, step + work.stop - work.first
         added = start_values(turns, sums, step - 1)
         norm, log2_sum = finish(turns, sums.softmax, rows)
@@ -150,16 +150,16 @@ def _attend_short(inputs: Inputs, outputs: Outputs, feed: Feed, turns: Turns) ->
     items, step = 0, 0
     work = receive_work(feed, items)
     while work.block.tokens > 0:
-        stage = ring.wait_full(feed.q.ring, items)
+        stage = pipeline.wait_full(feed.q.ring, items)
         q = query_at(turns, feed.q, stage * GROUPS + turns.group, False)
         first_row = turns.group * ROWS + opaque_zero(step)
         row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCTS))
         rows = describe_rows(inputs, work, row)
         start, stop = _seen_by_group(inputs.queries, work, turns.group)
-        sums = lazy.unseen(gl.zeros([ROWS, TILE], gl.float32, PRODUCTS)), no_total(turns)
+        sums = lazy_softmax.unseen(gl.zeros([ROWS, TILE], gl.float32, PRODUCTS)), no_total(turns)
         has_begun = False
         for tile in range(work.first, work.stop):
-            stages = ring.wait_full(feed.k.ring, step), ring.wait_full(feed.v.ring, step)
+            stages = pipeline.wait_full(feed.k.ring, step), pipeline.wait_full(feed.v.ring, step)
             first = tile_start(work, tile, TILE)
             if (first < stop) & (first + TILE > start):
                 sums = lone_tile(
@@ -167,10 +167,10 @@ def _attend_short(inputs: Inputs, outputs: Outputs, feed: Feed, turns: Turns) ->
                     first, stages, has_begun,
                 )  # fmt: skip
                 has_begun = True
-            ring.release(feed.k.ring, stages[0])
-            ring.release(feed.v.ring, stages[1])
+            pipeline.release(feed.k.ring, stages[0])
+            pipeline.release(feed.v.ring, stages[1])
             step += 1
-        ring.release(feed.q.ring, stage)
+        pipeline.release(feed.q.ring, stage)
         norm, log2_sum = finish(turns, sums[0], rows)
         factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
         _store(outputs, work.block, sums[1], factor, first_row)

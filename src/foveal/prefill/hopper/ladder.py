@@ -5,13 +5,13 @@ from typing import NamedTuple
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from foveal._hopper.turns import GROUPS, MEAN_REGISTERS, ROWS
-from foveal._runtime.backends import UnsupportedError
-from foveal._runtime.target import Target
-from foveal._tile.softmax import LAP_KEYS
+from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.hopper.pingpong import GROUPS, MEAN_REGISTERS, ROWS
 from foveal.prefill.hopper.feed import Maps, Sizes
 from foveal.prefill.operands import Operands
 from foveal.prefill.planes import key_columns
+from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.target import Target
 
 BLOCK = GROUPS.value * ROWS.value
 _OTHER_SHARED_BYTES = 2048

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import SCRATCH, Divisor, Int64, Pointer, View, divisor
-from foveal._runtime.launch import Launch
-from foveal._tile.locate import divide
+from foveal.backends.common.paged_kv import divide
 from foveal.prefill.inputs import request_rows
+from foveal.runtime.arguments import SCRATCH, Divisor, Int64, Pointer, View, divisor
+from foveal.runtime.launch import Launch
 
 _VALUES = 8192  # of a program
 

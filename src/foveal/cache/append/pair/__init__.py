@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from foveal._runtime.launch import Program
-from foveal._runtime.library import Tensors
-from foveal._runtime.op import Family, Op
-from foveal._runtime.target import Target
 from foveal.cache.append.pair import operands, portable, reference
 from foveal.cache.append.pair.operands import Operands, unpack
+from foveal.runtime.launch import Program
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+from foveal.runtime.target import Target
 
 
 def _check_contents(tensors: Tensors, interleaved: bool) -> None:

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.library import Tensors
 from foveal.cache import formats
 from foveal.cache.append import tokens
 from foveal.cache.indices import room_of
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
 
 SCHEMA = (
     "Tensor(a!) k_cache, Tensor? k_scale, Tensor(b!) v_cache, Tensor? v_scale, Tensor k, Tensor v,"

@@ -7,14 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal._runtime.arguments import Int64, Pointer, View, rows, strided
-from foveal._runtime.launch import Launch, Program
-from foveal._tile import faults
-from foveal._tile.faults import report
+from foveal.backends.common import faults
+from foveal.backends.common.faults import report
 from foveal.cache import formats, layouts
 from foveal.cache.append import tokens
 from foveal.cache.append.pair.operands import Operands
 from foveal.cache.append.tokens import Rotation, find_slots, has_angles, rotate, rows_at
+from foveal.runtime.arguments import Int64, Pointer, View, rows, strided
+from foveal.runtime.launch import Launch, Program
 
 _VALUES = tl.constexpr(1024)  # of a program's keys: 16 bytes for each thread
 _LEAST_WIDTH = 64  # smaller heads are not worth binaries of their own

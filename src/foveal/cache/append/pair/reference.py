@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.arguments import pointer_dtype
 from foveal.cache.append import tokens
 from foveal.cache.append.pair.operands import Operands
 from foveal.cache.indices import Indices
 from foveal.cache.reference import encode_float, encode_fp8
+from foveal.runtime.arguments import pointer_dtype
 
 
 def _positions(x: Operands, count: int, step: int = 1) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import torch
 
-from foveal._runtime.checks import check_count
 from foveal.cache.batch import Batch
 from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
@@ -19,6 +18,7 @@ from foveal.compat.aiter._stages import (
     mla_prefill_ps_asm_fwd,
     mla_reduce_v1,
 )
+from foveal.runtime.checks import check_count
 
 __all__ = [
     "get_mla_metadata_info_v1",

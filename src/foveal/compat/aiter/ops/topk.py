@@ -2,13 +2,13 @@
 
 import torch
 
-from foveal._runtime import checks
-from foveal._runtime.autograd import sources_of, tie
-from foveal._runtime.writes import check_apart
 from foveal.compat._arguments import as_bool, token_ends, with_unit_stride
 from foveal.compat._errors import in_callers_words
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
+from foveal.runtime import checks
+from foveal.runtime.autograd import sources_of, tie
+from foveal.runtime.writes import check_apart
 
 __all__ = ["top_k_per_row_decode", "top_k_per_row_prefill"]
 

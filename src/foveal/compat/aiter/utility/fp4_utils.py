@@ -2,12 +2,12 @@
 
 import torch
 
-from foveal._runtime.autograd import sources_of, tie
-from foveal._runtime.checks import check_shape, check_tensor
 from foveal.cache.formats import MXFP4
 from foveal.cache.reference import decode_e2m1, decode_e8m0
 from foveal.compat._errors import unsupported
 from foveal.compat.aiter._codes import mxfp4, shuffled
+from foveal.runtime.autograd import sources_of, tie
+from foveal.runtime.checks import check_shape, check_tensor
 
 __all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"]
 

@@ -3,14 +3,14 @@
 import torch
 from triton import cdiv
 
-from foveal._runtime.arguments import TensorMap, divisor, tensor_map
-from foveal._runtime.launch import Launch
-from foveal._runtime.target import Target
 from foveal.indexer.logits.hopper import few, many
 from foveal.indexer.logits.hopper.parts import ROWS
 from foveal.indexer.logits.inputs import Inputs, Logits
 from foveal.indexer.logits.operands import Operands, has_few_heads, slot
 from foveal.indexer.ranges import Ranges
+from foveal.runtime.arguments import TensorMap, divisor, tensor_map
+from foveal.runtime.launch import Launch
+from foveal.runtime.target import Target
 
 _ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles at once; two's is an estimate
 _FEW_ROUNDS = 4  # with more there is little to gain, and a causal mask upsets the host's count

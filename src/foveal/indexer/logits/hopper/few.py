@@ -15,24 +15,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
-from foveal._hopper import ring
-from foveal._hopper.api import barrier, reinterpret, tma_load, tma_store
-from foveal._hopper.copies import make_rows
-from foveal._hopper.fp8 import decode_keys
-from foveal._hopper.operands import as_operand, key_order, load_keys, mma_layout
-from foveal._hopper.rows import by_row
-from foveal._runtime.arguments import Divisor
-from foveal._tile.locate import divide, opaque_zero
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal.indexer.logits.hopper.parts import (
-    HEADS,
-    ROWS,
-    block_ranges,
-    head_weights,
-    store_tile,
+from foveal.backends.common.paged_kv import divide, opaque_zero
+from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import (
+    as_operand,
+    decode_fp8_keys,
+    key_order,
+    load_keys,
+    mma_layout,
 )
+from foveal.backends.hopper.lazy_softmax import by_row
+from foveal.backends.hopper.pipeline import barrier, make_rows, reinterpret, tma_load, tma_store
+from foveal.indexer.logits.hopper.parts import HEADS, ROWS, block_ranges, head_weights, store_tile
 from foveal.indexer.logits.inputs import Inputs, Logits, load_scales, relu
 from foveal.indexer.ranges import Ranges
+from foveal.runtime.arguments import Divisor
 
 TILE, RUN = gl.constexpr(64), gl.constexpr(256)  # keys
 
@@ -92,7 +90,7 @@ def _products(q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor)
     SIZE: gl.constexpr = keys.shape[1]
     MMA: gl.constexpr = mma_layout(4, TILE)
     words = reinterpret(q, gl.int32, [ROWS, SIZE // 4], gl.NVMMASharedLayout(SIZE, 32))
-    rows = as_operand(decode_keys(load_keys(words, MMA)), MMA)
+    rows = as_operand(decode_fp8_keys(load_keys(words, MMA)), MMA)
     zeros = gl.zeros([ROWS, TILE], gl.float32, MMA)
     return warpgroup_mma(rows, keys.permute((1, 0)), zeros, use_acc=False)
 
@@ -137,7 +135,7 @@ def few_logits_kernel(
         scales = gl.allocate_shared_memory(gl.float32, [RUN], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         if len(maps) > 2:
             staged = gl.allocate_shared_memory(gl.float32, [ROWS, TILE], maps[2].layout)
-        full = ring.make_signals(2, 1)  # the queries come with the first tile
+        full = pipeline.make_signals(2, 1)  # the queries come with the first tile
         fence_async_shared()
         Q_BYTES: gl.constexpr = inputs.heads * ROWS * inputs.size
         left = _request(maps[1], keys.index(0), full.index(0), first, seen, Q_BYTES)
@@ -148,7 +146,7 @@ def few_logits_kernel(
         by_tile, step = reinterpret(scales, gl.float32, [RUN // TILE, TILE], scales.layout), 0
         barrier()
         while seen != 0:
-            tile, stage, zero = _lowest(seen), ring.wait(full, step), opaque_zero(step)
+            tile, stage, zero = _lowest(seen), pipeline.wait(full, step), opaque_zero(step)
             _widen_keys(keys.index(stage), wide.index(zero))
             left = _request(maps[1], keys.index(stage), full.index(stage), first, left)
             total = _sum_heads(q, wide.index(zero), weights, zero)

@@ -10,20 +10,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
-from foveal._hopper import ring
-from foveal._hopper.api import barrier, reinterpret, tma_load
-from foveal._hopper.messages import get_scalars, make_channel, put_scalars, send
-from foveal._hopper.operands import mma_layout
-from foveal._hopper.rows import by_row
-from foveal._tile.locate import opaque_zero
-from foveal._tile.ptx import release_next_kernel, wait_for_previous_kernel
-from foveal.indexer.logits.hopper.parts import (
-    HEADS,
-    ROWS,
-    block_ranges,
-    head_weights,
-    store_tile,
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import mma_layout
+from foveal.backends.hopper.lazy_softmax import by_row
+from foveal.backends.hopper.pipeline import (
+    barrier,
+    get_scalars,
+    make_channel,
+    put_scalars,
+    reinterpret,
+    send,
+    tma_load,
 )
+from foveal.indexer.logits.hopper.parts import HEADS, ROWS, block_ranges, head_weights, store_tile
 from foveal.indexer.logits.inputs import Inputs, Logits, hull, load_scales, relu
 from foveal.indexer.ranges import Ranges, range_of
 
@@ -51,7 +52,7 @@ def _fetch_item(
     inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, item: gl.tuple, sent: gl.tensor
 ) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
-    stage = ring.wait_empty(feed.items.ring, sent)
+    stage = pipeline.wait_empty(feed.items.ring, sent)
     put_scalars(feed.items.words.index(stage), item)
     full = feed.items.ring.full.index(stage)
     barrier()
@@ -59,7 +60,7 @@ def _fetch_item(
     for nth in gl.static_range(GROUPS):
         tma_load(maps[1], [item[1] + nth * TILE, 0], full, feed.keys.index(stage * GROUPS + nth))
     for step in range(STEPS):
-        stage = ring.wait_empty(feed.heads, sent * STEPS + step)
+        stage = pipeline.wait_empty(feed.heads, sent * STEPS + step)
         full = feed.heads.full.index(stage)
         mbarrier.expect(full, HEADS * ROWS * inputs.size)
         for nth in gl.static_range(HEADS):
@@ -132,11 +133,11 @@ def _sum_heads(
     total = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
     for step in range(STEPS + opaque_zero(taken)):  # as straight code, ptxas serialises the wgmmas
         weights = head_weights(inputs, ranges, first_row, step * HEADS)
-        stage = ring.wait_full(feed.heads, taken * STEPS + step)
+        stage = pipeline.wait_full(feed.heads, taken * STEPS + step)
         for nth in gl.static_range(HEADS):
             products = _products(feed.q.index(stage * HEADS + nth), keys)
             if nth == HEADS - 1:
-                ring.release(feed.heads, stage)
+                pipeline.release(feed.heads, stage)
             total = gl.fma(relu(products), by_row(weights[nth], total), total)
     return total
 
@@ -151,7 +152,7 @@ def _is_seen(ranges: Ranges, first_row: gl.tensor, first: gl.tensor) -> gl.tenso
 def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.constexpr) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
     taken = 0
-    stage = ring.wait_full(feed.items.ring, taken)
+    stage = pipeline.wait_full(feed.items.ring, taken)
     item = get_scalars(feed.items.words.index(stage), 5)
     while item[0] >= 0:
         first = gl.multiple_of(item[1] + NTH * TILE, TILE)
@@ -165,15 +166,15 @@ def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.c
             keys = feed.keys.index(stage * GROUPS + NTH)
             total = _sum_heads(inputs, ranges, feed, keys, item[0], taken)
             feed.scales.index(NTH).store(scales)
-            ring.release(feed.items.ring, stage)
+            pipeline.release(feed.items.ring, stage)
             total *= feed.scales.index(NTH).load(gl.SliceLayout(0, total.type.layout))[None, :]
             store_tile(ranges, logits, item[0], first, total, is_whole)
         else:
-            ring.release(feed.items.ring, stage)
+            pipeline.release(feed.items.ring, stage)
             for step in range(taken * STEPS, (taken + 1) * STEPS):
-                ring.release(feed.heads, ring.wait_full(feed.heads, step))
+                pipeline.release(feed.heads, pipeline.wait_full(feed.heads, step))
         taken += 1
-        stage = ring.wait_full(feed.items.ring, taken)
+        stage = pipeline.wait_full(feed.items.ring, taken)
         item = get_scalars(feed.items.words.index(stage), 5)
 
 
@@ -185,7 +186,7 @@ def many_logits_kernel(
     feed = Feed(
         make_channel(8, GROUPS),
         gl.allocate_shared_memory(maps[1].dtype, [2 * GROUPS, TILE, inputs.size], maps[1].layout),
-        ring.make_ring(_Q_STAGES, 1, GROUPS),
+        pipeline.make_ring(_Q_STAGES, 1, GROUPS),
         gl.allocate_shared_memory(
             maps[0].dtype, [_Q_STAGES * HEADS, 1, ROWS, inputs.size], maps[0].layout
         ),

@@ -7,7 +7,7 @@ stays within a thread, at two instructions a product.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal._tile.scores import LANE
+from foveal.backends.common.scores import LANE
 from foveal.indexer.logits.inputs import Inputs, Logits, load_weights, store_logits
 from foveal.indexer.ranges import Ranges, range_of
 

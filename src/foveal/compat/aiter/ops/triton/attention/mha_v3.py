@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal._runtime.checks import check_tensor
 from foveal.cache.formats import check_head_size
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_kv_heads, check_query_sizes
@@ -15,6 +14,7 @@ from foveal.compat._flash import Call, Lengths, translate
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import encode, scale_for
 from foveal.prefill.checks import MAX_REQUESTS
+from foveal.runtime.checks import check_tensor
 
 __all__ = ["flash_attn_fp8_func", "flash_attn_varlen_fp8_func"]
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.cache.batch import Batch
 from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, unit_scale
@@ -12,6 +11,7 @@ from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter._latents import NAMES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.mla import mla_decode
+from foveal.runtime.checks import check_type
 
 __all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal._runtime import checks
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, RECORD, Quantized
 from foveal.compat._arguments import check_axes
@@ -14,6 +13,7 @@ from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, check_widths, scal
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.compat.aiter._prefill import refuse
 from foveal.mla import mla_decode
+from foveal.runtime import checks
 
 __all__ = ["sparse_mla_fwd"]
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from foveal._runtime.checks import check_type
 from foveal.cache.batch import Batch
 from foveal.compat._errors import in_callers_words
 from foveal.compat.aiter import _paged
+from foveal.runtime.checks import check_type
 
 __all__ = ["unified_attention"]
 

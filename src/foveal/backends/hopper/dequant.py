@@ -1,0 +1,241 @@
+"""Layouts that take quantised keys and values from shared memory to wgmma, through registers.
+
+A tile is 64 tokens, typed int32: several codes a word. No value moves between threads. Instead the
+matmuls see the columns in the order in which they arrive, and the other side follows suit:
+`key_order` permutes the query, and `value_order` undoes the permutation of the output.
+
+A thread has eight neighbouring columns of the values, and multiplies them as two halves of four.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def mma_layout(warps: int, columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """An accumulator whose M axis is divided among the warps, for operands of so many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(x, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+
+
+@gluon.jit
+def load_keys(words: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
+    """For a format's `decode_keys`, but apart from it, so that a kernel can load well ahead."""
+    return words.load(gl.DotOperandLayout(0, MMA, 1))
+
+
+@gluon.jit
+def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
+    """Permute a [row, column] query as `decode_keys` permutes keys with so many CODES a word."""
+    ROWS: gl.constexpr = q.shape[0]
+    COLUMNS: gl.constexpr = q.shape[1]
+    words = q.reshape(ROWS, COLUMNS // (4 * CODES), 4, 2, CODES // 2)
+    if CODES == 8:
+        words = words.permute(0, 1, 4, 2, 3)
+    else:
+        words = words.permute(0, 1, 3, 2, 4)
+    return words.reshape(ROWS, COLUMNS)
+
+
+@gluon.jit
+def word_scales(scales: gl.shared_memory_descriptor, words: gl.tensor) -> gl.tensor:
+    """The [token, block] scales, repeated for each word of their blocks."""
+    blocks = words.reshape(words.shape[0], scales.shape[1], words.shape[1] // scales.shape[1])
+    scale = gl.broadcast(scales.load(gl.SliceLayout(2, blocks.type.layout))[:, :, None], blocks)[0]
+    return gl.convert_layout(scale.reshape(words.shape), words.type.layout, assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _doublings(first: int, stop: int) -> list[int]:
+    return [first << bit for bit in range((stop // first).bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def _value_words(tokens: int, words: int, each: int) -> gl.DistributedLinearLayout:
+    """[token, word], `each` words of a token to a thread. Swizzled by 128, it has no conflicts."""
+    registers = [[1, 0], *([0, n] for n in _doublings(1, each))]
+    registers += [[n, 0] for n in _doublings(8, tokens)]
+    lanes = [[2, 0], [4, 0], *([0, n] for n in _doublings(each, 8 * each))]
+    warps = [[0, n] for n in _doublings(8 * each, words)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [tokens, words])
+
+
+@gluon.jit
+def load_values(words: gl.shared_memory_descriptor) -> tuple:
+    """The words that hold each half of the values, for 64 columns a warp."""
+    TOKENS: gl.constexpr = words.shape[0]
+    WORDS: gl.constexpr = words.shape[1]
+    EACH: gl.constexpr = WORDS // (8 * gl.num_warps())
+    loaded = words.load(_value_words(TOKENS, WORDS, EACH))
+    halves = loaded, loaded
+    if EACH == 2:
+        halves = gl.split(loaded.reshape(TOKENS, WORDS // 2, 2))
+    return halves
+
+
+@gluon.jit
+def value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+    """One half from a format's `decode_values` as [permuted column, token]."""
+    TOKENS: gl.constexpr = columns[0].shape[0]
+    WARPS: gl.constexpr = columns[0].shape[1] // 8
+    values = gl.join(gl.join(columns[0], columns[1]), gl.join(columns[2], columns[3]))
+    values = values.reshape(TOKENS, WARPS, 8, 2, 2).permute(4, 1, 3, 2, 0)
+    return as_operand(values.reshape(32 * WARPS, TOKENS), MMA)
+
+
+@gluon.constexpr_function
+def output_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
+    """A thread has eight neighbouring columns, one 16-byte store."""
+    registers = [[0, 1], [0, 2], [0, 4], [1, 0], *([n, 0] for n in _doublings(8, rows))]
+    lanes = [[2, 0], [4, 0], [0, 8], [0, 16], [0, 32]]
+    warps = [[0, n] for n in _doublings(64, columns)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, columns])
+
+
+@gluon.jit
+def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """The [permuted column, row] products of both halves of the values as [row, column]."""
+    WARPS: gl.constexpr = low.shape[0] // 32
+    ROWS: gl.constexpr = low.shape[1]
+    total = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
+    total = total.reshape(ROWS, 64 * WARPS)
+    return gl.convert_layout(total, output_layout(ROWS, 64 * WARPS), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _four_columns(columns: int, warps: int) -> gl.DistributedLinearLayout:
+    second = [[0, columns // 4]] * (warps // 8)
+    registers = [[0, 1], [0, 2], [8, 0], *([0, n] for n in _doublings(16, columns))]
+    registers = [step for step in registers if step not in second]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    rows = [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, rows + second, [], [64, columns])
+
+
+@gluon.jit
+def whole_sectors(total: gl.tensor) -> gl.tensor:
+    """An accumulator of 64 rows after one exchange between lanes, for stores of whole sectors.
+
+    Of eight warps, the last four have the second and the fourth quarter of the columns.
+    """
+    return gl.convert_layout(total, _four_columns(total.shape[1], gl.num_warps()))
+
+
+# FP8 keys and values as float16 A operands of wgmma. See operands.py for their order.
+
+
+@gluon.jit
+def decode_fp8_keys(words: gl.tensor) -> gl.tensor:
+    """[token, word] as [token, column], each 16 columns in `key_order`."""
+    WORDS: gl.constexpr = words.shape[1]
+    a, b, c, d = gl.inline_asm_elementwise(
+        "{ .reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $4; cvt.rn.f16x2.e4m3x2 x, l;"
+        " cvt.rn.f16x2.e4m3x2 y, h; mov.b32 {$0, $1}, x; mov.b32 {$2, $3}, y; }",
+        "=h,=h,=h,=h,r", [words],
+        (gl.float16, gl.float16, gl.float16, gl.float16), True, 1,
+    )  # fmt: skip
+    keys = gl.join(gl.join(a, b), gl.join(c, d)).reshape(64, WORDS // 4, 4, 2, 2)
+    return keys.permute(0, 1, 4, 2, 3).reshape(64, 4 * WORDS)
+
+
+@gluon.jit
+def decode_fp8_values(words: gl.tensor) -> tuple:
+    """The four columns of each word. Neighbouring registers must hold neighbouring tokens."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 x, y; .reg .b16 a, b, c, d;"
+        " prmt.b32 x, $4, $5, 0x5140; prmt.b32 y, $4, $5, 0x7362;"
+        " mov.b32 {a, b}, x; mov.b32 {c, d}, y;"
+        " cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;"
+        " cvt.rn.f16x2.e4m3x2 $2, c; cvt.rn.f16x2.e4m3x2 $3, d; }",
+        "=r,=r,=r,=r,r,r", [words],
+        (gl.float16, gl.float16, gl.float16, gl.float16), True, 2,
+    )  # fmt: skip
+
+
+@gluon.jit
+def widen_pairs(pairs: gl.tensor) -> gl.tensor:
+    """[token, pair] of codes as [token, column], in their own order."""
+    even, odd = gl.inline_asm_elementwise(
+        "{ .reg .b32 x; cvt.rn.f16x2.e4m3x2 x, $2; mov.b32 {$0, $1}, x; }",
+        "=h,=h,h", [pairs], (gl.float16, gl.float16), True, 1,
+    )  # fmt: skip
+    return gl.join(even, odd).reshape(pairs.shape[0], 2 * pairs.shape[1])
+
+
+# MXFP4 keys and values as bfloat16 A operands of wgmma. See operands.py for their order.
+
+
+def _mxfp4_ptx(results: tuple[str, ...]) -> str:
+    """PTX that turns the word `w` into four pairs, of nibbles n and n + 4, times the pair `s`.
+
+    With its sign in bit 15 and its magnitude in bits 6 to 8, a nibble reads as 2**-126 of its value
+    in bfloat16. One selection spreads both nibbles of a byte that way, four bits apart.
+    """
+    text = ".reg .b32 m, n, t;"
+    shifts = "shl.b32 m, w, 2; shl.b32 n, w, 8;", "shr.u32 m, w, 6; mov.b32 n, w;"
+    for shift, low, high in zip(shifts, results[::2], results[1::2], strict=True):
+        text += f" {shift} lop3.b32 m, m, n, 0x88008800, 0xD8;"
+        text += f" and.b32 t, m, 0x81C081C0; mul.rn.bf16x2 {high}, t, s;"
+        text += f" shl.b32 t, m, 4; and.b32 t, t, 0x81C081C0; mul.rn.bf16x2 {low}, t, s;"
+    return text
+
+
+_KEYS = gl.constexpr(
+    "{ .reg .b32 w, s, a, b, c, d; mov.b32 w, $8; mov.b32 s, {$9, $9};"
+    + _mxfp4_ptx(("a", "b", "c", "d"))
+    + " mov.b32 {$0, $1}, a; mov.b32 {$2, $3}, b; mov.b32 {$4, $5}, c; mov.b32 {$6, $7}, d; }"
+)
+_LOW_VALUES, _HIGH_VALUES = (
+    gl.constexpr(
+        f"{{ .reg .b32 w, s; prmt.b32 w, $4, $5, {halves}; mov.b32 s, $6;"
+        + _mxfp4_ptx(("$0", "$1", "$2", "$3"))
+        + " }"
+    )
+    for halves in ("0x5410", "0x7632")
+)
+
+
+@gluon.jit
+def split_scales(parts: gl.tuple) -> tuple:
+    """Return [token, block] e8m0 scales as the decoders take them, and each token's unit.
+
+    Their factors include 2**126, so a token with a scale above 2 is decoded in a larger unit.
+    """
+    top = gl.max(parts[0].to(gl.int32), 1)
+    if len(parts) > 1:
+        top = gl.maximum(top, gl.max(parts[1].to(gl.int32), 1))
+    excess = gl.minimum(gl.maximum(top, 128), 254) - 128
+    factors: gl.tuple = ()
+    for nth in gl.static_range(len(parts)):
+        bits = (parts[nth].to(gl.int32) + (126 - excess)[:, None]) << 7
+        bits = gl.where(parts[nth] == 255, 0x7FC0, bits)
+        factors = factors + (bits.to(gl.int16).to(gl.bfloat16, bitcast=True),)
+    return factors, ((excess + 127) << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def decode_mxfp4_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """[token, word] as [token, column], each 32 columns in `key_order`. Each word has a `scale`."""
+    WORDS: gl.constexpr = words.shape[1]
+    x = gl.inline_asm_elementwise(
+        _KEYS, "=h,=h,=h,=h,=h,=h,=h,=h,r,h", [words, scale],
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16,
+         gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 1,
+    )  # fmt: skip
+    low = gl.join(gl.join(x[0], x[1]), gl.join(x[2], x[3]))
+    high = gl.join(gl.join(x[4], x[5]), gl.join(x[6], x[7]))
+    keys = gl.join(low, high).reshape(64, WORDS // 4, 4, 2, 2, 2)
+    return keys.permute(0, 1, 5, 4, 2, 3).reshape(64, 8 * WORDS)
+
+
+@gluon.jit
+def decode_mxfp4_values(words: gl.tensor, scale: gl.tensor, HIGH: gl.constexpr) -> tuple:
+    """Four of the columns of each word. Neighbouring registers must hold neighbouring tokens."""
+    return gl.inline_asm_elementwise(
+        _HIGH_VALUES if HIGH else _LOW_VALUES, "=r,=r,=r,=r,r,r,r", [words, scale],
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
+    )  # fmt: skip

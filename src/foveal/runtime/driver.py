@@ -1,0 +1,234 @@
+"""Launches through NVIDIA's driver, from argument blocks that are built once.
+
+That takes about half the time of Triton's launcher for a compiled kernel, and a fraction of
+`kernel[grid](...)`, which inspects every argument at every call. It also needs no C compiler.
+"""
+
+import ctypes
+import functools
+import re
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import addressof, byref, c_int, c_int64, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from triton.compiler import CompiledKernel
+
+from foveal.runtime.arguments import Float, Int64, Pointer, TensorMap, leaves
+from foveal.runtime.launch import Launch
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_MOST_PADDED_BYTES = 96 * 1024  # that a launch's `least_shared` gets
+_PROMOTE_128_BYTES = 2  # a CUtensorMapL2promotion
+# Drivers up to CUDA 13.1 set this bit of a map's second word by its shape alone, which overstates
+# the size if axes overlap. With it, a copy from a smaller tensor can fault.
+_LARGE_MAP, _LARGE_MAP_BYTES, _LAST_MISJUDGING_DRIVER = 1 << 21, 2**17, 13010
+_SPARE_PARAMETERS = 4  # Triton appends pointers to its own scratch, which these kernels never use
+_MAP_BYTES = 128
+_PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int64), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PAIRED = _Attribute(4, (2, 1, 1))  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
+
+
+@functools.cache
+def _driver_version() -> int:
+    version = c_int()
+    _check(_library().cuDriverGetVersion(byref(version)))
+    return version.value
+
+
+def _handle(device: int) -> c_int:
+    handle = c_int()
+    _check(_library().cuDeviceGet(byref(handle), device))
+    return handle
+
+
+def _bind_missing_context(device: int) -> bool:
+    """A thread has no context until its first CUDA call that needs one. Any that it has stays."""
+    cuda, context = _library(), c_void_p()
+    _check(cuda.cuCtxGetCurrent(byref(context)))
+    if context.value:
+        return False
+    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), _handle(device)))
+    _check(cuda.cuCtxSetCurrent(context))
+    return True
+
+
+@functools.cache
+def _kernel(binary: CompiledKernel, device: int, is_padded: bool) -> c_void_p:
+    """A CUkernel, which belongs to no context: it runs in that of the launch's stream."""
+    shared_bytes = max(binary.metadata.shared, _MOST_PADDED_BYTES * is_padded)
+    cuda, library, kernel = _library(), c_void_p(), c_void_p()
+    no_options = None, None, 0
+    _check(cuda.cuLibraryLoadData(byref(library), binary.asm["cubin"], *no_options, *no_options))
+    _check(cuda.cuLibraryGetKernel(byref(kernel), library, binary.metadata.name.encode()))
+    _check(
+        cuda.cuKernelSetAttribute(_MAX_DYNAMIC_SHARED_BYTES, shared_bytes, kernel, _handle(device))
+    )
+    return kernel
+
+
+def _function(kernel: c_void_p, device: int) -> c_void_p:
+    """The kernel in this thread's context, whose launch takes less time on the host."""
+    function = c_void_p()
+    _bind_missing_context(device)
+    _check(_library().cuKernelGetFunction(byref(function), kernel))
+    return function
+
+
+class _Map:
+    """A TensorMap as the driver encodes it, which a kernel takes by value."""
+
+    def __init__(self, described: TensorMap, operand: int) -> None:
+        """`operand` is where each call leaves the address of the map's."""
+        self._described, self._operand, self._encoded = described, c_uint64.from_address(operand), 0
+        self._room = (c_uint64 * 24)()
+        self.address = addressof(self._room) + -addressof(self._room) % 64
+        size, rank = described.dtype.itemsize, len(described.box)
+        box = *described.box[:-1], described.swizzle // size
+        self._head = c_void_p(self.address), size.bit_length() - 1, rank
+        self._tail = (
+            (c_uint64 * rank)(*described.shape[::-1]), (c_uint64 * rank)(*described.strides[::-1]),
+            (c_uint * rank)(*box[::-1]), (c_uint * rank)(*[1] * rank),
+            0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,
+        )  # fmt: skip
+
+    def update(self) -> None:
+        if (address := self._operand.value) != self._encoded:
+            start = c_void_p(address + self._described.offset)
+            _check(_library().cuTensorMapEncodeTiled(*self._head, start, *self._tail))
+            is_small = self._described.span < _LARGE_MAP_BYTES
+            if is_small and _driver_version() <= _LAST_MISJUDGING_DRIVER:
+                c_uint64.from_address(self.address + 8).value &= ~_LARGE_MAP
+            self._encoded = address
+
+
+@functools.cache
+def _declared_bytes(binary: CompiledKernel) -> list[int]:
+    """Those of each of the kernel's parameters."""
+    header = binary.asm["ptx"].partition(".entry ")[2].partition(")")[0]
+    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(header)]
+
+
+def _passed_bytes(leaf: object) -> list[int]:
+    if isinstance(leaf, TensorMap):  # a shape and strides follow, which no kernel reads
+        return [_MAP_BYTES] + [4] * len(leaf.box) + [8] * len(leaf.box)
+    if isinstance(leaf, Pointer | Int64):
+        return [8]
+    return [4] if isinstance(leaf, Float | int) else []
+
+
+def can_launch(launch: Launch, binary: CompiledKernel) -> bool:
+    """False for AMD, if a profiler has instrumented it, or if Triton lays it out another way."""
+    needs = ("global_scratch_size", "profile_scratch_size")
+    if "cubin" not in binary.asm or any(getattr(binary.metadata, name, 0) for name in needs):
+        return False
+    passed = [size for _, leaf in leaves(launch.arguments) for size in _passed_bytes(leaf)]
+    declared = _declared_bytes(binary)
+    return any(declared == passed + [8] * spare for spare in range(_SPARE_PARAMETERS + 1))
+
+
+class DriverLauncher:
+    """Launches whose parameters point into one block, which each call fills with its operands."""
+
+    def __init__(
+        self,
+        launches: Sequence[tuple[Launch, CompiledKernel]],
+        tensors: int,
+        scalars: int,
+        device: int,
+        errors: int,
+    ) -> None:
+        """`device` must be the current one at each call. `errors` is the error word's address."""
+        layout, self._errors = struct.Struct("Q" * tensors + "f4x" * scalars + "QQ"), errors
+        self._device, self._fill, self._lock = device, layout.pack_into, threading.Lock()
+        self._operands = (c_int64 * (layout.size // 8))()
+        self._launch = _library().cuLaunchKernelEx
+        self._sizes: list[c_int64] = []  # the parameters hold only their addresses
+        self._attributes: list[ctypes.Array[_Attribute]] = []  # likewise
+        self._maps: list[_Map] = []
+        self._configs: list[_Config] = []
+        self._stream = 0  # of those
+        self._calls = [self._prepare(*pair) for pair in launches]
+
+    def _operand(self, slot: int) -> int:
+        return addressof(self._operands) + slot % len(self._operands) * 8
+
+    def _prepare(self, launch: Launch, binary: CompiledKernel) -> tuple[tuple[Any, ...], c_void_p]:
+        """cuLaunchKernelEx's arguments, in the form that ctypes passes on, and the CUkernel."""
+        addresses = []
+        for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
+            if isinstance(leaf, Pointer | Float):
+                addresses.append(self._operand(leaf.slot))
+            elif isinstance(leaf, TensorMap):
+                self._maps.append(_Map(leaf, self._operand(leaf.slot)))
+                addresses += [self._maps[-1].address] * len(_passed_bytes(leaf))
+            elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
+                self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
+                addresses.append(addressof(self._sizes[-1]))
+        metadata, padded = binary.metadata, min(launch.least_shared, _MOST_PADDED_BYTES)
+        shared, kernel = max(metadata.shared, padded), _kernel(binary, self._device, padded > 0)
+        wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
+        self._attributes.append((_Attribute * len(wanted))(*wanted))
+        config = _Config(
+            (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), shared, None,
+            addressof(self._attributes[-1]), len(wanted),
+        )  # fmt: skip
+        self._configs.append(config)
+        parameters = (c_void_p * len(addresses))(*addresses)
+        function = c_void_p.from_param(_function(kernel, self._device).value)
+        return (byref(config), function, byref(parameters), None), kernel
+
+    def launch(
+        self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
+    ) -> None:
+        with self._lock:  # the driver copies the block before it returns
+            self._fill(self._operands, 0, *addresses, *scalars, self._errors, scratch)
+            if stream != self._stream:
+                self._stream = -1  # should this be interrupted
+                for config in self._configs:
+                    config.stream = stream
+                self._stream = stream
+            try:
+                self._submit()
+            except RuntimeError:
+                if not _bind_missing_context(self._device):
+                    raise
+                self._submit()  # without a context, nothing has been launched
+
+    def _submit(self) -> None:
+        for each in self._maps:
+            each.update()
+        for arguments, kernel in self._calls:
+            if self._launch(*arguments):  # perhaps in another context than the function's
+                _check(self._launch(arguments[0], kernel, *arguments[2:]))

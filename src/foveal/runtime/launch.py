@@ -1,0 +1,165 @@
+"""What a back end asks to have launched, and its compilation for a target."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from foveal.runtime.arguments import (
+    VECTOR_BYTES,
+    Float,
+    Int64,
+    Pointer,
+    TensorMap,
+    leaves,
+    map_leaves,
+)
+from foveal.runtime.backends import GluonError, gluon_guard
+from foveal.runtime.hashing import settle_key
+from foveal.runtime.plans import Segment
+from foveal.runtime.target import Target
+
+_TYPE_NAMES = {
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+_compiling = threading.Lock()
+
+
+class Variant(NamedTuple):
+    """All that selects a binary."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]  # without their run-time values
+    options: tuple[tuple[str, Any], ...]
+    target: Target
+
+    def compile(self) -> CompiledKernel:
+        """The binary, which is built once. This needs no GPU."""
+        with _compiler_guard(self.kernel):
+            settle_key(self.kernel)
+        with _compiling:
+            outcome = _outcome(*self)
+        if isinstance(outcome, Exception):
+            raise outcome.with_traceback(None)
+        return outcome
+
+
+class Launch(NamedTuple):
+    """One kernel launch on a one-dimensional grid. `arguments` is a tree as in arguments.py."""
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]  # for the compiler, such as num_warps
+    paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
+    least_shared: int = 0  # bytes that a program takes to keep others away; only for speed
+
+    @property
+    def is_gluon(self) -> bool:
+        return _is_gluon(self.kernel)
+
+    def variant(self, target: Target) -> Variant:
+        with _compiler_guard(self.kernel):
+            settle_key(self.kernel)
+        arguments = map_leaves(_without_value, self.arguments)
+        return Variant(self.kernel, arguments, tuple(self.options.items()), target)
+
+    def compile(self, target: Target) -> CompiledKernel:
+        return self.variant(target).compile()
+
+    def filled(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments as Triton's own launcher and interpreter take them."""
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, Pointer):
+                x = operands[leaf.slot]
+                return x.view(leaf.dtype) if isinstance(x, torch.Tensor) else x
+            if isinstance(leaf, Float):
+                return float(operands[leaf.slot])
+            return leaf.value if isinstance(leaf, Int64) else leaf
+
+        return map_leaves(fill, self.arguments)
+
+
+class Program(NamedTuple):
+    """What a kernel back end does for one call."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: int = 0
+    tiles: str = ""  # for the log
+    segments: Callable[[Sequence[Any]], Iterable[Segment]] = lambda tensors: ()  # for a Plan
+
+
+def _is_gluon(kernel: Any) -> bool:
+    return isinstance(kernel, triton.JITFunction) and kernel.is_gluon()
+
+
+def _compiler_guard(kernel: Any) -> AbstractContextManager[None]:
+    return gluon_guard() if _is_gluon(kernel) else nullcontext()
+
+
+def _without_value(leaf: Any) -> Any:
+    if isinstance(leaf, Int64):
+        return Int64(0, leaf.multiple)
+    if isinstance(leaf, TensorMap):
+        return TensorMap(leaf.slot, leaf.dtype, leaf.box)
+    return 0 if isinstance(leaf, int) else leaf
+
+
+def _type_name(leaf: Any) -> str:
+    if isinstance(leaf, Pointer):
+        return "*" + _TYPE_NAMES[leaf.dtype]
+    if isinstance(leaf, TensorMap):
+        layout = f"NVMMASharedLayout({leaf.swizzle}, {8 * leaf.dtype.itemsize}, {len(leaf.box)})"
+        return f"tensordesc<{_TYPE_NAMES[leaf.dtype]}{list(leaf.box)},{layout}>"
+    if leaf is None or isinstance(leaf, tl.constexpr):
+        return "constexpr"
+    return {Float: "fp32", Int64: "i64", int: "i32"}[type(leaf)]
+
+
+@functools.cache
+def _outcome(*variant: Any) -> CompiledKernel | Exception:
+    """A failure is kept too, or a fallback would try to compile again for every new shape."""
+    try:
+        return _compile(*variant)
+    except (triton.TritonError, RuntimeError, GluonError) as error:
+        return error
+
+
+def _compile(
+    kernel: Any, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], target: Target
+) -> CompiledKernel:
+    signature = dict(zip(kernel.arg_names, map_leaves(_type_name, arguments), strict=True))
+    constants, attributes = {}, {}
+    for path, leaf in leaves(arguments):
+        if _type_name(leaf) == "constexpr":
+            constants[path] = None if leaf is None else leaf.value
+        elif isinstance(leaf, Pointer) and leaf.aligned:
+            attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
+        elif isinstance(leaf, Int64) and leaf.multiple > 1:
+            attributes[path] = [["tt.divisibility", leaf.multiple]]
+    if target.platform == "cuda":
+        gpu = GPUTarget("cuda", target.capability, 32)
+    else:
+        gpu = GPUTarget("hip", target.arch, 64)
+    settings, source_type = {"enable_fp_fusion": True, **dict(options)}, ASTSource
+    with _compiler_guard(kernel):
+        if kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            source_type = GluonASTSource
+        return triton.compile(source_type(kernel, signature, constants, attributes), gpu, settings)

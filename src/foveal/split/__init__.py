@@ -1,1 +1,0 @@
-"""Split-KV: the partition of the work, and the merge of its results."""

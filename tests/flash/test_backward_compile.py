@@ -1,0 +1,125 @@
+"""The backward pass builds for every target, within its shared memory and without heavy spills."""
+
+import itertools
+import re
+from unittest import mock
+
+import pytest
+import torch
+from flash.test_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, Variant
+from support.binaries import TARGETS, build, sass
+from support.machine import IS_TUNED_TRITON
+from support.mla_variants import BF16
+
+import foveal
+from foveal.prefill.backward import ladder, portable
+from foveal.prefill.backward.op import BACKWARD
+from foveal.prefill.backward.operands import named
+
+compiles = pytest.mark.compiles
+# Its planes are padded to 384 columns, which only the least tiles have room for.
+WIDEST = Variant(256, 256, rope=120)
+LOPSIDED = Variant(256, 256, rope=8)
+
+
+def operands_of(given):
+    """The backward op's tensors and options. It does not run."""
+    with mock.patch.object(BACKWARD, "_run") as run, torch.enable_grad():
+        found = foveal.flash_attention(**given)
+        found = found if isinstance(found, tuple) else (found,)
+        torch.autograd.grad(found, given["q"], list(map(torch.empty_like, found)))
+    return run.call_args.args[0], run.call_args.args[3]
+
+
+def small(variant):
+    return operands_of(Problem(variant, [(5, 5)] * 2).arguments("cpu"))
+
+
+def rungs_of(variant, arch):
+    tensors, options = small(variant)
+    return ladder.choose(named(tensors, *options)[0], TARGETS[arch])
+
+
+def build_backward(variant, arch):
+    """Without the kernel that orders blocks, which is that of the forward pass."""
+    tensors, options = small(variant)
+    shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
+    with shares, mock.patch.object(portable, "order_launches", return_value=()):
+        return build(BACKWARD, tensors, "portable", arch, options, variant)
+
+
+def one_for_each_rung(arch):
+    """The variant with the widest rows, which takes the most shared memory."""
+    by_width = sorted([WIDEST, *VARIANTS], key=lambda x: x.size + x.v_size)
+    return {rungs_of(variant, arch): variant for variant in by_width}
+
+
+def cases():
+    for arch in TARGETS:
+        has_own_rungs = arch in ("sm_89", "sm_90", "gfx942")
+        usual = [*one_for_each_rung(arch).values()] if has_own_rungs else [DENSE]
+        for variant in [WIDEST, LOPSIDED, *VARIANTS]:
+            is_smoke = (variant, arch) == (SHARED, "sm_90")  # it has the small kernels too
+            marks = (
+                [pytest.mark.smoke] if is_smoke else [pytest.mark.matrix] * (variant not in usual)
+            )
+            yield pytest.param(variant, arch, marks=marks, id=f"{arch}-{variant}")
+
+
+@compiles
+@pytest.mark.parametrize(("variant", "arch"), list(cases()))
+def test_backward(variant, arch):
+    names = {binary.name for binary in build_backward(variant, arch)}
+    assert {"query_gradients_kernel", "key_gradients_kernel"} <= names
+
+
+def main_loop(code):
+    """The instructions of the shortest loop that multiplies."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", code)]
+    jumps = ((re.search(r"BRA.*0x(\w+)", text), at) for at, text in lines)
+    spans = ((int(jump[1], 16), at) for jump, at in jumps if jump)
+    loops = (" ".join(text for at, text in lines if first <= at <= last) for first, last in spans)
+    return min((loop for loop in loops if "HGMMA" in loop), key=len)
+
+
+@compiles
+@pytest.mark.parametrize("variant", [DENSE, MLA], ids=str)
+def test_the_loops_take_the_fast_paths_on_sm_90(variant):
+    queries, keys = (x for x in build_backward(variant, "sm_90") if "gradients" in x.name)
+    for binary, rung in zip((queries, keys), rungs_of(variant, "sm_90"), strict=False):
+        loop = main_loop(sass(binary, "-sass"))
+        assert "LDGSTS.E.BYPASS.128" in loop and " HMMA" not in loop
+        assert loop.count("WARPGROUP.ARRIVE") < loop.count("HGMMA"), "wgmmas are serialised"
+        if IS_TUNED_TRITON:
+            assert not re.search(r"\b(LDL|STL|LDG)\b", loop)
+            assert loop.count("MUFU.EX2") == rung.tile // 2, "weights are computed twice"
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_table_has_every_rung(arch):
+    kinds = [(BF16, ""), (BF16, "dropout"), (FP32, "")]
+    shapes = [(8, 8, 0), (128, 128, 0), (192, 128, 0), (64, 256, 0), (256, 256, 0), (256, 8, 120)]
+    found = {
+        rungs_of(Variant(size, v_size, dtype, features, rope), arch)
+        for (dtype, features), (size, v_size, rope) in itertools.product(kinds, shapes)
+    }
+    assert found == set(one_for_each_rung(arch))
+    assert all(rungs.queries.rows % rungs.keys.tile == 0 for rungs in found)
+
+
+def program_for(tokens, kv_heads):
+    """Of one request with 32 heads of 128, on sm_90."""
+    q, k = (torch.empty(1, tokens, n, 128, dtype=BF16, device="meta") for n in (32, kv_heads))
+    tensors, options = operands_of({"q": q.requires_grad_(), "k": k, "v": k})
+    return BACKWARD.family.program(tensors, "portable", TARGETS["sm_90"], *options)
+
+
+@pytest.mark.parametrize(("kv_heads", "shares"), [(32, 1), (8, 2), (1, 16)])
+def test_few_kv_heads_still_fill_the_device(kv_heads, shares):
+    launches = program_for(4096, kv_heads).launches
+    assert launches[1].programs == 4096 // 128 * kv_heads * shares
+    assert len(launches) == (2 if shares == 1 else 4)
+
+
+def test_long_requests_need_no_partial_sums():
+    assert program_for(160_000, 1).scratch_bytes <= 2 * 4 * 32 * (160_000 + 128)

@@ -1,0 +1,174 @@
+"""Flash attention builds for every target, within its shared memory and without heavy spills."""
+
+import itertools
+
+import pytest
+import torch
+from support.binaries import (
+    PLACES,
+    TARGETS,
+    assert_no_barrier_for_some_warps,
+    assert_no_idle_barrier,
+    assert_query_stays_in_registers,
+    build,
+    compile_cases,
+    sass,
+)
+from support.flash_problems import on_rung, random_problem
+from support.flash_variants import (
+    DENSE,
+    FP8,
+    FP32,
+    LAPPED,
+    MLA,
+    SMALL,
+    TALL,
+    VARIANTS,
+    WIDE,
+    Variant,
+    in_short_loop,
+)
+from support.mla_variants import BF16, FN
+from support.paged_problems import operands_of
+
+import foveal
+from foveal.backends.common.softmax import LAP_KEYS
+from foveal.prefill.op import FORWARD
+
+compiles = pytest.mark.compiles
+
+
+def small(variant, keys=5):
+    return random_problem(variant, [(5, keys)] * 2, device="cpu")
+
+
+def tiles_of(variant, arch):
+    return small(variant).program("portable", TARGETS[arch]).tiles
+
+
+def build_attention(variant, backend, arch, keys=5):
+    tensors, options = small(variant, keys).operands()
+    with on_rung(variant):
+        return build(FORWARD, tensors, backend, arch, options, variant)[-1]
+
+
+def one_for_each_rung(arch):
+    """The variant with the widest rows, which takes the most shared memory."""
+    by_width = sorted(VARIANTS[::-1], key=lambda x: (x.size + x.v_size) * x.dtype.itemsize)
+    return {tiles_of(variant, arch): variant for variant in by_width}
+
+
+def cases():
+    usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
+    usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8, TALL, *in_short_loop([MLA, SMALL])]
+    smoke = {place: [MLA] for place in PLACES if "sm_90" in place}
+    yield from compile_cases(PLACES, VARIANTS, usual, smoke)
+    yield from compile_cases([("hopper", "sm_90")], in_short_loop(VARIANTS), usual)
+
+
+@compiles
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(cases()))
+def test_attention(variant, backend, arch):
+    binary = build_attention(variant, backend, arch)
+    if backend == "hopper":
+        assert_no_idle_barrier(binary)
+        assert_no_barrier_for_some_warps(binary)
+        assert_query_stays_in_registers(binary)
+
+
+@compiles
+@pytest.mark.parametrize(
+    "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in LAPPED], ids=str
+)
+def test_portable_with_laps(variant):
+    binary = build_attention(variant, "portable", "sm_90", LAP_KEYS.value + 1)
+    assert binary is not build_attention(variant, "portable", "sm_90") or variant.dtype == FP32
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("variant", "backend", "copy", "product"),
+    [
+        (MLA, "portable", "LDGSTS.E.BYPASS.128", "HGMMA"),
+        (MLA, "hopper", "UTMALDG", "HGMMA"),
+        (FP8, "hopper", "UTMALDG", "QGMMA"),
+    ],
+    ids=str,
+)
+def test_wide_copies_and_tensor_cores(variant, backend, copy, product):
+    code = sass(build_attention(variant, backend, "sm_90"), "-sass")
+    assert copy in code and product in code and (" HMMA" in code) == (product == "QGMMA")
+    assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised the wgmmas"
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_table_has_every_rung(arch):
+    kinds, sizes = [(BF16, ""), (BF16, "dropout"), (FN, ""), (FP32, "")], (8, 128, 136, 192, 256)
+    found = {
+        tiles_of(Variant(size, v_size, dtype, features=features, halved=halved), arch)
+        for (dtype, features), size, v_size, halved in itertools.product(
+            kinds, sizes, sizes, (False, True)
+        )
+    }
+    assert found == set(one_for_each_rung(arch))
+
+
+def launch_for(requests, tokens, arch):
+    """Of 16 heads of 192/128, with the ladder free to choose."""
+    q, v = (torch.empty(n, dtype=BF16).expand(requests, tokens, 16, n) for n in (192, 128))
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, v))
+    program = FORWARD.family.program(tensors, "portable", TARGETS[arch], *options)
+    return program.tiles, program.launches[-1]
+
+
+def test_gfx942_has_the_published_tuning():
+    tiles, launch = launch_for(1, 8192, "gfx942")
+    assert tiles.startswith("128 rows x 64 keys")
+    assert launch.options == {"num_warps": 4, "num_stages": 2, "waves_per_eu": 1}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+@pytest.mark.parametrize(("requests", "tokens"), [(1, 1280), (500, 64)])
+def test_short_prompts_get_lower_blocks(arch, requests, tokens):
+    tiles, launch = launch_for(requests, tokens, arch)
+    assert tiles.startswith("64 rows") and launch.programs >= TARGETS[arch].processors
+    assert launch_for(1, 8192, arch)[0].startswith("128 rows")
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "is_short", "programs"),
+    [
+        ((32, 512, 16, 128), None, True, 132),
+        ((32, 513, 16, 128), None, False, 132),
+        ((1, 2**17, 16, 128), (256, 0), True, 132),
+        ((1, 2**17, 16, 128), (257, 0), False, 132),
+        ((1, 2048, 8, 64), None, False, 128),
+        ((1, LAP_KEYS.value, 8, 64), None, True, 264),
+        ((1, LAP_KEYS.value + 1, 8, 64), None, False, 132),
+        ((1, 2**17, 8, 64), (4096, 0), True, 264),
+    ],
+    ids=str,
+)
+def test_which_calls_take_the_short_loop(shape, window, is_short, programs):
+    q = torch.empty(shape[-1], dtype=BF16).expand(shape)
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, window=window))
+    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
+    assert (launch.arguments[-1].is_short.value, launch.programs) == (is_short, programs)
+
+
+def test_a_ragged_batch_that_might_need_laps_takes_the_long_loop():
+    """Its mean is short, but the host cannot know that no request has all the keys."""
+    q = torch.empty(128, dtype=BF16).expand(LAP_KEYS.value + 1, 16, 128)
+    starts = torch.zeros(1000, dtype=torch.int32)
+    batch = foveal.Batch.ragged(starts, q_indptr=starts)
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, batch))
+    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
+    assert not launch.arguments[-1].is_short.value
+
+
+def test_an_expanded_fp8_prefix_is_widened_once():
+    q, v = (torch.empty(n, 512, 2, 128, dtype=FN).expand(64, -1, -1, -1) for n in (64, 1))
+    q, v = (foveal.Quantized(x, torch.ones(1)) for x in (q, v))
+    tensors, options = operands_of(lambda: foveal.flash_attention(q, v, v))
+    program = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+    assert program.scratch_bytes <= 2 * v.data[0].numel() + 128

@@ -1,0 +1,85 @@
+"""The indexer builds for every target, within its shared memory and without heavy spills."""
+
+import itertools
+
+import pytest
+import torch
+from support.binaries import PLACES, assert_no_idle_barrier, build, sass
+from support.indexer_problems import random_problem
+from support.indexer_rankings import ranking
+from support.indexer_variants import (
+    DECODE,
+    HOPPER_EDGES,
+    MODEL,
+    SHORT,
+    SMALL,
+    TOP_KS,
+    VARIANTS,
+    TopK,
+)
+from support.mla_variants import FNUZ
+from support.paged_problems import operands_of
+
+import foveal
+from foveal.indexer.logits import LOGITS
+from foveal.indexer.top_k import TOP_K
+
+pytestmark = pytest.mark.compiles
+
+
+def mark(is_smoke):
+    return pytest.mark.smoke if is_smoke else pytest.mark.matrix
+
+
+def build_logits(variant, backend, arch):
+    """The binaries of the fill, of the logits and of any audit."""
+    problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
+    given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
+    tensors, options = operands_of(lambda: foveal.indexer_logits(**given, out=out))
+    return build(LOGITS, tensors, backend, arch, options, variant)
+
+
+def logits_cases():
+    """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
+    smoke = [(MODEL, "hopper"), (SMALL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
+    variants = [*VARIANTS, MODEL._replace(dtype=FNUZ), DECODE._replace(cache="codes", dtype=FNUZ)]
+    variants = dict.fromkeys(variants + HOPPER_EDGES)
+    for (backend, arch), variant in itertools.product(PLACES, variants):
+        if backend == "portable" or variant.on_hopper:
+            marks = mark((variant, backend) in smoke and arch == "sm_90")
+            name = f"{backend}-{arch}-{variant}"
+            yield pytest.param(variant, backend, arch, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch"), list(logits_cases()))
+def test_logits(variant, backend, arch):
+    binary = build_logits(variant, backend, arch)[1]
+    kind = "block" if variant.has_blocks else "row"
+    if backend == "hopper":
+        kind = "few" if variant.heads < 32 else "many"
+    assert binary.name.startswith(kind)
+    if kind == "many":
+        assert_no_idle_barrier(binary)
+    if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):
+        code = sass(binary, "-sass")
+        assert ("HGMMA" if variant == SMALL else "QGMMA") in code and " HMMA" not in code
+        assert ("UTMALDG" in code) == (backend == "hopper")
+
+
+def top_k_cases():
+    """On Hopper, many rows have fewer threads each, except with the largest chunk."""
+    variants = [*TOP_KS, TopK(8192), TopK(32_768)]
+    for (backend, arch), variant, is_many in itertools.product(PLACES, variants, (False, True)):
+        if not is_many or (backend == "hopper" and variant.columns <= 16_384):
+            marks = mark((arch, variant, is_many) == ("sm_90", SHORT, False))
+            name = f"{backend}-{arch}-{variant}" + "-many" * is_many
+            yield pytest.param(variant, backend, arch, is_many, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "backend", "arch", "is_many"), list(top_k_cases()))
+def test_top_k(variant, backend, arch, is_many):
+    problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
+    given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
+    tensors, options = operands_of(lambda: foveal.top_k(**given, count=2048, out=out))
+    binaries = build(TOP_K, tensors, backend, arch, options, variant)
+    assert all(x.name.startswith("hopper") == (backend == "hopper") for x in binaries)

@@ -1,0 +1,219 @@
+"""foveal.plan says what a call does, and the kernels do just that."""
+
+import math
+import re
+from unittest import mock
+
+import pytest
+import torch
+from support.machine import DEVICE, HAS_GPU, INTERPRETING
+from support.mla_problems import assert_lse_close, random_problem
+from support.mla_variants import ANY_SHAPE, DRAFTS, INVARIANT, PAGED, RUNGS, VARIANTS, Variant, each
+from triton.runtime.interpreter import InterpreterBuilder
+
+import foveal
+from foveal.backends.common import merge
+from foveal.backends.common import split_kv as program
+from foveal.backends.common.merge import HEADER_BYTES
+
+RAGGED_TOKENS = ANY_SHAPE[3]._replace(heads=20, tokens=17)
+# Several blocks and KV heads, in a size that the interpreter can take.
+SMALL = Variant(q_indptr=True, heads=12, tokens=5, kv_heads=2, rank=256, rope=0)
+SMALL_INVARIANT = SMALL._replace(invariant=True)
+
+
+@each([PAGED])
+def test_table(kernel, variant):
+    plan = random_problem([1000, 3], variant).plan(kernel)
+    assert (plan.op, plan.backend, plan.reason) == ("mla_decode", kernel, "requested")
+    title, header, *lines = str(plan).splitlines()
+    scratch = f"{plan.scratch_bytes:,} bytes of scratch"
+    assert title == f"foveal.mla_decode: {kernel} (requested); {plan.tiles}; {scratch}"
+    assert re.split(r"  +", header) == ["block", "request", "kv head", "rows", "keys", "result"]
+    assert {len(line) for line in lines} == {len(header)} and repr(plan) == str(plan)
+    for line, x in zip(lines, plan.segments, strict=True):
+        result = ["out"] if x.slot is None else ["slot", str(x.slot)]
+        keys = f"{x.keys.start}:{x.keys.stop}"
+        assert line.split() == [str(x.block), str(x.request), "0", "0:16", keys, *result]
+    assert lines[-1].split()[1:] == ["1", "0", "0:16", "0:3", "out"]
+
+
+def test_the_reference_has_no_table():
+    plan = random_problem([100]).plan("reference")
+    assert str(plan) == "foveal.mla_decode: reference (requested)"
+    assert (plan.segments, plan.scratch_bytes) == ((), 0)
+
+
+@each([PAGED])
+def test_log_prints_the_plan_of_each_call(backend, variant, monkeypatch, capsys):
+    problem = random_problem([130, 3], variant)
+    arguments = problem.lay_out()
+    monkeypatch.setenv("FOVEAL_LOG", "plan")
+    plans = []
+    for length in (130, 5):  # in place, so that the prepared call is the same
+        arguments.batch._indices[2][0] = length
+        plans.append(str(problem.plan(backend, arguments)))
+        problem.decode(backend, arguments)
+    assert capsys.readouterr().err == f"{plans[0]}\n{plans[1]}\n"
+    assert (plans[0] != plans[1]) == (backend != "reference")
+
+
+@each([PAGED])
+def test_plan_launches_nothing(backend, variant, scratches):
+    problem = random_problem([70, 3], variant)
+    out = torch.full((2, 16, 512), 7, dtype=torch.bfloat16, device=DEVICE)
+    plan = problem.plan(backend, out=out)
+    assert (out == 7).all() and not scratches
+    problem.check(backend, out=out)
+    assert sum(map(len, scratches)) == plan.scratch_bytes
+
+
+def test_plan_checks_its_arguments():
+    problem = random_problem([70, 3])
+    arguments = problem.lay_out()
+    with pytest.raises(ValueError, match="out has shape"):
+        problem.plan("reference", arguments, out=problem.q.clone())
+    arguments.batch._indices[2][0] = -1
+    with pytest.raises(ValueError, match="kv_lens: entry 0 is -1"):
+        problem.plan("reference", arguments)
+    with pytest.raises(TypeError, match="tree_mask is a list"):
+        problem.plan("reference", tree_mask=[[True]])
+    with pytest.raises(TypeError, match="op is a str; pass a function"):
+        foveal.plan("mla_decode")
+    with pytest.raises(ValueError, match="ran no op of Foveal's"):
+        foveal.plan(torch.zeros, 3)
+
+
+@each([PAGED, *RUNGS])
+def test_scratch_grows_with_the_lengths_only_if_invariant(kernel, variant):
+    batches = [1], [5000], [5000, 3, 3]
+    plans = [random_problem(lengths, variant).plan(kernel) for lengths in batches]
+    sizes = [plan.scratch_bytes for plan in plans]
+    if variant.invariant:
+        assert sizes[0] < sizes[1] < sizes[2]
+    else:
+        programs = int(re.match(r"(\d+) programs", plans[0].tiles)[1])
+        rows = int(re.search(r"tiles of (\d+) rows", plans[0].tiles)[1])
+        accumulator = 4 * rows * 512 * (rows == 64)
+        assert set(sizes) == {1024 + (33_024 * rows // 16 + accumulator) * programs}
+
+
+def planned(variants):
+    """Without a GPU, a kernel costs no compilation."""
+    return [x for x in variants if x.on_hopper] + [SMALL, SMALL_INVARIANT] * (not HAS_GPU)
+
+
+def bundles(segments):
+    """The segments of each slot: one for each KV head that its block takes at once."""
+    found = {}
+    for x in segments:
+        if x.slot is not None:
+            found.setdefault(x.slot, []).append(x)
+    return found
+
+
+def assert_covers(problem, segments):
+    variant = problem.variant
+    for request, tokens in enumerate(problem.token_counts()):
+        visible = problem.visible(request).cpu().repeat_interleave(variant.group, 0)
+        counts = torch.zeros(variant.kv_heads, *visible.shape, dtype=torch.int8)
+        written = torch.zeros(variant.kv_heads, tokens * variant.group, 2, dtype=torch.int32)
+        for x in segments:
+            if x.request == request:
+                assert x.rows.stop <= len(visible) and x.keys.stop <= visible.shape[1]
+                rows = slice(x.rows.start, x.rows.stop)
+                counts[x.kv_head, rows, x.keys.start : x.keys.stop] += 1
+                written[x.kv_head, rows, int(x.slot is None)] += 1
+        assert (counts <= 1).all() and (counts >= visible).all()
+        partial, whole = written.unbind(-1)
+        assert (((partial > 1) & (whole == 0)) | ((partial == 0) & (whole == 1))).all()
+    for bundle in bundles(segments).values():
+        assert len({x._replace(kv_head=0) for x in bundle}) == 1
+        assert len({x.kv_head for x in bundle}) == len(bundle)
+
+
+@each(planned([*VARIANTS, RAGGED_TOKENS]))
+def test_segments_cover_each_visible_key_once(kernel, variant):
+    problem = random_problem([700, 0, 65, 1, 4100, 64, 2], variant)
+    assert_covers(problem, problem.plan(kernel).segments)
+
+
+def plan_and_layout(problem, backend, arguments):
+    """The plan of a call that is not yet prepared, and the `Results` that its kernels get."""
+    with mock.patch.object(program, "scratch_bytes", wraps=merge.scratch_bytes) as spy:
+        return problem.plan(backend, arguments), spy.call_args.args[0]
+
+
+def partial_sums(scratch, layout):
+    """The [slot, row] log2-sum-exps, which follow the values of all slots."""
+    rows = layout.slots * layout.block.value
+    first = HEADER_BYTES.value + 2 * rows * layout.width.value
+    pairs = scratch[first:][: 8 * rows].view(torch.float32)
+    return pairs.view(layout.slots, layout.block.value, 2)[..., 0]
+
+
+def is_written(sums):
+    return sums.view(torch.int32) != -1
+
+
+def assert_scratch_as_planned(problem, plan, layout, scratch):
+    """Each slot has the sum over its segment's keys, and no other slot is written."""
+    assert len(scratch) == plan.scratch_bytes
+    sums = partial_sums(scratch, layout).cpu()
+    expected = torch.full(sums.shape, torch.nan, dtype=torch.float64, device=DEVICE)
+    split = [x for x in plan.segments if x.slot is not None]
+    scores = {nth: problem.scores(nth)[0] for nth in {x.request for x in split}}
+    slots = bundles(split)
+    for x in split:
+        some = scores[x.request][:, x.kv_head, :, x.keys.start : x.keys.stop].flatten(0, 1)
+        own = expected[x.slot, slots[x.slot].index(x) :: len(slots[x.slot])]
+        own[: len(x.rows)] = some[x.rows.start : x.rows.stop].logsumexp(-1)
+    expected, written = expected.cpu(), is_written(sums)
+    assert torch.equal(written, ~expected.isnan())
+    assert_lse_close(sums[written] * math.log(2), expected[written])
+
+
+def is_split(plan):
+    return any(x.slot is not None for x in plan.segments)
+
+
+@each(planned([*VARIANTS, RAGGED_TOKENS]), [PAGED, INVARIANT, DRAFTS, SMALL, SMALL_INVARIANT])
+def test_kernels_use_the_planned_partition(kernel, variant, scratches):
+    batches = [[9000, 0, 65, 1, 20_000, 300, 2], [1025], [300] * 70] if HAS_GPU else [[520, 0, 66]]
+    for lengths in batches:
+        problem = random_problem(lengths, variant)
+        arguments = problem.lay_out()
+        plan, layout = plan_and_layout(problem, kernel, arguments)
+        problem.decode(kernel, arguments)
+        assert is_split(plan) or lengths != batches[0]
+        assert_scratch_as_planned(problem, plan, layout, scratches[-1])
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not INTERPRETING, reason="only the interpreter runs one block at a time")
+@each([SMALL, SMALL_INVARIANT])
+def test_the_planned_block_writes_each_slot(variant, scratches, monkeypatch):
+    problem = random_problem([520, 66], variant._replace(tokens=3))
+    arguments = problem.lay_out()
+    plan, layout = plan_and_layout(problem, "portable", arguments)
+    start, writers, running = InterpreterBuilder.set_grid_idx, {}, [None]
+
+    def watched(builder, block, *others):
+        for slot in is_written(partial_sums(scratches[-1], layout))[:, 0].nonzero():
+            writers.setdefault(int(slot), running[-1])
+        running.append(block)
+        start(builder, block, *others)
+
+    monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", watched)
+    problem.decode("portable", arguments)
+    assert writers and writers == {x.slot: x.block for x in plan.segments if x.slot is not None}
+
+
+def test_a_plan_leaves_the_random_generator_as_it_was():
+    q, draws = torch.zeros(1, 4, 1, 8, device=DEVICE), []
+    for count in range(2):
+        torch.manual_seed(0)
+        for _ in range(count):
+            foveal.plan(foveal.flash_attention, q, q, q, dropout=0.5, backend="reference")
+        draws.append(torch.rand(4, device=DEVICE))
+    assert torch.equal(*draws)

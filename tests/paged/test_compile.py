@@ -1,0 +1,81 @@
+"""Paged attention builds for every target, within its shared memory and without heavy spills."""
+
+import pytest
+from support.binaries import (
+    ATTENTION,
+    MERGE,
+    PLACES,
+    assert_no_idle_barrier,
+    assert_query_stays_in_registers,
+    build,
+    compile_cases,
+    merge_cases,
+    sass,
+)
+from support.paged_problems import on_rung, operands_of, random_problem
+from support.paged_variants import (
+    DECODE,
+    DRAFTS,
+    FNUZ_CACHE,
+    FP8_DECODE,
+    FP8_PREFILL,
+    INVARIANT,
+    PLAIN,
+    PREFILL,
+    TINY_HEADS,
+    TREES,
+    VARIANTS,
+)
+
+from foveal.paged import ATTEND
+
+pytestmark = pytest.mark.compiles
+
+USUAL = {
+    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, *INVARIANT[:2], TINY_HEADS],
+    ("portable", "sm_90"): PLAIN,
+    ("portable", "sm_89"): PLAIN,
+    ("portable", "sm_80"): PLAIN,
+    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL, *TREES],
+    ("portable", "gfx950"): [*PLAIN, *TREES],
+    ("portable", "sm_100"): [DECODE, PREFILL],
+    ("portable", "sm_120"): [DECODE, PREFILL],
+}
+SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]}
+USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
+
+
+def build_attention(variant, backend, arch, only=ATTENTION):
+    problem = random_problem([5] * 3, variant, device="cpu")
+    tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
+    with on_rung(variant.rows):
+        (binary,) = build(ATTEND, tensors, backend, arch, options, variant, only)
+    return binary
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(compile_cases(PLACES, VARIANTS, USUAL, SMOKE))
+)
+def test_attention(variant, backend, arch):
+    attend = build_attention(variant, backend, arch)
+    if backend == "hopper" and variant.rows > 16:
+        assert_no_idle_barrier(attend)
+        assert_query_stays_in_registers(attend)
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(merge_cases(VARIANTS, [*PLAIN, *INVARIANT], USUAL_MERGES))
+)
+def test_merge(variant, backend, arch):
+    assert build_attention(variant, backend, arch, MERGE).name == "merge_partials_kernel"
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("variant", [DECODE, PREFILL], ids=str)
+def test_wide_copies_and_tensor_cores(variant, backend):
+    code = sass(build_attention(variant, backend, "sm_90"), "-sass")
+    assert "LDGSTS.E.BYPASS.128" in code
+    if variant == DECODE:
+        assert "HMMA.16816.F32" in code
+    else:
+        assert 0 < code.count("WARPGROUP.ARRIVE") < code.count("HGMMA"), "wgmmas are serialised"

@@ -1,0 +1,128 @@
+"""How paged_attention deals out its work. Most of this needs no GPU and no compiler."""
+
+import collections
+import re
+
+import pytest
+import torch
+from mla.test_plan import assert_covers, assert_scratch_as_planned, is_split, plan_and_layout
+from support.binaries import TARGETS
+from support.machine import HAS_GPU
+from support.mla_problems import index, offsets
+from support.mla_variants import BF16, each
+from support.paged_problems import on_rung, operands_of, random_problem
+from support.paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
+from triton import cdiv
+
+import foveal
+from foveal.paged import ATTEND
+
+each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
+
+
+def on_an_h100(name, call, rows=None):
+    """The program of a call, and its segments."""
+    tensors, options = operands_of(call)
+    with on_rung(rows):
+        program = ATTEND.family.program(tensors, name, TARGETS["sm_90"], *options)
+    return program, program.segments(tensors)
+
+
+def llama(name, tokens, lengths, **options):
+    """`on_an_h100` for 32 query and 8 KV heads of 128, whose values take no memory."""
+    q, kv = (torch.empty(128, dtype=BF16).expand(*x, 128) for x in ([sum(tokens), 32], [1, 16, 8]))
+    table = index([[0]], "cpu").expand(len(lengths), cdiv(max(lengths), 16))
+    batch = foveal.Batch.paged(index(lengths, "cpu"), table, q_indptr=index(offsets(tokens), "cpu"))
+    return on_an_h100(name, lambda: foveal.paged_attention(q, kv, kv, batch, **options))
+
+
+def sizes(program):
+    """The programs, and the rows and the keys of a tile."""
+    return tuple(map(int, re.match(r"(\d+) .* (\d+) rows x (\d+) keys", program.tiles).groups()))
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("tokens", "rows"), [([1] * 8, 16), ([8] * 8, 32), ([2048], 128), ([512] + [1] * 30, 128)]
+)
+def test_the_ladder_reaches_each_rung(name, tokens, rows):
+    program, _ = llama(name, tokens, [4096] * len(tokens), max_q_len=max(tokens))
+    assert sizes(program)[1] == (128 if name == "hopper" and rows == 32 else rows)
+
+
+@each_kernel
+@pytest.mark.parametrize("variant", [DECODE, TREES[1], PREFILL, INVARIANT[0]], ids=str)
+@pytest.mark.parametrize("window", [None, (0, 0), (300, 0), (200, 50), (-1, -1)], ids=str)
+def test_segments_cover_each_visible_key_once_and_none_before_the_window(name, variant, window):
+    causal = variant.has("tree") or not (window and window[1])
+    window = (window[0], 0) if window and causal else window
+    for lengths, tokens in [([700, 0, 65, 90, 4100, 64, 2], [150, 1, 3, 0, 1]), ([801], [801])]:
+        problem = random_problem(lengths, variant, tokens, causal=causal, window=window)
+        _, segments = on_an_h100(name, lambda x=problem: x.attend("auto"), variant.rows)
+        assert_covers(problem, segments)
+        assert all(x.keys.start >= problem.unseen(x.request) for x in segments if x.keys)
+
+
+BATCHES = {
+    "square prefill": ([4096], [4096]),
+    "chunk": ([512], [16_384]),
+    "mixed": ([2048, 512] + [1] * 62, [2048, 8192] + [500 + 250 * n for n in range(62)]),
+    "one long decode among short ones": ([1] * 33, [120_000] + [300] * 32),
+}
+
+
+@each_kernel
+@pytest.mark.parametrize("window", [None, (1023, 0)], ids=str)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_work_is_balanced(name, batch, window, request):
+    """In Hopper's tall kernel, a tile costs less if its request has at most 16 rows."""
+    if (name, batch) == ("hopper", "mixed") and window:
+        reason = "blocks whose window is not yet full count as full: 1.2 times the mean"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    program, segments = llama(name, *BATCHES[batch], window=window)
+    (programs, _, tile), work = sizes(program), collections.Counter()
+    tall, half = program.launches[0].arguments[1].costs or (1, 1)
+    bundle = int(program.launches[0].arguments[1].queries.bundle)
+    for x in segments:
+        tiles = (cdiv(x.keys.stop, tile) - x.keys.start // tile) / bundle
+        work[x.block] += tiles * (1 if len(x.rows) > 16 else int(half) / int(tall))
+    assert programs % 132 == 0
+    assert max(work.values()) <= 1.15 * work.total() / programs + 2
+
+
+@each_kernel
+@pytest.mark.parametrize("tokens", [1, 8, 512])
+def test_scratch_does_not_grow_with_the_context_or_the_batch(name, tokens):
+    batches = [512], [1_000_000], [4096] * 40
+    assert (
+        len({llama(name, [tokens] * len(x), x, max_q_len=tokens)[0].scratch_bytes for x in batches})
+        == 1
+    )
+
+
+@pytest.mark.parametrize(("tokens", "resident"), [(1, 228), (40, 3)])
+def test_the_merge_spreads_out_only_where_it_has_no_room_beside_attention(tokens, resident):
+    """A processor has 228 KB of shared memory, and each block takes 1 KB besides its own."""
+    merge = llama("hopper", [tokens] * 4, [5000] * 4)[0].launches[-1]
+    assert 228 * 1024 // (merge.least_shared + 1024) == resident
+
+
+@each_kernel
+def test_invariant_scratch_has_a_limit(name):
+    batches = [2**17], [2**20], [2**24]
+    assert len({llama(name, [1], x, batch_invariant=True)[0].scratch_bytes for x in batches}) == 1
+
+
+@each(BOTH_KERNELS, [TREES[2], INVARIANT[0]])
+def test_kernels_use_the_planned_partition(kernel, variant, scratches):
+    cases = [([400, 0, 66], [2, 1], (300, 0))]
+    if HAS_GPU:
+        square = 2000 // max(variant.group, 3)
+        cases = [([9000, 0, 65, 1, 3000], [2, 1, 9], (2500, 0)), ([square], [square], None)]
+    for lengths, tokens, window in cases:
+        problem = random_problem(lengths, variant, tokens, window=window)
+        arguments = problem.lay_out()
+        plan, layout = plan_and_layout(problem, kernel, arguments)
+        problem.check(kernel, arguments)
+        assert plan.op == "paged_attention" and (is_split(plan) or window is None)
+        assert_scratch_as_planned(problem, plan, layout, scratches[-1])

@@ -1,0 +1,85 @@
+"""Sparse MLA builds for every target, within its shared memory and without heavy spills."""
+
+from functools import partial
+
+import pytest
+from compat.test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
+from indexer.test_serving import binaries_of
+from support.binaries import (
+    MERGE,
+    PLACES,
+    assert_no_barrier_for_some_warps,
+    assert_no_idle_barrier,
+    build,
+    compile_cases,
+    merge_cases,
+    sass,
+)
+from support.paged_problems import operands_of
+from support.sparse_problems import random_problem
+from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
+
+from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
+from foveal.mla.sparse import SPARSE
+
+pytestmark = pytest.mark.compiles
+
+USUAL = {
+    ("hopper", "sm_90"): [WIDE, RECORDS, WIDE_FP8],
+    ("portable", "sm_80"): [OPTIONS],
+}
+SMOKE = {("hopper", "sm_90"): [WIDE]}
+USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
+
+
+def build_one(call, variant, backend, arch, only):
+    tensors, options = operands_of(call)
+    return build(SPARSE, tensors, backend, arch, options, variant, only)[0]
+
+
+def assert_builds(call, variant, backend, arch):
+    attend = build_one(
+        call, variant, backend, arch, slice(1)
+    )  # rows that are not split have no merge
+    if backend == "hopper":
+        assert_no_idle_barrier(attend)
+        assert_no_barrier_for_some_warps(attend)
+        code = sass(attend, "-sass")
+        assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(compile_cases(PLACES, VARIANTS, USUAL, SMOKE))
+)
+def test_sparse_mla(variant, backend, arch):
+    problem = random_problem(2, 5, variant, device="cpu")
+    assert_builds(lambda: problem.attend(backend), variant, backend, arch)
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "arch"), list(merge_cases(VARIANTS, [RECORDS, OPTIONS], USUAL_MERGES))
+)
+def test_merge(variant, backend, arch):
+    call = partial(random_problem(2, 5, variant, device="cpu").attend, backend)
+    assert build_one(call, variant, backend, arch, MERGE).name == "merge_partials_kernel"
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("backend", "arch"), PLACES)
+def test_flash_mla_s_calls(backend, arch):
+    """They also track the largest score, keep sinks out of the LSE, and share lengths."""
+    prefill = prefill_call(random_problem(2, 5, PREFILL, device="cpu"))
+    assert_builds(lambda: flash_mla_sparse_fwd(**prefill), "flash_mla_sparse_fwd", backend, arch)
+    decode = decode_call(random_problem(4, 5, DECODE, device="cpu"))
+    assert_builds(lambda: flash_mla_with_kvcache(**decode), "flash_mla_with_kvcache", backend, arch)
+    build_one(
+        lambda: flash_mla_with_kvcache(**decode), "flash_mla_with_kvcache", backend, arch, MERGE
+    )
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_one_binary_serves_every_page_size(backend):
+    variants = [OPTIONS._replace(page_size=size) for size in (2, 3, 16, 53, 64)]
+    problems = [random_problem(2, 5, variant, device="cpu") for variant in variants]
+    calls = [partial(problem.attend, backend) for problem in problems]
+    assert len(binaries_of(SPARSE, calls, backend)) == 2  # with the merge

@@ -1,0 +1,101 @@
+"""The variants of paged attention that the interpreter, the compiler and the GPU all go through.
+
+A binary takes about 10 s to build, so tests that launch kernels keep to this table.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from support.mla_variants import BF16, FN, FNUZ, FP16
+
+
+class Variant(NamedTuple):
+    """Tests may change `layout` and `per_head`, and use `with_heads`: those keep the binary."""
+
+    rows: int | None  # of the rung, whatever the batch; None leaves the choice to the ladder
+    kind: str
+    page_size: int
+    size: int
+    query: torch.dtype = BF16
+    cache: torch.dtype = BF16
+    features: str = "lse"  # of "lse softcap slopes sinks tree"
+    fp8_out: bool = False
+    q_indptr: bool = True
+    offset: int = 0  # elements in front of each row of the cache
+    invariant: bool = False
+    group: int = 4
+    kv_heads: int = 2
+    layout: str = "NHD"  # or "HND", or "joined": a page has its keys and then its values
+    per_head: bool = False  # the scales of an FP8 cache
+
+    def __str__(self):
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.query, self.cache))
+        flags = [name for name in ("fp8_out", "offset", "invariant") if getattr(self, name)]
+        sizes = f"rows{self.rows}", f"{self.kind}{self.page_size}", f"d{self.size}"
+        return "-".join([*sizes, *dtypes, *self.features.split(), *flags])
+
+    def with_heads(self, group, kv_heads):
+        """With about so many KV heads. A narrow rung bundles them, by the power of two in that."""
+        if self.rows != 128:
+            power = self.kv_heads & -self.kv_heads
+            kv_heads = power * (kv_heads // power | 1)
+        return self._replace(group=group, kv_heads=kv_heads)
+
+    def has(self, feature):
+        return feature in self.features.split()
+
+    @property
+    def heads(self):
+        return self.group * self.kv_heads
+
+    @property
+    def on_hopper(self):
+        return self.cache != FNUZ and not self.offset
+
+
+_MODIFIERS = "lse softcap slopes sinks"
+_ALL = f"{_MODIFIERS} tree"
+
+# They differ only in their rung, so they have the binary for whatever the ladder chooses.
+PLAIN = [
+    DECODE := Variant(16, "paged", 16, 128),
+    DRAFTS := Variant(32, "paged", 16, 128, group=7, layout="HND"),
+    PREFILL := Variant(128, "paged", 16, 128, group=3, layout="joined"),
+]
+ANY_RUNG = PREFILL._replace(rows=None)
+# Each rung with every feature. Neutral values leave any one of them alone.
+TREES = [
+    Variant(16, "indexed", 3, 80, FP16, FP16, _ALL, group=3, kv_heads=4, layout="HND"),
+    Variant(32, "paged", 64, 64, BF16, FN, _ALL, group=12, layout="joined", per_head=True),
+    Variant(128, "ragged", 1, 40, BF16, BF16, _ALL, group=7),
+]
+# Likewise without a tree, which needs `causal`.
+MODIFIED = [
+    Variant(16, "ragged", 1, 256, BF16, BF16, _MODIFIERS, group=1, kv_heads=3, layout="HND"),
+    Variant(32, "paged", 544, 128, FN, FN, _MODIFIERS, fp8_out=True, group=32, kv_heads=1),
+    Variant(128, "indexed", 1, 72, FP16, FN, _MODIFIERS, group=16, per_head=True),
+]
+INVARIANT = [
+    Variant(128, "paged", 16, 128, invariant=True),
+    Variant(128, "indexed", 64, 64, FN, FN, _ALL, invariant=True, group=3, per_head=True),
+]
+BOTH_KERNELS = [
+    *PLAIN,
+    *TREES,
+    *MODIFIED,
+    *INVARIANT,
+    FP8_DECODE := Variant(16, "paged", 64, 128, BF16, FN, "", q_indptr=False, group=16, kv_heads=1),
+    TINY_HEADS := Variant(16, "paged", 1, 8, FN, FN, "", fp8_out=True, kv_heads=4, per_head=True),
+    Variant(16, "paged", 16, 64, features="sinks", group=8, kv_heads=8, layout="joined"),
+    Variant(32, "indexed", 16, 40, FP16, FP16, "lse slopes", q_indptr=False, group=1),
+    WIDE_HEADS := Variant(128, "paged", 544, 256, FP16, FP16, "lse softcap", group=1),
+    FP8_PREFILL := Variant(128, "paged", 64, 128, BF16, FN, "", group=32, layout="HND"),
+    Variant(128, "paged", 3, 256, FN, FN, "sinks", fp8_out=True, q_indptr=False, group=12),
+]
+PORTABLE_ONLY = [
+    FNUZ_CACHE := Variant(16, "paged", 16, 128, FNUZ, FNUZ, per_head=True),
+    UNALIGNED := Variant(128, "paged", 64, 64, offset=1),
+]
+VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
+MEMCHECKED = [DECODE, *TREES, PREFILL, TINY_HEADS, MODIFIED[2], INVARIANT[1]]
