@@ -4,8 +4,8 @@ import importlib.util
 
 import pytest
 import torch
-from generators import results
 from support.machine import DEVICE, IS_HOPPER
+from support.manual import results
 
 import foveal
 from foveal.__main__ import _parser, main

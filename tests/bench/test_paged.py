@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from generators import results
 from support.machine import DEVICE, IS_HOPPER
+from support.manual import results
 
 import foveal
 from foveal.__main__ import _parser, main

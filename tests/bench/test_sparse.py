@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from bench.test_mla import on_hopper
-from generators import results
 from support.machine import DEVICE, HAS_GPU
+from support.manual import results
 
 import foveal
 from foveal.__main__ import _parser, main

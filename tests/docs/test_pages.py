@@ -5,9 +5,8 @@ import re
 import sys
 
 import pytest
-from generators import results
 from support.machine import ROOT
-from support.manual import generate, run_examples
+from support.manual import generate, results, run_examples
 
 import foveal
 from foveal.bench import report, result
