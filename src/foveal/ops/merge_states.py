@@ -1,93 +1,26 @@
 """The public merge of two attention results over disjoint keys."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
-from foveal.backends.common.paged_kv import head_rows
-from foveal.backends.common.softmax import finite_shift, reciprocal
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
-from foveal.runtime.arguments import Int64, View, rows, strided
-from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
-from foveal.runtime.op import Family, Op
-from foveal.runtime.target import Target
+from foveal.runtime.op import Op
+from foveal.runtime.record import Result
 
+MAX_WIDTH = 2048
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_NAMES = ("out_a", "lse_a", "out_b", "lse_b", "out", "lse")
-_MAX_WIDTH = 2048  # also the values that one program merges
 _MAX_ROWS = 2**31 - 1
 
 
-@triton.jit
-def _load_state(
-    state: tl.tuple, token: tl.tensor, head: tl.tensor, column: tl.tensor, live: tl.tuple
-) -> tuple:
-    """An empty state has an LSE of -inf and zeros, whatever it holds."""
-    lse = tl.load(head_rows(state[1], token, head), live[0], -float("inf"))
-    values = tl.load(head_rows(state[0], token, head) + column, live[1], 0.0).to(tl.float32)
-    is_empty = tl.abs(lse) == float("inf")
-    return tl.where(is_empty, 0.0, values), tl.where(is_empty, -float("inf"), lse)
-
-
-@triton.jit
-def merge_states_kernel(
-    a: tl.tuple,
-    b: tl.tuple,
-    out: View,
-    lse: View,
-    size: tl.tensor,
-    heads: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head = row.to(tl.int32) // heads, row.to(tl.int32) % heads
-    column = tl.arange(0, COLUMNS)[None, :]
-    live = row < size, (row < size) & (column < WIDTH)
-    values_a, lse_a = _load_state(a, token, head, column, live)
-    values_b, lse_b = _load_state(b, token, head, column, live)
-    peak = tl.maximum(lse_a, lse_b)
-    weight_a, weight_b = tl.exp(lse_a - finite_shift(peak)), tl.exp(lse_b - finite_shift(peak))
-    mass = weight_a + weight_b
-    merged = values_a * (weight_a * reciprocal(mass)) + values_b * (weight_b * reciprocal(mass))
-    tl.store(head_rows(out, token, head) + column, merged.to(out.ptr.dtype.element_ty), live[1])
-    tl.store(head_rows(lse, token, head), peak + tl.log(mass), live[0])
-
-
-def _program(tensors: Tensors, backend: str, target: Target) -> Program:
-    """The same for both kernel back ends."""
-    tokens, heads, width = tensors[0].shape
-    if tokens * heads == 0:
-        return Program(())
-    a, b, merged = ((rows(at, tensors[at]), strided(at + 1, tensors[at + 1])) for at in (0, 2, 4))
-    columns = triton.next_power_of_2(width)
-    block = _MAX_WIDTH // max(columns, 16)
-    arguments = (
-        a,
-        b,
-        *merged,
-        Int64(tokens * heads),
-        heads,
-        *map(tl.constexpr, (width, block, columns)),
-    )
-    launch = Launch(
-        merge_states_kernel, triton.cdiv(tokens * heads, block), arguments, {"num_warps": 4}
-    )
-    return Program((launch,), tiles=f"{block} rows a program")
-
-
-def _reference(tensors: Tensors, scalars: Sequence[float]) -> None:
-    values, lses = (torch.stack([tensors[at], tensors[at + 2]]).double() for at in (0, 1))
-    is_empty = lses.isinf()
-    lses = lses.masked_fill(is_empty, -torch.inf)
-    weighted = values * lses.softmax(0).unsqueeze(-1)
-    tensors[4].copy_(weighted.masked_fill(is_empty.unsqueeze(-1), 0.0).sum(0))
-    tensors[5].copy_(lses.logsumexp(0))
+class MergeStates(NamedTuple):
+    out_a: torch.Tensor  # [tokens, heads, width]
+    lse_a: torch.Tensor  # [tokens, heads]
+    out_b: torch.Tensor
+    lse_b: torch.Tensor
+    out: Result
+    lse: Result
 
 
 def _check_first(first: torch.Tensor) -> None:
@@ -95,33 +28,25 @@ def _check_first(first: torch.Tensor) -> None:
     checks.check_shape(
         "out_a", first, ["tokens", "heads", "width"], remedy="flatten the batch axes"
     )
-    if not 1 <= first.shape[2] <= _MAX_WIDTH:
-        raise ValueError(f"out_a has {first.shape[2]} columns; pass 1 to {_MAX_WIDTH} at a time")
+    if not 1 <= first.shape[2] <= MAX_WIDTH:
+        raise ValueError(f"out_a has {first.shape[2]} columns; pass 1 to {MAX_WIDTH} at a time")
     checks.check_limit("out_a", first.shape[0] * first.shape[1], _MAX_ROWS, "rows")
 
 
-def _check(tensors: Tensors) -> None:
-    _check_first(first := tensors[0])
-    checks.check_output("out", tensors[4], [first.dtype], first.device)
-    for name, x in zip(_NAMES[::2], tensors[::2], strict=True):
-        checks.check_tensor(name, x, [first.dtype], first.device)
-        checks.check_shape(name, x, first.shape, remedy="give it the shape of out_a")
-        checks.check_unit_stride(name, x)
-    for name, x in zip(_NAMES[1::2], tensors[1::2], strict=True):
-        checks.check_tensor(name, x, [torch.float32], first.device)
-        checks.check_shape(
-            name, x, first.shape[:2], remedy="pass [tokens, heads], or .T of the reverse"
-        )
+def _check(x: MergeStates) -> None:
+    _check_first(first := x.out_a)
+    checks.check_output("out", x.out, [first.dtype], first.device)
+    for name, out in (("out_a", x.out_a), ("out_b", x.out_b), ("out", x.out)):
+        checks.check_tensor(name, out, [first.dtype], first.device)
+        checks.check_shape(name, out, first.shape, remedy="give it the shape of out_a")
+        checks.check_unit_stride(name, out)
+    for name, lse in (("lse_a", x.lse_a), ("lse_b", x.lse_b), ("lse", x.lse)):
+        checks.check_tensor(name, lse, [torch.float32], first.device)
+        remedy = "pass [tokens, heads], or .T of the reverse"
+        checks.check_shape(name, lse, first.shape[:2], remedy=remedy)
 
 
-MERGE_STATES = Op(
-    "merge_states",
-    "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor(a!) out, Tensor(b!) lse",
-    [],
-    Family(_check, _reference, _program),
-    results=("out", "lse"),
-    in_place=("out_a", "out_b"),
-)
+MERGE_STATES = Op("merge_states", "merge_states", MergeStates, _check, in_place=("out_a", "out_b"))
 
 
 def merge_states(
@@ -151,4 +76,4 @@ def merge_states(
     if is_new := out is None:
         out = new_tensor(out_a, out_a.shape, out_a.dtype, _check_first)
     lse = new_tensor(out_a, out_a.shape[:2], torch.float32, _check_first)
-    return MERGE_STATES((out_a, lse_a, out_b, lse_b, out, lse), (), backend, (), is_new)
+    return MERGE_STATES(MergeStates(out_a, lse_a, out_b, lse_b, out, lse), backend, is_new)

@@ -1,27 +1,21 @@
 """The allocation of results, which is much of a call's time on the host."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
+from foveal.runtime.private import current_device, dispatch_mode_count, empty_on_gpu, is_tracing
+
+_is_compiling = torch.compiler.is_compiling
 _LARGE = 2**24  # elements
-try:  # what Inductor's code allocates with, on the current device
-    _empty_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-except AttributeError:  # the name is private, and only speed depends on it
-    _empty_on_gpu = None
 
 
-@functools.lru_cache(4096)
-def _layout(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
         step *= size or 1
-    return tuple(shape), tuple(reversed(strides)), step >= _LARGE
+    return tuple(reversed(strides))
 
 
 def new_tensor(
@@ -34,13 +28,23 @@ def new_tensor(
 
     The op's checks come later, so `check(like)` refuses sizes past its limits if it is large.
     """
-    if not (_is_compiling() or _dispatch_modes() or _is_tracing()):
-        sizes, strides, is_large = _layout(shape)
-        if is_large and check:
+    if not (_is_compiling() or dispatch_mode_count() or is_tracing()):
+        strides: tuple[int, ...]
+        # The usual ranks are written out, so that a new shape costs no more than a repeated one.
+        if (rank := len(shape)) == 3:
+            rows, heads, size = shape
+            strides, shape = (heads * size or 1, size or 1, 1), (rows, heads, size)
+        elif rank == 4:
+            requests, rows, heads, size = shape
+            strides = rows * heads * size or 1, heads * size or 1, size or 1, 1
+            shape = requests, rows, heads, size
+        else:
+            strides, shape = (shape[1] or 1, 1) if rank == 2 else _strides(shape), tuple(shape)
+        if check and rank and (shape[0] or 1) * strides[0] >= _LARGE:
             check(like)
-        is_current = like.is_cuda and like.get_device() == torch._C._cuda_getDevice()
-        if is_current and type(like) is torch.Tensor and _empty_on_gpu:
-            found: torch.Tensor = _empty_on_gpu(sizes, strides, dtype)
+        is_plain = like.is_cuda and type(like) is torch.Tensor
+        if is_plain and empty_on_gpu and like.get_device() == current_device():
+            found: torch.Tensor = empty_on_gpu(shape, strides, dtype)
             return found
     # Separate sizes are parsed in half the time that a `torch.Size` takes.
     return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)

@@ -4,9 +4,11 @@ A kernel's arguments are a tree of tuples. Its leaves say all that the compiler 
 value can cause a compilation by being 1 or a multiple of 16:
 
     Pointer, Float        taken from each call's operands
-    TensorMap             likewise its address; the rest is fixed for one set of shapes
-    Int64, int            fixed for one set of shapes, but run-time values to the kernel
+    TensorMap             likewise its address; the rest follows from the call's sizes
+    Int64, int            follow from the call's sizes, and are run-time values to the kernel
     tl.constexpr, None    compile-time values
+
+Any int here may be a symbolic `Size`, and the tensors that these functions take are `Operand`s.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foveal.runtime.operands import ERRORS
+from foveal.runtime.sizes import where
+
 VECTOR_BYTES = 16  # the widest load or store
-# A call's operands are its tensors, its scalars, its op's error word, and its scratch buffer.
-ERRORS, SCRATCH = -2, -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ class Int64:
 
 @dataclass(frozen=True, slots=True)
 class TensorMap:
-    """Part of an operand as Hopper's copy engine reads it: a box at a time, zeros out of bounds.
+    """Part of an operand as TMA reads it: a box at a time, zeros out of bounds.
 
     The last axis is contiguous, and its address and strides are multiples of VECTOR_BYTES.
     """
@@ -73,7 +76,7 @@ def tensor_map(
 ) -> TensorMap:
     """`steps` are the strides in elements of all axes but the last, or of all."""
     sizes = list(zip(shape[:-1], steps, strict=False))
-    strides = tuple(step * dtype.itemsize * (size > 1) for size, step in sizes)
+    strides = tuple(where(size > 1, step * dtype.itemsize, 0) for size, step in sizes)
     span = sum((size - 1) * step * dtype.itemsize for size, step in sizes)
     return TensorMap(slot, dtype, box, 0, tuple(shape), strides, span)
 
@@ -86,7 +89,7 @@ class View(NamedTuple):
 
 
 class Divisor(NamedTuple):
-    """A number by which kernels divide with one multiplication. See `locate.divide`."""
+    """A number by which kernels divide with one multiplication. See `divide` in paged_kv.py."""
 
     value: Any
     factor: Any = None  # None if the value is a constexpr
@@ -99,17 +102,20 @@ def divisor(value: int) -> Divisor:
     return Divisor(value, Int64(-(-(1 << shift) // value)), shift)
 
 
+def is_aligned(x: torch.Tensor, multiple: int) -> bool:
+    """Whether every row along the last axis starts at a multiple of so many bytes."""
+    axes = zip(x.shape[:-1], x.stride(), strict=False)
+    has_whole_steps = all(step * x.itemsize % multiple == 0 or size <= 1 for size, step in axes)
+    return has_whole_steps and not x.data_ptr() % multiple
+
+
 def is_vectorizable(x: torch.Tensor) -> bool:
-    """Whether every row along the last axis starts at a multiple of VECTOR_BYTES."""
-    steps = (stride * x.itemsize for stride in live_strides(x)[:-1])
-    return all(n % VECTOR_BYTES == 0 for n in (x.data_ptr(), *steps))
+    return is_aligned(x, VECTOR_BYTES)
 
 
 def live_strides(x: torch.Tensor) -> tuple[int, ...]:
     """The strides, with 0 for axes of one element, whose stride PyTorch leaves arbitrary."""
-    return tuple(
-        stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
-    )
+    return tuple(where(size > 1, step, 0) for size, step in zip(x.shape, x.stride(), strict=True))
 
 
 def pointer_dtype(x: torch.Tensor) -> torch.dtype:
@@ -117,27 +123,30 @@ def pointer_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.uint8 if x.itemsize == 1 else x.dtype
 
 
-def strided(slot: int, x: torch.Tensor | None) -> View | None:
-    """A view with any strides and any alignment."""
+def pointer(x: Any, aligned: bool = False) -> Pointer | None:
+    """The address of the tensor of which x is a view. Like the views below, it is None for None."""
+    return None if x is None else Pointer(x.slot, pointer_dtype(x), aligned)
+
+
+def strided(x: Any) -> Any:
+    """A View with any strides and any alignment."""
+    return None if x is None else View(pointer(x), tuple(map(Int64, x.stride())))
+
+
+def broadcast(x: Any, axes: int) -> Any:
+    """A View with so many axes, of which those that the tensor lacks come first."""
     if x is None:
         return None
-    return View(Pointer(slot, pointer_dtype(x)), tuple(map(Int64, x.stride())))
+    return View(pointer(x), tuple(map(Int64, ((0,) * axes + live_strides(x))[-axes:])))
 
 
-def broadcast(slot: int, x: torch.Tensor | None, axes: int) -> View | None:
-    """A view with so many axes, of which those that the tensor lacks come first."""
+def rows(x: Any) -> Any:
+    """A View whose last axis is contiguous. Accesses are vectorised if the rows are aligned."""
     if x is None:
         return None
-    strides = ((0,) * axes + live_strides(x))[-axes:]
-    return View(Pointer(slot, x.dtype), tuple(map(Int64, strides)))
-
-
-def rows(slot: int, x: torch.Tensor) -> View:
-    """A view whose last axis is contiguous; accesses are vectorised if the rows are aligned."""
     aligned = is_vectorizable(x)
     multiple = VECTOR_BYTES // x.itemsize if aligned else 1
-    strides = tuple(Int64(stride, multiple) for stride in live_strides(x)[:-1])
-    return View(Pointer(slot, pointer_dtype(x), aligned), strides)
+    return View(pointer(x, aligned), tuple(Int64(step, multiple) for step in live_strides(x)[:-1]))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

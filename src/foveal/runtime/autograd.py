@@ -1,27 +1,23 @@
 """The ops' place in autograd's graph. A gradient that an op lacks raises in the backward pass."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from foveal.runtime.library import LIBRARY, Arguments, Schema, Tensors, as_tuple, map_in_turn
+from foveal.runtime import private
+from foveal.runtime.record import LIBRARY, Call, Schema, as_tuple, map_in_turn
 
-# From a call and its results' gradients, which may be None, to its inputs' by their names.
-Gradient = Callable[[Arguments, Tensors], Mapping[str, Any]]
+# From a call, its back end and its results' gradients, which may be None, to its inputs' by name.
+Gradient = Callable[[Call, str | None, Sequence[Any]], Mapping[str, Any]]
 
 # Caches and integer codes that hold values which needed a gradient. Autograd cannot follow them
 # there, or would keep every step's graph alive for as long as the cache.
 cut_off: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 with torch.inference_mode(False):
     _STAND_IN = torch.zeros((), device="cpu", requires_grad=True)  # for those values
-_set_creation_meta = torch._C._autograd._set_creation_meta
-_DEFAULT_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
 def _refuse(grad: torch.Tensor, size: list[int], dtype: torch.dtype, message: str) -> torch.Tensor:
@@ -51,52 +47,53 @@ def register_autograd(func: Any, schema: Schema, name: str, gradient: Gradient |
     Unlike torch.library's own node, this one belongs to one level of torch.func's transforms.
     """
 
-    def below(keyset: Any, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return func.redispatch(keyset & torch._C._after_autograd_keyset, *args)
-
-    count = len(schema.inputs)
+    inputs = {schema.returning_position(at): schema.names[at] for at in schema.inputs}
 
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # for the outer levels
-            found = below(keyset, args)
+        with private.all_gradients_enabled():  # for the outer levels
+            found = private.redispatch_below_autograd(func, keyset, args)
         ctx.set_materialize_grads(False)
-        ctx.layouts, ctx.rest = [x if x is None else (x.shape, x.dtype) for x in args[:count]], ()
+        ctx.layouts = {
+            at: (args[at].shape, args[at].dtype) for at in inputs if args[at] is not None
+        }
         if gradient is not None:
-            ctx.rest = args[count:]
-            ctx.save_for_backward(*args[:count], *as_tuple(found))
+            ctx.others = [None if at in inputs else x for at, x in enumerate(args)]
+            ctx.save_for_backward(*(args[at] for at in inputs), *as_tuple(found))
         return found
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        found: list[Any] = [None] * len(ctx.needs_input_grad)
+        _, *is_needed = ctx.needs_input_grad
+        found: list[Any] = [None] * len(is_needed)
         if not (arrived := [grad for grad in grads if grad is not None]):
-            return tuple(found)
+            return None, *found
         known: Mapping[str, Any] = {}
         if gradient is not None:
-            saved = ctx.saved_tensors
-            known = gradient(schema.bind((*saved[:count], *ctx.rest), saved[count:]), grads)
-        for nth, at in enumerate(schema.inputs, 1):
-            if ctx.needs_input_grad[nth]:
-                found[nth] = known.get(schema.names[at])
-                if found[nth] is None:
-                    message = _message(name, schema.names[at])
-                    found[nth] = _no_gradient(arrived[0], *ctx.layouts[nth - 1], message)
-        return tuple(found)
+            args, saved = list(ctx.others), ctx.saved_tensors
+            for at, x in zip(inputs, saved, strict=False):
+                args[at] = x
+            known = gradient(*schema.bind(args, saved[len(inputs) :]), grads)
+        for at, argument in inputs.items():
+            if is_needed[at]:
+                found[at] = known.get(argument)
+                if found[at] is None:
+                    found[at] = _no_gradient(arrived[0], *ctx.layouts[at], _message(name, argument))
+        return None, *found
 
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"foveal.{name} has no forward-mode derivative")
 
     functions: list[Any] = [forward, backward, jvp]
     methods = {x.__name__: staticmethod(x) for x in functions}
-    node: Any = type(func._opname, (_SingleLevelFunction,), methods)
+    opname = private.schema_of(func).name.partition("::")[2]
+    node: Any = type(opname, (private.SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *args: Any) -> Any:
-        if not (needs_gradient(args[:count]) or forward_ad._current_level >= 0):
-            return below(keyset, args)
-        with enable_single_level_autograd_function():
+        if not (needs_gradient(args) or private.has_forward_ad()):
+            return private.redispatch_below_autograd(func, keyset, args)
+        with private.enable_single_level_autograd_function():
             return node.apply(keyset, *args)
 
-    LIBRARY.impl(func._opname, kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(opname, kernel, "Autograd", with_keyset=True)
 
 
 def needs_gradient(tensors: Iterable[Any]) -> bool:
@@ -136,7 +133,7 @@ class _Mark(torch.autograd.Function):
 
 
 def _is_eager() -> bool:
-    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    return not (torch.compiler.is_compiling() or private.is_transforming())
 
 
 def is_cut_off(tensors: Iterable[Any]) -> bool:
@@ -166,9 +163,8 @@ def tie(op: str, result: torch.Tensor, sources: list[torch.Tensor]) -> None:
             tied = _Tie.apply(tied, source, message)
         result.copy_(tied)
     elif not result.is_inference():
-        whole = result if result._base is None else result._base
-        if whole is not result:  # autograd would refuse to follow a view from `split` or `no_grad`
-            _set_creation_meta(result, _DEFAULT_VIEW)
+        if (whole := private.base_of(result)) is not result:
+            private.make_ordinary_view(result)
         if hasattr(whole.grad_fn, "refusal"):  # a buffer must not keep all earlier steps' graphs
             whole.detach_()
         _Mark.apply(whole, message, *sources)

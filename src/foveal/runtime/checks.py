@@ -108,7 +108,7 @@ def check_limit(name: str, size: int, limit: int, unit: str) -> None:
 
 
 def check_unit_stride(name: str, x: torch.Tensor) -> None:
-    if x.numel() > 1 and x.shape[-1] > 1 and x.stride(-1) != 1:
+    if x.ndim and x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
         raise ValueError(
             f"{name} has strides {x.stride()}, but its last axis must be contiguous;"
             " allocate it with that axis innermost"
@@ -125,8 +125,8 @@ def check_output(
     if x.device != device:
         raise ValueError(f"{name} is on {x.device}; allocate it on {device}")
     reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride <= reach and x.numel():
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True), key=lambda axis: axis[0]):
+        if stride <= reach and size > 1 and x.numel():
             raise ValueError(
                 f"{name} has shape {list(x.shape)} and strides {x.stride()}, so its elements may"
                 " overlap; pass a tensor from torch.empty, or a slice of one"

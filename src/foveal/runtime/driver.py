@@ -17,6 +17,7 @@ from triton.compiler import CompiledKernel
 
 from foveal.runtime.arguments import Float, Int64, Pointer, TensorMap, leaves
 from foveal.runtime.launch import Launch
+from foveal.runtime.sizes import Size
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _MOST_PADDED_BYTES = 96 * 1024  # that a launch's `least_shared` gets
@@ -35,7 +36,8 @@ class _Attribute(ctypes.Structure):
 
 class _Config(ctypes.Structure):
     _fields_ = (
-        ("grid", c_uint * 3),
+        ("ctas", c_uint),
+        ("other_grid_axes", c_uint * 2),
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
         ("stream", c_void_p),
@@ -44,7 +46,7 @@ class _Config(ctypes.Structure):
     )
 
 
-_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PDL = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _PAIRED = _Attribute(4, (2, 1, 1))  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 
 
@@ -106,30 +108,63 @@ def _function(kernel: c_void_p, device: int) -> c_void_p:
     return function
 
 
+class _Sizes:
+    """A block of the int64 values that change with a call's shape. Parameters point into it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.needed: list[Any] = []
+        self.block = (c_int64 * capacity)()
+        self._positions: dict[str, int] = {}
+
+    def append(self, *sizes: Any) -> int:
+        """Return the position of the first."""
+        self.needed += sizes
+        return len(self.needed) - len(sizes)
+
+    def position(self, size: Size) -> int:
+        if size.name not in self._positions:
+            self._positions[size.name] = self.append(size)
+        return self._positions[size.name]
+
+    def address(self, position: int) -> int:
+        return addressof(self.block) + 8 * position
+
+
 class _Map:
     """A TensorMap as the driver encodes it, which a kernel takes by value."""
 
-    def __init__(self, described: TensorMap, operand: int) -> None:
-        """`operand` is where each call leaves the address of the map's."""
-        self._described, self._operand, self._encoded = described, c_uint64.from_address(operand), 0
-        self._room = (c_uint64 * 24)()
+    def __init__(self, described: TensorMap, operand: int, sizes: _Sizes) -> None:
+        """`operand` is where each call leaves the address of the map's tensor."""
+        self._operand, self._room = c_uint64.from_address(operand), (c_uint64 * 24)()
         self.address = addressof(self._room) + -addressof(self._room) % 64
         size, rank = described.dtype.itemsize, len(described.box)
+        layout = *described.shape[::-1], *described.strides[::-1]
+        first = sizes.append(described.offset, described.span, *layout)
+        self._own = slice(first, len(sizes.needed))
+        self._layout: Sequence[int] = ()
+        self._encoded = -1  # the tensor's address in the encoded map
         box = *described.box[:-1], described.swizzle // size
         self._head = c_void_p(self.address), size.bit_length() - 1, rank
         self._tail = (
-            (c_uint64 * rank)(*described.shape[::-1]), (c_uint64 * rank)(*described.strides[::-1]),
+            c_void_p(sizes.address(first + 2)), c_void_p(sizes.address(first + 2 + rank)),
             (c_uint * rank)(*box[::-1]), (c_uint * rank)(*[1] * rank),
             0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,
         )  # fmt: skip
+        self._encode = _library().cuTensorMapEncodeTiled
+        self._is_misjudged = _driver_version() <= _LAST_MISJUDGING_DRIVER
+        self._flags = c_uint64.from_address(self.address + 8)
+
+    def resize(self, values: Sequence[int]) -> None:
+        if (layout := values[self._own]) != self._layout:
+            self._encoded, self._layout = -1, layout
 
     def update(self) -> None:
         if (address := self._operand.value) != self._encoded:
-            start = c_void_p(address + self._described.offset)
-            _check(_library().cuTensorMapEncodeTiled(*self._head, start, *self._tail))
-            is_small = self._described.span < _LARGE_MAP_BYTES
-            if is_small and _driver_version() <= _LAST_MISJUDGING_DRIVER:
-                c_uint64.from_address(self.address + 8).value &= ~_LARGE_MAP
+            self._encoded, start = -1, c_void_p(address + self._layout[0])
+            if status := self._encode(*self._head, start, *self._tail):
+                _check(status)
+            if self._is_misjudged and self._layout[1] < _LARGE_MAP_BYTES:
+                self._flags.value &= ~_LARGE_MAP
             self._encoded = address
 
 
@@ -145,7 +180,7 @@ def _passed_bytes(leaf: object) -> list[int]:
         return [_MAP_BYTES] + [4] * len(leaf.box) + [8] * len(leaf.box)
     if isinstance(leaf, Pointer | Int64):
         return [8]
-    return [4] if isinstance(leaf, Float | int) else []
+    return [4] if isinstance(leaf, Float | int | Size) else []
 
 
 def can_launch(launch: Launch, binary: CompiledKernel) -> bool:
@@ -159,30 +194,47 @@ def can_launch(launch: Launch, binary: CompiledKernel) -> bool:
 
 
 class DriverLauncher:
-    """Launches whose parameters point into one block, which each call fills with its operands."""
+    """Launches whose parameters point into two blocks, which each call fills.
+
+    One has the call's operands. The other has the values of `sizes`, and changes with the shape.
+    """
 
     def __init__(
         self,
         launches: Sequence[tuple[Launch, CompiledKernel]],
-        tensors: int,
-        scalars: int,
+        kinds: str,
         device: int,
         errors: int,
     ) -> None:
-        """`device` must be the current one at each call. `errors` is the error word's address."""
-        layout, self._errors = struct.Struct("Q" * tensors + "f4x" * scalars + "QQ"), errors
+        """`kinds` has a "Q" for each tensor among the operands, and an "f" for each float.
+
+        `device` must be the current one, also at each call. `errors` is the error word's address.
+        """
+        layout, self._errors = struct.Struct(kinds.replace("f", "f4x") + "QQ"), errors
         self._device, self._fill, self._lock = device, layout.pack_into, threading.Lock()
         self._operands = (c_int64 * (layout.size // 8))()
         self._launch = _library().cuLaunchKernelEx
-        self._sizes: list[c_int64] = []  # the parameters hold only their addresses
-        self._attributes: list[ctypes.Array[_Attribute]] = []  # likewise
+        passed = [_passed_bytes(x) for each, _ in launches for _, x in leaves(each.arguments)]
+        self._sizes = _Sizes(len(launches) + sum(map(len, passed)))
+        self._kept: list[Any] = []  # the parameters and configs hold only their addresses
         self._maps: list[_Map] = []
         self._configs: list[_Config] = []
-        self._stream = 0  # of those
+        self._grids: list[tuple[_Config, int]] = []  # those that vary, by position among the sizes
+        self._stream = 0  # of the configs
+        self._values: Sequence[int] | None = None  # of the sizes
         self._calls = [self._prepare(*pair) for pair in launches]
+        self.sizes = self._sizes.needed
+        self._fill_sizes = struct.Struct(f"{len(self.sizes)}q").pack_into
 
     def _operand(self, slot: int) -> int:
         return addressof(self._operands) + slot % len(self._operands) * 8
+
+    def _integer(self, value: Any) -> int:
+        """The address of an int64. A 32-bit parameter reads its low half."""
+        if isinstance(value, Size):
+            return self._sizes.address(self._sizes.position(value))
+        self._kept.append(c_int64(value))
+        return addressof(self._kept[-1])
 
     def _prepare(self, launch: Launch, binary: CompiledKernel) -> tuple[tuple[Any, ...], c_void_p]:
         """cuLaunchKernelEx's arguments, in the form that ctypes passes on, and the CUkernel."""
@@ -191,31 +243,43 @@ class DriverLauncher:
             if isinstance(leaf, Pointer | Float):
                 addresses.append(self._operand(leaf.slot))
             elif isinstance(leaf, TensorMap):
-                self._maps.append(_Map(leaf, self._operand(leaf.slot)))
+                self._maps.append(_Map(leaf, self._operand(leaf.slot), self._sizes))
                 addresses += [self._maps[-1].address] * len(_passed_bytes(leaf))
-            elif isinstance(leaf, Int64 | int):  # a 32-bit parameter reads the low half
-                self._sizes.append(c_int64(leaf.value if isinstance(leaf, Int64) else leaf))
-                addresses.append(addressof(self._sizes[-1]))
+            elif isinstance(leaf, Int64 | int | Size):
+                addresses.append(self._integer(leaf.value if isinstance(leaf, Int64) else leaf))
         metadata, padded = binary.metadata, min(launch.least_shared, _MOST_PADDED_BYTES)
         shared, kernel = max(metadata.shared, padded), _kernel(binary, self._device, padded > 0)
-        wanted = [_START_EARLY] * metadata.launch_pdl + [_PAIRED] * launch.paired
-        self._attributes.append((_Attribute * len(wanted))(*wanted))
+        wanted = [_PDL] * metadata.launch_pdl + [_PAIRED] * launch.paired
+        self._kept.append((_Attribute * len(wanted))(*wanted))
         config = _Config(
-            (launch.programs, 1, 1), (32 * metadata.num_warps, 1, 1), shared, None,
-            addressof(self._attributes[-1]), len(wanted),
+            0, (1, 1), (32 * metadata.num_warps, 1, 1), shared, None,
+            addressof(self._kept[-1]), len(wanted),
         )  # fmt: skip
         self._configs.append(config)
+        if isinstance(launch.programs, Size):
+            self._grids.append((config, self._sizes.position(launch.programs)))
+        else:
+            config.ctas = launch.programs
         parameters = (c_void_p * len(addresses))(*addresses)
         function = c_void_p.from_param(_function(kernel, self._device).value)
         return (byref(config), function, byref(parameters), None), kernel
 
     def launch(
-        self, stream: int, addresses: Sequence[int], scalars: Sequence[float], scratch: int
+        self, stream: int, operands: Sequence[Any], values: Sequence[int], scratch: int
     ) -> None:
-        with self._lock:  # the driver copies the block before it returns
-            self._fill(self._operands, 0, *addresses, *scalars, self._errors, scratch)
+        """`values` are those of `sizes`, and then the bytes of scratch."""
+        with self._lock:  # the driver copies the blocks before it returns
+            self._fill(self._operands, 0, *operands, self._errors, scratch)
+            if values is not self._values:
+                self._values = None  # should this be interrupted
+                self._fill_sizes(self._sizes.block, 0, *values[:-1])
+                for config, position in self._grids:
+                    config.ctas = values[position]
+                for each in self._maps:
+                    each.resize(values)
+                self._values = values
             if stream != self._stream:
-                self._stream = -1  # should this be interrupted
+                self._stream = -1  # likewise
                 for config in self._configs:
                     config.stream = stream
                 self._stream = stream

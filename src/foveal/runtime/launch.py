@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +23,9 @@ from foveal.runtime.arguments import (
     map_leaves,
 )
 from foveal.runtime.backends import GluonError, gluon_guard
-from foveal.runtime.hashing import settle_key
 from foveal.runtime.plans import Segment
+from foveal.runtime.private import gluon_source_type, settle_key
+from foveal.runtime.sizes import Size, specialized
 from foveal.runtime.target import Target
 
 _TYPE_NAMES = {
@@ -65,12 +67,17 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # for the compiler, such as num_warps
-    paired: bool = False  # neighbouring programs are placed together, as a cluster; only for speed
-    least_shared: int = 0  # bytes that a program takes to keep others away; only for speed
+    paired: bool = False  # neighbouring CTAs are placed together, as a cluster; only for speed
+    least_shared: int = 0  # bytes that a CTA takes to keep others off its SM; only for speed
 
-    @property
-    def is_gluon(self) -> bool:
-        return _is_gluon(self.kernel)
+    def specialized(self) -> "Launch":
+        """The same launch, with plain values wherever they select the binary or its resources."""
+        return self._replace(
+            arguments=map_leaves(_specialized, self.arguments),
+            options={name: specialized(x) for name, x in self.options.items()},
+            paired=specialized(self.paired),
+            least_shared=specialized(self.least_shared),
+        )
 
     def variant(self, target: Target) -> Variant:
         with _compiler_guard(self.kernel):
@@ -81,7 +88,7 @@ class Launch(NamedTuple):
     def compile(self, target: Target) -> CompiledKernel:
         return self.variant(target).compile()
 
-    def filled(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+    def filled(self, operands: Sequence[Any], value_of: Callable[[Any], int] = int) -> Any:
         """The arguments as Triton's own launcher and interpreter take them."""
 
         def fill(leaf: Any) -> Any:
@@ -90,18 +97,27 @@ class Launch(NamedTuple):
                 return x.view(leaf.dtype) if isinstance(x, torch.Tensor) else x
             if isinstance(leaf, Float):
                 return float(operands[leaf.slot])
-            return leaf.value if isinstance(leaf, Int64) else leaf
+            leaf = leaf.value if isinstance(leaf, Int64) else leaf
+            return value_of(leaf) if isinstance(leaf, Size) else leaf
 
         return map_leaves(fill, self.arguments)
 
 
 class Program(NamedTuple):
-    """What a kernel back end does for one call."""
+    """What a kernel back end does for one call. The functions are for `foveal.plan`."""
 
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
-    tiles: str = ""  # for the log
-    segments: Callable[[Sequence[Any]], Iterable[Segment]] = lambda tensors: ()  # for a Plan
+    tiles: Callable[[], str] = str  # the kernel's sizes in words
+    segments: Callable[[Any], Iterable[Segment]] = lambda call: ()  # it takes the real tensors
+
+
+def _specialized(leaf: Any) -> Any:
+    if isinstance(leaf, tl.constexpr):
+        return tl.constexpr(specialized(leaf.value))
+    if isinstance(leaf, TensorMap):
+        return replace(leaf, box=tuple(map(specialized, leaf.box)))
+    return replace(leaf, multiple=specialized(leaf.multiple)) if isinstance(leaf, Int64) else leaf
 
 
 def _is_gluon(kernel: Any) -> bool:
@@ -117,7 +133,7 @@ def _without_value(leaf: Any) -> Any:
         return Int64(0, leaf.multiple)
     if isinstance(leaf, TensorMap):
         return TensorMap(leaf.slot, leaf.dtype, leaf.box)
-    return 0 if isinstance(leaf, int) else leaf
+    return 0 if isinstance(leaf, int | Size) else leaf
 
 
 def _type_name(leaf: Any) -> str:
@@ -156,10 +172,7 @@ def _compile(
         gpu = GPUTarget("cuda", target.capability, 32)
     else:
         gpu = GPUTarget("hip", target.arch, 64)
-    settings, source_type = {"enable_fp_fusion": True, **dict(options)}, ASTSource
+    settings = {"enable_fp_fusion": True, **dict(options)}
     with _compiler_guard(kernel):
-        if kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource
-
-            source_type = GluonASTSource
+        source_type = gluon_source_type() if kernel.is_gluon() else ASTSource
         return triton.compile(source_type(kernel, signature, constants, attributes), gpu, settings)

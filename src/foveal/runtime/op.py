@@ -1,300 +1,306 @@
-"""An op: its way through or past PyTorch's dispatcher, and the cache of its prepared calls.
-
-Checks, the choice of back end and the kernels' arguments depend only on a call's signature, so they
-are worked out once for each.
-"""
+"""An op: its way through or past PyTorch's dispatcher, to a back end's kernels."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from foveal.runtime import autograd
+from foveal.runtime import autograd, private
 from foveal.runtime.autograd import cut_off
-from foveal.runtime.backends import BACKENDS, choose
+from foveal.runtime.backends import BACKENDS, REFERENCE, check_backend, choose, implementation
 from foveal.runtime.errors import check_errors, enrol, error_word
 from foveal.runtime.launch import Program
-from foveal.runtime.library import Arguments, Options, Schema, Tensors, as_tuple, register
-from foveal.runtime.plans import Plan, Segment
+from foveal.runtime.operands import Operand
+from foveal.runtime.plans import Plan
+from foveal.runtime.private import increment_version, is_intercepting
+from foveal.runtime.record import Schema, as_tuple, register
 from foveal.runtime.runners import Runner, gpu_runner, interpreter_runner
 from foveal.runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
-from foveal.runtime.signature import Matcher, addresses_of, matcher, signature_of
+from foveal.runtime.signatures import Matcher, Signature, describe, signature_key
 from foveal.runtime.target import Target, target_of
-from foveal.runtime.writes import Apart, Writes
+from foveal.runtime.writes import Writes
 
-_MOST_SIGNATURES = 4096  # an eager engine's page list has a new length at every step
-_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
-_is_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them
-# Autograd does not see a kernel's writes. This passes over tensors made in inference mode.
-_increment_version = torch._C._increment_version
+_MOST_SIGNATURES = 1024  # of an op, after which each new one replaces the oldest
+_RECENT = 8  # matchers that are tried in turn, for a model whose layers differ
+_is_compiling = torch.compiler.is_compiling
 
+R = TypeVar("R", bound=tuple[Any, ...])
 T = TypeVar("T")
-REGISTERED: dict[object, "Op"] = {}
+REGISTERED: dict[object, "Op[Any]"] = {}
 
 
-class Family(NamedTuple):
-    """The parts of an op.
-
-    Each takes its tensors, of which the first decides the device, and last the op's options.
-    """
-
-    check: Callable[..., None]  # (tensors)
-    reference: Callable[..., None]  # (tensors, scalars)
-    program: Callable[..., Program]  # (tensors, backend, target); may raise UnsupportedError
-    check_contents: Callable[..., None] | None = None  # (tensors), under FOVEAL_CHECK=1
-
-
-class Call(NamedTuple):
-    """A call that has been checked and compiled."""
-
-    run: Runner
-    match: Matcher
-    summary: Plan  # without its segments
-    segments: Callable[[Tensors], Iterable[Segment]]
-    apart: Apart = Apart()
-    written: Callable[[Tensors], Tensors] = lambda _: ()
-    requires_grad: bool = False  # one of its tensors does, and so does one of any that match
-
-    def plan(self, tensors: Tensors) -> Plan:
-        return replace(self.summary, segments=tuple(self.segments(tensors)))
-
-
-def _check_backend(backend: object) -> None:
-    if not (backend is None or isinstance(backend, str)):
-        raise TypeError(f"backend is {backend!r}; pass 'auto' or one of {BACKENDS}")
-
-
-def _requires_grad(x: torch.Tensor | None) -> bool:
-    return x is not None and x.requires_grad
-
-
-def _is_intercepted(tensors: Tensors) -> bool:
-    """By a transform, torch.jit.trace or a subclass. Under those, no prepared call matches."""
+def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
+    """For autograd, a transform, torch.jit.trace or a subclass. No matcher accepts such calls."""
     plain = torch.Tensor.__torch_dispatch__
     return (
-        torch._C._are_functorch_transforms_active()
+        autograd.needs_gradient(tensors)
+        or private.is_transforming()
         or torch.jit.is_tracing()
-        or any(isinstance(x, torch.Tensor) and _is_batched(x) for x in tensors)
+        or any(isinstance(x, torch.Tensor) and private.is_legacy_batched(x) for x in tensors)
         or any(getattr(type(x), "__torch_dispatch__", plain) is not plain for x in tensors)
     )
 
 
 def _is_checkpointing() -> bool:
-    """Selectively, which replays what an op returned and so would skip what it wrote."""
-    modes = _get_current_dispatch_mode_stack()
-    return bool(modes) and type(modes[-1]).__module__ == "torch.utils.checkpoint"
+    """Selective checkpointing replays what an op returned, and so would skip what it wrote."""
+    return type(private.innermost_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 
 
-class Op:
-    """Its caller allocates the results, and must use those that the call returns."""
+class Op(Generic[R]):
+    """It is called with its record. The caller allocates the results, and uses those returned."""
 
     check_errors = staticmethod(check_errors)
 
     def __init__(
         self,
         name: str,
-        tensors: str,
-        scalars: Sequence[str],
-        family: Family,
-        options: Sequence[str] = (),
+        family: str,
+        record: type[R],
+        check: Callable[[R], None],
+        check_contents: Callable[[R], None] | None = None,
         *,
-        results: Sequence[str] = (),
         gradient: autograd.Gradient | None = None,
         public_name: str | None = None,
-        in_place: Collection[str] = (),
         labels: Mapping[str, str] | None = None,
+        in_place: Collection[str] = (),
+        also_written: Sequence[str] = (),
     ) -> None:
-        """`tensors` and each of `options` are parts of a torch.library schema.
-
-        `scalars` names the floats, which may change freely. Options belong to the signature.
-        `results` names the written tensors that are not caches. `public_name` and `labels` are the
-        caller's names for the op and its tensors, where they differ. `in_place` names the inputs
-        that `out` may be.
         """
-        self.public_name, self.family = public_name or name, family
-        self.schema = schema = Schema(tensors, results, scalars, options)
-        self._calls: dict[tuple[Any, ...], Call] = {}
-        self._latest: dict[object, Call] = {}  # a model's layers repeat one call
+        Args:
+            name, family: Each back end serves it with the function `name` in its module `family`.
+            check: Raises for bad arguments. It reads no memory, and also runs on Operands.
+            check_contents: Reads the index tensors on the host, and raises for bad contents.
+            public_name, labels: The caller's names for the op and its tensors, where they differ.
+            in_place: The inputs that `out` may be.
+            also_written: The inputs that this op writes, if it shares its record with another.
+        """
+        self.name, self.family, self.public_name = name, family, public_name or name
+        self.check, self.check_contents = check, check_contents
+        self.schema = schema = Schema(record, also_written)
         self._number = enrol(self.public_name, labels or {})
         self._writes = Writes(schema.names, schema.written, in_place, labels)
-        first, *others = schema.results or [0]
-        self._results = itemgetter(first, *others) if others else itemgetter(first)
-        writing = name + "_" * bool(results)
-        self._writing = register(writing, schema.writing_text(), schema, self._run)
+        self._results = attrgetter(*(schema.names[at] for at in schema.results or [0]))
+        self._lock = threading.RLock()
+        self.forget()
+        self._writing = register(name + "_" * bool(schema.results), schema, False, self._run)
         REGISTERED[self._writing] = self
-        if results:
-            self._returning = register(name, schema.returning_text(), schema, self._run)
+        if schema.results:
+            self._returning = register(name, schema, True, self._run)
             autograd.register_autograd(self._returning, schema, self.public_name, gradient)
             REGISTERED[self._returning] = self
 
-    def __call__(
-        self,
-        tensors: Tensors,
-        scalars: Sequence[float],
-        backend: str | None,
-        options: Options = (),
-        is_new: bool = False,
-    ) -> Any:
+    def forget(self) -> None:
+        """Drop all that has been prepared."""
+        self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self._latest: Matcher = lambda call, backend: None
+        self._recent: deque[Matcher] = deque(maxlen=_RECENT)
+
+    def __call__(self, call: R, backend: str | None = None, is_new: bool = False) -> Any:
         """Return the result, or a tuple of several.
 
         If each `is_new`, no one else has it, and another tensor may come back in its place.
         """
         # PyTorch's dispatcher would cost more than all the rest, so only these calls take it.
-        if (
-            _is_compiling()
-            or _dispatch_modes()
-            or forward_ad._current_level >= 0
-            or self._run(tensors, scalars, backend, options, True) is NotImplemented
-        ):
-            tensors = self._dispatch(Arguments(tensors, scalars, backend, options), is_new)
-            found = [tensors[at] for at in self.schema.results or [0]]
+        if _is_compiling() or is_intercepting() or self._run(call, backend, True) is NotImplemented:
+            values = self._dispatch(call, backend, is_new)
+            found = [values[at] for at in self.schema.results or [0]]
             return tuple(found) if len(found) > 1 else found[0]
-        return self._results(tensors)
+        return self._results(call)
 
-    def _dispatch(self, call: Arguments, is_new: bool) -> Tensors:
-        """Make the call through the dispatcher, and return its tensors with the results."""
-        schema, tensors = self.schema, list(call.tensors)
-        if not all(x is None or isinstance(x, torch.Tensor) for x in tensors):
-            self.family.check(tensors, *call.options)  # says more than the dispatcher would
-        _check_backend(call.backend)
-        inputs = [tensors[at] for at in schema.inputs]
+    def _dispatch(self, call: R, backend: str | None, is_new: bool) -> list[Any]:
+        """Make the call through the dispatcher, and return its flattened values with the results."""
+        schema, values = self.schema, self.schema.flatten(call)
+        if not all(isinstance(values[at], torch.Tensor | None) for at in schema.tensors):
+            self.check(call)  # says more than the dispatcher would
+        check_backend(backend)
+        inputs = [values[at] for at in schema.inputs]
         sources = autograd.sources_of(inputs)
         if is_new:
-            found = as_tuple(self._returning(*schema.returning_args(call)))
+            found = as_tuple(self._returning(*schema.returning_args(values), backend))
             for at, x in zip(schema.results, found, strict=True):
-                tensors[at] = None if tensors[at] is None else x
+                values[at] = None if values[at] is None else x
         else:
-            self._write(call)
+            self._write(values, backend)
         is_followed = is_new and not autograd.is_cut_off(inputs)
         for at in schema.written if sources else ():
-            x = tensors[at]
+            x = values[at]
             if x is None or x.dtype == torch.int32:  # indices have no gradient to lose
                 continue
             if at not in schema.results or not x.is_floating_point():
                 autograd.note_cut_off(x)
             elif not is_followed:
                 autograd.tie(self.public_name, x, sources)
-        return tensors
+        return values
 
-    def _write(self, call: Arguments) -> None:
-        tensors = [x if x is None or not x.requires_grad else x.detach() for x in call.tensors]
-        args = *tensors, *call.scalars, *call.options, call.backend
+    def _write(self, values: Sequence[Any], backend: str | None) -> None:
+        args = [
+            x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in values
+        ]
         if _is_compiling() or not _is_checkpointing():
-            self._writing(*args)
+            self._writing(*args, backend)
         else:
-            with _disable_current_modes():
-                self._writing(*args)
+            with private.without_dispatch_modes():
+                self._writing(*args, backend)
 
-    def _run(
-        self,
-        tensors: Tensors,
-        scalars: Sequence[float],
-        backend: str | None,
-        options: Options,
-        may_decline: bool = False,
-    ) -> Any:
+    def _run(self, call: R, backend: str | None, may_decline: bool = False) -> Any:
         """If it `may_decline`, it returns NotImplemented for a call that needs the dispatcher."""
         self.check_errors()
-        choice = read_backend() if backend is None else backend, options
-        try:
-            call = self._latest.get(choice)
-        except TypeError:  # it has no hash
-            _check_backend(backend)
-            raise
-        if call is None or (addresses := call.match(tensors)) is None:
-            if may_decline and (autograd.needs_gradient(tensors) or _is_intercepted(tensors)):
+        asked = read_backend() if backend is None else backend
+        if (found := self._latest(call, asked) or self._match_recent(call, asked)) is None:
+            if may_decline and _needs_dispatcher(self.schema.flatten(call)):
                 return NotImplemented
-            call = self.look_up(tensors, backend, options)
-            self._latest[choice], addresses = call, addresses_of(tensors)
-        if (call.requires_grad or cut_off.data) and may_decline and torch.is_grad_enabled():  # type: ignore[attr-defined]
+            found = self._look_up(call, backend, asked)
+        (run, written), values, operands, requires_grad = found
+        if (requires_grad or cut_off.data) and may_decline and torch.is_grad_enabled():  # type: ignore[attr-defined]
             return NotImplemented
-        if read_check() not in OFF and self.family.check_contents:
-            self.family.check_contents(tensors, *options)
+        if read_check() not in OFF and self.check_contents:
+            self.check_contents(call)
         if (log := read_log()) not in OFF:
-            print(call.plan(tensors) if log in PLAN else call.summary, file=sys.stderr)
-        call.run(tensors, addresses, scalars)
-        _increment_version(call.written(tensors))
+            print(self.plan(call, backend, log in PLAN), file=sys.stderr)
+        run(call, values, operands)
+        increment_version(written(call))  # autograd does not see a kernel's writes
         return None
 
-    def look_up(self, tensors: Tensors, backend: str | None, options: Options = ()) -> Call:
-        backend = default_backend() if backend is None else backend
-        try:
-            key = backend, options, signature_of(tensors)
-        except (AttributeError, RuntimeError):
-            self.family.check(tensors, *options)  # names the operand that is not a dense tensor
-            raise
-        call = self._calls.get(key)
-        if call is None:
-            if len(self._calls) >= _MOST_SIGNATURES:
-                self._calls.clear()
-            call = self._calls[key] = self.prepare(tensors, backend, options)
-        self._writes.check(call.apart, tensors)
-        return call
+    def _match_recent(self, call: R, asked: object) -> Any:
+        for match in tuple(self._recent):
+            if match is not self._latest and (found := match(call, asked)):
+                self._latest = match
+                return found
+        return None
 
-    def resolve(
-        self,
-        tensors: Tensors,
-        backend: str | None,
-        options: Options,
-        target: Target,
-        build: Callable[[Program | None], T],
-    ) -> tuple[T, Program, Plan]:
-        """Choose a back end for checked tensors. `build` gets its program, or None if it has none.
+    def _look_up(self, call: R, backend: str | None, asked: object) -> Any:
+        """What a Matcher would return. The call's class is prepared if it is new."""
+        values = self._checked_values(call, backend)
+        if self.schema.first(call).is_meta:
+            return (lambda *_: None, lambda _: ()), (), (), False
+        with self._lock:
+            signature, (prepared, sizes) = self.prepare(call, backend)
+            self._latest = match = signature.matcher(values, asked)
+            if match not in self._recent:
+                self._recent.appendleft(match)
+        operands = [values[at] for at in self.schema.operands]
+        operands = [x.data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in operands]
+        return prepared, sizes, operands, False
 
-        The plan names the back end whose kernels run.
-        """
+    def _checked_values(self, call: R, backend: str | None) -> list[Any]:
+        check_backend(backend)
+        self.check(call)
+        values = self.schema.flatten(call)
+        if not self.schema.first(call).is_meta:
+            for x in values:
+                if isinstance(x, torch.Tensor) and x.numel() and not x.data_ptr():
+                    raise TypeError(
+                        f"an operand is a {type(x).__name__} without memory; pass real tensors"
+                    )
+            self._writes.check(values)
+        return values
 
-        def attempt(name: str) -> tuple[T, Program]:
-            if name == "reference":
-                return build(None), Program(())
-            program = self.family.program(tensors, name, target, *options)
-            return build(program), program
+    def signature(self, call: R, backend: str | None, device: Any = None) -> Signature:
+        """That of a valid call. With a `device`, its tensors are meta tensors that stand for some."""
+        values = self.schema.flatten(call)
+        key = (
+            default_backend() if backend is None else backend,
+            signature_key(self.schema, values, device),
+        )
+        if key not in self._signatures:
+            if len(self._signatures) >= _MOST_SIGNATURES:
+                del self._signatures[next(iter(self._signatures))]
+            self._signatures[key] = self.new_signature(call, device)
+        return self._signatures[key]
 
-        requested = default_backend() if backend is None else backend
-        on_cpu = tensors[0].is_cpu if tensors[0].device.type != "meta" else not target.is_gpu
-        (built, program), name, reason = choose(requested, target, on_cpu, attempt)
-        if name == "hopper" and program.launches and not any(x.is_gluon for x in program.launches):
-            name, reason = "portable", "hopper has no kernel of its own for this call"
-        summary = Plan(self.public_name, name, reason, program.tiles, program.scratch_bytes)
-        return built, program, summary
+    def new_signature(self, call: R, device: Any) -> Signature:
+        return Signature(self.schema, self._writes, self.schema.flatten(call), device)
 
-    def prepare(self, tensors: Tensors, requested: str, options: Options = ()) -> Call:
-        self.family.check(tensors, *options)
-        device = tensors[0].device
-        if device.type == "meta":
-            summary = Plan(self.public_name, "no back end", "meta tensors hold nothing to compute")
-            return Call(lambda *_: None, lambda _: None, summary, lambda _: ())
-        for x in tensors:
-            if x is not None and x.numel() and not x.data_ptr():
-                raise TypeError(
-                    f"an operand is a {type(x).__name__} without memory; pass real tensors"
-                )
-        target = target_of(device)
+    def prepare(self, call: R, backend: str | None, device: Any = None) -> tuple[Signature, Any]:
+        """Return a valid call's signature, and what that finds once the call's class is in it."""
+        schema, values = self.schema, self.schema.flatten(call)
+        on = device or self.schema.first(call).device
+        target = target_of(on)
 
-        def build(program: Program | None) -> Runner:
+        def build(program: Program | None) -> tuple[Runner, list[int]]:
             if program is None:
-                return partial(self._run_reference, options)
-            errors = error_word(self._number, device.type == "cuda" and target.is_gpu)
+                return self._run_reference, []
+            errors = error_word(self._number, on.type == "cuda" and target.is_gpu)
             if not target.is_gpu:
-                return interpreter_runner(program, device, errors)
+                return interpreter_runner(program, schema, on, errors)
             for launch in program.launches:
                 launch.compile(target)
-            counts = len(tensors), self.schema.scalar_count
-            return gpu_runner(program, target, device, errors, counts)
+            return gpu_runner(program, schema, on, errors, target)
 
-        run, program, summary = self.resolve(tensors, requested, options, target, build)
-        apart, written = self._writes.apart(tensors), self._writes.picker(tensors)
-        match, requires_grad = matcher(tensors, apart), any(map(_requires_grad, tensors))
-        return Call(run, match, summary, program.segments, apart, written, requires_grad)
+        def prepare_class(described: R) -> tuple[Any, list[int]]:
+            run, sizes = self.resolve(described, backend, target, build)[0]
+            names = [schema.names[at] for at in schema.written if values[at] is not None]
+            # With one name, attrgetter would not return a tuple.
+            return (run, attrgetter(*names, *names[:1] * (len(names) == 1))), sizes
+
+        with self._lock:
+            signature = self.signature(call, backend, device)
+            return signature, signature.find(values) or signature.add(values, prepare_class)
+
+    def describe(self, call: R) -> R:
+        """The call with Operands for its tensors, unless it has them."""
+        is_described = type(self.schema.first(call)) is Operand
+        return call if is_described else describe(self.schema, self.schema.flatten(call))
+
+    def program(self, call: R, backend: str, target: Target) -> Program:
+        """The launches of a kernel back end for a valid call. It may raise UnsupportedError."""
+        return implementation(backend, self.family, self.name)(self.describe(call), target)
+
+    def reference(self, call: R) -> None:
+        implementation(REFERENCE, self.family, self.name)(call)
 
     @torch.no_grad()
-    def _run_reference(
-        self, options: Options, tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]
-    ) -> None:
-        self.family.reference(tensors, scalars, *options)
+    def _run_reference(self, call: R, *_: object) -> None:
+        if self.check_contents:  # what kernels report must not pass here by luck
+            self.check_contents(call)
+        self.reference(call)
+
+    def resolve(
+        self, call: R, backend: str | None, target: Target, build: Callable[[Program | None], T]
+    ) -> tuple[T, Program, str, str]:
+        """Check a call and choose its back end, for calls, plans, warm-up and the benchmark alike.
+
+        `build` gets a back end's program, or None for the reference, and may raise
+        UnsupportedError. Returns its result, the program, the back end whose kernels run, and why.
+        """
+        self.check(call)
+
+        def attempt(name: str) -> tuple[T, Program]:
+            if name == REFERENCE:
+                return build(None), Program(())
+            program = self.program(call, name, target)
+            program = program._replace(launches=tuple(x.specialized() for x in program.launches))
+            return build(program), program
+
+        device, requested = (
+            self.schema.first(call).device.type,
+            default_backend() if backend is None else backend,
+        )
+        on_cpu = not target.is_gpu if device == "meta" else device == "cpu"
+        (built, program), name, reason = choose(requested, target, on_cpu, attempt)
+        homes = {launch.kernel.fn.__module__.split(".")[2] for launch in program.launches}
+        if homes and name not in homes and (lender := BACKENDS[name].borrows):
+            name, reason = lender, f"{name} has no kernel of its own for this call"
+        return built, program, name, reason
+
+    def plan(self, call: R, backend: str | None, with_segments: bool = True) -> Plan:
+        """What a call would do. Its kernels are compiled, and segments read its index tensors."""
+        self._checked_values(call, backend)
+        if self.schema.first(call).is_meta:
+            return Plan(self.public_name, "no back end", "meta tensors hold nothing to compute")
+        target = target_of(self.schema.first(call).device)
+
+        def build(program: Program | None) -> None:
+            for launch in program.launches if program and target.is_gpu else ():
+                launch.compile(target)
+
+        _, program, name, reason = self.resolve(call, backend, target, build)
+        plan = Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes)
+        if with_segments and self.check_contents:
+            self.check_contents(call)
+        return replace(plan, segments=tuple(program.segments(call))) if with_segments else plan

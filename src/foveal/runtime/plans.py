@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 
 class Segment(NamedTuple):
-    """One block of threads attends with some rows of a request to some of its keys."""
+    """One CTA attends with some rows of a request to some of its keys."""
 
-    block: int
+    cta: int
     request: int
     kv_head: int
     rows: range  # (token, head) pairs of the request and the KV head, the head changing fastest
@@ -33,7 +33,7 @@ class Plan:
         reason: Why it is that one.
         tiles: The kernel's sizes, in words.
         scratch_bytes: What the call takes from PyTorch's allocator while it runs.
-        segments: Which block takes which keys of which request. Only kernels that split keys have
+        segments: Which CTA takes which keys of which request. Only kernels that split keys have
             them, and they hold for the lengths at the time of planning.
     """
 
@@ -47,7 +47,7 @@ class Plan:
     def __str__(self) -> str:
         table = list(map(_cells, self.segments))
         if table:
-            table.insert(0, ("block", "request", "kv head", "rows", "keys", "result"))
+            table.insert(0, ("cta", "request", "kv head", "rows", "keys", "result"))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.rjust, row, widths)) for row in table)
         return "\n".join((f"foveal.{self.op}: {description(self)}", *lines))

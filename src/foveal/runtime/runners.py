@@ -2,97 +2,108 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
 import numpy
 import torch
 import triton
 from triton.compiler import CompiledKernel
 
-from foveal.runtime import driver
-from foveal.runtime.arguments import TensorMap, leaves
+from foveal.runtime import driver, private
+from foveal.runtime.arguments import Int64, TensorMap, leaves
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
+from foveal.runtime.record import Call, Schema
+from foveal.runtime.sizes import Size
 from foveal.runtime.target import Target
 
-# Takes the tensors, their addresses, and the scalars.
-Runner = Callable[[Tensors, Sequence[int], Sequence[float]], None]
+# It takes a call, the values of the sizes that it was made with, and the call's operands, in which
+# each tensor is its address. The last of those sizes is the bytes of scratch.
+Runner = Callable[[Call, Sequence[int], Sequence[Any]], None]
 
 
-def interpreter_runner(program: Program, device: torch.device, errors: torch.Tensor) -> Runner:
-    from foveal.runtime.interpreter import repair_interpreter
+class _TritonLauncher:
+    """Launches through Triton, for AMD and the interpreter. It has DriverLauncher's interface."""
 
-    repair_interpreter()
+    def __init__(self, launches: Sequence[tuple[Launch, Any]], errors: Any) -> None:
+        """Each launch comes with its binary, or with its kernel for the interpreter."""
+        found = [x for each, _ in launches for _, x in leaves((each.programs, each.arguments))]
+        found = [x.value if isinstance(x, Int64) else x for x in found]
+        self.sizes = list({x.name: x for x in found if isinstance(x, Size)}.values())
+        self._positions = {x.name: at for at, x in enumerate(self.sizes)}
+        self._launches, self._errors = launches, errors
 
-    def run(tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]) -> None:
-        scratch = torch.empty(program.scratch_bytes, dtype=torch.uint8, device=device)
-        operands = *tensors, *scalars, errors, scratch
+    def launch(
+        self, stream: int | None, operands: Sequence[Any], values: Sequence[int], scratch: Any
+    ) -> None:
+        def value_of(x: Any) -> int:
+            return values[self._positions[x.name]] if isinstance(x, Size) else x
+
+        operands = *operands, self._errors, scratch
+        on_stream = {} if stream is None else {"stream": stream}
+        for each, kernel in self._launches:
+            kernel[value_of(each.programs), 1, 1](*each.filled(operands, value_of), **on_stream)
+
+
+def interpreter_runner(
+    program: Program, schema: Schema, device: torch.device, errors: torch.Tensor
+) -> tuple[Runner, list[int]]:
+    private.repair_interpreter()
+    launcher = _TritonLauncher([(each, each.kernel) for each in program.launches], errors)
+
+    def run(call: Call, values: Sequence[int], addresses: Sequence[Any]) -> None:
+        scratch, flat = (
+            torch.empty(values[-1], dtype=torch.uint8, device=device),
+            schema.flatten(call),
+        )
         with numpy.errstate(all="ignore"):  # kernels rely on log2(0) and the like
-            for launch in program.launches:
-                launch.kernel[(launch.programs,)](*launch.filled(operands))
+            launcher.launch(None, [flat[at] for at in schema.operands], values, scratch)
 
-    return run
+    return run, [*launcher.sizes, program.scratch_bytes]
 
 
 def gpu_runner(
-    program: Program,
-    target: Target,
-    device: torch.device,
-    errors: torch.Tensor,
-    counts: tuple[int, int],
-) -> Runner:
-    """`counts` are those of the op's tensors and scalars."""
-    index, scratch_bytes = device.index, program.scratch_bytes
-    launches = [(each, each.compile(target)) for each in program.launches if each.programs]
-    launch: Callable[..., None]
-    if target.platform == "cuda" and all(driver.can_launch(*pair) for pair in launches):
-        launch = driver.DriverLauncher(launches, *counts, index, errors.data_ptr()).launch
-    elif any(isinstance(x, TensorMap) for each, _ in launches for _, x in leaves(each.arguments)):
-        raise UnsupportedError(
-            "a kernel that takes tensor maps has been instrumented by a profiler, or has parameters"
-            f" that Triton {triton.__version__} lays out in an unknown way"
-        )
-    else:
-        own = [(each, _own_copy(binary, index)) for each, binary in launches]
-        launch = partial(_launch_with_triton, own, errors.data_ptr())
-    # Each is what a public function of torch.cuda calls, after some microseconds of Python.
-    allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
-    free = torch._C._cuda_cudaCachingAllocator_raw_delete
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    program: Program, schema: Schema, device: torch.device, errors: torch.Tensor, target: Target
+) -> tuple[Runner, list[int]]:
+    index, launcher = device.index, _launcher(program, schema, device.index, errors, target)
+    launch, (allocate, free, current_device, current_stream) = launcher.launch, private.cuda_calls()
 
-    def run(tensors: Tensors, addresses: Sequence[int], scalars: Sequence[float]) -> None:
+    def run(call: Call, values: Sequence[int], operands: Sequence[Any]) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
-                run(tensors, addresses, scalars)
-        elif scratch_bytes:
+                run(call, values, operands)
+        elif scratch_bytes := values[-1]:
             # PyTorch's allocator orders reuse by stream and gives each graph a pool of its own.
             stream = current_stream(index)
             scratch = allocate(scratch_bytes, stream)
             try:
-                launch(stream, addresses, scalars, scratch)
+                launch(stream, operands, values, scratch)
             finally:
                 free(scratch)
         else:
-            launch(current_stream(index), addresses, scalars, 0)
+            launch(current_stream(index), operands, values, 0)
 
-    return run
+    return run, [*launcher.sizes, program.scratch_bytes]
+
+
+def _launcher(
+    program: Program, schema: Schema, device: int, errors: torch.Tensor, target: Target
+) -> driver.DriverLauncher | _TritonLauncher:
+    launches = [(each, each.compile(target)) for each in program.launches if each.programs]
+    if target.platform == "cuda" and all(driver.can_launch(*pair) for pair in launches):
+        kinds = "".join("Q" if at in schema.tensors else "f" for at in schema.operands)
+        return driver.DriverLauncher(launches, kinds, device, errors.data_ptr())
+    if any(isinstance(x, TensorMap) for each, _ in launches for _, x in leaves(each.arguments)):
+        raise UnsupportedError(
+            "a kernel that takes tensor maps has been instrumented by a profiler, or has parameters"
+            f" that Triton {triton.__version__} lays out in an unknown way"
+        )
+    own = [(each, _own_copy(binary, device)) for each, binary in launches]
+    return _TritonLauncher(own, errors.data_ptr())
 
 
 @cache
 def _own_copy(binary: CompiledKernel, device: int) -> CompiledKernel:
     """Triton loads a binary once, on the device that is current at its first launch."""
     return copy.copy(binary)
-
-
-def _launch_with_triton(
-    launches: Sequence[tuple[Launch, CompiledKernel]],
-    errors: int,
-    stream: int,
-    addresses: Sequence[int],
-    scalars: Sequence[float],
-    scratch: int,
-) -> None:
-    operands = *addresses, *scalars, errors, scratch
-    for launch, binary in launches:
-        binary[launch.programs, 1, 1](*launch.filled(operands), stream=stream)

@@ -1,10 +1,11 @@
-"""`foveal.warm_up`: find every binary that a step can need, and build them all at once."""
+"""`foveal.warm_up`: find every binary and class of shapes that a step can need, and prepare them."""
 
 import functools
 import itertools
 import os
+import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -12,13 +13,19 @@ import triton
 from foveal.runtime import checks
 from foveal.runtime.backends import GluonError
 from foveal.runtime.launch import Variant
-from foveal.runtime.probe import Probe
-from foveal.runtime.target import Target, target_of
+from foveal.runtime.probe import Request, requests_of
+from foveal.runtime.settings import default_backend
+from foveal.runtime.signatures import Signature, signature_key
+from foveal.runtime.target import target_of
 from foveal.runtime.workers import fill_disk_cache
 
 _USUAL_WORKERS, _MOST_WORKERS = 16, 256  # each imports PyTorch
 _MOST_LIMITS, _LARGEST_LIMIT = 6, 2**31 - 1
+_RANDOM_POINTS = 256
 _loaded: set[Variant] = set()
+
+Point = tuple[int, ...]
+T = TypeVar("T", bound=Hashable)
 
 
 def warm_up(
@@ -29,7 +36,7 @@ def warm_up(
     workers: int | None = None,
     progress: bool = True,
 ) -> int:
-    """Compile every kernel that `step` can need, at any sizes within the limits.
+    """Compile every kernel that `step` can need at sizes within the limits, and prepare its launches.
 
     `step` runs many times on meta tensors, so it computes, allocates and overwrites nothing. Real
     tensors that it uses, such as caches and weights, count with their dtypes, strides and
@@ -64,7 +71,7 @@ def warm_up(
             f"there are {len(limits)} limits, {list(limits)}; pass at most {_MOST_LIMITS}, and"
             " warm up the other ops with a step of their own"
         )
-    return _warm_up(step, dict(limits), target_of(_device(device)), workers, progress)
+    return _warm_up(step, dict(limits), _device(device), workers, progress)
 
 
 def _device(given: torch.device | str | int | None) -> torch.device:
@@ -80,7 +87,11 @@ def _device(given: torch.device | str | int | None) -> torch.device:
 
 
 def _warm_up(
-    step: Callable[..., object], limits: dict[str, int], target: Target, workers: int, shown: bool
+    step: Callable[..., object],
+    limits: dict[str, int],
+    device: torch.device,
+    workers: int,
+    shown: bool,
 ) -> int:
     from rich import progress  # which `import foveal` should not wait for
     from rich.console import Console
@@ -96,18 +107,19 @@ def _warm_up(
             return lambda: bars.advance(task)
 
         while True:  # if a binary does not build, its calls raise or take another back end
-            probe = Probe(step, list(limits), target, broken, start("Trying sizes", None))
-            needed = explore(probe, list(limits.values()))
-            if not probe.has_met_op:
-                raise ValueError(
-                    f"step is {step!r}, which ran no op of Foveal's; pass one that does"
-                )
+            probe = _Probe(step, list(limits), device, broken, start("Trying sizes", None))
+            needed = probe.search(list(limits.values()))
             missing = [variant for variant in needed if variant not in _loaded]
             if min(workers, len(missing)) > 1:
                 fill_disk_cache(missing, workers, start("Compiling", len(missing)))
             if not (failed := _load(missing, start("Loading", len(missing)))):
-                return len(needed)
+                break
             broken |= failed
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for (op, call, backend), signature, _ in probe.classes:
+            op.signature(call, backend, device).let_vary(signature.varying)
+            op.prepare(call, backend, device)
+    return len(needed)
 
 
 def _load(variants: Sequence[Variant], advance: Callable[[], None]) -> set[Variant]:
@@ -123,18 +135,81 @@ def _load(variants: Sequence[Variant], advance: Callable[[], None]) -> set[Varia
     return failed
 
 
-# The sizes at which a step is tried. The search knows nothing of how kernels are chosen.
-#
-# There are far too many to try them all, but a binary serves whole regions of them. So it follows
-# lines along one size at a time: through the corners of the limits, and through each point that has
-# shown a new binary. On a line it tries a geometric ladder, and bisects wherever neighbours differ.
+class _ShapeClass(NamedTuple):
+    request: Request  # the first that fell into it
+    signature: Signature
+    variants: frozenset[Variant]
 
 
-Point = tuple[int, ...]
-T = TypeVar("T", bound=Hashable)
+class _Probe:
+    """Runs a step on meta tensors, and traces each op's host code once for each class of shapes."""
+
+    def __init__(
+        self,
+        step: Callable[..., object],
+        names: Sequence[str],
+        device: torch.device,
+        broken: set[Variant],
+        advance: Callable[[], None],
+    ) -> None:
+        self._step, self._names, self._device = step, names, device
+        self._broken, self._advance = broken, advance
+        self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self.classes: list[_ShapeClass] = []
+
+    def search(self, limits: Sequence[int]) -> set[Variant]:
+        """A size that turns out to vary voids its signature's classes, and the search starts again."""
+
+        def varying() -> list[int]:
+            return [len(signature.varying) for signature in self._signatures.values()]
+
+        for corner in itertools.product(*({1, limit} for limit in limits)):
+            self(corner)
+        before = None
+        while before != (before := varying()):
+            found = explore(self, limits)
+        if not self._signatures:
+            raise ValueError(
+                f"step is {self._step!r}, which ran no op of Foveal's; pass one that does"
+            )
+        return found
+
+    def __call__(self, sizes: Point) -> tuple[frozenset[Variant], frozenset[int]]:
+        keywords = dict(zip(self._names, sizes, strict=True))
+        try:
+            requests = requests_of(lambda: self._step(**keywords))[1]
+            classes = [self._class_of(request) for request in requests]
+        except Exception as error:
+            error.add_note(f"foveal.warm_up ran the step on meta tensors, with {keywords}")
+            raise
+        self._advance()
+        return frozenset().union(*(x.variants for x in classes)), frozenset(map(id, classes))
+
+    def _class_of(self, request: Request) -> _ShapeClass:
+        (op, call, backend), target = request, target_of(self._device)
+        values = op.schema.flatten(call)
+        key = (
+            op,
+            default_backend() if backend is None else backend,
+            signature_key(op.schema, values),
+        )
+        if key not in self._signatures:
+            self._signatures[key] = op.new_signature(call, self._device)
+        signature = self._signatures[key]
+
+        def prepare(described: Any) -> tuple[_ShapeClass, list[int]]:
+            # A broken binary raises the error that it has kept.
+            choice = request._replace(call=described).choice(target, self._broken.__contains__)
+            self.classes.append(_ShapeClass(request, signature, frozenset(choice.variants)))
+            return self.classes[-1], []
+
+        if (found := signature.find(values)) is None:
+            op.check(call)
+            found = signature.add(values, prepare)
+        return found[0]  # type: ignore[no-any-return]
 
 
-def _ladder(limit: int) -> list[int]:
+def _grid(limit: int) -> list[int]:
     """Every octave has a round size and an odd one, since alignment can select a binary too."""
     powers = [1 << bits for bits in range(limit.bit_length())]
     sizes = {size for power in powers for size in (power, power + 1)}
@@ -142,28 +217,41 @@ def _ladder(limit: int) -> list[int]:
     return sorted(size for size in sizes if 1 <= size <= limit)
 
 
-def explore(needs: Callable[[Point], frozenset[T]], limits: Sequence[int]) -> set[T]:
-    """All that `needs` returns, for sizes from 1 up to the limits."""
+def explore(
+    needs: Callable[[Point], tuple[frozenset[T], frozenset[Any]]], limits: Sequence[int]
+) -> set[T]:
+    """All the binaries that `needs` returns beside its classes, for sizes from 1 up to the limits.
+
+    There are far too many sizes to try them all, but a binary serves whole regions of them. So the
+    search follows lines along one size at a time: through the corners of the limits, and through
+    each point that has shown a new binary or class. On a line it tries a geometric grid, and
+    bisects wherever neighbours differ in their binaries. Random points find the classes that lie
+    between the lines. The search knows nothing of how kernels are chosen.
+    """
     found: set[T] = set()
-    starts = list(itertools.product(*({1, limit} for limit in limits)))
+    classes: set[Any] = set()
+    starts, draw = list(itertools.product(*({1, limit} for limit in limits))), random.Random(0)
 
     @functools.cache
     def at(point: Point) -> frozenset[T]:
-        needed = needs(point)
-        if not needed <= found:
+        needed, met = needs(point)
+        if not (needed <= found and met <= classes):
             found.update(needed)
+            classes.update(met)
             starts.append(point)
         return needed
 
     @functools.cache
     def follow(before: Point, after: Point) -> None:
-        gaps = list(itertools.pairwise(_ladder(limits[len(before)])))
+        gaps = list(itertools.pairwise(_grid(limits[len(before)])))
         while gaps:
             low, high = gaps.pop()
             if at((*before, low, *after)) != at((*before, high, *after)) and high - low > 1:
                 middle = (low + high) // 2
                 gaps += (low, middle), (middle, high)
 
+    for _ in range(_RANDOM_POINTS):
+        at(tuple(round(limit ** draw.random()) for limit in limits))
     while starts:
         point = starts.pop()
         at(point)

@@ -1,42 +1,24 @@
 """The tensors that an op writes, and the operands whose memory they must not share."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
 
 from foveal.runtime.arguments import live_strides
+from foveal.runtime.sizes import where
 
-_MOST_CLEARED = 4096  # distances that a pair remembers
 _MOST_WORK = 10**6  # for numpy.shares_memory, whose problem is NP-complete: under a second
 
-
-class Pair(NamedTuple):
-    """The slots of a written tensor and of another."""
-
-    written: int
-    other: int
+Pair = tuple[int, int]  # the positions of a written tensor and of another
 
 
-class Apart(NamedTuple):
-    """What must not overlap in calls of one signature.
-
-    Views may lie in each other's gaps. Deciding that takes up to 30 us, so the answers are kept.
-    """
-
-    pairs: tuple[Pair, ...] = ()
-    extents: tuple[int, ...] = ()  # of each slot: the bytes from its start to its end
-    cleared: tuple[set[int], ...] = ()  # of each pair: distances at which the two may be
-
-
-def _extent(x: torch.Tensor | None) -> int:
-    if x is None or not x.numel():
-        return 0
+def extent_of(x: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.itemsize
+    return where(x.numel(), (last + 1) * x.itemsize, 0)
 
 
 def _as_array(x: torch.Tensor) -> numpy.ndarray:
@@ -67,50 +49,37 @@ class Writes:
         labels: Mapping[str, str] | None = None,
     ) -> None:
         """Of tensors with these names. `in_place` names those that "out" may be."""
-        self._slots = written
+        self._written = written
         self._names = [(labels or {}).get(x, x.replace("_scale", ".scale")) for x in names]
-        self._in_place = {(names.index("out"), names.index(name)) for name in in_place}
+        self.in_place = {(names.index("out"), names.index(name)) for name in in_place}
 
-    def picker(self, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """A function from tensors like these to a sequence of those that are written."""
-        first, *others = (at for at in self._slots if tensors[at] is not None)
-        return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+    def pairs(self, present: Sequence[int]) -> list[Pair]:
+        """Those that must not overlap, among the tensors at these positions."""
+        written = [at for at in present if at in self._written]
+        return [(x, y) for x in written for y in present if y not in written or y < x]
 
-    def apart(self, tensors: Sequence[Any]) -> Apart:
-        filled = [at for at, x in enumerate(tensors) if x is not None and x.numel()]
-        written = [at for at in filled if at in self._slots]
-        pairs = tuple(
-            Pair(at, other)
-            for at in written
-            for other in filled
-            if other not in written or other < at
-        )
-        cleared = tuple({0} if self._may_coincide(tensors, pair) else set() for pair in pairs)
-        return Apart(pairs, tuple(map(_extent, tensors)), cleared)
+    def collide(self, pair: Pair, x: torch.Tensor, y: torch.Tensor) -> bool:
+        offset = x.data_ptr() - y.data_ptr()
+        if not (x.numel() and y.numel() and -extent_of(x) < offset < extent_of(y)):
+            return False
+        is_same = not offset and x.dtype == y.dtype and live_strides(x) == live_strides(y)
+        return not (is_same and pair in self.in_place) and _overlap(x, y)
 
-    def _may_coincide(self, tensors: Sequence[Any], pair: Pair) -> bool:
-        x, y = tensors[pair.written], tensors[pair.other]
-        return pair in self._in_place and x.dtype == y.dtype and live_strides(x) == live_strides(y)
-
-    def check(self, apart: Apart, tensors: Sequence[Any]) -> None:
-        for (at, other), cleared in zip(apart.pairs, apart.cleared, strict=True):
-            offset = tensors[at].data_ptr() - tensors[other].data_ptr()
-            if offset in cleared or not -apart.extents[at] < offset < apart.extents[other]:
-                continue
-            if _overlap(tensors[at], tensors[other]):
-                name = self._names[at]
+    def check(self, values: Sequence[Any]) -> None:
+        present = [at for at, x in enumerate(values) if isinstance(x, torch.Tensor)]
+        for at, other in self.pairs(present):
+            if self.collide((at, other), values[at], values[other]):
+                name, offset = self._names[at], values[at].data_ptr() - values[other].data_ptr()
                 raise ValueError(
                     f"{name} starts {self._place(at, other, offset)}, and writing it would destroy"
                     f" values that are still needed; give {name} memory of its own"
                 )
-            if len(cleared) < _MOST_CLEARED:
-                cleared.add(offset)
 
     def _place(self, at: int, other: int, offset: int) -> str:
         if offset:
             side = "after" if offset > 0 else "before"
             return f"{abs(offset)} bytes {side} {self._names[other]}, which it overlaps"
-        unlike = ", with another dtype or other strides" * ((at, other) in self._in_place)
+        unlike = ", with another dtype or other strides" * ((at, other) in self.in_place)
         return f"at the address of {self._names[other]}{unlike}"
 
 
@@ -119,5 +88,4 @@ def check_apart(written: Mapping[str, Any], others: Mapping[str, Any]) -> None:
     if not torch.compiler.is_compiling() and any(x is not None for x in written.values()):
         named = {**written, **others}
         tensors = [x if type(x) is torch.Tensor and not x.is_meta else None for x in named.values()]
-        writes = Writes(list(named), range(len(written)))
-        writes.check(writes.apart(tensors), tensors)
+        Writes(list(named), range(len(written))).check(tensors)

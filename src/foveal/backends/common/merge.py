@@ -51,6 +51,7 @@ from foveal.backends.common.softmax import (
 )
 from foveal.runtime.arguments import ERROR_WORD
 from foveal.runtime.launch import Launch
+from foveal.runtime.sizes import maximum, minimum
 from foveal.runtime.target import Target
 
 # Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
@@ -518,13 +519,13 @@ def early_start(target: Target) -> dict[str, Any]:
 
 
 def merge_programs(partition: Partition, results: Results) -> int:
-    programs, requests = partition.programs.value, max(partition.requests.size, 1)
+    programs, requests = partition.programs.value, maximum(partition.requests.size, 1)
     if partition.request_slots is None:
         return programs * _helpers(
             results.block.value // partition.queries.bundle.value, results.width.value
         )
     # As many as the device holds at once, but no more than there is work for.
-    return requests * max(min(8 * programs // requests, partition.request_slots), 1)
+    return requests * maximum(minimum(8 * programs // requests, partition.request_slots), 1)
 
 
 def merge_launch(partition: Partition, results: Results, target: Target) -> Launch:

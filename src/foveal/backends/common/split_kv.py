@@ -1,21 +1,24 @@
 """The host's side of the partition: its sizes, and its form for kernels."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
-from triton import cdiv
 
 from foveal.backends.common import scheduler
 from foveal.backends.common.merge import scratch_bytes
 from foveal.backends.common.paged_kv import Requests
 from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Queries, Tree
-from foveal.runtime.arguments import Divisor, View, divisor
+from foveal.ops.batch import MAX_KEYS, MAX_SLOTS, Indices
+from foveal.runtime.arguments import Divisor, Pointer, View, divisor, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
+from foveal.runtime.operands import SCRATCH
 from foveal.runtime.plans import Segment
+from foveal.runtime.sizes import cdiv, maximum, minimum, untraced, where
 
 _IDLE_PART = 32  # of the device's time, which dealing whole requests may leave unused
 _LEAST_ROUNDS = 16  # of dealing, over which unequal requests even out
@@ -43,12 +46,42 @@ class Demand(NamedTuple):
 
     @property
     def mean_tokens(self) -> int:
-        return max(cdiv(self.tokens, max(self.requests, 1)), 1)
+        return maximum(cdiv(self.tokens, maximum(self.requests, 1)), 1)
 
     @property
     def rows(self) -> int:
         """The rows to choose a kernel for. No batch may have a say in a batch-invariant choice."""
         return self.group * (1 if self.invariant else self.mean_tokens)
+
+
+@untraced
+@functools.lru_cache(256)
+def _group_size(q_tiles: int, kv_heads: int, most: int) -> int:
+    """The CTAs of a group, for requests with so many Q tiles for each KV head."""
+    if q_tiles == 1:  # no keys are shared, so fewer CTAs are better than idle ones
+        return max(n for n in range(1, most + 1) if kv_heads % n == 0)
+    return cdiv(q_tiles * kv_heads, cdiv(q_tiles * kv_heads, most))
+
+
+def _most_chunks(keys: int) -> int:
+    """Of one Q tile in the batch-invariant mode, for any request of up to so many keys."""
+    found = 0
+    for bits in range(scheduler.MAX_CHUNKS.value.bit_length()):
+        size = scheduler.LEAST_CHUNK_KEYS.value << bits
+        found = maximum(found, minimum(cdiv(keys, size), size // scheduler.SQUARE.value))
+    return found
+
+
+def requests_of(batch: Indices, cache: torch.Tensor, tokens: int, added: int = 0) -> Requests:
+    """A batch as kernels take it. Each request has `added` keys beyond its `kv_lens`."""
+    pages, page_size = cache.shape[:2]
+    entries = 0 if batch.table is None else minimum(batch.table.shape[-1], MAX_SLOTS)
+    # Where a request's one page holds all its keys, no size of that page needs a binary.
+    size = tl.constexpr(MAX_KEYS if batch.is_unpaged else page_size)
+    limits = minimum(pages, MAX_SLOTS), batch.most_keys(pages, page_size) - added, tokens
+    flags = Pointer(SCRATCH, torch.uint8, aligned=True)
+    fields = *map(strided, batch), batch.size, entries, size, *limits, flags, added or None
+    return Requests(*fields)
 
 
 class Schedule(NamedTuple):
@@ -75,11 +108,8 @@ class Schedule(NamedTuple):
         """As many as a typical request has blocks, or an equal part of them."""
         demand, most = self.demand, max(min(self.most_lanes, self.programs // 2), 1)
         # Decodes among chunks must not leave lanes idle.
-        blocks = self.blocks(1 if demand.most_tokens > demand.mean_tokens else demand.mean_tokens)
-        if blocks == 1:  # no keys are shared, so fewer lanes are better than idle ones
-            return max(n for n in range(1, most + 1) if demand.kv_heads % n == 0)
-        blocks *= demand.kv_heads
-        return cdiv(blocks, cdiv(blocks, most))
+        tokens = where(demand.most_tokens > demand.mean_tokens, 1, demand.mean_tokens)
+        return _group_size(self.blocks(tokens), demand.kv_heads, most)
 
     @property
     def teams(self) -> int:
@@ -89,23 +119,17 @@ class Schedule(NamedTuple):
         """Whether dealing whole requests keeps the device about as busy as splitting them."""
         rounds = cdiv(self.demand.requests, self.teams)
         idle = rounds * self.teams - self.demand.requests
-        return idle * _IDLE_PART <= rounds * self.teams and (are_alike or rounds >= _LEAST_ROUNDS)
+        is_even = are_alike or rounds >= _LEAST_ROUNDS
+        return bool((idle * _IDLE_PART <= rounds * self.teams) & is_even)
 
     @property
     def request_slots(self) -> int:
         """No request that fits the shapes has more chunks, in the batch-invariant mode."""
         demand = self.demand
         blocks = self.blocks(demand.tokens if demand.is_ragged else demand.mean_tokens)
-        sizes = (
-            scheduler.LEAST_CHUNK_KEYS.value << bits
-            for bits in range(scheduler.MAX_CHUNKS.value.bit_length())
-        )
-        chunks = max(
-            min(cdiv(demand.most_keys, size), size // scheduler.SQUARE.value) for size in sizes
-        )
-        return (
-            min(blocks * demand.kv_heads * chunks, scheduler.MAX_CHUNKS.value) if chunks > 1 else 0
-        )
+        chunks = _most_chunks(demand.most_keys)
+        slots = minimum(blocks * demand.kv_heads * chunks, scheduler.MAX_CHUNKS.value)
+        return where(chunks > 1, slots, 0)
 
     @property
     def slots(self) -> int:
@@ -125,11 +149,11 @@ class Schedule(NamedTuple):
         self, requests: Requests, tree: Tree | None, first_keys: View | None = None
     ) -> Partition:
         demand = self.demand
-        has_one_block = self.blocks(demand.mean_tokens) == demand.kv_heads == 1
-        has_one_block &= self.specialized and not demand.is_ragged
-        single = has_one_block and demand.mean_tokens == 1
+        has_one_block = self.specialized and not demand.is_ragged and bool(demand.kv_heads == 1)
+        has_one_block = has_one_block and bool(self.blocks(demand.mean_tokens) == 1)
+        single = has_one_block and bool(demand.mean_tokens == 1)
         kv_heads, lanes = (
-            Divisor(tl.constexpr(1)) if n == 1 and self.specialized else divisor(n)
+            Divisor(tl.constexpr(1)) if self.specialized and n == 1 else divisor(n)
             for n in (demand.kv_heads, self.lanes)
         )
         teams = divisor(self.teams)
@@ -312,7 +336,7 @@ def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
         for turn in _turns(schedule, request)
         for segment in _cut(schedule, request, turn, begin + turn.at, share)
     ]
-    return sorted(found, key=lambda segment: segment.block)
+    return sorted(found, key=lambda segment: segment.cta)
 
 
 # The Program of an op that splits its keys.
@@ -322,15 +346,21 @@ def split_program(
     schedule: Schedule,
     launches: tuple[Launch, Launch],
     more: str,
-    extents: Callable[[Tensors], Iterable[Extent]],
+    extents: Callable[[Any], Iterable[Extent]],
     banks: int = 0,
 ) -> Program:
     """`launches` are attention, whose third argument is its Results, and the merge.
 
     `more` adds to the description of the tiles, and `extents` reads a call's requests on the host.
     """
+    if not schedule.demand.tokens:
+        return Program(())
     if schedule.deals:  # the merge is still compiled, so that no later batch has to wait for that
         launches = launches[0], launches[1]._replace(programs=0)
     scratch = scratch_bytes(launches[0].arguments[2], banks)
-    tiles = f"{schedule}, {more}"
-    return Program(launches, scratch, tiles, lambda tensors: segments(schedule, extents(tensors)))
+    return Program(
+        launches,
+        scratch,
+        lambda: f"{schedule}, {more}",
+        lambda call: segments(schedule, extents(call)),
+    )

@@ -4,7 +4,6 @@ In the merge no reduction crosses warps, and a block fits beside one of a narrow
 kernel. Triton's own layouts for the same code take 0.6 to 2.5 us longer.
 """
 
-from triton import cdiv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -22,6 +21,7 @@ from foveal.backends.common.ptx import linger, prefetch, release_next_kernel
 from foveal.backends.common.scheduler import SCAN, Cursor, Partition, Segment, find_run
 from foveal.backends.common.scores import Queries
 from foveal.runtime.launch import Launch
+from foveal.runtime.sizes import cdiv, maximum
 from foveal.runtime.target import Target
 
 REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
@@ -70,11 +70,13 @@ def merge_launch(partition: Partition, results: Results, target: Target, has_roo
     shared memory to spread out, which saves a call of 30 us up to a tenth on an H200.
     """
     programs = merge_programs(partition, results)
-    resident = max(cdiv(programs, target.processors), _LEAST_RESIDENT)
+    resident = maximum(cdiv(programs, target.processors), _LEAST_RESIDENT)
     shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
     options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
     arguments = partition, results
-    return Launch(merge_partials_kernel, programs, arguments, options, least_shared=max(shared, 0))
+    return Launch(
+        merge_partials_kernel, programs, arguments, options, least_shared=maximum(shared, 0)
+    )
 
 
 @gluon.jit

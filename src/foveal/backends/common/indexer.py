@@ -1,0 +1,174 @@
+"""Which columns each row has, and the pages that hold their keys."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal.backends.common.paged_kv import Requests, entry, key_rows
+from foveal.backends.common.ptx import prefetch
+from foveal.cache.formats import SCALE_BYTES, fp8_flavour
+from foveal.ops.batch import MAX_SLOTS
+from foveal.ops.indexer import IndexerInputs
+from foveal.runtime.arguments import (
+    ERROR_WORD,
+    Int64,
+    View,
+    live_strides,
+    pointer,
+    rows,
+    strided,
+)
+from foveal.runtime.sizes import minimum
+from foveal.runtime.target import Target
+
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Ranges(NamedTuple):
+    """For a launch that takes the rows `range(first, first + rows)` of a call."""
+
+    starts: Any  # View, or None for zeros
+    ends: Any  # View, or None for all columns
+    columns: Any
+    first: Any
+    rows: Any
+
+
+def _bounds(x: Any) -> View | None:
+    """A known stride saves the registers of an address for each row."""
+    if x is not None and x.is_contiguous():
+        return View(pointer(x), (tl.constexpr(1),))
+    return strided(x)  # type: ignore[no-any-return]
+
+
+def ranges_of(x: Any, columns: int, first: int, count: int) -> Ranges:
+    """For `count` rows from `first` on. x is any record with `starts` and `ends`."""
+    return Ranges(_bounds(x.starts), _bounds(x.ends), columns, first, count)
+
+
+@triton.jit
+def range_of(ranges: Ranges, row: tl.tensor) -> tuple:
+    """The start and the end of the launch's rows, within the columns. Others are empty."""
+    live = (row >= 0) & (row < ranges.rows)
+    start, end = row * 0, tl.where(live, ranges.columns, 0)
+    if ranges.starts is not None:
+        start = tl.maximum(entry(ranges.starts, ranges.first + row, live), 0)
+    if ranges.ends is not None:
+        end = tl.maximum(tl.minimum(entry(ranges.ends, ranges.first + row, live), end), 0)
+    return tl.minimum(start, end), end
+
+
+@triton.jit
+def prefetch_range(ranges: Ranges, row: tl.tensor) -> None:
+    for nth in tl.static_range(2):
+        if ranges[nth] is not None:
+            prefetch(ranges[nth].ptr + (ranges.first + row).to(tl.int64) * ranges[nth].stride[0])
+
+
+# What the indexer's kernels read and write, and the jit functions that they share.
+
+
+class Inputs(NamedTuple):
+    q: Any  # View [row, head] of bytes
+    weights: Any  # View [row], or [row, head] if the heads are not contiguous
+    k: Any  # View [page, key, 1] of bytes. Without a table each key is a page
+    scales: Any  # likewise, of float32
+    scales_at: Any  # elements from that pointer to the first
+    requests: Any  # only its table, its page size and its pages
+    tokens: Any  # the rows that have the same keys
+    heads: Any  # constexprs from here on
+    size: Any
+    fp8: Any  # the flavour
+    products: Any  # "native" in FP8, or in float16 once "widened" by hardware or "decoded"
+
+
+class Logits(NamedTuple):
+    out: Any  # View [row of the launch]
+    columns: Any
+    is_packed: Any  # constexpr: a row's first column has its first key, and not key 0
+    errors: Any = ERROR_WORD
+
+
+@triton.jit
+def load_weights(inputs: Inputs, row: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
+    at = row.to(tl.int64) * inputs.weights.stride[0]
+    if len(inputs.weights.stride) > 1:
+        head = head * inputs.weights.stride[1]
+    return tl.load(inputs.weights.ptr + at + head, live, 0.0)
+
+
+@triton.jit
+def load_scales(inputs: Inputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
+    pointers = key_rows(inputs.scales, inputs.requests, page, key, key * 0)
+    return tl.load(pointers + inputs.scales_at + key * 0, live, 0.0)
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def hull(ranges: Ranges, start: tl.tensor, end: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """The least range that has all of these, or one that ends at 0 if they are empty."""
+    low = tl.min(tl.where(start < end, start, ranges.columns), AXIS)
+    return low, tl.max(tl.where(start < end, end, 0), AXIS)
+
+
+@triton.jit
+def store_logits(
+    logits: Logits,
+    row: tl.tensor,
+    span: tl.tuple,
+    first: tl.tensor,
+    key: tl.tensor,
+    values: tl.tensor,
+    IS_WHOLE: tl.constexpr,
+) -> None:
+    """For the keys `first + key`. If the tile IS_WHOLE, all are in range, and stores can be wide.
+
+    `row`, its `span` and the keys broadcast to the values.
+    """
+    pointers = logits.out.ptr + row.to(tl.int64) * logits.out.stride[0] + first
+    values = values.to(pointers.dtype.element_ty)
+    if IS_WHOLE:
+        tl.store(pointers + key, values)
+    else:
+        start, end = span
+        if logits.is_packed:
+            pointers, end = pointers - start, start + tl.minimum(end - start, logits.columns)
+        tl.store(pointers + key, values, (key >= start - first) & (key < end - first))
+
+
+# The FP8 tensor cores of these GPUs keep about 13 bits of a sum. Where one large key dominates a
+# row, only a sum over many heads is sure to be large beside that error.
+_SHORT_SUMS, LEAST_FP8_HEADS = (89, 90), 32
+_FP8_CORES = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+
+
+def inputs_of(x: IndexerInputs, target: Target) -> Inputs:
+    codes, scales = x.pages()
+    keys = rows(codes)
+    steps = scales.stride(0), live_strides(scales)[1], 0  # one page takes the binary of many
+    strides = tuple(tl.constexpr(n) if n <= 1 else Int64(n) for n in steps)
+    table = strided(x.block_table)
+    lengths = None if table is None else strided(x.ends)
+    cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
+    pages, is_native = minimum(codes.shape[0], MAX_SLOTS), x.q.dtype == cores
+    if x.q.shape[1] < LEAST_FP8_HEADS and target.capability in _SHORT_SUMS:
+        products = "widened" if is_native else "decoded"
+    else:
+        products = "native" if is_native else "decoded"
+    constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), products
+    return Inputs(
+        rows(x.q),
+        rows(x.weights) if x.weights.stride(1) == 1 else strided(x.weights),
+        View(keys.ptr, (*keys.stride, Int64(0, 16))),
+        View(pointer(scales), strides),
+        x.page_size * x.q.shape[2] // SCALE_BYTES if x.k_scale is None else 0,
+        Requests(None, None, lengths, table, None, 0, 0, tl.constexpr(x.page_size), pages),
+        x.tokens,
+        *map(tl.constexpr, constants),
+    )

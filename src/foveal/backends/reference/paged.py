@@ -1,0 +1,48 @@
+"""Paged attention in PyTorch."""
+
+import torch
+
+from foveal.backends.reference.attention import Scoring, attend, descaled, store_lse
+from foveal.formats.fp8 import encode_fp8
+from foveal.ops.paged import PagedAttention
+from foveal.runtime.arguments import pointer_dtype
+
+
+def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    """`[keys, KV heads, head dim]`."""
+    page, within = pages.to(position.device)[position // cache.shape[1]], position % cache.shape[1]
+    return cache.view(pointer_dtype(cache))[page, within].view(cache.dtype)
+
+
+def paged_results(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and the LSE in float64. The call's own `out` and `lse` are not used."""
+    x = call.as_pages()
+    out = x.q.new_zeros(x.q.shape, dtype=torch.float64)
+    lse, shape = out.new_full(out.shape[:2], -torch.inf), (x.batch.size, x.k.shape[2])
+    requests = x.batch.on_host(x.added).requests(len(out), x.k.shape[1])
+    for request, (rows, pages, length) in enumerate(requests):
+        if not (tokens := rows.stop - rows.start):
+            continue
+        first = 0 if x.first_keys is None else int(x.first_keys[request])
+        position = torch.arange(length, device=out.device)[
+            max(length - tokens - x.window[0], first) :
+        ]
+        slopes = None if x.alibi_slopes is None else x.alibi_slopes.expand(shape[0], -1)[request]
+        tree_mask = None if x.tree_mask is None else x.tree_mask[request]
+        out[rows], lse[rows] = attend(
+            descaled(x.q[rows], x.q_scale, request, shape),
+            descaled(_rows(x.k, pages, position), x.k_scale, request, shape),
+            descaled(_rows(x.v, pages, position), x.v_scale, request, shape),
+            Scoring(x.softmax_scale, x.softcap, x.window, slopes, x.sinks, tree_mask, x.bias),
+        )
+    return out, lse
+
+
+def paged_attention(x: PagedAttention) -> None:
+    out, lse = paged_results(x)
+    if x.out_scale is None:
+        x.out.copy_(out)
+    else:
+        codes = encode_fp8(out.float() / x.out_scale.reshape(()), x.out.dtype)
+        x.out.view(torch.uint8).copy_(codes)
+    store_lse(x.lse, lse, x.empty_lse)

@@ -1,1 +1,0 @@
-"""The indexer of DeepSeek's sparse attention: its logits, an exact top-k, and both together."""

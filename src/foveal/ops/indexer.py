@@ -1,0 +1,427 @@
+"""The indexer of DeepSeek's sparse attention: its logits, an exact top-k, and both together."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from foveal.formats import (
+    FLOAT_DTYPES,
+    FP8,
+    FP8_DTYPES,
+    INDEXER,
+    INDEXER_SIZES,
+    Quantized,
+    format_of,
+    parts_of,
+)
+from foveal.formats.indexer import page_parts
+from foveal.ops.batch import MAX_SLOTS, room_of
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.op import Op
+from foveal.runtime.record import OptionalTensor, Result
+from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, specialized
+from foveal.runtime.target import Target, target_of
+
+MAX_HEADS = 64
+MAX_ROWS = 2**24
+MAX_COLUMNS = 2**30  # they are counted in 32 bits, with room for tiles past the end
+MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
+USUAL_CHUNK = 16384  # the columns that a top-k CTA holds; no back end's largest chunk is smaller
+_LEAST_CHUNK = 4096
+_DEFAULT_BYTES = 2**30
+
+
+class IndexerInputs(NamedTuple):
+    q: torch.Tensor  # [rows, heads, head dim]
+    k: torch.Tensor  # [keys, head dim], or with a table [pages, page size, head dim], or records
+    weights: torch.Tensor
+    ends: torch.Tensor
+    k_scale: OptionalTensor = None  # like k without its last axis; pages of records hold their own
+    starts: OptionalTensor = None
+    block_table: OptionalTensor = None
+
+    @property
+    def page_size(self) -> int:
+        return 1 if self.block_table is None else self.k.shape[1]
+
+    @property
+    def keys(self) -> int:
+        return most_keys(self.k, self.block_table)
+
+    @property
+    def tokens(self) -> int:
+        """The rows that have the same keys: a request's, or all of a call without a table."""
+        return self.q.shape[0] // (
+            1 if self.block_table is None else maximum(self.block_table.shape[0], 1)
+        )
+
+    def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the codes, [pages, page size, size], and of the scales, [pages, page size]."""
+        if self.k_scale is None:
+            codes, scales = page_parts(self.k)
+            return codes.view(self.q.dtype), scales.view(torch.float32)[..., 0]
+        if self.block_table is None:
+            return self.k[:, None], self.k_scale[:, None]
+        return self.k, self.k_scale
+
+
+class IndexerLogits(NamedTuple):
+    inputs: IndexerInputs
+    out: Result
+    fill: bool
+    is_packed: bool = False  # each row starts with its first key, as DeepGEMM's callers may ask
+
+    @property
+    def keys(self) -> int:
+        keys = self.inputs.keys
+        return keys if self.is_packed else minimum(keys, self.out.shape[1])
+
+
+class TopK(NamedTuple):
+    logits: torch.Tensor
+    out: Result
+    selected: int  # columns of each row
+    starts: OptionalTensor = None
+    ends: OptionalTensor = None
+    block_table: OptionalTensor = None
+    page_size: int = 0
+
+
+class SelectKeys(NamedTuple):
+    inputs: IndexerInputs
+    out: Result
+    selected: int  # keys of each row
+    max_scratch_bytes: int
+
+    @property
+    def padded_keys(self) -> int:
+        """The columns of a row of logits in scratch, which starts at a multiple of 32 bytes."""
+        return maximum(cdiv(self.inputs.keys, 8), 1) * 8
+
+    def row_bytes(self, target: Target) -> int:
+        """The scratch of one row. It counts the smallest chunks, so a budget suits any back end."""
+        levels = top_k_levels(self.inputs.keys, self.selected, USUAL_CHUNK, target)
+        return 4 * self.padded_keys + levels.row_bytes
+
+
+class Levels(NamedTuple):
+    """A top-k keeps the best of each chunk of a row, and goes on with those until one is left."""
+
+    selected: int
+    chunk: int
+    widths: tuple[int, ...]  # the most candidates of a row at each level
+
+    @property
+    def row_bytes(self) -> int:
+        """The scratch of one row. Each level's scores and columns start at a multiple of 16."""
+        return 8 * sum(self.widths[1:])
+
+
+def top_k_levels(columns: int, selected: int, largest_chunk: int, target: Target) -> Levels:
+    if not target.is_gpu:  # so that small tests have several levels
+        largest_chunk = maximum(4 * next_power_of_2(selected), 256)
+    chunk = specialized(minimum(maximum(next_power_of_2(columns), _LEAST_CHUNK), largest_chunk))
+    widths = [columns]
+    while widths[-1] > chunk:
+        widths.append(cdiv(cdiv(widths[-1], chunk) * selected, 4) * 4)
+    return Levels(selected, chunk, tuple(widths))
+
+
+def new_rows(name: str, like: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """A result with as many rows as the argument of this name."""
+    rows = like.shape[0] if like.ndim else 0
+    if rows > MAX_ROWS:
+        checks.check_limit(name, rows, MAX_ROWS, "rows")
+    return new_tensor(like, (rows, columns), dtype)
+
+
+def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.device) -> None:
+    for name, x in (("starts", starts), ("ends", ends)):
+        if x is not None:
+            checks.check_tensor(name, x, [torch.int32], device)
+            checks.check_shape(name, x, [rows], remedy="give one for each row")
+    if table is not None:
+        checks.check_tensor("block_table", table, [torch.int32], device)
+        remedy = "give a row for each request"
+        checks.check_shape("block_table", table, ["requests", "pages"], remedy=remedy)
+        if rows % table.shape[0] if table.shape[0] else rows:
+            raise ValueError(
+                f"block_table has {table.shape[0]} requests for {rows} rows; pass as many rows for each"
+                " request, or repeat a request's pages for each of its rows"
+            )
+
+
+def check_pages_read(
+    starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, int], page_size: int, pages: int
+) -> None:
+    """Every entry that a row's range meets is one of so many pages. `shape` is [rows, columns]."""
+    checks.check_host_may_read("block_table", table.device)
+    (rows, columns), table = shape, table.cpu()
+    row = torch.arange(rows, device="cpu")
+    end = torch.full_like(row, columns) if ends is None else ends.cpu().long().clamp(0, columns)
+    start = 0 * row if starts is None else starts.cpu().clamp_min(0).minimum(end)
+    request, first = row * table.shape[0] // max(rows, 1), start // page_size
+    is_bad = (table < 0) | (table >= pages)
+    bad_before = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0))
+    is_met = bad_before[request, -(-end // page_size)] > bad_before[request, first]
+    for nth in (is_met & (start < end)).nonzero()[:1, 0].tolist():
+        own, at = int(request[nth]), int(first[nth])
+        at += int(is_bad[own, at:].byte().argmax())
+        raise ValueError(
+            f"block_table[{own}, {at}] is {int(table[own, at])}; pass a page from 0 to {pages - 1}"
+        )
+
+
+def most_keys(k: torch.Tensor, table: Any) -> int:
+    """That a row can have, or 0 for arguments that the checks refuse."""
+    if table is None:
+        return k.shape[:1].numel()
+    return room_of(k, table) if k.ndim > 1 and getattr(table, "ndim", 0) == 2 else 0
+
+
+def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data and the scales, of which records have none apart."""
+    remedy = (
+        f"pass foveal.Quantized(codes, scales), or foveal.Quantized(pages, format={INDEXER.name!r})"
+    )
+    checks.check_type("k", k, Quantized, remedy)
+    data, scale, format = parts_of("k", k)
+    checks.check_type("k.data", data, torch.Tensor, remedy)
+    flavour = format_of(data, None).name if data.dtype in FP8_DTYPES else None
+    if format not in ((INDEXER.name,) if scale is None else (None, flavour)):
+        found = "no scale" if scale is None else f"a scale and dtype {data.dtype}"
+        raise TypeError(f"k has format {format!r} and {found}; {remedy}")
+    return data, scale
+
+
+def _check_inputs(x: IndexerInputs) -> None:
+    q, device = x.q, x.q.device
+    checks.check_tensor(
+        "q", q, FP8_DTYPES, remedy="pass FP8 codes, and fold their scales into weights"
+    )
+    checks.check_shape("q", q, ["rows", "heads", "size"], remedy="flatten the batch axes")
+    if not 1 <= q.shape[1] <= MAX_HEADS or q.shape[2] not in INDEXER_SIZES:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; pass 1 to {MAX_HEADS} heads of a size in {INDEXER_SIZES}"
+        )
+    checks.check_limit("q", q.shape[0], MAX_ROWS, "rows")
+    checks.check_unit_stride("q", q)
+    checks.check_tensor("weights", x.weights, [torch.float32], device)
+    checks.check_shape("weights", x.weights, q.shape[:2], remedy="give one for each row and head")
+    checks.check_type("ends", x.ends, torch.Tensor, "pass where each row's keys end")
+    check_ranges(x.starts, x.ends, x.block_table, q.shape[0], device)
+    if x.k_scale is None:
+        _check_records(x)
+    else:
+        checks.check_tensor("k.data", x.k, [q.dtype], device, "store it like q")
+        leading = ["keys"] if x.block_table is None else ["pages", "page_size"]
+        remedy = "pass keys of q's size, in pages if and only if there is a block_table"
+        checks.check_shape("k.data", x.k, [*leading, q.shape[2]], remedy=remedy)
+        checks.check_unit_stride("k.data", x.k)
+        checks.check_tensor("k.scale", x.k_scale, [torch.float32], device)
+        checks.check_shape("k.scale", x.k_scale, x.k.shape[:-1], remedy="give one for each key")
+    if x.page_size < 1:
+        raise ValueError("k.data has pages of 0 keys; pass a page size from 1 up")
+    checks.check_limit("a row", x.keys, MAX_COLUMNS, "keys")
+
+
+def _check_records(x: IndexerInputs) -> None:
+    checks.check_tensor("k.data", x.k, INDEXER.dtypes, x.q.device)
+    remedy = f"quantise q to that, as {INDEXER.name!r} does its keys on every device"
+    checks.check_tensor("q", x.q, FP8.dtypes, remedy=remedy)
+    if x.block_table is None:
+        raise ValueError(
+            f"k has format {INDEXER.name!r}, but block_table is None; pass its pages' table"
+        )
+    INDEXER.check("k", x.k, None, has_heads=False)
+    if (size := INDEXER.values_shape("k", x.k)[-1]) != x.q.shape[2]:
+        raise ValueError(
+            f"k.data has shape {list(x.k.shape)}, which is for keys of {size}; pass pages for keys"
+            " of q's size"
+        )
+
+
+def _check_pages(x: IndexerInputs, columns: int) -> None:
+    """The pages that rows read are in the cache. Ranges need no check: kernels clamp them."""
+    if x.block_table is not None:
+        shape = x.q.shape[0], columns
+        check_pages_read(x.starts, x.ends, x.block_table, shape, x.page_size, x.k.shape[0])
+
+
+def _check_logits(call: IndexerLogits) -> None:
+    _check_inputs(x := call.inputs)
+    checks.check_out("out", call.out, [x.q.shape[0], "columns"], FLOAT_DTYPES[::-1], x.q.device)
+    checks.check_limit("out", call.out.shape[1], MAX_COLUMNS, "columns")
+
+
+def _check_top_k(call: TopK) -> None:
+    logits, out, k, starts, ends, table, page_size = call
+    checks.check_tensor("logits", logits, FLOAT_DTYPES[::-1])
+    checks.check_shape("logits", logits, ["rows", "columns"], remedy="flatten the batch axes")
+    checks.check_unit_stride("logits", logits)
+    checks.check_limit("logits", logits.shape[0], MAX_ROWS, "rows")
+    checks.check_limit("logits", logits.shape[1], MAX_COLUMNS, "columns")
+    check_ranges(starts, ends, table, logits.shape[0], logits.device)
+    if table is not None and table.shape[1] * page_size < logits.shape[1]:
+        raise ValueError(
+            f"block_table has {table.shape[1]} pages of {page_size} for {logits.shape[1]} columns;"
+            f" pass logits[:, :{table.shape[1] * page_size}]"
+        )
+    checks.check_out("out", out, [logits.shape[0], k], [torch.int32], logits.device)
+
+
+def _check_top_k_contents(call: TopK) -> None:
+    """All slots of a page that is in range are int32."""
+    logits, _, _, starts, ends, table, page_size = call
+    if table is not None:
+        check_pages_read(starts, ends, table, logits.shape, page_size, MAX_SLOTS // page_size)
+
+
+def _check_select(call: SelectKeys) -> None:
+    _check_inputs(x := call.inputs)
+    checks.check_out("out", call.out, [x.q.shape[0], call.selected], [torch.int32], x.q.device)
+    checks.check_limit("k.data", x.k.shape[0] * x.page_size, MAX_SLOTS, "slots")
+    if call.max_scratch_bytes < (least := call.row_bytes(target_of(x.q.device))):
+        raise ValueError(
+            f"max_scratch_bytes is {call.max_scratch_bytes}, too little for one row of {x.keys}"
+            f" keys; pass at least {least}"
+        )
+
+
+INDEXER_LOGITS = Op(
+    "indexer_logits", "indexer", IndexerLogits, _check_logits,
+    lambda call: _check_pages(call.inputs, call.keys),
+)  # fmt: skip
+TOP_K = Op("top_k", "indexer", TopK, _check_top_k, _check_top_k_contents)
+SELECT_KEYS = Op(
+    "select_keys", "indexer", SelectKeys, _check_select,
+    lambda call: _check_pages(call.inputs, call.inputs.keys),
+)  # fmt: skip
+
+
+def new_logits(q: torch.Tensor, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Its rows are aligned to 32 bytes or more, whatever their length."""
+    checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # before the allocator objects
+    padded = new_rows("q", q, columns + -columns % 16, dtype)
+    return padded[..., :columns] if columns % 16 else padded
+
+
+def indexer_logits(
+    q: torch.Tensor,
+    k: Quantized,
+    weights: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    starts: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    fill: bool = True,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`logits[m, n] = k.scale[n] * sum_h weights[m, h] * relu(q[m, h] . k[n])`, in range.
+
+    Args:
+        q: FP8 `[rows, heads, size]`, with 1 to 64 heads of 32, 64 or 128. Fold any scale of its own
+            into `weights`.
+        k: `Quantized(codes, scales)` with codes `[keys, size]` like q and a float32 scale for each
+            key. With a table the keys are `[pages, page_size]`, or pages of "fp8_indexer" records.
+        weights: Float32 `[rows, heads]`, of any sign.
+        ends, starts: Int32 `[rows]`. A row has the keys `starts[row]:ends[row]`, clamped to the
+            keys and to the columns of `out`. The default start is 0.
+        block_table: Int32 `[requests, pages]`, whose requests share the rows equally, in order.
+            Keys are then positions within a row's request.
+        fill: Whether columns outside a row's range become -inf. Otherwise they are not written.
+        out: `[rows, columns]` in float32 (the default), bfloat16 or float16. By default it has a
+            column for each key, and its rows are padded, so it need not be contiguous.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+    """
+    checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
+    checks.check_flag("fill", fill)
+    data, scale = key_parts(k)
+    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table)
+    if is_new := out is None:
+        out = new_logits(q, most_keys(data, block_table))
+    return INDEXER_LOGITS(IndexerLogits(inputs, out, fill), backend, is_new)
+
+
+def top_k(
+    logits: torch.Tensor,
+    count: int,
+    ends: torch.Tensor | None = None,
+    *,
+    starts: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    page_size: int | None = None,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """The columns of each row's `count` largest logits: exact, and the same on every run.
+
+    Of equal logits the lower column wins. NaN counts as -inf, and -0 as 0.
+
+    Args:
+        logits: `[rows, columns]` in float32, bfloat16 or float16.
+        count: From 1 to 8192.
+        ends, starts: Int32 `[rows]`. A row has the columns `starts[row]:ends[row]`, clamped to
+            those of `logits`, and the others may hold anything. The defaults are all columns.
+        block_table, page_size: Int32 `[requests, pages]`, whose requests share the rows equally.
+            With them, column c comes back as `block_table[request, c // page_size] * page_size
+            + c % page_size`, which is what `sparse_mla` takes.
+        out: Int32 `[rows, count]`.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+
+    Returns:
+        `out`: columns of `logits` in ascending order, and then -1 if a row has too few.
+    """
+    checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
+    checks.check_count("count", count, 1, MAX_K)
+    if block_table is None and page_size is not None:
+        raise ValueError(
+            f"page_size is {page_size!r}, but block_table is None; pass both or neither"
+        )
+    if block_table is not None:
+        checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
+    if is_new := out is None:
+        out = new_rows("logits", logits, count, torch.int32)
+    call = TopK(logits, out, count, starts, ends, block_table, page_size or 0)
+    return TOP_K(call, backend, is_new)
+
+
+def select_keys(
+    q: torch.Tensor,
+    k: Quantized,
+    weights: torch.Tensor,
+    ends: torch.Tensor,
+    count: int,
+    *,
+    starts: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    max_scratch_bytes: int = _DEFAULT_BYTES,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`top_k` of `indexer_logits`, with the same result, but without all the logits at once.
+
+    Args:
+        q, k, weights, ends, starts, block_table: As for `indexer_logits`.
+        count: How many keys each row selects, from 1 to 8192.
+        max_scratch_bytes: The most that the kernels take from PyTorch's allocator, besides `out`.
+            The reference refuses the same budgets, but works in float64 and takes more.
+        out: Int32 `[rows, count]`.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+
+    Returns:
+        `out`: each row's keys in the order of their positions, and then -1. With a table they are
+        slots of the cache, `page * page_size + offset`. `sparse_mla` takes either as it is.
+    """
+    checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
+    checks.check_count("count", count, 1, MAX_K)
+    if not checks.is_count(max_scratch_bytes, 0):
+        raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
+    data, scale = key_parts(k)
+    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table)
+    if is_new := out is None:
+        out = new_rows("q", q, count, torch.int32)
+    call = SelectKeys(inputs, out, count, min(max_scratch_bytes, 2**62))
+    return SELECT_KEYS(call, backend, is_new)

@@ -1,0 +1,295 @@
+"""Attention over a cache of keys and values, for any mix of prefill chunks and decodes."""
+
+from typing import Literal, NamedTuple, TypedDict, Unpack, overload
+
+import torch
+
+from foveal.formats import (
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    HALF_DTYPES,
+    Quantized,
+    check_head_size,
+    check_pair,
+    data_name,
+    head_parts,
+)
+from foveal.ops import attention
+from foveal.ops.batch import Batch, Indices, check_batch
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.op import Op
+from foveal.runtime.record import OptionalResult, OptionalTensor, Result
+
+_MANY_TOKENS = 2**12
+
+
+class PagedAttention(NamedTuple):
+    """The fields up to `tree_mask` are the arguments of `paged_attention`.
+
+    The others serve only the drop-ins and integrations. So do an unpaged batch, scales of 16-bit
+    tensors, and scales of `[requests, KV heads]`.
+    """
+
+    q: torch.Tensor  # [tokens, heads, head dim]
+    k: torch.Tensor
+    v: torch.Tensor
+    out: Result
+    batch: Indices
+    softmax_scale: float
+    lse: OptionalResult = None
+    causal: bool = True
+    left: int = -1  # the keys that a token sees to that side of its own, or -1 for all
+    right: int = -1
+    max_q_len: int = 0  # as `rounded_max_q_len` gives it
+    softcap: float | None = None
+    batch_invariant: bool = False
+    q_scale: OptionalTensor = None
+    k_scale: OptionalTensor = None
+    v_scale: OptionalTensor = None
+    out_scale: OptionalTensor = None
+    alibi_slopes: OptionalTensor = None
+    sinks: OptionalTensor = None
+    tree_mask: OptionalTensor = None
+    bias: OptionalTensor = None  # [n, n], added to the scores among each request's first n tokens
+    first_keys: OptionalTensor = None  # [requests]: the keys before these are hidden
+    added: int = 0  # keys that each request has beyond its `kv_lens`
+    empty_lse: str = "-inf"  # the LSE of a row that sees no key, as `float` reads it
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The keys that a token sees to either side of its own, with the causal rule."""
+        right = 0 if self.causal and self.tree_mask is None else self.right
+        return attention.bounded_window(self.left, right, self.q.shape[0])
+
+    def as_pages(self) -> "PagedAttention":
+        """The same call, with caches of `[pages, page_size, KV heads, head dim]`."""
+        k, v = self.batch.as_pages(self.k), self.batch.as_pages(self.v)
+        return self._replace(k=k, v=v, batch=self.batch.for_pages(k.shape[1]))
+
+
+def rounded_max_q_len(max_q_len: int | None) -> int:
+    """0 if it is unknown. Large values choose the same tiles, so they share a compiled graph."""
+    if max_q_len is None:
+        return 0
+    if not (type(max_q_len) is int and max_q_len >= 0) and not checks.is_count(max_q_len, 0):
+        raise ValueError(f"max_q_len is {max_q_len!r}; pass a Python int from 0 up, or None")
+    return (max_q_len or 1) if max_q_len <= 32 else 128 if max_q_len <= 128 else _MANY_TOKENS
+
+
+def _check(x: PagedAttention) -> None:
+    q, batch = x.q, x.batch
+    attention.check_query_type(q, _fp8_scale(x, "q"))
+    checks.check_shape("q", q, ["tokens", "heads", "size"], remedy="flatten the batch axes")
+    check_head_size("q", q.shape[2])
+    attention.check_query_sizes(q)
+    format = check_pair((x.k, _fp8_scale(x, "k")), (x.v, _fp8_scale(x, "v")), q.device)
+    name = data_name("k", x.k_scale, None)
+    if q.itemsize == 2 and not format.is_fp8 and q.dtype != x.k.dtype:
+        raise TypeError(
+            f"q has dtype {q.dtype}, but the cache is {format.name}; pass q.to({x.k.dtype})"
+        )
+    leading = ["keys"] if batch.is_ragged else ["pages", "page_size"]
+    checks.check_shape(
+        name, x.k, [*leading, "kv_heads", q.shape[2]],
+        remedy="pass heads of q's size, viewed that way, or use the kind of Batch that fits them",
+    )  # fmt: skip
+    attention.check_pages(name, x.k, q, batch)
+    if batch.is_unpaged and x.k.shape[0] < batch.size:
+        raise ValueError(
+            f"{name} has room for {x.k.shape[0]} requests, and there are {batch.size}; give each a row"
+        )
+    _check_scales(x)
+    _check_modifiers(x)
+    _check_out(x)
+    attention.check_lse(x.lse, q)
+
+
+def _fp8_scale(x: PagedAttention, name: str) -> torch.Tensor | None:
+    """The scale, as the native call's checks should see it. Drop-ins have forms of their own."""
+    data, scale = getattr(x, name), getattr(x, f"{name}_scale")
+    is_half = getattr(data, "dtype", None) in HALF_DTYPES
+    if not isinstance(scale, torch.Tensor) or not (is_half or name == "q" or scale.ndim == 2):
+        return scale
+    checks.check_tensor(f"{name}.scale", scale, [torch.float32], x.q.device)
+    return None if is_half else scale.new_empty([1])
+
+
+def _check_scales(x: PagedAttention) -> None:
+    kv_heads = x.k.shape[-2]
+    for name in "qkv":
+        if (scale := getattr(x, f"{name}_scale")) is not None and scale.numel() != 1:
+            shapes = [1], [kv_heads], [x.batch.size, kv_heads]
+            remedy = "pass one scale, one for each KV head, or one for each request and KV head"
+            checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
+
+
+def _check_modifiers(x: PagedAttention) -> None:
+    device = x.q.device
+    attention.check_slopes_and_sinks(x.alibi_slopes, x.sinks, x.q, x.batch.size)
+    if x.tree_mask is not None:
+        attention.check_tree_mask(x.tree_mask, x.q, x.batch, x.causal)
+    if x.bias is not None:
+        checks.check_tensor("bias", x.bias, FLOAT_DTYPES[::-1], device)
+        size = x.bias.shape[-1] if x.bias.ndim else "tokens"
+        checks.check_shape("bias", x.bias, [size, size], remedy="pass one square matrix")
+    if x.first_keys is not None:
+        checks.check_tensor("first_keys", x.first_keys, [torch.int32], device)
+        checks.check_shape(
+            "first_keys", x.first_keys, [x.batch.size], remedy="give one for each request"
+        )
+
+
+def _check_out(x: PagedAttention) -> None:
+    name, dtypes = "out", HALF_DTYPES
+    if x.out_scale is not None:
+        checks.check_scale("out.scale", x.out_scale, x.q.device)
+        name, dtypes = "out.data", FP8_DTYPES
+    elif getattr(x.out, "dtype", None) in FP8_DTYPES:
+        raise TypeError(
+            f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
+        )
+    half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
+    checks.check_out(name, x.out, x.q.shape, half[:1] or dtypes, x.q.device)
+
+
+def _check_contents(call: PagedAttention) -> None:
+    x = call.as_pages()
+    (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
+    batch, (left, right) = x.batch.on_host(x.added), x.window
+    firsts = [0] * batch.size if x.first_keys is None else x.first_keys.tolist()
+    if min(firsts, default=0) < 0:
+        raise ValueError(f"first_keys has the entry {min(firsts)}; pass positions from 0 up")
+
+    def first_key(request: int, count: int, keys: int) -> int:
+        return max(keys - count - left, firsts[request]) if count else keys + page_size
+
+    sizes = batch.check_contents(tokens, pages, page_size, first_key)
+    seen = ((count, min(keys, left + right + 1)) for count, keys in sizes)
+    attention.check_requests(seen, heads, kv_heads, x.tree_mask)
+
+
+PAGED_ATTENTION = Op("paged_attention", "paged", PagedAttention, _check, _check_contents)
+
+
+class _Keywords(TypedDict, total=False):
+    softmax_scale: float | None
+    causal: bool
+    window: tuple[int, int] | None
+    softcap: float | None
+    alibi_slopes: torch.Tensor | None
+    sinks: torch.Tensor | None
+    tree_mask: torch.Tensor | None
+    max_q_len: int | None
+    batch_invariant: bool
+    out: torch.Tensor | Quantized | None
+    backend: str | None
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def paged_attention(
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
+    max_q_len: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | Quantized | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Attention for the new tokens of each request, over its cache. It has no gradient.
+
+    A request's keys include those of its tokens, which come last: token i of n is at position
+    `keys - n + i`. Query head h reads KV head `h // (heads // kv_heads)`.
+
+    Args:
+        q: `[tokens, heads, size]` in bfloat16, float16, or FP8 with its scale. The size is a
+            multiple of 8 up to 256.
+        k, v: `[pages, page_size, kv_heads, size]`, or `[keys, kv_heads, size]` for a ragged batch,
+            with any strides but the last. In q's dtype, or in FP8 with one scale or `[kv_heads]`.
+        batch: Where each request's tokens and keys are.
+        softmax_scale: Multiplies the scores. Defaults to `size ** -0.5`.
+        causal: Whether a token is blind to the keys of its request's later tokens.
+        window: `(left, right)`: a token sees so many keys to either side of its own, and -1 is no
+            limit. A model's window of W tokens is `(W - 1, 0)`.
+        softcap: Replaces a scaled score s by `softcap * tanh(s / softcap)`. None or 0 is off.
+        alibi_slopes: Float32 `[heads]` or `[requests, heads]`. A score loses its head's slope times
+            the distance between its token and its key.
+        sinks: `[heads]` logits that join the softmax and have no value. They count in the LSE.
+        tree_mask: Bool `[requests, n, n]`, as for `mla_decode`. It replaces the causal rule.
+        max_q_len: The most tokens of any request, if the batch has a `q_indptr`. It only guides the
+            choice of tiles, and results are right whatever it is.
+        batch_invariant: Give each request the same bits in any batch.
+        out: Shaped like q and in its dtype. For an FP8 q: the cache's dtype if that has 16 bits,
+            else bfloat16 (the default) or float16. A `Quantized` FP8 one is written in its scale.
+        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+
+    Returns:
+        `out` (for FP8, its data), or `(out, lse)`. A row that sees no key is zeros, and its LSE is
+        -inf, or its sink. Tokens of no request have no sink.
+    """
+    q_scale = out_scale = lse = None
+    if not isinstance(q, torch.Tensor):
+        q, q_scale = attention.query_parts(q)
+    (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
+    if not isinstance(batch, Batch):
+        check_batch(batch)
+    softmax_scale, softcap = attention.scale_and_softcap(q, softmax_scale, softcap)
+    if not type(causal) is type(batch_invariant) is bool:
+        checks.check_flag("causal", causal)
+        checks.check_flag("batch_invariant", batch_invariant)
+    left, right = (-1, -1) if window is None else attention.window_sides(window, causal)
+    is_new = out is None
+    if out is not None:
+        out, out_scale = head_parts("out", out)
+    elif q_scale is None:
+        out = new_tensor(q, q.shape, q.dtype, attention.check_heads)
+    else:
+        is_half = getattr(k, "dtype", None) == torch.float16
+        out = new_tensor(
+            q, q.shape, torch.float16 if is_half else torch.bfloat16, attention.check_heads
+        )
+    if return_lse is True:
+        lse = new_tensor(q, q.shape[:2], torch.float32, attention.check_heads)
+    elif return_lse is not False:
+        checks.check_flag("return_lse", return_lse)
+    call = PagedAttention(
+        q, k, v, out, batch._indices, softmax_scale, lse, causal, left, right,
+        rounded_max_q_len(max_q_len), softcap, batch_invariant, q_scale, k_scale, v_scale,
+        out_scale, alibi_slopes, sinks, tree_mask,
+    )  # fmt: skip
+    found = PAGED_ATTENTION(call, backend, is_new)
+    return found if return_lse else found[0]

@@ -1,0 +1,227 @@
+"""Symbolic sizes, with which one run of an op's host code serves a whole class of shapes.
+
+The checks and the launch code are plain Python over ints. Given a `Size` in place of an int, they
+record their arithmetic, and each branch that they take on it becomes a guard. Any shapes that pass
+the same guards get the same kernels, and their arguments follow from the recorded arithmetic.
+
+Any code is traced correctly. But every branch multiplies the classes, and `len`, `range` or a
+`dict` key makes a class of each value. So launch code uses `x.shape[0]` and the functions here.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Graph:
+    """The expressions of all traces of one signature. Equal expressions share a variable."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, tuple[str, list[str]]] = {}  # code, and the variables in it
+        self.objects: dict[str, Any] = {}  # that the code refers to by name
+        self._variables: dict[str, str] = {}
+
+    def variable(self, code: str, operands: list[str]) -> str:
+        name = self._variables.setdefault(code, f"v{len(self._variables)}")
+        self.definitions[name] = code, operands
+        return name
+
+    def name_of(self, x: object) -> str:
+        self.objects[name := f"object{id(x)}"] = x
+        return name
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    guards: dict[str, bool]  # the truth of each variable that was branched on, in that order
+
+
+def _binary(symbol: str, function: Callable[..., Any], neutral: int | None = None) -> Any:
+    """An operator and its reflection. A `neutral` right operand changes nothing."""
+
+    def forward(self: "Size", other: Any) -> Any:
+        if type(other) not in (int, bool, Size):
+            return NotImplemented
+        if type(other) is int and other == neutral and type(self.value) is int:
+            return self
+        return _apply(f"{{}} {symbol} {{}}", function, self, other)
+
+    def reflected(self: "Size", other: Any) -> Any:
+        if symbol in "+*&|" or type(other) not in (int, bool):
+            return forward(self, other)
+        return _apply(f"{{}} {symbol} {{}}", function, other, self)
+
+    return forward, reflected
+
+
+class Size:
+    """An int or a bool whose `value` is that of the traced call."""
+
+    __slots__ = "name", "trace", "value"
+
+    def __init__(self, trace: Trace, name: str, value: Any) -> None:
+        self.trace, self.name, self.value = trace, name, value
+
+    __add__, __radd__ = _binary("+", operator.add, 0)
+    __sub__, __rsub__ = _binary("-", operator.sub, 0)
+    __mul__, __rmul__ = _binary("*", operator.mul, 1)
+    __floordiv__, __rfloordiv__ = _binary("//", operator.floordiv, 1)
+    __mod__, __rmod__ = _binary("%", operator.mod)
+    __lshift__, __rlshift__ = _binary("<<", operator.lshift, 0)
+    __rshift__, __rrshift__ = _binary(">>", operator.rshift, 0)
+    __and__, __rand__ = _binary("&", operator.and_)
+    __or__, __ror__ = _binary("|", operator.or_, 0)
+    __eq__, __ne__ = _binary("==", operator.eq)[0], _binary("!=", operator.ne)[0]
+    __lt__, __le__ = _binary("<", operator.lt)[0], _binary("<=", operator.le)[0]
+    __gt__, __ge__ = _binary(">", operator.gt)[0], _binary(">=", operator.ge)[0]
+
+    def __neg__(self) -> Any:
+        return _apply("-{}", operator.neg, self)
+
+    def bit_length(self) -> Any:
+        return _apply("{}.bit_length()", int.bit_length, self)
+
+    def __bool__(self) -> bool:
+        return self.trace.guards.setdefault(self.name, bool(self.value))
+
+    def __index__(self) -> int:
+        return int(specialized(self))
+
+    def __hash__(self) -> int:
+        return hash(specialized(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def code_of(x: Any) -> str:
+    return x.name if type(x) is Size else repr(x)
+
+
+def _apply(template: str, function: Callable[..., Any], *operands: Any) -> Any:
+    sizes = [x for x in operands if type(x) is Size]
+    value = function(*(x.value if type(x) is Size else x for x in operands))
+    code, trace = template.format(*map(code_of, operands)), sizes[0].trace
+    return Size(trace, trace.graph.variable(code, [x.name for x in sizes]), value)
+
+
+def specialized(x: Any) -> Any:
+    """The plain value of x, such as a constexpr needs. Only calls with that value share a class."""
+    if type(x) is not Size:
+        return x
+    bool(x if type(x.value) is bool else x == x.value)
+    return x.value
+
+
+def _inlined(template: str) -> Callable[[F], F]:
+    """Trace a function of ints as one expression, which has no guard."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def traced(*operands: Any) -> Any:
+            if any(type(x) is Size for x in operands):
+                return _apply(template, function, *operands)
+            return function(*operands)
+
+        return cast(F, traced)
+
+    return decorate
+
+
+@_inlined("{0} if {0} < {1} else {1}")
+def minimum(a: int, b: int) -> int:
+    return min(a, b)
+
+
+@_inlined("{0} if {0} > {1} else {1}")
+def maximum(a: int, b: int) -> int:
+    return max(a, b)
+
+
+@_inlined("{1} if {0} else {2}")
+def where(condition: int, a: int, b: int) -> int:
+    return a if condition else b
+
+
+@_inlined("-(-{} // {})")
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << maximum(n - 1, 0).bit_length()
+
+
+def untraced(function: F) -> F:
+    """For a pure function from ints to an int or a tuple of them, which may branch and loop freely.
+
+    It runs again for each new shape, so it adds no guard.
+    """
+
+    @functools.wraps(function)
+    def traced(*operands: Any) -> Any:
+        if not (sizes := [x for x in operands if type(x) is Size]):
+            return function(*operands)
+        name, places = sizes[0].trace.graph.name_of(function), ", ".join(["{}"] * len(operands))
+        found = _apply(f"{name}({places})", function, *operands)
+        if not isinstance(found.value, tuple):
+            return found
+        return tuple(_apply("{}[{}]", operator.getitem, found, n) for n in range(len(found.value)))
+
+    return cast(F, traced)
+
+
+class Branch(NamedTuple):
+    """A finished trace: its guards, and what to return for sizes that pass them."""
+
+    guards: Sequence[tuple[str, bool]]
+    result: str  # code
+    operands: Sequence[str]  # the variables in that code
+
+
+def decision_tree(graph: Graph, branches: Sequence[Branch]) -> tuple[list[str], list[str]]:
+    """The body of a function that returns a branch's result or None, and the inputs that it reads.
+
+    Traces of the same code agree up to their first guard with different outcomes. So they form a
+    tree, in which each guard and each expression is evaluated at most once.
+    """
+    lines: list[str] = []
+    inputs: dict[str, None] = {}
+
+    def define(names: Sequence[str], known: set[str], indent: str) -> None:
+        stack = [(name, False) for name in reversed(names)]  # chains can be too long to recurse
+        while stack:
+            name, has_operands = stack.pop()
+            if name not in graph.definitions:
+                inputs[name] = None
+            elif name not in known and has_operands:
+                known.add(name)
+                lines.append(f"{indent}{name} = {graph.definitions[name][0]}")
+            elif name not in known:
+                stack += [(name, True), *((x, False) for x in graph.definitions[name][1])]
+
+    def emit(some: Sequence[Branch], depth: int, known: set[str], indent: str) -> None:
+        while depth < len((latest := some[-1]).guards):
+            name, outcome = guard = latest.guards[depth]
+            same = [x for x in some if x.guards[depth : depth + 1] == [guard]]
+            others = [x for x in some if x.guards[depth : depth + 1] == [(name, not outcome)]]
+            if len(others) > len(same):  # the smaller side is nested, which bounds the depth
+                same, others, outcome = others, same, not outcome
+            define([name], known, indent)
+            lines.append(f"{indent}if {'not ' * outcome}{name}:")
+            if others:
+                emit(others, depth + 1, set(known), indent + " ")
+            else:
+                lines.append(f"{indent} return None")
+            some, depth = same, depth + 1
+        define(latest.operands, known, indent)
+        lines.append(f"{indent}return {latest.result}")
+
+    emit(branches, 0, set(), "")
+    return lines, list(inputs)
