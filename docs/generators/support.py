@@ -10,7 +10,7 @@ import foveal
 from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.host import small_calls
 from foveal.bench.tables import Table
-from foveal.cache.formats import FORMATS, INDEXER
+from foveal.formats import FORMATS, INDEXER
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.target import Target
 
@@ -23,7 +23,7 @@ _TARGETS = (
     Target("hip", "gfx942", 304, 64 * 1024),
     Target("hip", "gfx950", 256, 160 * 1024),
 )
-_PLAIN = [name for name, format in FORMATS.items() if not format.scale_rules]  # one code a value
+_PLAIN = [name for name, format in FORMATS.items() if format.is_plain]
 Call = Callable[..., Any]  # takes `backend`
 
 

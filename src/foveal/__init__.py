@@ -4,17 +4,16 @@ The public API is the names here, and those in `compat`, `distributed` and `inte
 """
 
 from foveal import compat, distributed
-from foveal.cache.append import append_kv
 from foveal.cache.batch import Batch
-from foveal.cache.dequantize import dequantize
-from foveal.cache.formats import Quantized
-from foveal.cache.quantize import quantize
+from foveal.formats import Quantized
 from foveal.indexer.logits import indexer_logits
 from foveal.indexer.select import select_keys
 from foveal.indexer.top_k import top_k
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
+from foveal.ops.append import append_kv
 from foveal.ops.merge_states import merge_states
+from foveal.ops.quantize import dequantize, quantize
 from foveal.paged import paged_attention
 from foveal.prefill import flash_attention
 from foveal.runtime.errors import check_errors

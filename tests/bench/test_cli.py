@@ -10,7 +10,7 @@ import foveal
 from foveal.__main__ import main
 from foveal.bench import info, mla
 from foveal.bench.families import FAMILIES
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 
 DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
 SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else "70"]

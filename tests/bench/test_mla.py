@@ -17,7 +17,7 @@ from foveal.bench.flags import jobs_of
 from foveal.bench.mla import FAMILY, PEERS
 from foveal.bench.mla.cases import GROUPS, Case
 from foveal.bench.mla.inputs import checked_requests, expected, make_inputs
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 
 FLASHMLA_FP8, FLASHMLA_BF16, FA3 = PEERS
 

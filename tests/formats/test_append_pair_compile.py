@@ -8,9 +8,9 @@ from formats.test_cache_compile import assert_vectorised, build
 from support.binaries import TARGETS
 from support.cache_bytes import BF16, FN, FNUZ, FP16, FP32
 
-from foveal.cache.append.pair import APPEND_PAIR, portable
-from foveal.cache.append.pair.operands import Operands
-from foveal.cache.dequantize import DEQUANTIZE
+from foveal.backends.portable.append import pair_program
+from foveal.ops.append import APPEND_PAIR, PairOperands
+from foveal.ops.quantize import DEQUANTIZE
 
 pytestmark = pytest.mark.compiles
 ARCHS = [pytest.param(arch, marks=[pytest.mark.smoke] * (arch == "sm_90")) for arch in TARGETS]
@@ -28,10 +28,10 @@ def build_from_lengths(arch, dtype, size, is_paged):
     cache, new = (torch.empty(2, 3, 2, size, dtype=dtype) for _ in range(2))
     lengths, cos = torch.empty(2, dtype=torch.int32), torch.empty(9, 4, dtype=dtype)
     table = lengths[:, None] if is_paged else None
-    x = Operands(
+    x = PairOperands(
         cache, None, cache, None, new, new, None, cos, cos, None, True, lengths, table, new, new
     )
-    program = portable.program(x, Operands._fields.index)
+    program = pair_program(x, PairOperands._fields.index)
     family = SimpleNamespace(check=lambda *_: None, program=lambda *_: program)
     return build(SimpleNamespace(family=family), (), arch)
 

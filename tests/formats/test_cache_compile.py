@@ -7,9 +7,8 @@ import torch
 from support.binaries import TARGETS, sass, spilled_bytes
 from support.cache_bytes import BF16, DTYPES, FP16, FP32, junk_cache, tensors_of
 
-from foveal.cache.append import APPEND
-from foveal.cache.dequantize import DEQUANTIZE
-from foveal.cache.quantize import QUANTIZE_BLOCKS
+from foveal.ops.append import APPEND
+from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
 
 pytestmark = pytest.mark.compiles
 

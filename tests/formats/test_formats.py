@@ -26,7 +26,7 @@ from support.cache_bytes import (
 from support.machine import DEVICE, HAS_GPU
 
 import foveal
-from foveal.cache import formats, reference
+from foveal import formats
 
 ROWS = 1001 if HAS_GPU else 9
 RULES = [("fp8_ds_mla", "ceil"), ("fp8_ds_mla", "exact"), ("mxfp4", "ceil"), ("mxfp4", "even")]
@@ -75,9 +75,9 @@ def test_decoding_of_any_bytes_matches_the_cpu(backend, format, dtype):
 @pytest.mark.parametrize("format", DTYPES)
 def test_reference_decodes_a_view_as_bytes(format):
     data, scale, *_ = *tensors_of(foveal.quantize(spread(2, 576), format)), None
-    values = reference.decode(formats.FORMATS[format], data, scale)
+    values = formats.FORMATS[format].decode(data, scale)
     assert values.dtype == torch.float64 and values.shape == (2, 576)
-    assert torch.equal(reference.decode(formats.FORMATS[format], raw(data), scale), values)
+    assert torch.equal(formats.FORMATS[format].decode(raw(data), scale), values)
 
 
 @pytest.mark.parametrize(("format", "rule"), RULES)

@@ -6,9 +6,11 @@ from formats.test_cache_compile import assert_vectorised, build
 from support.binaries import TARGETS
 from support.cache_bytes import BF16, FP16, FP32
 
-from foveal.cache.indexer_keys import APPEND, DEQUANTIZE_KEYS, QUANTIZE_KEYS
+from foveal.ops.append import APPEND
+from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
 
 pytestmark = pytest.mark.compiles
+FORMAT = "fp8_indexer"
 CASES = [
     *(
         pytest.param(arch, 128, BF16, "ceil", True, marks=[pytest.mark.smoke] * (arch == "sm_90"))
@@ -24,6 +26,7 @@ def test_kernels(arch, size, dtype, rule, rotates):
     x, data = torch.empty(2, 64, size, dtype=dtype), torch.empty(2, 64, size + 4, dtype=torch.uint8)
     slots, table = torch.empty(64, dtype=torch.int64), torch.empty(9, 16)
     rotation = (table, table, slots) if rotates else (None, None, None)
-    assert_vectorised(build(QUANTIZE_KEYS, (x, data, None), arch, rule))
-    assert_vectorised(build(DEQUANTIZE_KEYS, (x, data, None), arch))
-    assert_vectorised(build(APPEND, (data, None, x[0], slots, *rotation), arch, rule, True))
+    assert_vectorised(build(QUANTIZE_BLOCKS, (x, data, None), arch, FORMAT, rule))
+    assert_vectorised(build(DEQUANTIZE, (x, data, None), arch, FORMAT))
+    tensors = data, None, None, x[0], None, slots, *rotation
+    assert_vectorised(build(APPEND, tensors, arch, FORMAT, rule, True))

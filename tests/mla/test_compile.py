@@ -40,9 +40,9 @@ from support.mla_variants import (
 )
 from support.paged_problems import operands_of
 
-from foveal.cache.quantize import QUANTIZE
 from foveal.mla import DECODE
 from foveal.ops.merge_states import MERGE_STATES
+from foveal.ops.quantize import QUANTIZE
 
 pytestmark = pytest.mark.compiles
 

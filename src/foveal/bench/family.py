@@ -12,7 +12,7 @@ from foveal.bench import accuracy
 from foveal.bench.cases import BATCHES, KEYS, Case, Grid, Inputs, Job
 from foveal.bench.draws import Draw
 from foveal.bench.peers import Attend, Peer
-from foveal.cache.formats import HEAD_STEP
+from foveal.formats import HEAD_STEP
 
 Flag = dict[str, Any]  # the keywords of `add_argument`
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # batch sizes, and lengths

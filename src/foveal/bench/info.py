@@ -15,7 +15,7 @@ from foveal.bench.family import Family
 from foveal.bench.mla.inputs import make_inputs
 from foveal.bench.paged.cases import CACHES
 from foveal.bench.sparse.cases import STEPS
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 from foveal.runtime import settings
 from foveal.runtime.backends import BACKENDS, UnsupportedError, require_device
 from foveal.runtime.plans import Plan, description

@@ -9,19 +9,18 @@ from triton import cdiv
 
 import foveal
 from foveal.bench.family import Flag, number, switch
-from foveal.cache.formats import (
+from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.cache.query import MAX_HEADS
+from foveal.formats import (
     FORMATS,
     HEAD_STEP,
     INDEXER,
     MAX_HEAD_SIZE,
-    MX_BLOCK,
     RECORD_LATENT,
     RECORD_WIDTH,
     ROPE,
     SCALE_BYTES,
 )
-from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-from foveal.cache.query import MAX_HEADS
 from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
 from foveal.indexer.top_k.levels import MAX_K
 
@@ -99,7 +98,7 @@ class Model:
         data = self._empty(*leading, format.stored_width(token[-1]), dtype=format.dtypes[0])
         if not format.scale_dtypes:
             return data if format.is_half else foveal.Quantized(data, None, name)
-        shape = (1,) if format.is_fp8 else (*leading, token[-1] // MX_BLOCK)
+        shape = (1,) if format.is_fp8 else (*leading, format.scale_count(token[-1]))
         return foveal.Quantized(data, self._empty(*shape, dtype=format.scale_dtypes[0]), name)
 
     def _appended(self, tokens: int) -> torch.Tensor | foveal.Quantized:
@@ -152,7 +151,7 @@ _MODELS = {
     "paged": (
         "append_kv, paged_attention, flash_attention and merge_states",
         {
-            "--cache": _cache_flag([x.name for x in FORMATS.values() if not x.scale_rules], "bf16"),
+            "--cache": _cache_flag([x.name for x in FORMATS.values() if x.is_plain], "bf16"),
             "--kv-heads": number(1, MAX_HEADS, 8, "on one GPU"),
             "--head-size": number(HEAD_STEP, MAX_HEAD_SIZE, 128, f"a multiple of {HEAD_STEP}"),
             "--softcap": switch("calls have a softcap"),

@@ -1,1 +1,1 @@
-"""Caches: their formats, and where each request's keys are."""
+"""Caches: where each request's keys are."""

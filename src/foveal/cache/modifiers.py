@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import FLOAT_DTYPES
+from foveal.formats import FLOAT_DTYPES
 from foveal.runtime.checks import check_shape, check_tensor, finite_float, is_count
 
 _LEAST_SOFTCAP, _LARGEST_SOFTCAP = 1e-30, 1e30  # kernels use it and its reciprocal in float32

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from triton import cdiv
 
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized, check_head_size, head_parts
 from foveal.cache.indices import Indices
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, Quantized, check_head_size, head_parts
 from foveal.runtime import checks
 
 MAX_HEADS = 1024

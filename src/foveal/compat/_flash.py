@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal.cache import modifiers, query
-from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
 from foveal.cache.indices import MAX_KEYS
 from foveal.compat._arguments import (
     as_bool,
@@ -18,6 +17,7 @@ from foveal.compat._arguments import (
     native_window,
 )
 from foveal.compat._errors import in_callers_words
+from foveal.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed

@@ -7,13 +7,13 @@ import torch
 
 from foveal import mla, paged
 from foveal.cache.batch import Batch, check_batch
-from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.cache.indices import Indices
 from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_query_sizes, check_query_type, check_tree_mask
 from foveal.distributed import _shared
 from foveal.distributed._gather import over_ranks
 from foveal.distributed._shared import Group, State
+from foveal.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.runtime import checks
 
 Cache = torch.Tensor | Quantized

@@ -10,11 +10,11 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 
 from foveal import prefill
-from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.cache.indices import MAX_KEYS
 from foveal.distributed import _packets, _shared
 from foveal.distributed._packets import Parts
 from foveal.distributed._shared import Group, State
+from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.ops.merge_states import merge_states
 from foveal.runtime import checks
 

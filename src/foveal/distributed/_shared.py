@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from foveal.cache.formats import FLOAT_DTYPES, Quantized
+from foveal.formats import FLOAT_DTYPES, Quantized
 from foveal.runtime import checks
 from foveal.runtime.arguments import VECTOR_BYTES
 from foveal.runtime.autograd import sources_of, tie

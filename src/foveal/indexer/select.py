@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from triton import cdiv
 
-from foveal.cache.formats import Quantized
 from foveal.cache.indices import MAX_SLOTS
+from foveal.formats import Quantized
 from foveal.indexer.logits import operands
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands, slot

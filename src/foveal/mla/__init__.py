@@ -6,8 +6,8 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 
 from foveal.cache.batch import Batch, check_batch
-from foveal.cache.formats import Quantized, parts_of
 from foveal.cache.query import query_parts
+from foveal.formats import Quantized, parts_of
 from foveal.mla import checks, operands, reference
 from foveal.mla.call import new_results, program
 from foveal.runtime.checks import check_flag, finite_float

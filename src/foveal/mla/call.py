@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import RANKS, ROPE
 from foveal.cache.query import check_query_sizes
+from foveal.formats import RANKS, ROPE
 from foveal.mla import portable
 from foveal.mla.operands import Operands
 from foveal.runtime import checks

@@ -5,22 +5,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import (
-    FP16,
-    HALF_DTYPES,
-    MXFP4,
-    RANKS,
-    RECORD,
-    RECORD_LATENT,
-    RECORD_WIDTH,
-    ROPE,
-    ROPE_REMEDY,
-    Format,
-    block_scales,
-    check_stored,
-    data_name,
-    rank_of,
-)
 from foveal.cache.indices import Indices
 from foveal.cache.query import (
     check_lse,
@@ -29,6 +13,17 @@ from foveal.cache.query import (
     check_query_type,
     check_requests,
     check_tree_mask,
+)
+from foveal.formats import (
+    HALF_DTYPES,
+    RANKS,
+    ROPE,
+    ROPE_REMEDY,
+    Format,
+    attention_format,
+    check_stored,
+    data_name,
+    rank_of,
 )
 from foveal.mla.operands import BATCH, unpack
 from foveal.runtime import checks
@@ -53,16 +48,18 @@ def check_inputs(tensors: Tensors, format: str | None, axes: Sequence[Axes], rem
     """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
     q, q_rope, q_scale, kv, kv_rope, kv_scale, _, _, _ = tensors[:BATCH]
     rank, rope = _check_query(q, q_rope, q_scale)
+    if format is not None:
+        attention_format("kv.format", format)
     found = check_stored("kv", kv, kv_scale, format, q.device)
     name = data_name("kv", kv_scale, format)
-    wanted = torch.float16 if found is FP16 else torch.bfloat16
+    wanted = found.traits.matmul
     if q_scale is None and not found.is_fp8 and q.dtype != wanted:
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {found.name}; pass q.to({wanted})"
         )
     _check_cache(name, kv, kv_rope, found, rank, rope, axes, remedy)
-    if found is MXFP4:
-        block_scales("kv", kv, kv_scale, rank + rope)
+    if found.traits.has_scale_rows:
+        found.split("kv", kv, kv_scale, rank + rope)
 
 
 def check_results(tensors: Tensors) -> None:
@@ -109,9 +106,10 @@ def _check_cache(
     axes: Sequence[Axes],
     remedy: str,
 ) -> None:
-    if format is RECORD and (rank + rope != RECORD_WIDTH or kv_rope is not None):
+    latent = format.traits.record_latent
+    if latent and (rank + rope != latent + ROPE or kv_rope is not None):
         raise ValueError(
-            f"kv.format is {RECORD.name!r}, whose records hold {RECORD_LATENT} latent and {ROPE}"
+            f"kv.format is {format.name!r}, whose records hold {latent} latent and {ROPE}"
             f" RoPE values, but q has {rank} and {rope}, or kv_rope is given; pass a query that"
             " fits them, and no kv_rope"
         )

@@ -15,9 +15,8 @@ class Cache(NamedTuple):
 
     data: Any
     rope: Any  # None if any RoPE part is in `data`
-    scale: Any  # a pointer for "fp8", a View for "mxfp4", else None
-    kind: Any  # constexpr: "half", "fp8", "fp8_ds_mla" or "mxfp4"
-    fp8: Any  # constexpr: the flavour of any FP8 codes
+    scale: Any  # a pointer to a per-tensor scale, a View of scales that are kept apart, or None
+    format: Any  # constexpr: the format's Traits
     rope_at: Any  # constexpr: where a joined RoPE part starts, in elements of `data`
 
 
@@ -32,17 +31,11 @@ class Inputs(NamedTuple):
     rope: Any  # constexpr: the width of the RoPE part, which may be 0
 
 
-@triton.constexpr_function
-def value_type(kind: str, pointer: tl.dtype) -> tl.dtype:
-    """The type in which a cache's values, and so the softmax weights, are multiplied."""
-    return pointer.element_ty if kind == "half" else tl.float16 if kind == "fp8" else tl.bfloat16
-
-
 @triton.jit
 def score_scale(inputs: Inputs) -> tl.tensor:
     """What turns a product of stored values into a score in log2 units."""
     scale = 1.0
-    if inputs.cache.kind == "fp8":
+    if inputs.cache.format.scale_per_tensor:
         scale = tl.load(inputs.cache.scale)
     if inputs.q_scale is not None:
         scale *= tl.load(inputs.q_scale)

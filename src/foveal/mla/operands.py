@@ -11,18 +11,14 @@ from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Tree
 from foveal.backends.common.split_kv import Demand, Extent, Schedule, split_program
 from foveal.cache import indices
-from foveal.cache.formats import (
-    MXFP4,
-    RECORD,
-    RECORD_ROPE_AT,
+from foveal.cache.indices import Indices
+from foveal.formats import (
     ROPE,
     Format,
-    block_scales,
     format_of,
     fp8_flavour,
     rank_of,
 )
-from foveal.cache.indices import Indices
 from foveal.mla.inputs import Cache, Inputs
 from foveal.mla.selection import Selection, as_pool
 from foveal.runtime.arguments import SCRATCH, Float, Pointer, View, rows, strided
@@ -60,7 +56,7 @@ class Operands(NamedTuple):
     q_scale: torch.Tensor | None
     kv: torch.Tensor  # [pages, page size, KV heads, stored width]
     kv_rope: torch.Tensor | None  # likewise
-    kv_scale: torch.Tensor | None  # likewise for MXFP4
+    kv_scale: torch.Tensor | None  # likewise, if the format has rows of scales
     tree_mask: torch.Tensor | None
     out: torch.Tensor
     lse: torch.Tensor | None
@@ -107,9 +103,9 @@ def unpack(
     """Name the op's arguments, which have been checked."""
     q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse = tensors[:BATCH]
     batch, found = Indices(*tensors[BATCH:]), format_of(kv, format)
-    if found is MXFP4:
-        width = q.shape[2] + (0 if q_rope is None else ROPE)
-        kv_scale = batch.as_pages(block_scales("kv", kv, kv_scale, width))
+    kv, kv_scale = found.split("kv", kv, kv_scale, q.shape[2] + (0 if q_rope is None else ROPE))
+    if found.traits.has_scale_rows:
+        kv_scale = batch.as_pages(kv_scale)
     kv, kv_rope = batch.as_pages(kv), kv_rope if kv_rope is None else batch.as_pages(kv_rope)
     batch = batch.for_pages(kv.shape[1])
     named = q, q_rope, q_scale, kv, kv_rope, kv_scale, tree_mask, out, lse
@@ -122,9 +118,9 @@ def unpack_sparse(tensors: Tensors, *options: Any) -> Operands:
     format, invariant, empty_lse, lse_omits_sinks, sharing = SparseOptions(*options)
     q, q_rope, q_scale, kv, kv_rope, kv_scale, sinks, out, lse = tensors[:BATCH]
     found = format_of(kv, format)
-    if found is MXFP4:
-        width = q.shape[2] + (0 if q_rope is None else ROPE)
-        kv, kv_rope, kv_scale = as_pool(kv, kv_rope, block_scales("kv", kv, kv_scale, width))
+    kv, kv_scale = found.split("kv", kv, kv_scale, q.shape[2] + (0 if q_rope is None else ROPE))
+    if found.traits.has_scale_rows:
+        kv, kv_rope, kv_scale = as_pool(kv, kv_rope, kv_scale)
     else:
         kv, kv_rope = as_pool(kv, kv_rope)
     return Operands(
@@ -138,14 +134,12 @@ def _rows(slot: int, x: torch.Tensor | None) -> View | None:
 
 
 def _cache(x: Operands) -> Cache:
-    scale: Any = _rows(_KV_SCALE, x.kv_scale) if x.format is MXFP4 else None
-    kind = x.format.name if x.format in (RECORD, MXFP4) else "half"
-    if x.format.is_fp8:
-        kind, scale = "fp8", Pointer(_KV_SCALE, torch.float32)
-    fp8 = fp8_flavour(x.kv.dtype) if x.format.is_fp8 else "e4m3fn"
-    rope_at = RECORD_ROPE_AT if x.format is RECORD else x.format.stored_width(x.rank)
-    constants = map(tl.constexpr, (kind, fp8, rope_at))
-    return Cache(rows(_KV, x.kv), _rows(_KV_ROPE, x.kv_rope), scale, *constants)
+    traits = x.format.traits
+    scale: Any = _rows(_KV_SCALE, x.kv_scale) if traits.scales_apart else None
+    if traits.scale_per_tensor:
+        scale = Pointer(_KV_SCALE, torch.float32)
+    rope_at = tl.constexpr(traits.record_rope_at or x.format.stored_width(x.rank))
+    return Cache(rows(_KV, x.kv), _rows(_KV_ROPE, x.kv_rope), scale, x.format.constexpr, rope_at)
 
 
 def kernel_arguments(x: Operands, schedule: Schedule) -> tuple[Inputs, Partition, Results]:

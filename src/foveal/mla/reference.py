@@ -5,8 +5,6 @@ from typing import Any, cast
 
 import torch
 
-from foveal.cache import reference as codes
-from foveal.cache.formats import MXFP4
 from foveal.cache.indices import Indices
 from foveal.cache.modifiers import softmax_with_sinks
 from foveal.mla.checks import check_contents
@@ -34,8 +32,8 @@ def _keys(x: Operands, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tens
         return raw[pages, offsets]
 
     data = _joined(take(x.kv), None if x.kv_rope is None else take(x.kv_rope))
-    scale = take(x.kv_scale) if x.format is MXFP4 and x.kv_scale is not None else x.kv_scale
-    return codes.decode(x.format, data, scale)
+    scale: Any = x.kv_scale
+    return x.format.decode(data, take(scale) if x.format.traits.has_scale_rows else scale)
 
 
 def _visible(

@@ -5,10 +5,10 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
 
-from foveal.cache.formats import Quantized, data_name, parts_of
 from foveal.cache.indices import MAX_SLOTS
 from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_lse, query_parts
+from foveal.formats import Quantized, data_name, parts_of
 from foveal.mla import reference
 from foveal.mla.call import new_results, program
 from foveal.mla.checks import Axes, check_inputs, check_results

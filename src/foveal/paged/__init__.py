@@ -6,8 +6,8 @@ import torch
 
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch, check_batch
-from foveal.cache.formats import Quantized, head_parts
 from foveal.cache.query import check_heads, query_parts
+from foveal.formats import Quantized, head_parts
 from foveal.paged import checks, operands, portable, reference
 from foveal.paged.options import OPTIONS, options_of
 from foveal.runtime.allocation import new_tensor

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from foveal.cache import modifiers, query
-from foveal.cache.formats import (
+from foveal.formats import (
     FLOAT_DTYPES,
     FP8_DTYPES,
     HALF_DTYPES,

@@ -12,8 +12,8 @@ from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Scoring, Tree
 from foveal.backends.common.split_kv import Demand, Extent, Schedule, split_program
 from foveal.cache import indices
-from foveal.cache.formats import fp8_flavour
 from foveal.cache.indices import MAX_KEYS, Indices
+from foveal.formats import fp8_flavour
 from foveal.paged.inputs import Inputs
 from foveal.paged.options import Options
 from foveal.runtime.arguments import SCRATCH, Float, Pointer, View, broadcast, rows, strided

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from foveal.cache.modifiers import softmax_with_sinks
-from foveal.cache.reference import encode_fp8
+from foveal.formats.fp8 import encode_fp8
 from foveal.paged.checks import check_contents
 from foveal.paged.operands import Operands, unpack
 from foveal.runtime.arguments import pointer_dtype

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES, Quantized, head_parts
+from foveal.formats import FLOAT_DTYPES, Quantized, head_parts
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed

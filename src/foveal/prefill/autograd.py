@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import MAX_HEAD_SIZE, check_head_size
 from foveal.cache.query import check_heads
+from foveal.formats import MAX_HEAD_SIZE, check_head_size
 from foveal.prefill.op import FORWARD
 from foveal.prefill.operands import TENSORS
 from foveal.runtime.allocation import new_tensor

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from foveal.cache import modifiers, query
-from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size
 from foveal.cache.indices import MAX_KEYS
+from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, check_head_size
 from foveal.prefill.dropout import LEVELS
 from foveal.prefill.operands import Operands, named
 from foveal.runtime import checks

@@ -2,13 +2,20 @@
 
 A tile is 64 tokens, typed int32: several codes a word. No value moves between threads. Instead the
 matmuls see the columns in the order in which they arrive, and the other side follows suit:
-`key_order` permutes the query, and `value_order` undoes the permutation of the output.
+`_key_order` permutes the query, and `value_order` undoes the permutation of the output.
 
 A thread has eight neighbouring columns of the values, and multiplies them as two halves of four.
+
+The last functions here are the loaders, which pick a decoder by the traits of a format.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from foveal.formats import BF16, FP8, FP16, MXFP4, RECORD, Traits
+
+# The formats that the loaders were written for. The back end declines any other traits.
+LOADERS = (BF16, FP16, FP8, RECORD, MXFP4)
 
 
 @gluon.constexpr_function
@@ -24,12 +31,12 @@ def as_operand(x: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def load_keys(words: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
-    """For a format's `decode_keys`, but apart from it, so that a kernel can load well ahead."""
+    """Load the words for `decode_keys`. This is a step of its own, so a kernel can load ahead."""
     return words.load(gl.DotOperandLayout(0, MMA, 1))
 
 
 @gluon.jit
-def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
+def _key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
     """Permute a [row, column] query as `decode_keys` permutes keys with so many CODES a word."""
     ROWS: gl.constexpr = q.shape[0]
     COLUMNS: gl.constexpr = q.shape[1]
@@ -78,8 +85,8 @@ def load_values(words: gl.shared_memory_descriptor) -> tuple:
 
 
 @gluon.jit
-def value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
-    """One half from a format's `decode_values` as [permuted column, token]."""
+def _value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+    """Arrange one decoded half of the values as [permuted column, token]."""
     TOKENS: gl.constexpr = columns[0].shape[0]
     WARPS: gl.constexpr = columns[0].shape[1] // 8
     values = gl.join(gl.join(columns[0], columns[1]), gl.join(columns[2], columns[3]))
@@ -125,12 +132,12 @@ def whole_sectors(total: gl.tensor) -> gl.tensor:
     return gl.convert_layout(total, _four_columns(total.shape[1], gl.num_warps()))
 
 
-# FP8 keys and values as float16 A operands of wgmma. See operands.py for their order.
+# FP8 keys and values as float16 A operands of wgmma. The module's docstring gives their order.
 
 
 @gluon.jit
 def decode_fp8_keys(words: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 16 columns in `key_order`."""
+    """[token, word] as [token, column], each 16 columns in `_key_order`."""
     WORDS: gl.constexpr = words.shape[1]
     a, b, c, d = gl.inline_asm_elementwise(
         "{ .reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $4; cvt.rn.f16x2.e4m3x2 x, l;"
@@ -166,7 +173,7 @@ def widen_pairs(pairs: gl.tensor) -> gl.tensor:
     return gl.join(even, odd).reshape(pairs.shape[0], 2 * pairs.shape[1])
 
 
-# MXFP4 keys and values as bfloat16 A operands of wgmma. See operands.py for their order.
+# MXFP4 keys and values as bfloat16 A operands of wgmma. The module's docstring gives their order.
 
 
 def _mxfp4_ptx(results: tuple[str, ...]) -> str:
@@ -219,7 +226,7 @@ def split_scales(parts: gl.tuple) -> tuple:
 
 @gluon.jit
 def decode_mxfp4_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 32 columns in `key_order`. Each word has a `scale`."""
+    """[token, word] as [token, column], each 32 columns in `_key_order`. A word has one `scale`."""
     WORDS: gl.constexpr = words.shape[1]
     x = gl.inline_asm_elementwise(
         _KEYS, "=h,=h,=h,=h,=h,=h,=h,=h,r,h", [words, scale],
@@ -239,3 +246,60 @@ def decode_mxfp4_values(words: gl.tensor, scale: gl.tensor, HIGH: gl.constexpr) 
         _HIGH_VALUES if HIGH else _LOW_VALUES, "=r,=r,=r,=r,r,r,r", [words, scale],
         (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
     )  # fmt: skip
+
+
+# The loaders. FORMAT is the `Traits` of a format with codes; 16-bit tiles go to wgmma as they are.
+
+
+@gluon.constexpr_function
+def permuted_columns(format: Traits) -> int:
+    """The neighbouring columns of Q that a thread must hold for `query_as_keys` to permute them."""
+    return max(4 * format.codes_per_word, 16)
+
+
+@gluon.jit
+def query_as_keys(FORMAT: gl.constexpr, rows: gl.tensor, TYPE: gl.constexpr) -> gl.tensor:
+    """Convert rows of Q to TYPE, with their columns in the order that `decode_keys` gives K.
+
+    FP8 codes are decoded to float16. A part of Q in another type meets keys that are not decoded,
+    such as a bfloat16 RoPE part, and so keeps its order.
+    """
+    converted = rows.to(TYPE)
+    if FORMAT.has_fp4_codes or (FORMAT.has_fp8_codes and TYPE.is_fp16()):
+        converted = _key_order(converted, FORMAT.codes_per_word)
+    return converted
+
+
+@gluon.jit
+def decode_keys(FORMAT: gl.constexpr, chunk: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+    """Decode some columns of a K tile as wgmma's A operand.
+
+    `chunk` has their words, and for FP4 codes the scale of each word. FP8 codes stay unscaled.
+    """
+    if FORMAT.has_fp4_codes:
+        keys = decode_mxfp4_keys(chunk[0], chunk[1])
+    else:
+        gl.static_assert(FORMAT.has_fp8_codes)
+        keys = decode_fp8_keys(chunk[0])
+    return as_operand(keys, MMA)
+
+
+@gluon.jit
+def decode_values(
+    FORMAT: gl.constexpr, codes: gl.tuple, HALF: gl.constexpr, MMA: gl.constexpr
+) -> gl.tensor:
+    """Decode half 0 or 1 of a V tile's columns as wgmma's A operand, [permuted column, key].
+
+    `codes` has the words of both halves, and then any scale of each word.
+    """
+    if FORMAT.has_fp4_codes:
+        columns = decode_mxfp4_values(codes[HALF], codes[2], HALF)
+    else:
+        gl.static_assert(FORMAT.has_fp8_codes)
+        columns = decode_fp8_values(codes[HALF])
+    if FORMAT.scales_in_row:
+        scaled: gl.tuple = ()
+        for nth in gl.static_range(len(columns)):
+            scaled = scaled + ((columns[nth].to(gl.float32) * codes[2]).to(gl.bfloat16),)
+        columns = scaled
+    return _value_operand(columns, MMA)

@@ -8,9 +8,9 @@ from foveal.bench.mla.cases import GROUPS, QUERIES, Case
 from foveal.bench.mla.inputs import expected, make_inputs
 from foveal.bench.mla.peers import PEERS
 from foveal.bench.mla.sweep import SWEEP
-from foveal.cache.formats import FORMATS
 from foveal.cache.indices import MAX_KEYS
 from foveal.cache.query import MAX_HEADS
+from foveal.formats import FORMATS
 from foveal.mla import mla_decode
 
 _FLAGS = {

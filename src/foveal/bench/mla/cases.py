@@ -7,7 +7,7 @@ import torch
 
 from foveal.bench.cases import Grid, causal_pairs, mode_names, spread
 from foveal.bench.timing import table_bytes
-from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD
+from foveal.formats import FORMATS, MXFP4, RECORD
 
 RANK, WIDTH = 512, 576
 SOFTMAX_SCALE = WIDTH**-0.5
@@ -58,7 +58,7 @@ class Case(NamedTuple):
 
     def key_bytes(self) -> int:
         format = FORMATS[self.cache]
-        scales = WIDTH // MX_BLOCK if format is MXFP4 else 0
+        scales = format.scale_count(WIDTH) if format.traits.scales_apart else 0
         return format.stored_width(WIDTH) * format.dtypes[0].itemsize + scales
 
     def least_bytes(self) -> int:

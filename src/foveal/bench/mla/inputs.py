@@ -10,10 +10,10 @@ import torch
 from foveal.bench.accuracy import BOUNDS, Expected, evenly_spaced
 from foveal.bench.mla.cases import QUERIES, RANK, SOFTMAX_SCALE, WIDTH, Case
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FORMATS, Quantized, parts_of
 from foveal.cache.indices import Indices
-from foveal.cache.quantize import quantize
+from foveal.formats import FORMATS, Quantized, parts_of
 from foveal.mla import operands, reference
+from foveal.ops.quantize import quantize
 
 _MOST_SCORES = 2**25  # of a case that is checked whole
 _SAMPLE = 16  # requests of a larger one

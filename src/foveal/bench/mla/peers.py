@@ -8,7 +8,7 @@ import torch
 from foveal.bench.mla.cases import RANK, SOFTMAX_SCALE, WIDTH, Case
 from foveal.bench.mla.inputs import Inputs
 from foveal.bench.peers import FA3_MODULE, Attend, Peer, each
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 
 _PAGE_SIZE = 64  # FlashMLA has no other
 

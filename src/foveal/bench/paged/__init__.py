@@ -7,9 +7,9 @@ from foveal.bench.paged.cases import CACHES, CHUNK_TOKENS, GROUPS, LAYOUTS, Case
 from foveal.bench.paged.inputs import expected, make_inputs
 from foveal.bench.paged.peers import PEERS
 from foveal.bench.paged.sweep import SWEEP
-from foveal.cache.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
 from foveal.cache.query import MAX_HEADS
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.paged import paged_attention
 
 _CPU_TOKENS = 16

@@ -8,7 +8,7 @@ import torch
 
 from foveal.bench.cases import Grid, causal_pairs, mode_names, spread
 from foveal.bench.timing import table_bytes
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 
 CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
 CHUNK_TOKENS = 1024

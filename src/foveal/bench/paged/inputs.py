@@ -11,8 +11,8 @@ from foveal.bench.accuracy import BOUNDS, Expected, sampled_requests, sampled_to
 from foveal.bench.cases import normal, window_sides
 from foveal.bench.paged.cases import Case
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FORMATS, Quantized
 from foveal.cache.indices import Indices
+from foveal.formats import FORMATS, Quantized
 from foveal.paged import reference
 from foveal.paged.operands import Operands
 from foveal.paged.options import Options, options_of

@@ -8,9 +8,9 @@ from foveal.bench.prefill.check import expected, judge
 from foveal.bench.prefill.inputs import bind, make_inputs
 from foveal.bench.prefill.peers import PEERS
 from foveal.bench.prefill.sweep import SWEEP
-from foveal.cache.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.cache.indices import MAX_KEYS
 from foveal.cache.query import MAX_HEADS
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.prefill import flash_attention
 
 _CPU_HEADS_DIVISOR, _CPU_KEYS = 8, 64

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from foveal.bench.cases import Grid, causal_pairs, mode_names, spread
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 
 DTYPES = ("bf16", "fp16", "fp8")
 FA3, CUDNN, FLASH = "FA3", "SDPA cuDNN", "SDPA flash"

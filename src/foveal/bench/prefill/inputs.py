@@ -12,7 +12,7 @@ from foveal.bench.family import with_out
 from foveal.bench.peers import Attend
 from foveal.bench.prefill.cases import Case
 from foveal.cache.batch import Batch
-from foveal.cache.formats import Quantized
+from foveal.formats import Quantized
 
 _FP8_SCALES = 0.5, 2.0, 1.5  # those of q and k leave the scores as in 16 bits
 

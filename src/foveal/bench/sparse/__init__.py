@@ -8,8 +8,8 @@ from foveal.bench.sparse.check import expected, judge
 from foveal.bench.sparse.inputs import make_inputs, run_step
 from foveal.bench.sparse.peers import PEERS
 from foveal.bench.sparse.sweep import SWEEP
-from foveal.cache.formats import INDEXER_SIZES
 from foveal.cache.query import MAX_HEADS
+from foveal.formats import INDEXER_SIZES
 from foveal.indexer.logits import operands
 from foveal.indexer.top_k.levels import MAX_K
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from foveal.bench.cases import Grid, mode_names, spread
 from foveal.bench.mla.cases import RANK, WIDTH
 from foveal.bench.timing import cold_copies
-from foveal.cache.formats import RECORD_BYTES
+from foveal.formats import RECORD_BYTES
 
 STEPS = LOGITS, TOP_K, SELECT, ATTEND = "indexer_logits", "top_k", "select_keys", "sparse_mla"
 DEEP_GEMM, SGLANG, BOTH = "DeepGEMM", "SGLang", "DeepGEMM + SGLang"

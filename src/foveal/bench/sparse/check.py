@@ -11,10 +11,10 @@ from foveal.bench.accuracy import BOUNDS, Expected, evenly_spaced
 from foveal.bench.mla.cases import RANK, SOFTMAX_SCALE
 from foveal.bench.sparse.cases import ATTEND, LOGITS, PAGE_SIZE, SELECT, TOP_K
 from foveal.bench.sparse.inputs import Inputs
-from foveal.cache.dequantize import dequantize
-from foveal.cache.formats import Quantized
+from foveal.formats import Quantized
 from foveal.indexer.logits.operands import Operands
 from foveal.indexer.logits.reference import logits_of
+from foveal.ops.quantize import dequantize
 
 _ROWS = 16
 # FP8 tensor cores round their sums, so a selection may swap keys whose logits are that close.

@@ -10,7 +10,7 @@ from triton import cdiv
 from foveal.bench.cases import normal
 from foveal.bench.mla.cases import RANK, SOFTMAX_SCALE, WIDTH
 from foveal.bench.sparse.cases import ATTEND, LOGITS, PAGE_SIZE, SELECT, TOP_K, Case
-from foveal.cache.formats import INDEXER, Quantized
+from foveal.formats import INDEXER, Quantized
 from foveal.indexer.logits import indexer_logits, new_logits
 from foveal.indexer.select import select_keys
 from foveal.indexer.top_k import top_k

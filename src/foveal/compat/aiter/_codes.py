@@ -5,10 +5,11 @@ from typing import cast
 import torch
 from torch.nn.functional import pad
 
-from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, MX_BLOCK
-from foveal.cache.quantize import quantize
-from foveal.cache.reference import encode_fp8, finite_size
 from foveal.compat.aiter import dtypes
+from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, MX_BLOCK
+from foveal.formats.base import finite_size
+from foveal.formats.fp8 import encode_fp8
+from foveal.ops.quantize import quantize
 from foveal.runtime.checks import check_tensor
 
 CODE_DTYPES = (*FP8_DTYPES, torch.int8)

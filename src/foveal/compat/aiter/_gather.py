@@ -2,7 +2,7 @@
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES
+from foveal.formats import FP8_DTYPES
 
 
 def rows_or_nan(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES
 from foveal.compat.aiter import dtypes
+from foveal.formats import FP8_DTYPES
 from foveal.runtime.checks import check_shape, check_tensor
 
 _TILE = 16

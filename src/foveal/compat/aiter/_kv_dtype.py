@@ -2,9 +2,9 @@
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES
 from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
+from foveal.formats import FP8_DTYPES, HALF_DTYPES
 from foveal.runtime.checks import check_type
 
 _CACHE_DTYPES = {

@@ -2,8 +2,8 @@
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
 from foveal.compat._arguments import check_axes
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, Quantized
 from foveal.runtime.checks import check_tensor
 
 NAMES = {

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES
 from foveal.compat import _flash
 from foveal.compat._arguments import as_bool, native_window
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths
 from foveal.compat.aiter import _paged
 from foveal.compat.aiter._prefill import attend_descaled, run_into
+from foveal.formats import FP8_DTYPES
 from foveal.runtime.checks import check_shape, check_tensor
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES
 from foveal.cache.modifiers import scalars
 from foveal.compat._arguments import (
     as_bool,
@@ -16,6 +15,7 @@ from foveal.compat._arguments import (
 )
 from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
+from foveal.formats import FP8_DTYPES
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.runtime.checks import check_scale, check_shape, check_type

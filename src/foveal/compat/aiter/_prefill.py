@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.compat import _flash
 from foveal.compat._arguments import unit_scale, with_unit_stride
 from foveal.compat._errors import unsupported
+from foveal.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.prefill import flash_attention
 from foveal.runtime.checks import check_out
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES
 from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.compat.aiter._gather import rows_or_nan
 from foveal.compat.aiter._prefill import attend_descaled
 from foveal.compat.aiter.mla import mla_decode_fwd
+from foveal.formats import FLOAT_DTYPES
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart
 

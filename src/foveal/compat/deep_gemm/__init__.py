@@ -8,7 +8,6 @@ from typing import Any
 import numpy
 import torch
 
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, token_ends
 from foveal.compat._errors import unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
@@ -19,6 +18,7 @@ from foveal.compat.deep_gemm._planning import (
     get_paged_mqa_logits_metadata,
     set_num_sms,
 )
+from foveal.formats import HALF_DTYPES
 from foveal.indexer.ranges import MAX_COLUMNS
 from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache.append import tokens
-from foveal.cache.append.pair import operands as pair
-from foveal.cache.append.pair import portable, reference
-from foveal.cache.formats import HALF_DTYPES
+from foveal.backends.portable.append import pair_program
+from foveal.backends.reference.append import write_pair
 from foveal.cache.indices import room_of
 from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
+from foveal.formats import HALF_DTYPES
+from foveal.ops.append import PairOperands, check_new, check_tables, locate
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.runtime import checks
@@ -69,10 +69,10 @@ class Operands(NamedTuple):
             name = "block_table" if self.cache_rows is None else "cache_rows"
         return self._fields.index(name)
 
-    def append(self) -> pair.Operands:
+    def append(self) -> PairOperands:
         # To FlashAttention, a side of the window that is as long as the cache is no limit.
         is_local = any(0 <= side < self.most_keys for side in (self.left, self.right))
-        return pair.Operands(
+        return PairOperands(
             self.k_cache, None, self.v_cache, None, self.k, self.v, None, self.cos, self.sin, None,
             self.interleaved, self.kv_lens, self.table, None if self.cos is None else self.q,
             self.rotated_q, int(self.causal or is_local),
@@ -141,15 +141,15 @@ def _check_append(x: Operands) -> None:
     device, size = x.q.device, x.q.shape[3]
     for name in ("k_cache", "v_cache"):
         checks.check_output(name, getattr(x, name), [x.q.dtype], device)
-    pair.check_new("k", x.k, [len(x.q), "tokens", *x.k_cache.shape[2:]], device)
-    pair.check_new("v", x.v, list(x.k.shape), device)
+    check_new("k", x.k, [len(x.q), "tokens", *x.k_cache.shape[2:]], device)
+    check_new("v", x.v, list(x.k.shape), device)
     if x.k.shape[1] > x.most_keys:
         raise ValueError(
             f"k has {x.k.shape[1]} keys a request, but there is room for {x.most_keys}; pass a"
             f" larger {'k_cache' if x.block_table is None else 'block_table'}"
         )
     if x.cos is not None or x.sin is not None:
-        tokens.check_tables(x.cos, x.sin, device, size)
+        check_tables(x.cos, x.sin, device, size)
         if len(x.cos) < x.most_keys:
             raise ValueError(
                 f"cos has {len(x.cos)} rows, but a request has room for {x.most_keys} keys; pass a"
@@ -176,7 +176,7 @@ def _check_contents(tensors: Tensors, *options: Any) -> None:
     attention, its_options = x.attention()
     try:
         if x.k is not None:
-            reference.locate(x.append())
+            locate(x.append())
         if ATTEND.family.check_contents:
             ATTEND.family.check_contents(attention, *its_options)
     except ValueError as error:
@@ -187,7 +187,7 @@ def _reference(tensors: Tensors, scalars: Sequence[float], *options: Any) -> Non
     _check_contents(tensors, *options)
     x = _named(tensors, options)
     if x.k is not None:
-        reference.append(x.append())
+        write_pair(x.append())
     attention, its_options = x.attention()
     ATTEND.family.reference(attention, scalars, *its_options)
 
@@ -196,7 +196,7 @@ def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> P
     x = _named(tensors, options)
     attention, its_options = x.attention()
     attend = ATTEND.family.program(attention, backend, target, *its_options)
-    append = Program(()) if x.k is None else portable.program(x.append(), x.slot_of)
+    append = Program(()) if x.k is None else pair_program(x.append(), x.slot_of)
 
     def moved(leaf: Any) -> Any:
         """An argument that names one of attention's operands, for those of this op."""

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.append.tokens import check_tables
-from foveal.cache.formats import HALF_DTYPES, HEAD_STEP
 from foveal.cache.indices import MAX_KEYS, room_of
 from foveal.cache.query import check_heads
 from foveal.compat._arguments import (
@@ -37,6 +35,8 @@ from foveal.compat.flash_attn._prefill import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from foveal.formats import HALF_DTYPES, HEAD_STEP
+from foveal.ops.append import check_tables
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.autograd import share_cut_off

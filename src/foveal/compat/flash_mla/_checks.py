@@ -5,7 +5,10 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import (
+from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
+from foveal.compat._arguments import as_bool, unit_scale
+from foveal.compat._errors import unsupported
+from foveal.formats import (
     FP8_DTYPES,
     HALF_DTYPES,
     RANKS,
@@ -14,9 +17,6 @@ from foveal.cache.formats import (
     RECORD_WIDTH,
     ROPE,
 )
-from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
-from foveal.compat._arguments import as_bool, unit_scale
-from foveal.compat._errors import unsupported
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # of values, by that of keys

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.compat.flash_mla import _checks
@@ -15,6 +14,7 @@ from foveal.compat.flash_mla._varlen import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from foveal.formats import HALF_DTYPES
 from foveal.mla import DECODE
 from foveal.mla.checks import Axes
 from foveal.mla.sparse import SPARSE

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from foveal.cache.formats import FLOAT_DTYPES, Quantized
+from foveal.formats import FLOAT_DTYPES, Quantized
 from foveal.indexer.logits import operands, portable, reference
 from foveal.indexer.logits.inputs import Logits
 from foveal.indexer.logits.operands import Operands

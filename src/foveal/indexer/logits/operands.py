@@ -6,7 +6,8 @@ import torch
 import triton.language as tl
 
 from foveal.backends.common.paged_kv import Requests
-from foveal.cache.formats import (
+from foveal.cache.indices import MAX_SLOTS, room_of
+from foveal.formats import (
     FP8,
     FP8_DTYPES,
     INDEXER,
@@ -17,8 +18,7 @@ from foveal.cache.formats import (
     fp8_flavour,
     parts_of,
 )
-from foveal.cache.indexer_keys.operands import check_pages, page_parts
-from foveal.cache.indices import MAX_SLOTS, room_of
+from foveal.formats.indexer import page_parts
 from foveal.indexer.logits.inputs import Inputs
 from foveal.indexer.ranges import (
     MAX_COLUMNS,
@@ -148,7 +148,8 @@ def _check_records(x: Operands) -> None:
         raise ValueError(
             f"k has format {INDEXER.name!r}, but block_table is None; pass its pages' table"
         )
-    if (size := check_pages("k", x.k, None)[-1]) != x.q.shape[2]:
+    INDEXER.check("k", x.k, None, has_heads=False)
+    if (size := INDEXER.values_shape("k", x.k)[-1]) != x.q.shape[2]:
         raise ValueError(
             f"k.data has shape {list(x.k.shape)}, which is for keys of {size}; pass pages for keys"
             " of q's size"

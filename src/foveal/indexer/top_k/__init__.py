@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from foveal.cache.formats import FLOAT_DTYPES
 from foveal.cache.indices import MAX_SLOTS
+from foveal.formats import FLOAT_DTYPES
 from foveal.indexer.ranges import (
     MAX_COLUMNS,
     MAX_ROWS,

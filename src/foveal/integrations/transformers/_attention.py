@@ -6,7 +6,7 @@ import torch
 
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
 from foveal.integrations.transformers._forms import plain_mask
 from foveal.integrations.transformers._mask import Mask, unsupported
 from foveal.integrations.transformers._sequences import packed

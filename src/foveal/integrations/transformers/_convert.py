@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import (
+from foveal.formats import (
     FLOAT_DTYPES,
     FP8,
     FP8_FNUZ,

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import ROPE
+from foveal.formats import ROPE
 from foveal.indexer.select import select_keys
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
 from foveal.integrations.transformers._forms import make_mask

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import QuantizedCache
 
-from foveal.cache.formats import BF16, FP8, INDEXER, MXFP4, RECORD, SCALE_BYTES, Quantized
-from foveal.cache.quantize import quantize
+from foveal.formats import BF16, FP8, INDEXER, MXFP4, RECORD, SCALE_BYTES, Quantized
+from foveal.ops.quantize import quantize
 
 # Records have a scale for each key. One for the whole cache would have to be calibrated.
 FORMATS = BF16.name, RECORD.name, MXFP4.name

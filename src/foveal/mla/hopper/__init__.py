@@ -3,8 +3,8 @@
 import triton.language as tl
 
 from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.hopper.dequant import LOADERS
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.cache.formats import FP8_FNUZ
 from foveal.mla.hopper.ladder import TILE_KEYS, WIDE_ROWS, Sizes, choose
 from foveal.mla.hopper.narrow import mla_narrow_kernel
 from foveal.mla.hopper.wide import mla_wide_kernel
@@ -17,8 +17,7 @@ from foveal.runtime.target import Target
 
 
 def program(x: Operands, target: Target) -> Program:
-    if x.format is FP8_FNUZ:
-        raise UnsupportedError(f"kv.data has dtype {x.kv.dtype}, which it does not read")
+    x.format.require_loader("kv", LOADERS)
     for name, part in (("kv", x.kv), ("kv_rope", x.kv_rope)):
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")

@@ -31,14 +31,11 @@ from foveal.backends.hopper.pipeline import (
     post,
 )
 from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices, prefetch_slots
-from foveal.cache import formats
 from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
 from foveal.mla.hopper.query import guess_query, make_staging, request_query
 from foveal.mla.inputs import Inputs, rope_rows
 
 TILE = gl.constexpr(TILE_KEYS)
-MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
-RECORD_GROUP = gl.constexpr(formats.RECORD_GROUP)
 _BY_KEY = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -65,28 +62,30 @@ class Fetched(NamedTuple):
 @gluon.jit
 def make_fetched(inputs: Inputs, requests: Requests, sizes: Sizes) -> Fetched:
     """For `fetch` to fill, and one group to release."""
-    KIND: gl.constexpr = inputs.cache.kind
+    FORMAT: gl.constexpr = inputs.cache.format
     STAGES: gl.constexpr = sizes.stages
-    TYPE: gl.constexpr = inputs.cache.data.ptr.dtype.element_ty if KIND == "half" else gl.int32
-    PACK: gl.constexpr = 1 if KIND == "half" else 8 if KIND == "mxfp4" else 4
+    TYPE: gl.constexpr = inputs.cache.data.ptr.dtype.element_ty if FORMAT.is_half else gl.int32
+    PACK: gl.constexpr = 1 if FORMAT.is_half else FORMAT.codes_per_word
+    GROUP: gl.constexpr = FORMAT.scale_group
     rope: gl.tuple = ()
     scales: gl.tuple = ()
     units: gl.tuple = ()
     slots: gl.tuple = ()
-    first = pipeline.make_ring(STAGES, 128 + (KIND == "mxfp4"), 1)
+    first = pipeline.make_ring(STAGES, 128 + FORMAT.scales_apart, 1)
     rings: gl.tuple = (first,)
     if sizes.pieces == 2:
         rings = first, pipeline.make_ring(STAGES, 128, 1)
-    if KIND == "fp8_ds_mla":
+    if FORMAT.rope_in_bf16:
         rope = (make_rows(STAGES, TILE, inputs.rope, gl.bfloat16),)
-        scales = (_make_scales(STAGES, inputs.rank // RECORD_GROUP, gl.float32, [1, 0]),)
     elif inputs.rope:
         rope = (make_rows(STAGES, TILE, inputs.rope // PACK, TYPE),)
-    if KIND == "mxfp4":
+    if FORMAT.scales_in_row:
+        scales = (_make_scales(STAGES, inputs.rank // GROUP, gl.float32, [1, 0]),)
+    if FORMAT.scales_apart:
         units = (gl.allocate_shared_memory(gl.float32, [STAGES, TILE], _BY_KEY),)
-        scales = (_make_scales(STAGES, inputs.rank // MX_BLOCK, gl.bfloat16, [0, 1]),)
+        scales = (_make_scales(STAGES, inputs.rank // GROUP, gl.bfloat16, [0, 1]),)
         if inputs.rope:
-            scales = scales + (_make_scales(STAGES, inputs.rope // MX_BLOCK, gl.bfloat16, [0, 1]),)
+            scales = scales + (_make_scales(STAGES, inputs.rope // GROUP, gl.bfloat16, [0, 1]),)
     if requests.pool is not None:
         slots = (gl.allocate_shared_memory(gl.int32, [STAGES, 2 * TILE], _BY_KEY),)
     latent = make_rows(STAGES, TILE, inputs.rank // PACK, TYPE)
@@ -208,7 +207,7 @@ def _fetch_tile(
     if inputs.rope:
         FORM: gl.constexpr = 1 if is_short(keys.rope[0].type) else 0
         rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
-    if inputs.cache.kind == "mxfp4":
+    if inputs.cache.format.scales_apart:
         scales = _load_scales(inputs, requests, segment, tile, pages, keys)
     if sizes.in_flight < sizes.stages:
         if step >= sizes.in_flight:
@@ -222,13 +221,13 @@ def _fetch_tile(
         )
         if nth == len(keys.rings) - 1 and inputs.rope:
             copy_rows(keys.rope[0].index(stage), rope, live[FORM])
-        if inputs.cache.kind == "fp8_ds_mla":
+        if inputs.cache.format.scales_in_row:
             records = key_rows(inputs.cache.data, requests, pages[1], at[1], kv_head)
             copy_rows(keys.scales[0].index(stage), records + inputs.rank, live[1])
         if nth == 0 and len(keys.slots):
             _copy_slots(requests, segment, tile, keys.slots[0].index(stage))
         pipeline.publish_copies(keys.rings[nth], stage)
-    if inputs.cache.kind == "mxfp4":
+    if inputs.cache.format.scales_apart:
         factors, unit = dequant.split_scales(scales)
         for part in gl.static_range(len(factors)):
             keys.scales[part].index(stage).store(factors[part])
@@ -247,7 +246,7 @@ def fetch(
         row = gl.program_id(0).to(gl.int64) * tokens // partition.programs
         prefetch_slots(partition.requests, row.to(gl.int32))
     guess_query(inputs, partition, tokens)
-    if inputs.cache.kind == "fp8":
+    if inputs.cache.format.scale_per_tensor:
         prefetch(inputs.cache.scale)
     wait_and_publish()
     cursor = find_own_run(partition, sizes.has_room)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from foveal.cache.formats import MX_BLOCK, MXFP4, RECORD, Format
+from foveal.formats import Traits
 from foveal.mla.operands import Operands
 from foveal.mla.selection import Selection
 from foveal.runtime.arguments import is_vectorizable
@@ -41,21 +41,22 @@ class Rung(NamedTuple):
     gap: int  # as in Partition
 
 
-def _registers(rows: int, format: Format, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
+def _registers(rows: int, format: Traits, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
     """Those of `fetch`, `score` and `gather`: the least with which the loops do not spill."""
     if rows == 16:
         return 56, 104, 144
-    if format is RECORD:
+    if format.scales_in_row:
         return (40, 120, 176) if is_sparse and rows == 32 else (32, 128, 176)
     if rows == 32:
-        return (64, 96, 176) if format is MXFP4 else (40, 104, 184)
-    return (56, 104, 176) if is_direct or format is MXFP4 else (40, 120, 176)
+        return (64, 96, 176) if format.has_fp4_codes else (40, 104, 184)
+    return (56, 104, 176) if is_direct or format.has_fp4_codes else (40, 120, 176)
 
 
 def choose(x: Operands) -> Rung:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if x.demand.rows <= n), WIDE_ROWS)
     is_sparse = isinstance(x.batch, Selection)
+    traits = x.format.traits
     is_wide, width = rows == WIDE_ROWS, x.rank + x.rope
     # 128 heads on an H200: 800 TFLOP/s, against 590 with both widened to float16. But a score is
     # then off by about 1e-3 of its terms' size, which is too much for an LSE.
@@ -67,14 +68,14 @@ def choose(x: Operands) -> Rung:
         route = "staged" if rows == 16 else "copied" if fits else route
 
     tile = TILE_KEYS * x.format.stored_width(width) * x.kv.itemsize
-    if x.format is MXFP4:
-        tile += TILE_KEYS * (2 * width // MX_BLOCK + 4)
+    if traits.scales_apart:
+        tile += TILE_KEYS * (2 * width // traits.scale_group + 4)
     if is_sparse:  # two tiles' entries of the table
         tile += 8 * TILE_KEYS
     query = rows * width * ((1 if in_fp8 else 2) + (2 * x.q.itemsize if route == "staged" else 0))
     scores, weights = 4 * rows * TILE_KEYS, 2 * rows * TILE_KEYS
     # This leaves room for a third stage of records, without which they take 1.4 times as long.
-    reuses_rope = is_wide and x.rope > 0 and (x.format.is_half or x.format is RECORD)
+    reuses_rope = is_wide and x.rope > 0 and (x.format.is_half or traits.rope_in_bf16)
     if is_wide:
         others = (0 if reuses_rope else 2 * weights) + (0 if is_direct else scores)
         room = (_SHARED_BYTES - query - others) // tile
@@ -86,7 +87,7 @@ def choose(x: Operands) -> Rung:
         in_flight = stages = next_power_of_2(_BYTES_IN_FLIGHT // tile)
     pieces = 2 if is_wide and x.format.is_half else 1
 
-    fetch, score, gather = _registers(rows, x.format, is_direct, is_sparse)
+    fetch, score, gather = _registers(rows, traits, is_direct, is_sparse)
     groups = [fetch, score] + [gather] * (x.rank // 256)
     mean = -(-sum(groups) // (8 * len(groups))) * 8
     sizes = Sizes(

@@ -21,7 +21,7 @@ from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_
 from foveal.backends.common.scores import mask_scores, place
 from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
-from foveal.backends.hopper.dequant import mma_layout, value_order
+from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
 from foveal.backends.hopper.pipeline import barrier
 from foveal.backends.hopper.split_kv import store_block
 from foveal.mla.hopper.fetch import (
@@ -36,8 +36,8 @@ from foveal.mla.hopper.fetch import (
 from foveal.mla.hopper.ladder import Sizes
 from foveal.mla.hopper.products import key_products
 from foveal.mla.hopper.query import make_query, take_query
-from foveal.mla.hopper.values import decode_half, load_codes, store_turned
-from foveal.mla.inputs import Inputs, score_scale, value_type
+from foveal.mla.hopper.values import load_codes, store_turned
+from foveal.mla.inputs import Inputs, score_scale
 
 
 class Shared(NamedTuple):
@@ -106,7 +106,7 @@ def _add(
 
 @gluon.jit
 def _gather_tile(
-    KIND: gl.constexpr,
+    FORMAT: gl.constexpr,
     shared: Shared,
     stage: gl.tensor,
     passed: gl.tuple,
@@ -115,7 +115,7 @@ def _gather_tile(
 ) -> tuple:
     TOTALS: gl.constexpr = totals[0].type.layout
     weights, keys = passed[0], shared.fetched.keys
-    if KIND == "half":
+    if FORMAT.is_half:
         state = _weigh(shared, stage, state, passed)
         barrier()
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
@@ -124,11 +124,11 @@ def _gather_tile(
     else:
         # What the registers hold of the second half meanwhile: its values, its codes, or nothing.
         HAS_ROOM: gl.constexpr = weights.shape[1] == 16
-        RELOADS: gl.constexpr = KIND == "fp8_ds_mla" and not HAS_ROOM
+        RELOADS: gl.constexpr = FORMAT.scales_in_row and not HAS_ROOM
         codes = load_codes(keys, stage, 0, TILE)
-        low = decode_half(KIND, codes, 0, TOTALS)
+        low = decode_values(FORMAT, codes, 0, TOTALS)
         if HAS_ROOM:
-            high = decode_half(KIND, codes, 1, TOTALS)
+            high = decode_values(FORMAT, codes, 1, TOTALS)
         state = _weigh(shared, stage, state, passed)
         if RELOADS:
             barrier()
@@ -140,7 +140,7 @@ def _gather_tile(
             codes = load_codes(keys, stage, 0, TILE)
             pipeline.release(keys.rings[0], stage)
         if not HAS_ROOM:
-            high = decode_half(KIND, codes, 1, TOTALS)
+            high = decode_values(FORMAT, codes, 1, TOTALS)
         totals = low_total, _add(totals[1], decay, high, weights)
     return state, totals
 
@@ -172,9 +172,9 @@ def _write(
 @gluon.jit
 def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
     ROWS: gl.constexpr = results.block
-    KIND: gl.constexpr = inputs.cache.kind
-    TYPE: gl.constexpr = value_type(KIND, inputs.cache.data.ptr.dtype)
-    PARTS: gl.constexpr = 1 if KIND == "half" else 2
+    FORMAT: gl.constexpr = inputs.cache.format
+    TYPE: gl.constexpr = FORMAT.matmul_type
+    PARTS: gl.constexpr = 1 if FORMAT.is_half else 2
     SOFTMAX: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, gl.num_warps()], [0, 1])
     TOTALS: gl.constexpr = mma_layout(gl.num_warps(), ROWS)  # [column, row]
     ROW_MAJOR: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=True)
@@ -196,7 +196,7 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
             )
             for _ in range(chunk.first, chunk.stop):
                 stage = pipeline.wait(shared.scored, step)
-                state, totals = _gather_tile(KIND, shared, stage, passed, state, totals)
+                state, totals = _gather_tile(FORMAT, shared, stage, passed, state, totals)
                 step += 1
             _write(partition, results, chunk, state, totals, passed, scale, opaque_zero(step))
 

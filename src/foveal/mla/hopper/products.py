@@ -9,9 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.hopper import dequant, pipeline
-from foveal.backends.hopper.dequant import as_operand, load_keys, mma_layout, word_scales
-from foveal.mla.hopper.fetch import MX_BLOCK, RECORD_GROUP, TILE, Keys, in_key_units, piece_of
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import (
+    decode_keys,
+    load_keys,
+    mma_layout,
+    word_scales,
+)
+from foveal.mla.hopper.fetch import TILE, Keys, in_key_units, piece_of
 from foveal.mla.hopper.query import Query
 from foveal.mla.inputs import Inputs
 
@@ -86,7 +91,7 @@ def fp8_products(keys: Keys, step: gl.tensor, query: Query) -> gl.tensor:
 
 @gluon.jit
 def _load_chunk(
-    KIND: gl.constexpr,
+    FORMAT: gl.constexpr,
     keys: Keys,
     stage: gl.tensor,
     PART: gl.constexpr,
@@ -94,29 +99,20 @@ def _load_chunk(
     MMA: gl.constexpr,
 ) -> tuple:
     """The words of a chunk, and for MXFP4 their scales."""
-    WORDS: gl.constexpr = _CHUNK // (8 if KIND == "mxfp4" else 4)
-    BLOCKS: gl.constexpr = _CHUNK // MX_BLOCK
+    WORDS: gl.constexpr = _CHUNK // FORMAT.codes_per_word
     part = ((keys.latent,) + keys.rope)[PART].index(stage)
     words = load_keys(part.slice(NTH * WORDS, WORDS, 1), MMA)
     chunk: gl.tuple = (words,)
-    if KIND == "mxfp4":
+    if FORMAT.scales_apart:
+        BLOCKS: gl.constexpr = _CHUNK // FORMAT.scale_group
         scales = keys.scales[PART].index(stage).slice(NTH * BLOCKS, BLOCKS, 1)
         chunk = words, word_scales(scales, words)
     return chunk
 
 
 @gluon.jit
-def _decode_chunk(chunk: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
-    if len(chunk) == 2:
-        keys = dequant.decode_mxfp4_keys(chunk[0], chunk[1])
-    else:
-        keys = dequant.decode_fp8_keys(chunk[0])
-    return as_operand(keys, MMA)
-
-
-@gluon.jit
 def _coded_products(
-    KIND: gl.constexpr, keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
+    FORMAT: gl.constexpr, keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
 ) -> gl.tensor:
     """While the tensor cores take one chunk, the next is converted and others are loaded."""
     ROWS: gl.constexpr = query.units.shape[0]
@@ -124,7 +120,7 @@ def _coded_products(
     chunks: gl.tuple = ()
     q: gl.tuple = ()
     if len(keys.rope):
-        chunks, q = (_load_chunk(KIND, keys, stage, 1, 0, MMA),), (query.parts[1].index(zero),)
+        chunks, q = (_load_chunk(FORMAT, keys, stage, 1, 0, MMA),), (query.parts[1].index(zero),)
     RANK: gl.constexpr = query.parts[0].shape[2]
     for first in gl.static_range(0, RANK, _CHUNK):
         q = q + (query.parts[0].index(zero).slice(first, _CHUNK, 1),)
@@ -132,8 +128,8 @@ def _coded_products(
     operands: gl.tuple = ()
     for nth in gl.static_range(len(q)):
         for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, len(q))):
-            chunks = chunks + (_load_chunk(KIND, keys, stage, 0, later - len(keys.rope), MMA),)
-        operands = operands + (_decode_chunk(chunks[nth], MMA),)
+            chunks = chunks + (_load_chunk(FORMAT, keys, stage, 0, later - len(keys.rope), MMA),)
+        operands = operands + (decode_keys(FORMAT, chunks[nth], MMA),)
         total = warpgroup_mma(
             operands[nth], q[nth].permute((1, 0)), total, use_acc=nth > 0, is_async=True
         )
@@ -143,12 +139,14 @@ def _coded_products(
 
 
 @gluon.jit
-def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor) -> gl.tensor:
+def _record_products(
+    FORMAT: gl.constexpr, keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
+) -> gl.tensor:
     """A record's scales multiply its groups' products, since no 16-bit type holds its keys."""
     ROWS: gl.constexpr = query.units.shape[0]
     MMA: gl.constexpr = mma_layout(4, ROWS)
     CHUNK: gl.constexpr = _CHUNK // 2 if ROWS == 64 else _CHUNK  # two sums leave few registers
-    EACH: gl.constexpr = RECORD_GROUP // CHUNK
+    EACH: gl.constexpr = FORMAT.scale_group // CHUNK
     COUNT: gl.constexpr = keys.scales[0].shape[2] * EACH
     zeros = gl.zeros([TILE, ROWS], gl.float32, MMA)
     fence_async_shared()
@@ -162,7 +160,7 @@ def _record_products(keys: Keys, stage: gl.tensor, query: Query, zero: gl.tensor
         for later in gl.static_range(len(chunks), min(nth + 1 + _AHEAD, COUNT)):
             words = keys.latent.index(stage).slice(later * CHUNK // 4, CHUNK // 4, 1)
             chunks = chunks + (load_keys(words, MMA),)
-        operands = operands + (as_operand(dequant.decode_fp8_keys(chunks[nth]), MMA),)
+        operands = operands + (decode_keys(FORMAT, (chunks[nth],), MMA),)
         if nth % EACH == 0:
             if nth == EACH:
                 part, total = warpgroup_mma_wait(0, deps=[part, total, operands[nth - 1]])[:2]
@@ -185,12 +183,12 @@ def key_products(inputs: Inputs, keys: Keys, step: gl.tensor, query: Query) -> g
     The keys are its A operand, which may come from registers, so any codes are converted on the way
     and never stored that way.
     """
-    KIND: gl.constexpr = inputs.cache.kind
+    FORMAT: gl.constexpr = inputs.cache.format
     stage, zero = pipeline.stage_of(keys.rings[0].full, step), opaque_zero(step)
-    if KIND == "half":
+    if FORMAT.is_half:
         total = half_products(keys, step, query, True)
-    elif KIND == "fp8_ds_mla":
-        total = _record_products(keys, stage, query, zero)
+    elif FORMAT.scales_in_row:
+        total = _record_products(FORMAT, keys, stage, query, zero)
     else:
-        total = _coded_products(KIND, keys, stage, query, zero)
+        total = _coded_products(FORMAT, keys, stage, query, zero)
     return in_key_units(total, keys, stage, 0)

@@ -19,7 +19,7 @@ from foveal.backends.common.ptx import prefetch
 from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Block, Queries
 from foveal.backends.hopper import pipeline
-from foveal.backends.hopper.dequant import key_order
+from foveal.backends.hopper.dequant import permuted_columns, query_as_keys
 from foveal.backends.hopper.pipeline import (
     barrier,
     copy_range,
@@ -28,7 +28,7 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     reinterpret,
 )
-from foveal.mla.inputs import Inputs, query_rows, value_type
+from foveal.mla.inputs import Inputs, query_rows
 
 _ROWS = gl.constexpr(16)  # that are converted at a time
 _SLAB = gl.constexpr(64)  # 16-bit columns whose rows lie together in shared memory
@@ -46,9 +46,9 @@ class Query(NamedTuple):
 @gluon.jit
 def make_query(inputs: Inputs, ROWS: gl.constexpr, AS_FP8: gl.constexpr) -> Query:
     """Each part has the type in which the keys' is multiplied."""
-    WIDENED: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
+    WIDENED: gl.constexpr = inputs.cache.format.matmul_type
     TYPE: gl.constexpr = gl.float8e4nv if AS_FP8 else WIDENED
-    LATENT: gl.constexpr = gl.float16 if inputs.cache.kind == "fp8_ds_mla" else TYPE
+    LATENT: gl.constexpr = gl.float16 if inputs.cache.format.scales_in_row else TYPE
     latent = make_rows(1, ROWS, inputs.rank, LATENT)
     parts: gl.tuple = (latent,)
     if inputs.rope:
@@ -110,17 +110,6 @@ def request_query(
 
 
 @gluon.jit
-def _as_keys(KIND: gl.constexpr, rows: gl.tensor, TYPE: gl.constexpr) -> gl.tensor:
-    """In the type and the order of the columns in which the keys are decoded."""
-    converted = rows.to(TYPE)
-    if KIND == "mxfp4":
-        converted = key_order(converted, 8)
-    elif KIND != "half" and TYPE.is_fp16():
-        converted = key_order(converted, 4)
-    return converted
-
-
-@gluon.jit
 def _convert(
     inputs: Inputs, raw: gl.tuple, query: Query, zero: gl.tensor, FIRST: gl.constexpr
 ) -> None:
@@ -132,7 +121,7 @@ def _convert(
         parts = parts + (part,)
     parts, unit = widen_query(parts, inputs.q_fp8, query.parts[0].dtype)
     for nth in gl.static_range(len(parts)):
-        part = _as_keys(inputs.cache.kind, parts[nth], query.parts[nth].dtype)
+        part = query_as_keys(inputs.cache.format, parts[nth], query.parts[nth].dtype)
         query.parts[nth].index(zero).slice(FIRST, _ROWS).store(part)
     if len(unit.shape):
         query.units.slice(FIRST, _ROWS).store(unit)
@@ -152,7 +141,7 @@ def _convert_in_place(inputs: Inputs, query: Query, zero: gl.tensor) -> None:
     """This waits for memory once, where "loaded" does for every 16 rows."""
     ROWS: gl.constexpr = query.units.shape[0]
     RAW: gl.constexpr = inputs.q.ptr.dtype.element_ty
-    EACH: gl.constexpr = 32 if ROWS == 64 or inputs.cache.kind == "mxfp4" else 16
+    EACH: gl.constexpr = 32 if ROWS == 64 else permuted_columns(inputs.cache.format)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, EACH], [EACH // 2, _SLAB // EACH], [4, 1], [1, 0])
     HAS_UNITS: gl.constexpr = RAW.is_bf16() and query.parts[0].dtype.is_fp16()
     if HAS_UNITS:
@@ -172,7 +161,7 @@ def _convert_in_place(inputs: Inputs, query: Query, zero: gl.tensor) -> None:
             if HAS_UNITS:
                 values = values.to(gl.float32) * per_unit[:, None]
             barrier()  # two warps may hold the same rows
-            converted.index(slab).store(_as_keys(inputs.cache.kind, values, part.dtype))
+            converted.index(slab).store(query_as_keys(inputs.cache.format, values, part.dtype))
 
 
 @gluon.jit
@@ -187,7 +176,7 @@ def take_query(
     BY_ROW: gl.constexpr,
 ) -> gl.tensor:
     """The part of `score`: fill `query`, and return its rows' units in the layout BY_ROW."""
-    COLUMNS: gl.constexpr = 32 if inputs.cache.kind == "mxfp4" else 16  # that `key_order` permutes
+    COLUMNS: gl.constexpr = permuted_columns(inputs.cache.format)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, COLUMNS], [4, 8], [4, 1], [1, 0])
     zero = opaque_zero(step)
     raw: gl.tuple = ()
@@ -202,7 +191,7 @@ def take_query(
         _copy(inputs, queries, block, query.parts, zero)
         async_copy.commit_group()
         async_copy.wait_group(0)
-        if inputs.cache.kind != "half" and query.parts[0].dtype.primitive_bitwidth == 16:
+        if not inputs.cache.format.is_half and query.parts[0].dtype.primitive_bitwidth == 16:
             barrier()
             _convert_in_place(inputs, query, zero)
         fence_async_shared()

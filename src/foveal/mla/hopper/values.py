@@ -6,8 +6,7 @@ from triton.experimental.gluon import language as gl
 from foveal.backends.common.merge import Results
 from foveal.backends.common.scheduler import Segment
 from foveal.backends.common.scores import Queries
-from foveal.backends.hopper import dequant
-from foveal.backends.hopper.dequant import load_values, value_operand, word_scales
+from foveal.backends.hopper.dequant import load_values, word_scales
 from foveal.backends.hopper.split_kv import store_block
 from foveal.mla.hopper.fetch import Keys
 
@@ -19,23 +18,6 @@ def load_codes(keys: Keys, stage: gl.tensor, FIRST: gl.constexpr, COUNT: gl.cons
     if len(keys.scales):
         codes = codes + (word_scales(keys.scales[0].index(stage).slice(FIRST, COUNT), codes[0]),)
     return codes
-
-
-@gluon.jit
-def decode_half(
-    KIND: gl.constexpr, codes: gl.tuple, HALF: gl.constexpr, MMA: gl.constexpr
-) -> gl.tensor:
-    """[permuted column, key] for half 0 or 1 of the columns."""
-    if KIND == "mxfp4":
-        columns = dequant.decode_mxfp4_values(codes[HALF], codes[2], HALF)
-    else:
-        columns = dequant.decode_fp8_values(codes[HALF])
-    if KIND == "fp8_ds_mla":
-        scaled: gl.tuple = ()
-        for nth in gl.static_range(len(columns)):
-            scaled = scaled + ((columns[nth].to(gl.float32) * codes[2]).to(gl.bfloat16),)
-        columns = scaled
-    return value_operand(columns, MMA)
 
 
 @gluon.jit

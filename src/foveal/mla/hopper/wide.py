@@ -26,7 +26,7 @@ from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_
 from foveal.backends.common.scores import LANE, mask_scores, place
 from foveal.backends.common.softmax import LAP_KEYS
 from foveal.backends.hopper import lazy_softmax, pipeline
-from foveal.backends.hopper.dequant import mma_layout, value_order, whole_sectors
+from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order, whole_sectors
 from foveal.backends.hopper.pipeline import barrier, make_rows
 from foveal.backends.hopper.split_kv import banked, store_block
 from foveal.mla.hopper.fetch import (
@@ -43,8 +43,8 @@ from foveal.mla.hopper.fetch import (
 from foveal.mla.hopper.ladder import WIDE_ROWS, Sizes
 from foveal.mla.hopper.products import fp8_operands, fp8_products, half_products, key_products
 from foveal.mla.hopper.query import Query, make_query, take_query
-from foveal.mla.hopper.values import decode_half, load_codes
-from foveal.mla.inputs import Inputs, score_scale, value_type
+from foveal.mla.hopper.values import load_codes
+from foveal.mla.inputs import Inputs, score_scale
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
@@ -69,7 +69,7 @@ def _tile_scores(
     if len(turned):
         scores = key_products(inputs, keys, step, query)
         turned[0].index(opaque_zero(step)).store(scores)
-    elif inputs.cache.kind == "half":
+    elif inputs.cache.format.is_half:
         scores = half_products(keys, step, query, False)
     else:
         scores = fp8_products(keys, step, query)
@@ -155,7 +155,7 @@ def _score_chunk(
     """Return `lazy.finish` and the largest scores, and `step` and `sent` after the chunk."""
     # With a third stage of keys, a tile's weights are held back until the next products are done.
     # The tensor cores then take its values while this group is in the softmax: 3 to 13% on an H200.
-    HOLDS_BACK: gl.constexpr = inputs.cache.kind != "half"
+    HOLDS_BACK: gl.constexpr = not inputs.cache.format.is_half
     LEVEL: gl.constexpr = lazy_softmax.level_for(query.parts[0].dtype, shared.weights.dtype)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     IN_FP8: gl.constexpr = query.parts[0].dtype.is_fp8()
@@ -216,7 +216,7 @@ def _score_chunk(
 def _score(
     inputs: Inputs, partition: Partition, results: Results, shared: Shared, sizes: Sizes
 ) -> None:
-    IS_DIRECT: gl.constexpr = inputs.cache.kind == "half" or sizes.in_fp8
+    IS_DIRECT: gl.constexpr = inputs.cache.format.is_half or sizes.in_fp8
     BY_ROW: gl.constexpr = gl.SliceLayout(1, _SCORES)
     query = make_query(inputs, ROWS, sizes.in_fp8)
     turned: gl.tuple = ()
@@ -275,7 +275,7 @@ def _add_half(
 
 @gluon.jit
 def _add_coded(
-    KIND: gl.constexpr,
+    FORMAT: gl.constexpr,
     totals: gl.tuple,
     keys: Keys,
     stage: gl.tensor,
@@ -289,7 +289,7 @@ def _add_coded(
         codes = load_codes(keys, stage, first, _STEP)
         some = weights.slice(first, _STEP, 1).permute((1, 0))
         for half in gl.static_range(2):
-            operands = (decode_half(KIND, codes, half, MMA),) + operands
+            operands = (decode_values(FORMAT, codes, half, MMA),) + operands
             sums = sums[1], warpgroup_mma(operands[0], some, sums[0], is_async=True)
             if len(operands) > 1:
                 warpgroup_mma_wait(1, deps=[operands[1]])
@@ -299,7 +299,7 @@ def _add_coded(
 
 @gluon.jit
 def _gather_lap(
-    KIND: gl.constexpr,
+    FORMAT: gl.constexpr,
     shared: Shared,
     totals: gl.tuple,
     tiles: gl.tensor,
@@ -314,13 +314,13 @@ def _gather_lap(
         stage = pipeline.stage_of(keys.rings[0].full, nth)
         decay = shared.factors.index(slot).load(EVERY_WARP)
         if gl.max((decay != 1).to(gl.int32), 0) > 0:
-            totals = _scaled(totals, shared.factors.index(slot), 1 if KIND == "half" else 0)
+            totals = _scaled(totals, shared.factors.index(slot), 1 if FORMAT.is_half else 0)
             decayed *= decay
         weights = shared.weights.index(pipeline.stage_of(shared.weights, nth))
-        if KIND == "half":
+        if FORMAT.is_half:
             totals = _add_half(totals, keys, stage, weights)
         else:
-            totals = _add_coded(KIND, totals, keys, stage, weights)
+            totals = _add_coded(FORMAT, totals, keys, stage, weights)
         pipeline.release(keys.rings[len(keys.rings) - 1], stage)
         pipeline.release(shared.passed, slot)
     return totals, decayed
@@ -328,7 +328,7 @@ def _gather_lap(
 
 @gluon.jit
 def _gather_chunk(
-    KIND: gl.constexpr,
+    FORMAT: gl.constexpr,
     results: Results,
     shared: Shared,
     left: gl.tensor,
@@ -336,9 +336,9 @@ def _gather_chunk(
     taken: gl.tensor,
 ) -> tuple:
     """Return the [row, column] result of so many tiles, and `step` and `taken` after them."""
-    AXIS: gl.constexpr = 1 if KIND == "half" else 0  # of the columns
+    AXIS: gl.constexpr = 1 if FORMAT.is_half else 0  # of the columns
     HALF: gl.constexpr = results.width // 2
-    if KIND == "half":
+    if FORMAT.is_half:
         LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, HALF // 128], [16, 128, 16])
         zeros = gl.zeros([ROWS, HALF], gl.float32, LAYOUT)
     else:
@@ -346,7 +346,7 @@ def _gather_chunk(
     totals = zeros, zeros
     for done in range(0, left, _LAP):
         tiles = gl.minimum(left - done, _LAP)
-        totals, decayed = _gather_lap(KIND, shared, (zeros, zeros), tiles, step, taken)
+        totals, decayed = _gather_lap(FORMAT, shared, (zeros, zeros), tiles, step, taken)
         step, taken = step + tiles, taken + tiles
         low = banked(results, zeros, 0, opaque_zero(step))
         high = banked(results, zeros, 1, opaque_zero(step))
@@ -361,7 +361,7 @@ def _gather_chunk(
     slot = pipeline.wait_full(shared.passed, taken)
     totals = _scaled(totals, shared.factors.index(slot), AXIS)
     pipeline.release(shared.passed, slot)
-    if KIND == "half":
+    if FORMAT.is_half:
         total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, 2 * HALF)
         total = whole_sectors(total)
     else:
@@ -378,14 +378,14 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             total, step, taken = _gather_chunk(
-                inputs.cache.kind, results, shared, chunk.stop - chunk.first, step, taken
+                inputs.cache.format, results, shared, chunk.stop - chunk.first, step, taken
             )
             store_block(results, partition.queries, chunk, total, opaque_zero(step))
 
 
 @gluon.jit
 def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
-    TYPE: gl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
+    TYPE: gl.constexpr = inputs.cache.format.matmul_type
     PASSED: gl.constexpr = 4 if sizes.reuses_rope else 2
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     fetched = make_fetched(inputs, partition.requests, sizes)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from foveal import formats
 from foveal.backends.common.codec import load_mode
 from foveal.backends.common.merge import early_start, merge_launch
 from foveal.backends.common.scheduler import MAX_PROGRAMS
-from foveal.cache import formats
+from foveal.backends.portable.formats import LOADERS
 from foveal.mla.operands import Operands, kernel_arguments, program_of
 from foveal.mla.portable.kernel import mla_decode_kernel
 from foveal.runtime.launch import Launch, Program
@@ -34,12 +35,13 @@ def _rung(target: Target, format: formats.Format, load: str) -> Rung:
         return Rung(rows=16, keys=16, warps=4, stages=2)
     if target.platform == "cuda":
         return Rung(rows=16, keys=64 if format.is_fp8 else 32, warps=8, stages=3)
-    is_narrow = format.is_fp8 or format is formats.MXFP4
+    is_narrow = format.is_fp8 or format.traits.has_fp4_codes
     return Rung(rows=16, keys=32 if is_narrow else 16, warps=4, stages=2)
 
 
 def program(x: Operands, target: Target) -> Program:
-    load = load_mode(target, x.format in (formats.FP8, formats.RECORD), x.kv, x.kv_rope)
+    x.format.require_loader("kv", LOADERS)
+    load = load_mode(target, x.format.traits.code == "e4m3fn", x.kv, x.kv_rope)
     rung, early = _rung(target, x.format, load), early_start(target)
     programs = min(target.processors * rung.per_processor, MAX_PROGRAMS.value)
     schedule = x.schedule(rung.rows, rung.keys, programs, gap=1)

@@ -16,8 +16,8 @@ from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import mask_scores, place
 from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
-from foveal.mla.inputs import Inputs, score_scale, value_type
-from foveal.mla.portable.planes import RECORD_GROUP, load_query, load_tile, whole, zero_planes
+from foveal.mla.inputs import Inputs, score_scale
+from foveal.mla.portable.planes import load_query, load_tile, whole, zero_planes
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _attend(
     ROWS: tl.constexpr = partition.queries.block
     TILE: tl.constexpr = partition.tile
     GROUP: tl.constexpr = len(q[0]) * q[0][0].shape[1]
-    WEIGHTS: tl.constexpr = tl.float32 if inputs.cache.kind == "fp8_ds_mla" else q[0][0].dtype
+    WEIGHTS: tl.constexpr = tl.float32 if inputs.cache.format.scales_in_row else q[0][0].dtype
     key = tl.arange(0, TILE)
     token = place(partition.queries, chunk.block, tl.arange(0, ROWS))[0][:, None]
     state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS, TILE], tl.float32))
@@ -105,8 +105,9 @@ def mla_decode_kernel(
     inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
     TILE: tl.constexpr = partition.tile
-    TYPE: tl.constexpr = value_type(inputs.cache.kind, inputs.cache.data.ptr.dtype)
-    GROUP: tl.constexpr = RECORD_GROUP if inputs.cache.kind == "fp8_ds_mla" else inputs.rank
+    FORMAT: tl.constexpr = inputs.cache.format
+    TYPE: tl.constexpr = FORMAT.matmul_type
+    GROUP: tl.constexpr = FORMAT.scale_group if FORMAT.scales_in_row else inputs.rank
     if EARLY:
         wait_and_publish()
     common_scale, out_scale = score_scale(inputs), value_scale(results)

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.cache.formats import FP8_FNUZ, HEAD_STEP
+from foveal.formats import FP8_FNUZ, HEAD_STEP
 from foveal.paged import ladder
 from foveal.paged.hopper import tall
 from foveal.paged.hopper.narrow import paged_narrow_kernel

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from foveal.cache.append.tokens import check_tables, rotate_reference
-from foveal.cache.formats import FLOAT_DTYPES
+from foveal.backends.reference.append import rotate_reference
 from foveal.compat._alarms import OFFSETS, Alarm, Owners, owners_of, raise_earlier
 from foveal.compat._arguments import as_bool, as_number, check_axes, is_int, is_surely, overwrite
 from foveal.compat._flash import DENSE, RAGGED, check_max_seqlen
+from foveal.formats import FLOAT_DTYPES
+from foveal.ops.append import check_tables
 from foveal.runtime import checks
 
 __all__ = ["apply_rotary"]

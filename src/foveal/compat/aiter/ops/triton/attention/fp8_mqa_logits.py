@@ -2,9 +2,9 @@
 
 import torch
 
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, with_unit_stride
 from foveal.compat._indexer import ragged_logits
+from foveal.formats import HALF_DTYPES
 
 __all__ = ["fp8_mqa_logits"]
 

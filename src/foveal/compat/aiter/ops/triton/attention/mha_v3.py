@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache.formats import check_head_size
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_kv_heads, check_query_sizes
-from foveal.cache.reference import finite_size
 from foveal.compat import _flash
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths, translate
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import encode, scale_for
+from foveal.formats import check_head_size
+from foveal.formats.base import finite_size
 from foveal.prefill.checks import MAX_REQUESTS
 from foveal.runtime.checks import check_tensor
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, unit_scale
 from foveal.compat._errors import in_callers_words, unsupported
 from foveal.compat.aiter._latents import NAMES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
+from foveal.formats import HALF_DTYPES
 from foveal.mla import mla_decode
 from foveal.runtime.checks import check_type
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES, RECORD, Quantized
 from foveal.compat._arguments import check_axes
 from foveal.compat._errors import in_callers_words
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.compat.aiter._prefill import refuse
+from foveal.formats import FLOAT_DTYPES, RECORD, Quantized
 from foveal.mla import mla_decode
 from foveal.runtime import checks
 

@@ -1,0 +1,283 @@
+"""The portable back end's loaders and stores for each cache format.
+
+There are three groups. Rows as float32 serve `quantize`, `dequantize` and `append_kv`. Pages serve
+the same ops for a format whose scales are at the page's end. KV tiles serve MLA. A function picks
+its code by FORMAT, which is a format's `Traits`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal import formats
+from foveal.backends.common import codec
+from foveal.backends.common.paged_kv import divide
+from foveal.formats import BF16, FP8, FP8_FNUZ, FP16, INDEXER, MXFP4, RECORD, Format, Traits
+from foveal.runtime.arguments import Divisor, Int64, Pointer, View, divisor, rows
+
+# The formats that this file's code reads and writes. The back end declines any other traits.
+LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)
+PAGE_VALUES = 2048  # of a CTA that converts pages: 16 a thread, whose codes are one store
+
+_ROPE = tl.constexpr(formats.ROPE)
+
+
+def scale_rows(slot: int, x: torch.Tensor) -> View:
+    """A view of rows of scale bytes. Their alignment is not worth a binary of its own."""
+    return View(Pointer(slot, torch.uint8), tuple(map(Int64, x.stride()[:-1])))
+
+
+@triton.jit
+def rows_at(x: View, index: tl.tuple) -> tl.tensor:
+    """Pointers to x[index]. The offsets have 64 bits, because the strides do."""
+    rows = x.ptr
+    for axis in tl.static_range(len(index)):
+        rows += index[axis] * x.stride[axis]
+    return rows
+
+
+# Rows as float32. Pointers and `live` are `[rows, 1]`, and values are `[rows, width]`. FP8's scale
+# may be one pointer, and `live` may have the shape of the values if each is stored on its own.
+
+
+@triton.jit
+def _load(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0)
+
+
+@triton.jit
+def _store(rows: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    """`x` may have any axes after its rows."""
+    WIDTH: tl.constexpr = x.numel // x.shape[0]
+    tl.store(rows + tl.arange(0, WIDTH)[None, :], tl.reshape(x, [x.shape[0], WIDTH]), live)
+
+
+@triton.jit
+def _load_words(
+    rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, BYTES: tl.constexpr
+) -> tl.tensor:
+    """Load little-endian integers as int32, byte by byte, since a record may start anywhere."""
+    octets = tl.reshape(_load(rows, live, COUNT * BYTES), [rows.shape[0], COUNT, BYTES])
+    return tl.sum(octets.to(tl.int32) << (8 * tl.arange(0, BYTES))[None, None, :], 2)
+
+
+@triton.jit
+def _store_words(rows: tl.tensor, words: tl.tensor, live: tl.tensor, BYTES: tl.constexpr) -> None:
+    octets = words.to(tl.int32)[:, :, None] >> (8 * tl.arange(0, BYTES))[None, None, :]
+    _store(rows, octets.to(tl.uint8), live)
+
+
+@triton.jit
+def load_floats(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(rows + tl.arange(0, WIDTH)[None, :], live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_floats(rows: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    _store(rows, codec.encode_float(x, rows.dtype.element_ty), live)
+
+
+@triton.jit
+def load_values(
+    data: tl.tensor, scale: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """Load and decode rows that are not records. A row of FP4 codes must be one scale group."""
+    CODE: tl.constexpr = FORMAT.code
+    if FORMAT.has_fp4_codes:
+        x = codec.decode_mxfp4(_load(data, live, WIDTH // 2), _load(scale, live, 1))
+    elif FORMAT.scale_per_tensor:
+        x = codec.decode_fp8(_load(data, live, WIDTH), CODE)
+        x = x.to(tl.float32) * tl.load(scale)
+    else:
+        tl.static_assert(FORMAT.is_half)
+        x = load_floats(data, live, WIDTH)
+    return x
+
+
+@triton.jit
+def store_values(
+    data: tl.tensor,
+    scale: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    """Encode and store rows that are not records.
+
+    Scales that are kept apart are chosen by RULE and written. A per-tensor scale is only read.
+    """
+    CODE: tl.constexpr = FORMAT.code
+    GROUP: tl.constexpr = FORMAT.scale_group
+    if FORMAT.has_fp4_codes:
+        blocks = tl.reshape(x, [x.shape[0], x.shape[1] // GROUP, GROUP])
+        packed, scales = codec.encode_mxfp4(blocks, RULE)
+        _store(data, packed, live)
+        _store(scale, scales, live)
+    elif FORMAT.scale_per_tensor:
+        scaled = tl.div_rn(x, tl.load(scale))
+        _store(data, codec.encode_fp8(scaled, CODE), live)
+    else:
+        tl.static_assert(FORMAT.is_half)
+        store_floats(data, x, live)
+
+
+@triton.jit
+def load_record(data: tl.tensor, live: tl.tensor, FORMAT: tl.constexpr) -> tuple:
+    """Return the latent and the RoPE part of records whose scales follow their codes."""
+    ROWS: tl.constexpr = data.shape[0]
+    LATENT: tl.constexpr = FORMAT.record_latent
+    GROUP: tl.constexpr = FORMAT.scale_group
+    codes = tl.reshape(_load(data, live, LATENT), [ROWS, LATENT // GROUP, GROUP])
+    scales = _load_words(data + LATENT, live, LATENT // GROUP, 4).to(tl.float32, bitcast=True)
+    latent = codec.decode_fp8(codes, "e4m3fn").to(tl.float32) * scales[:, :, None]
+    rope = _load_words(data + FORMAT.record_rope_at, live, _ROPE, 2) << 16
+    return tl.reshape(latent, [ROWS, LATENT]), rope.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_record(
+    data: tl.tensor,
+    latent: tl.tensor,
+    rope: tl.tensor,
+    live: tl.tensor,
+    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    LATENT: tl.constexpr = FORMAT.record_latent
+    GROUP: tl.constexpr = FORMAT.scale_group
+    groups = tl.reshape(latent, [latent.shape[0], LATENT // GROUP, GROUP])
+    codes, scales = codec.encode_fp8_groups(groups, RULE)
+    _store(data, codes, live)
+    _store_words(data + LATENT, scales.to(tl.int32, bitcast=True), live, 4)
+    halves = codec.encode_float(rope, tl.bfloat16).to(tl.int16, bitcast=True)
+    _store_words(data + FORMAT.record_rope_at, halves, live, 2)
+
+
+# Pages whose scales follow their last key.
+
+
+class Pages(NamedTuple):
+    codes: View  # [page, key]
+    page_size: Divisor
+    capacity: Any  # the slots of all pages
+    head_dim: Any  # constexpr
+    format: Any  # constexpr
+
+
+def pages_of(slot: int, codes: torch.Tensor, format: Format) -> Pages:
+    """The kernels' argument, for the view of the codes that `Format.split` returns."""
+    codes = codes.flatten(2)
+    count, page_size, head_dim = codes.shape
+    sizes = divisor(page_size or 1), count * page_size, tl.constexpr(head_dim)
+    return Pages(rows(slot, codes), *sizes, format.constexpr)
+
+
+@triton.jit
+def page_and_offset(pages: Pages, slot: tl.tensor) -> tuple:
+    page, offset = divide(slot, pages.page_size)
+    return page.to(tl.int64), offset.to(tl.int64)
+
+
+@triton.jit
+def _scales_at(pages: Pages, place: tl.tuple) -> tl.tensor:
+    first = rows_at(pages.codes, (place[0],)) + pages.page_size.value.to(tl.int64) * pages.head_dim
+    return first.to(tl.pointer_type(tl.float32)) + place[1]
+
+
+@triton.jit
+def load_page_keys(pages: Pages, place: tl.tuple, live: tl.tensor) -> tl.tensor:
+    """Load and decode the keys at `place`, which is a (page, offset)."""
+    HEAD_DIM: tl.constexpr = pages.head_dim
+    codes = tl.load(rows_at(pages.codes, place) + tl.arange(0, HEAD_DIM)[None, :], live, 0)
+    scales = tl.load(_scales_at(pages, place), live, 0.0)
+    return codec.decode_fp8(codes, "e4m3fn").to(tl.float32) * scales
+
+
+@triton.jit
+def store_page_keys(
+    pages: Pages, place: tl.tuple, keys: tl.tensor, live: tl.tensor, RULE: tl.constexpr
+) -> None:
+    LEAST_AMAX: tl.constexpr = pages.format.least_amax
+    amax = tl.max(codec.finite_size(keys), 1, keep_dims=True)
+    scales = codec.fp8_scale(tl.maximum(amax, LEAST_AMAX), "e4m3fn")
+    if RULE == "ceil":  # Any set bit of the mantissa carries into the exponent.
+        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scales = bits.to(tl.float32, bitcast=True)
+    pointers = rows_at(pages.codes, place) + tl.arange(0, keys.shape[1])[None, :]
+    tl.store(pointers, codec.encode_fp8(tl.div_rn(keys, scales), "e4m3fn"), live)
+    tl.store(_scales_at(pages, place), scales, live)
+
+
+# KV tiles, as the de-interleaved planes that codec.py describes. Pointers and `live` are `[keys]`.
+
+
+@triton.constexpr_function
+def plane_count(format: Traits, is_rope: bool) -> int:
+    """Codes are loaded 16 bits at a time, and each code of those 16 bits goes to its own plane."""
+    return 1 if is_rope and format.rope_in_bf16 else 16 // format.bits
+
+
+@triton.jit
+def _load_pairs(
+    rows: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, LOAD: tl.constexpr
+) -> tl.tensor:
+    return codec.load_pairs(rows[:, None], tl.arange(0, COUNT)[None, :], live[:, None], LOAD)
+
+
+@triton.jit
+def load_planes(
+    rows: tl.tensor,
+    scales: tl.tensor,
+    live: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LOAD: tl.constexpr,
+) -> tuple:
+    """Load some columns of a KV tile, exactly, in the format's matmul type.
+
+    Only e8m0 scales are applied here, since only those leave the values exact.
+    """
+    CODE: tl.constexpr = FORMAT.code
+    GROUP: tl.constexpr = FORMAT.scale_group
+    planes: tl.tuple = ()
+    if FORMAT.is_half:
+        planes = (tl.load(rows[:, None] + tl.arange(0, COLUMNS)[None, :], live[:, None], 0.0),)
+    elif FORMAT.has_fp4_codes:
+        quads = _load_pairs(rows, live, COLUMNS // 4, LOAD)
+        group = tl.arange(0, COLUMNS // 4)[None, :] // (GROUP // 4)
+        scale = codec.decode_e8m0(tl.load(scales[:, None] + group, live[:, None], 0))
+        for shift in tl.static_range(0, 16, 4):
+            planes = planes + ((codec.decode_e2m1(quads >> shift) * scale).to(tl.bfloat16),)
+    else:
+        tl.static_assert(FORMAT.has_fp8_codes)
+        pairs = _load_pairs(rows, live, COLUMNS // 2, LOAD)
+        planes = codec.decode_fp8_pairs(pairs, CODE, LOAD == "native")
+        if FORMAT.matmul_type.is_bf16():
+            planes = (
+                planes[0].to(tl.float32).to(tl.bfloat16),
+                planes[1].to(tl.float32).to(tl.bfloat16),
+            )
+    return planes
+
+
+@triton.jit
+def load_bf16_rope(
+    rows: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr, LOAD: tl.constexpr
+) -> tuple:
+    """Load the one plane of a RoPE part that is stored as bfloat16 among bytes."""
+    return (_load_pairs(rows, live, COLUMNS, LOAD).to(tl.bfloat16, bitcast=True),)
+
+
+@triton.jit
+def load_group_scale(scales: tl.tensor, live: tl.tensor, LOAD: tl.constexpr) -> tl.tensor:
+    """Load one float32 scale from within each key's row, as `[1, keys]`."""
+    if LOAD == "bytes":
+        nth = tl.arange(0, 4)[None, :]
+        bits = tl.load(scales[:, None] + nth, live[:, None], 0).to(tl.int32) << 8 * nth
+        scale = tl.sum(bits, 1).to(tl.float32, bitcast=True)
+    else:
+        scale = tl.load(scales.to(tl.pointer_type(tl.float32)), live, 0.0)
+    return scale[None, :]

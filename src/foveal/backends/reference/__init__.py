@@ -1,0 +1,1 @@
+"""The reference back end: each op in plain PyTorch, which is its specification."""

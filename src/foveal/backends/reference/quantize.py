@@ -1,0 +1,37 @@
+"""`quantize` and `dequantize` in plain PyTorch, through each format's reference codec."""
+
+from collections.abc import Sequence
+
+import torch
+
+from foveal import formats
+from foveal.formats.base import finite_size
+from foveal.formats.fp8 import encode_fp8, tensor_scale
+from foveal.formats.half import encode_float
+from foveal.runtime.arguments import pointer_dtype
+from foveal.runtime.library import Tensors
+
+
+def quantize_per_tensor(tensors: Tensors, scalars: Sequence[float]) -> None:
+    x, data, scale = tensors
+    x = x.float()
+    amax = torch.cat([finite_size(x).flatten(), x.new_zeros(1)]).max()
+    found = tensor_scale(amax, data.dtype)
+    data.view(torch.uint8).copy_(encode_fp8(x / found, data.dtype))
+    scale.copy_(found)
+
+
+def quantize(tensors: Tensors, scalars: Sequence[float], format: str, rule: str | None) -> None:
+    x, data, scale = tensors
+    found = formats.format_of(data, format)
+    parts = found.split("out", data, scale, x.shape[-1] if x.ndim else 1)
+    for part, new in zip(parts, found.encode(x.float().contiguous(), None, rule), strict=True):
+        if new is not None:
+            part.view(pointer_dtype(part)).copy_(new)
+
+
+def dequantize(tensors: Tensors, scalars: Sequence[float], format: str | None) -> None:
+    out, data, scale = tensors
+    found = formats.format_of(data, format)
+    values = found.decode(*found.split("x", data, scale, out.shape[-1] if out.ndim else 1))
+    out.copy_(encode_float(values.float(), out.dtype))

@@ -1,0 +1,215 @@
+"""The formats in which keys and values are stored. docs/quantization.md gives their bytes.
+
+Each format is one module with a subclass of `Format`. This module has their registry, `Quantized`,
+and the look-ups by which an op finds and checks the format of an argument.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES, RANKS, ROPE, Format, Traits
+from foveal.formats.ds_mla import RECORD, RECORD_BYTES, RECORD_LATENT, RECORD_WIDTH
+from foveal.formats.fp8 import FP8, FP8_DTYPES, FP8_FNUZ, fp8_flavour
+from foveal.formats.half import BF16, FP16
+from foveal.formats.indexer import INDEXER, INDEXER_SIZES, SCALE_BYTES
+from foveal.formats.mxfp4 import MX_BLOCK, MXFP4
+from foveal.runtime import checks
+
+REGISTRY: dict[str, Format] = {
+    format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)
+}
+FORMATS = {name: format for name, format in REGISTRY.items() if format.for_attention}
+
+ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
+HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # the head dims of keys and values that are not MLA's
+
+_BY_DTYPE = {format.named_by: format for format in REGISTRY.values() if format.named_by is not None}
+_BYTES = (torch.uint8, torch.int8)
+_E8M0, _is_compiling = torch.float8_e8m0fnu, torch.compiler.is_compiling
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quantized:
+    """Quantised bytes, with their scales and their format. It wraps tensors, and copies none.
+
+    Attributes:
+        data: The bytes, with the values along the last axis.
+        scale: Float32 for FP8: one element, or `[kv_heads]` for a cache of keys or of values. e8m0
+            bytes for "mxfp4", and None for "fp8_ds_mla" and "fp8_indexer", which hold their own.
+            Kernels read it at every launch.
+        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4". If it is None, the dtype
+            of `data` decides, never the device. Records and plain bytes must name their format.
+    """
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None
+    format: str | None = None
+
+
+def rank_of(width: int) -> int:
+    """The width of the latent part of an MLA key or query, with or without its RoPE part."""
+    return width - width % RANKS[0]
+
+
+def named(name: str, format: str) -> Format:
+    """The format that the argument `name` names. Raises if there is none."""
+    if not isinstance(format, str) or format not in REGISTRY:
+        others = " or ".join(repr(x.name) for x in REGISTRY.values() if not x.for_attention)
+        raise ValueError(
+            f"{name} is {format!r}; pass one of {tuple(FORMATS)}, or {others} for the"
+            " indexer's keys"
+        )
+    return REGISTRY[format]
+
+
+def attention_format(name: str, format: str) -> Format:
+    """As `named`, but it also refuses a format that only the indexer reads."""
+    found = named(name, format)
+    if not found.for_attention:
+        raise ValueError(
+            f"{name} is {format!r}, which holds only the indexer's keys; pass it to"
+            " indexer_logits or select_keys, or convert it with foveal.dequantize"
+        )
+    return found
+
+
+def format_of(data: torch.Tensor, format: str | None) -> Format:
+    """The format of tensors that have passed `check_stored`."""
+    return _BY_DTYPE[data.dtype] if format is None else REGISTRY[format]
+
+
+def claimed_format(
+    name: str, data: torch.Tensor, scale: torch.Tensor | None, format: str | None
+) -> Format:
+    """Find the format quickly enough for every call. The tensors are checked only if that fails."""
+    if isinstance(data, torch.Tensor):
+        found = _BY_DTYPE.get(data.dtype) if format is None else REGISTRY.get(format)
+        if found is not None:
+            return found
+    return check_stored(name, data, scale, format)
+
+
+def parts_of(
+    name: str, x: "torch.Tensor | Quantized"
+) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:
+    """The data, scale and format of an argument that may be quantised."""
+    if isinstance(x, Quantized):
+        if x.format is not None and not isinstance(x.format, str):
+            named(f"{name}.format", x.format)
+        scale = x.scale
+        if _is_compiling() and isinstance(scale, torch.Tensor) and scale.dtype == _E8M0:
+            scale = scale.view(torch.uint8)  # Inductor fails on an op that takes e8m0.
+        return x.data, scale, x.format
+    checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
+    return x, None, None
+
+
+def head_parts(
+    name: str, x: "torch.Tensor | Quantized"
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data and the scale of an argument that may be in FP8, but in no other format."""
+    if isinstance(x, torch.Tensor):
+        return x, None
+    data, scale, format = parts_of(name, x)
+    dtype = getattr(data, "dtype", None)
+    if scale is not None and dtype in HALF_DTYPES:
+        raise TypeError(
+            f"{name}.scale is given, but {name}.data has dtype {dtype}, which has none; pass it as"
+            " a plain tensor, or convert it with foveal.quantize"
+        )
+    if format is not None:
+        found = attention_format(f"{name}.format", format)
+        if not found.is_plain or found.named_by != dtype:
+            raise TypeError(
+                f"{name}.format is {format!r} and {name}.data has dtype {dtype}; pass FP8 in its"
+                " own dtype, or 16-bit values as a plain tensor"
+            )
+    return data, scale
+
+
+def data_name(name: str, scale: torch.Tensor | None, format: str | None) -> str:
+    """The name by which the caller knows an argument's data."""
+    return name if scale is None and format is None else f"{name}.data"
+
+
+def check_stored(
+    name: str,
+    data: torch.Tensor,
+    scale: torch.Tensor | None,
+    format: str | None,
+    device: torch.device | None = None,
+    has_heads: bool = False,
+) -> Format:
+    """Check that the tensors fit their format, and return it.
+
+    The shape of scales that are kept apart depends on the rows' width, so `Format.split` checks it.
+    If `has_heads`, the last axis but one is of KV heads, and each may have an FP8 scale of its own.
+    """
+    label = data_name(name, scale, format)
+    if format is not None:
+        found = named(f"{name}.format", format)
+        checks.check_tensor(label, data, found.dtypes, device)
+    elif getattr(data, "dtype", None) in _BYTES:
+        *names, last = sorted(repr(x.name) for x in REGISTRY.values() if x.dtypes[0] in _BYTES)
+        raise TypeError(
+            f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype, or"
+            f" pass foveal.Quantized(data, scale, format) with {', '.join(names)} or {last}"
+        )
+    else:
+        checks.check_tensor(label, data, list(_BY_DTYPE), device)
+        found = _BY_DTYPE[data.dtype]
+    if scale is None and found.scale_dtypes:
+        records = (x for x in REGISTRY.values() if x.record_bytes)
+        fits = (f"format={x.name!r}" for x in records if data.shape[-1:] == (x.record_bytes,))
+        raise TypeError(
+            f"{label} has dtype {data.dtype} but no scale; pass"
+            f" foveal.Quantized({name}, {next(fits, 'scale')})"
+        )
+    if scale is not None and not found.scale_dtypes:
+        raise TypeError(
+            f"{name}.scale is given, but {label} is {found.name}, which has none; leave it out"
+        )
+    found.check(name, data, scale, has_heads)
+    if data.ndim:
+        checks.check_unit_stride(label, data)
+    return found
+
+
+def check_pair(
+    k: tuple[torch.Tensor, torch.Tensor | None],
+    v: tuple[torch.Tensor, torch.Tensor | None],
+    device: torch.device | None = None,
+    names: tuple[str, str] = ("k", "v"),
+) -> Format:
+    """Check that keys and values, each with its scale, are alike: `[..., KV heads, head dim]`."""
+    for name, (data, scale) in zip(names, (k, v), strict=True):
+        label = data_name(name, scale, None)
+        if getattr(data, "dtype", None) in _BYTES:
+            raise TypeError(f"{label} has dtype {data.dtype}; view FP8 bytes as their own dtype")
+        checks.check_tensor(label, data, (*HALF_DTYPES, *FP8_DTYPES), device)
+        found, device = check_stored(name, data, scale, None, has_heads=True), data.device
+    if v[0].dtype != k[0].dtype:
+        raise TypeError(
+            f"{label} has dtype {v[0].dtype}, and {names[0]} has {k[0].dtype}; store them alike"
+        )
+    checks.check_shape(label, v[0], k[0].shape, remedy=f"give it the shape of {names[0]}")
+    return found
+
+
+def check_head_size(name: str, size: int) -> None:
+    if size % HEAD_STEP or not 0 < size <= MAX_HEAD_SIZE:
+        raise ValueError(
+            f"{name} has a head size of {size}; pass a multiple of {HEAD_STEP} up to"
+            f" {MAX_HEAD_SIZE}, padded with zeros if need be"
+        )
+
+
+__all__ = [
+    "BF16", "FLOAT_DTYPES", "FORMATS", "FP8", "FP8_DTYPES", "FP8_FNUZ", "FP16", "HALF_DTYPES",
+    "HEAD_STEP", "INDEXER", "INDEXER_SIZES", "MAX_HEAD_SIZE", "MXFP4", "MX_BLOCK", "RANKS",
+    "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY", "ROPE", "ROPE_REMEDY",
+    "SCALE_BYTES", "Format", "Quantized", "Traits", "attention_format", "check_head_size",
+    "check_pair", "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour",
+    "head_parts", "named", "parts_of", "rank_of",
+]  # fmt: skip

@@ -1,0 +1,465 @@
+"""`append_kv`: new tokens are rotated, encoded and written to their slots, in one launch.
+
+It has two ops. `APPEND` writes one cache, of MLA's latent keys or of the indexer's keys.
+`APPEND_PAIR` writes a cache of keys and a cache of values.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from foveal import formats
+from foveal.cache.indices import Indices, room_of
+from foveal.formats import FLOAT_DTYPES, RANKS, ROPE, Format, Quantized, head_parts, parts_of
+from foveal.formats.base import MAX_ROWS
+from foveal.runtime import checks
+from foveal.runtime.library import Tensors
+from foveal.runtime.op import Family, Op
+
+Cache = torch.Tensor | Quantized
+
+_CACHES, _NEW = ("kv[0]", "kv[1]"), ("new[0]", "new[1]")  # the caller's names for a pair's parts
+_INDEX_DTYPES = (torch.int64, torch.int32)
+_TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def _reference(name: str) -> Callable[..., Any]:
+    """The back ends import this module's records, so they are imported at their first use."""
+    module = "foveal.backends.reference.append"
+    return lambda *args: getattr(importlib.import_module(module), name)(*args)
+
+
+def _program(name: str) -> Callable[..., Any]:
+    """Both kernel back ends run the portable kernels."""
+    module = "foveal.backends.portable.append"
+    return lambda tensors, _, *rest: getattr(importlib.import_module(module), name)(tensors, *rest)
+
+
+# The checks of slots and of the rotation, which all forms share.
+
+
+def _check_slots(slots: torch.Tensor, tokens: int, device: torch.device) -> None:
+    checks.check_tensor("slots", slots, _INDEX_DTYPES, device)
+    checks.check_shape("slots", slots, [tokens], remedy="pass one for each token")
+
+
+def _is_rotated(cos: object, sin: object, positions: object, interleaved: bool) -> bool:
+    """Whether the call rotates its keys. Raises if the arguments disagree about that."""
+    if cos is None and sin is None and positions is None:
+        if not interleaved:
+            raise ValueError(
+                "interleaved is False, but nothing is rotated; pass cos, sin and positions, or"
+                " leave it out"
+            )
+        return False
+    if cos is None or sin is None or positions is None:
+        name = "cos" if cos is None else "sin" if sin is None else "positions"
+        raise TypeError(f"{name} is None; pass all of cos, sin and positions, or none")
+    return True
+
+
+def check_tables(cos: Any, sin: Any, device: torch.device, size: int, whole: bool = False) -> None:
+    """Check that the tables rotate some of `size` columns, or all of them if `whole`."""
+    checks.check_tensor("cos", cos, _TABLE_DTYPES, device)
+    checks.check_tensor("sin", sin, _TABLE_DTYPES, device)
+    shape: list[int | str] = ["positions", size // 2 if whole else "pairs"]
+    checks.check_shape("cos", cos, shape, remedy="pass one angle for each pair")
+    if not 0 < cos.shape[1] <= size // 2:
+        raise ValueError(
+            f"cos has shape {list(cos.shape)}, but a head has {size} columns; pass one angle for"
+            f" each of 1 to {size // 2} pairs"
+        )
+    checks.check_shape("sin", sin, cos.shape, remedy="give it the shape of cos")
+
+
+def _check_positions(positions: Any, slots: torch.Tensor) -> None:
+    checks.check_tensor("positions", positions, _INDEX_DTYPES, slots.device)
+    checks.check_shape("positions", positions, slots.shape, remedy="pass one for each token")
+
+
+def _check_ranges(
+    slots: torch.Tensor, capacity: int, positions: torch.Tensor | None, cos: torch.Tensor | None
+) -> None:
+    """Check that slots and positions are in range. This reads device memory."""
+    slots = slots.long()
+    if past := (slots >= capacity).nonzero().flatten()[:1].tolist():
+        raise ValueError(
+            f"slots[{past[0]}] is {int(slots[past[0]])}, but the cache holds {capacity} tokens;"
+            " pass page * page_size + offset, or -1 to skip a token"
+        )
+    if positions is not None and cos is not None:
+        outside = (slots >= 0) & ((positions < 0) | (positions >= len(cos)))
+        if past := outside.nonzero().flatten()[:1].tolist():
+            raise ValueError(
+                f"positions[{past[0]}] is {int(positions[past[0]])}, but cos has"
+                f" {len(cos)} rows; pass a row of the tables"
+            )
+
+
+def _refuse(kind: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} is given, but it is for latent keys, and kv {kind}; leave it out"
+            )
+
+
+# One cache.
+
+
+class Operands(NamedTuple):
+    """The tensors of `APPEND`, in its order."""
+
+    kv: torch.Tensor
+    scale: torch.Tensor | None
+    kv_rope: torch.Tensor | None
+    new: torch.Tensor
+    new_rope: torch.Tensor | None
+    slots: torch.Tensor
+    cos: torch.Tensor | None
+    sin: torch.Tensor | None
+    positions: torch.Tensor | None
+
+    @property
+    def width(self) -> int:
+        return self.new.shape[-1] + (0 if self.new_rope is None else ROPE)
+
+    @property
+    def latent(self) -> int:
+        """The columns before those that are rotated. The indexer's keys have none."""
+        return formats.rank_of(self.width)
+
+
+def unpack(tensors: Tensors, format: str | None) -> tuple[Operands, Format]:
+    """Give the checked tensors of every call the same axes.
+
+    The codes and any rows of scales become `[pages, page_size, kv_heads, columns]`, and the new
+    keys `[tokens, kv_heads, columns]`.
+    """
+    x, found = Operands(*tensors), formats.format_of(tensors[0], format)
+    has_heads = x.new.ndim == 3 and found.for_attention
+
+    def as_pages(part: Any) -> Any:
+        if part is not None and part.ndim < 4 and not has_heads:
+            part = part.unsqueeze(-2)
+        return part if part is None or part.ndim == 4 else part.unsqueeze(1)
+
+    kv, scale = found.split("kv", x.kv, x.scale, x.width)
+    scale = as_pages(scale) if found.traits.has_scale_rows else scale
+    x = x._replace(kv=as_pages(kv), scale=scale, kv_rope=as_pages(x.kv_rope))
+    if x.new.ndim == 2:
+        new_rope = None if x.new_rope is None else x.new_rope.unsqueeze(1)
+        x = x._replace(new=x.new.unsqueeze(1), new_rope=new_rope)
+    return x, found
+
+
+def _check_latents(call: Operands) -> None:
+    new, device = call.new, call.kv.device
+    checks.check_tensor("new", new, FLOAT_DTYPES, device)
+    shapes = ["tokens", "width"], ["tokens", "kv_heads", "width"]
+    checks.check_shape("new", new, *shapes, remedy="flatten the batch axes")
+    checks.check_limit("new", new.shape[:-1].numel(), MAX_ROWS, "keys")
+    checks.check_unit_stride("new", new)
+    if call.new_rope is not None:
+        checks.check_tensor("new_rope", call.new_rope, FLOAT_DTYPES, device)
+        shape = *new.shape[:-1], ROPE
+        checks.check_shape("new_rope", call.new_rope, shape, remedy="pass each key's RoPE part")
+        checks.check_unit_stride("new_rope", call.new_rope)
+    if call.new_rope is not None and new.shape[-1] not in RANKS:
+        raise ValueError(
+            f"new has {new.shape[-1]} columns beside new_rope; pass a latent part of 256 or 512"
+        )
+    if call.latent not in RANKS or call.width - call.latent not in (0, ROPE):
+        raise ValueError(
+            f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
+            f" by a RoPE part of {ROPE}"
+        )
+    _check_slots(call.slots, len(new), device)
+
+
+def _check_cache(call: Operands, format: Format, label: str) -> None:
+    kv, device, record_latent = call.kv, call.kv.device, format.traits.record_latent
+    if record_latent and call.kv_rope is not None:
+        raise ValueError(
+            f"kv_rope is given, but an {format.name} record holds its own; leave it out"
+        )
+    if record_latent and call.width != record_latent + ROPE:
+        raise ValueError(
+            f"new has keys of {call.width} values, but an {format.name} record holds"
+            f" {record_latent} + {ROPE}; pass both parts, or use another format"
+        )
+    if call.kv_rope is not None and call.width == call.latent:
+        raise ValueError(
+            f"kv_rope is given, but the {call.width} columns of new have no RoPE part; pass"
+            " new_rope, or leave kv_rope out"
+        )
+    columns = format.stored_width(call.width if call.kv_rope is None else call.latent)
+    heads = call.new.shape[1:-1]
+    shapes: list[list[int | str]] = [
+        ["capacity", *heads, columns],
+        ["pages", "page_size", *heads, columns],
+    ]
+    if not heads:
+        shapes.append(["pages", "page_size", 1, columns])
+    remedy = f"that is how {format.name} holds the keys of new"
+    checks.check_shape(label, kv, *shapes, remedy=remedy)
+    checks.check_output(label, kv, format.dtypes, device)
+    if call.kv_rope is not None:
+        checks.check_output("kv_rope", call.kv_rope, format.dtypes, device)
+        shape = *kv.shape[:-1], format.stored_width(ROPE)
+        checks.check_shape("kv_rope", call.kv_rope, shape, remedy=f"store it like {label}")
+        checks.check_unit_stride("kv_rope", call.kv_rope)
+    if format.traits.scales_apart:
+        _, scales = format.split("kv", kv, call.scale, call.width)
+        checks.check_output("kv.scale", scales, format.scale_dtypes, device)
+
+
+def _check_rotation(call: Operands, interleaved: bool) -> None:
+    if not _is_rotated(call.cos, call.sin, call.positions, interleaved):
+        return
+    if call.width == call.latent:
+        raise ValueError(
+            f"cos is given, but the {call.width} columns of new have no RoPE part; pass new_rope,"
+            " or leave out cos, sin and positions"
+        )
+    check_tables(call.cos, call.sin, call.kv.device, ROPE, whole=True)
+    _check_positions(call.positions, call.slots)
+
+
+def _check_indexer_keys(call: Operands, format: Format, interleaved: bool) -> None:
+    _refuse("holds the indexer's keys", new_rope=call.new_rope, kv_rope=call.kv_rope)
+    size, device = format.values_shape("kv", call.kv)[-1], call.kv.device
+    checks.check_output("kv.data", call.kv, format.dtypes, device)
+    checks.check_tensor("new", call.new, FLOAT_DTYPES, device)
+    remedy = "pass one key a token, of the size that kv holds"
+    checks.check_shape("new", call.new, ["tokens", size], ["tokens", 1, size], remedy=remedy)
+    checks.check_limit("new", len(call.new), MAX_ROWS, "keys")
+    checks.check_unit_stride("new", call.new)
+    _check_slots(call.slots, len(call.new), device)
+    if _is_rotated(call.cos, call.sin, call.positions, interleaved):
+        check_tables(call.cos, call.sin, device, size)
+        _check_positions(call.positions, call.slots)
+
+
+def _check(tensors: Tensors, format: str | None, rule: str | None, interleaved: bool) -> None:
+    call = Operands(*tensors)
+    found = formats.check_stored("kv", call.kv, call.scale, format)
+    found.scale_rule(rule)
+    if found.for_attention:
+        _check_latents(call)
+        _check_cache(call, found, formats.data_name("kv", call.scale, format))
+        _check_rotation(call, interleaved)
+    else:
+        _check_indexer_keys(call, found, interleaved)
+
+
+def check_contents(tensors: Tensors, format: str | None, *others: object) -> None:
+    x, _ = unpack(tensors, format)
+    _check_ranges(x.slots, x.kv.shape[:2].numel(), x.positions, x.cos)
+
+
+APPEND = Op(
+    "append_kv",
+    "Tensor(a!) kv, Tensor(b!)? scale, Tensor(c!)? kv_rope, Tensor new, Tensor? new_rope,"
+    " Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions",
+    [],
+    Family(_check, _reference("append"), _program("append_program"), check_contents),
+    ["str? format", "str? scale_rule", "bool interleaved"],
+    labels={"scale": "kv.scale"},
+)
+
+
+# A cache of keys and a cache of values.
+
+
+class PairOperands(NamedTuple):
+    """The arguments of `APPEND_PAIR`, and then those that only drop-ins have.
+
+    A drop-in has no slots and no positions. A request's token i goes to position `kv_lens + i`, and
+    is rotated by that position.
+    """
+
+    k_cache: torch.Tensor  # [pages, page size, KV heads, size], once unpacked
+    k_scale: torch.Tensor | None
+    v_cache: torch.Tensor
+    v_scale: torch.Tensor | None
+    k: torch.Tensor  # [requests, tokens, KV heads, size], once unpacked
+    v: torch.Tensor
+    slots: Any  # [requests], if each has one token
+    cos: Any
+    sin: Any
+    positions: Any
+    interleaved: bool
+    kv_lens: Any = None  # [requests]
+    table: Any = None  # [requests, pages]. Without it, page i is all of request i's cache
+    q: Any = None  # [requests, tokens, heads, size], which is rotated into `rotated_q`
+    rotated_q: Any = None
+    q_step: int = 1  # a request's query i is at position `kv_lens + i * q_step`
+
+    @property
+    def most_keys(self) -> int:
+        """The most keys for which one request has room."""
+        return room_of(self.k_cache, self.table)
+
+
+def unpack_pair(tensors: Tensors, interleaved: bool) -> PairOperands:
+    """Name the op's arguments, which have been checked, and give every call the same axes."""
+    arguments: Tensors = *tensors, interleaved
+    x = PairOperands(*arguments)
+    k_cache, v_cache = (c if c.ndim == 4 else c.unsqueeze(1) for c in (x.k_cache, x.v_cache))
+    return x._replace(k_cache=k_cache, v_cache=v_cache, k=x.k.unsqueeze(1), v=x.v.unsqueeze(1))
+
+
+def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.device) -> None:
+    checks.check_tensor(name, x, FLOAT_DTYPES, device)
+    checks.check_shape(name, x, shape, remedy="pass heads like those of the cache, viewed that way")
+    checks.check_limit(name, x.shape[:-1].numel(), MAX_ROWS, "rows (tokens times heads)")
+    checks.check_unit_stride(name, x)
+
+
+def _check_pair(tensors: Tensors, interleaved: bool) -> None:
+    k_cache, k_scale, v_cache, v_scale, k, v, slots, cos, sin, positions = tensors
+    caches = (k_cache, k_scale), (v_cache, v_scale)
+    format, device = formats.check_pair(*caches, names=_CACHES), k_cache.device
+    for name, (data, scale) in zip(_CACHES, caches, strict=True):
+        label = formats.data_name(name, scale, None)
+        shapes = ["pages", "page_size", "kv_heads", "size"], ["capacity", "kv_heads", "size"]
+        checks.check_shape(label, data, *shapes, remedy="view it that way")
+        formats.check_head_size(label, data.shape[-1])
+        checks.check_output(label, data, format.dtypes, device)
+    check_new(_NEW[0], k, ["tokens", *k_cache.shape[-2:]], device)
+    check_new(_NEW[1], v, list(k.shape), device)
+    _check_slots(slots, len(k), device)
+    if _is_rotated(cos, sin, positions, interleaved):
+        check_tables(cos, sin, device, k.shape[2])
+        _check_positions(positions, slots)
+
+
+def token_positions(x: PairOperands, count: int, step: int = 1) -> torch.Tensor:
+    """The positions, `[request, token]`, of `count` tokens that follow each request's keys."""
+    return x.kv_lens[:, None].long() + torch.arange(count, device=x.k.device) * step
+
+
+def _check_lengths(x: PairOperands) -> None:
+    most, new = x.most_keys - x.k.shape[1], x.k.shape[1]
+    reason = f"there is room for {x.most_keys} keys, of which {new} are new"
+    if x.q is not None and (last := len(x.cos) - 1 - (x.q.shape[1] - 1) * x.q_step) < most:
+        most, reason = last, f"cos has {len(x.cos)} rows, and every query needs one"
+    lengths = Indices(None, None, x.kv_lens, None, None).on_host().kv_lens.tolist()
+    for request, length in enumerate(lengths):
+        if not 0 <= length <= most:
+            raise ValueError(f"kv_lens[{request}] is {length}, but {reason}; pass 0 to {most}")
+
+
+def locate(x: PairOperands) -> tuple[torch.Tensor, Any]:
+    """Find each token's slot and position on the host. Raises for one that is out of range."""
+    pages, page_size = x.k_cache.shape[:2]
+    if x.kv_lens is None:
+        _check_ranges(x.slots, pages * page_size, x.positions, x.cos)
+        return x.slots.long(), x.positions
+    _check_lengths(x)
+    positions = token_positions(x, x.k.shape[1])
+    if x.table is None:
+        page = torch.arange(len(positions), device=positions.device)[:, None]
+    else:
+        page = x.table.long().gather(1, positions // page_size)
+        for request, token in ((page < 0) | (page >= pages)).nonzero()[:1].tolist():
+            raise ValueError(
+                f"block_table gives request {request} the page {int(page[request, token])} for a"
+                f" new key; pass a value from 0 to {pages - 1}"
+            )
+    return (page * page_size + positions % page_size).flatten(), positions.flatten()
+
+
+def _check_pair_contents(tensors: Tensors, interleaved: bool) -> None:
+    locate(unpack_pair(tensors, interleaved))
+
+
+APPEND_PAIR = Op(
+    "append_pair",
+    "Tensor(a!) k_cache, Tensor? k_scale, Tensor(b!) v_cache, Tensor? v_scale, Tensor k, Tensor v,"
+    " Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions",
+    [],
+    Family(
+        _check_pair,
+        _reference("append_pair"),
+        _program("append_pair_program"),
+        _check_pair_contents,
+    ),
+    ["bool interleaved"],
+    public_name="append_kv",
+    labels={
+        "k_cache": _CACHES[0], "k_scale": f"{_CACHES[0]}.scale", "k": _NEW[0],
+        "v_cache": _CACHES[1], "v_scale": f"{_CACHES[1]}.scale", "v": _NEW[1],
+    },
+)  # fmt: skip
+
+
+def _pairs(kv: Any, new: Any) -> tuple[Any, ...]:
+    """Return each cache and its scale, and then the new keys and values."""
+    if len(kv) != 2:
+        raise ValueError(f"kv has {len(kv)} items; pass (k_cache, v_cache)")
+    if not isinstance(new, (tuple, list)):
+        raise TypeError(f"new is a {type(new).__name__}, but kv is a pair; pass (k, v)")
+    if len(new) != 2:
+        raise ValueError(f"new has {len(new)} items; pass (k, v)")
+    return *head_parts(_CACHES[0], kv[0]), *head_parts(_CACHES[1], kv[1]), *new
+
+
+def append_kv(
+    kv: Cache | tuple[Cache, Cache],
+    new: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+    slots: torch.Tensor,
+    *,
+    new_rope: torch.Tensor | None = None,
+    kv_rope: torch.Tensor | None = None,
+    cos: torch.Tensor | None = None,
+    sin: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    interleaved: bool = True,
+    scale_rule: str | None = None,
+    backend: str | None = None,
+) -> None:
+    """Write new tokens to their slots of a cache, in the cache's format.
+
+    `kv` and `new` are pairs of keys and values, for `paged_attention`, or else hold latent keys,
+    for `mla_decode`. A latent key is a latent part of 256 or 512 values, with or without a RoPE
+    part of 64. The last axis of keys and caches must be contiguous; the rest may have any strides.
+    A cache in "fp8_indexer" takes the indexer's keys, `[tokens, size]`, which are rotated like `k`.
+
+    Args:
+        kv: `(k_cache, v_cache)`, each as `paged_attention` takes it. Or one cache of latent keys, a
+            bfloat16 or float16 tensor or a `Quantized`: `[capacity, w]`, `[pages, page_size, w]`
+            or `[pages, page_size, 1, w]`. If `new` has a head axis, `[capacity, kv_heads, w]` or
+            `[pages, page_size, kv_heads, w]`. An FP8 cache keeps its scale.
+        new: bfloat16, float16 or float32. `(k, v)`, each `[tokens, kv_heads, size]`. Or latent
+            keys, `[tokens, width]` or `[tokens, kv_heads, width]`.
+        slots: int32 or int64 `[tokens]`, each `page * page_size + offset`. A token whose slot is
+            negative is skipped. One past the cache is an error: see `check_errors`.
+        new_rope: The RoPE part of new latent keys, if `new` holds only the latent part.
+        kv_rope: The cache's RoPE part, if `kv` holds only the latent part. It is stored like the
+            data of `kv`, and shares its scale. Not for "fp8_ds_mla".
+        cos, sin: Floating-point `[length, pairs]`. With them, the first `2 * pairs` columns of `k`,
+            or the 32 pairs of a RoPE part, are rotated in float32.
+        positions: int32 or int64 `[tokens]`, the rows of `cos` and `sin`. One outside them is
+            treated like a slot past the cache.
+        interleaved: Whether the rotation pairs columns `(2i, 2i + 1)`, or else `(i, i + pairs)`.
+        scale_rule: As for `quantize`. Not for a pair.
+        backend: As for `mla_decode`.
+    """
+    # Options are keys of the cache of calls, so their types cannot wait for the op's checks.
+    if interleaved is not True:
+        checks.check_flag("interleaved", interleaved)
+    if isinstance(kv, (tuple, list)):
+        if not (new_rope is None and kv_rope is None and scale_rule is None):
+            kind = "is a pair of keys and values"
+            _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
+        APPEND_PAIR((*_pairs(kv, new), slots, cos, sin, positions), (), backend, (interleaved,))
+        return
+    data, scale, format = parts_of("kv", kv)
+    if scale_rule is not None:
+        checks.check_type("scale_rule", scale_rule, str, "pass the name of a rule")
+    tensors = data, scale, kv_rope, new, new_rope, slots, cos, sin, positions
+    APPEND(tensors, (), backend, (format, scale_rule, interleaved))
