@@ -1,1 +1,0 @@
-"""Caches: their formats, and where each request's keys are."""
