@@ -190,8 +190,8 @@ class Format:
         if not self.traits.scales_apart:
             return data, scale
         leading, count = data.shape[:-1], self.scale_count(width)
-        if scale.ndim == 2 and len(scale) >= leading.numel():
-            scale = scale[: leading.numel()].view(*leading, scale.shape[1])
+        if scale.ndim == 2 and scale.shape[0] >= leading.numel():
+            scale = scale[: leading.numel()].unflatten(0, leading) if leading else scale[0]
         if scale.ndim != data.ndim or scale.shape[:-1] != leading or scale.shape[-1] < count:
             raise ValueError(
                 f"{name}.scale has shape {list(scale.shape)}; pass {[*leading, count]}, or a matrix"
@@ -235,13 +235,6 @@ class Format:
         `codes` has one of the format's dtypes, or is a uint8 view of one.
         """
         raise NotImplementedError(f"{self.name} has no reference decoder")
-
-
-def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """`Tensor.is_contiguous` as a function of sizes and strides."""
-    steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    axes = zip(shape, strides, steps, strict=True)
-    return 0 in shape or all(size == 1 or stride == step for size, stride, step in axes)
 
 
 def from_bytes(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from foveal.formats.base import MAX_ROWS, Format, Traits, finite_size, from_bytes, is_contiguous
+from foveal.formats.base import MAX_ROWS, Format, Traits, finite_size, from_bytes
 from foveal.formats.fp8 import encode_fp8, group_scales
 from foveal.runtime import checks
 from foveal.runtime.arguments import VECTOR_BYTES, live_strides
@@ -57,7 +57,7 @@ class Indexer(Format):
         self.values_shape(name, data)
         start = data.data_ptr() % VECTOR_BYTES
         is_aligned = (live_strides(data)[0] | start) % SCALE_BYTES == 0
-        if not (is_aligned and is_contiguous(data[:1].shape, data.stride())):
+        if not (is_aligned and data[:1].is_contiguous()):
             raise ValueError(
                 f"{name}.data has strides {data.stride()} and starts at byte {start} modulo"
                 f" {VECTOR_BYTES}; pass contiguous pages that start at multiples of {SCALE_BYTES}"

@@ -15,26 +15,14 @@ from foveal.cache.indices import Indices, room_of
 from foveal.formats import FLOAT_DTYPES, RANKS, ROPE, Format, Quantized, head_parts, parts_of
 from foveal.formats.base import MAX_ROWS
 from foveal.runtime import checks
-from foveal.runtime.library import Tensors
-from foveal.runtime.op import Family, Op
+from foveal.runtime.op import Op
+from foveal.runtime.record import OptionalTensor, OptionalWritten, Written
 
 Cache = torch.Tensor | Quantized
 
 _CACHES, _NEW = ("kv[0]", "kv[1]"), ("new[0]", "new[1]")  # the caller's names for a pair's parts
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def _reference(name: str) -> Callable[..., Any]:
-    """The back ends import this module's records, so they are imported at their first use."""
-    module = "foveal.backends.reference.append"
-    return lambda *args: getattr(importlib.import_module(module), name)(*args)
-
-
-def _program(name: str) -> Callable[..., Any]:
-    """Both kernel back ends run the portable kernels."""
-    module = "foveal.backends.portable.append"
-    return lambda tensors, _, *rest: getattr(importlib.import_module(module), name)(tensors, *rest)
 
 
 # The checks of slots and of the rotation, which all forms share.
@@ -90,11 +78,11 @@ def _check_ranges(
             " pass page * page_size + offset, or -1 to skip a token"
         )
     if positions is not None and cos is not None:
-        outside = (slots >= 0) & ((positions < 0) | (positions >= len(cos)))
+        outside = (slots >= 0) & ((positions < 0) | (positions >= cos.shape[0]))
         if past := outside.nonzero().flatten()[:1].tolist():
             raise ValueError(
                 f"positions[{past[0]}] is {int(positions[past[0]])}, but cos has"
-                f" {len(cos)} rows; pass a row of the tables"
+                f" {cos.shape[0]} rows; pass a row of the tables"
             )
 
 
@@ -109,18 +97,19 @@ def _refuse(kind: str, **options: object) -> None:
 # One cache.
 
 
-class Operands(NamedTuple):
-    """The tensors of `APPEND`, in its order."""
-
-    kv: torch.Tensor
-    scale: torch.Tensor | None
-    kv_rope: torch.Tensor | None
+class Append(NamedTuple):
+    kv: Written
     new: torch.Tensor
-    new_rope: torch.Tensor | None
     slots: torch.Tensor
-    cos: torch.Tensor | None
-    sin: torch.Tensor | None
-    positions: torch.Tensor | None
+    scale: OptionalWritten = None
+    kv_rope: OptionalWritten = None
+    new_rope: OptionalTensor = None
+    cos: OptionalTensor = None
+    sin: OptionalTensor = None
+    positions: OptionalTensor = None
+    interleaved: bool = True
+    format: str | None = None
+    scale_rule: str | None = None
 
     @property
     def width(self) -> int:
@@ -132,13 +121,13 @@ class Operands(NamedTuple):
         return formats.rank_of(self.width)
 
 
-def unpack(tensors: Tensors, format: str | None) -> tuple[Operands, Format]:
+def unpack(x: Append) -> tuple[Append, Format]:
     """Give the checked tensors of every call the same axes.
 
     The codes and any rows of scales become `[pages, page_size, kv_heads, columns]`, and the new
     keys `[tokens, kv_heads, columns]`.
     """
-    x, found = Operands(*tensors), formats.format_of(tensors[0], format)
+    found = formats.format_of(x.kv, x.format)
     has_heads = x.new.ndim == 3 and found.for_attention
 
     def as_pages(part: Any) -> Any:
@@ -155,7 +144,7 @@ def unpack(tensors: Tensors, format: str | None) -> tuple[Operands, Format]:
     return x, found
 
 
-def _check_latents(call: Operands) -> None:
+def _check_latents(call: Append) -> None:
     new, device = call.new, call.kv.device
     checks.check_tensor("new", new, FLOAT_DTYPES, device)
     shapes = ["tokens", "width"], ["tokens", "kv_heads", "width"]
@@ -176,10 +165,10 @@ def _check_latents(call: Operands) -> None:
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"
         )
-    _check_slots(call.slots, len(new), device)
+    _check_slots(call.slots, new.shape[0], device)
 
 
-def _check_cache(call: Operands, format: Format, label: str) -> None:
+def _check_cache(call: Append, format: Format, label: str) -> None:
     kv, device, record_latent = call.kv, call.kv.device, format.traits.record_latent
     if record_latent and call.kv_rope is not None:
         raise ValueError(
@@ -216,7 +205,7 @@ def _check_cache(call: Operands, format: Format, label: str) -> None:
         checks.check_output("kv.scale", scales, format.scale_dtypes, device)
 
 
-def _check_rotation(call: Operands, interleaved: bool) -> None:
+def _check_rotation(call: Append, interleaved: bool) -> None:
     if not _is_rotated(call.cos, call.sin, call.positions, interleaved):
         return
     if call.width == call.latent:
@@ -228,23 +217,23 @@ def _check_rotation(call: Operands, interleaved: bool) -> None:
     _check_positions(call.positions, call.slots)
 
 
-def _check_indexer_keys(call: Operands, format: Format, interleaved: bool) -> None:
+def _check_indexer_keys(call: Append, format: Format, interleaved: bool) -> None:
     _refuse("holds the indexer's keys", new_rope=call.new_rope, kv_rope=call.kv_rope)
     size, device = format.values_shape("kv", call.kv)[-1], call.kv.device
     checks.check_output("kv.data", call.kv, format.dtypes, device)
     checks.check_tensor("new", call.new, FLOAT_DTYPES, device)
     remedy = "pass one key a token, of the size that kv holds"
     checks.check_shape("new", call.new, ["tokens", size], ["tokens", 1, size], remedy=remedy)
-    checks.check_limit("new", len(call.new), MAX_ROWS, "keys")
+    checks.check_limit("new", call.new.shape[0], MAX_ROWS, "keys")
     checks.check_unit_stride("new", call.new)
-    _check_slots(call.slots, len(call.new), device)
+    _check_slots(call.slots, call.new.shape[0], device)
     if _is_rotated(call.cos, call.sin, call.positions, interleaved):
         check_tables(call.cos, call.sin, device, size)
         _check_positions(call.positions, call.slots)
 
 
-def _check(tensors: Tensors, format: str | None, rule: str | None, interleaved: bool) -> None:
-    call = Operands(*tensors)
+def _check(call: Append) -> None:
+    format, rule, interleaved = call.format, call.scale_rule, call.interleaved
     found = formats.check_stored("kv", call.kv, call.scale, format)
     found.scale_rule(rule)
     if found.for_attention:
@@ -255,47 +244,38 @@ def _check(tensors: Tensors, format: str | None, rule: str | None, interleaved: 
         _check_indexer_keys(call, found, interleaved)
 
 
-def check_contents(tensors: Tensors, format: str | None, *others: object) -> None:
-    x, _ = unpack(tensors, format)
+def _check_contents(call: Append) -> None:
+    x, _ = unpack(call)
     _check_ranges(x.slots, x.kv.shape[:2].numel(), x.positions, x.cos)
 
 
-APPEND = Op(
-    "append_kv",
-    "Tensor(a!) kv, Tensor(b!)? scale, Tensor(c!)? kv_rope, Tensor new, Tensor? new_rope,"
-    " Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions",
-    [],
-    Family(_check, _reference("append"), _program("append_program"), check_contents),
-    ["str? format", "str? scale_rule", "bool interleaved"],
-    labels={"scale": "kv.scale"},
-)
+APPEND = Op("append_kv", "append", Append, _check, _check_contents, labels={"scale": "kv.scale"})
 
 
 # A cache of keys and a cache of values.
 
 
-class PairOperands(NamedTuple):
-    """The arguments of `APPEND_PAIR`, and then those that only drop-ins have.
+class AppendPair(NamedTuple):
+    """The fields from `kv_lens` on are for a drop-in, which has no slots and no positions.
 
-    A drop-in has no slots and no positions. A request's token i goes to position `kv_lens + i`, and
-    is rotated by that position.
+    There a request's token i goes to position `kv_lens + i`, and is rotated by that position.
     """
 
-    k_cache: torch.Tensor  # [pages, page size, KV heads, size], once unpacked
-    k_scale: torch.Tensor | None
-    v_cache: torch.Tensor
-    v_scale: torch.Tensor | None
-    k: torch.Tensor  # [requests, tokens, KV heads, size], once unpacked
+    k_cache: Written  # [pages, page size, KV heads, head dim], once unpacked
+    v_cache: Written
+    k: torch.Tensor  # [requests, tokens, KV heads, head dim], once unpacked
     v: torch.Tensor
-    slots: Any  # [requests], if each has one token
-    cos: Any
-    sin: Any
-    positions: Any
-    interleaved: bool
-    kv_lens: Any = None  # [requests]
-    table: Any = None  # [requests, pages]. Without it, page i is all of request i's cache
-    q: Any = None  # [requests, tokens, heads, size], which is rotated into `rotated_q`
-    rotated_q: Any = None
+    slots: OptionalTensor = None  # [requests], if each has one token
+    k_scale: OptionalTensor = None
+    v_scale: OptionalTensor = None
+    cos: OptionalTensor = None
+    sin: OptionalTensor = None
+    positions: OptionalTensor = None
+    interleaved: bool = True
+    kv_lens: OptionalTensor = None  # [requests]
+    table: OptionalTensor = None  # [requests, pages]; without it, page i is request i's cache
+    q: OptionalTensor = None  # [requests, tokens, heads, head dim], rotated into `rotated_q`
+    rotated_q: OptionalWritten = None
     q_step: int = 1  # a request's query i is at position `kv_lens + i * q_step`
 
     @property
@@ -304,10 +284,10 @@ class PairOperands(NamedTuple):
         return room_of(self.k_cache, self.table)
 
 
-def unpack_pair(tensors: Tensors, interleaved: bool) -> PairOperands:
-    """Name the op's arguments, which have been checked, and give every call the same axes."""
-    arguments: Tensors = *tensors, interleaved
-    x = PairOperands(*arguments)
+def unpack_pair(x: AppendPair) -> AppendPair:
+    """Give the tensors of `append_kv` the axes that those of a drop-in have."""
+    if x.slots is None:
+        return x
     k_cache, v_cache = (c if c.ndim == 4 else c.unsqueeze(1) for c in (x.k_cache, x.v_cache))
     return x._replace(k_cache=k_cache, v_cache=v_cache, k=x.k.unsqueeze(1), v=x.v.unsqueeze(1))
 
@@ -319,8 +299,8 @@ def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.
     checks.check_unit_stride(name, x)
 
 
-def _check_pair(tensors: Tensors, interleaved: bool) -> None:
-    k_cache, k_scale, v_cache, v_scale, k, v, slots, cos, sin, positions = tensors
+def _check_pair(call: AppendPair) -> None:
+    k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved, *_ = call
     caches = (k_cache, k_scale), (v_cache, v_scale)
     format, device = formats.check_pair(*caches, names=_CACHES), k_cache.device
     for name, (data, scale) in zip(_CACHES, caches, strict=True):
@@ -331,29 +311,29 @@ def _check_pair(tensors: Tensors, interleaved: bool) -> None:
         checks.check_output(label, data, format.dtypes, device)
     check_new(_NEW[0], k, ["tokens", *k_cache.shape[-2:]], device)
     check_new(_NEW[1], v, list(k.shape), device)
-    _check_slots(slots, len(k), device)
+    _check_slots(slots, k.shape[0], device)
     if _is_rotated(cos, sin, positions, interleaved):
         check_tables(cos, sin, device, k.shape[2])
         _check_positions(positions, slots)
 
 
-def token_positions(x: PairOperands, count: int, step: int = 1) -> torch.Tensor:
+def token_positions(x: AppendPair, count: int, step: int = 1) -> torch.Tensor:
     """The positions, `[request, token]`, of `count` tokens that follow each request's keys."""
     return x.kv_lens[:, None].long() + torch.arange(count, device=x.k.device) * step
 
 
-def _check_lengths(x: PairOperands) -> None:
+def _check_lengths(x: AppendPair) -> None:
     most, new = x.most_keys - x.k.shape[1], x.k.shape[1]
     reason = f"there is room for {x.most_keys} keys, of which {new} are new"
-    if x.q is not None and (last := len(x.cos) - 1 - (x.q.shape[1] - 1) * x.q_step) < most:
-        most, reason = last, f"cos has {len(x.cos)} rows, and every query needs one"
-    lengths = Indices(None, None, x.kv_lens, None, None).on_host().kv_lens.tolist()
+    if x.q is not None and (last := x.cos.shape[0] - 1 - (x.q.shape[1] - 1) * x.q_step) < most:
+        most, reason = last, f"cos has {x.cos.shape[0]} rows, and every query needs one"
+    lengths = Indices(kv_lens=x.kv_lens).on_host().kv_lens.tolist()
     for request, length in enumerate(lengths):
         if not 0 <= length <= most:
             raise ValueError(f"kv_lens[{request}] is {length}, but {reason}; pass 0 to {most}")
 
 
-def locate(x: PairOperands) -> tuple[torch.Tensor, Any]:
+def locate(x: AppendPair) -> tuple[torch.Tensor, Any]:
     """Find each token's slot and position on the host. Raises for one that is out of range."""
     pages, page_size = x.k_cache.shape[:2]
     if x.kv_lens is None:
@@ -373,22 +353,12 @@ def locate(x: PairOperands) -> tuple[torch.Tensor, Any]:
     return (page * page_size + positions % page_size).flatten(), positions.flatten()
 
 
-def _check_pair_contents(tensors: Tensors, interleaved: bool) -> None:
-    locate(unpack_pair(tensors, interleaved))
+def _check_pair_contents(x: AppendPair) -> None:
+    locate(unpack_pair(x))
 
 
 APPEND_PAIR = Op(
-    "append_pair",
-    "Tensor(a!) k_cache, Tensor? k_scale, Tensor(b!) v_cache, Tensor? v_scale, Tensor k, Tensor v,"
-    " Tensor slots, Tensor? cos, Tensor? sin, Tensor? positions",
-    [],
-    Family(
-        _check_pair,
-        _reference("append_pair"),
-        _program("append_pair_program"),
-        _check_pair_contents,
-    ),
-    ["bool interleaved"],
+    "append_pair", "append", AppendPair, _check_pair, _check_pair_contents,
     public_name="append_kv",
     labels={
         "k_cache": _CACHES[0], "k_scale": f"{_CACHES[0]}.scale", "k": _NEW[0],
@@ -397,15 +367,13 @@ APPEND_PAIR = Op(
 )  # fmt: skip
 
 
-def _pairs(kv: Any, new: Any) -> tuple[Any, ...]:
-    """Return each cache and its scale, and then the new keys and values."""
+def _check_are_pairs(kv: Any, new: Any) -> None:
     if len(kv) != 2:
         raise ValueError(f"kv has {len(kv)} items; pass (k_cache, v_cache)")
     if not isinstance(new, (tuple, list)):
         raise TypeError(f"new is a {type(new).__name__}, but kv is a pair; pass (k, v)")
-    if len(new) != 2:
-        raise ValueError(f"new has {len(new)} items; pass (k, v)")
-    return *head_parts(_CACHES[0], kv[0]), *head_parts(_CACHES[1], kv[1]), *new
+    if new.shape[0] != 2:
+        raise ValueError(f"new has {new.shape[0]} items; pass (k, v)")
 
 
 def append_kv(
@@ -449,17 +417,25 @@ def append_kv(
         scale_rule: As for `quantize`. Not for a pair.
         backend: As for `mla_decode`.
     """
-    # Options are keys of the cache of calls, so their types cannot wait for the op's checks.
+    # Options are part of the call's signature, so their types cannot wait for the op's checks.
     if interleaved is not True:
         checks.check_flag("interleaved", interleaved)
     if isinstance(kv, (tuple, list)):
         if not (new_rope is None and kv_rope is None and scale_rule is None):
             kind = "is a pair of keys and values"
             _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
-        APPEND_PAIR((*_pairs(kv, new), slots, cos, sin, positions), (), backend, (interleaved,))
+        _check_are_pairs(kv, new)
+        (k_cache, k_scale), (v_cache, v_scale) = head_parts("kv[0]", kv[0]), head_parts("kv[1]", kv[1])
+        pair = AppendPair(
+            k_cache, v_cache, new[0], new[1], slots, k_scale, v_scale, cos, sin, positions, interleaved
+        )
+        APPEND_PAIR(pair, backend)
         return
     data, scale, format = parts_of("kv", kv)
     if scale_rule is not None:
         checks.check_type("scale_rule", scale_rule, str, "pass the name of a rule")
-    tensors = data, scale, kv_rope, new, new_rope, slots, cos, sin, positions
-    APPEND(tensors, (), backend, (format, scale_rule, interleaved))
+    call = Append(
+        data, new, slots, scale, kv_rope, new_rope, cos, sin, positions, interleaved, format,
+        scale_rule,
+    )  # fmt: skip
+    APPEND(call, backend)

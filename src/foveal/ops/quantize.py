@@ -5,36 +5,45 @@ from typing import Any, Literal, overload
 import torch
 
 from foveal import formats
-from foveal.backends.portable import quantize as portable
-from foveal.backends.reference import quantize as reference
 from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, Format, Quantized
-from foveal.formats.base import is_contiguous
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
-from foveal.runtime.library import Tensors
-from foveal.runtime.op import Family, Op
+from foveal.runtime.op import Op
+from typing import NamedTuple
+from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 
 
-def _on_any_backend(program: Any) -> Any:
-    """Both kernel back ends run the portable kernels."""
-    return lambda tensors, backend, *others: program(tensors, *others)
+class Quantize(NamedTuple):
+    x: torch.Tensor
+    data: Result
+    scale: OptionalResult
+    format: str
+    scale_rule: str | None
 
 
-def _check_per_tensor(tensors: Tensors) -> None:
-    x, data, scale = tensors
+class Dequantize(NamedTuple):
+    data: torch.Tensor
+    scale: OptionalTensor
+    out: Result
+    format: str | None
+
+
+def _check_per_tensor(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
     checks.check_tensor("x", x, FLOAT_DTYPES)
     checks.check_output("out.data", data, FP8_DTYPES, x.device)
     checks.check_output("out.scale", scale, [torch.float32], x.device)
     checks.check_shape("out.data", data, x.shape, remedy="give it the shape of x")
     checks.check_scale("out.scale", scale, x.device)
     for name, tensor in (("x", x), ("out.data", data)):
-        if not is_contiguous(tensor.shape, tensor.stride()):
+        if not tensor.is_contiguous():
             raise ValueError(f"{name} has strides {tensor.stride()}; pass a contiguous tensor")
 
 
-def _check_quantize(tensors: Tensors, format: str, rule: str | None) -> None:
-    x, data, scale = tensors
-    found = formats.named("format", format)
+def _check_quantize(call: Quantize) -> None:
+    x, data, scale, format, _ = call
+    if (found := formats.named("format", format)).is_fp8:
+        _check_per_tensor(x, data, scale)
+        return
     label = "out" if found.is_half else "out.data"
     checks.check_tensor("x", x, FLOAT_DTYPES)
     checks.check_output(label, data, found.dtypes, x.device)
@@ -45,8 +54,8 @@ def _check_quantize(tensors: Tensors, format: str, rule: str | None) -> None:
         checks.check_output("out.scale", scales, found.scale_dtypes, x.device)
 
 
-def _check_dequantize(tensors: Tensors, format: str | None) -> None:
-    out, data, scale = tensors
+def _check_dequantize(call: Dequantize) -> None:
+    data, scale, out, format = call
     found = formats.check_stored("x", data, scale, format, has_heads=getattr(data, "ndim", 0) > 2)
     shape = found.values_shape("x", data)
     if found.traits.scales_apart:
@@ -57,38 +66,14 @@ def _check_dequantize(tensors: Tensors, format: str | None) -> None:
         checks.check_unit_stride("out", out)
 
 
-# Per-tensor FP8 needs the amax of the whole tensor before it can encode, so it has its own op.
 QUANTIZE = Op(
-    "quantize",
-    "Tensor x, Tensor(a!) data, Tensor(b!) scale",
-    [],
-    Family(
-        _check_per_tensor,
-        reference.quantize_per_tensor,
-        _on_any_backend(portable.per_tensor_program),
-    ),
-    results=("data", "scale"),
+    "quantize", "quantize", Quantize, _check_quantize,
     labels={"data": "out.data", "scale": "out.scale"},
-)
-QUANTIZE_BLOCKS = Op(
-    "quantize_blocks",
-    "Tensor x, Tensor(a!) data, Tensor(b!)? scale",
-    [],
-    Family(_check_quantize, reference.quantize, _on_any_backend(portable.quantize_program)),
-    ["str format", "str? scale_rule"],
-    results=("data", "scale"),
-    public_name="quantize",
-    labels={"data": "out.data", "scale": "out.scale"},
-)
+)  # fmt: skip
 DEQUANTIZE = Op(
-    "dequantize",
-    "Tensor(a!) out, Tensor data, Tensor? scale",
-    [],
-    Family(_check_dequantize, reference.dequantize, _on_any_backend(portable.dequantize_program)),
-    ["str? format"],
-    results=("out",),
+    "dequantize", "quantize", Dequantize, _check_dequantize,
     labels={"data": "x.data", "scale": "x.scale"},
-)
+)  # fmt: skip
 
 
 def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.device) -> None:
@@ -163,11 +148,7 @@ def quantize(
     else:
         _check_out(out, found, x.device)
         data, scale, _ = formats.parts_of("out", out)
-    tensors, is_new = (x, data, scale), out is None
-    if is_fp8:
-        data, scale = QUANTIZE(tensors, (), backend, (), is_new)
-    else:
-        data, scale = QUANTIZE_BLOCKS(tensors, (), backend, (format, rule), is_new)
+    data, scale = QUANTIZE(Quantize(x, data, scale, format, rule), backend, out is None)
     if out is None:
         return data if found.is_half else Quantized(data, scale, format)
     return out
@@ -201,4 +182,4 @@ def dequantize(
         checks.check_type("out", out, torch.Tensor, f"pass a tensor of dtype {dtype}")
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; make them agree")
-    return DEQUANTIZE((out, data, scale), (), backend, (format,), is_new)
+    return DEQUANTIZE(Dequantize(data, scale, out, format), backend, is_new)

@@ -30,11 +30,12 @@ from foveal.backends.portable.formats import (
     store_values,
 )
 from foveal.formats import Format
-from foveal.ops.append import Operands, PairOperands, unpack, unpack_pair
 from foveal.runtime.arguments import ERROR_WORD, VECTOR_BYTES, Int64, Pointer, View, rows, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
 from foveal.runtime.target import Target
+from foveal.ops.append import Append, AppendPair, unpack, unpack_pair
+from foveal.runtime.arguments import pointer
+from foveal.runtime.sizes import cdiv, maximum, next_power_of_2
 
 # A fused multiply-add would round the rotation differently from the reference.
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -51,13 +52,8 @@ class Slots(NamedTuple):
     errors: Any = ERROR_WORD
 
 
-def _slots_of(x: Any, slot_of: Callable[[str], int], capacity: int) -> Slots:
-    """The kernel's argument, for operands that have `slots` and `positions`."""
-    slots, positions = (
-        None if getattr(x, name) is None else strided(slot_of(name), getattr(x, name))
-        for name in ("slots", "positions")
-    )
-    return Slots(slots, positions, Int64(capacity))
+def _slots_of(x: Append | AppendPair, capacity: int) -> Slots:
+    return Slots(strided(x.slots), strided(x.positions), Int64(capacity))
 
 
 class Rotation(NamedTuple):
@@ -68,13 +64,12 @@ class Rotation(NamedTuple):
     distance: Any  # between the two columns of a pair
 
 
-def _rotation_of(x: Any, slot_of: Callable[[str], int], interleaved: bool) -> Rotation | None:
-    """The kernel's argument, for operands that have `cos` and `sin`."""
+def _rotation_of(x: Append | AppendPair) -> Rotation | None:
     if x.cos is None:
         return None
-    cos, sin = (strided(slot_of(name), getattr(x, name)) for name in ("cos", "sin"))
     length, pairs = x.cos.shape
-    return Rotation(cos, sin, Int64(length), pairs, 1 if interleaved else pairs)
+    distance = 1 if x.interleaved else pairs
+    return Rotation(strided(x.cos), strided(x.sin), Int64(length), pairs, distance)
 
 
 @triton.jit
@@ -167,39 +162,30 @@ def append_kernel(
             store_values(rope_rows, rope_scale, rope, live, FORMAT, RULE)
 
 
-def _keys(call: Operands, name: str, latent_columns: int) -> Keys:
-    def view(name: str) -> View:
-        return rows(Operands._fields.index(name), getattr(call, name))
-
-    if call.width == call.latent:
-        return Keys(view(name), None, None)
-    if getattr(call, f"{name}_rope") is None:
-        return Keys(view(name), view(name), Int64(latent_columns, VECTOR_BYTES))
-    return Keys(view(name), view(f"{name}_rope"), Int64(0, VECTOR_BYTES))
+def _keys(x: Append, latent: torch.Tensor, rope: torch.Tensor | None, latent_columns: int) -> Keys:
+    if x.width == x.latent:
+        return Keys(rows(latent), None, None)
+    if rope is None:
+        return Keys(rows(latent), rows(latent), Int64(latent_columns, VECTOR_BYTES))
+    return Keys(rows(latent), rows(rope), Int64(0, VECTOR_BYTES))
 
 
-def _latents_program(x: Operands, format: Format, rule: str | None, interleaved: bool) -> Program:
-    slot_of, keys = Operands._fields.index, x.new.shape[:2].numel()
-    scale: View | Pointer | None = None
-    if x.scale is not None:
-        at = slot_of("scale")
-        scale = (
-            scale_rows(at, x.scale) if format.traits.scales_apart else Pointer(at, torch.float32)
-        )
-    rotation = _rotation_of(x, slot_of, interleaved)
+def _latents_program(x: Append, format: Format, rule: str | None) -> Program:
+    keys, rotation = x.new.shape[:2].numel(), _rotation_of(x)
+    scale = scale_rows(x.scale) if format.traits.scales_apart else pointer(x.scale)
     if rotation is not None:
         rotation = rotation._replace(pairs=tl.constexpr(formats.ROPE // 2))
     arguments = (
-        _keys(x, "kv", format.stored_width(x.latent)),
+        _keys(x, x.kv, x.kv_rope, format.stored_width(x.latent)),
         scale,
-        _keys(x, "new", x.latent),
-        _slots_of(x, slot_of, x.kv.shape[:2].numel()),
+        _keys(x, x.new, x.new_rope, x.latent),
+        _slots_of(x, x.kv.shape[:2].numel()),
         rotation,
-        (keys, x.new.shape[1], Int64(max(x.kv.shape[1], 1))),
+        (keys, x.new.shape[1], Int64(maximum(x.kv.shape[1], 1))),
         tl.constexpr(x.latent), format.constexpr, tl.constexpr(rule),
     )  # fmt: skip
-    launch = Launch(append_kernel, triton.cdiv(keys, _ROWS.value), arguments, _OPTIONS)
-    return Program((launch,), tiles=f"{_ROWS.value} keys a program")
+    launch = Launch(append_kernel, cdiv(keys, _ROWS.value), arguments, _OPTIONS)
+    return Program((launch,), tiles=lambda: f"{_ROWS.value} keys a CTA")
 
 
 @triton.jit
@@ -221,28 +207,26 @@ def append_keys_kernel(
     store_page_keys(pages, page_and_offset(pages, slot.to(tl.int32)), keys, live, RULE)
 
 
-def _pages_program(x: Operands, format: Format, rule: str | None, interleaved: bool) -> Program:
-    slot_of, keys, block = Operands._fields.index, len(x.new), PAGE_VALUES // x.width
+def _pages_program(x: Append, format: Format, rule: str | None) -> Program:
+    keys, block = x.new.shape[0], PAGE_VALUES // x.width
     arguments = (
-        pages_of(slot_of("kv"), x.kv, format),
-        rows(slot_of("new"), x.new.flatten(1)),
-        _slots_of(x, slot_of, x.kv.shape[:2].numel()),
-        _rotation_of(x, slot_of, interleaved),
+        pages_of(x.kv, format),
+        rows(x.new.flatten(1)),
+        _slots_of(x, x.kv.shape[:2].numel()),
+        _rotation_of(x),
         keys, tl.constexpr(rule), tl.constexpr(block),
     )  # fmt: skip
-    launch = Launch(append_keys_kernel, triton.cdiv(keys, block), arguments, _OPTIONS)
-    return Program((launch,), tiles=f"{block} keys a program")
+    launch = Launch(append_keys_kernel, cdiv(keys, block), arguments, _OPTIONS)
+    return Program((launch,), tiles=lambda: f"{block} keys a CTA")
 
 
-def append_program(
-    tensors: Tensors, target: Target, format: str | None, rule: str | None, interleaved: bool
-) -> Program:
-    x, found = unpack(tensors, format)
+def append_kv(call: Append, target: Target) -> Program:
+    x, found = unpack(call)
     found.require_loader("kv", LOADERS)
     if not x.new.numel():
         return Program(())
     program = _pages_program if found.traits.scales_at_page_end else _latents_program
-    return program(x, found, found.scale_rule(rule), interleaved)
+    return program(x, found, found.scale_rule(x.scale_rule))
 
 
 # A cache of keys and a cache of values.
@@ -353,42 +337,34 @@ def append_pair_kernel(
         _store(q, index, x, exists & inside, FORMAT)
 
 
-def pair_program(x: PairOperands, slot_of: Callable[[str], int]) -> Program:
-    """`slot_of` finds a field of `x` among the operands of the op that runs the program."""
+def _part(new: torch.Tensor, out: torch.Tensor, scale: Any = None) -> Part:
+    if scale is not None:
+        scale = View(pointer(scale), (Int64(scale.stride(0) if scale.numel() > 1 else 0),))
+    return Part(rows(new), rows(out), scale, new.shape[:3].numel(), *new.shape[1:3])
 
-    def part(new: str, out: str, scale_name: str = "") -> Part:
-        shape, scale = getattr(x, new).shape, getattr(x, scale_name, None)
-        if scale is not None:
-            stride = Int64(scale.stride(0) if scale.numel() > 1 else 0)
-            scale = View(Pointer(slot_of(scale_name), torch.float32), (stride,))
-        source, target = (rows(slot_of(name), getattr(x, name)) for name in (new, out))
-        return Part(source, target, scale, shape[:3].numel(), *shape[1:3])
 
-    def index(name: str) -> View | None:
-        return None if getattr(x, name) is None else strided(slot_of(name), getattr(x, name))
-
+def append_pair(call: AppendPair, target: Target) -> Program:
+    x = unpack_pair(call)
     pages, page_size, _, size = x.k_cache.shape
-    width = max(triton.next_power_of_2(size), _LEAST_WIDTH)
+    width = maximum(next_power_of_2(size), _LEAST_WIDTH)
     block = _PAIR_VALUES.value // width
-    k, v = part("k", "k_cache", "k_scale"), part("v", "v_cache", "v_scale")
-    q = Part(None, None, None, 0, 0, 0) if x.q is None else part("q", "rotated_q")
-    key_ctas = triton.cdiv(k.count, block)
-    ctas = key_ctas + triton.cdiv(q.count, block)
+    k, v = _part(x.k, x.k_cache, x.k_scale), _part(x.v, x.v_cache, x.v_scale)
+    q = Part(None, None, None, 0, 0, 0) if x.q is None else _part(x.q, x.rotated_q)
+    key_ctas = cdiv(k.count, block)
+    ctas = key_ctas + cdiv(q.count, block)
     if not ctas:
         return Program(())
     places = Places(
-        _slots_of(x, slot_of, pages * page_size), index("kv_lens"), index("table"),
-        Int64(pages), Int64(max(page_size, 1)), Int64(x.most_keys - x.k.shape[1]),
+        _slots_of(x, pages * page_size), strided(x.kv_lens), strided(x.table),
+        Int64(pages), Int64(maximum(page_size, 1)), Int64(x.most_keys - x.k.shape[1]),
     )  # fmt: skip
     arguments = (
         k, v, q, places,
-        _rotation_of(x, slot_of, x.interleaved),
+        _rotation_of(x),
         (Int64(size, formats.HEAD_STEP), key_ctas, x.q_step),
         tl.constexpr(width), formats.format_of(x.k_cache, None).constexpr,
     )  # fmt: skip
     launch = Launch(append_pair_kernel, ctas, arguments, _OPTIONS)
-    return Program((launch,), tiles=f"{block} new keys a program")
+    return Program((launch,), tiles=lambda: f"{block} new keys a CTA")
 
 
-def append_pair_program(tensors: Tensors, target: Target, interleaved: bool) -> Program:
-    return pair_program(unpack_pair(tensors, interleaved), PairOperands._fields.index)

@@ -16,6 +16,7 @@ from foveal.backends.common import codec
 from foveal.backends.common.paged_kv import divide
 from foveal.formats import BF16, FP8, FP8_FNUZ, FP16, INDEXER, MXFP4, RECORD, Format, Traits
 from foveal.runtime.arguments import Divisor, Int64, Pointer, View, divisor, rows
+from foveal.runtime.arguments import pointer
 
 # The formats that this file's code reads and writes. The back end declines any other traits.
 LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)
@@ -24,9 +25,9 @@ PAGE_VALUES = 2048  # of a CTA that converts pages: 16 a thread, whose codes are
 _ROPE = tl.constexpr(formats.ROPE)
 
 
-def scale_rows(slot: int, x: torch.Tensor) -> View:
+def scale_rows(x: torch.Tensor) -> View:
     """A view of rows of scale bytes. Their alignment is not worth a binary of its own."""
-    return View(Pointer(slot, torch.uint8), tuple(map(Int64, x.stride()[:-1])))
+    return View(pointer(x), tuple(map(Int64, x.stride()[:-1])))
 
 
 @triton.jit
@@ -167,12 +168,12 @@ class Pages(NamedTuple):
     format: Any  # constexpr
 
 
-def pages_of(slot: int, codes: torch.Tensor, format: Format) -> Pages:
+def pages_of(codes: torch.Tensor, format: Format) -> Pages:
     """The kernels' argument, for the view of the codes that `Format.split` returns."""
     codes = codes.flatten(2)
     count, page_size, head_dim = codes.shape
     sizes = divisor(page_size or 1), count * page_size, tl.constexpr(head_dim)
-    return Pages(rows(slot, codes), *sizes, format.constexpr)
+    return Pages(rows(codes), *sizes, format.constexpr)
 
 
 @triton.jit

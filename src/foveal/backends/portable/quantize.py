@@ -34,10 +34,13 @@ from foveal.backends.portable.formats import (
     store_values,
 )
 from foveal.formats import Format
-from foveal.runtime.arguments import SCRATCH, Int64, Pointer, View, rows
+from foveal.runtime.arguments import Int64, Pointer, View, rows
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
 from foveal.runtime.target import Target
+from foveal.ops.quantize import Dequantize, Quantize
+from foveal.runtime.arguments import pointer
+from foveal.runtime.operands import SCRATCH
+from foveal.runtime.sizes import cdiv, maximum, minimum
 
 _BLOCK = tl.constexpr(4096)  # values that a CTA of per-tensor FP8 takes at a time
 _MAX_CTAS = tl.constexpr(1024)
@@ -87,18 +90,19 @@ def encode_kernel(
             tl.store(codes + start + at, encoded, start + at < size)
 
 
-def per_tensor_program(tensors: Tensors, target: Target) -> Program:
-    x, data, _ = tensors
-    blocks = max(triton.cdiv(x.numel(), _BLOCK.value), 1)
-    ctas = min(blocks, 4 * target.processors, _MAX_CTAS.value)
-    shared = rows(0, x.view(-1)).ptr, Int64(x.numel()), Pointer(SCRATCH, torch.float32)
+def _per_tensor_program(
+    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, target: Target
+) -> Program:
+    blocks = maximum(cdiv(x.numel(), _BLOCK.value), 1)
+    ctas = minimum(blocks, min(4 * target.processors, _MAX_CTAS.value))
+    shared = rows(x.flatten()).ptr, Int64(x.numel()), Pointer(SCRATCH, torch.float32)
     fp8 = tl.constexpr(formats.fp8_flavour(data.dtype))
-    outputs = rows(1, data.view(-1)).ptr, Pointer(2, torch.float32)
+    outputs = rows(data.flatten()).ptr, pointer(scale)
     launches = (
         Launch(largest_kernel, ctas, shared, {"num_warps": 8}),
         Launch(encode_kernel, ctas, (*shared, *outputs, fp8), {"num_warps": 8}),
     )
-    return Program(launches, 4 * ctas, f"{ctas} programs")
+    return Program(launches, 4 * ctas, lambda: f"{ctas} CTAs")
 
 
 @triton.jit
@@ -114,17 +118,16 @@ def convert_keys_kernel(pages: Pages, floats: View, RULE: tl.constexpr, ROWS: tl
         store_floats(rows_at(floats, place), keys, live)
 
 
-def _convert_pages(tensors: Tensors, format: Format, rule: str | None) -> Program:
-    floats, data, _ = tensors
+def _convert_pages(floats: torch.Tensor, data: torch.Tensor, format: Format, rule: str | None) -> Program:
     keys, head_dim = data.shape[:2].numel(), floats.shape[-1]
     if not keys:
         return Program(())
-    pages = pages_of(1, format.split("x", data, None, head_dim)[0], format)
+    pages = pages_of(format.split("x", data, None, head_dim)[0], format)
     block = PAGE_VALUES // head_dim
-    arguments = pages, rows(0, floats.flatten(2)), rule and tl.constexpr(rule), tl.constexpr(block)
+    arguments = pages, rows(floats.flatten(2)), rule and tl.constexpr(rule), tl.constexpr(block)
     options = {"num_warps": 4, "enable_fp_fusion": False}
-    launch = Launch(convert_keys_kernel, triton.cdiv(keys, block), arguments, options)
-    return Program((launch,), tiles=f"{block} keys a program")
+    launch = Launch(convert_keys_kernel, cdiv(keys, block), arguments, options)
+    return Program((launch,), tiles=lambda: f"{block} keys a CTA")
 
 
 @triton.jit
@@ -194,22 +197,17 @@ def dequantize_kernel(
         store_floats(out, load_values(data, scale, live, WIDTH, FORMAT), live)
 
 
-def _merged_sizes(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """The fewest leading axes with which every tensor can be viewed. Each axis costs a division."""
-    sizes: list[int] = []
-    outer: list[int] = []
-    for axis, size in enumerate(tensors[0].shape[:-1]):
-        if size > 1:
-            strides = [x.stride(axis) for x in tensors]
-            if outer == [stride * size for stride in strides]:
-                sizes[-1] *= size
-            else:
-                sizes.append(size)
-            outer = strides
-    return sizes or [1]
+def _with_fewest_axes(parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Views whose leading axes are joined wherever all parts allow it. Each axis costs a division."""
+    for axis in reversed(range(parts[0].ndim - 2)):
+        outer, inner = parts[0].shape[axis : axis + 2]
+        is_even = all(x.stride(axis) == inner * x.stride(axis + 1) for x in parts)
+        if is_even or (outer == 1) | (inner == 1):
+            parts = [x.flatten(axis, axis + 1) for x in parts]
+    return parts
 
 
-def _convert_units(kernel: Any, tensors: Tensors, format: Format, last: Any) -> Program:
+def _convert_units(kernel: Any, tensors: Sequence[Any], format: Format, last: Any) -> Program:
     """Launch `kernel(operands, sizes, count, ROWS, WIDTH, FORMAT, last)` on every unit.
 
     `tensors` are the floats, the data, and the scale or None.
@@ -227,37 +225,38 @@ def _convert_units(kernel: Any, tensors: Tensors, format: Format, last: Any) -> 
     parts = [floats, data]
     if traits.scales_apart:
         parts.append(format.split("x", data, tensors[2], columns)[1])
-    parts = [x.unflatten(-1, (columns // width, -1)) for x in parts]
-    sizes = _merged_sizes(parts)
-    parts = [x.view(*sizes, x.shape[-1]) for x in parts]
-    scale: View | Pointer | None = Pointer(2, torch.float32) if traits.scale_per_tensor else None
+    units = columns // width
+    parts = _with_fewest_axes([x.unflatten(-1, (units, x.shape[-1] // units)) for x in parts])
+    sizes, scale = parts[0].shape[:-1], pointer(tensors[2]) if traits.scale_per_tensor else None
     if traits.scales_apart:
-        scale = scale_rows(2, parts[2])
+        scale = scale_rows(parts[2])
     count = math.prod(sizes)
     arguments = (
-        (rows(0, parts[0]), rows(1, parts[1]), scale),
+        (rows(parts[0]), rows(parts[1]), scale),
         tuple(map(Int64, sizes)),
         Int64(count),
         tl.constexpr(block), tl.constexpr(width), format.constexpr, last,
     )  # fmt: skip
-    launch = Launch(kernel, triton.cdiv(count, block), arguments, {"num_warps": 4})
-    return Program((launch,), tiles=f"{block} x {width} values a program")
+    launch = Launch(kernel, cdiv(count, block), arguments, {"num_warps": 4})
+    return Program((launch,), tiles=lambda: f"{block} x {width} values a CTA")
 
 
-def quantize_program(tensors: Tensors, target: Target, format: str, rule: str | None) -> Program:
-    found = formats.format_of(tensors[1], format)
+def quantize(call: Quantize, target: Target) -> Program:
+    found, tensors = formats.format_of(call.data, call.format), (call.x, call.data, call.scale)
+    if found.is_fp8:
+        return _per_tensor_program(*tensors, target)
     found.require_loader("out", LOADERS)
     if found.traits.scales_at_page_end:
-        return _convert_pages(tensors, found, found.scale_rule(rule))
-    return _convert_units(quantize_kernel, tensors, found, tl.constexpr(rule))
+        return _convert_pages(call.x, call.data, found, found.scale_rule(call.scale_rule))
+    return _convert_units(quantize_kernel, tensors, found, tl.constexpr(call.scale_rule))
 
 
-def dequantize_program(tensors: Tensors, target: Target, format: str | None) -> Program:
-    _, data, scale = tensors
+def dequantize(call: Dequantize, target: Target) -> Program:
+    data, scale, out, format = call
     found, head_scales = formats.format_of(data, format), None
     found.require_loader("x", LOADERS)
     if found.traits.scales_at_page_end:
-        return _convert_pages(tensors, found, None)
+        return _convert_pages(out, data, found, None)
     if found.traits.scale_per_tensor and scale.numel() != 1:
-        head_scales = Int64(data.shape[-1]), Int64(len(scale)), Int64(scale.stride(0))
-    return _convert_units(dequantize_kernel, tensors, found, head_scales)
+        head_scales = Int64(data.shape[-1]), Int64(scale.shape[0]), Int64(scale.stride(0))
+    return _convert_units(dequantize_kernel, (out, data, scale), found, head_scales)

@@ -7,16 +7,8 @@ import torch
 
 from foveal import formats
 from foveal.formats.half import encode_float
-from foveal.ops.append import (
-    PairOperands,
-    check_contents,
-    locate,
-    token_positions,
-    unpack,
-    unpack_pair,
-)
 from foveal.runtime.arguments import pointer_dtype
-from foveal.runtime.library import Tensors
+from foveal.ops.append import Append, AppendPair, locate, token_positions, unpack, unpack_pair
 
 
 def rotate_reference(
@@ -34,29 +26,22 @@ def _scatter(cache: torch.Tensor, slots: torch.Tensor, new: torch.Tensor) -> Non
     cache.view(pointer_dtype(cache))[slots // cache.shape[1], slots % cache.shape[1]] = new
 
 
-def append(
-    tensors: Tensors,
-    scalars: Sequence[float],
-    format: str | None,
-    rule: str | None,
-    interleaved: bool,
-) -> None:
-    check_contents(tensors, format)
-    x, found = unpack(tensors, format)
+def append_kv(call: Append) -> None:
+    x, found = unpack(call)
     kept = x.slots >= 0
     keys = torch.cat([part[kept].float() for part in (x.new, x.new_rope) if part is not None], -1)
     if x.positions is not None:
         rope = keys[..., x.latent :]
-        rope.copy_(rotate_reference(rope, x.cos, x.sin, x.positions[kept], interleaved))
-    codes, scales = found.encode(keys.contiguous(), x.scale, found.scale_rule(rule))
+        rope.copy_(rotate_reference(rope, x.cos, x.sin, x.positions[kept], x.interleaved))
+    codes, scales = found.encode(keys.contiguous(), x.scale, found.scale_rule(x.scale_rule))
     parts = codes[..., : x.kv.shape[-1]], codes[..., x.kv.shape[-1] :], scales
     for cache, part in zip((x.kv, x.kv_rope, x.scale), parts, strict=True):
         if cache is not None and part is not None:
             _scatter(cache, x.slots[kept].long(), part)
 
 
-def write_pair(x: PairOperands) -> None:
-    """Append the keys and values, and rotate any queries. Drop-ins call this too."""
+def append_pair(call: AppendPair) -> None:
+    x = unpack_pair(call)
     slots, positions = locate(x)
     kept, format = slots >= 0, formats.format_of(x.k_cache, None)
     k, v = x.k.flatten(0, 1)[kept], x.v.flatten(0, 1)[kept]
@@ -70,5 +55,3 @@ def write_pair(x: PairOperands) -> None:
         x.rotated_q.copy_(encode_float(q, x.rotated_q.dtype).view(x.q.shape))
 
 
-def append_pair(tensors: Tensors, scalars: Sequence[float], interleaved: bool) -> None:
-    write_pair(unpack_pair(tensors, interleaved))

@@ -40,9 +40,10 @@ def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Ten
     sinks = scores.new_full([heads], -torch.inf) if sinks is None else sinks.double()
     logits = torch.cat([scores, sinks[:, None].expand(tokens, -1, 1)], -1)
     row_max = logits.detach().amax(-1, keepdim=True)
-    logits = logits.masked_fill(row_max.isinf(), 0.0)  # which keeps NaN out of the gradients
-    probs = logits.softmax(-1)[..., :-1].masked_fill(row_max.isinf(), 0.0)
-    return probs, torch.where(row_max.isinf(), row_max, logits.logsumexp(-1, keepdim=True))[..., 0]
+    is_empty = row_max.isneginf() | sinks.isposinf()[:, None]
+    logits = logits.masked_fill(is_empty, 0.0)  # which keeps NaN out of the gradients
+    probs = logits.softmax(-1)[..., :-1].masked_fill(is_empty, 0.0)
+    return probs, torch.where(is_empty, row_max, logits.logsumexp(-1, keepdim=True))[..., 0]
 
 
 def _scores(

@@ -9,11 +9,10 @@ from foveal.formats.base import finite_size
 from foveal.formats.fp8 import encode_fp8, tensor_scale
 from foveal.formats.half import encode_float
 from foveal.runtime.arguments import pointer_dtype
-from foveal.runtime.library import Tensors
+from foveal.ops.quantize import Dequantize, Quantize
 
 
-def quantize_per_tensor(tensors: Tensors, scalars: Sequence[float]) -> None:
-    x, data, scale = tensors
+def _quantize_per_tensor(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
     x = x.float()
     amax = torch.cat([finite_size(x).flatten(), x.new_zeros(1)]).max()
     found = tensor_scale(amax, data.dtype)
@@ -21,17 +20,19 @@ def quantize_per_tensor(tensors: Tensors, scalars: Sequence[float]) -> None:
     scale.copy_(found)
 
 
-def quantize(tensors: Tensors, scalars: Sequence[float], format: str, rule: str | None) -> None:
-    x, data, scale = tensors
-    found = formats.format_of(data, format)
+def quantize(call: Quantize) -> None:
+    x, data, scale, format, rule = call
+    if (found := formats.format_of(data, format)).is_fp8:
+        _quantize_per_tensor(x, data, scale)
+        return
     parts = found.split("out", data, scale, x.shape[-1] if x.ndim else 1)
     for part, new in zip(parts, found.encode(x.float().contiguous(), None, rule), strict=True):
         if new is not None:
             part.view(pointer_dtype(part)).copy_(new)
 
 
-def dequantize(tensors: Tensors, scalars: Sequence[float], format: str | None) -> None:
-    out, data, scale = tensors
+def dequantize(call: Dequantize) -> None:
+    data, scale, out, format = call
     found = formats.format_of(data, format)
     values = found.decode(*found.split("x", data, scale, out.shape[-1] if out.ndim else 1))
     out.copy_(encode_float(values.float(), out.dtype))

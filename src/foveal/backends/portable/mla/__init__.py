@@ -9,10 +9,11 @@ from foveal.backends.common.codec import load_mode
 from foveal.backends.common.merge import early_start, merge_launch
 from foveal.backends.common.scheduler import MAX_PROGRAMS
 from foveal.backends.portable.formats import LOADERS
-from foveal.mla.operands import Operands, kernel_arguments, program_of
-from foveal.mla.portable.kernel import mla_decode_kernel
+from foveal.backends.portable.mla.kernel import mla_decode_kernel
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
+from foveal.backends.common.mla import demand_of, kernel_arguments, program_of, schedule_of
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 
 
 class Rung(NamedTuple):
@@ -39,15 +40,19 @@ def _rung(target: Target, format: formats.Format, load: str) -> Rung:
     return Rung(rows=16, keys=32 if is_narrow else 16, warps=4, stages=2)
 
 
-def program(x: Operands, target: Target) -> Program:
-    x.format.require_loader("kv", LOADERS)
-    load = load_mode(target, x.format.traits.code == "e4m3fn", x.kv, x.kv_rope)
-    rung, early = _rung(target, x.format, load), early_start(target)
+def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
+    cache = cache_of(x)
+    cache.format.require_loader("kv", LOADERS)
+    load = load_mode(target, cache.format.traits.code == "e4m3fn", cache.data, cache.rope)
+    rung, early = _rung(target, cache.format, load), early_start(target)
     programs = min(target.processors * rung.per_processor, MAX_PROGRAMS.value)
-    schedule = x.schedule(rung.rows, rung.keys, programs, gap=1)
-    inputs, partition, results = kernel_arguments(x, schedule)
+    schedule = schedule_of(x, cache, rung.rows, rung.keys, programs, gap=1)
+    inputs, partition, results = kernel_arguments(x, cache, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))
     options = {"num_warps": rung.warps, "num_stages": rung.stages, **early}
     attend = Launch(mla_decode_kernel, programs, arguments, options)
     more = f"{rung.warps} warps, {rung.stages} stages"
-    return program_of(x, schedule, attend, merge_launch(partition, results, target), more)
+    return program_of(schedule, attend, merge_launch(partition, results, target), more)
+
+
+sparse_mla = mla_decode

@@ -28,7 +28,7 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     reinterpret,
 )
-from foveal.mla.inputs import Inputs, query_rows
+from foveal.backends.common.mla import Inputs, query_rows
 
 _ROWS = gl.constexpr(16)  # that are converted at a time
 _SLAB = gl.constexpr(64)  # 16-bit columns whose rows lie together in shared memory

@@ -31,9 +31,9 @@ from foveal.backends.hopper.pipeline import (
     post,
 )
 from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices, prefetch_slots
-from foveal.mla.hopper.ladder import TILE_KEYS, Sizes
-from foveal.mla.hopper.query import guess_query, make_staging, request_query
-from foveal.mla.inputs import Inputs, rope_rows
+from foveal.backends.hopper.mla.ladder import TILE_KEYS, Sizes
+from foveal.backends.hopper.mla.query import guess_query, make_staging, request_query
+from foveal.backends.common.mla import Inputs, rope_rows
 
 TILE = gl.constexpr(TILE_KEYS)
 _BY_KEY = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))

@@ -16,7 +16,7 @@ from foveal.backends.portable.formats import (
     load_planes,
     plane_count,
 )
-from foveal.mla.inputs import Inputs, query_rows, rope_rows
+from foveal.backends.common.mla import Inputs, query_rows, rope_rows
 
 
 @triton.jit

@@ -16,8 +16,8 @@ from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import mask_scores, place
 from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
-from foveal.mla.inputs import Inputs, score_scale
-from foveal.mla.portable.planes import load_query, load_tile, whole, zero_planes
+from foveal.backends.common.mla import Inputs, score_scale
+from foveal.backends.portable.mla.planes import load_query, load_tile, whole, zero_planes
 
 
 @triton.jit

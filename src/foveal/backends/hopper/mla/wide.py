@@ -29,7 +29,7 @@ from foveal.backends.hopper import lazy_softmax, pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order, whole_sectors
 from foveal.backends.hopper.pipeline import barrier, make_rows
 from foveal.backends.hopper.split_kv import banked, store_block
-from foveal.mla.hopper.fetch import (
+from foveal.backends.hopper.mla.fetch import (
     TILE,
     Fetched,
     Keys,
@@ -40,11 +40,11 @@ from foveal.mla.hopper.fetch import (
     piece_of,
     receive_run,
 )
-from foveal.mla.hopper.ladder import WIDE_ROWS, Sizes
-from foveal.mla.hopper.products import fp8_operands, fp8_products, half_products, key_products
-from foveal.mla.hopper.query import Query, make_query, take_query
-from foveal.mla.hopper.values import load_codes
-from foveal.mla.inputs import Inputs, score_scale
+from foveal.backends.hopper.mla.ladder import WIDE_ROWS, Sizes
+from foveal.backends.hopper.mla.products import fp8_operands, fp8_products, half_products, key_products
+from foveal.backends.hopper.mla.query import Query, make_query, take_query
+from foveal.backends.hopper.mla.values import load_codes
+from foveal.backends.common.mla import Inputs, score_scale
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time

@@ -16,9 +16,9 @@ from foveal.backends.hopper.dequant import (
     mma_layout,
     word_scales,
 )
-from foveal.mla.hopper.fetch import TILE, Keys, in_key_units, piece_of
-from foveal.mla.hopper.query import Query
-from foveal.mla.inputs import Inputs
+from foveal.backends.hopper.mla.fetch import TILE, Keys, in_key_units, piece_of
+from foveal.backends.hopper.mla.query import Query
+from foveal.backends.common.mla import Inputs
 
 _CHUNK = gl.constexpr(64)  # columns of the keys that are converted at a time
 _AHEAD = gl.constexpr(2)  # chunks that are loaded before they are converted

@@ -24,7 +24,7 @@ from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
 from foveal.backends.hopper.pipeline import barrier
 from foveal.backends.hopper.split_kv import store_block
-from foveal.mla.hopper.fetch import (
+from foveal.backends.hopper.mla.fetch import (
     TILE,
     Fetched,
     fetch,
@@ -33,11 +33,11 @@ from foveal.mla.hopper.fetch import (
     make_fetched,
     receive_run,
 )
-from foveal.mla.hopper.ladder import Sizes
-from foveal.mla.hopper.products import key_products
-from foveal.mla.hopper.query import make_query, take_query
-from foveal.mla.hopper.values import load_codes, store_turned
-from foveal.mla.inputs import Inputs, score_scale
+from foveal.backends.hopper.mla.ladder import Sizes
+from foveal.backends.hopper.mla.products import key_products
+from foveal.backends.hopper.mla.query import make_query, take_query
+from foveal.backends.hopper.mla.values import load_codes, store_turned
+from foveal.backends.common.mla import Inputs, score_scale
 
 
 class Shared(NamedTuple):

@@ -8,7 +8,7 @@ from foveal.backends.common.scheduler import Segment
 from foveal.backends.common.scores import Queries
 from foveal.backends.hopper.dequant import load_values, word_scales
 from foveal.backends.hopper.split_kv import store_block
-from foveal.mla.hopper.fetch import Keys
+from foveal.backends.hopper.mla.fetch import Keys
 
 
 @gluon.jit

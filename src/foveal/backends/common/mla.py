@@ -1,0 +1,150 @@
+"""What a decode kernel reads, and the jit functions that Triton and Gluon kernels read it with."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
+from foveal.backends.common.scores import Block, Queries, place
+from foveal.backends.common.softmax import LOG2_E
+import torch
+from foveal.backends.common.merge import Results
+from foveal.backends.common.scheduler import Partition
+from foveal.backends.common.scores import Tree
+from foveal.backends.common.split_kv import Demand, Extent, Schedule, requests_of, split_program
+from foveal.formats import fp8_flavour
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
+from foveal.runtime.arguments import Pointer, View, divisor, pointer, rows, strided
+from foveal.runtime.launch import Launch, Program
+from foveal.runtime.operands import SCRATCH
+
+
+class Cache(NamedTuple):
+    """Views are [pages, page size, KV heads, width], of 16-bit values or else of bytes."""
+
+    data: Any
+    rope: Any  # None if any RoPE part is in `data`
+    scale: Any  # a pointer to a per-tensor scale, a View of scales that are kept apart, or None
+    format: Any  # constexpr: the format's Traits
+    rope_at: Any  # constexpr: where a joined RoPE part starts, in elements of `data`
+
+
+class Inputs(NamedTuple):
+    q: Any  # View [tokens, heads, width]
+    q_rope: Any  # View, or None if any RoPE part is in `q`
+    q_scale: Any  # pointer, or None
+    q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
+    cache: Any
+    softmax_scale: Any
+    rank: Any  # constexpr
+    rope: Any  # constexpr: the width of the RoPE part, which may be 0
+
+
+@triton.jit
+def score_scale(inputs: Inputs) -> tl.tensor:
+    """What turns a product of stored values into a score in log2 units."""
+    scale = 1.0
+    if inputs.cache.format.scale_per_tensor:
+        scale = tl.load(inputs.cache.scale)
+    if inputs.q_scale is not None:
+        scale *= tl.load(inputs.q_scale)
+    return scale * (inputs.softmax_scale * LOG2_E)
+
+
+@triton.jit
+def query_rows(inputs: Inputs, queries: Queries, block: Block, row: tl.tensor) -> tuple:
+    """Return pointers to the latent and the RoPE part of a block's rows, and which are live."""
+    token, head, live = place(queries, block, row)
+    latent = head_rows(inputs.q, block.token + token, head)
+    if inputs.q_rope is None:
+        rope = latent + inputs.rank
+    else:
+        rope = head_rows(inputs.q_rope, block.token + token, head)
+    return latent, rope, live
+
+
+@triton.jit
+def rope_rows(
+    cache: Cache, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
+) -> tl.tensor:
+    """`key_rows` for the RoPE part."""
+    if cache.rope is None:
+        rows = key_rows(cache.data, requests, page, position, kv_head) + cache.rope_at
+    else:
+        rows = key_rows(cache.rope, requests, page, position, kv_head)
+    return rows
+
+
+def demand_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Demand:
+    """In sparse MLA each token is a request, which is batch-invariant by never being split."""
+    (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, cache.data.shape
+    if isinstance(x, SparseMla):
+        return Demand(tokens, tokens, False, heads, 1, x.indices.shape[1], False)
+    return Demand(
+        x.batch.size, tokens, x.batch.q_indptr is not None, heads // kv_heads, kv_heads,
+        x.batch.most_keys(pages, page_size), x.batch_invariant,
+        right=0 if x.causal and x.tree_mask is None else None,
+    )  # fmt: skip
+
+
+def schedule_of(
+    x: MlaDecode | SparseMla, cache: LatentCache, block_m: int, block_n: int, ctas: int, gap: int
+) -> Schedule:
+    found = Schedule(demand_of(x, cache), block_m, block_n, ctas, gap=gap)
+    if isinstance(x, MlaDecode):
+        return found
+    needs_whole = x.batch_invariant or x.max_logits is not None
+    return found._replace(deals=needs_whole or found.is_filled_by_requests(x.lengths is None))
+
+
+def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
+    """Each token is a request, whose table has a slot for each key that it selects."""
+    (pages, page_size, _, _), (tokens, k) = cache.data.shape, x.indices.shape
+    return Requests(
+        None, None, strided(x.lengths), strided(x.indices), None, tokens, k, tl.constexpr(1),
+        pool=pages * page_size,
+        pool_page=None if page_size == 1 else divisor(page_size),
+        sharing=None if x.lengths is None else divisor(x.tokens_per_length),
+    )  # fmt: skip
+
+
+def kernel_arguments(
+    x: MlaDecode | SparseMla, cache: LatentCache, schedule: Schedule
+) -> tuple[Inputs, Partition, Results]:
+    """The arguments that all MLA kernels share."""
+    (tokens, heads, _), format, rank = x.q.shape, cache.format, tl.constexpr(cache.rank)
+    scale = rows(cache.scale) if format.traits.scales_apart else pointer(x.kv_scale)
+    rope_at = tl.constexpr(format.traits.record_rope_at or format.stored_width(cache.rank))
+    inputs = Inputs(
+        rows(x.q), rows(x.q_rope), pointer(x.q_scale),
+        None if x.q_scale is None else tl.constexpr(fp8_flavour(x.q.dtype)),
+        Cache(rows(cache.data), rows(cache.rope), scale, format.constexpr, rope_at),
+        x.softmax_scale, rank, tl.constexpr(cache.rope_dim),
+    )  # fmt: skip
+    results = Results(
+        rows(x.out), strided(x.lse), View(scale, ()) if format.is_fp8 else None,
+        tl.constexpr(format.is_fp8), Pointer(SCRATCH, torch.float16, aligned=True), tokens, heads,
+        schedule.slots, tl.constexpr(schedule.block), rank, rank, tl.constexpr(float(x.empty_lse)),
+    )  # fmt: skip
+    if isinstance(x, MlaDecode):
+        requests = requests_of(x.batch.for_pages(cache.data.shape[1]), cache.data, tokens)
+        tree = None if x.tree_mask is None else Tree(strided(x.tree_mask), x.tree_mask.shape[2])
+        return inputs, schedule.for_kernel(requests, tree), results
+    omits_sinks = tl.constexpr(True) if x.sinks is not None and x.lse_omits_sinks else None
+    results = results._replace(
+        sinks=strided(x.sinks), lse_omits_sinks=omits_sinks, peaks=strided(x.max_logits)
+    )
+    return inputs, schedule.for_kernel(_selected_requests(x, cache), None), results
+
+
+def _extents(x: MlaDecode | SparseMla) -> list[Extent]:
+    if isinstance(x, SparseMla):
+        return [Extent(1, keys) for keys in x.row_lengths().tolist()]
+    page_size = cache_of(x).data.shape[1]
+    requests = x.batch.for_pages(page_size).on_host().requests(len(x.q), page_size)
+    return [Extent(tokens.stop - tokens.start, keys) for tokens, _, keys in requests]
+
+
+def program_of(schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0) -> Program:
+    return split_program(schedule, (attend, merge), more, _extents, banks)

@@ -1,0 +1,418 @@
+"""Absorbed multi-head latent attention: over each request's keys, or those that a token selects."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Required, TypedDict, Unpack, overload
+
+import torch
+
+from foveal.formats import HALF_DTYPES, RANKS, ROPE, ROPE_REMEDY, Format, Quantized, attention_format, check_stored, data_name, format_of, parts_of, rank_of
+from foveal.ops.attention import check_lse, check_pages, check_query_sizes, check_query_type, check_requests, check_slopes_and_sinks, check_tree_mask, query_parts
+from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch
+from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
+from foveal.runtime.op import Op
+from foveal.runtime.record import OptionalResult, OptionalTensor, Result
+
+MAX_SELECTED = 2**20  # keys of a token: the KV tiles of a batch are counted in 32 bits
+Axes = Sequence[int | str]
+_SPARSE_AXES: list[Axes] = [["slots"], ["pages", "page_size"], ["pages", "page_size", 1]]
+
+
+class MlaDecode(NamedTuple):
+    q: torch.Tensor  # [tokens, heads, width]
+    kv: torch.Tensor
+    out: Result
+    batch: Indices
+    softmax_scale: float
+    lse: OptionalResult = None
+    q_scale: OptionalTensor = None
+    kv_scale: OptionalTensor = None
+    format: str | None = None
+    q_rope: OptionalTensor = None
+    kv_rope: OptionalTensor = None
+    batch_invariant: bool = False
+    causal: bool = True
+    tree_mask: OptionalTensor = None
+    empty_lse: str = "-inf"  # the LSE of a row that sees no key, as `float` reads it
+
+
+class SparseMla(NamedTuple):
+    """The fields from `empty_lse` on are for FlashMLA's drop-in."""
+
+    q: torch.Tensor
+    kv: torch.Tensor
+    out: Result
+    indices: torch.Tensor  # [tokens, k]
+    softmax_scale: float
+    lse: OptionalResult = None
+    q_scale: OptionalTensor = None
+    kv_scale: OptionalTensor = None
+    format: str | None = None
+    q_rope: OptionalTensor = None
+    kv_rope: OptionalTensor = None
+    batch_invariant: bool = False
+    lengths: OptionalTensor = None  # [tokens / tokens_per_length]
+    sinks: OptionalTensor = None
+    empty_lse: str = "-inf"
+    lse_omits_sinks: bool = False
+    tokens_per_length: int = 1
+    max_logits: OptionalResult = None  # [tokens, heads]: each row's largest score
+
+    def row_lengths(self) -> torch.Tensor:
+        tokens, k = self.indices.shape
+        if self.lengths is None:
+            return self.indices.new_full((tokens,), k)
+        return self.lengths.clamp(0, k).repeat_interleave(self.tokens_per_length)
+
+
+class LatentCache(NamedTuple):
+    """The cache of a valid call of either op, as `[pages, page_size, KV heads, stored width]`."""
+
+    data: torch.Tensor
+    rope: torch.Tensor | None  # if it is apart from the latent part
+    scale: Any  # it has those axes only if the format has rows of scales
+    format: Format
+    rank: int
+    rope_dim: int  # 0 without a RoPE part
+
+
+def cache_of(x: MlaDecode | SparseMla) -> LatentCache:
+    format, rank = format_of(x.kv, x.format), rank_of(x.q.shape[2])
+    rope_dim = x.q.shape[2] - rank if x.q_rope is None else ROPE
+    data, scale = format.split("kv", x.kv, x.kv_scale, rank + rope_dim)
+    parts = [data, x.kv_rope, scale if format.traits.has_scale_rows else None]
+    if isinstance(x, MlaDecode):
+        data, rope, rows = (part if part is None else x.batch.as_pages(part) for part in parts)
+    else:
+        data, rope, rows = _as_pool(parts)
+    return LatentCache(data, rope, scale if rows is None else rows, format, rank, rope_dim)
+
+
+def _as_pool(parts: Sequence[torch.Tensor | None]) -> list[Any]:
+    """A cache's parts with all four axes, in pages of one token if all their strides allow that.
+
+    Kernels then need no division to find a slot.
+    """
+    found = [x if x is None or x.ndim != 2 else x.unsqueeze(1) for x in parts]
+    found = [x if x is None or x.ndim == 4 else x.unsqueeze(2) for x in found]
+    if all(x is None or _is_evenly_spaced(x) for x in found):
+        return [x if x is None else x.flatten(0, 1).unsqueeze(1) for x in found]
+    return found
+
+
+def _is_evenly_spaced(x: torch.Tensor) -> bool:
+    return x.stride(0) == x.shape[1] * x.stride(1) or x.shape[1] <= 1 or x.shape[0] <= 1
+
+
+def _check_inputs(x: MlaDecode | SparseMla, axes: Sequence[Axes], remedy: str) -> None:
+    """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
+    q, q_scale, kv, kv_rope, kv_scale, format = x.q, x.q_scale, x.kv, x.kv_rope, x.kv_scale, x.format
+    rank, rope = _check_query(q, x.q_rope, q_scale)
+    if format is not None:
+        attention_format("kv.format", format)
+    found = check_stored("kv", kv, kv_scale, format, q.device)
+    name = data_name("kv", kv_scale, format)
+    wanted = found.traits.matmul
+    if q_scale is None and not found.is_fp8 and q.dtype != wanted:
+        raise TypeError(
+            f"q has dtype {q.dtype}, but the cache is {found.name}; pass q.to({wanted})"
+        )
+    _check_cache(name, kv, kv_rope, found, rank, rope, axes, remedy)
+    if found.traits.has_scale_rows:
+        found.split("kv", kv, kv_scale, rank + rope)
+
+
+def _check_results(x: MlaDecode | SparseMla) -> None:
+    q, q_scale, out, lse = x.q, x.q_scale, x.out, x.lse
+    dtypes = HALF_DTYPES if q_scale is not None else [q.dtype]
+    checks.check_out("out", out, [*q.shape[:2], rank_of(q.shape[2])], dtypes, q.device)
+    check_lse(lse, q)
+
+
+def _check_query(
+    q: torch.Tensor, q_rope: torch.Tensor | None, q_scale: torch.Tensor | None
+) -> tuple[int, int]:
+    """Returns the widths of the latent and the RoPE part."""
+    check_query_type(q, q_scale)
+    widths = sorted(rank + rope for rank in RANKS for rope in {0, ROPE if q_rope is None else 0})
+    if q.ndim != 3 or q.shape[2] not in widths:
+        part = "RoPE part last" if q_rope is None else "without its RoPE part, which is in q_rope"
+        raise ValueError(
+            f"q has shape {list(q.shape)}, expected [tokens, heads, width] with a width in"
+            f" {widths}; pass the absorbed query, {part}"
+        )
+    check_query_sizes(q)
+    width = q.shape[2]
+    if q_rope is None:
+        return rank_of(width), width - rank_of(width)
+    _check_rope("q_rope", q_rope, q, ROPE)
+    return width, ROPE
+
+
+def _check_rope(name: str, rope: torch.Tensor, latent: torch.Tensor, width: int) -> None:
+    checks.check_tensor(name, rope, [latent.dtype], latent.device, ROPE_REMEDY)
+    shape = [*latent.shape[:-1], width]
+    checks.check_shape(name, rope, shape, remedy="store it like the latent part")
+    checks.check_unit_stride(name, rope)
+
+
+def _check_cache(
+    name: str,
+    kv: torch.Tensor,
+    kv_rope: torch.Tensor | None,
+    format: Format,
+    rank: int,
+    rope: int,
+    axes: Sequence[Axes],
+    remedy: str,
+) -> None:
+    latent = format.traits.record_latent
+    if latent and (rank + rope != latent + ROPE or kv_rope is not None):
+        raise ValueError(
+            f"kv.format is {format.name!r}, whose records hold {latent} latent and {ROPE}"
+            f" RoPE values, but q has {rank} and {rope}, or kv_rope is given; pass a query that"
+            " fits them, and no kv_rope"
+        )
+    if kv_rope is not None and not rope:
+        raise ValueError("kv_rope is given, but q has no RoPE part; pass q_rope too, or neither")
+    width = format.stored_width(rank + rope if kv_rope is None else rank)
+    checks.check_shape(name, kv, *([*leading, width] for leading in axes), remedy=remedy)
+    if kv_rope is not None:
+        _check_rope("kv_rope", kv_rope, kv, format.stored_width(ROPE))
+
+
+def _check_decode(x: MlaDecode) -> None:
+    leading = ["keys"] if x.batch.table is None else ["pages", "page_size"]
+    remedy = "pass keys as wide as q, viewed that way, or use the kind of Batch that fits them"
+    _check_inputs(x, [leading, [*leading, "kv_heads"]], remedy)
+    check_pages(data_name("kv", x.kv_scale, x.format), x.kv, x.q, x.batch)
+    if x.tree_mask is not None:
+        check_tree_mask(x.tree_mask, x.q, x.batch, x.causal)
+    _check_results(x)
+
+
+def _check_contents(x: MlaDecode) -> None:
+    (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, cache_of(x).data.shape
+    sizes = x.batch.for_pages(page_size).check_contents(tokens, pages, page_size)
+    check_requests(sizes, heads, kv_heads, x.tree_mask)
+
+
+def _check_sparse(x: SparseMla) -> None:
+    _check_inputs(x, _SPARSE_AXES, "pass keys as wide as q, with one KV head")
+    name, tokens, sharing = data_name("kv", x.kv_scale, x.format), x.q.shape[0], x.tokens_per_length
+    checks.check_limit(name, x.kv.shape[:-1].numel(), MAX_SLOTS, "slots")
+    checks.check_tensor("indices", x.indices, [torch.int32], x.q.device)
+    checks.check_shape("indices", x.indices, [tokens, "k"], remedy="give a row for each token")
+    checks.check_limit("indices", x.indices.shape[1], MAX_SELECTED, "entries in a row")
+    if sharing < 1 or tokens % sharing:
+        raise ValueError(f"tokens_per_length is {sharing}; pass a divisor of the {tokens} tokens")
+    if x.lengths is not None:
+        checks.check_tensor("lengths", x.lengths, [torch.int32], x.q.device)
+        remedy = f"give one for each {'token' if sharing == 1 else 'request'}"
+        checks.check_shape("lengths", x.lengths, [tokens // sharing], remedy=remedy)
+    check_slopes_and_sinks(None, x.sinks, x.q, tokens)
+    _check_results(x)
+    check_lse(x.max_logits, x.q)
+
+
+MLA_DECODE = Op("mla_decode", "mla", MlaDecode, _check_decode, _check_contents)
+SPARSE_MLA = Op("sparse_mla", "mla", SparseMla, _check_sparse)
+
+
+def _check_sizes(q: torch.Tensor) -> None:
+    checks.check_limit("q", q.shape[2], RANKS[-1] + ROPE, "columns")
+    check_query_sizes(q)
+
+
+def _new_results(
+    q: torch.Tensor, q_scale: torch.Tensor | None, out: torch.Tensor | None, with_lse: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The output, unless the caller has one, and any LSE."""
+    shape = q.shape
+    tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
+    if out is None:  # `rank_of` is written out, which saves a call
+        dtype = q.dtype if q_scale is None else torch.bfloat16
+        out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype, _check_sizes)
+    return out, new_tensor(q, (tokens, heads), torch.float32, _check_sizes) if with_lse else None
+
+
+class _Keywords(TypedDict, total=False):
+    softmax_scale: Required[float]
+    q_rope: torch.Tensor | None
+    kv_rope: torch.Tensor | None
+    causal: bool
+    tree_mask: torch.Tensor | None
+    batch_invariant: bool
+    out: torch.Tensor | None
+    backend: str | None
+
+
+@overload
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def mla_decode(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    batch: Batch,
+    *,
+    softmax_scale: float,
+    q_rope: torch.Tensor | None = None,
+    kv_rope: torch.Tensor | None = None,
+    causal: bool = True,
+    tree_mask: torch.Tensor | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Absorbed MLA for the new tokens of each request, over its cache. It has no gradient.
+
+    A key has a latent part of `rank` (256 or 512) columns, which is also its value, and then a
+    RoPE part of 64 columns or none.
+
+    Args:
+        q: `[tokens, heads, width]` in bfloat16, float16, or FP8 with its scale. With a cache that
+            is not FP8, a 16-bit q is float16 for a float16 cache and else bfloat16.
+        kv: The cache, in any format. `[keys, width]` for a ragged batch, else
+            `[pages, page_size, width]`; either may have an axis of KV heads before the last.
+        batch: Where each request's tokens and keys are.
+        softmax_scale: Multiplies the scores. It has no default, because models do not use
+            `576 ** -0.5`: DeepSeek's is `192 ** -0.5` times the YaRN factor.
+        q_rope, kv_rope: The RoPE part, if it is apart from the latent part. It is stored like that
+            part, and shares its scale.
+        causal: Whether a token is blind to the keys of its request's later tokens.
+        tree_mask: Bool `[requests, n, n]`, where n is the tokens of a request, or with a
+            `q_indptr` at least those of the largest. It replaces the causal rule:
+            token i sees the key of token j if `tree_mask[request, i, j]`.
+        batch_invariant: Give each request the same bits in any batch.
+        out: `[tokens, heads, rank]` in q's dtype. For an FP8 q: bfloat16 (the default) or float16.
+        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
+        backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
+
+    Returns:
+        `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf.
+    """
+    q_scale = lse = None
+    if not isinstance(q, torch.Tensor):
+        q, q_scale = query_parts(q)
+    kv, kv_scale, format = parts_of("kv", kv)
+    has_flags = type(causal) is type(batch_invariant) is type(return_lse) is bool
+    if not (has_flags and isinstance(batch, Batch)):
+        check_batch(batch)
+        checks.check_flag("causal", causal)
+        checks.check_flag("batch_invariant", batch_invariant)
+        checks.check_flag("return_lse", return_lse)
+    softmax_scale = checks.finite_float("softmax_scale", softmax_scale)
+    if (is_new := out is None) or return_lse:
+        out, lse = _new_results(q, q_scale, out, return_lse)
+    call = MlaDecode(
+        q, kv, out, batch._indices, softmax_scale, lse, q_scale, kv_scale, format, q_rope, kv_rope,
+        batch_invariant, causal, tree_mask,
+    )  # fmt: skip
+    found = MLA_DECODE(call, backend, is_new)
+    return found if return_lse else found[0]
+
+
+class _SparseKeywords(TypedDict, total=False):
+    softmax_scale: Required[float]
+    lengths: torch.Tensor | None
+    q_rope: torch.Tensor | None
+    kv_rope: torch.Tensor | None
+    sinks: torch.Tensor | None
+    batch_invariant: bool
+    out: torch.Tensor | None
+    backend: str | None
+
+
+@overload
+def sparse_mla(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    indices: torch.Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_SparseKeywords],
+) -> torch.Tensor: ...
+
+
+@overload
+def sparse_mla(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    indices: torch.Tensor,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_SparseKeywords],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def sparse_mla(
+    q: torch.Tensor | Quantized,
+    kv: torch.Tensor | Quantized,
+    indices: torch.Tensor,
+    *,
+    softmax_scale: float,
+    lengths: torch.Tensor | None = None,
+    q_rope: torch.Tensor | None = None,
+    kv_rope: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Absorbed MLA of each token over the keys that it selects, for prefill and decode alike.
+
+    It has no gradient. The arguments that are not described here are those of `mla_decode`.
+
+    Args:
+        q: `[tokens, heads, width]`.
+        kv: The cache, in any format: `[slots, width]`, or `[pages, page_size, width]`, which may
+            have an axis of one KV head before the last.
+        indices: int32 `[tokens, k]`: slots, each `page * page_size + offset`. One that is negative
+            or past the cache is ignored, wherever it stands. One that is repeated counts each time.
+        lengths: int32 `[tokens]`. A row's entries from its length on are not read. A length below 0
+            counts as 0, and one above k as k.
+        sinks: `[heads]` logits that take part in the softmax, and so in the LSE, but have no value.
+            They are not multiplied by the scale.
+        batch_invariant: Give each token the same bits in any batch, by never splitting its keys.
+
+    Returns:
+        `out` `[tokens, heads, rank]`, or `(out, lse)`. A row that sees no key is zeros, and its LSE
+        is -inf, or its sink.
+    """
+    q_scale = lse = None
+    if not isinstance(q, torch.Tensor):
+        q, q_scale = query_parts(q)
+    kv, kv_scale, format = parts_of("kv", kv)
+    if not type(batch_invariant) is type(return_lse) is bool:
+        checks.check_flag("batch_invariant", batch_invariant)
+        checks.check_flag("return_lse", return_lse)
+    softmax_scale = checks.finite_float("softmax_scale", softmax_scale)
+    if (is_new := out is None) or return_lse:
+        out, lse = _new_results(q, q_scale, out, return_lse)
+    call = SparseMla(
+        q, kv, out, indices, softmax_scale, lse, q_scale, kv_scale, format, q_rope, kv_rope,
+        batch_invariant, lengths, sinks,
+    )  # fmt: skip
+    found = SPARSE_MLA(call, backend, is_new)
+    return found[:2] if return_lse else found[0]
