@@ -4,8 +4,7 @@ import math
 import statistics
 from html import escape
 
-from foveal.bench import ranking
-from foveal.bench.families import FAMILIES
+from foveal.bench import FAMILIES, report
 from foveal.bench.result import Result, Row
 from generators.results import best_peers, contested, rows_by_line
 
@@ -45,7 +44,7 @@ class _Axis:
 
 
 def _line(axis: _Axis, y: int, name: str, rows: list[Row]) -> list[str]:
-    ratios = list(map(ranking.best_ratio, rows))
+    ratios = list(map(report.best_ratio, rows))
     mean = statistics.geometric_mean(ratios)
     return [
         f'<path d="M{_LEFT} {y - 4}H{_RIGHT}" stroke="{_RULE}" stroke-dasharray="1 2"/>',
@@ -61,7 +60,7 @@ def _line(axis: _Axis, y: int, name: str, rows: list[Row]) -> list[str]:
 
 def svg(results: list[Result]) -> str:
     """A dot for each published case that has a peer, at its ratio to the best."""
-    ratios = [ranking.best_ratio(row) for x in results for row in contested(x, x["rows"])]
+    ratios = [report.best_ratio(row) for x in results for row in contested(x, x["rows"])]
     axis, y, shapes = _Axis(ratios), _TOP - _STEP // 2, []
     for found in results:
         y += _STEP * 3 // 2

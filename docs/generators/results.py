@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from foveal.bench import ranking, report
-from foveal.bench.families import FAMILIES
+from foveal.bench import FAMILIES, report
+from foveal.bench.report import Table, best_peer, best_ratio, ratio, sweep_tables
 from foveal.bench.result import Result, Row
-from foveal.bench.tables import Table, ratio
 
 _FP8 = {"group": "fp8", "page_size": 64, "query": "bf16", "lengths": "equal", "spaced": False}
 # A line of an overview has the rows with these fields. A set allows any of its values.
@@ -94,7 +93,7 @@ def contested(found: Result, rows: list[Row]) -> list[Row]:
 
 
 def best_peers(rows: list[Row]) -> str:
-    return ", ".join(dict.fromkeys(filter(None, map(ranking.best_peer, rows))))
+    return ", ".join(dict.fromkeys(filter(None, map(best_peer, rows))))
 
 
 def _speeds(rows: list[Row], summary: Callable[[list[float]], float]) -> str:
@@ -125,7 +124,7 @@ def memory(found: Result) -> str:
 
 def _lead(found: Result, line: str) -> str:
     rows = contested(found, rows_by_line(found)[line])
-    return f"{statistics.geometric_mean(map(ranking.best_ratio, rows)):.2f}x {best_peers(rows)}"
+    return f"{statistics.geometric_mean(map(best_ratio, rows)):.2f}x {best_peers(rows)}"
 
 
 def headline(*cards: dict[str, Result]) -> str:
@@ -143,7 +142,7 @@ def parts(found: dict[str, Result]) -> dict[str, str]:
     """From the results by name. A family's own host times are left out, so that they stand once."""
     return {
         "memory": memory(found["prefill"]),
-        "sweep-summary": ranking.tables(found["sweep"])[-1].markdown(),
+        "sweep-summary": sweep_tables(found["sweep"])[-1].markdown(),
         **{f"{name}-overview": overview(found[name]) for name in LINES},
         **{
             name: report.markdown(x | {"host_us": {}} if x["rows"] else x)

@@ -9,7 +9,7 @@ import torch
 import foveal
 from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.host import small_calls
-from foveal.bench.tables import Table
+from foveal.bench.report import Table
 from foveal.cache.formats import FORMATS, INDEXER
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.target import Target

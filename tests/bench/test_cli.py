@@ -7,10 +7,9 @@ from support.machine import HAS_GPU, IS_HOPPER
 from support.public import PUBLIC_OPS
 
 import foveal
-from foveal.__main__ import main
-from foveal.bench import info, mla
-from foveal.bench.families import FAMILIES
+from foveal.bench import FAMILIES, mla
 from foveal.cache.formats import FORMATS
+from foveal.cli import info, main
 
 DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
 SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else "70"]

@@ -9,8 +9,8 @@ import sys
 import pytest
 from support.machine import ROOT
 
-from foveal.__main__ import main
 from foveal.bench import host, measure, result
+from foveal.cli import main
 
 RESULT = ROOT / "docs" / "h100" / "sparse.json"
 COMMANDS = ["bench paged", "bench host", "bench --sweep"]

@@ -6,10 +6,9 @@ import pytest
 import torch
 from support.machine import DEVICE, HAS_GPU
 
-from foveal.__main__ import main
 from foveal.bench import result
-from foveal.bench.layers import FAMILY, SDPA
-from foveal.bench.layers.cases import LATENT, LAYERS, Case
+from foveal.bench.layers import FAMILY, LATENT, LAYERS, SDPA, Case
+from foveal.cli import main
 
 pytest.importorskip("transformers")
 

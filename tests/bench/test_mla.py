@@ -8,16 +8,14 @@ from support.machine import DEVICE, IS_HOPPER
 from support.manual import results
 
 import foveal
-from foveal.__main__ import _parser, main
-from foveal.bench import measure, peers, report, result, timing
+from foveal.bench import FAMILIES, measure, report, result, timing
 from foveal.bench.accuracy import judge
-from foveal.bench.cases import LENGTHS
-from foveal.bench.families import FAMILIES
-from foveal.bench.flags import jobs_of
-from foveal.bench.mla import FAMILY, PEERS
-from foveal.bench.mla.cases import GROUPS, Case
-from foveal.bench.mla.inputs import checked_requests, expected, make_inputs
+from foveal.bench.family import LENGTHS, each, find_peers
+from foveal.bench.mla import FAMILY, GROUPS, PEERS, Case, checked_requests, expected, make_inputs
 from foveal.cache.formats import FORMATS
+from foveal.cli import _parser, main
+from foveal.cli.bench import jobs_of
+from foveal.runtime.target import Target
 
 FLASHMLA_FP8, FLASHMLA_BF16, FA3 = PEERS
 
@@ -113,7 +111,7 @@ def test_flags_reach_the_call(bench, use_peers, monkeypatch):
 
 
 def test_large_case_is_sampled_and_its_copies_compared(monkeypatch):
-    monkeypatch.setattr("foveal.bench.mla.inputs._MOST_SCORES", 0)
+    monkeypatch.setattr("foveal.bench.mla._MOST_SCORES", 0)
     inputs = make_inputs(Case(31, 5, page_size=1, heads=2, tokens=2, lse=True), DEVICE)
     assert checked_requests(inputs.case) == list(range(0, 31, 2))
     out, lse = reference(inputs)()
@@ -148,7 +146,7 @@ def test_peer_that_raises_costs_only_its_own_figure(bench, use_peers, capsys):
             raise RuntimeError("too [short]")
         return reference(inputs)
 
-    use_peers(FLASHMLA_FP8._replace(prepare=peers.each(choosy)))
+    use_peers(FLASHMLA_FP8._replace(prepare=each(choosy)))
     for flags in "", "--heads 4":
         found = bench(f"--batch 2 --keys 9 20 --page-size 64 {flags}")
         assert [list(row["peers"]) for row in found["rows"]] == [[], ["FlashMLA"]]
@@ -158,8 +156,8 @@ def test_peer_that_raises_costs_only_its_own_figure(bench, use_peers, capsys):
 
 def test_peer_that_cannot_be_imported_is_noted():
     missing = [peer._replace(module="no_peer") for peer in PEERS]
-    hopper = peers.Target("cuda", "sm_90", 132, 0)
-    found, notes = peers.find_peers(missing, hopper, [Case(1, 1, cache="bf16")])
+    hopper = Target("cuda", "sm_90", 132, 0)
+    found, notes = find_peers(missing, hopper, [Case(1, 1, cache="bf16")])
     assert not found and [note.split()[0] for note in notes] == ["FlashMLA", "FA3"]
     assert all("No module named 'no_peer'" in note for note in notes)
 
@@ -182,7 +180,7 @@ def test_wrong_baseline_fails_the_benchmark(bench, use_peers, monkeypatch):
 
 
 def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch):
-    use_peers(*(peer._replace(prepare=peers.each(reference)) for peer in PEERS))
+    use_peers(*(peer._replace(prepare=each(reference)) for peer in PEERS))
     monkeypatch.setitem(GROUPS, "fp8", GROUPS["fp8"][:1])  # portable would compile
     found = bench(f"--full --batch 2 --keys 9 --plot {tmp_path / 'chart.svg'}")
     ratios = {

@@ -11,14 +11,11 @@ from support.machine import DEVICE, IS_HOPPER
 from support.manual import results
 
 import foveal
-from foveal.__main__ import _parser, main
-from foveal.bench import measure, report, result, timing
+from foveal.bench import FAMILIES, measure, report, result, timing
 from foveal.bench.accuracy import judge, sampled_requests
-from foveal.bench.families import FAMILIES
-from foveal.bench.flags import jobs_of
-from foveal.bench.paged import FAMILY
-from foveal.bench.paged.cases import GROUPS, Case
-from foveal.bench.paged.inputs import expected, make_inputs
+from foveal.bench.paged import FAMILY, GROUPS, Case, expected, make_inputs
+from foveal.cli import _parser, main
+from foveal.cli.bench import jobs_of
 from foveal.runtime.target import Target
 
 TINY = "--batch 3 --keys 40 --heads 4 --kv-heads 2 --head-size 16"
@@ -95,7 +92,7 @@ def hopper(monkeypatch):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "1")
-    monkeypatch.setattr("foveal.bench.paged.peers._FLASHINFER_WORKSPACE", 1)
+    monkeypatch.setattr("foveal.bench.paged._FLASHINFER_WORKSPACE", 1)
     monkeypatch.setattr(measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     monkeypatch.setattr(timing, "cold_copies", lambda _: 2)
@@ -134,7 +131,7 @@ def test_work_is_that_of_the_mask(window):
 
 @pytest.mark.parametrize("cache", ["bf16", "fp16", "fp8"])
 def test_cache_is_drawn_in_slices_and_without_pages_behind_the_window(cache, monkeypatch):
-    monkeypatch.setattr("foveal.bench.cases._SLICE", 1000)
+    monkeypatch.setattr("foveal.bench.family._SLICE", 1000)
     x = make_inputs(Case(2, 4096, cache=cache, window=17), DEVICE)
     assert sorted(x.table[:, -2:].flatten().tolist()) == list(range(len(x.k))) == [0, 1, 2, 3]
     assert x.k.float().std(dim=(1, 2, 3)).tolist() == pytest.approx([1] * 4, abs=0.05)

@@ -15,14 +15,21 @@ from support.manual import results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal.__main__ import _parser, main
-from foveal.bench import measure, report, result, timing
-from foveal.bench.families import FAMILIES
-from foveal.bench.flags import jobs_of
-from foveal.bench.prefill import FAMILY, check, peers
-from foveal.bench.prefill.cases import CUDNN, FA3, FLASH, GROUPS, Case
-from foveal.bench.prefill.check import expected, judge
-from foveal.bench.prefill.inputs import bind, make_inputs
+from foveal.bench import FAMILIES, family, measure, prefill, report, result, timing
+from foveal.bench.prefill import (
+    CUDNN,
+    FA3,
+    FAMILY,
+    FLASH,
+    GROUPS,
+    Case,
+    bind,
+    expected,
+    judge,
+    make_inputs,
+)
+from foveal.cli import _parser, main
+from foveal.cli.bench import jobs_of
 from foveal.runtime.target import Target
 
 TINY = "--batch 3 --keys 40 --heads 4 --kv-heads 2 --head-size 16"
@@ -103,14 +110,14 @@ def hopper(monkeypatch):
     """The run takes itself to be on an sm_90 GPU. The nth rival of a row takes 100 n us."""
     interface = SimpleNamespace(get_scheduler_metadata=plan_fa3, flash_attn_varlen_func=fa3)
     package = SimpleNamespace(flash_attn_interface=interface)
-    for name in "vllm.vllm_flash_attn", peers.FA3_MODULE:
+    for name in "vllm.vllm_flash_attn", family.FA3_MODULE:
         monkeypatch.setitem(sys.modules, name, package)
 
     for owner, name, value in (
         (measure, "with_backends", on_hopper),
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
-        (peers, "sdpa_kernel", lambda _: sdpa_kernel(SDPBackend.MATH)),
+        (prefill, "sdpa_kernel", lambda _: sdpa_kernel(SDPBackend.MATH)),
         (torch.cuda, "get_device_name", lambda _: "a card"),
         (torch.cuda, "reset_peak_memory_stats", lambda _: None),
         (torch.cuda, "memory_allocated", lambda _: 2 << 20),
@@ -207,7 +214,7 @@ def test_sampled_rows_are_checked():
 
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 1}, {"shortest": 140}])
 def test_gradients_are_checked(options, monkeypatch):
-    monkeypatch.setattr(check, "_MOST_SCORES", 2**14)
+    monkeypatch.setattr(prefill, "_MOST_SCORES", 2**14)
     x = make_inputs(Case(3, 150, 4, 2, 24, 16, backward=True, **options), DEVICE)
     wanted, gradients = expected(x), bind(attend, x)()
     assert judge(wanted, [gradients])["correct"]
@@ -246,7 +253,7 @@ def test_peers_compute_the_same(bench):
 
 
 def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
-    monkeypatch.setattr("foveal.__main__.target_of", measure.target_of)
+    monkeypatch.setattr("foveal.cli.bench.target_of", measure.target_of)
     groups = {
         name: [
             grid._replace(variants=list(map(FAMILY.without_gpu, grid.variants))) for grid in some

@@ -14,14 +14,22 @@ from support.machine import DEVICE, HAS_GPU
 from support.manual import results
 
 import foveal
-from foveal.__main__ import _parser, main
-from foveal.bench import measure, report, result, timing
-from foveal.bench.families import FAMILIES
-from foveal.bench.flags import jobs_of
-from foveal.bench.sparse import FAMILY, peers
-from foveal.bench.sparse.cases import ATTEND, GROUPS, LOGITS, SELECT, TOP_K, Case
-from foveal.bench.sparse.check import expected, judge
-from foveal.bench.sparse.inputs import make_inputs, run_step
+from foveal.bench import FAMILIES, measure, report, result, sparse, timing
+from foveal.bench.sparse import (
+    ATTEND,
+    FAMILY,
+    GROUPS,
+    LOGITS,
+    SELECT,
+    TOP_K,
+    Case,
+    expected,
+    judge,
+    make_inputs,
+    run_step,
+)
+from foveal.cli import _parser, main
+from foveal.cli.bench import jobs_of
 from foveal.runtime.target import Target
 
 REFERENCE = {"backend": "reference"}
@@ -72,7 +80,7 @@ def hopper(monkeypatch):
         get_mla_metadata=lambda: (None, None),
     )
     library.deep_gemm = library.flash_mla_interface = library
-    modules = {peer.module for peer in peers.PEERS if peer.arch}
+    modules = {peer.module for peer in sparse.PEERS if peer.arch}
     for name in *modules, "vllm.third_party", "vllm.third_party.flashmla":
         monkeypatch.setitem(sys.modules, name, library)
     for owner, name, value in (
@@ -80,10 +88,10 @@ def hopper(monkeypatch):
         (importlib.metadata, "version", lambda _: "1"),
         (measure, "target_of", lambda _: Target("cuda", "sm_90", 132, 0)),
         (measure, "_peak_bytes", lambda *_: 0),
-        (peers, "MODEL_COUNT", 16),
-        (peers, "_FLASH_MLA_KEYS", 16),
-        (peers, "_fast_topk", lambda: fast_topk),
-        (peers, "gather_kernel", defaultdict(lambda: lambda *_: None)),
+        (sparse, "MODEL_COUNT", 16),
+        (sparse, "_FLASH_MLA_KEYS", 16),
+        (sparse, "_fast_topk", lambda: fast_topk),
+        (sparse, "gather_kernel", defaultdict(lambda: lambda *_: None)),
         (torch.cuda, "get_device_name", lambda _: "a card"),
         (timing, "read_ceiling_gb_s", lambda: 1000.0),
         (timing, "cold_copies", lambda _: 2),
@@ -97,7 +105,7 @@ def test_published_cases():
     jobs = jobs_of(FAMILY, _parser().parse_args(["bench", "sparse", "--full"]), True)
     assert [sum(job.group == name for job in jobs) for name in GROUPS] == [4, 2, 4, 4, 2, 2, 2, 2]
     for job in jobs:
-        served = [p.name for p in peers.PEERS if job.wants(p.name) and p.nearest(job.case)]
+        served = [p.name for p in sparse.PEERS if job.wants(p.name) and p.nearest(job.case)]
         assert served == list(job.peers) and job.case.needed_bytes() < 40e9
 
 
@@ -158,7 +166,7 @@ def test_a_wrong_row_is_found(step, decode):
 def test_gather_kernel_reads_every_selected_word():
     x = make_inputs(Case(8, 40, ATTEND, heads=1, selected=36), DEVICE)
     words, sums = x.k.view(torch.int32), torch.empty_like(x.ends)
-    peers.gather_kernel[(8,)](words, x.indices, sums, 36, 16, 256, 32)
+    sparse.gather_kernel[(8,)](words, x.indices, sums, 36, 16, 256, 32)
     selected = [words[row[row >= 0]].flatten().tolist() for row in x.indices]
     assert sums.tolist() == [functools.reduce(operator.xor, some) for some in selected]
 
@@ -170,7 +178,7 @@ def test_published_cases_beside_their_peers_make_the_manual(hopper, tmp_path, mo
 
     groups = {name: list(map(cut, grids)) for name, grids in GROUPS.items()}
     monkeypatch.setitem(FAMILIES, "sparse", FAMILY._replace(op=on_reference, groups=groups))
-    monkeypatch.setattr("foveal.__main__.target_of", measure.target_of)
+    monkeypatch.setattr("foveal.cli.bench.target_of", measure.target_of)
     flags = f"--full --batch 2 --keys 70 --json {tmp_path / 'sparse.json'}"
     assert main(["bench", "sparse", *flags.split()]) == 0
     found = result.load(tmp_path / "sparse.json")

@@ -5,13 +5,12 @@ from rich.console import Console
 from support.machine import DEVICE
 from support.warming import CPU, H200, forget_binaries, pretend
 
-from foveal.__main__ import _parser, main
-from foveal.bench import preflight, ranking, report, result, timing
-from foveal.bench.cases import Job, spread
-from foveal.bench.families import FAMILIES
-from foveal.bench.family import Task
-from foveal.bench.flags import jobs_of
-from foveal.bench.paged.cases import Case
+from foveal.bench import FAMILIES, measure, report, result, timing
+from foveal.bench.family import Job, Task, spread
+from foveal.bench.paged import Case
+from foveal.bench.report import plot_sweep
+from foveal.cli import _parser, main
+from foveal.cli.bench import jobs_of
 from foveal.runtime.backends import GluonError
 from foveal.runtime.target import target_of
 
@@ -31,7 +30,7 @@ def test_every_case_has_a_peer_and_suits_hopper(name):
         assert any(peer.nearest(case) for peer in peers)
         assert min(spread(case.batch, case.keys, case.lengths)) >= getattr(case, "tokens", 1)
         assert getattr(case, "window", 0) < case.keys
-        choices = [x.choice(H200) for x in preflight.requests_for(family, job, CPU)]
+        choices = [x.choice(H200) for x in measure.requests_for(family, job, CPU)]
         assert choices[0].backend == "hopper" or case.step == "indexer_logits"
         assert "cannot serve" not in choices[0].reason
         binaries.update(x for choice in choices for x in choice.variants)
@@ -46,11 +45,11 @@ def test_workers_get_the_binaries_of_the_real_calls(fails, monkeypatch, recwarn)
     family, built = FAMILIES["paged"], []
     cases = [Case(2, 40, 4, 2, 16, tokens=tokens) for tokens in (1, 30)]
     pretend(monkeypatch, compiler=compiler)
-    monkeypatch.setattr(preflight, "target_of", lambda _: H200)
-    monkeypatch.setattr(preflight, "_workers", lambda: 2)
-    monkeypatch.setattr(preflight, "fill_disk_cache", lambda some, *_: built.extend(some))
+    monkeypatch.setattr(measure, "target_of", lambda _: H200)
+    monkeypatch.setattr(measure, "_workers", lambda: 2)
+    monkeypatch.setattr(measure, "fill_disk_cache", lambda some, *_: built.extend(some))
     task = Task(family, [Job(case, "auto") for case in cases], [])
-    (served,) = preflight.with_backends([task], CPU, Console(quiet=True))
+    (served,) = measure.with_backends([task], CPU, Console(quiet=True))
     assert {job.backend for job in served.jobs} == {"portable" if fails else "hopper"}
     assert any("falls back" in str(warning.message) for warning in recwarn) == fails
     called = set()
@@ -64,7 +63,7 @@ def test_sweep_is_saved_and_ranked_by_the_best_right_peer(
     tmp_path, on_reference, monkeypatch, capsys
 ):
     monkeypatch.setattr(timing, "read_ceiling_gb_s", lambda: 1000.0)
-    monkeypatch.setattr("foveal.__main__.target_of", lambda _: target_of(CPU))  # small shapes
+    monkeypatch.setattr("foveal.cli.bench.target_of", lambda _: target_of(CPU))  # small shapes
     for name in SWEPT:
         small = FAMILIES[name].sweep[0]._replace(cases=3)
         monkeypatch.setitem(FAMILIES, name, FAMILIES[name]._replace(sweep=[small], peers=[]))
@@ -88,14 +87,14 @@ def test_sweep_is_saved_and_ranked_by_the_best_right_peer(
         ("1", "-", "-", ""),
     ]
     assert summary.lines[0] == ["mla-decode", "3", "2", "1", "0.50x", "1.00x"]
-    ranking.plot(found, tmp_path / "sweep.svg")
+    plot_sweep(found, tmp_path / "sweep.svg")
 
 
 def test_a_triton_peer_is_called_beforehand_and_may_fail():
     family, seen = FAMILIES["paged"], []
     peers = [x._replace(prepare=lambda copies: seen.append(copies[0].case)) for x in family.peers]
     cases = [Case(1, 9, 2, 1, 16), Case(8192, 2**22)]
-    preflight.compile_peers(Task(family, [Job(case, "auto") for case in cases], peers), DEVICE)
+    measure.compile_peers(Task(family, [Job(case, "auto") for case in cases], peers), DEVICE)
     assert seen == cases[:1]
 
 

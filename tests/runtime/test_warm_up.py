@@ -13,8 +13,8 @@ from support.warming import BF16, CPU, FN, H200, TARGETS, forget_binaries, prete
 from triton import cdiv
 
 import foveal
-from foveal.__main__ import _parser, main
-from foveal.bench.warm_up import step_of
+from foveal.cli import _parser, main
+from foveal.cli.warm_up import step_of
 from foveal.compat.flash_attn import flash_attn_with_kvcache
 from foveal.runtime import launch, workers
 from foveal.runtime.backends import GluonError
@@ -208,7 +208,7 @@ def test_command(monkeypatch, capsys):
         assert main(["warm-up", "mla", *small]) == 0
         assert "nothing to compile" in capsys.readouterr().out
     asked = pretend(monkeypatch)
-    monkeypatch.setattr("foveal.__main__.target_of", lambda device: H200)
+    monkeypatch.setattr("foveal.cli.warm_up.target_of", lambda device: H200)
     assert main(["warm-up", "sparse", *small]) == 0
     assert capsys.readouterr().out.startswith(f"{len(asked)} binaries are in ")
 

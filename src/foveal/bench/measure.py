@@ -1,22 +1,136 @@
-"""`bench`: check and time each case, for Foveal and for its peers."""
+"""Check and time each case, for Foveal and for its peers.
+
+Memory, back ends and compilation are settled first, so that a case that cannot be served stops the
+run before any timing is lost.
+"""
 
 import contextlib
 import gc
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress, track
 
 from foveal.bench import timing
-from foveal.bench.cases import Case, Inputs, Job, copy_of
-from foveal.bench.family import Family, Task
-from foveal.bench.peers import Attend, Peer, Prepare, each, find_peers
-from foveal.bench.preflight import compile_peers, note, that_fit, with_backends
+from foveal.bench.dispatch import Request, requests_of
+from foveal.bench.family import (
+    Attend,
+    Case,
+    Family,
+    Inputs,
+    Job,
+    Peer,
+    Prepare,
+    Task,
+    copy_of,
+    each,
+    find_peers,
+    without_modes,
+)
 from foveal.bench.result import SWEEP, Result, Row, new_result
+from foveal.runtime.launch import Variant
 from foveal.runtime.target import target_of
+from foveal.runtime.workers import fill_disk_cache
+
+_MOST_WORKERS = 16  # each imports PyTorch
+_CPU = torch.device("cpu")
+
+
+def note(console: Console, text: str) -> None:
+    console.print(text, markup=False, soft_wrap=True)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def that_fit(jobs: Sequence[Job], device: torch.device, console: Console) -> list[Job]:
+    """The jobs that fit in memory. Any other is skipped if it may be, and otherwise raises."""
+    free, found = _free_bytes(device), []
+    for job in jobs:
+        needed = max(case.needed_bytes() for case in (job.case, *job.case.baselines().values()))
+        problem = f"needs about {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} are free"
+        if needed <= free:
+            found.append(job)
+        elif job.if_it_fits:
+            note(console, f"{job.case} is skipped: it {problem}.")
+        else:
+            raise ValueError(f"{job.case} {problem}; lower --batch, --keys or another size")
+    return found
+
+
+def _workers() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
+def requests_for(family: Family, job: Job, device: torch.device) -> list[Request]:
+    """All the op calls that a job's row makes, at full size. The timed call comes first."""
+    op, on_meta = partial(family.op, backend=job.backend), family.runs_on_meta
+    source = _CPU if on_meta else device  # where the random generator lives
+
+    def of(case: Case) -> list[Request]:
+        inputs, drawing = requests_of(lambda: family.make_inputs(case, source), on_meta)
+        return requests_of(lambda: family.bind(op, inputs)(), on_meta)[1] + drawing
+
+    return [request for case in (job.case, *job.case.baselines().values()) for request in of(case)]
+
+
+def _compile(variants: Sequence[Variant], console: Console) -> None:
+    """Compile into Triton's disk cache in worker processes, unless there is just one binary."""
+    if min(_workers(), len(variants)) > 1:
+        if not console.is_terminal:
+            note(console, f"Compiling {len(variants)} binaries, unless they are in Triton's cache.")
+        with Progress(console=console, transient=True) as bars:
+            bar = bars.add_task("Compiling", total=len(variants))
+            fill_disk_cache(variants, _workers(), partial(bars.advance, bar))
+
+
+def with_backends(tasks: Sequence[Task], device: torch.device, console: Console) -> list[Task]:
+    """Build the tasks' binaries, and give each job the name of the back end that serves it."""
+    target = target_of(device)
+    calls = [{job: requests_for(task.family, job, device) for job in task.jobs} for task in tasks]
+    requests = [request for jobs in calls for some in jobs.values() for request in some]
+    variants = dict.fromkeys(x for request in requests for x in request.choice(target).variants)
+    _compile(list(variants), console)
+
+    def served(job: Job, requests: Sequence[Request]) -> Job:
+        own, *_ = (request.choice(target, must_build=True) for request in requests)
+        return job._replace(backend=own.backend)
+
+    return [
+        task._replace(jobs=list(dict.fromkeys(map(served, jobs, jobs.values()))))
+        for task, jobs in zip(tasks, calls, strict=True)
+    ]
+
+
+def compile_peers(task: Task, device: torch.device) -> None:
+    """Make the Triton peers' first calls in threads, since Triton's compiler releases the GIL."""
+    room = _free_bytes(device) // (2 * _workers())
+
+    def call(peer: Peer, case: Case) -> None:
+        with contextlib.suppress(Exception):  # the error recurs in its row, and is reported there
+            peer.prepare([task.family.make_inputs(case, device)])[0]()
+
+    calls = dict.fromkeys(
+        (peer, case)
+        for peer in task.peers
+        for job in task.jobs
+        if peer.is_triton and job.wants(peer.name) and (case := peer.nearest(job.case))
+        if case.needed_bytes() <= room
+    )
+    with ThreadPoolExecutor(_workers()) as threads:
+        list(threads.map(lambda pair: call(*pair), calls))
+
+
+# Checking and timing.
+
 
 _HUGE_BYTES = 8 << 30  # a call that reads so much takes 2 ms or more
 
@@ -30,13 +144,13 @@ class _Entry(NamedTuple):
 
 class _Ready(NamedTuple):
     attends: list[Attend]  # a call for each copy of the inputs
-    calls: list[timing.Call]  # the same, as they are timed
+    calls: list[timing.Call]  # the same calls as they are timed, with any spacer kernel
     expected: Any
-    fields: Row  # those that are known before the timing
+    fields: Row  # the row's fields that are known before the timing
 
 
 def _peak_bytes(prepare: Prepare, inputs: Inputs, device: torch.device) -> int:
-    """The most that one call holds beyond its inputs, with its output and what it has prepared."""
+    """The peak memory of one call beyond its inputs, including its output and preparation."""
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     gc.disable()  # garbage that was freed during the call would hide some of its memory
@@ -71,7 +185,7 @@ def _us(case: Case, calls: Sequence[timing.Call], device: torch.device, in_graph
 
 
 class _Bench:
-    """Makes rows. What several share is timed once, and one case's inputs exist at a time."""
+    """Measures rows. An entry that rows share is timed once, and one case's inputs exist at a time."""
 
     def __init__(
         self, family: Family, peers: Sequence[Peer], device: torch.device, console: Console
@@ -86,15 +200,15 @@ class _Bench:
     def release(self) -> None:
         was_huge = self._case is not None and self._case.least_bytes() >= _HUGE_BYTES
         self._case, self._copies, self._expected = None, [], None
-        if was_huge:  # the next case has no room for what a cycle in a peer keeps alive
+        if was_huge:  # a peer's reference cycle may hold memory
             gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
     def _draw(self, case: Case, in_graph: bool) -> tuple[list[Inputs], Any]:
-        if self._expected is None or self._case != case.drawn():
+        if self._expected is None or self._case != without_modes(case):
             self.release()
-            self._case = case.drawn()
+            self._case = without_modes(case)
             self._copies = [self._family.make_inputs(self._case, self._device)]
             self._expected = self._family.expected(self._copies[0])
         count = timing.cold_copies(case.least_bytes()) if in_graph else 1
@@ -131,7 +245,7 @@ class _Bench:
 
     @contextlib.contextmanager
     def _sparing_peers(self, entry: _Entry) -> Iterator[None]:
-        """Another library's limits must not cost the run."""
+        """Report a peer's exception and go on, so that its limits do not end the run."""
         try:
             yield
         except Exception as error:
@@ -140,7 +254,7 @@ class _Bench:
             note(self._console, f"{entry.by.name} is not timed on {entry.case}: {error!r}")
 
     def _alone(self, entry: _Entry) -> Row:
-        """Empty if a peer fails."""
+        """Time one entry, or reuse its earlier time. The row is empty if a peer fails."""
         if entry not in self._timed:
             found: Row = {}
             with self._sparing_peers(entry):
@@ -151,7 +265,7 @@ class _Bench:
         return self._timed[entry]
 
     def _in_turns(self, entries: Sequence[_Entry]) -> dict[_Entry, Row]:
-        """Without the peers that fail. No time is taken over from another row."""
+        """Time the entries in turns, and reuse no earlier time. Peers that fail are left out."""
         readies, graphs, found = {}, {}, {}
         for entry in entries:
             with self._sparing_peers(entry):
@@ -165,7 +279,7 @@ class _Bench:
         return found
 
     def row(self, job: Job) -> Row | None:
-        """None for a case that may be skipped, and proves too large."""
+        """Measure a job. Returns None if it runs out of memory and may be skipped."""
         ours = _Entry(job.case, job.backend)
         peers = {
             peer.name: _Entry(nearest, peer)
@@ -219,9 +333,9 @@ def _rows(task: Task, device: torch.device, console: Console) -> Iterator[Row]:
 def run(
     tasks: Sequence[Task], device: torch.device, console: Console, keep: Callable[[Result], None]
 ) -> Result:
-    """Of one family, or of a sweep.
+    """Measure one family's task, or all the tasks of a sweep.
 
-    `keep` gets the result whenever it has grown, so a run that is cut short loses little.
+    `keep` gets the result after each row, so a run that is cut short loses little.
     """
     target, versions, fitting = target_of(device), {}, []
     for family, jobs, wanted in tasks:

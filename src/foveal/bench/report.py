@@ -1,18 +1,58 @@
 """A result as tables, for a terminal or in Markdown, and as a chart."""
 
+import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from rich import box
 from rich.console import Console
+from rich.table import Table as RichTable
 
-from foveal.bench import files, ranking
-from foveal.bench.cases import Case
-from foveal.bench.families import FAMILIES
-from foveal.bench.family import Family
-from foveal.bench.result import HOST, SWEEP, WITH_OUT, Result, Row, case_of, rivals
-from foveal.bench.tables import Table, error_text, judged, ratio
+from foveal.bench import FAMILIES
+from foveal.bench.family import Case, Family
+from foveal.bench.result import HOST, SWEEP, WITH_OUT, Result, Row, case_of, replacing, rivals
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    lines: list[list[str]]
+
+    def for_terminal(self) -> RichTable:
+        shown = RichTable(title=self.title, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
+        for nth, name in enumerate(self.header):
+            shown.add_column(name, justify="right" if nth else "left")
+        for line in self.lines:
+            shown.add_row(*line)
+        shown.min_width = len(self.title)
+        return shown
+
+    def markdown(self, alignment: str = "---:") -> str:
+        """The table without its title. `alignment` applies to all columns but the first."""
+        rule = ["---", *[alignment] * (len(self.header) - 1)]
+        return "\n".join(f"| {' | '.join(line)} |" for line in (self.header, rule, *self.lines))
+
+
+def judged(text: str, row: Row) -> str:
+    return text if row["correct"] else f"{text} WRONG"
+
+
+def error_text(row: Row) -> str:
+    return judged("NaN" if row["error"] is None else f"{row['error']:.1e}", row)
+
+
+def ratio(
+    rows: list[Row], name: str, summary: Callable[[list[float]], float] = statistics.geometric_mean
+) -> str:
+    """Summarise a rival's times over Foveal's, or give "-" if the rival missed any row."""
+    if not all(name in rivals(row) for row in rows):
+        return "-"
+    return f"{summary([rivals(row)[name]['us'] / row['us'] for row in rows]):.2f}x"
+
+
+# The tables and the chart of one family.
 
 
 class Series(NamedTuple):
@@ -20,7 +60,7 @@ class Series(NamedTuple):
 
     group: str
     variant: str
-    is_basic: bool  # its whole group is, so the title need not name the cache, nor a line the heads
+    is_basic: bool  # all of its group's cases are basic, so cache and heads go unnamed
     rows: list[Row]
     cases: list[Case]
 
@@ -32,7 +72,8 @@ class Series(NamedTuple):
 
 def _series(result: Result) -> list[Series]:
     pairs = [(row, case_of(result, row)) for row in result["rows"]]
-    general = {row["group"] for row, case in pairs if not case.is_basic}
+    family = FAMILIES[result["benchmark"]]
+    general = {row["group"] for row, case in pairs if not family.is_basic(case)}
     found: dict[str, Series] = {}
     for row, case in pairs:
         is_basic = row["group"] not in general
@@ -74,7 +115,7 @@ def _details(series: Series, ceiling: float | None) -> Table:
 
 
 def mebibytes(row: Row) -> str:
-    """Its peak memory, which only a GPU has."""
+    """A row's peak memory, which is measured only on a GPU."""
     return f"{row['peak_bytes'] / 2**20:.0f}" if "peak_bytes" in row else "-"
 
 
@@ -121,7 +162,7 @@ def _host_times(times: dict[str, float]) -> Table:
 
 def tables(result: Result) -> list[Table]:
     if result["benchmark"] == SWEEP:
-        return ranking.tables(result)
+        return sweep_tables(result)
     if result["benchmark"] == HOST:
         return [_host_times(result["host_us"])]
     series = _series(result)
@@ -136,7 +177,8 @@ def tables(result: Result) -> list[Table]:
 def caption(result: Result) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     ceiling = result["read_ceiling_gb_s"]
-    parts = result["device"], versions, ceiling and f"read ceiling {ceiling:.0f} GB/s"
+    commit = result.get("commit") and f"commit {result['commit']}"
+    parts = result["device"], commit, versions, ceiling and f"read ceiling {ceiling:.0f} GB/s"
     return "; ".join(filter(None, parts)) + "."
 
 
@@ -152,7 +194,7 @@ def markdown(result: Result) -> str:
 
 
 def _bars(result: Result, rate: str) -> dict[str, dict[str, float]]:
-    """That field by label and shape, with the peers of the first variant."""
+    """The field `rate` by label and shape, for every variant and for the first one's peers."""
     series = _series(result)
     ours: dict[str, dict[str, float]] = {}
     theirs: dict[str, dict[str, float]] = {}
@@ -192,5 +234,89 @@ def _plot_rates(result: Result, path: Path) -> None:
 def plot(result: Result, path: Path) -> None:
     if result["benchmark"] == HOST:
         raise ValueError(f"--plot is {path}, but the host's times have no chart; drop it")
-    with files.replacing(path) as new:
-        (ranking.plot if result["benchmark"] == SWEEP else _plot_rates)(result, new)
+    with replacing(path) as new:
+        (plot_sweep if result["benchmark"] == SWEEP else _plot_rates)(result, new)
+
+
+# The tables and the chart of the sweep, which ranks rows by their ratio to the fastest peer.
+
+
+CLIFF = 0.9  # a ratio below this is marked
+
+
+def best_peer(row: Row) -> str | None:
+    """The fastest peer whose output was right, or the fastest of all if none was."""
+    peers = row["peers"]
+    return min(
+        peers, key=lambda name: (not peers[name]["correct"], peers[name]["us"]), default=None
+    )
+
+
+def best_ratio(row: Row) -> float:
+    """The best peer's time over Foveal's, or infinity if the row has no peer."""
+    name = best_peer(row)
+    return math.inf if name is None else row["peers"][name]["us"] / row["us"]
+
+
+def _by_family(result: Result) -> dict[str, list[Row]]:
+    found: dict[str, list[Row]] = {}
+    for row in sorted(result["rows"], key=best_ratio):
+        found.setdefault(row["family"], []).append(row)
+    return found
+
+
+def _sweep_line(result: Result, row: Row) -> list[str]:
+    case, best = case_of(result, row), best_peer(row)
+    parts = [case.shape, case.queries, *case.variant(False)]
+    parts += [row["backend"]] * (row["backend"] != "hopper")
+    others = [
+        judged(f"{ratio([row], name)} {name}", other)
+        for name, other in rivals(row).items()
+        if name != best
+    ]
+    return [
+        f"{row['number']}. {', '.join(parts)}",
+        f"{row['us']:.1f}",
+        error_text(row),
+        judged(best, row["peers"][best]) if best else "-",
+        "CLIFF " * (best_ratio(row) < CLIFF) + (ratio([row], best) if best else "-"),
+        ", ".join(others),
+    ]
+
+
+def _best_ratios(rows: list[Row]) -> list[float]:
+    return [best_ratio(row) for row in rows if row["peers"]]
+
+
+def _sweep_summary(name: str, rows: list[Row]) -> list[str]:
+    ratios = _best_ratios(rows)
+    counts = len(rows), len(ratios), sum(x < CLIFF for x in ratios)
+    figures = (f"{of(ratios):.2f}x" if ratios else "-" for of in (min, statistics.geometric_mean))
+    return [name, *map(str, counts), *figures]
+
+
+def sweep_tables(result: Result) -> list[Table]:
+    families = _by_family(result)
+    header = ["case", "us", "error", "best peer", "ratio", "others"]
+    found = [
+        Table(f"Sweep of {name}, worst first", header, [_sweep_line(result, row) for row in rows])
+        for name, rows in families.items()
+    ]
+    header = ["family", "cases", "with a peer", f"under {CLIFF}x", "least", "geomean"]
+    lines = [_sweep_summary(name, rows) for name, rows in families.items()]
+    return [*found, Table("Against the best peer", header, lines)]
+
+
+def plot_sweep(result: Result, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    axes = figure.subplots()
+    for name, rows in _by_family(result).items():
+        ratios = _best_ratios(rows)
+        axes.plot(range(1, len(ratios) + 1), ratios, marker=".", label=name)
+    axes.axhline(CLIFF, color="gray", linestyle="--", label=f"{CLIFF}x")
+    title = f"The sweep on {result['device']}"
+    axes.set(xlabel="cases, worst first", ylabel="ratio to the best peer", title=title)
+    axes.legend()
+    figure.savefig(path, dpi=150)

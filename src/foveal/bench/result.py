@@ -1,8 +1,13 @@
-"""A benchmark's result, and its JSON file. docs/benchmarks.md describes the fields."""
+"""A benchmark's result and its files. docs/guide/benchmarks.md describes the JSON fields."""
 
 import contextlib
 import json
+import os
 import platform
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -10,17 +15,15 @@ import torch
 import triton
 
 import foveal
-from foveal.bench import files
-from foveal.bench.cases import Case
-from foveal.bench.families import FAMILIES
-from foveal.bench.family import Family
+from foveal.bench import FAMILIES
+from foveal.bench.family import Case, Family
 from foveal.runtime.target import target_of
 
 SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families
-HOST = "host"  # one that has `host_us` and no rows
+HOST = "host"  # a benchmark that has `host_us` and no rows
 WITH_OUT = " with out="  # ends a name in `host_us`
-_MOST_BYTES = 64 << 20  # of a file, in which a row takes about 1 kB
+_MOST_BYTES = 64 << 20  # the largest file that is read; a row takes about 1 kB
 _NUMBER = int | float
 _FIELDS = {
     "device": str,
@@ -63,7 +66,7 @@ def case_of(result: Result, row: Row) -> Case:
 
 
 def rivals(row: Row) -> dict[str, Row]:
-    """All that a row has a ratio to."""
+    """The peers and baselines that a row is compared with, by name."""
     return {**row["peers"], **row["baselines"]}
 
 
@@ -73,10 +76,10 @@ def is_correct(result: Result) -> bool:
 
 
 def save(result: Result, path: Path) -> None:
-    """One row a line, so that two results compare well."""
+    """Write one row per line, so that two results are easy to diff."""
     head = json.dumps({name: value for name, value in result.items() if name != "rows"}, indent=1)
     rows = ",".join(f"\n  {json.dumps(row, allow_nan=False)}" for row in result["rows"])
-    with files.replacing(path) as new:
+    with replacing(path) as new:
         new.write_bytes(f'{head[:-2]},\n "rows": [{rows}\n ]\n}}\n'.encode())
 
 
@@ -129,3 +132,57 @@ def load(path: Path) -> Result:
         if schema == SCHEMA and _is_whole(result):
             return result
     raise ValueError(f"{path} is not a benchmark result; {remedy}")
+
+
+# Output files: which of them may be replaced, and how that is done atomically.
+
+
+# How matplotlib starts each kind of file. A photograph or a paper starts otherwise.
+CHART_STARTS = {
+    ".png": rb"\x89PNG\r\n.*Software\x00Matplotlib",
+    ".svg": rb"<\?xml.*<dc:title>Matplotlib",
+    ".pdf": rb"%PDF-1\.\d\n%\xac\xdc \xab\xba\n",
+}
+_START_BYTES = 2048
+
+
+def _target(path: Path) -> Path:
+    """Resolve symlinks. `Path.resolve` would raise RuntimeError for a loop of them."""
+    return Path(os.path.realpath(path))
+
+
+def is_writable(path: Path) -> bool:
+    """Whether the path is a plain file or is new, and both it and its folder are writable."""
+    target = _target(path)
+    if os.path.lexists(target) and not (target.is_file() and os.access(target, os.W_OK)):
+        return False
+    return target.parent.is_dir() and os.access(target.parent, os.W_OK)
+
+
+def is_same(a: Path, b: Path) -> bool:
+    return a.samefile(b) if a.exists() and b.exists() else _target(a) == _target(b)
+
+
+def has_contents(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def is_chart(path: Path) -> bool:
+    """Whether matplotlib drew the file, in the format that its suffix names."""
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return bool(re.match(CHART_STARTS[path.suffix.lower()], start, re.DOTALL))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
+    target = _target(path)
+    with tempfile.TemporaryDirectory(prefix=".foveal-", dir=target.parent) as folder:
+        new = Path(folder, path.name)
+        yield new
+        with new.open("rb") as file:
+            os.fsync(file.fileno())  # a full disk may show only now
+        if target.exists():
+            shutil.copymode(target, new)
+        new.replace(target)

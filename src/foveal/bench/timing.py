@@ -17,17 +17,17 @@ Call = Callable[[], object]
 _COLD_BYTES = 512 << 20  # ten times a Hopper's L2 cache
 _MOST_COPIES = 1024
 _REPLAYS, _LONG_REPLAYS = 11, 3
-_TURNS, _LONG_TURNS = 6, 2  # six are every order of three rivals
+_TURNS, _LONG_TURNS = 6, 2  # six rounds cover all orders of three rivals
 _TURN_US, _LONG_CALL_US, _REST_S = 4000, 50_000, 0.03
 
 
 def cold_copies(read_bytes: int) -> int:
-    """How many copies of the inputs it takes for none to be in the L2 when its turn returns."""
+    """The copies of the inputs to rotate over, so that none is still in the L2 when it is reused."""
     return min(max(math.ceil(_COLD_BYTES / read_bytes), 2), _MOST_COPIES)
 
 
 def table_bytes(requests: int, columns: int, read_bytes: int) -> int:
-    """Of all copies of a block table, whose every row is as long as the longest request's."""
+    """The memory of all copies of a block table, in which every row has the longest length."""
     return 4 * requests * columns * (1 if is_cold(read_bytes) else cold_copies(read_bytes))
 
 
@@ -43,7 +43,11 @@ def _stream(device: int) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def on_capture_stream(device: torch.device) -> Iterator[None]:
-    """Autograd runs a backward on its forward's stream, so only this one's can be captured."""
+    """Make the capture stream current.
+
+    Autograd runs a backward on its forward's stream, so a backward can be captured only if its
+    forward ran there too.
+    """
     if device.type != "cuda":
         yield
         return
@@ -53,7 +57,7 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
 
 
 class Graph(NamedTuple):
-    """It does not keep its calls' tensors alive."""
+    """A CUDA graph of several calls. It does not keep their tensors alive."""
 
     graph: torch.cuda.CUDAGraph
     calls: int
@@ -67,7 +71,7 @@ class Graph(NamedTuple):
         return cls(graph, len(calls))
 
     def us(self) -> float:
-        """Of a call, in one replay."""
+        """The microseconds per call in one replay."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.graph.replay()  # keeps the GPU busy while the timed replay is submitted
         start.record()
@@ -83,7 +87,7 @@ def _replay_us(calls: Sequence[Call], replays: int) -> float:
 
 
 def graph_us(calls: Sequence[Call]) -> float:
-    """Microseconds a call, in a graph that goes round `calls` for at least a millisecond."""
+    """The microseconds per call, in a graph that repeats `calls` for at least a millisecond."""
     calls[0]()
     rounds = math.ceil(1000 / (_replay_us(calls, 1) * len(calls)))
     time.sleep(0.1)  # lets the card leave any power throttling that earlier work caused
@@ -91,7 +95,7 @@ def graph_us(calls: Sequence[Call]) -> float:
 
 
 def long_graph_us(calls: Sequence[Call]) -> float:
-    """The same for calls of milliseconds, which need few replays."""
+    """`graph_us` for calls that take milliseconds, and so need few replays."""
     calls[0]()
     torch.cuda.synchronize()
     time.sleep(0.1)
@@ -99,16 +103,17 @@ def long_graph_us(calls: Sequence[Call]) -> float:
 
 
 def turn_graph(calls: Sequence[Call]) -> Graph:
-    """For `in_turns`: it goes round `calls` for a few milliseconds, whatever their speed."""
+    """A graph for `in_turns`, which repeats `calls` for a few milliseconds."""
     calls[0]()
     rounds = math.ceil(_TURN_US / (_replay_us(calls[:1], 1) * len(calls)))
     return Graph.of(list(calls) * rounds)
 
 
 def in_turns(graphs: Sequence[Graph]) -> list[float]:
-    """Microseconds a call of each, for kernels that reach the card's power limit.
+    """The microseconds per call of each graph, for kernels that reach the GPU's power limit.
 
-    Their clock depends on what ran just before. So each turn follows a rest, and the order changes.
+    Their clock rate depends on what ran just before. So each turn follows a rest, and the order
+    changes in each round.
     """
     times: list[list[float]] = [[] for _ in graphs]
     for turn in range(_TURNS):

@@ -1,10 +1,11 @@
-"""`warm-up`: the serving steps of three kinds of model, as `foveal.warm_up` takes them."""
+"""`foveal warm-up`: the serving steps of three kinds of model, in the form of `foveal.warm_up`."""
 
 import argparse
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from triton import cdiv
 
 import foveal
@@ -24,9 +25,10 @@ from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
 from foveal.cache.query import MAX_HEADS
 from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
 from foveal.indexer.top_k.levels import MAX_K
+from foveal.runtime.target import target_of
 
-_PAGES = 2  # their number selects no binary
-_SIZE = 128  # of DeepSeek's values, of its keys without RoPE, and of its indexer's heads
+_PAGES = 2  # the number of pages does not select a binary
+_SIZE = 128  # DeepSeek's head dim for V, for K without RoPE, and in the indexer
 _MOST_TOKENS = 2**20
 _MOST_SCORED = 2**26  # keys of a row, well within the default scratch of `select_keys`
 
@@ -103,14 +105,14 @@ class Model:
         return foveal.Quantized(data, self._empty(*shape, dtype=format.scale_dtypes[0]), name)
 
     def _appended(self, tokens: int) -> torch.Tensor | foveal.Quantized:
-        """A latent cache."""
+        """Make a latent cache, and append `tokens` keys to it."""
         kv = self._cache(self._flags.cache, RECORD_WIDTH)
         new, rope = self._empty(tokens, RECORD_LATENT), self._empty(tokens, ROPE)
         foveal.append_kv(kv, new, self._zeros(tokens, dtype=torch.int64), new_rope=rope)
         return kv
 
     def _batches(self, requests: int, tokens: int, keys: int) -> list[tuple[int, foveal.Batch]]:
-        """With a `q_indptr` and without, each after its number of tokens."""
+        """Batches with and without a `q_indptr`, each paired with its number of tokens."""
         paged = self._zeros(requests), self._zeros(requests, cdiv(keys, self._flags.page_size))
         found = [(tokens, foveal.Batch.paged(*paged, q_indptr=self._zeros(requests + 1)))]
         if tokens >= requests:
@@ -120,7 +122,7 @@ class Model:
     def _prefill(
         self, requests: int, q: torch.Tensor, k: torch.Tensor, **options: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Whole prompts, and then a chunk that is to be merged."""
+        """Attend to whole prompts, and then to a chunk whose output and LSE are returned."""
         offsets = self._zeros(requests + 1)
         batch = foveal.Batch.ragged(offsets, q_indptr=offsets)
         foveal.flash_attention(q, k, k, batch, **options)
@@ -172,7 +174,7 @@ _MODELS = {
 }
 
 
-def add_models(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_subparsers(dest="model", required=True)
     for name, (title, flags) in _MODELS.items():
         model = models.add_parser(name, help=title, description=title, allow_abbrev=False)
@@ -183,7 +185,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
 def step_of(
     flags: argparse.Namespace, device: torch.device
 ) -> tuple[Callable[..., None], dict[str, Any]]:
-    """And its limits."""
+    """The step function of the model that the flags describe, and the limits of its sizes."""
     limits = {"requests": flags.requests, "tokens": flags.tokens, "keys": flags.keys}
     if flags.model == "paged":
         if flags.head_size % HEAD_STEP:
@@ -194,3 +196,12 @@ def step_of(
             )
         limits["longest"] = flags.tokens
     return getattr(Model(flags, device), flags.model), limits
+
+
+def run(args: argparse.Namespace, device: torch.device) -> None:
+    step, limits = step_of(args, device)
+    count = foveal.warm_up(step, limits, device=device, workers=args.workers)
+    if target_of(device).is_gpu:
+        print(f"{count} binaries are in {triton.knobs.cache.dir}")
+    else:
+        print("No GPU: the calls are valid, and there is nothing to compile.")

@@ -1,4 +1,4 @@
-"""`info`: versions, the device, and what the dispatcher answers for a small call of each kind."""
+"""`foveal info`: versions, the device, and the back end that serves each op and format."""
 
 import platform
 from collections.abc import Callable
@@ -10,11 +10,9 @@ from rich.console import Console
 
 import foveal
 from foveal.bench import mla, paged, prefill, sparse
-from foveal.bench.cases import Case
-from foveal.bench.family import Family
-from foveal.bench.mla.inputs import make_inputs
-from foveal.bench.paged.cases import CACHES
-from foveal.bench.sparse.cases import STEPS
+from foveal.bench.family import Case, Family
+from foveal.bench.paged import CACHES
+from foveal.bench.sparse import STEPS
 from foveal.cache.formats import FORMATS
 from foveal.runtime import settings
 from foveal.runtime.backends import BACKENDS, UnsupportedError, require_device
@@ -39,7 +37,7 @@ def _planners(device: torch.device) -> dict[str, Callable[[], Plan]]:
     def plan(family: Family, case: Case) -> Plan:
         return foveal.plan(family.op, **family.make_inputs(case, device).keywords())
 
-    inputs = make_inputs(mla.Case(batch=1, keys=1), device)
+    inputs = mla.make_inputs(mla.Case(batch=1, keys=1), device)
     q, kv, out = inputs.q, inputs.keywords()["kv"], inputs.new_out()
     lse, slots = q.new_zeros(q.shape[:2], dtype=torch.float32), q.new_zeros(1, dtype=torch.int64)
     return {

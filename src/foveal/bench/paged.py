@@ -1,0 +1,466 @@
+"""`bench paged`: its cases, sweep, inputs, peers and flags."""
+
+import argparse
+import importlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+import foveal
+from foveal import Batch, Quantized
+from foveal.bench.accuracy import (
+    BOUNDS,
+    Expected,
+    attention,
+    cached_keys,
+    sampled_requests,
+    sampled_tokens,
+)
+from foveal.bench.family import (
+    FA3_MODULE,
+    INVARIANT_FLAG,
+    SKEWS,
+    Attend,
+    Draw,
+    Family,
+    Grid,
+    Peer,
+    Span,
+    causal_pairs,
+    check_heads,
+    choices,
+    each,
+    mode_names,
+    normal,
+    numbers,
+    peer_window,
+    spread,
+    varied,
+    window_sides,
+)
+from foveal.bench.timing import table_bytes
+from foveal.cache.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.cache.query import MAX_HEADS
+
+CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
+CHUNK_TOKENS = 1024
+
+
+class Request(NamedTuple):
+    tokens: int
+    keys: int  # including the query tokens' own keys
+    first_key: int  # the first key that any of its tokens sees
+
+
+class Case(NamedTuple):
+    batch: int
+    keys: int  # the mean over the requests, including `tokens` but not `chunk_tokens`
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    tokens: int = 1  # of each request that is not a chunk
+    chunks: int = 0  # this many requests are prefill chunks, which add `chunk_tokens` keys
+    chunk_tokens: int = 0
+    lengths: str = "equal"
+    page_size: int = 16
+    cache: str = "bf16"
+    layout: str = "NHD"
+    window: int = 0  # the keys that a token sees, with its own; 0 for all
+    batch_invariant: bool = False
+    spaced: bool = False
+
+    def __str__(self) -> str:
+        parts = [self.shape, self.queries, self.cache]
+        return ", ".join(parts + ["invariant"] * self.batch_invariant)
+
+    @property
+    def shape(self) -> str:
+        tokens = f", {self.tokens} tokens" * (self.tokens > 1)
+        chunks = f", {self.chunks} chunks of {self.chunk_tokens}" * (self.chunks > 0)
+        return f"{self.batch} x {self.keys}{tokens}{chunks}"
+
+    @property
+    def queries(self) -> str:
+        return f"{self.heads}/{self.kv_heads} x {self.head_size}"
+
+    def variant(self, is_basic: bool) -> list[str]:
+        parts = [f"{self.cache} cache", f"page {self.page_size}"]
+        parts += [self.layout] * (self.layout != "NHD")
+        parts += [f"window {self.window}"] * (self.window > 0)
+        return parts + mode_names(self.lengths, self.spaced, self.batch_invariant)
+
+    @property
+    def query(self) -> str:
+        return "fp16" if self.cache == "fp16" else "bf16"
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FORMATS[self.cache].dtypes[0]
+
+    @property
+    def total_tokens(self) -> int:
+        return self.chunks * self.chunk_tokens + (self.batch - self.chunks) * self.tokens
+
+    @property
+    def most_tokens(self) -> int:
+        return max(self.chunk_tokens, self.tokens if self.batch > self.chunks else 0)
+
+    @property
+    def longest(self) -> int:
+        return max(request.keys for request in self.requests())
+
+    def requests(self) -> list[Request]:
+        found = []
+        for nth, keys in enumerate(spread(self.batch, self.keys, self.lengths)):
+            tokens = self.tokens
+            if nth < self.chunks:
+                tokens, keys = self.chunk_tokens, keys + self.chunk_tokens
+            first_key = max(keys - tokens - self.window + 1, 0) if self.window else 0
+            found.append(Request(tokens, keys, first_key))
+        return found
+
+    def pages(self) -> list[range]:
+        """For each request, the columns of the block table that hold the keys which it sees."""
+        size = self.page_size
+        return [range(x.first_key // size, math.ceil(x.keys / size)) for x in self.requests()]
+
+    def _bytes(self, keys: int, key_itemsize: int, token_itemsize: int) -> int:
+        tokens = self.total_tokens * self.heads * token_itemsize
+        return 2 * self.head_size * (keys * self.kv_heads * key_itemsize + tokens)
+
+    def least_bytes(self) -> int:
+        keys = sum(x.keys - x.first_key for x in self.requests())
+        return self._bytes(keys, self.cache_dtype.itemsize, 2)
+
+    def needed_bytes(self) -> int:
+        """The check holds one request in float64, twice over, and outputs in float32.
+
+        The estimate also allows 8 bytes for each position of that request.
+        """
+        pages = list(map(len, self.pages()))
+        cache = self._bytes(sum(pages) * self.page_size, self.cache_dtype.itemsize, 10)
+        longest = self.longest
+        table = table_bytes(self.batch, math.ceil(longest / self.page_size), self.least_bytes())
+        return cache + table + self._bytes(max(pages) * self.page_size, 16, 0) + 8 * longest
+
+    def flops(self) -> int:
+        pairs = sum(causal_pairs(x.tokens, x.keys, self.window) for x in self.requests())
+        return 4 * pairs * self.heads * self.head_size
+
+    def baselines(self) -> dict[str, "Case"]:
+        found = {}
+        if self.cache == "fp8":
+            found["our bf16"] = self._replace(cache="bf16")
+        if self.batch_invariant:
+            found["default mode"] = self._replace(batch_invariant=False)
+        return found
+
+
+_variant = partial(Case, 1, 1)
+_LONG = _variant(heads=64, head_size=64), _variant(heads=8)
+_MIXED = _variant(chunks=2, chunk_tokens=CHUNK_TOKENS)
+
+
+def _decodes(cache: str) -> list[Grid]:
+    return [
+        Grid([case._replace(cache=cache) for case in _LONG], (4, 32), (120000,)),
+        Grid([_variant(cache=cache)], (64,), (4096,)),
+    ]
+
+
+def _and_portable(*grids: Grid) -> list[Grid]:
+    return [*grids, *(grid._replace(backend="portable") for grid in grids)]
+
+
+GROUPS = {
+    "decode": _and_portable(*_decodes("bf16")),
+    "short": _and_portable(Grid([_variant()], (1, 4, 16), (512, 2048, 4096))),
+    "mixed": _and_portable(Grid([_MIXED], (64,), (4096,))),
+    "fp8": [grid._replace(peers=()) for grid in _decodes("fp8")],
+    "prefill": [Grid([_variant(tokens=n)], (batch,), (n,)) for batch, n in ((4, 2048), (1, 8192))],
+    "invariant": [
+        Grid([case._replace(batch_invariant=True) for case in (_variant(), _MIXED)], (64,), (4096,))
+    ],
+    "long": [Grid(_LONG, (64, 128, 256), (120000,), if_it_fits=True)],
+}
+
+
+# The sweep. Its heads are those of real models, whole or divided over 2 to 8 GPUs.
+#
+# A window is shorter than the mean request, and a batch has more requests than chunks.
+
+
+_DECODE_FIELDS = {"batch": Span(3, 320), "keys": Span(400, 60000), "lengths": SKEWS}
+_MIXED_FIELDS = {"batch": Span(4, 200), "keys": Span(400, 16000), "chunks": (1, 1, 2, 3)}
+_MIXED_FIELDS |= {"chunk_tokens": Span(40, 3000)}
+
+# Query heads and KV heads.
+_MANY_KV = (32, 8), (28, 4), (16, 2), (40, 8), (24, 2), (14, 2), (64, 4)  # Llama, Qwen, GLM-4.5
+_ONE_KV = (8, 1), (16, 1), (7, 1), (12, 1), (5, 1)  # the same, with a GPU for each KV head
+_GEMMA = (16, 8), (8, 4)
+
+
+def _draw(count: int, heads: Sequence[tuple[int, int]], size: int = 128, /, **fields: Any) -> Draw:
+    return Draw(count, [Case(1, 1, *pair, size) for pair in heads], _DECODE_FIELDS | fields)
+
+
+SWEEP = (
+    _draw(7, _MANY_KV, layout=("NHD", "HND")),
+    _draw(1, _MANY_KV, window=(4096,), keys=Span(5000, 30000)),  # Mistral
+    _draw(5, _ONE_KV, page_size=(1,)),
+    _draw(2, [(32, 8), (16, 4)], tokens=(2, 3, 4)),
+    _draw(4, [(28, 4), (8, 1), (24, 2), (40, 8)], tokens=(4, 5, 6)),
+    _draw(7, [(32, 8), (8, 1), *_MANY_KV[1:]], **_MIXED_FIELDS),
+    _draw(1, _MANY_KV, window=(4096,), **_MIXED_FIELDS | {"keys": Span(5000, 30000)}),
+    _draw(4, [(64, 8), (32, 4)], 64, window=(0, 128)),  # gpt-oss
+    _draw(3, _GEMMA, 256, window=(0, 1024), keys=Span(1200, 30000), page_size=(48,)),
+    _draw(3, [(32, 32), (16, 16), (8, 8)], 96, page_size=(256,), **_MIXED_FIELDS),  # Phi-3
+    _draw(3, [(32, 8), (28, 4), (64, 4)], cache=("fp8",)),
+)
+
+
+# Inputs, and their expected results.
+
+
+class Inputs(NamedTuple):
+    case: Case
+    q: torch.Tensor
+    k: torch.Tensor  # [pages, page size, KV heads, size] in either layout
+    v: torch.Tensor
+    k_scale: torch.Tensor | None
+    v_scale: torch.Tensor | None
+    q_indptr: torch.Tensor
+    kv_lens: torch.Tensor
+    table: torch.Tensor
+
+    def keywords(self) -> dict[str, Any]:
+        return {
+            "q": self.q,
+            "k": self.k if self.k_scale is None else Quantized(self.k, self.k_scale),
+            "v": self.v if self.v_scale is None else Quantized(self.v, self.v_scale),
+            "batch": Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr),
+            "window": window_sides(self.case.window),
+            "max_q_len": self.case.most_tokens,
+            "batch_invariant": self.case.batch_invariant,
+        }
+
+    def new_out(self) -> torch.Tensor:
+        return torch.full_like(self.q, torch.nan)
+
+
+def _cache(case: Case, pages: int, generator: torch.Generator) -> torch.Tensor:
+    draw = partial(normal, dtype=case.cache_dtype, generator=generator)
+    if case.layout == "NHD":
+        return draw((pages, case.page_size, case.kv_heads, case.head_size))
+    return draw((pages, case.kv_heads, case.page_size, case.head_size)).transpose(1, 2)
+
+
+def make_inputs(case: Case, device: torch.device) -> Inputs:
+    """Normal random values, drawn on the device, in shuffled pages.
+
+    As in an engine, the pages that a window has left behind are gone, and their entries are 0.
+    """
+    generator = torch.Generator(device).manual_seed(0)
+    index = partial(torch.tensor, dtype=torch.int32, device=device)
+    requests, columns = case.requests(), case.pages()
+    counts = list(map(len, columns))
+    order = torch.randperm(sum(counts), generator=generator, dtype=torch.int32, device=device)
+    table = order.new_zeros(case.batch, max(span.stop for span in columns))
+    for row, span, pages in zip(table, columns, order.split(counts), strict=True):
+        row[span.start : span.stop] = pages
+    q_shape = case.total_tokens, case.heads, case.head_size
+    return Inputs(
+        case,
+        normal(q_shape, FORMATS[case.query].dtypes[0], generator),
+        _cache(case, len(order), generator),
+        _cache(case, len(order), generator),
+        torch.tensor([0.5], device=device) if case.cache == "fp8" else None,
+        torch.tensor([2.0], device=device) if case.cache == "fp8" else None,
+        index([0, *itertools.accumulate(request.tokens for request in requests)]),
+        index([request.keys for request in requests]),
+        table,
+    )
+
+
+def _runs(x: Inputs) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Each run of tokens is computed as a request of its own, without the later tokens' keys."""
+    case, requests, columns, given = x.case, x.case.requests(), x.case.pages(), x.keywords()
+    starts = [0, *itertools.accumulate(request.tokens for request in requests)]
+    for nth in sampled_requests(case.batch, case.keys):
+        (tokens, keys, _), span = requests[nth], columns[nth]
+        k, v = (cached_keys(given[name], x.table[nth, span.start : span.stop]) for name in "kv")
+        for run in sampled_tokens(tokens):
+            start = starts[nth] + run.start
+            end = max(keys - tokens + run.stop - span.start * case.page_size, 0)
+            q = x.q[start : start + len(run)].double()
+            yield start, *attention(q, k[:end], v[:end], case.head_size**-0.5, window=case.window)
+
+
+def expected(inputs: Inputs) -> Expected:
+    case = inputs.case
+    requests = sampled_requests(case.batch, case.keys)
+    return Expected.of(_runs(inputs), len(requests), BOUNDS[case.query])
+
+
+# Peers. Each is called as an engine calls it, on the same tensors as Foveal.
+
+
+_VLLM_MODULE = "vllm.v1.attention.ops.triton_unified_attention"
+_VLLM_SEGMENTS, _VLLM_SPLIT_PROGRAMS = 16, 128  # it uses split-KV up to 128 requests x KV heads
+_FLASHINFER_WORKSPACE = 512 << 20
+
+
+def _nearest(case: Case) -> Case:
+    return case._replace(batch_invariant=False)
+
+
+def _nearest_in_16_bits(case: Case) -> Case | None:
+    return None if case.cache == "fp8" else _nearest(case)
+
+
+def _fa3(x: Inputs) -> Attend:
+    from vllm.vllm_flash_attn import flash_attn_interface as fa
+
+    case, longest, window = x.case, x.case.longest, peer_window(x.case.window)
+    plan = fa.get_scheduler_metadata(
+        case.batch, case.most_tokens, longest, case.heads, case.kv_heads, case.head_size, x.kv_lens,
+        qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=True,
+        window_size=window,
+    )  # fmt: skip
+    return partial(
+        fa.flash_attn_varlen_func, x.q, x.k, x.v, case.most_tokens, x.q_indptr, longest,
+        seqused_k=x.kv_lens, causal=True, window_size=window, block_table=x.table,
+        scheduler_metadata=plan, fa_version=3,
+    )  # fmt: skip
+
+
+def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
+    vllm = importlib.import_module(_VLLM_MODULE)
+    case, device = copies[0].case, copies[0].q.device
+    mode = {"kv_quant_mode": vllm.KVQuantMode.FP8_PER_TENSOR} if case.cache == "fp8" else {}
+    longest, most = case.longest, _VLLM_SPLIT_PROGRAMS // case.kv_heads
+    scratch = [
+        torch.empty(most, case.heads, _VLLM_SEGMENTS, *last, device=device)
+        for last in ([next_power_of_2(case.head_size)], [], [])
+    ]
+
+    def attend(x: Inputs, out: torch.Tensor) -> torch.Tensor:
+        vllm.unified_attention(
+            x.q, x.k, x.v, out, x.q_indptr, case.most_tokens, x.kv_lens, longest,
+            case.head_size**-0.5, True, peer_window(case.window), x.table, 0.0, None,
+            x.k_scale, x.v_scale, most, _VLLM_SEGMENTS, *scratch, **mode,
+        )  # fmt: skip
+        return out
+
+    return [partial(attend, x, x.new_out()) for x in copies]
+
+
+def _page_list(x: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """FlashInfer's form of the table: an indptr, the pages, and each last page's length."""
+    size = x.case.page_size
+    counts = [cdiv(request.keys, size) for request in x.case.requests()]
+    pages = torch.cat([row[:count] for row, count in zip(x.table, counts, strict=True)])
+    return pages.new_tensor([0, *itertools.accumulate(counts)]), pages, (x.kv_lens - 1) % size + 1
+
+
+def _flashinfer(copies: Sequence[Inputs]) -> list[Attend]:
+    """FlashInfer's fa2 kernels. A plan pins megabytes of memory, so the copies share one."""
+    flashinfer, first = importlib.import_module("flashinfer"), copies[0]
+    case, workspace = first.case, first.q.new_zeros(_FLASHINFER_WORKSPACE, dtype=torch.uint8)
+    sizes = case.heads, case.kv_heads, case.head_size, case.page_size
+    keywords: dict[str, Any] = {"q_data_type": first.q.dtype, "kv_data_type": first.k.dtype}
+    if case.window:
+        keywords["window_left"] = case.window - 1
+    if case.most_tokens == 1:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
+        wrapper.plan(*_page_list(first), *sizes, **keywords)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
+        wrapper.plan(first.q_indptr, *_page_list(first), *sizes, causal=True, **keywords)
+    return [partial(wrapper.run, x.q, (x.k, x.v)) for x in copies]
+
+
+PEERS = (
+    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_16_bits, each(_fa3)),
+    Peer(
+        "vLLM Triton", "its kernel", _VLLM_MODULE, _nearest, _vllm_triton, arch=None,
+        is_triton=True,
+    ),
+    Peer(
+        "FlashInfer", "its kernel", "flashinfer", _nearest_in_16_bits, _flashinfer, arch=None,
+        package="flashinfer-python", flag="--flashinfer",
+    ),
+)  # fmt: skip
+
+
+# The command's flags, and the family's description.
+
+
+_CPU_TOKENS = 16
+_FLAGS = {
+    "--heads": numbers(1, MAX_HEADS, "default: 32"),
+    "--kv-heads": numbers(1, MAX_HEADS, "default: 8"),
+    "--head-size": numbers(HEAD_STEP, MAX_HEAD_SIZE, "default: 128"),
+    "--tokens": numbers(1, MAX_KEYS, "of each request that is not a chunk, causal; default: 1"),
+    "--chunks": numbers(0, MAX_REQUESTS, "requests of the batch that are prefills; default: 0"),
+    "--chunk-tokens": numbers(1, MAX_KEYS, f"that each adds to its keys; default: {CHUNK_TOKENS}"),
+    "--page-size": numbers(1, MAX_KEYS, "default: 16"),
+    "--cache": choices(CACHES, "fp8 has a bf16 query; default: bf16"),
+    "--layout": choices(LAYOUTS, "of a page; default: NHD"),
+    "--window": numbers(0, MAX_KEYS, "keys that a token sees, with its own; default: 0, for all"),
+    **INVARIANT_FLAG,
+}
+
+
+def _variants(args: argparse.Namespace) -> list[Case]:
+    if args.chunk_tokens and not any(args.chunks or ()):
+        raise ValueError(
+            f"--chunk-tokens is {args.chunk_tokens[0]}, but there are no chunks; pass --chunks too"
+        )
+    plain = Case(
+        1, 1, chunk_tokens=CHUNK_TOKENS, batch_invariant=args.invariant, spaced=args.spaced
+    )
+    return [case if case.chunks else case._replace(chunk_tokens=0) for case in varied(plain, args)]
+
+
+def _check(case: Case) -> None:
+    check_heads(case.heads, case.kv_heads, {"--head-size": case.head_size})
+    if (longest := case.longest) > MAX_KEYS:
+        raise ValueError(
+            f"--keys is {case.keys}, which gives a request {longest} keys, and the limit is"
+            f" {MAX_KEYS}; lower it"
+        )
+    if case.chunks > case.batch:
+        raise ValueError(
+            f"--batch is {case.batch}, too few for {case.chunks} chunks; pass {case.chunks} or more"
+        )
+
+
+def _without_gpu(case: Case) -> Case:
+    return case._replace(
+        tokens=min(case.tokens, _CPU_TOKENS), chunk_tokens=min(case.chunk_tokens, _CPU_TOKENS)
+    )
+
+
+FAMILY = Family(
+    name="paged",
+    title="Paged attention",
+    op=foveal.paged_attention,
+    case_type=Case,
+    queries_heading="heads/KV x size",
+    groups=GROUPS,
+    flags=_FLAGS,
+    variants=_variants,
+    make_inputs=make_inputs,
+    expected=expected,
+    peers=PEERS,
+    sweep=SWEEP,
+    check=_check,
+    without_gpu=_without_gpu,
+)
