@@ -45,15 +45,6 @@ def use_peers(monkeypatch):
     return use
 
 
-def on_hopper(tasks, *_):
-    """In place of `with_backends`, for a family whose op always takes the reference."""
-
-    def served(job):
-        return job._replace(backend=job.backend.replace("auto", "hopper"))
-
-    return [task._replace(jobs=list(map(served, task.jobs))) for task in tasks]
-
-
 def reference(inputs):
     return lambda: foveal.mla_decode(**inputs.keywords(), backend="reference")
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from bench.test_mla import on_hopper
+from support.benchmarks import on_hopper
 from support.machine import DEVICE, HAS_GPU
 from support.manual import results
 

@@ -8,7 +8,8 @@ import math
 
 import pytest
 import torch
-from compat.test_deep_gemm import (
+from support.cache_bytes import BF16, FN, FP32
+from support.deep_gemm_calls import (
     KEYS,
     PAGE,
     paged_call,
@@ -16,8 +17,7 @@ from compat.test_deep_gemm import (
     ragged_call,
     ragged_expected,
 )
-from compat.test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
-from support.cache_bytes import BF16, FN, FP32
+from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
 from support.indexer_calls import assert_logits
 from support.mla_problems import assert_same, index
 from support.sparse_problems import random_problem

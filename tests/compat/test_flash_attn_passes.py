@@ -4,9 +4,8 @@ import inspect
 
 import pytest
 import torch
-from compat.test_flash_attn_prefill import LENGTHS, paged
 from support.machine import DEVICE
-from support.mha_calls import assert_result, dense, expected, ragged, spans
+from support.mha_calls import LENGTHS, assert_result, dense, expected, paged, ragged, spans
 from support.mla_problems import assert_rows_close, index, offsets
 from support.plain_attention import on_each_backend, on_the_reference, parameters_of
 

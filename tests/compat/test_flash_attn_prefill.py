@@ -6,22 +6,22 @@ import torch
 from support.cache_bytes import FN, FP16
 from support.machine import DEVICE
 from support.mha_calls import (
+    LENGTHS,
     assert_gradients,
     assert_result,
     assert_signed_weights,
     dense,
     expected,
+    paged,
     ragged,
-    spans,
     weights,
 )
-from support.mla_problems import WILD, assert_rows_close, index
+from support.mla_problems import assert_rows_close, index
 from support.plain_attention import Recorded, on_each_backend, on_the_reference, parameters_of
 
 from foveal.compat import flash_attn
 from foveal.compat.flash_attn import flash_attn_func, flash_attn_varlen_func
 
-LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 OPERANDS = {
     "flash_attn_func": "q k v",
     "flash_attn_kvpacked_func": "q kv",
@@ -55,20 +55,6 @@ def square(name, **options):
     for packed in ("kv", "qkv"):
         more[packed] = torch.stack([call[letter] for letter in packed], -3)
     return call, {key: (call | more)[key] for key in OPERANDS[name].split()}
-
-
-def paged(call, page=16):
-    """Memory that holds no key is NaN, and table entries that lead to none are wild."""
-    table = torch.randperm(3 * len(spans(call)), device=DEVICE).view(-1, 3)
-    pools = {
-        n: call[n].new_full((table.numel(), page, *call[n].shape[1:]), torch.nan) for n in "kv"
-    }
-    for pages, (_, keys) in zip(table, spans(call), strict=True):
-        at = torch.arange(keys.stop - keys.start, device=DEVICE)
-        for name, pool in pools.items():
-            pool[pages[at // page], at % page] = call[name][keys]
-        pages[-(-len(at) // page) :] = WILD
-    return call | pools | {"block_table": table.int()}
 
 
 @pytest.mark.parametrize("name", OPERANDS)

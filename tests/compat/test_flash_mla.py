@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.flash_mla_calls import Recorder
 from support.machine import DEVICE
 from support.mla_problems import assert_close, assert_same, index, random_problem
 from support.mla_stored import RECORD
 from support.mla_variants import BF16, FN, FP16, Variant
 from support.plain_attention import on_each_backend, parameters_of
 from support.tensors import empty
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.compat import flash_mla
 from foveal.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
@@ -119,19 +119,6 @@ def test_metadata_in_both_call_styles(on_reference):
     ):
         assert metadata.dtype == torch.int32 and num_splits.shape == (4,)
         check(problem, call | {"tile_scheduler_metadata": metadata, "num_splits": num_splits})
-
-
-class Recorder(TorchDispatchMode):
-    """Notes every op that does more than allocate or view."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not (func.is_view or func is torch.ops.aten.new_empty.default):
-            self.calls.append((func, args))
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("invariant", [False, True])

@@ -2,52 +2,18 @@
 
 import pytest
 import torch
-from compat.test_flash_mla import Recorder
+from support.flash_mla_calls import DECODE, PREFILL, Recorder, decode_call, prefill_call
 from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import assert_close, assert_lse_close, assert_same, index
 from support.mla_variants import FP16, each
 from support.plain_attention import parameters_of
 from support.sparse_problems import random_problem
-from support.sparse_variants import PLAIN, RECORDS, WIDE, WIDE_RECORDS
+from support.sparse_variants import WIDE, WIDE_RECORDS
 from support.tensors import empty
 
-from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
 
-OPTIONS = {"lengths": True, "sinks": True}
-PREFILL, DECODE = PLAIN._replace(**OPTIONS), RECORDS._replace(page_size=53, **OPTIONS)
 K = 300 if HAS_GPU else 37
-
-
-def prefill_call(problem):
-    given = problem.lay_out()
-    return {
-        "q": given["q"],
-        "kv": given["kv"].unsqueeze(1),
-        "indices": given["indices"].unsqueeze(1),
-        "sm_scale": problem.softmax_scale,
-        "attn_sink": given["sinks"],
-        "topk_length": given["lengths"],
-    }
-
-
-def decode_call(problem):
-    """Two tokens a request."""
-    if problem.variant.lengths:
-        problem.lengths[1::2] = problem.lengths[::2]
-    given = problem.lay_out()
-    cache = given["kv"].data
-    return {
-        "q": given["q"].unflatten(0, (-1, 2)),
-        "k_cache": cache.unsqueeze(2) if cache.ndim == 3 else cache[:, None, None],
-        "block_table": None,
-        "cache_seqlens": None,
-        "head_dim_v": 512,
-        "tile_scheduler_metadata": get_mla_metadata()[0],
-        "is_fp8_kvcache": True,
-        "indices": given["indices"].unflatten(0, (-1, 2)),
-        "attn_sink": given["sinks"],
-        "topk_length": given["lengths"][::2] if problem.variant.lengths else None,
-    }
 
 
 def check(problem, out, lse):

@@ -9,7 +9,7 @@ from support.tiny_models import in_steps, on_foveal, prompts, tiny, transformers
 from transformers import masking_utils
 
 import foveal
-from foveal.integrations.transformers import _forms, convert_deepseek
+from foveal.integrations.transformers import _mask, convert_deepseek
 
 ATTEND = transformers.AttentionInterface()["foveal"]
 MAKE_MASK = transformers.AttentionMaskInterface()["foveal"]
@@ -54,7 +54,7 @@ def expected_of(q, k, v, dense):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("rule", RULES)
 def test_real_tokens_see_what_the_dense_mask_shows(monkeypatch, rule, dtype):
-    monkeypatch.setattr(_forms, "_MOST_FLAGS", 3 * KEYS * 5)
+    monkeypatch.setattr(_mask, "_MOST_FLAGS", 3 * KEYS * 5)
     padded = prompts("x" * KEYS, "...xxxxxxxxx", ".xxxxxxxx...")[1].bool()
     for tokens in (KEYS, 6, 1):
         for real in (None, padded):
@@ -69,7 +69,7 @@ def test_real_tokens_see_what_the_dense_mask_shows(monkeypatch, rule, dtype):
 
 @pytest.mark.parametrize("rule", ["causal", "full", "window", "two-sided"])
 def test_a_plain_rule_is_not_evaluated(monkeypatch, rule):
-    monkeypatch.delattr(_forms, "_evaluated")
+    monkeypatch.delattr(_mask, "_evaluated")
     mask = MAKE_MASK(1, 2**20, 2**20, mask_function=RULES[rule], local_size=4, device=DEVICE)
     assert mask.causal == (rule in ("causal", "window"))
     assert mask.window == {"window": (3, 0), "two-sided": (4, 4)}.get(rule)
@@ -106,7 +106,7 @@ def test_a_window_over_gaps_raises():
 
 
 def test_a_window_of_no_keys_is_not_evaluated_and_raises_only_where_it_is_used(monkeypatch):
-    monkeypatch.delattr(_forms, "_evaluated")
+    monkeypatch.delattr(_mask, "_evaluated")
     experts = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
     model = tiny("Qwen2Moe", head_dim=64, experts_implementation="eager", **experts)
     batch, x = prompts("xxxx", "..xx"), heads(1, 4)

@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-from compat.test_flash_mla_sparse import DECODE, PREFILL, decode_call, prefill_call
 from indexer.test_serving import binaries_of
 from support.binaries import (
     MERGE,
@@ -15,6 +14,7 @@ from support.binaries import (
     merge_cases,
     sass,
 )
+from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
 from support.paged_problems import operands_of
 from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8

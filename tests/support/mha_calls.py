@@ -6,7 +6,7 @@ import torch
 
 from support.cache_bytes import BF16
 from support.machine import DEVICE
-from support.mla_problems import assert_lse_close, assert_rows_close, index, offsets
+from support.mla_problems import WILD, assert_lse_close, assert_rows_close, index, offsets
 from support.plain_attention import attend
 
 RAGGED = (19, 40), (0, 3), (9, 4), (2, 0)  # each request's tokens and keys; some rows see none
@@ -102,3 +102,20 @@ def assert_gradients(leaves, out, true_out):
     found = torch.autograd.grad(out, leaves, seed)
     for x, true in zip(found, torch.autograd.grad(true_out, leaves, seed.cpu()), strict=True):
         assert_rows_close(x.flatten(), true.double().flatten())
+
+
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+
+
+def paged(call, page=16):
+    """Memory that holds no key is NaN, and table entries that lead to none are wild."""
+    table = torch.randperm(3 * len(spans(call)), device=DEVICE).view(-1, 3)
+    pools = {
+        n: call[n].new_full((table.numel(), page, *call[n].shape[1:]), torch.nan) for n in "kv"
+    }
+    for pages, (_, keys) in zip(table, spans(call), strict=True):
+        at = torch.arange(keys.stop - keys.start, device=DEVICE)
+        for name, pool in pools.items():
+            pool[pages[at // page], at % page] = call[name][keys]
+        pages[-(-len(at) // page) :] = WILD
+    return call | pools | {"block_table": table.int()}

@@ -17,7 +17,7 @@ import torch.fx.experimental._config
 
 import foveal
 from foveal import distributed
-from foveal.distributed import _packets, _ring
+from foveal.distributed import _ring
 from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import index
 from support.sharded_problems import (
@@ -127,7 +127,7 @@ def case_ring():
 
 def case_ring_traffic_overlap_and_balance():
     length, events, work, sizes = 16 * RANKS, [], [], []
-    exchange, attend = _packets.start_exchange, foveal.flash_attention
+    exchange, attend = _ring.start_exchange, foveal.flash_attention
 
     def watched_exchange(sent, received, group):
         events.append("start")
@@ -141,7 +141,7 @@ def case_ring_traffic_overlap_and_balance():
         return attend(q, k, v, **options)
 
     with (
-        mock.patch.object(_packets, "start_exchange", watched_exchange),
+        mock.patch.object(_ring, "start_exchange", watched_exchange),
         mock.patch.object(_ring.prefill, "flash_attention", watched_attend),
     ):
         check_ring(length)
@@ -287,7 +287,7 @@ if __name__ == "__main__":
     if HAS_GPU:
         torch.cuda.set_device(DEVICE)
     if HAS_GPU and sys.argv[1] == "gloo":
-        _packets.start_exchange = through_the_host
+        _ring.start_exchange = through_the_host
     dist.init_process_group(sys.argv[1], timeout=datetime.timedelta(seconds=400))
     for name, case in list(globals().items()):
         if name.startswith("case_"):

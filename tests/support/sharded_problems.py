@@ -8,7 +8,7 @@ import torch
 from triton import cdiv
 
 import foveal
-from foveal.distributed import _packets
+from foveal.distributed import _ring
 from support.machine import DEVICE, ROOT
 from support.mla_problems import assert_lse_close, assert_rows_close, index
 from support.tensors import normal
@@ -60,7 +60,7 @@ def sharded(shape, page_size, owners, tail_rank=None, tail=0, tokens=None):
     return paged(requests, page_size, tokens), paged(own, page_size, tokens)
 
 
-def through_the_host(sent, received, group, exchange=_packets.start_exchange):
+def through_the_host(sent, received, group, exchange=_ring.start_exchange):
     """gloo cannot send from a GPU, and NCCL refuses two ranks on one."""
     if not sent.is_meta:
         copies = sent.cpu(), received.cpu()

@@ -185,7 +185,7 @@ def _us(case: Case, calls: Sequence[timing.Call], device: torch.device, in_graph
 
 
 class _Bench:
-    """Measures rows. An entry that rows share is timed once, and one case's inputs exist at a time."""
+    """Measures rows. A shared entry is timed once, and one case's inputs exist at a time."""
 
     def __init__(
         self, family: Family, peers: Sequence[Peer], device: torch.device, console: Console

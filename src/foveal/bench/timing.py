@@ -22,7 +22,7 @@ _TURN_US, _LONG_CALL_US, _REST_S = 4000, 50_000, 0.03
 
 
 def cold_copies(read_bytes: int) -> int:
-    """The copies of the inputs to rotate over, so that none is still in the L2 when it is reused."""
+    """How many copies of the inputs to rotate over, so that each has left the L2 before reuse."""
     return min(max(math.ceil(_COLD_BYTES / read_bytes), 2), _MOST_COPIES)
 
 

@@ -1,4 +1,4 @@
-"""Drop-ins with other libraries' signatures. They translate arguments and do nothing else."""
+"""Drop-ins that serve other libraries' signatures with Foveal's ops."""
 
 import importlib as _importlib
 import pkgutil as _pkgutil

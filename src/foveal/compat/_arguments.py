@@ -1,5 +1,6 @@
-"""Arguments that other libraries take in looser forms than Foveal's ops do."""
+"""Other libraries' looser arguments in the form that Foveal's ops take, and the errors about them."""
 
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,7 +11,7 @@ from foveal.cache.modifiers import scalars
 from foveal.runtime.checks import check_flag, check_shape, check_type
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
-# Nothing is ever dropped, because a captured CUDA graph may still read it.
+# Constant tensors are never freed, because a captured CUDA graph may still read it.
 _constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 
 
@@ -38,14 +39,14 @@ def as_number(value: Any) -> Any:
 
     Anything else is left to the caller's checks, as is a tensor whose gradient would be lost.
     """
-    if type(value) is float or value is None:  # on every call's path
+    if type(value) is float or value is None:  # the fast path, which every call takes
         return value
     is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.requires_grad
     return value.item() if is_scalar or isinstance(value, numpy.generic) else value
 
 
 def flash_scalars(q: torch.Tensor, softmax_scale: Any, softcap: Any) -> tuple[float, float]:
-    """The op's scale and softcap. To FlashAttention, a negative softcap is none."""
+    """The op's softmax scale and softcap. FlashAttention reads a negative softcap as none."""
     if type(softcap) is not float:
         softcap = as_number(softcap)
     if isinstance(softcap, (float, int)) and softcap < 0:
@@ -66,7 +67,7 @@ def as_bool(name: str, value: Any) -> bool:
 
 
 def check_axes(name: str, x: Any, axes: tuple[str, ...]) -> None:
-    """It is a tensor with so many axes. This is quick if it is."""
+    """Check that `x` is a tensor with one dimension for each of `axes`, quickly if it is."""
     if not isinstance(x, torch.Tensor) or x.ndim != len(axes):
         check_type(name, x, torch.Tensor, f"pass a tensor [{', '.join(axes)}]")
         check_shape(name, x, axes, remedy="view it that way")
@@ -77,7 +78,7 @@ def is_int(value: object) -> bool:
 
 
 def is_surely(condition: Any) -> bool:
-    """For checks: False if it depends on a tensor's contents, which a tracer cannot branch on."""
+    """Evaluate a check's condition. It counts as False if a tracer cannot decide it."""
     if not torch.compiler.is_compiling() and not isinstance(condition, torch.SymBool):
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # it imports SymPy: slow
@@ -86,7 +87,7 @@ def is_surely(condition: Any) -> bool:
 
 
 def as_hint(value: Any) -> int | None:
-    """An integer that may guide the choice of tiles: neither a tensor nor a tracer's symbol."""
+    """An integer that may guide the choice of tiles, or None for a tensor or a traced symbol."""
     if not torch.compiler.is_compiling():
         return int(value) if isinstance(value, (int, numpy.integer)) else None
     from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -95,13 +96,13 @@ def as_hint(value: Any) -> int | None:
 
 
 def with_unit_stride(x: Any) -> Any:
-    """A copy of a tensor whose last axis is strided. Anything else is left to the op's checks."""
+    """Copy a tensor whose last axis is strided. Leave anything else to the op's checks."""
     is_strided = isinstance(x, torch.Tensor) and x.ndim and x.shape[-1] > 1 and x.stride(-1) != 1
     return x.contiguous() if is_strided else x
 
 
 def overwrite(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """`x.copy_(result)`. Other libraries also write to a leaf of autograd's graph, as it cannot."""
+    """`x.copy_(result)`, even for a leaf of autograd's graph, which other libraries write too."""
     if torch.is_grad_enabled() and x.requires_grad and (x if x._base is None else x._base).is_leaf:
         x.detach().copy_(result.detach())
         return result
@@ -111,7 +112,7 @@ def overwrite(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 def _constant(
     like: torch.Tensor, name: Hashable, on_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor | None:
-    """A tensor that stays on the device of `like`, or None where none can be kept."""
+    """A cached constant on the device of `like`, or None if none can be made or kept here."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return None
     found = _constants.get((like.device, name))
@@ -122,7 +123,7 @@ def _constant(
 
 
 def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
-    """int32 `[count]`, as a view into a list of all numbers: filling a tensor takes a kernel."""
+    """`value` as int32 `[count]`. It is a view into a cached `arange`, which saves a fill kernel."""
     if not torch.compiler.is_compiling() and type(value) is int and value < _MOST_NUMBERS:
         size = max(1 << value.bit_length(), _LEAST_NUMBERS)
         numbers = _constant(like, size, lambda: torch.arange(size, dtype=torch.int32, device="cpu"))
@@ -132,7 +133,7 @@ def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def token_ends(lengths: torch.Tensor, tokens: int) -> torch.Tensor:
-    """How many keys each of a request's last `tokens` sees. For several it takes a kernel."""
+    """How many keys each of a request's last `tokens` sees. Only one token needs no kernel."""
     if tokens == 1:
         return lengths
 
@@ -144,6 +145,25 @@ def token_ends(lengths: torch.Tensor, tokens: int) -> torch.Tensor:
 
 
 def unit_scale(like: torch.Tensor) -> torch.Tensor:
-    """A float32 one."""
+    """A float32 scalar of 1 on the device of `like`."""
     one = _constant(like, None, lambda: torch.ones((), dtype=torch.float32, device="cpu"))
     return like.new_ones((), dtype=torch.float32) if one is None else one
+
+
+# Errors: for options that Foveal lacks, and in the caller's names for the arguments.
+
+
+ONE_RANK = "decode each rank's keys as a batch of their own, and combine them with merge_states"
+_NATIVE_REMEDY = re.compile(r", or use (the kind of )?Batch\b.*")  # a drop-in's caller makes none
+
+
+def unsupported(name: str, value: object, remedy: str) -> NotImplementedError:
+    found = f"a tensor {list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+    return NotImplementedError(f"{name} is {found}, which Foveal does not support; {remedy}")
+
+
+def in_callers_words(error: Exception, names: dict[str, str]) -> Exception:
+    """The same error, with Foveal's argument names replaced by the caller's."""
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    message = _NATIVE_REMEDY.sub("", str(error))
+    return type(error)(re.sub(rf"(?<![\w.])({pattern})\b", lambda found: names[found[0]], message))

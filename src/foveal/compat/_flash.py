@@ -13,11 +13,11 @@ from foveal.compat._arguments import (
     as_number,
     check_axes,
     flash_scalars,
+    in_callers_words,
     is_int,
     is_surely,
     native_window,
 )
-from foveal.compat._errors import in_callers_words
 from foveal.prefill.autograd import attend
 from foveal.prefill.checks import dropout_rate
 from foveal.prefill.dropout import draw_seed

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import in_callers_words
 from foveal.indexer.logits import LOGITS, new_logits
 from foveal.runtime.checks import check_type
 

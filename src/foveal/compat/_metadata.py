@@ -39,7 +39,7 @@ def _normalized(name: str) -> str:
 
 
 class _Finder(metadata.DistributionFinder):
-    """It keeps no state: a drop-in has metadata for as long as `sys.modules` serves it."""
+    """Reports a drop-in's metadata for as long as `sys.modules` serves it, and keeps no state."""
 
     def find_spec(self, *_: Any, **__: Any) -> None:
         return None
@@ -68,7 +68,7 @@ def publish(library: str) -> None:
 
 
 def _refresh_transformers(library: str) -> None:
-    """transformers remembers which packages it found, from the moment that it is imported."""
+    """Clear transformers' record of installed packages, which it caches from its import on."""
     module = sys.modules.get("transformers.utils.import_utils")
     for name, value in list(getattr(module, "__dict__", {}).items()):
         if name == "PACKAGE_DISTRIBUTION_MAPPING":

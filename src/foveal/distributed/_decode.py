@@ -1,9 +1,11 @@
-"""Attention over a sharded cache: each rank attends to its own keys, and all merge all results."""
+"""Attention over a sharded cache. Each rank attends to its own keys, and merges all ranks' results."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
+import torch.distributed as dist
 
 from foveal import mla, paged
 from foveal.cache.batch import Batch, check_batch
@@ -12,8 +14,8 @@ from foveal.cache.indices import Indices
 from foveal.cache.modifiers import check_slopes_and_sinks
 from foveal.cache.query import check_query_sizes, check_query_type, check_tree_mask
 from foveal.distributed import _shared
-from foveal.distributed._gather import over_ranks
 from foveal.distributed._shared import Group, State
+from foveal.ops.merge_states import merge_states
 from foveal.runtime import checks
 
 Cache = torch.Tensor | Quantized
@@ -93,7 +95,7 @@ def mla_decode(
         batch_invariant=batch_invariant, backend=backend, **mask,
     )  # fmt: skip
     inputs = _shared.data_of(q=q, q_rope=q_rope, kv=kv, kv_rope=kv_rope)
-    found = over_ranks(attend, inputs, own, out, group, backend)
+    found = _over_ranks(attend, inputs, own, out, group, backend)
     return found if return_lse else found[0]
 
 
@@ -179,7 +181,7 @@ def paged_attention(
         **mask,
     )  # fmt: skip
     inputs = _shared.data_of(q=q, k=k, v=v, sinks=sinks)
-    out, lse = over_ranks(attend, inputs, own, out, group, backend)
+    out, lse = _over_ranks(attend, inputs, own, out, group, backend)
     return (out, _shared.with_whole_sinks(lse, sinks)) if return_lse else out
 
 
@@ -194,7 +196,7 @@ def _query(q: torch.Tensor | Quantized) -> torch.Tensor:
 def _own_result(
     q: torch.Tensor, width: int, fp8_default: torch.dtype, out: torch.Tensor | None
 ) -> torch.Tensor:
-    """Room for attention over this rank's keys."""
+    """Allocate the output of attention over this rank's keys."""
     shape, is_fp8 = (*q.shape[:2], width), q.dtype not in HALF_DTYPES
     if out is None:
         return q.new_empty(shape, dtype=fp8_default if is_fp8 else q.dtype)
@@ -210,7 +212,10 @@ def _own_mask(
     tail_rank: int | None,
     group: Group,
 ) -> dict[str, Any]:
-    """This rank's keywords. A mask hides only the query tokens' keys, which one rank has."""
+    """This rank's `causal` and `tree_mask` keywords.
+
+    A mask hides only the query tokens' own keys, so it applies only on the rank that has them.
+    """
     rank, ranks = _shared.place_in(group)
     check_batch(batch)
     checks.check_flag("causal", causal)
@@ -234,3 +239,76 @@ def _own_mask(
             " each token sees all of its request's keys"
         )
     return {"causal": causal, "tree_mask": tree_mask}
+
+
+# The exchange: one all-gather gives every rank all the partial results, which it then merges.
+
+
+def _over_ranks(
+    attend: "partial[Any]",
+    inputs: dict[str, Any],
+    own: torch.Tensor,
+    out: torch.Tensor | None,
+    group: Group,
+    backend: str | None,
+) -> State:
+    """Run `attend` on this rank's `inputs`, into `own`, and merge the results of all ranks."""
+
+    def checked(**keywords: Any) -> Any:
+        _shared.check_apart_from(out, inputs)
+        return attend(**keywords)
+
+    compute = partial(_exchange, checked, own, out, group, backend)
+    return _shared.without_gradient(attend.func.__name__, compute, inputs, out)
+
+
+def _exchange(
+    attend: Callable[..., Any],
+    own: torch.Tensor,
+    out: torch.Tensor | None,
+    group: Group,
+    backend: str | None,
+) -> State:
+    """Attend, all-gather and merge. A packet has a row of bytes per token: its output and LSEs."""
+    tokens, heads, width = own.shape
+    out_bytes, lse_bytes = 2 * heads * width, 4 * heads
+    row_bytes = _shared.aligned(out_bytes + lse_bytes)
+    packet = own.new_empty((tokens, row_bytes), dtype=torch.uint8)
+    try:
+        own, lse = attend(out=own, return_lse=True)
+    except Exception:  # it may be only this rank's, so still serve the others, with NaN
+        _gathered(packet.fill_(_shared.POISON), group)
+        raise
+    parts = own.flatten(1).view(torch.uint8), lse.view(torch.uint8)
+    packets = _gathered(torch.cat([*parts, packet[:, out_bytes + lse_bytes :]], 1), group)
+    outs = packets.view(own.dtype)[..., : heads * width].unflatten(2, (heads, width))
+    lses = packets.view(torch.float32)[..., out_bytes // 4 : out_bytes // 4 + heads]
+    if outs.shape[0] == 1:
+        return (own if out is None else out).copy_(outs[0]), lses[0].contiguous()
+    return _merged(outs, lses, out, backend)
+
+
+def _gathered(packet: torch.Tensor, group: Group) -> torch.Tensor:
+    """All ranks' packets, as `[ranks, tokens, bytes]`."""
+    ranks = dist.get_world_size(group)
+    packets = packet.new_empty(ranks * packet.shape[0], packet.shape[1])
+    if packet.numel() and not packet.is_meta:  # tensors are on meta under warm_up
+        dist.all_gather_into_tensor(packets, packet, group)
+    return packets.unflatten(0, (ranks, packet.shape[0]))
+
+
+def _merged(
+    outs: torch.Tensor, lses: torch.Tensor, out: torch.Tensor | None, backend: str | None
+) -> State:
+    """Merge over the first axis as a tree, so that launches and roundings grow as log(ranks)."""
+    count, half = outs.shape[0], outs.shape[0] // 2
+    if count == 1:
+        return outs[0], lses[0]
+    if count % 2 or count == 2:
+        others = _merged(outs[:-1], lses[:-1], None, backend)
+        return merge_states(*others, outs[-1], lses[-1], out=out, backend=backend)
+    halves = [x.flatten(0, 1) for x in (outs[:half], lses[:half], outs[half:], lses[half:])]
+    outs, lses = [
+        x.unflatten(0, (half, outs.shape[1])) for x in merge_states(*halves, backend=backend)
+    ]
+    return _merged(outs, lses, out, backend)

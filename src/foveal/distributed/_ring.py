@@ -1,29 +1,112 @@
-"""Prefill of sharded prompts: the queries stay, and the keys go round a ring of ranks.
+"""Ring attention for sharded prompts: the queries stay, and the keys go round the ranks.
 
-A prompt is cut into twice as many chunks as there are ranks, and each rank has an early one and its
-mirror image among the late ones. Under a causal mask, all ranks then have equal work at each turn.
+A prompt is cut into twice as many chunks as there are ranks. Each rank has an early chunk and its
+mirror image among the late ones, so under a causal mask all ranks have equal work at each step.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
 import torch
+import torch.distributed as dist
 
 from foveal import prefill
 from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.cache.indices import MAX_KEYS
-from foveal.distributed import _packets, _shared
-from foveal.distributed._packets import Parts
-from foveal.distributed._shared import Group, State
+from foveal.distributed import _shared
+from foveal.distributed._shared import POISON, Group, State, aligned, place_in
 from foveal.ops.merge_states import merge_states
 from foveal.runtime import checks
+
+# A rank's keys, values and scales travel as one packet of bytes. Each part is a tensor or None,
+# and the first three start with `[requests, tokens]`.
+Parts = Sequence[Any]  # k, v, k_rope, the scale of k, the scale of v
+_WITH_TOKENS = 3
+
+
+def _places(like: Parts, tokens: int) -> tuple[list[Any], int]:
+    """Each part's byte range and shape in a packet of `tokens` tokens, and the packet's size."""
+    places: list[Any] = []
+    start = 0
+    for nth, x in enumerate(like):
+        if x is None:
+            places.append(None)
+            continue
+        shape = (x.shape[0], tokens, *x.shape[2:]) if nth < _WITH_TOKENS else x.shape
+        stop = start + math.prod(shape) * x.itemsize
+        places.append((slice(start, stop), shape))
+        start = aligned(stop)
+    return places, max(start, aligned(1))  # so that every rank takes part in every exchange
+
+
+def _new_packet(like: Parts, tokens: int) -> torch.Tensor:
+    return like[0].new_empty(_places(like, tokens)[1], dtype=torch.uint8)
+
+
+def _unpack(packet: torch.Tensor, like: Parts, tokens: int) -> Parts:
+    """The parts of a packet, as views into it."""
+    return [
+        place and packet[place[0]].view(x.dtype).view(place[1])
+        for x, place in zip(like, _places(like, tokens)[0], strict=True)
+    ]
+
+
+def _pack(parts: Parts, tokens: int, is_refused: bool) -> torch.Tensor:
+    """Copy the parts into a packet. A rank whose inputs were refused sends NaN instead."""
+    packet = _new_packet(parts, tokens)
+    if is_refused:
+        return packet.fill_(POISON)
+    for room, x in zip(_unpack(packet, parts, tokens), parts, strict=True):
+        if x is not None:
+            room.copy_(x)
+    return packet
+
+
+def start_exchange(sent: torch.Tensor, received: torch.Tensor, group: Group) -> list[Any]:
+    """Start sending to the next rank and receiving from the previous one.
+
+    On a GPU, waiting for the returned transfers blocks only the stream, and not the host.
+    """
+    if sent.is_meta:  # tensors are on meta under warm_up
+        return []
+    if sent.is_cuda and dist.get_backend(group) == "gloo":
+        raise ValueError(f"k is on {sent.device}, from where gloo cannot send; pass an NCCL group")
+    rank, ranks = place_in(group)
+    return dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, sent, group=group, group_peer=(rank + 1) % ranks),
+            dist.P2POp(dist.irecv, received, group=group, group_peer=(rank - 1) % ranks),
+        ]
+    )
+
+
+def _circulate(
+    packet: torch.Tensor, like: Parts, counts: Sequence[int], group: Group
+) -> Iterator[tuple[int, Parts]]:
+    """Yield each rank with its parts, starting with this one. `counts` has each rank's tokens.
+
+    While the caller works on one packet, the next is in flight.
+    """
+    source, ranks = place_in(group)
+    for _ in range(ranks - 1):
+        coming = _new_packet(like, counts[source - 1])
+        transfers = start_exchange(packet, coming, group)
+        yield source, _unpack(packet, like, counts[source])
+        for transfer in transfers:
+            transfer.wait()
+        source, packet = (source - 1) % ranks, coming
+    yield source, _unpack(packet, like, counts[source])
+
+
+# The attention.
 
 Heads = torch.Tensor | Quantized
 _DTYPES = *FLOAT_DTYPES, *FP8_DTYPES
 
 
 def _chunks(length: int, rank: int, ranks: int) -> tuple[range, range]:
-    """A rank's early and late positions."""
+    """The positions in a rank's early chunk and in its late one."""
     count = 2 * ranks
     early, late = (
         range(nth * length // count, (nth + 1) * length // count)
@@ -109,10 +192,8 @@ def flash_attention(
     counts = [len(early) + len(late) for early, late in chunks]
     parts = _parts(k, v, k_rope)
     is_refused = any(x is not None and x.shape[1] != counts[rank] for x in parts[:3])
-    packet = _packets.pack(
-        [x if x is None else x.detach() for x in parts], counts[rank], is_refused
-    )
-    turns = _packets.circulate(packet, parts, counts, group)
+    packet = _pack([x if x is None else x.detach() for x in parts], counts[rank], is_refused)
+    turns = _circulate(packet, parts, counts, group)
     inputs = _shared.data_of(q=q, k=k, v=v, k_rope=k_rope, sinks=sinks)
 
     def compute() -> State:
@@ -121,7 +202,7 @@ def flash_attention(
             _shared.check_apart_from(out, inputs)
             earlies = [len(early) for early, _ in chunks] if causal else None
             total, lse = _attend(q, turns, earlies, sinks, result, options)
-        except Exception:  # perhaps on this rank alone, so the others must not wait
+        except Exception:  # it may be only this rank's, so still pass on the others' packets
             for _ in turns:
                 pass
             raise
@@ -133,7 +214,7 @@ def flash_attention(
 
 
 def _parts(k: Heads, v: Heads, k_rope: torch.Tensor | None) -> Parts:
-    """With the checks without which no packet can be made."""
+    """Split k and v into a packet's parts, with only the checks that packing needs."""
     (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
     parts: dict[str, Any] = {
         "k": k,
@@ -188,11 +269,14 @@ def _attend(
     like: torch.Tensor,
     options: dict[str, Any],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output in float32, and the LSE. `earlies` are the ranks' early tokens, if causal."""
+    """The output in float32, and the LSE.
+
+    `earlies` has the length of each rank's early chunk, or is None without a causal mask.
+    """
     requests, _, heads, _ = like.shape
 
     def state(parts: Parts, rows: slice, keys: slice, **mask: Any) -> tuple[Any, Any]:
-        """With the tokens first, so that the later ones are a slice that a merge can take."""
+        """Attend to one packet. The tokens come first, so that a merge can take a slice."""
         k, v, k_rope, k_scale, v_scale = parts
         out, lse = prefill.flash_attention(
             _heads(*head_parts("q", q), rows), _heads(k, k_scale, keys), _heads(v, v_scale, keys),

@@ -14,7 +14,7 @@ from foveal.runtime.writes import check_apart
 
 Group = Any  # a ProcessGroup, which builds of PyTorch without `distributed` lack; None is the world
 State = tuple[torch.Tensor, torch.Tensor]  # an output and its LSE
-POISON = 0xFF  # as every byte of a float, it is NaN
+POISON = 0xFF  # a float made of these bytes is NaN
 _LARGEST_SINK = 1e30
 
 
@@ -31,13 +31,13 @@ def place_in(group: Group) -> tuple[int, int]:
 
 
 def finite_sinks(sinks: torch.Tensor) -> torch.Tensor:
-    """A merge takes an LSE of +inf for a row without keys, so it would ignore such a sink."""
+    """Clamp the sinks, since a merge reads an LSE of +inf as an empty row and would drop it."""
     checks.check_tensor("sinks", sinks, FLOAT_DTYPES[::-1])
     return sinks.clamp_max(min(_LARGEST_SINK, torch.finfo(sinks.dtype).max))
 
 
 def with_whole_sinks(lse: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
-    """Gives back what `finite_sinks` took: beside so large a sink, no score changes an LSE."""
+    """Undo the clamp of `finite_sinks` in the LSE, which so large a sink decides alone."""
     if sinks is None:
         return lse
     return torch.where(lse.isneginf(), lse, lse.maximum(sinks.to(lse)))
@@ -52,7 +52,7 @@ def check_out(
 
 
 def data_of(**arguments: Any) -> dict[str, Any]:
-    """By name: the arguments that are tensors, and the parts of those that are `Quantized`."""
+    """The tensors among the arguments by name, with a `Quantized` split into data and scale."""
     found: dict[str, Any] = {}
     for name, x in arguments.items():
         is_coded = isinstance(x, Quantized)
@@ -61,14 +61,17 @@ def data_of(**arguments: Any) -> dict[str, Any]:
 
 
 def check_apart_from(out: torch.Tensor | None, inputs: dict[str, Any]) -> None:
-    """It is written last, so it may be q."""
+    """Refuse an `out` that overlaps an input other than q, which is read before the write."""
     check_apart({"out": out}, {name: x for name, x in inputs.items() if name != "q"})
 
 
 def without_gradient(
     name: str, compute: Callable[[], State], inputs: dict[str, Any], out: torch.Tensor | None
 ) -> State:
-    """`compute()`, through whose results a backward pass raises. The first is any `out`."""
+    """Run `compute`, and make a backward pass through its results raise.
+
+    Its first result must be `out`, if that is given.
+    """
     sources = sources_of(inputs.values())
     with torch.no_grad():
         found = compute()
@@ -80,5 +83,5 @@ def without_gradient(
 
 
 def aligned(size: int) -> int:
-    """Of bytes, so that what follows them in a packet takes the kernels' usual binaries."""
+    """Round up a size in bytes, so that the next part of a packet needs no unaligned binary."""
     return size + -size % VECTOR_BYTES

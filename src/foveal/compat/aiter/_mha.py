@@ -1,18 +1,64 @@
-"""What the calls of `aiter.ops.mha` share: their windows, padding, results and FP8."""
+"""What AITER's prefill calls share: their windows, padding, results and FP8 descales."""
 
 from typing import Any
 
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES
+from foveal.cache.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.compat import _flash
-from foveal.compat._arguments import as_bool, native_window
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import (
+    as_bool,
+    in_callers_words,
+    native_window,
+    unit_scale,
+    unsupported,
+    with_unit_stride,
+)
 from foveal.compat._flash import Call, Lengths
 from foveal.compat.aiter import _paged
-from foveal.compat.aiter._prefill import attend_descaled, run_into
-from foveal.runtime.checks import check_shape, check_tensor
+from foveal.prefill import flash_attention
+from foveal.runtime.checks import check_out, check_shape, check_tensor
+
+NO_BIAS = "pass None; for a bias that grows with distance, pass alibi_slopes"
+
+
+def refuse(name: str, value: object, remedy: str) -> None:
+    """Raise for an argument that Foveal supports only as None."""
+    if value is not None:
+        raise unsupported(name, value, remedy)
+
+
+def run_into(
+    call: _flash.Call, return_lse: bool, empty_lse: str, out: torch.Tensor | None
+) -> tuple[torch.Tensor, Any]:
+    """`_flash.run`, with a copy into any `out` that the kernel cannot write directly."""
+    if out is None:
+        return _flash.run(call, return_lse, empty_lse)
+    tensors = call.q, call.k, call.v, call.sink
+    is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in tensors)
+    if not (is_tracked or call.size % HEAD_STEP):
+        return _flash.run(call, return_lse, empty_lse, out)
+    check_out("out", out, [*call.q.shape[:-1], call.size], [call.q.dtype], call.q.device)
+    result, lse = _flash.run(call, return_lse, empty_lse)
+    return out.copy_(result), lse
+
+
+def attend_descaled(
+    tensors: tuple[Any, Any, Any],
+    descales: tuple[Any, Any, Any],
+    batch: Batch | None,
+    **options: Any,
+) -> Any:
+    """`flash_attention` of q, k and v. A descale applies to an FP8 tensor only, and None is 1."""
+    q, k, v = (
+        Quantized(x, unit_scale(x) if scale is None else scale)
+        if getattr(x, "dtype", None) in FP8_DTYPES
+        else x
+        for x, scale in zip(map(with_unit_stride, tensors), descales, strict=True)
+    )
+    return flash_attention(q, k, v, batch, **options)
+
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 _NAMES = _paged.NAMES | {"sinks": "sink_ptr", "softcap": "logits_soft_cap"}
@@ -25,7 +71,7 @@ PAGED_NAMES = _NAMES | {
 
 
 def window_sides(window_size: Any, sink_size: int = 0) -> tuple[int, int]:
-    """A third item, like `sink_size`, counts first keys that a window would not hide."""
+    """The window's two sides. Sink keys, from `sink_size` or a third item, are refused."""
     name = "sink_size"
     if isinstance(window_size, (tuple, list)) and len(window_size) == 3:
         if not sink_size:
@@ -82,7 +128,7 @@ def results(out: torch.Tensor, lse: torch.Tensor | None, draws: torch.Tensor | N
 
 
 def random_bytes(call: Call) -> torch.Tensor:
-    """S_dmask, in which AITER has the random bytes that it compared with `255 * (1 - dropout_p)`.
+    """AITER's S_dmask, which holds the random bytes that it compared with `255 * (1 - dropout_p)`.
 
     Here a kept weight has 0, and a dropped one 255. It is empty without dropout.
     """

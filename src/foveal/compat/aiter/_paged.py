@@ -12,9 +12,9 @@ from foveal.compat._arguments import (
     check_axes,
     native_window,
     unit_scale,
+    unsupported,
     with_unit_stride,
 )
-from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of

@@ -6,7 +6,7 @@ calls refuse what `mla_decode_fwd` could not then compute; their other arguments
 
 import torch
 
-from foveal.compat._errors import unsupported
+from foveal.compat._arguments import unsupported
 from foveal.compat.aiter._enums import MlaVersion
 from foveal.runtime.checks import check_count, check_output
 

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES
+from foveal.cache.formats import FLOAT_DTYPES, FP8_DTYPES
 from foveal.compat._alarms import Alarm
-from foveal.compat._arguments import as_bool, check_axes
-from foveal.compat._errors import in_callers_words
-from foveal.compat.aiter._gather import rows_or_nan
-from foveal.compat.aiter._prefill import attend_descaled
+from foveal.compat._arguments import as_bool, check_axes, in_callers_words
+from foveal.compat.aiter._mha import attend_descaled
 from foveal.compat.aiter.mla import mla_decode_fwd
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart
@@ -61,7 +59,10 @@ def _also_without(
 
 
 def _has_no_lse(rest: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The older call ends with `q_scale, kv_scale`. A scale has no axis of heads, as an LSE has."""
+    """Whether this is the older call, which has `q_scale` where the newer one has `lse`.
+
+    A scale has no axis of heads, unlike an LSE.
+    """
     if rest[0] is None:
         return len(rest) == 2 and "kv_scale" not in kwargs
     return isinstance(rest[0], torch.Tensor) and rest[0].ndim < 2
@@ -159,7 +160,7 @@ def mla_prefill_ps_asm_fwd(
     checks.check_tensor("kv_page_indices", kv_page_indices, [torch.int32], K.device)
     check_axes("kv_page_indices", kv_page_indices, ("keys",))
     check_apart({"output": output}, {"K": K, "V": V, "kv_page_indices": kv_page_indices})
-    tensors = Q, rows_or_nan(K, kv_page_indices), rows_or_nan(V, kv_page_indices)
+    tensors = Q, _rows_or_nan(K, kv_page_indices), _rows_or_nan(V, kv_page_indices)
     try:
         _, lse = attend_descaled(
             tensors, (q_scale, k_scale, v_scale), Batch.ragged(kv_indptr, q_indptr=qo_indptr),
@@ -229,3 +230,15 @@ def _copy(source: torch.Tensor, target: torch.Tensor | None) -> None:
     """PyTorch launches nothing if the two are views of the same elements."""
     if target is not None and target is not source:
         target.copy_(source)
+
+
+def _rows_or_nan(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """`x[indices]` of a floating-point `x`, with NaN for an index outside it."""
+    if not len(x):
+        return torch.full((*indices.shape, *x.shape[1:]), torch.nan, device=x.device).to(x.dtype)
+    inside = indices.clamp(0, len(x) - 1)
+    is_outside = (inside != indices).reshape(*indices.shape, *(1,) * (x.ndim - 1))
+    if x.dtype not in FP8_DTYPES:
+        return x[inside].masked_fill_(is_outside, torch.nan)
+    nan = 0x7F if x.dtype == torch.float8_e4m3fn else 0x80  # PyTorch cannot mask FP8 itself
+    return x.view(torch.uint8)[inside].masked_fill_(is_outside, nan).view(x.dtype)

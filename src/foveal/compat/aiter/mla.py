@@ -7,16 +7,15 @@ import torch
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
 from foveal.compat._alarms import Alarm
-from foveal.compat._arguments import as_bool, check_axes
-from foveal.compat._errors import in_callers_words, unsupported
-from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, scaled
+from foveal.compat._arguments import as_bool, check_axes, in_callers_words, unsupported
+from foveal.compat.aiter._caches import MLA_NAMES, RECORD_BYTES, scaled
 from foveal.compat.aiter._planner import get_meta_param
 from foveal.mla import mla_decode
 from foveal.runtime.checks import check_count, check_shape, check_tensor
 
 __all__ = ["get_meta_param", "mla_decode_fwd", "mla_prefill_fwd"]
 
-_NAMES = NAMES | {
+_NAMES = MLA_NAMES | {
     "out": "o",
     "q_indptr": "qo_indptr",
     "last_page_lens": "kv_last_page_lens",

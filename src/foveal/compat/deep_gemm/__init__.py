@@ -9,16 +9,8 @@ import numpy
 import torch
 
 from foveal.cache.formats import HALF_DTYPES
-from foveal.compat._arguments import as_bool, token_ends
-from foveal.compat._errors import unsupported
+from foveal.compat._arguments import as_bool, token_ends, unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
-from foveal.compat.deep_gemm._planning import (
-    check_indices,
-    get_mqa_logits_metadata,
-    get_num_sms,
-    get_paged_mqa_logits_metadata,
-    set_num_sms,
-)
 from foveal.indexer.ranges import MAX_COLUMNS
 from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 
@@ -130,11 +122,6 @@ def fp8_fp4_mqa_logits(
     return ragged_logits(inputs, _RAGGED_NAMES, clean_logits, logits_dtype, max_seqlen_k)
 
 
-# SGLang's build has the form of 2.6 under these names.
-fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
-get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
-
-
 def fp8_paged_mqa_logits(
     q: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -181,7 +168,7 @@ def fp8_fp4_paged_mqa_logits(
     _check_dtype(logits_dtype)
     codes = _query(q)
     ends = _row_ends(codes, context_lens, block_table)
-    check_indices(indices, context_lens, codes.shape[1])
+    _check_indices(indices, context_lens, codes.shape[1])
     inputs = codes.flatten(0, 1), kv_cache, None, _widened(weights), None, ends, block_table
     return compute_logits(inputs, max_context_len, logits_dtype, clean_logits, False, _PAGED_NAMES)
 
@@ -228,3 +215,71 @@ def _widened(weights: Any) -> Any:
 def _check_dtype(dtype: torch.dtype) -> None:
     if dtype not in _LOGITS_DTYPES:
         raise TypeError(f"logits_dtype is {dtype!r}; pass one of {_LOGITS_DTYPES}")
+
+
+# DeepGEMM's planning calls. They plan nothing, since Foveal's kernels schedule at every launch.
+
+
+_MOST_SMS = 2**16
+_num_sms = 0  # as set, or 0 for all
+
+
+def _all_sms() -> int:
+    if not torch.cuda.is_available():
+        return 1
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+
+
+def get_num_sms() -> int:
+    """What `set_num_sms` was given, or else the current GPU's SMs, or 1 without a GPU."""
+    return _num_sms or _all_sms()
+
+
+def set_num_sms(new_num_sms: int) -> None:
+    """Sets what `get_num_sms` returns, with 0 for all. Foveal's kernels may still use every SM."""
+    global _num_sms
+    check_count("new_num_sms", new_num_sms, 0, _MOST_SMS)
+    _num_sms = new_num_sms
+
+
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: torch.Tensor,
+    cu_seq_len_k_end: torch.Tensor,
+    num_kv_tokens: int,
+    num_heads: int,
+) -> torch.Tensor:
+    """An empty `schedule_meta` for ragged keys, which is never read. Launches nothing."""
+    check_tensor("cu_seq_len_k_start", cu_seq_len_k_start, [torch.int32])
+    return cu_seq_len_k_start.new_empty(0)
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
+) -> torch.Tensor:
+    """An uninitialised `schedule_meta`, which is never read. Launches nothing.
+
+    It has DeepGEMM's shape, because callers copy it into the buffers of their CUDA graphs.
+    """
+    check_tensor("context_lens", context_lens, [torch.int32])
+    check_count("block_kv", block_kv, 1, MAX_COLUMNS)
+    check_count("num_sms", num_sms, 0, _MOST_SMS)
+    _check_indices(indices, context_lens, context_lens.shape[1:].numel())
+    return context_lens.new_empty(num_sms + 1, 2)
+
+
+def _check_indices(indices: torch.Tensor | None, context_lens: torch.Tensor, next_n: int) -> None:
+    """`indices` names each row's request. It changes no logit: each row has its own pages."""
+    if indices is None:
+        return
+    if next_n != 1:
+        raise ValueError(
+            f"indices is given, but next_n is {next_n}; leave it out, or give each query token its"
+            " own row of block_table"
+        )
+    check_tensor("indices", indices, [torch.int32], context_lens.device)
+    check_shape("indices", indices, context_lens.shape[:1], remedy="give one for each row")
+
+
+# SGLang's build has the form of 2.6 under these names.
+fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
+get_mqa_logits_metadata_legacy = get_mqa_logits_metadata

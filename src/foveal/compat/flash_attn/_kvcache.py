@@ -15,8 +15,7 @@ from foveal.cache.append.pair import operands as pair
 from foveal.cache.append.pair import portable, reference
 from foveal.cache.formats import HALF_DTYPES
 from foveal.cache.indices import room_of
-from foveal.compat._arguments import check_axes
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.runtime import checks

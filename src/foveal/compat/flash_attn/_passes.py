@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from foveal.compat import _flash
-from foveal.compat._arguments import as_number, is_int, is_surely
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import as_number, in_callers_words, is_int, is_surely
 from foveal.compat._flash import Call, Lengths, readable, translate
 from foveal.compat.flash_attn._prefill import Pages, forward, s_dmask_of
 from foveal.prefill.backward import gradients

@@ -7,8 +7,7 @@ import torch
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_heads
 from foveal.compat import _flash
-from foveal.compat._arguments import as_hint
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import as_hint, in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of

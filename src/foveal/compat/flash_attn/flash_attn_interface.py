@@ -13,13 +13,13 @@ from foveal.compat._arguments import (
     as_number,
     check_axes,
     flash_scalars,
+    in_callers_words,
     is_int,
     is_surely,
     native_window,
     repeated,
     with_unit_stride,
 )
-from foveal.compat._errors import in_callers_words
 from foveal.compat._flash import readable
 from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_ranks
 from foveal.compat.flash_attn._passes import (

@@ -1,4 +1,4 @@
-"""FlashMLA's arguments, checked in its own words where an op's error would mislead."""
+"""Checks of FlashMLA's arguments under its own names, where an op's error would mislead."""
 
 from typing import Any
 
@@ -15,11 +15,10 @@ from foveal.cache.formats import (
     ROPE,
 )
 from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
-from foveal.compat._arguments import as_bool, unit_scale
-from foveal.compat._errors import unsupported
+from foveal.compat._arguments import as_bool, unit_scale, unsupported
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
-WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # of values, by that of keys
+WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # key width -> value width
 _EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 _DENSE_DTYPES = *HALF_DTYPES, *FP8_DTYPES
 _RECORD_FORMAT = "V32"  # as `kv_format` names it
@@ -74,7 +73,7 @@ def query_shape(q: torch.Tensor, head_dim_v: int, is_dense: bool) -> torch.Size:
 
 
 def check_rows(q: torch.Tensor, tokens: int, heads: int) -> None:
-    """Before results are allocated for them."""
+    """Refuse too many heads or rows before results are allocated for them."""
     if heads > MAX_HEADS or tokens * heads > MAX_ROWS:
         check_query_sizes(q)
 
@@ -88,7 +87,10 @@ def check_value_width(name: str, value: int, width: int) -> None:
 def cache_format(
     k_cache: torch.Tensor, q: torch.Tensor, is_fp8: bool | None, kv_format: str | None
 ) -> str | None:
-    """That of records, or None for plain keys. FP8 is records unless the query is FP8 too."""
+    """The name of the record format, or None for plain keys.
+
+    An FP8 cache holds records unless the query is FP8 too.
+    """
     check_type("k_cache", k_cache, torch.Tensor, "pass the paged cache")
     is_fp8 = k_cache.itemsize == 1 if is_fp8 is None else as_bool("is_fp8_kvcache", is_fp8)
     shape, width, has_fp8_query = k_cache.shape, q.shape[3], q.itemsize == 1

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from foveal.cache.formats import HALF_DTYPES
-from foveal.compat._arguments import as_bool, check_axes
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import as_bool, check_axes, in_callers_words
 from foveal.compat.flash_mla import _checks
 from foveal.compat.flash_mla._varlen import (
     flash_attn_varlen_func,

@@ -1,5 +1,8 @@
 """Foveal in Hugging Face transformers. Importing this registers `attn_implementation="foveal"`."""
 
+from foveal.integrations.transformers import _attention, _mask, _own_classes
+from foveal.integrations.transformers._latent import convert_deepseek
+
 try:
     from transformers import AttentionInterface as _Functions
     from transformers import AttentionMaskInterface as _Masks
@@ -9,11 +12,8 @@ except ImportError as error:
         " --upgrade transformers"
     ) from error
 
-from foveal.integrations.transformers import _attention, _forms, _mask, _own_classes
-from foveal.integrations.transformers._convert import convert_deepseek
-
 __all__ = ["convert_deepseek"]
 
 _Functions.register(_mask.NAME, _attention.attention)
-_Masks.register(_mask.NAME, _forms.make_mask)
+_Masks.register(_mask.NAME, _mask.make_mask)
 _own_classes.refuse_in_tables()

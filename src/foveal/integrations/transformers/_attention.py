@@ -7,9 +7,7 @@ import torch
 from foveal.cache import modifiers
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
-from foveal.integrations.transformers._forms import plain_mask
-from foveal.integrations.transformers._mask import Mask, unsupported
-from foveal.integrations.transformers._sequences import packed
+from foveal.integrations.transformers._mask import Mask, packed, plain_mask, unsupported
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
 from foveal.prefill import flash_attention

@@ -1,25 +1,137 @@
-"""DeepSeek's attention layer as absorbed MLA, with the weights of the layer that it replaces."""
+"""`convert_deepseek`, and the absorbed MLA layer and latent cache that it gives a model.
 
-from typing import Any, NoReturn
+The latent keys are kept as bytes in transformers' own caches, which grow, crop and reorder them as
+usual. A layer's "keys" are `[rows, 1, keys, bytes]` of latent keys. Its "values" hold the rest of
+each key: the indexer's codes and their scale, and then MXFP4's scales.
+"""
+
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from transformers import QuantizedCache
 
 from foveal.cache.batch import Batch
-from foveal.cache.formats import ROPE
+from foveal.cache.formats import (
+    BF16,
+    FLOAT_DTYPES,
+    FP8,
+    FP8_FNUZ,
+    HEAD_STEP,
+    INDEXER,
+    INDEXER_SIZES,
+    MAX_HEAD_SIZE,
+    MXFP4,
+    RANKS,
+    RECORD,
+    RECORD_LATENT,
+    ROPE,
+    SCALE_BYTES,
+    Quantized,
+)
+from foveal.cache.quantize import quantize
+from foveal.indexer.logits.operands import MAX_HEADS
 from foveal.indexer.select import select_keys
+from foveal.indexer.top_k.levels import MAX_K
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
-from foveal.integrations.transformers._forms import make_mask
-from foveal.integrations.transformers._mask import NAME, Mask
-from foveal.integrations.transformers._sequences import packed
-from foveal.integrations.transformers._storage import Stored, indexer_queries
+from foveal.integrations.transformers._mask import NAME, Mask, make_mask, packed, unsupported
 from foveal.mla import mla_decode
 from foveal.mla.sparse import sparse_mla
+from foveal.runtime.checks import check_type
+
+# Per-tensor FP8 is left out, because its one scale for the whole cache would need calibration.
+FORMATS = BF16.name, RECORD.name, MXFP4.name
+_ALIGNMENT = 16  # bytes
+
+
+def _indexer_pages(x: torch.Tensor) -> torch.Tensor:
+    return quantize(x, "fp8_indexer", scale_rule="exact").data
+
+
+def _indexer_queries(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantise `[tokens, heads, head dim]` to FP8, with a float32 scale per token and head.
+
+    Each token is quantised as one page, so its heads' codes are contiguous. Only whole pages are
+    viewed as another dtype, because Inductor cannot do that to every slice.
+    """
+    pages, codes = _indexer_pages(x).flatten(1), x.shape[1] * x.shape[2]
+    scales = pages.view(torch.float32)[:, codes // SCALE_BYTES :]
+    return pages.view(FP8.dtypes[0])[:, :codes].unflatten(1, x.shape[1:]), scales
+
+
+class Stored(NamedTuple):
+    """A layer's cache, or the part of it that one call adds."""
+
+    keys: torch.Tensor
+    others: torch.Tensor
+    format: str
+    indexer_size: int  # 0 without an indexer
+
+    @classmethod
+    def of(cls, latent: torch.Tensor, indexer: torch.Tensor | None, format: str) -> "Stored":
+        """Encode latent keys and any indexer keys, each `[rows, tokens, width]`."""
+        others = []
+        if indexer is not None:
+            pages = _indexer_pages(indexer.flatten(0, 1)[:, None])
+            others.append(pages[:, 0].unflatten(0, indexer.shape[:2]))
+        if format == BF16.name:
+            keys = latent.bfloat16().view(torch.uint8)
+        else:
+            encoded: Any = quantize(latent, format)
+            keys = encoded.data
+            others += [encoded.scale] * (format == MXFP4.name)
+        size = sum(part.shape[-1] for part in others)
+        others.append(keys.new_zeros(*keys.shape[:2], -size % _ALIGNMENT * (indexer is not None)))
+        indexer_size = 0 if indexer is None else indexer.shape[-1]
+        return cls(keys[:, None], torch.cat(others, -1)[:, None], format, indexer_size)
+
+    def appended_to(self, cache: Any, layer: int) -> "Stored":
+        """Append these keys to a layer's cache, and return all that it then holds."""
+        if isinstance(cache, QuantizedCache):
+            raise ValueError(
+                "the cache is a QuantizedCache, but a converted model quantises its own keys; pass"
+                " a DynamicCache or a StaticCache, and choose with"
+                " convert_deepseek(cache_format=...)"
+            )
+        held = cache.layers[layer].keys if layer < len(cache.layers) else None
+        if held is not None and held.ndim == 4:
+            if held.dtype != torch.uint8 or held.shape[3] != self.keys.shape[3]:
+                raise ValueError(
+                    f"the cache has keys of {held.shape[3]} x {held.dtype}, which are not this"
+                    f" model's {self.format}; pass a new cache"
+                )
+        keys, others = cache.update(self.keys, self.others, layer)
+        return Stored(keys, others, self.format, self.indexer_size)
+
+    def latent_keys(self) -> torch.Tensor | Quantized:
+        """The latent keys, as a paged cache with pages of one key."""
+        data = _pages(self.keys)
+        if self.format == BF16.name:
+            return data.view(torch.bfloat16)
+        at = self.indexer_size and self.indexer_size + SCALE_BYTES
+        scale = _pages(self.others)[..., at:] if self.format == MXFP4.name else None
+        return Quantized(data, scale, self.format)
+
+    def indexer_keys(self) -> Quantized:
+        """The indexer's keys, as a paged cache with pages of one key."""
+        data = _pages(self.others)[..., : self.indexer_size + SCALE_BYTES]
+        return Quantized(data, None, INDEXER.name)
+
+
+def _pages(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, 1, x.shape[3])
+
+
+# The attention layer.
+
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # cos and sin, [rows or 1, tokens, 1, ROPE / 2]
 
 
 class LatentAttention(torch.nn.Module):
-    """It has the submodules of the original, under their names, so checkpoints do not change."""
+    """DeepSeek's attention layer as absorbed MLA.
+
+    It keeps the original layer's submodules under their names, so checkpoints do not change.
+    """
 
     def __init__(self, original: Any, format: str) -> None:
         super().__init__()
@@ -105,7 +217,7 @@ class LatentAttention(torch.nn.Module):
                 out = flash(q, k, v, form, k_rope, softmax_scale=self.scaling)
             return out
 
-        to_key, to_value = matrix_of(self).unflatten(0, (self.heads, -1)).split(self.head_sizes, 1)
+        to_key, to_value = _matrix_of(self).unflatten(0, (self.heads, -1)).split(self.head_sizes, 1)
         absorbed = torch.cat([_by_head(q, to_key), q_rope], 3).bfloat16()
         if self.is_sparse:
             out = self._sparse(absorbed, stored, mask, hidden, low_q, angles)
@@ -144,7 +256,7 @@ class LatentAttention(torch.nn.Module):
     ) -> torch.Tensor:
         indexer, table, count = self.indexer, mask.table(), self.config.index_topk
         queries = indexer.wq_b(low_q).unflatten(2, (-1, stored.indexer_size))
-        codes, scales = indexer_queries(_partly_rotated(queries, angles).flatten(0, 1))
+        codes, scales = _indexer_queries(_partly_rotated(queries, angles).flatten(0, 1))
         # The model's constant factors are left out: they change no ranking.
         weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
         weights = weights.flatten(0, 1).float() * scales
@@ -160,7 +272,7 @@ class LatentAttention(torch.nn.Module):
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """Makes a backward pass fail, which would otherwise leave out attention's share."""
+    """Makes a backward pass raise, since it would silently omit attention's gradient."""
 
     @staticmethod
     def forward(ctx: Any, heads: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
@@ -176,8 +288,8 @@ def _is_plain(projection: Any) -> bool:
     return type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter
 
 
-def matrix_of(layer: Any) -> torch.Tensor:
-    """What a layer's `kv_b_proj` multiplies by. No copy is kept, which could go stale."""
+def _matrix_of(layer: Any) -> torch.Tensor:
+    """The weight matrix of a layer's `kv_b_proj`. It is not cached, since it could go stale."""
     projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
     if _is_plain(projection):
         return projection.weight
@@ -191,14 +303,14 @@ def _by_head(x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
 
 
 def _rotated(x: torch.Tensor, angles: Angles, is_interleaved: bool) -> torch.Tensor:
-    """The pairs come out as two halves either way, which changes no score."""
+    """Apply RoPE. The pairs come out as two halves in either layout, which changes no score."""
     cos, sin = angles
     a, b = x.unflatten(3, (-1, 2)).unbind(4) if is_interleaved else x.chunk(2, 3)
     return torch.cat([torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)], 3)
 
 
 def _partly_rotated(x: torch.Tensor, angles: Angles) -> torch.Tensor:
-    """The indexer's heads have their RoPE part first."""
+    """Apply RoPE to the indexer's heads, whose RoPE columns come first."""
     return torch.cat([_rotated(x[..., :ROPE], angles, False), x[..., ROPE:]], 3)
 
 
@@ -217,3 +329,88 @@ def _from_counts(counts: Any, tokens: int) -> Mask:
         if not torch.compiler.is_compiling():
             counts._foveal_mask = mask  # for the other layers
     return mask
+
+
+# The conversion, which makes all its checks before it replaces any layer.
+
+
+_LAYERS = {
+    ("transformers.models.deepseek_v3.modeling_deepseek_v3", "DeepseekV3Attention"),
+    ("transformers.models.deepseek_v32.modeling_deepseek_v32", "DeepseekV32Attention"),
+}
+
+
+def convert_deepseek(model: torch.nn.Module, *, cache_format: str = "bf16") -> None:
+    """Make a DeepSeek V3 or V3.2 model run absorbed MLA over a latent cache, in place.
+
+    V3.2 also gets Foveal's indexer and sparse MLA. The parameters stay as they are, and the model
+    then has no gradients. If this raises, nothing has changed.
+
+    Args:
+        model: One of transformers' own classes, or any module that holds their attention layers.
+        cache_format: The format of the latent keys: "bf16", "fp8_ds_mla" or "mxfp4".
+    """
+    check_type("model", model, torch.nn.Module, "pass a DeepSeek V3 or V3.2 model")
+    if isinstance(cache_format, str) and cache_format in (FP8.name, FP8_FNUZ.name):
+        raise ValueError(
+            f"cache_format is {cache_format!r}, whose one scale for the whole cache would have to"
+            f" be calibrated; pass {RECORD.name!r}, in which each key has its own"
+        )
+    if not isinstance(cache_format, str) or cache_format not in FORMATS:
+        raise ValueError(f"cache_format is {cache_format!r}; pass one of {FORMATS}")
+    if any(isinstance(module, LatentAttention) for module in model.modules()):
+        raise ValueError("model is already converted; load it again to change its cache")
+    layers: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if name and (type(module).__module__, type(module).__name__) in _LAYERS
+    }
+    if not layers:
+        raise unsupported(
+            f"model is a {type(model).__name__}, which holds no attention layer of transformers'"
+            " DeepSeek V3 or V3.2, so there is nothing to convert",
+            NAME,
+        )
+    converted = {}
+    for name, layer in layers.items():
+        _check_sizes(layer, cache_format)
+        _check_weights(name, layer)
+        converted[name] = LatentAttention(layer, cache_format)
+    for name, layer in converted.items():
+        model.set_submodule(name, layer)
+        layer.config._attn_implementation = NAME
+
+
+def _check_sizes(layer: Any, cache_format: str) -> None:
+    allowed: dict[str, Any] = {
+        "kv_lora_rank": (RECORD_LATENT,) if cache_format == RECORD.name else RANKS,
+        "qk_rope_head_dim": (ROPE,),
+        "qk_nope_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE - ROPE + 1, HEAD_STEP),
+        "v_head_dim": range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP),
+    }
+    if hasattr(layer, "indexer"):
+        allowed["index_head_dim"] = tuple(size for size in INDEXER_SIZES if size >= ROPE)
+        allowed["index_n_heads"] = range(1, MAX_HEADS + 1)
+        allowed["index_topk"] = range(1, MAX_K + 1)
+    for name, values in allowed.items():
+        if (value := getattr(layer.config, name)) not in values:
+            raise unsupported(
+                f"config.{name} is {value}, and for cache_format={cache_format!r} Foveal has"
+                f" kernels only for a value in {values}"
+            )
+
+
+@torch.no_grad()
+def _check_weights(name: str, layer: Any) -> None:
+    projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
+    if like.is_meta or any(x.is_meta for x in projection.parameters()):
+        raise unsupported(f"{name} has weights that are offloaded or not loaded")
+    if like.dtype not in FLOAT_DTYPES:
+        raise unsupported(f"{name} has dtype {like.dtype}, and Foveal takes {FLOAT_DTYPES}")
+    matrix = _matrix_of(layer).data
+    shape = [layer.num_heads * (layer.qk_nope_head_dim + layer.v_head_dim), layer.kv_lora_rank]
+    if type(matrix) is not torch.Tensor or list(matrix.shape) != shape:
+        raise unsupported(
+            f"{name}.kv_b_proj is a {type(matrix).__name__} of shape {list(matrix.shape)}, and"
+            f" Foveal needs all {shape} on one device"
+        )

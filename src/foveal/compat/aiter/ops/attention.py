@@ -3,10 +3,9 @@
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.compat._arguments import check_axes
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.compat.aiter import _paged
-from foveal.compat.aiter._kv_dtype import typed
+from foveal.compat.aiter._caches import typed
 from foveal.compat.aiter._planner import (
     get_mla_metadata_info_v1,
     get_mla_metadata_v1,

@@ -8,10 +8,8 @@ import torch
 from foveal.cache.append import append_kv
 from foveal.cache.formats import INDEXER, Quantized
 from foveal.compat._alarms import OFFSETS, Alarm, owners_of, raise_earlier
-from foveal.compat._arguments import check_axes
-from foveal.compat._errors import in_callers_words, unsupported
-from foveal.compat.aiter._indexer_pages import Pages, pages_of
-from foveal.compat.aiter._kv_dtype import typed
+from foveal.compat._arguments import check_axes, in_callers_words, unsupported
+from foveal.compat.aiter._caches import Pages, pages_of, typed
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart
 

@@ -11,11 +11,10 @@ import torch
 
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES
-from foveal.compat._arguments import check_axes
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import check_axes, in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Lengths, translate
 from foveal.compat.aiter import _mha, _paged
-from foveal.compat.aiter._prefill import NO_BIAS, refuse
+from foveal.compat.aiter._mha import NO_BIAS, refuse
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 __all__ = [

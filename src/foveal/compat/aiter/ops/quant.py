@@ -11,7 +11,7 @@ import torch
 
 from foveal.cache.formats import FLOAT_DTYPES, FP8, FP8_FNUZ, MX_BLOCK, Quantized
 from foveal.cache.quantize import quantize
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import in_callers_words, unsupported
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import CODE_DTYPES, encode, largest_of, mxfp4, scale_for
 from foveal.compat.aiter._enums import QuantType

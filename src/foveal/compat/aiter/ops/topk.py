@@ -2,8 +2,7 @@
 
 import torch
 
-from foveal.compat._arguments import as_bool, token_ends, with_unit_stride
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import as_bool, in_callers_words, token_ends, with_unit_stride
 from foveal.indexer.ranges import MAX_ROWS
 from foveal.indexer.top_k import top_k
 from foveal.runtime import checks

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.compat._arguments import check_axes, is_int, overwrite
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import check_axes, in_callers_words, is_int, overwrite
 from foveal.compat._flash import DENSE
 from foveal.compat.flash_attn._prefill import unpacked
 from foveal.compat.flash_attn.ops.triton.rotary import apply_rotary

@@ -9,7 +9,7 @@ from foveal.cache.indices import Indices
 from foveal.cache.query import check_kv_heads, check_query_sizes
 from foveal.cache.reference import finite_size
 from foveal.compat import _flash
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths, translate
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import encode, scale_for

@@ -6,16 +6,15 @@ import torch
 
 from foveal.cache.batch import Batch
 from foveal.cache.formats import HALF_DTYPES
-from foveal.compat._arguments import as_bool, unit_scale
-from foveal.compat._errors import in_callers_words, unsupported
-from foveal.compat.aiter._latents import NAMES, check_widths, scaled
+from foveal.compat._arguments import as_bool, in_callers_words, unit_scale, unsupported
+from foveal.compat.aiter._caches import MLA_NAMES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.mla import mla_decode
 from foveal.runtime.checks import check_type
 
 __all__ = ["mla_decode_fwd", "mla_prefill_fwd"]
 
-_NAMES = NAMES | {
+_NAMES = MLA_NAMES | {
     "q.scale": "q_descale",
     "kv.scale": "kv_descale",
     "q_indptr": "cu_seqlens_q",

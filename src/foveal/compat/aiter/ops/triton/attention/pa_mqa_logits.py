@@ -3,9 +3,8 @@
 import torch
 
 from foveal.cache.formats import FP8_DTYPES, Quantized
-from foveal.compat._arguments import check_axes, token_ends
-from foveal.compat._errors import in_callers_words
-from foveal.compat.aiter._indexer_pages import Pages, pages_of
+from foveal.compat._arguments import check_axes, in_callers_words, token_ends
+from foveal.compat.aiter._caches import Pages, pages_of
 from foveal.indexer.logits import indexer_logits
 from foveal.indexer.ranges import MAX_COLUMNS
 from foveal.runtime import checks

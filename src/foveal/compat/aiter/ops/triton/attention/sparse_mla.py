@@ -6,12 +6,11 @@ import torch
 
 from foveal.cache.batch import Batch
 from foveal.cache.formats import FLOAT_DTYPES, RECORD, Quantized
-from foveal.compat._arguments import check_axes
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.compat.aiter import dtypes
-from foveal.compat.aiter._latents import NAMES, RECORD_BYTES, check_widths, scaled
+from foveal.compat.aiter._caches import MLA_NAMES, RECORD_BYTES, check_widths, scaled
+from foveal.compat.aiter._mha import refuse
 from foveal.compat.aiter._paged import refuse_layouts
-from foveal.compat.aiter._prefill import refuse
 from foveal.mla import mla_decode
 from foveal.runtime import checks
 
@@ -80,7 +79,7 @@ def sparse_mla_fwd(
             return mla_decode(query, kv, batch, **options), None
         out, lse = mla_decode(query, kv, batch, **options, return_lse=True)
     except (TypeError, ValueError) as error:
-        raise in_callers_words(error, NAMES) from None
+        raise in_callers_words(error, MLA_NAMES) from None
     if attn_sink is not None:
         out.mul_((lse - attn_sink).sigmoid().nan_to_num()[..., None])  # NaN if both are -inf
         lse = lse.logaddexp(attn_sink.float())

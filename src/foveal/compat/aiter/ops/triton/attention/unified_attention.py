@@ -3,7 +3,7 @@
 import torch
 
 from foveal.cache.batch import Batch
-from foveal.compat._errors import in_callers_words
+from foveal.compat._arguments import in_callers_words
 from foveal.compat.aiter import _paged
 from foveal.runtime.checks import check_type
 
