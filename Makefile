@@ -14,10 +14,13 @@ export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
 SELECT := not matrix
 
-.PHONY: run test test-all lint wheel
+.PHONY: run docs test test-all lint wheel
 
 run: $(READY)
 	$(PYTHON) -m foveal bench mla-decode $(ARGS)
+
+docs: $(READY)
+	$(PYTHON) tools/generate_docs.py
 
 # Triton either compiles or interprets for the life of a process, so those are separate runs.
 test: lint wheel $(NEWEST_READY)

@@ -1,4 +1,4 @@
-"""What the format of the cache does to a model's perplexity. docs/transformers.md has the method.
+"""What the cache's format does to a model's perplexity. docs/guide/transformers.md has the method.
 
 python examples/cache_perplexity.py [--model NAME] [--text FILE] [--windows N] [--tokens N]
 """

@@ -3,9 +3,9 @@
 import importlib.util
 
 import pytest
+import result_pages
 import torch
 from support.machine import DEVICE, IS_HOPPER
-from support.manual import results
 
 import foveal
 from foveal.bench import FAMILIES, measure, report, result, timing
@@ -185,7 +185,7 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
         *((group, "to FlashMLA", "to our FP8") for group in ("mxfp4", "fp8_ds_mla")),
         ("invariant", "to FlashMLA", "to default mode"),
     }
-    assert "| 16 heads, MXFP4, on `reference` |" in results.overview(found)
+    assert "| 16 heads, MXFP4, on `reference` |" in result_pages.overview(found)
     assert "| 8 x 4, LSE | 2 x 9 |" in report.markdown(found)
 
 

@@ -6,9 +6,9 @@ import weakref
 from types import SimpleNamespace
 
 import pytest
+import result_pages
 import torch
 from support.machine import DEVICE, IS_HOPPER
-from support.manual import results
 
 import foveal
 from foveal.bench import FAMILIES, measure, report, result, timing
@@ -257,5 +257,5 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     assert [table.header[6:] for table in report.tables(found)] == [
         *[peers] * 3, ["to our bf16"], peers, [*peers, "to default mode"], peers,
     ]  # fmt: skip
-    assert "x our bf16 |" in results.overview(found)
+    assert "x our bf16 |" in result_pages.overview(found)
     assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)

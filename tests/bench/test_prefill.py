@@ -8,10 +8,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import result_pages
 import torch
 from support.benchmarks import on_hopper
 from support.machine import DEVICE, HAS_GPU, IS_HOPPER
-from support.manual import results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
@@ -268,7 +268,7 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
     ]  # fmt: skip
     assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"]
     line = "| Backward, 32 x 128, on `portable` | 2.00x SDPA flash | 2.00x"
-    assert line in results.overview(found) and "| 65 | 7 | 7 |" in results.memory(found)
+    assert line in result_pages.overview(found) and "| 65 | 7 | 7 |" in result_pages.memory(found)
     assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in report.markdown(found)
 
 

@@ -8,10 +8,10 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
+import result_pages
 import torch
 from support.benchmarks import on_hopper
 from support.machine import DEVICE, HAS_GPU
-from support.manual import results
 
 import foveal
 from foveal.bench import FAMILIES, measure, report, result, sparse, timing
@@ -186,5 +186,5 @@ def test_published_cases_beside_their_peers_make_the_manual(hopper, tmp_path, mo
         right = tuple(name for name, other in row["peers"].items() if other["correct"])
         assert right == GROUPS[row["group"]][0].peers
     assert [table.header[4] for table in report.tables(found)[1:3]] == ["TFLOP/s", "GB/s"]
-    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in results.overview(found)
+    assert "| `top_k`, decode | 2.00x SGLang, 3.00x torch.topk |" in result_pages.overview(found)
     assert "to gather only" in report.markdown(found)

@@ -184,7 +184,7 @@ def test_both_calls_trace_whole():
 
 def test_the_example_runs(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)  # so that it is forgotten afterwards
-    page, names = (ROOT / "docs" / "deep-gemm.md").read_text(), {}
+    page, names = (ROOT / "docs/compat/deep-gemm.md").read_text(), {}
     exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
     assert names["logits"].isfinite().sum(1).tolist() == [99, 100]
 

@@ -4,56 +4,75 @@ import json
 import re
 import sys
 
+import generate_docs
 import pytest
+import result_pages
 from support.machine import ROOT
-from support.manual import generate, results, run_examples
+from support.manual import run_examples
 
 import foveal
 from foveal.bench import report, result
 
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
-RUN_ELSEWHERE = {  # their examples need a process group, a pretend GPU or another library
-    "deep-gemm.md": "compat/test_deep_gemm.py",
-    "distributed.md": "support/sharded_problems.py",
-    "transformers.md": "integrations/test_transformers_examples.py",
-    "warm-up.md": "runtime/test_warm_up.py",
+PAGES = generate_docs.pages()
+SKIPPED = {  # what their examples need, and where they run instead
+    "docs/guide/distributed.md": "a process group: integrations/test_distributed.py",
+    "docs/guide/transformers.md": "a model: integrations/test_transformers_examples.py",
+    "docs/guide/warm-up.md": "a pretend GPU: runtime/test_warm_up.py",
 }
 CHECKS = {  # of the names that a page's examples leave
     "README.md": "out.isfinite().all() and out.any()",
-    "paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
-    "flash-attention.md": "(out[70] == v[70]).all()",  # a prompt's first token sees one key
-    "sparse-mla.md": "(out[1] == kv[2, 5, :512]).all()",
-    "indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
+    "docs/guide/paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
+    "docs/guide/flash-attention.md": "(out[70] == v[70]).all()",  # a first token sees one key
+    "docs/guide/sparse-mla.md": "(out[1] == kv[2, 5, :512]).all()",
+    "docs/guide/indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
     " and set((slots[0] // 64).tolist()) <= {5, 2}",
 }
+WITH_EXAMPLES = [str(x.relative_to(ROOT)) for x in PAGES if "```python" in x.read_text()]
 
 
-@pytest.mark.parametrize(
-    "page", sorted(x for x in PAGES if "```python" in x.read_text()), ids=lambda x: x.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_examples_run(page):
-    if page.name in RUN_ELSEWHERE:
-        assert page.name in (ROOT / "tests" / RUN_ELSEWHERE[page.name]).read_text()
-        return
+    if page in SKIPPED:
+        pytest.skip(f"needs {SKIPPED[page]}")
     before = set(sys.modules)
     try:
-        assert eval(CHECKS.get(page.name, "True"), run_examples(page))
+        assert eval(CHECKS.get(page, "True"), run_examples(page))
     finally:  # forget the drop-ins that it installed
         for name in set(sys.modules) - before:
-            if name.partition(".")[0] in ("aiter", "flash_attn", "flash_mla"):
+            if name.partition(".")[0] in foveal.compat._DROP_INS:
                 del sys.modules[name]
+
+
+def test_checks_and_skips_name_pages_with_examples():
+    assert {*CHECKS, *SKIPPED} <= set(WITH_EXAMPLES)
+
+
+def test_docs_hold_only_pages_and_pictures():
+    assert {x.suffix for x in (ROOT / "docs").rglob("*") if x.is_file()} <= {".md", ".svg", ".png"}
+
+
+def test_pages_that_the_source_names_exist():
+    for path in *(ROOT / "src").rglob("*.py"), *(ROOT / "examples").glob("*.py"):
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text()):
+            assert (ROOT / page).exists(), f"{path.name} names {page}"
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_published_results_name_their_commit(card):
+    found = generate_docs.results_of(card)
+    assert found and all(re.fullmatch("[0-9a-f]{7,40}", x["commit"]) for x in found.values())
 
 
 def test_generated_parts_are_current():
     pytest.importorskip("transformers")
-    for path, text in generate.generated().items():
-        assert path.read_text() == text, f"run docs/generate.py for {path.name}"
+    for path, text in generate_docs.generated().items():
+        assert path.read_text() == text, f"run `make docs` for {path.name}"
 
 
-@pytest.mark.parametrize("name", results.LINES)
+@pytest.mark.parametrize("name", result_pages.LINES)
 def test_no_published_row_is_left_out_of_the_overview(name):
-    found = result.load(ROOT / "docs" / f"{name}.json")
-    shown = [row for rows in results.rows_by_line(found).values() for row in rows]
+    found = result.load(ROOT / "benchmarks" / "h200" / f"{name}.json")
+    shown = [row for rows in result_pages.rows_by_line(found).values() for row in rows]
     assert all(row in shown for row in found["rows"])
 
 

@@ -100,7 +100,7 @@ def test_perplexity_strays_with_the_format_s_precision():
 
 
 def test_the_manual_s_example_runs():
-    names = run_examples("docs/transformers.md")
+    names = run_examples("docs/guide/transformers.md")
     assert names["tokens"].shape == (1, 7) and "LatentAttention" in str(names["model"])
 
 
@@ -109,7 +109,10 @@ def test_the_manual_s_example_runs():
     "name", ["Llama", "DeepseekV3", pytest.param("DeepseekV32", marks=pytest.mark.matrix)]
 )
 def test_after_the_manual_s_warm_up_no_padding_needs_another_binary(monkeypatch, name):
-    names, model = run_examples("docs/transformers.md"), tiny(name, num_hidden_layers=1).bfloat16()
+    names, model = (
+        run_examples("docs/guide/transformers.md"),
+        tiny(name, num_hidden_layers=1).bfloat16(),
+    )
     if name == "Llama":
         model = on_foveal(model)
     else:

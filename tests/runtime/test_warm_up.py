@@ -214,7 +214,7 @@ def test_command(monkeypatch, capsys):
 
 
 def test_the_example_of_the_docs(monkeypatch):
-    asked, page = pretend(monkeypatch), (ROOT / "docs" / "warm-up.md").read_text()
+    asked, page = pretend(monkeypatch), (ROOT / "docs/guide/warm-up.md").read_text()
     monkeypatch.setattr(foveal, "warm_up", functools.partial(foveal.warm_up, workers=1))
     exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), {})
     assert {"append_kernel", "merge_partials_kernel"} < set(asked)

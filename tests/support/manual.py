@@ -1,16 +1,8 @@
-"""The manual's generators, which are in no package, and its examples."""
+"""The examples in the README and the manual."""
 
 import re
-import sys
-
-import generate
-from generators import results
 
 from support.machine import ROOT
-
-sys.path.append(str(ROOT / "docs"))
-
-__all__ = ["generate", "results", "run_examples"]
 
 
 def run_examples(page):

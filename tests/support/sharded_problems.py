@@ -16,7 +16,7 @@ from support.tensors import normal
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 EVERYONE, LAST = list(range(RANKS)), RANKS - 1
 BF16, FP32 = torch.bfloat16, torch.float32
-PAGE = (ROOT / "docs" / "distributed.md").read_text()
+PAGE = (ROOT / "docs/guide/distributed.md").read_text()
 LENGTHS = [150, 2, 70, 5]
 
 

@@ -1,4 +1,4 @@
-"""The formats in which keys are stored, and their checks. docs/quantization.md gives the bytes."""
+"""The formats of stored keys, and their checks. docs/reference/quantization.md gives the bytes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

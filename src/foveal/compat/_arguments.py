@@ -1,4 +1,4 @@
-"""Other libraries' looser arguments in the form that Foveal's ops take, and the errors about them."""
+"""Other libraries' looser arguments in the form that Foveal's ops take, and errors about them."""
 
 import re
 from collections.abc import Callable, Hashable
@@ -123,7 +123,7 @@ def _constant(
 
 
 def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
-    """`value` as int32 `[count]`. It is a view into a cached `arange`, which saves a fill kernel."""
+    """`value` as int32 `[count]`: a view into a cached `arange`, which saves a fill kernel."""
     if not torch.compiler.is_compiling() and type(value) is int and value < _MOST_NUMBERS:
         size = max(1 << value.bit_length(), _LEAST_NUMBERS)
         numbers = _constant(like, size, lambda: torch.arange(size, dtype=torch.int32, device="cpu"))

@@ -1,4 +1,4 @@
-"""Attention over a sharded cache. Each rank attends to its own keys, and merges all ranks' results."""
+"""Attention over a sharded cache. Each rank attends to its own keys, and merges all results."""
 
 from collections.abc import Callable
 from functools import partial

@@ -47,7 +47,7 @@ def flash_attn_func(
 
     Returns:
         `out`, or with `return_attn_probs` `(out, lse, S_dmask)`. The LSE is `[B, H, Sq]`, and
-        +inf for a row that sees no key. See docs/flash-attn.md.
+        +inf for a row that sees no key. See docs/compat/flash-attn.md.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, None, *options), return_attn_probs)

@@ -83,7 +83,7 @@ def flash_attn_with_kvcache(
 
     `q` is `[B, Sq, H, D]`. The caches are `[rows, Smax, Hk, D]`, or `[pages, page_size, Hk, D]`
     with a `block_table`. `cache_seqlens` counts the keys before the append, and is not advanced.
-    `num_splits` is a hint, and changes nothing. See docs/flash-attn.md.
+    `num_splits` is a hint, and changes nothing. See docs/compat/flash-attn.md.
 
     Returns:
         `out` like q, or with `return_softmax_lse` also the LSE `[B, H, Sq]`. A row that sees no

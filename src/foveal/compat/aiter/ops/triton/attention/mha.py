@@ -32,7 +32,7 @@ def flash_attn_func(
 
     Returns:
         `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`, and 0 for a
-        row that sees no key. See docs/aiter.md.
+        row that sees no key. See docs/compat/aiter.md.
     """
     refuse("bias", bias, NO_BIAS)
     options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
