@@ -29,6 +29,7 @@ from foveal.compat.flash_attn._passes import (
     _flash_attn_varlen_forward,
     check_num_splits,
 )
+from foveal.compat.flash_attn._prefill import _get_block_size_n as _get_block_size_n
 from foveal.compat.flash_attn._prefill import (
     flash_attn_func,
     flash_attn_kvpacked_func,

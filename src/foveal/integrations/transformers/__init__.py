@@ -1,8 +1,5 @@
 """Foveal in Hugging Face transformers. Importing this registers `attn_implementation="foveal"`."""
 
-from foveal.integrations.transformers import _attention, _mask, _own_classes
-from foveal.integrations.transformers._latent import convert_deepseek
-
 try:
     from transformers import AttentionInterface as _Functions
     from transformers import AttentionMaskInterface as _Masks
@@ -11,6 +8,9 @@ except ImportError as error:
         f"foveal.integrations.transformers needs transformers 5.17 or later ({error}); pip install"
         " --upgrade transformers"
     ) from error
+
+from foveal.integrations.transformers import _attention, _mask, _own_classes
+from foveal.integrations.transformers._latent import convert_deepseek
 
 __all__ = ["convert_deepseek"]
 
