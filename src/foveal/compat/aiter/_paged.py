@@ -11,9 +11,9 @@ from foveal.compat._arguments import (
     check_axes,
     native_window,
     unit_scale,
+    unsupported,
     with_unit_stride,
 )
-from foveal.compat._errors import unsupported
 from foveal.compat.aiter import dtypes
 from foveal.formats import FP8_DTYPES
 from foveal.paged import ATTEND

@@ -7,8 +7,7 @@ import torch
 from foveal.cache.indices import Indices
 from foveal.cache.query import check_heads
 from foveal.compat import _flash
-from foveal.compat._arguments import as_hint
-from foveal.compat._errors import in_callers_words, unsupported
+from foveal.compat._arguments import as_hint, in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
 from foveal.paged import ATTEND
 from foveal.paged.options import options_of
@@ -48,7 +47,7 @@ def flash_attn_func(
 
     Returns:
         `out`, or with `return_attn_probs` `(out, lse, S_dmask)`. The LSE is `[B, H, Sq]`, and
-        +inf for a row that sees no key. See docs/flash-attn.md.
+        +inf for a row that sees no key. See docs/compat/flash-attn.md.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(translate(q, k, v, None, *options), return_attn_probs)

@@ -11,13 +11,13 @@ from foveal.compat._arguments import (
     as_number,
     check_axes,
     flash_scalars,
+    in_callers_words,
     is_int,
     is_surely,
     native_window,
     repeated,
     with_unit_stride,
 )
-from foveal.compat._errors import in_callers_words
 from foveal.compat._flash import readable
 from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_ranks
 from foveal.compat.flash_attn._passes import (
@@ -27,6 +27,7 @@ from foveal.compat.flash_attn._passes import (
     _flash_attn_varlen_forward,
     check_num_splits,
 )
+from foveal.compat.flash_attn._prefill import _get_block_size_n as _get_block_size_n
 from foveal.compat.flash_attn._prefill import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -83,7 +84,7 @@ def flash_attn_with_kvcache(
 
     `q` is `[B, Sq, H, D]`. The caches are `[rows, Smax, Hk, D]`, or `[pages, page_size, Hk, D]`
     with a `block_table`. `cache_seqlens` counts the keys before the append, and is not advanced.
-    `num_splits` is a hint, and changes nothing. See docs/flash-attn.md.
+    `num_splits` is a hint, and changes nothing. See docs/compat/flash-attn.md.
 
     Returns:
         `out` like q, or with `return_softmax_lse` also the LSE `[B, H, Sq]`. A row that sees no

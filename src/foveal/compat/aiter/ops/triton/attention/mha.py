@@ -7,7 +7,7 @@ import torch
 from foveal.compat import _flash
 from foveal.compat._arguments import native_window
 from foveal.compat._flash import Call, Lengths, translate
-from foveal.compat.aiter._prefill import NO_BIAS, refuse, run_into
+from foveal.compat.aiter._mha import NO_BIAS, refuse, run_into
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
 
@@ -32,7 +32,7 @@ def flash_attn_func(
 
     Returns:
         `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`, and 0 for a
-        row that sees no key. See docs/aiter.md.
+        row that sees no key. See docs/compat/aiter.md.
     """
     refuse("bias", bias, NO_BIAS)
     options = dropout_p, softmax_scale, causal, _window(window_size), 0.0, alibi_slopes, sink
