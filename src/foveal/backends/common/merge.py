@@ -1,4 +1,28 @@
-"""Where a segment's result goes: into the output, or into scratch as a partial result."""
+"""The results of split-KV attention: the epilogue, the merge kernel, and fault reporting.
+
+A segment that covers a whole work tile stores its result in the output. Any other stores a partial
+result in a slot of scratch: its normalised output in float16, and its LSE in float32. The merge
+kernel, which FlashAttention calls combine, weights those by their LSEs. It is a launch of its own,
+so no CTA ever waits for another and scratch needs no initial value. It finds the partial results by
+running the scheduler again.
+
+PDL
+    On sm_90 and later the merge may start while attention runs. It reads the lengths and finds its
+    work meanwhile, and waits only just before its first load from scratch.
+
+Fault flags
+    The attention kernel treats a request with bad lengths as empty, and a bad page as zeros. A CTA
+    that meets either sets its fault flag, a byte at the start of scratch. Every CTA of the merge
+    reads all flags, which is all that a sound call pays. If one is set, the last CTA to finish goes
+    through the batch, reports each fault, and overwrites the rows of those requests with NaN.
+
+Scratch holds, in this order:
+
+    uint8    [HEADER_BYTES]           the fault flags, and a counter of finished merge CTAs
+    float16  [slots, block_m, width]  partial outputs
+    float32  [slots, block_m, 2]      each row's LSE in log2 units, and its descale
+    float32  [n, block_m, width]      flushed accumulators, for the kernels that need them
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +30,10 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common import faults
-from foveal.backends.common.codec import encode_fp8, half_unit
+from foveal.backends.common.codec import encode_fp8, fp16_descale
 from foveal.backends.common.faults import Written, is_within, poison_requests, poison_rows, report
 from foveal.backends.common.paged_kv import (
-    ALARM,
+    FAULT_FLAG,
     Requests,
     divide,
     entry,
@@ -17,28 +41,28 @@ from foveal.backends.common.paged_kv import (
     head_rows,
     head_scale,
 )
-from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
 from foveal.backends.common.scheduler import (
     MAX_CHUNKS,
-    MAX_PROGRAMS,
+    MAX_CTAS,
     Cursor,
     Partition,
     Segment,
     chunk_slot,
     chunks_of,
-    find_run,
+    find_work_range,
     partial_slot,
     portable_scans,
     request_at,
-    turn_at,
+    work_tile_at,
 )
 from foveal.backends.common.scores import (
-    Block,
+    QTile,
     Queries,
     first_key,
     kv_head_of,
     live_rows,
-    place,
+    row_coords,
     visible_start,
 )
 from foveal.backends.common.softmax import (
@@ -53,64 +77,100 @@ from foveal.runtime.arguments import ERROR_WORD
 from foveal.runtime.launch import Launch
 from foveal.runtime.target import Target
 
-# Partial results are float16. With FP8 values one is a weighted mean of codes, at most 448, and in
-# this unit it stays clear of the subnormals. Other values have no such bound, so each row has a
-# unit of its own.
-PARTIAL_UNIT = tl.constexpr(2.0**-7)
-HEADER_BYTES = tl.constexpr(1024)  # of scratch, for audit.py
+# With FP8 values, a partial output is a weighted mean of codes, which are at most 448. This fixed
+# descale keeps it clear of float16's subnormals. Other values have no such bound, so each of their
+# rows stores a descale of its own.
+PARTIAL_DESCALE = tl.constexpr(2.0**-7)
+HEADER_BYTES = tl.constexpr(1024)
+WARPS = tl.constexpr(4)  # of a merge CTA
+_VALUES = tl.constexpr(8192)  # what a merge CTA loads at once, which is about its share of scratch
+_MAX_BITS = tl.constexpr(MAX_CTAS.value.bit_length() - 1)
+_TOO_LONG = tl.constexpr(2)  # the value of a fault flag when the whole batch is refused
+_EACH_BYTE = tl.constexpr(0x01010101)
 
 
 class Results(NamedTuple):
-    out: Any  # View [tokens, heads, width]
+    """The outputs of a split-KV call, and its scratch."""
+
+    out: Any  # View [tokens, heads, columns]
     lse: Any  # View [tokens, heads], or None
-    scale: Any  # View of the values' float32 scales, as `head_scale` takes it, or None
+    scale: Any  # View of the values' float32 descales, as `head_scale` takes it, or None
     is_fp8: Any  # constexpr: the values are FP8 codes
-    scratch: Any  # float16 pointer; see partial_out and partial_lse
+    scratch: Any  # float16 pointer
     tokens: Any
     heads: Any
-    slots: Any
-    block: Any  # constexpr: the rows of a slot
+    slots: Any  # the number of partial results that scratch has room for
+    block_m: Any  # constexpr: the rows of a slot
     width: Any  # constexpr: the columns of a slot, a power of two
-    columns: Any  # constexpr: those of `out`
+    columns: Any  # constexpr: the head dim of `out`
     empty_lse: Any  # constexpr: the LSE of a row that sees no key
-    sinks: Any = None  # View [heads] of logits that take weight and have no value
-    out_scale: Any = None  # float32 pointer, for an FP8 `out`
-    out_fp8: Any = None  # constexpr: its flavour
+    sinks: Any = None  # View [heads] of attention sinks: logits that take weight and have no value
+    out_scale: Any = None  # float32 pointer to the descale of an FP8 `out`
+    out_fp8: Any = None  # constexpr: the FP8 flavour of `out`
     lse_omits_sinks: Any = None  # constexpr: True, or None
-    peaks: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
+    max_logits: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
     errors: Any = ERROR_WORD
 
 
-def scratch_bytes(results: Results, banks: int = 0) -> int:
-    """A header, the slots, and then `banks` float32 copies of a block's totals at `first_bank`."""
+class _MergeWork(NamedTuple):
+    """One CTA's part in the merge of one Q tile."""
+
+    q_tile: QTile
+    # Partial result n is in slot + n * step, except that the first is in slot + skew.
+    slot: tl.tensor
+    step: tl.tensor
+    skew: tl.tensor
+    count: tl.tensor  # the number of partial results
+    rank: tl.tensor  # this CTA's index among the `merge_ctas`
+    merge_ctas: tl.tensor  # the number of CTAs that share this Q tile
+
+
+class _FaultFlags(NamedTuple):
+    """The fault flags, loaded along with the partial results: a later load would delay the exit."""
+
+    iota: tl.tensor  # for `read_fault_flags`
+    words: tl.tensor
+    are_read: tl.tensor
+
+
+# The layout of scratch.
+
+
+def scratch_bytes(results: Results, acc_scratch: int = 0) -> int:
+    """Return the size of scratch, with room for `acc_scratch` float32 accumulators of a Q tile."""
     width = results.width.value
-    used = results.block.value * (results.slots * (2 * width + 8) + banks * 4 * width)
+    used = results.block_m.value * (results.slots * (2 * width + 8) + acc_scratch * 4 * width)
     return HEADER_BYTES.value + used
 
 
 @triton.jit
 def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
-    """A pointer to a slot's [row, column] means, in their unit. Slots are contiguous."""
+    """Return a pointer to a slot's [row, column] partial output."""
     first = results.scratch + HEADER_BYTES // 2
-    return first + slot.to(tl.int64) * (results.block * results.width)
+    return first + slot.to(tl.int64) * (results.block_m * results.width)
 
 
 @triton.jit
 def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
-    """Likewise for [row, 2] float32: the log-sum-exp in log2 units, and any unit of the row."""
+    """Return a pointer to a slot's [row, 2] LSEs and descales."""
     first = partial_out(results, results.slots).to(tl.pointer_type(tl.float32))
-    return first + slot * (2 * results.block)
+    return first + slot * (2 * results.block_m)
 
 
 @triton.jit
-def first_bank(results: Results) -> tl.tensor:
+def acc_scratch_base(results: Results) -> tl.tensor:
+    """Return a pointer to the flushed accumulators."""
     return partial_lse(results, results.slots)
+
+
+# The attention kernel's epilogue.
 
 
 @triton.jit
 def value_scale(
     results: Results, request: tl.tensor = None, kv_head: tl.tensor = None
 ) -> tl.tensor:
+    """Load the values' descale, or return 1 if they have none."""
     scale = 1.0
     if results.scale is not None:
         scale = head_scale(results.scale, request, kv_head)
@@ -119,7 +179,7 @@ def value_scale(
 
 @triton.jit
 def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.tensor) -> tuple:
-    """Return the share of the weight that any sinks leave to the keys, and the sum for the LSE."""
+    """Return the share of a row's weight that its sink leaves to the keys, and the LSE to store."""
     share = 1.0
     if results.sinks is not None:
         sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
@@ -138,20 +198,21 @@ def finish_rows(
     norm: tl.tensor,
     log2_sum: tl.tensor,
     scale: tl.tensor = None,
-    peak: tl.tensor = None,
+    max_logit: tl.tensor = None,
 ) -> tl.tensor:
-    """Store the LSE, and return the factor that makes a sum of values fit for `store_out`.
+    """Store a segment's LSE, and return the factor by which to multiply its accumulator.
 
-    `scale` is the `value_scale`, if that has been loaded. `peak` is in log2 units, for `peaks`.
+    `norm` and `log2_sum` come from the softmax. `scale` is the `value_scale`, if the caller has
+    already loaded it. `max_logit` is in log2 units, and is needed only for `results.max_logits`.
     """
-    token, head, live = place(queries, segment.block, row)
-    token += segment.block.token
-    if results.scale is not None:  # the merge applies it to partial results, and adds the sinks
+    token, head, live = row_coords(queries, segment.q_tile, row)
+    token += segment.q_tile.token
+    if results.scale is not None:  # the merge descales partial results, and adds their sinks
         if scale is None:
             scale = value_scale(
-                results, segment.block.request, kv_head_of(queries, segment.block, row)
+                results, segment.q_tile.request, kv_head_of(queries, segment.q_tile, row)
             )
-        norm *= tl.where(segment.slot >= 0, 1 / PARTIAL_UNIT if results.is_fp8 else 1.0, scale)
+        norm *= tl.where(segment.slot >= 0, 1 / PARTIAL_DESCALE if results.is_fp8 else 1.0, scale)
     if segment.slot >= 0:
         tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)
     else:
@@ -160,8 +221,8 @@ def finish_rows(
         if results.lse is not None:
             lse = natural_lse(with_sinks, results.empty_lse)
             tl.store(head_rows(results.lse, token, head), lse, live)
-    if results.peaks is not None:
-        tl.store(head_rows(results.peaks, token, head), peak * LN_2, live)
+    if results.max_logits is not None:
+        tl.store(head_rows(results.max_logits, token, head), max_logit * LN_2, live)
     return norm
 
 
@@ -169,7 +230,7 @@ def finish_rows(
 def store_final(
     results: Results, rows: tl.tensor, column: tl.tensor, values: tl.tensor, live: tl.tensor
 ) -> None:
-    """Store float32 values in the output's type, given `head_rows` of it."""
+    """Store float32 values in the output's type. `rows` are `head_rows` of the output."""
     if results.columns < results.width:
         live &= column < results.columns
     if results.out_scale is not None:
@@ -186,91 +247,87 @@ def store_out(
     column: tl.tensor,
     values: tl.tensor,
 ) -> None:
-    """`values` are [row, column], to which `row`, within the block, and `column` broadcast."""
+    """Store a segment's normalised [row, column] `values`, in its scratch slot or in the output.
+
+    `row` counts within the Q tile. It and `column` broadcast to the values.
+    """
     if segment.slot >= 0:
-        is_live, partial = row < live_rows(queries, segment.block), values
+        is_live, partial = row < live_rows(queries, segment.q_tile), values
         if not results.is_fp8:
-            unit, per_unit = half_unit(tl.max(tl.abs(values), 1, keep_dims=True))
-            tl.store(partial_lse(results, segment.slot) + (2 * row + 1), unit, is_live)
-            partial = values * per_unit
+            descale, quant_scale = fp16_descale(tl.max(tl.abs(values), 1, keep_dims=True))
+            tl.store(partial_lse(results, segment.slot) + (2 * row + 1), descale, is_live)
+            partial = values * quant_scale
         pointers = partial_out(results, segment.slot) + (row * results.width + column)
-        # Or the keys that stream past would push it out of the L2 cache before the merge.
+        # Without the hint, the stream of keys would evict this from the L2 cache before the merge.
         tl.store(pointers, partial.to(tl.float16), is_live, eviction_policy="evict_last")
     else:
-        token, head, live = place(queries, segment.block, row)
-        rows = head_rows(results.out, segment.block.token + token, head)
+        token, head, live = row_coords(queries, segment.q_tile, row)
+        rows = head_rows(results.out, segment.q_tile.token + token, head)
         store_final(results, rows, column, values, live)
 
 
-# How a split-KV call finds bad contents of its index tensors, at little cost if there are none.
-#
-# The attention kernel takes a request with bad lengths as empty, and a bad page as zeros. The CTA
-# that meets either sets its alarm, a byte at the start of scratch. Every CTA of the merge reads all
-# alarms. If one is set, the last of them to finish goes through the batch, reports each fault, and
-# overwrites the rows of those requests with NaN.
+# Fault flags: the attention kernel sets them, and the merge kernel acts on them.
 
 
-_TOO_LONG = tl.constexpr(2)  # an alarm for the whole batch
-_EACH_BYTE = tl.constexpr(0x01010101)
+@triton.jit
+def init_fault_flag(partition: Partition, is_too_long: tl.tensor, iota: tl.tensor) -> None:
+    """Give this attention CTA's fault flag its first value, since scratch is uninitialised.
+
+    The last CTA also clears the bytes after the flags, as far as `iota` reaches. They hold the
+    merge's counter.
+    """
+    if partition.requests.fault_flags is not None:
+        is_own = (iota == 0) | (tl.program_id(0) == partition.ctas - 1)
+        first = tl.where(is_too_long & (iota == 0), _TOO_LONG, 0)
+        tl.store(partition.requests.fault_flags + tl.program_id(0) + iota, first, is_own)
+    tl.debug_barrier()  # also the barrier that `pdl_wait_and_fence` needs
+
+
+@triton.jit
+def start_work_range(partition: Partition) -> Cursor:
+    """Begin a portable attention kernel: initialise its fault flag, and return its first cursor."""
+    work_range = find_work_range(partition, portable_scans(), tl.program_id(0))
+    init_fault_flag(partition, work_range.is_too_long, portable_scans()[0])
+    return work_range.cursor
+
+
+@triton.jit
+def flag_segment_pages(partition: Partition, segment: Segment, iota: tl.tensor) -> None:
+    """Set the fault flag if a segment has a bad page, for kernels without `flag_bad_pages`."""
+    if partition.requests.fault_flags is not None and partition.requests.table is not None:
+        first = tl.maximum(segment.first * partition.block_n, segment.low)
+        stop = tl.minimum(segment.stop * partition.block_n, segment.keys)
+        is_bad = has_bad_page(partition.requests, segment.start, first, stop, iota)
+        tl.store(partition.requests.fault_flags + tl.program_id(0) + iota * 0, FAULT_FLAG, is_bad)
+
+
+@triton.jit
+def read_fault_flags(partition: Partition, iota: tl.tensor) -> tl.tensor:
+    """Return all fault flags, ORed into int32 words shaped like `iota`. Attention must be done."""
+    WORDS: tl.constexpr = (partition.ctas + 3) // 4
+    words, found = partition.requests.fault_flags.to(tl.pointer_type(tl.int32)), iota * 0
+    for first in tl.static_range(0, WORDS, iota.shape[0]):
+        found |= tl.load(words + first + iota, first + iota < WORDS, 0)
+    return found
 
 
 @triton.jit
 def _finished(partition: Partition) -> tl.tensor:
-    """A pointer to the count of the merge's CTAs that have seen an alarm and are done."""
-    return (partition.requests.alarms + (partition.programs + 3) // 4 * 4).to(
+    """Return a pointer to the count of merge CTAs that have seen a fault flag and finished."""
+    return (partition.requests.fault_flags + (partition.ctas + 3) // 4 * 4).to(
         tl.pointer_type(tl.int32)
     )
 
 
 @triton.jit
-def arm(partition: Partition, is_too_long: tl.tensor, few: tl.tensor) -> None:
-    """Each attention CTA gives its alarm a first value, since scratch has none.
-
-    The last also clears the bytes after the alarms, as many as the range `few` has.
-    """
-    if partition.requests.alarms is not None:
-        is_own = (few == 0) | (tl.program_id(0) == partition.programs - 1)
-        first = tl.where(is_too_long & (few == 0), _TOO_LONG, 0)
-        tl.store(partition.requests.alarms + tl.program_id(0) + few, first, is_own)
-    tl.debug_barrier()  # also that of `wait_and_publish`
-
-
-@triton.jit
-def start_run(partition: Partition) -> Cursor:
-    """That of a portable attention kernel."""
-    run = find_run(partition, portable_scans(), tl.program_id(0))
-    arm(partition, run.is_too_long, portable_scans()[0])
-    return run.cursor
-
-
-@triton.jit
-def watch_segment(partition: Partition, segment: Segment, some: tl.tensor) -> None:
-    """Set the alarm if the segment had a bad page. For kernels that do not `watch_pages`."""
-    if partition.requests.alarms is not None and partition.requests.table is not None:
-        first = tl.maximum(segment.first * partition.tile, segment.low)
-        stop = tl.minimum(segment.stop * partition.tile, segment.keys)
-        is_bad = has_bad_page(partition.requests, segment.start, first, stop, some)
-        tl.store(partition.requests.alarms + tl.program_id(0) + some * 0, ALARM, is_bad)
-
-
-@triton.jit
-def read_alarms(partition: Partition, few: tl.tensor) -> tl.tensor:
-    """Words shaped like the range `few` that hold them all. The attention kernel must be done."""
-    WORDS: tl.constexpr = (partition.programs + 3) // 4
-    words, found = partition.requests.alarms.to(tl.pointer_type(tl.int32)), few * 0
-    for first in tl.static_range(0, WORDS, few.shape[0]):
-        found |= tl.load(words + first + few, first + few < WORDS, 0)
-    return found
-
-
-@triton.jit
-def _fault_of(partition: Partition, nth: tl.tensor, some: tl.tensor) -> tl.tensor:
+def _fault_of(partition: Partition, nth: tl.tensor, iota: tl.tensor) -> tl.tensor:
+    """Return a request's Fault, or 0. This also checks every page that its tokens see."""
     request = request_at(partition, nth)
     fault = request.fault
     if partition.requests.table is not None:
         low = first_key(partition.requests, partition.queries, nth)
         low = visible_start(partition.queries, request.keys, request.tokens, nth * 0, low)
-        is_bad = has_bad_page(partition.requests, request.start, low, request.keys, some)
+        is_bad = has_bad_page(partition.requests, request.start, low, request.keys, iota)
         PAGES: tl.constexpr = (
             faults.BLOCK_TABLE if partition.requests.kv_indptr is None else faults.KV_INDICES
         )
@@ -279,10 +336,15 @@ def _fault_of(partition: Partition, nth: tl.tensor, some: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def audit(partition: Partition, results: Results, alarms: tl.tensor, some: tl.tensor) -> None:
-    """The end of each CTA of the merge. `alarms` are from `read_alarms`, and `some` is a range."""
-    if tl.max((alarms != 0).to(tl.int32), 0) > 0:
-        tl.debug_barrier()  # the count releases all threads' stores
+def report_faults(
+    partition: Partition, results: Results, flags: tl.tensor, iota: tl.tensor
+) -> None:
+    """End a merge CTA. If a flag is set, the last CTA reports the faults and writes the NaN rows.
+
+    `flags` come from `read_fault_flags`.
+    """
+    if tl.max((flags != 0).to(tl.int32), 0) > 0:
+        tl.debug_barrier()  # so that the atomic releases the stores of all threads
         if tl.atomic_add(_finished(partition), 1, sem="acq_rel") == tl.num_programs(0) - 1:
             NAN: tl.constexpr = 0x80 if results.out_fp8 == "e4m3fnuz" else 0x7F
             out = Written(results.out, results.heads, results.columns, 0, NAN)
@@ -290,132 +352,146 @@ def audit(partition: Partition, results: Results, alarms: tl.tensor, some: tl.te
             if results.lse is not None:
                 written = out, Written(results.lse, results.heads, 1, 0, 0)  # type: ignore[assignment]
             zero = tl.program_id(0) * 0
-            if tl.max(alarms & (_TOO_LONG * _EACH_BYTE), 0) > 0:
+            if tl.max(flags & (_TOO_LONG * _EACH_BYTE), 0) > 0:
                 report(results.errors, zero + faults.BATCH, zero)
-                poison_rows(written, zero, results.tokens, some)
+                poison_rows(written, zero, results.tokens, iota)
             else:
                 poison_requests(
                     partition.requests.q_indptr, partition.requests.size, zero + results.tokens,
-                    _fault_of, partition, written, results.errors, some,
+                    _fault_of, partition, written, results.errors, iota,
                 )  # fmt: skip
 
 
-# The kernel that merges the partial results of split blocks.
-#
-# It is a launch of its own, so no block ever waits for another and the scratch needs no initial
-# value. On sm_90 and later it may start early, and find its work while the attention kernel runs.
+# The merge kernel.
 
 
-WARPS = tl.constexpr(4)
-_VALUES = tl.constexpr(8192)  # what a program loads at once: about its share of all the scratch
-_MAX_BITS = tl.constexpr(MAX_PROGRAMS.value.bit_length() - 1)
+@triton.constexpr_function
+def _merge_ctas_per_cta(block_m: int, width: int) -> int:
+    """Return the merge CTAs for each attention CTA, which is more than 1 for large Q tiles."""
+    return max(block_m * width // _VALUES.value, 1)
 
 
-class _Work(NamedTuple):
-    """A program's part in the merge of one block of rows."""
+@triton.jit
+def _find_work(partition: Partition, results: Results, scans: tl.tuple) -> _MergeWork:
+    """Return this CTA's part in the merge, in the default mode.
 
-    block: Block
-    slot: tl.tensor  # partial result n is in slot + n * step,
-    step: tl.tensor
-    skew: tl.tensor  # and the first so many further on
-    count: tl.tensor  # of partial results
-    rank: tl.tensor  # among the `crew` of programs that merge this block
-    crew: tl.tensor
+    A merge CTA takes the work range of one attention CTA. If that range starts within a work tile,
+    the tile was split. All CTAs of the same rank whose ranges start within it share its merge.
+    """
+    PER_CTA: tl.constexpr = _merge_ctas_per_cta(
+        results.block_m // partition.queries.packed_heads, results.width
+    )
+    cta, ctas_per_group = tl.program_id(0) // PER_CTA, partition.ctas_per_group.value
+    cursor, share, starts_in_overhead, _, _ = find_work_range(partition, scans, cta)
+    cta_group, cta_rank = divide(cta, partition.ctas_per_group)
+    request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
+    work_tile = work_tile_at(partition, cursor, request, cta)
+    begin = cta_group * share - work_tile.at
+    first, last = begin // share, (begin + work_tile.length - 1) // share
+    leader = first + (first * share < begin).to(tl.int32)
+    zero = cta * 0
+    return _MergeWork(
+        work_tile.q_tile,
+        partial_slot(first * ctas_per_group + cta_rank, zero),
+        partial_slot(zero + ctas_per_group, zero),
+        partial_slot(zero, zero + 1),
+        tl.where((cursor.left > 0) & ~starts_in_overhead, last + 1 - first, 0),
+        (cta_group - leader) * PER_CTA + tl.program_id(0) % PER_CTA,
+        (last + 1 - leader) * PER_CTA,
+    )
 
 
-class _Alarms(NamedTuple):
-    """They are read beside the partial results, since a load at the CTA's end would delay that."""
+@triton.jit
+def _tile_axes(AXES: tl.constexpr, SPLITS: tl.constexpr, results: Results) -> tuple:
+    """Choose the [piece, split, column] tile that merges up to SPLITS results, and return its axes.
 
-    few: tl.tensor  # a range, for `read_alarms`
-    words: tl.tensor
-    are_read: tl.tensor
+    Each warp gets at least one piece, as long as that leaves a piece 16 bytes.
+    """
+    COLUMNS: tl.constexpr = max(min(_VALUES // (WARPS * SPLITS), results.width), 8)
+    PIECES: tl.constexpr = min(_VALUES // SPLITS, results.block_m * results.width) // COLUMNS
+    return AXES(PIECES, SPLITS, COLUMNS)
 
 
 @triton.jit
 def _merge(
     partition: Partition,
     results: Results,
-    work: _Work,
+    work: _MergeWork,
     axes: tl.tuple,
-    alarms: _Alarms,
-    EARLY: tl.constexpr,
-) -> _Alarms:
-    """`axes` are the ranges of a [piece, split, column] tile. A piece is part of one row."""
+    flags: _FaultFlags,
+    USE_PDL: tl.constexpr,
+) -> _FaultFlags:
+    """Merge this CTA's pieces of a Q tile into the output. A piece is some columns of one row.
+
+    `axes` are the aranges of a [piece, split, column] tile.
+    """
     PIECES: tl.constexpr = axes[0].shape[0]
     COLUMNS: tl.constexpr = axes[2].shape[2]
     PER_ROW: tl.constexpr = results.width // COLUMNS
     split = axes[1]
     slot = tl.where(split == 0, work.skew, split * work.step)
     sums, means = partial_lse(results, work.slot), partial_out(results, work.slot)
-    rows = tl.minimum(live_rows(partition.queries, work.block), results.block)
-    for first in range(work.rank * PIECES, rows * PER_ROW, work.crew * PIECES):
+    rows = tl.minimum(live_rows(partition.queries, work.q_tile), results.block_m)
+    for first in range(work.rank * PIECES, rows * PER_ROW, work.merge_ctas * PIECES):
         piece = (first + axes[0]).to(tl.uint32)
         row, part = (piece // PER_ROW).to(tl.int32), (piece % PER_ROW).to(tl.int32)
-        token, head, _ = place(partition.queries, work.block, row)
-        token, column = work.block.token + token, part * COLUMNS + axes[2]
-        # Rows that were never written would have to come from memory.
-        at, live = slot * results.block + tl.minimum(row, rows - 1), split < work.count
-        kv_head = kv_head_of(partition.queries, work.block, row)
-        scale = value_scale(results, work.block.request, kv_head)
-        scale *= PARTIAL_UNIT if results.is_fp8 else 1.0
-        if EARLY:
-            wait_for_previous_kernel()
+        token, head, _ = row_coords(partition.queries, work.q_tile, row)
+        token, column = work.q_tile.token + token, part * COLUMNS + axes[2]
+        # Padding rows read the last live row, because rows that were never written miss the L2.
+        at, live = slot * results.block_m + tl.minimum(row, rows - 1), split < work.count
+        kv_head = kv_head_of(partition.queries, work.q_tile, row)
+        scale = value_scale(results, work.q_tile.request, kv_head)
+        scale *= PARTIAL_DESCALE if results.is_fp8 else 1.0
+        if USE_PDL:
+            pdl_wait()
         lse = tl.load(sums + 2 * at, live, -float("inf"))
         pointers = means + (at * results.width + column)
         values = tl.load(pointers, live, 0.0, eviction_policy="evict_first")
         if not results.is_fp8:
-            unit = tl.load(sums + (2 * at + 1), live, 0.0)
-        if partition.requests.alarms is not None:
-            alarms = _Alarms(alarms.few, read_alarms(partition, alarms.few), rows > 0)
-        weight, peak, mass = merge_weights(lse, 1)
+            descale = tl.load(sums + (2 * at + 1), live, 0.0)
+        if partition.requests.fault_flags is not None:
+            flags = _FaultFlags(flags.iota, read_fault_flags(partition, flags.iota), rows > 0)
+        weight, row_max, row_sum = merge_weights(lse, 1)
         if not results.is_fp8:
-            weight *= unit
-        total = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
-        share, log2_sum = add_sinks(results, head, row < rows, peak + tl.log2(mass))
-        merged = total * (reciprocal(mass) * (scale * share))
+            weight *= descale
+        acc_o = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
+        share, log2_sum = add_sinks(results, head, row < rows, row_max + tl.log2(row_sum))
+        merged = acc_o * (reciprocal(row_sum) * (scale * share))
         store_final(results, head_rows(results.out, token, head), column, merged, row < rows)
         if results.lse is not None:
             lse_ptr, is_first = head_rows(results.lse, token, head), (part == 0) & (row < rows)
             tl.store(lse_ptr, natural_lse(log2_sum, results.empty_lse), is_first)
-    return alarms
+    return flags
 
 
 @triton.jit
 def _merge_by_count(
     partition: Partition,
     results: Results,
-    work: _Work,
+    work: _MergeWork,
     AXES: tl.constexpr,
-    alarms: _Alarms,
-    EARLY: tl.constexpr,
-) -> _Alarms:
-    """The count alone decides the tile, and so the order of the additions."""
-    MOST: tl.constexpr = partition.programs if partition.request_slots is None else MAX_CHUNKS
+    flags: _FaultFlags,
+    USE_PDL: tl.constexpr,
+) -> _FaultFlags:
+    """Call `_merge` with the smallest tile that holds `work.count` partial results.
+
+    The count alone decides the tile and so the order of the additions, as batch invariance needs.
+    """
+    MOST: tl.constexpr = partition.ctas if partition.request_slots is None else MAX_CHUNKS
     for bits in tl.static_range(_MAX_BITS):
         if 1 << bits < MOST:
             if (work.count > 1 << bits) & (work.count <= 2 << bits):
-                axes = _tile(AXES, 2 << bits, results)
-                alarms = _merge(partition, results, work, axes, alarms, EARLY)
-    return alarms
-
-
-@triton.jit
-def _tile(AXES: tl.constexpr, SPLITS: tl.constexpr, results: Results) -> tuple:
-    """At least one piece a warp, while that leaves a piece 16 bytes."""
-    COLUMNS: tl.constexpr = max(min(_VALUES // (WARPS * SPLITS), results.width), 8)
-    PIECES: tl.constexpr = min(_VALUES // SPLITS, results.block * results.width) // COLUMNS
-    return AXES(PIECES, SPLITS, COLUMNS)
-
-
-@triton.constexpr_function
-def _helpers(block: int, width: int) -> int:
-    """A large block is shared among so many programs for each of the attention kernel's."""
-    return max(block * width // _VALUES.value, 1)
+                axes = _tile_axes(AXES, 2 << bits, results)
+                flags = _merge(partition, results, work, axes, flags, USE_PDL)
+    return flags
 
 
 @triton.jit
 def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> None:
-    """Tokens that belong to no request see no key. Beside a bad offset, the audit takes them."""
+    """Give the tokens that belong to no request the result of a row that sees no key.
+
+    The rows beside a bad offset are left to `report_faults`.
+    """
     zero, live = tl.program_id(0) * 0, requests.size > 0
     begin = entry(requests.q_indptr, zero, live)
     end = entry(requests.q_indptr, zero + requests.size, live)
@@ -434,71 +510,48 @@ def _clear_padding(requests: Requests, results: Results, scan: tl.tensor) -> Non
 
 
 @triton.jit
-def _share_of_run(partition: Partition, results: Results, scans: tl.tuple) -> _Work:
-    """A split turn is merged by the programs whose runs start within it, each in its own lane."""
-    HELPERS: tl.constexpr = _helpers(results.block // partition.queries.bundle, results.width)
-    program, lanes = tl.program_id(0) // HELPERS, partition.lanes.value
-    cursor, share, is_late, _, _ = find_run(partition, scans, program)
-    team, lane = divide(program, partition.lanes)
-    request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
-    turn = turn_at(partition, cursor, request, program)
-    begin = team * share - turn.at
-    first, last = begin // share, (begin + turn.length - 1) // share
-    leader = first + (first * share < begin).to(tl.int32)
-    zero = program * 0
-    return _Work(
-        turn.block,
-        partial_slot(first * lanes + lane, zero),
-        partial_slot(zero + lanes, zero),
-        partial_slot(zero, zero + 1),
-        tl.where((cursor.left > 0) & ~is_late, last + 1 - first, 0),
-        (team - leader) * HELPERS + tl.program_id(0) % HELPERS,
-        (last + 1 - leader) * HELPERS,
-    )
-
-
-@triton.jit
 def merge_partials(
     partition: Partition,
     results: Results,
     scans: tl.tuple,
     AXES: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """`scans` are for `find_run`, and `AXES(pieces, splits, columns)` makes the ranges of `_merge`.
+    """Run the merge. This is the body of both the Triton and the Gluon merge kernel.
 
-    If EARLY, the attention kernel has waited for its own predecessor and published before it
-    released this one, so everything but the scratch can be used at once.
+    The caller makes the aranges: `scans` are for `find_work_range`, and `AXES(pieces, splits,
+    columns)` returns those of `_merge`. With USE_PDL, the attention kernel has called
+    `pdl_wait_and_fence` before it let this kernel start, so all but scratch can be used at once.
     """
-    if EARLY:
-        release_next_kernel()
+    if USE_PDL:
+        pdl_launch_dependents()
     if partition.requests.q_indptr is not None:
         _clear_padding(partition.requests, results, scans[1])
-    alarms = _Alarms(scans[0], scans[0] * 0, tl.program_id(0) < 0)
+    flags = _FaultFlags(scans[0], scans[0] * 0, tl.program_id(0) < 0)
     if partition.request_slots is None:
-        work = _share_of_run(partition, results, scans)
-        alarms = _merge_by_count(partition, results, work, AXES, alarms, EARLY)
-    else:  # each request has a crew of its own
-        crew = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
-        nth, rank = tl.program_id(0) // crew, tl.program_id(0) % crew
+        work = _find_work(partition, results, scans)
+        flags = _merge_by_count(partition, results, work, AXES, flags, USE_PDL)
+    else:  # in the batch-invariant mode, each request has its own merge CTAs
+        merge_ctas = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
+        nth, rank = tl.program_id(0) // merge_ctas, tl.program_id(0) % merge_ctas
         request = request_at(partition, nth)
         chunks = chunks_of(partition, request)[1]
-        blocks = request.blocks * partition.queries.kv_heads.value
-        for each in range(tl.where(chunks > 1, blocks, 0)):
+        q_tiles = request.q_tiles * partition.queries.kv_heads.value
+        for each in range(tl.where(chunks > 1, q_tiles, 0)):
             index, kv_head = divide(tl.cast(each, tl.int32), partition.queries.kv_heads)
-            block = Block(
-                nth, request.token, request.tokens, kv_head, index * partition.queries.block
+            q_tile = QTile(
+                nth, request.token, request.tokens, kv_head, index * partition.queries.block_m
             )
-            slot = chunk_slot(partition, block, chunks)
-            work = _Work(block, slot, nth * 0 + 1, nth * 0, chunks, rank, crew)
-            alarms = _merge_by_count(partition, results, work, AXES, alarms, EARLY)
-    if EARLY:
-        wait_for_previous_kernel()  # whoever waits for this kernel must have waited for that one
-    if partition.requests.alarms is not None:
-        words = alarms.words
-        if not alarms.are_read:
-            words = read_alarms(partition, scans[0])
-        audit(partition, results, words, scans[1])
+            slot = chunk_slot(partition, q_tile, chunks)
+            work = _MergeWork(q_tile, slot, nth * 0 + 1, nth * 0, chunks, rank, merge_ctas)
+            flags = _merge_by_count(partition, results, work, AXES, flags, USE_PDL)
+    if USE_PDL:
+        pdl_wait()  # so that a wait for the merge implies a wait for the attention kernel
+    if partition.requests.fault_flags is not None:
+        words = flags.words
+        if not flags.are_read:
+            words = read_fault_flags(partition, scans[0])
+        report_faults(partition, results, words, scans[1])
 
 
 @triton.jit
@@ -508,28 +561,29 @@ def _axes(PIECES: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
-def merge_partials_kernel(partition: Partition, results: Results, EARLY: tl.constexpr) -> None:
-    merge_partials(partition, results, portable_scans(), _axes, EARLY)
+def merge_partials_kernel(partition: Partition, results: Results, USE_PDL: tl.constexpr) -> None:
+    merge_partials(partition, results, portable_scans(), _axes, USE_PDL)
 
 
-def early_start(target: Target) -> dict[str, Any]:
-    """The option that lets a kernel start before its predecessor ends, if the target has one."""
+def pdl_options(target: Target) -> dict[str, Any]:
+    """Return the launch option that turns PDL on, or no option if the target lacks PDL."""
     return {"launch_pdl": True} if target.capability >= 90 else {}
 
 
-def merge_programs(partition: Partition, results: Results) -> int:
-    programs, requests = partition.programs.value, max(partition.requests.size, 1)
+def num_merge_ctas(partition: Partition, results: Results) -> int:
+    """Return the size of the merge kernel's grid."""
+    ctas, requests = partition.ctas.value, max(partition.requests.size, 1)
     if partition.request_slots is None:
-        return programs * _helpers(
-            results.block.value // partition.queries.bundle.value, results.width.value
+        return ctas * _merge_ctas_per_cta(
+            results.block_m.value // partition.queries.packed_heads.value, results.width.value
         )
     # As many as the device holds at once, but no more than there is work for.
-    return requests * max(min(8 * programs // requests, partition.request_slots), 1)
+    return requests * max(min(8 * ctas // requests, partition.request_slots), 1)
 
 
 def merge_launch(partition: Partition, results: Results, target: Target) -> Launch:
-    """The launch that follows a portable attention kernel."""
-    early = early_start(target)
-    arguments = partition, results, tl.constexpr(bool(early))
-    options = {"num_warps": WARPS.value, **early}
-    return Launch(merge_partials_kernel, merge_programs(partition, results), arguments, options)
+    """Return the launch of the merge that follows a portable attention kernel."""
+    pdl = pdl_options(target)
+    arguments = partition, results, tl.constexpr(bool(pdl))
+    options = {"num_warps": WARPS.value, **pdl}
+    return Launch(merge_partials_kernel, num_merge_ctas(partition, results), arguments, options)

@@ -1,4 +1,10 @@
-"""Where a request's keys are."""
+"""Address arithmetic for the KV cache: from a request and a key's position to a pointer.
+
+One record, Requests, describes ragged keys, block tables, page lists and sparse selections. Its
+absent fields are None, so a kernel compiles only the lookup that its batch needs. A kernel calls
+`key_span` once for each request, then `page_of` or `tile_pages`, `has_key` and `key_rows` for each
+KV tile. Lengths and page numbers are checked before use, so no index can cause a wild access.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,19 +15,21 @@ from foveal.backends.common import faults
 from foveal.backends.common.faults import is_range, is_within
 from foveal.runtime.arguments import Divisor, View
 
-MAX_KEYS = tl.constexpr(2**30)  # of a request: positions are 32-bit, with room for tiles past it
-ALARM = tl.constexpr(1)
+# The most keys of one request. Positions are int32, and need room for KV tiles past the last key.
+MAX_KEYS = tl.constexpr(2**30)
+FAULT_FLAG = tl.constexpr(1)  # what a CTA stores in its fault flag when it meets a bad index
 
 
 class Requests(NamedTuple):
-    """A Batch as kernels see it: Views of its index tensors, or None.
+    """A batch as kernels see it: a View of each index tensor, or None if the batch lacks it.
 
-    Ragged keys have `kv_indptr` alone and count as pages of one token, in order. A block table has
-    `kv_lens` and a two-dimensional `table`; a page list has `kv_indptr` and a flat one. With
-    `kv_lens` alone, page i is all of request i's cache.
-
-    With a `pool`, the table is two-dimensional and has a slot for each key, which counts as a page
-    of one token. A row is as long as the table, or as any `kv_lens` says if that is less.
+    - Ragged keys have only `kv_indptr`, and count as consecutive pages of one token.
+    - A block table has `kv_lens` and a two-dimensional `table`.
+    - A page list has `kv_indptr` and a flat `table`.
+    - With only `kv_lens`, page i is the whole cache of request i.
+    - A sparse selection has a `pool`. Each query token is then a request, and its row of the
+      two-dimensional `table` names one cache slot for each key, which counts as a page of one
+      token. A row is as long as the table, or as `kv_lens` says if that is less.
     """
 
     q_indptr: Any
@@ -29,22 +37,25 @@ class Requests(NamedTuple):
     kv_lens: Any
     table: Any
     last_page_lens: Any
-    size: Any  # how many requests there are
+    size: Any  # the number of requests
     entries: Any  # the length of the table's last axis
-    page_size: Any  # a constexpr
-    pages: Any = None  # of the cache; None with a pool
-    room: Any = None  # the most that one of the `kv_lens` may be
-    tokens: Any = None  # of q
-    alarms: Any = None  # pointer to a byte for each CTA, as split/audit.py describes; or None
-    added: Any = None  # keys that each request has beyond its `kv_lens`
-    pool: Any = None  # the cache's slots; an entry outside range(pool) selects nothing
-    pool_page: Any = None  # Divisor: the slots of a page, or None if all are evenly spaced
-    sharing: Any = None  # Divisor: so many neighbouring requests have one of the `kv_lens`
+    page_size: Any  # constexpr
+    pages: Any = None  # the number of pages in the cache; None with a pool
+    room: Any = None  # the largest valid value in `kv_lens`
+    tokens: Any = None  # the number of tokens in q
+    fault_flags: Any = None  # pointer to one byte for each CTA (see merge.py), or None
+    added: Any = None  # the number of keys that each request has beyond its `kv_lens`
+    pool: Any = None  # the number of slots in the cache; an entry outside them selects nothing
+    pool_page: Any = None  # Divisor: the slots in a page, or None if all slots are evenly spaced
+    sharing: Any = None  # Divisor: how many consecutive requests share one entry of `kv_lens`
 
 
 @triton.jit
 def divide(x: tl.tensor, by: Divisor) -> tuple:
-    """The quotient and the remainder of an int32 that is not negative."""
+    """Return the quotient and the remainder of a non-negative int32.
+
+    A divisor that is known only at run time takes a multiplication and a shift.
+    """
     if by.factor is None:
         quotient = x.to(tl.uint32) // by.value
     else:
@@ -55,21 +66,43 @@ def divide(x: tl.tensor, by: Divisor) -> tuple:
 
 @triton.jit
 def opaque_zero(count: tl.tensor) -> tl.tensor:
-    """A zero that keeps the compiler from hoisting addresses out of a loop and spilling them."""
+    """Return 0 for a non-negative `count`, in a way that the compiler cannot see through.
+
+    Adding it to an index keeps the compiler from hoisting addresses out of a loop and spilling
+    them.
+    """
     return count >> 31
 
 
 @triton.jit
 def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """x[index], or 0 where not `live`."""
+    """Load x[index], or 0 where `live` is false."""
     return tl.load(x.ptr + index.to(tl.int64) * x.stride[0], live, 0)
 
 
 @triton.jit
-def key_span(requests: Requests, request: tl.tensor) -> tuple:
-    """Return where a request's pages start, its number of keys, and any Fault of those.
+def head_rows(x: View, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Return pointers to x[token, head]."""
+    return x.ptr + (token.to(tl.int64) * x.stride[0] + head.to(tl.int64) * x.stride[1])
 
-    It has no keys with a fault, or past the batch's end.
+
+@triton.jit
+def head_scale(scale: View, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """Load a descale from a View [request, KV head], which lacks leading axes that do not vary."""
+    pointer = scale.ptr
+    if len(scale.stride) == 2:
+        pointer = head_rows(scale, request, kv_head)
+    elif len(scale.stride):
+        pointer += kv_head.to(tl.int64) * scale.stride[0]
+    return tl.load(pointer)
+
+
+@triton.jit
+def key_span(requests: Requests, request: tl.tensor) -> tuple:
+    """Return a request's `start`, its number of keys, and the Fault of either, or 0.
+
+    `start` locates the request's pages for `page_of`: it is a row of the table or an offset from
+    `kv_indptr`. A request with a fault, or past the end of the batch, has no keys.
     """
     live, fault = request < requests.size, request * 0
     if requests.pool is not None:
@@ -99,7 +132,7 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
 
 @triton.jit
 def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tensor:
-    """Pointers to the table's entries for a request's `nth` pages."""
+    """Return pointers to the table entries of a request's `nth` pages."""
     table, nth = requests.table, nth.to(tl.int64)
     if requests.kv_indptr is None:
         at = start.to(tl.int64) * table.stride[0] + nth * table.stride[1]
@@ -112,7 +145,7 @@ def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tens
 def page_of(
     requests: Requests, start: tl.tensor, position: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """The pages that hold a request's keys at `position`. The table is read only where `live`."""
+    """Return the pages of a request's keys at `position`. The table is read only where `live`."""
     if requests.table is None:
         page = start + position * (requests.kv_lens is None)
     else:
@@ -122,51 +155,14 @@ def page_of(
 
 
 @triton.jit
-def is_page(requests: Requests, page: tl.tensor) -> tl.tensor:
-    """Whether a table's entry names a page of the cache."""
-    return page.to(tl.uint32) < tl.cast(requests.pages, tl.uint32)
-
-
-@triton.jit
-def has_key(
-    requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor
-) -> tl.tensor:
-    """Whether a position holds a key, given its `page_of`. Nothing else may be read."""
-    if requests.pool is None:
-        if requests.table is not None:
-            length = tl.where(is_page(requests, page), length, 0)  # a tile often has one page
-        found = position < length
-    else:
-        found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
-    return found
-
-
-@triton.jit
-def watch_pages(requests: Requests, page: tl.tensor, is_needed: tl.tensor = True) -> None:
-    """Set this CTA's alarm if one of these `page_of` is bad."""
-    if requests.alarms is not None and requests.table is not None:
-        alarm = requests.alarms + tl.program_id(0) + page * 0
-        tl.store(alarm, ALARM, ~is_page(requests, page) & is_needed)
-
-
-@triton.jit
-def has_bad_page(
-    requests: Requests, start: tl.tensor, first: tl.tensor, stop: tl.tensor, some: tl.tensor
-) -> tl.tensor:
-    """Flags like the range `some`, of which one is set if keys `first:stop` have a bad page."""
-    found = some < 0
-    end = tl.where(first < stop, (stop - 1) // requests.page_size + 1, 0)
-    for done in range(first // requests.page_size, end, some.shape[0]):
-        live = done + some < end
-        found |= live & ~is_page(requests, tl.load(table_entry(requests, start, done + some), live))
-    return found
-
-
-@triton.jit
 def tile_pages(
     requests: Requests, start: tl.tensor, length: tl.tensor, first: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
-    """The pages of the tile at `first + key`: one scalar if no tile can cross a page's end."""
+    """Return the pages of the KV tile whose keys are at `first + key`.
+
+    The result is one scalar if the page size is a multiple of the tile, which then lies in one
+    page.
+    """
     if requests.page_size % key.shape[0] == 0:
         page = page_of(requests, start, first, first < length)
     else:
@@ -175,8 +171,34 @@ def tile_pages(
 
 
 @triton.jit
+def is_page(requests: Requests, page: tl.tensor) -> tl.tensor:
+    """Return whether a table entry names a page of the cache."""
+    return page.to(tl.uint32) < tl.cast(requests.pages, tl.uint32)
+
+
+@triton.jit
+def has_key(
+    requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """Return whether a position holds a key, given its `page_of`.
+
+    A kernel must read the cache only where this is true.
+    """
+    if requests.pool is None:
+        if requests.table is not None:
+            length = tl.where(is_page(requests, page), length, 0)  # `page` is often a scalar
+        found = position < length
+    else:
+        found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
+    return found
+
+
+@triton.jit
 def _slot_offsets(cache: View, requests: Requests, slot: tl.tensor) -> tl.tensor:
-    """An entry that selects nothing gets the pool's end, so not even a masked address is wild."""
+    """Return the offsets of a sparse selection's slots, in elements.
+
+    An entry that selects nothing maps to the pool's end, so not even a masked address is wild.
+    """
     slot = tl.minimum(slot.to(tl.uint32), requests.pool.to(tl.uint32))
     if requests.pool_page is None:
         at = slot.to(tl.int64) * cache.stride[0]
@@ -191,7 +213,7 @@ def _slot_offsets(cache: View, requests: Requests, slot: tl.tensor) -> tl.tensor
 def key_rows(
     cache: View, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
 ) -> tl.tensor:
-    """Pointers to the keys' first elements. Offsets are 64-bit: caches outgrow 2**32 bytes."""
+    """Return pointers to the keys' first elements. Offsets are 64-bit, since caches exceed 4 GB."""
     if requests.pool is None:
         at = page.to(tl.int64) * cache.stride[0] + kv_head.to(tl.int64) * cache.stride[2]
         if requests.page_size > 1:
@@ -202,17 +224,21 @@ def key_rows(
 
 
 @triton.jit
-def head_scale(scale: View, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    """From a View [request, KV head]. It lacks the first axes if the scale does not vary there."""
-    pointer = scale.ptr
-    if len(scale.stride) == 2:
-        pointer = head_rows(scale, request, kv_head)
-    elif len(scale.stride):
-        pointer += kv_head.to(tl.int64) * scale.stride[0]
-    return tl.load(pointer)
+def flag_bad_pages(requests: Requests, page: tl.tensor, is_needed: tl.tensor = True) -> None:
+    """Set this CTA's fault flag if one of these results of `page_of` is needed and not a page."""
+    if requests.fault_flags is not None and requests.table is not None:
+        alarm = requests.fault_flags + tl.program_id(0) + page * 0
+        tl.store(alarm, FAULT_FLAG, ~is_page(requests, page) & is_needed)
 
 
 @triton.jit
-def head_rows(x: View, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Pointers to x[token, head]."""
-    return x.ptr + (token.to(tl.int64) * x.stride[0] + head.to(tl.int64) * x.stride[1])
+def has_bad_page(
+    requests: Requests, start: tl.tensor, first: tl.tensor, stop: tl.tensor, iota: tl.tensor
+) -> tl.tensor:
+    """Return a mask like `iota`, in which something is set if keys `first:stop` have a bad page."""
+    found = iota < 0
+    end = tl.where(first < stop, (stop - 1) // requests.page_size + 1, 0)
+    for done in range(first // requests.page_size, end, iota.shape[0]):
+        live = done + iota < end
+        found |= live & ~is_page(requests, tl.load(table_entry(requests, start, done + iota), live))
+    return found

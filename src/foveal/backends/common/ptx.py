@@ -1,4 +1,9 @@
-"""PTX instructions that Triton has no operation for. They need sm_90 or later."""
+"""PTX instructions that Triton has no operation for. They need sm_90 or later.
+
+Most serve programmatic dependent launch (PDL). A kernel that is launched with `launch_pdl` may
+start as soon as its predecessor has called `pdl_launch_dependents`, and so overlap its prologue
+with the predecessor's work. It calls `pdl_wait` before it uses anything that the predecessor wrote.
+"""
 
 import triton
 import triton.language as tl
@@ -6,21 +11,24 @@ import triton.language as tl
 
 @triton.jit
 def _instruction(TEXT: tl.constexpr) -> None:
+    """Emit an instruction without operands, across which the compiler moves no memory access."""
     tl.inline_asm_elementwise(TEXT + " // $0", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
-def wait_for_previous_kernel() -> None:
-    """A kernel launched with `launch_pdl` may start early, and calls this before it uses memory."""
+def pdl_wait() -> None:
+    """Wait for the previous kernel. A kernel launched with PDL calls this before it uses memory."""
     _instruction("griddepcontrol.wait;")
 
 
 @triton.jit
-def wait_and_publish() -> None:
-    """`wait_for_previous_kernel`, if the next kernel reads inputs before its own wait.
+def pdl_wait_and_fence() -> None:
+    """Do `pdl_wait`, in a kernel whose successor reads the call's inputs before its own wait.
 
-    A fence passes the order of their writes on, once a barrier and `release_next_kernel` follow.
-    One warp in four makes it, while the others' first loads fill the L1.
+    The merge kernel reads the lengths that early. A release fence orders the earlier kernels'
+    writes before those reads, provided that a barrier and `pdl_launch_dependents` follow it. Only
+    the last warp of each warpgroup runs the fence, while the first loads of the others fill the L1
+    cache.
     """
     _instruction(
         "griddepcontrol.wait; { .reg .pred is_last; .reg .b32 thread; mov.b32 thread, %tid.x;"
@@ -30,11 +38,12 @@ def wait_and_publish() -> None:
 
 
 @triton.jit
-def release_next_kernel() -> None:
-    """Let a following kernel that was launched with `launch_pdl` start its prologue.
+def pdl_launch_dependents() -> None:
+    """Let the next kernel start its prologue, if it was launched with PDL.
 
-    Its launch slows this kernel's own start by up to 2 us on an H200. But the later it is, the more
-    its blocks crowd the processors that have fallen idle.
+    The moment is a trade-off. The next kernel's launch slows this kernel by up to 2 us on an H200
+    while it is still starting. But the later the launch comes, the more of its CTAs pile onto the
+    SMs that have already fallen idle.
     """
     _instruction("griddepcontrol.launch_dependents;")
 
@@ -46,7 +55,7 @@ def _clock() -> tl.tensor:
 
 @triton.jit
 def linger(CYCLES: tl.constexpr) -> None:
-    """Do nothing for so long. One `nanosleep` would take from none to twice its time."""
+    """Idle for CYCLES clock cycles. One `nanosleep` would last from zero to twice its argument."""
     start = _clock()
     while _clock() - start < CYCLES:
         _instruction("nanosleep.u32 100;")
@@ -54,9 +63,10 @@ def linger(CYCLES: tl.constexpr) -> None:
 
 @triton.jit
 def per_thread(x: tl.tensor) -> tl.tensor:
-    """A scalar from 0 up that ptxas takes to differ between threads.
+    """Return a non-negative scalar unchanged, but so that ptxas assumes it differs between threads.
 
-    It would move what is loaded with it into a uniform register, and wait for that load too soon.
+    Otherwise ptxas moves a value that is loaded with it into a uniform register, and so waits for
+    that load too soon.
     """
     return tl.inline_asm_elementwise(
         "{ .reg .b32 lane, sign; mov.b32 lane, %laneid; shr.s32 sign, $1, 31;"
@@ -77,13 +87,16 @@ def _on_barrier(operation: str, number: int, threads: int) -> str:
 
 @triton.jit
 def named_barrier(OPERATION: tl.constexpr, NUMBER: tl.constexpr, THREADS: tl.constexpr) -> None:
-    """OPERATION is "sync" or "arrive". Triton uses the low numbers, one for each group of warps."""
+    """Emit `bar.sync` or `bar.arrive`, for an OPERATION of "sync" or "arrive".
+
+    Triton uses the low barrier numbers itself, one for each partition of warps.
+    """
     _instruction(_on_barrier(OPERATION, NUMBER, THREADS))
 
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    """Ask for these addresses in the L2 cache. No address can make it fault."""
+    """Prefetch these addresses into the L2 cache. An invalid address does not fault."""
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
     )
@@ -91,7 +104,7 @@ def prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def load_shared_half(addresses: tl.tensor) -> tl.tensor:
-    """Unsigned 16-bit integers from shared memory, as int32."""
+    """Load unsigned 16-bit integers from shared memory addresses, as int32."""
     return tl.inline_asm_elementwise(
         "ld.shared.u16 $0, [$1];", "=r,r,~{memory}", [addresses], tl.int32, False, 1
     )

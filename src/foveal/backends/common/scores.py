@@ -1,10 +1,14 @@
-"""Where a request's queries are, and which keys they see.
+"""Q tiles, masks, and the step from `Q K^T` to scores: the scale, the softcap and ALiBi.
 
-The query heads of one KV head are a group. A request's rows are the (token, head) pairs of a
-group, with the head changing fastest, and kernels take them a block at a time.
+The query heads that share a KV head form a group, and are packed into one matrix as in
+FlashAttention's PackGQA. A request's rows are the (token, head) pairs of a group, with the head
+changing fastest, and a Q tile is `block_m` consecutive rows.
 
-A kernel may take a bundle of neighbouring KV heads as one, to read longer stretches of memory. Its
-rows then go round the bundle's heads, and `group` and `kv_heads` count bundles.
+A kernel may also pack several neighbouring KV heads into one tile, because memory delivers more
+when a CTA reads longer stretches. Consecutive rows then cycle through those `packed_heads`, and
+`group` and `kv_heads` count each pack as one KV head.
+
+Masks are aligned at a request's end: its last token sits at the position of its last key.
 """
 
 from typing import Any, NamedTuple
@@ -24,38 +28,86 @@ from foveal.backends.common.paged_kv import (
 )
 from foveal.backends.common.softmax import LOG2_E, Softmax, softmax_finish, tanh
 
+_LEAST_SCALE = tl.constexpr(2.0**-126)  # the smallest normal float32
+# The bits of a column index that differ between a warp's lanes, in NVIDIA's accumulator layout.
+LANE = tl.constexpr(6)
+
 
 class Tree(NamedTuple):
-    mask: Any  # View [request, token, token]: bytes that hide keys, or floats to add to scores
-    size: Any  # of its last two axes
+    """A mask among a request's own tokens, as speculative decoding uses."""
+
+    mask: Any  # View [request, token, token] of bytes (0 hides a key), or floats added to scores
+    size: Any  # the length of its last two axes
 
 
 class Queries(NamedTuple):
-    block: Any  # constexpr: the rows of a block
-    single: Any  # constexpr: every request is one token and one block, which saves arithmetic
-    tokens: Any  # of each request, or None with a q_indptr
-    group: Any  # Divisor
+    """How a call's queries are tiled, and which keys they see."""
+
+    block_m: Any  # constexpr: the rows of a Q tile
+    single: Any  # constexpr: every request is one token and one Q tile, which saves arithmetic
+    tokens: Any  # the tokens of each request, or None with a q_indptr
+    group: Any  # Divisor: the query heads of each KV head
     kv_heads: Any  # Divisor
-    bundle: Any  # constexpr: KV heads
-    block_tokens: Any  # about how many a block has
-    # A token sees so many keys to either side of its own, or all for None. Causal: `right` is 0.
+    packed_heads: Any  # constexpr: the KV heads that one tile spans
+    q_tile_tokens: Any  # about how many tokens a Q tile has
+    # The sliding window: a token sees this many keys to either side of its own, or all for None.
+    # A causal mask has a `right` of 0.
     left: Any
     right: Any
     first_keys: Any  # View [request] of the first key that any token sees, or None
     tree: Any  # Tree, or None
 
 
-class Block(NamedTuple):
+class QTile(NamedTuple):
+    """Up to `block_m` rows of one request and one KV head."""
+
     request: tl.tensor
-    token: tl.tensor  # the request's first, in q and the output
-    tokens: tl.tensor  # the request's
+    token: tl.tensor  # the index of the request's first token, in q and the output
+    tokens: tl.tensor  # the request's number of tokens
     kv_head: tl.tensor
-    row: tl.tensor  # the block's first, within the request
+    row: tl.tensor  # the tile's first row, within the request
+
+
+class Span(NamedTuple):
+    """A Q tile, and its request's keys `range(low, keys)`. Any record with these fields will do."""
+
+    q_tile: QTile
+    keys: tl.tensor
+    low: tl.tensor
+
+
+class Scoring(NamedTuple):
+    """The options that turn a product of a query and a key into a score."""
+
+    softmax_scale: Any
+    softcap: Any  # or None
+    slopes: Any  # View [request, head] of ALiBi slopes, or None
+    is_plain: Any  # constexpr: an unmasked score is just a product times one scale for the Q tile
+
+
+class Rows(NamedTuple):
+    """What turns a Q tile's products into scores. The first four fields have a value for each row.
+
+    The whole scale is `product_scale * exp_scale`. The first costs a multiplication for each
+    product. The softmax applies the second for free inside its exponent, but it must be positive.
+    """
+
+    token: tl.tensor  # within the request
+    product_scale: tl.tensor
+    exp_scale: tl.tensor
+    slope: tl.tensor  # ALiBi's, in log2 units
+    # KV tiles within positions range(start, stop) need no mask. If the scoring is plain, they also
+    # have a `product_scale` of 1.
+    start: tl.tensor
+    stop: tl.tensor
+
+
+# The rows of a Q tile.
 
 
 @triton.jit
 def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tuple:
-    """Return a request's first token, its number of them, and any Fault of its queries."""
+    """Return a request's first token, its number of tokens, and the Fault of its queries, or 0."""
     fault = request * 0
     if requests.q_indptr is None:
         first, tokens = request * queries.tokens, request * 0 + queries.tokens
@@ -74,64 +126,59 @@ def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tupl
 
 
 @triton.jit
-def blocks_per_kv_head(queries: Queries, tokens: tl.tensor) -> tl.tensor:
-    rows = (tokens * queries.group.value + (queries.block - 1)).to(tl.uint32)
-    return (rows // queries.block).to(tl.int32)
+def q_tiles_per_kv_head(queries: Queries, tokens: tl.tensor) -> tl.tensor:
+    """Return the number of Q tiles for each KV head of a request with this many tokens."""
+    rows = (tokens * queries.group.value + (queries.block_m - 1)).to(tl.uint32)
+    return (rows // queries.block_m).to(tl.int32)
 
 
 @triton.jit
-def live_rows(queries: Queries, block: Block) -> tl.tensor:
-    """How many rows the request has from this block on. The last block may be partly padding."""
-    return block.tokens * queries.group.value - block.row
+def live_rows(queries: Queries, q_tile: QTile) -> tl.tensor:
+    """Return the request's rows from this Q tile on. Its last Q tile may be partly padding."""
+    return q_tile.tokens * queries.group.value - q_tile.row
 
 
 @triton.jit
-def place(queries: Queries, block: Block, nth: tl.tensor) -> tuple:
-    """Return the token within the request, the query head and the liveness of a block's rows."""
+def row_coords(queries: Queries, q_tile: QTile, nth: tl.tensor) -> tuple:
+    """For a Q tile's `nth` rows, return the token in the request, the query head, and `live`.
+
+    `live` is false for the rows that are padding.
+    """
     if queries.single:
         token, head = nth * 0, nth
     else:
-        token, head = divide(block.row + nth, queries.group)
-        if queries.bundle > 1:
+        token, head = divide(q_tile.row + nth, queries.group)
+        if queries.packed_heads > 1:
             head = (
-                head % queries.bundle * (queries.group.value // queries.bundle)
-                + head // queries.bundle
+                head % queries.packed_heads * (queries.group.value // queries.packed_heads)
+                + head // queries.packed_heads
             )
-        head += block.kv_head * queries.group.value
-    return token, head, nth < live_rows(queries, block)
+        head += q_tile.kv_head * queries.group.value
+    return token, head, nth < live_rows(queries, q_tile)
 
 
 @triton.jit
-def kv_head_of(queries: Queries, block: Block, nth: tl.tensor) -> tl.tensor:
-    """The KV head of a block's rows: one scalar without bundles."""
-    kv_head = block.kv_head
-    if queries.bundle > 1:
-        kv_head = kv_head * queries.bundle + nth % queries.bundle
+def last_token(queries: Queries, q_tile: QTile) -> tl.tensor:
+    """Return the token, within the request, of a Q tile's last live row."""
+    token = row_coords(queries, q_tile, q_tile.row * 0 + (queries.block_m - 1))[0]
+    return tl.minimum(token, q_tile.tokens - 1)
+
+
+@triton.jit
+def kv_head_of(queries: Queries, q_tile: QTile, nth: tl.tensor) -> tl.tensor:
+    """Return the KV head of a Q tile's `nth` rows. It is one scalar unless KV heads are packed."""
+    kv_head = q_tile.kv_head
+    if queries.packed_heads > 1:
+        kv_head = kv_head * queries.packed_heads + nth % queries.packed_heads
     return kv_head
 
 
-@triton.jit
-def visible_stop(
-    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor
-) -> tl.tensor:
-    """The position from which a token sees none of its request's keys."""
-    if queries.right is not None:
-        keys = tl.minimum(keys, keys - tokens + token + 1 + queries.right)
-    return keys
-
-
-@triton.jit
-def visible_start(
-    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor, low: tl.tensor
-) -> tl.tensor:
-    """The first position from `low` on that a token sees."""
-    if queries.left is not None:
-        low = tl.maximum(keys - tokens + token - queries.left, low)
-    return low
+# Masks. Positions count from a request's first key, and `keys` and `tokens` are its sizes.
 
 
 @triton.jit
 def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.tensor:
+    """Return the position before which no token of the request sees a key."""
     first = request * 0
     if queries.first_keys is not None:
         first = entry(queries.first_keys, request, request < requests.size)
@@ -140,25 +187,39 @@ def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.te
 
 
 @triton.jit
-def unmasked_keys(queries: Queries, block: Block, keys: tl.tensor, low: tl.tensor) -> tuple:
-    """Return a range of positions in which `mask_scores` changes nothing."""
-    stop = visible_stop(queries, keys, block.tokens, place(queries, block, keys * 0)[0])
-    if queries.tree is not None:
-        stop = tl.minimum(stop, keys - block.tokens)
-    return visible_start(queries, keys, block.tokens, last_token(queries, block), low), stop
+def visible_start(
+    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor, low: tl.tensor
+) -> tl.tensor:
+    """Return the first position, from `low` on, that a token sees."""
+    if queries.left is not None:
+        low = tl.maximum(keys - tokens + token - queries.left, low)
+    return low
 
 
 @triton.jit
-def last_token(queries: Queries, block: Block) -> tl.tensor:
-    token = place(queries, block, block.row * 0 + (queries.block - 1))[0]
-    return tl.minimum(token, block.tokens - 1)
+def visible_stop(
+    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor
+) -> tl.tensor:
+    """Return the position after the last key that a token sees."""
+    if queries.right is not None:
+        keys = tl.minimum(keys, keys - tokens + token + 1 + queries.right)
+    return keys
+
+
+@triton.jit
+def unmasked_keys(queries: Queries, q_tile: QTile, keys: tl.tensor, low: tl.tensor) -> tuple:
+    """Return a range of positions in which `mask_scores` changes no score of this Q tile."""
+    stop = visible_stop(queries, keys, q_tile.tokens, row_coords(queries, q_tile, keys * 0)[0])
+    if queries.tree is not None:
+        stop = tl.minimum(stop, keys - q_tile.tokens)
+    return visible_start(queries, keys, q_tile.tokens, last_token(queries, q_tile), low), stop
 
 
 @triton.jit
 def mask_scores(
     scores: tl.tensor,
     queries: Queries,
-    block: Block,
+    q_tile: QTile,
     keys: tl.tensor,
     token: tl.tensor,
     first: tl.tensor,
@@ -166,22 +227,25 @@ def mask_scores(
     low: tl.tensor = None,
     LANE: tl.constexpr = 0,
 ) -> tl.tensor:
-    """-inf where `token` does not see the key at `first + key`. Both broadcast to the scores.
+    """Return the scores with -inf where `token` does not see the key at position `first + key`.
 
-    No token sees a key before `low`, if there is one. If the bits LANE of `key` are those that
-    differ between threads, the comparisons are with constants. A caller with a `low` has a branch
-    around this, within which Triton 3.6 could not compile another for AMD.
+    `token` and `key` broadcast to the scores. No token sees a key before `low`, if that is given.
+    If LANE has the bits of `key` that differ between threads, the rest of `key` is known at compile
+    time, and the comparisons are with constants.
+
+    With a `low`, the tree mask is loaded without a branch. Those callers have a branch around this
+    call, and Triton 3.6 cannot compile a second one within it for AMD.
     """
     own, rest = first + (key & LANE), key & ~LANE
-    sees = rest < visible_stop(queries, keys, block.tokens, token) - own
+    sees = rest < visible_stop(queries, keys, q_tile.tokens, token) - own
     if low is not None:
-        sees &= rest >= visible_start(queries, keys, block.tokens, token, low) - own
+        sees &= rest >= visible_start(queries, keys, q_tile.tokens, token, low) - own
     if queries.tree is not None:
-        offset = first - (keys - block.tokens)  # among the keys of the request's own tokens
+        offset = first - (keys - q_tile.tokens)  # from the key of the request's first token
         if low is not None or offset + key.numel > 0:
             mask, size, zero = queries.tree.mask, queries.tree.size, opaque_zero(first)
             row, nth = token + zero, offset + (key & LANE)
-            at = block.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]
+            at = q_tile.request.to(tl.int64) * mask.stride[0] + row.to(tl.int64) * mask.stride[1]
             pointers = mask.ptr + (at + nth.to(tl.int64) * mask.stride[2])
             pointers += rest.to(tl.int64) * (mask.stride[2] + zero)
             inside = (rest >= -nth) & (rest < size - nth) & (row < size)
@@ -192,40 +256,7 @@ def mask_scores(
     return tl.where(sees, scores, -float("inf"))
 
 
-# From the products of queries and keys to scores: the scale, softcap, ALiBi and masks.
-
-
-_LEAST_SCALE = tl.constexpr(2.0**-126)
-LANE = tl.constexpr(6)  # the bits of a column that differ between threads, in NVIDIA's layout
-
-
-class Scoring(NamedTuple):
-    softmax_scale: Any
-    softcap: Any  # or None
-    slopes: Any  # View [request, head], or None
-    is_plain: Any  # constexpr: a score is a product times one scale for the block, or masked
-
-
-class Span(NamedTuple):
-    """A block of rows, and its request's keys `range(low, keys)`. Any record with these will do."""
-
-    block: Block
-    keys: tl.tensor
-    low: tl.tensor
-
-
-class Rows(NamedTuple):
-    """What turns a block's products into scores. The first four have a value for each row.
-
-    The scale is `early * late`. The softmax applies `late` for free, but it must be positive.
-    """
-
-    token: tl.tensor
-    early: tl.tensor
-    late: tl.tensor
-    slope: tl.tensor
-    start: tl.tensor  # tiles within range(start, stop) need no mask, and have an `early` of 1
-    stop: tl.tensor
+# From products to scores.
 
 
 @triton.jit
@@ -235,36 +266,45 @@ def scale_rows(
     span: Span,
     row: tl.tensor,
     descale: tl.tensor,
-    unit: tl.tensor,
+    row_descale: tl.tensor,
 ) -> Rows:
-    """The stored products are in units of `descale`, times each row's positive `unit`."""
-    token, head, live = place(queries, span.block, row)
+    """Return the Rows of a Q tile's rows `row`.
+
+    A true product is the computed one times `descale` and times the positive `row_descale`. With
+    plain scoring and a positive scale, the whole scale goes into the softmax's exponent. If that
+    scale is not positive, the unmasked range is made empty, so that every KV tile applies
+    `product_scale`.
+    """
+    token, head, live = row_coords(queries, span.q_tile, row)
     scale = scoring.softmax_scale * LOG2_E * descale
     if scoring.softcap is not None:
         scale = scoring.softmax_scale / scoring.softcap * descale
     ones = (row * 0 + 1).to(tl.float32)
-    early, late, slope = scale * unit * ones, ones, ones
+    product_scale, exp_scale, slope = scale * row_descale * ones, ones, ones
     if scoring.slopes is not None:
-        slope = tl.load(head_rows(scoring.slopes, span.block.request, head), live, 0.0) * LOG2_E
-    start, stop = unmasked_keys(queries, span.block, span.keys, span.low)
+        slope = tl.load(head_rows(scoring.slopes, span.q_tile.request, head), live, 0.0) * LOG2_E
+    start, stop = unmasked_keys(queries, span.q_tile, span.keys, span.low)
     if scoring.is_plain:
-        early, late = tl.where(scale > 0, 1.0, early), tl.where(scale > 0, early, 1.0)
-        late, stop = tl.maximum(late, _LEAST_SCALE), tl.where(scale > 0, stop, 0)
-    return Rows(token, early, late, slope, start, stop)
+        product_scale, exp_scale = (
+            tl.where(scale > 0, 1.0, product_scale),
+            tl.where(scale > 0, product_scale, 1.0),
+        )
+        exp_scale, stop = tl.maximum(exp_scale, _LEAST_SCALE), tl.where(scale > 0, stop, 0)
+    return Rows(token, product_scale, exp_scale, slope, start, stop)
 
 
 @triton.jit
 def unmasked_scores(
     products: tl.tensor, scoring: Scoring, span: Span, rows: Rows, first: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
-    """`tile_scores` for a tile within `range(rows.start, rows.stop)`."""
+    """Compute `tile_scores` for a KV tile that lies within `range(rows.start, rows.stop)`."""
     scores = products
     if not scoring.is_plain:
-        scores *= rows.early[:, None]
+        scores *= rows.product_scale[:, None]
     if scoring.softcap is not None:
         scores = tanh(scores) * (scoring.softcap * LOG2_E)
     if scoring.slopes is not None:
-        behind = (span.keys - span.block.tokens - first + rows.token)[:, None] - (key & LANE)
+        behind = (span.keys - span.q_tile.tokens - first + rows.token)[:, None] - (key & LANE)
         distance = behind.to(tl.float32) - (key & ~LANE).to(tl.float32)
         scores -= rows.slope[:, None] * tl.abs(distance)
     return scores
@@ -279,25 +319,26 @@ def tile_scores(
     rows: Rows,
     first: tl.tensor,
     key: tl.tensor,
-    TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     MASKS: tl.constexpr = None,
 ) -> tl.tensor:
-    """[row, key] scores for the keys at `first + key`, in log2 units once times `rows.late`.
+    """Return the [row, key] scores of the keys at positions `first + key`.
 
-    MASKS says whether the tile may need a mask, or is None to decide that at run time.
+    They are in log2 units once multiplied by `rows.exp_scale`. MASKS says whether this KV tile may
+    need a mask, or is None to decide that at run time.
     """
     scores = unmasked_scores(products, scoring, span, rows, first, key)
-    if (first < rows.start) | (first + TILE > rows.stop) if MASKS is None else MASKS:
+    if (first < rows.start) | (first + BLOCK_N > rows.stop) if MASKS is None else MASKS:
         if scoring.is_plain:
-            scores *= rows.early[:, None]
+            scores *= rows.product_scale[:, None]
         token = rows.token[:, None]
         scores = mask_scores(
-            scores, queries, span.block, span.keys, token, first, key, span.low, LANE
+            scores, queries, span.q_tile, span.keys, token, first, key, span.low, LANE
         )
     return scores
 
 
 @triton.jit
 def finish(state: Softmax, rows: Rows, TYPE: tl.constexpr) -> tuple:
-    """`softmax_finish` for a peak in the units of `tile_scores`."""
-    return softmax_finish(Softmax(state.peak * rows.late, state.mass), 1, TYPE)
+    """Do `softmax_finish` for a state that was built from `tile_scores`."""
+    return softmax_finish(Softmax(state.row_max * rows.exp_scale, state.row_sum), 1, TYPE)

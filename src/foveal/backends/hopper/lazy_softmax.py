@@ -1,8 +1,21 @@
-"""The online softmax for four warps' accumulator, which seldom looks for a row's maximum.
+"""The online softmax with conditional rescaling, for a warpgroup's wgmma accumulator.
 
-A tile's weights are first taken against the peak so far. Only if some come out too large does a
-warp find its rows' maxima, take the weights again and rescale its sums. That saves two fifths of
-the instructions, and all that the exponentials would have to wait for.
+FlashAttention-4 skips the rescaling when the running max has barely moved. This also skips the
+search for the max. A KV tile's probabilities are first computed against the stale running max. Only
+if some come out too large does a warp find its rows' true maxima, compute the probabilities again,
+and rescale its running sum and accumulator. That saves two fifths of the instructions, including
+all that the exponentials would have to wait for, and is worth 12% in flash attention.
+
+A score equal to the running max gets the probability 2**LEVEL rather than 1. The room between that
+and float16's largest number is how far the running max may lag.
+
+The FP8 fallback
+    The FP8 tensor cores truncate each term of a sum 13 bits below its largest term or partial sum.
+    That error is in the score, so it grows with the score's size, or with the size of terms that
+    cancel. A warp therefore recomputes `Q K^T` in float16 if a row's running max is far from zero,
+    or if a sample from its first KV tile was off. That happens within the branch that finds the
+    true maxima. It uses mma.sync, which needs neither the other warps nor a widened copy of the
+    operands in shared memory.
 """
 
 import math
@@ -15,62 +28,84 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from foveal.backends.common.softmax import exact_scale, finite_shift, reciprocal
 from foveal.backends.hopper.dequant import as_operand, mma_layout
 
-_MOST = gl.constexpr(65504.0)  # that a weight may be
-_TIGHT = gl.constexpr(13)
+_MAX_PROB = gl.constexpr(65504.0)  # the largest float16
+_FP16_LEVEL = gl.constexpr(13)  # the level for float16 keys and values, which leaves little room
+
+# The FP8 fallback.
+SAMPLE = gl.constexpr(16)  # the keys that `sampled_limit` checks
+_MOST_SAMPLED_ERROR = gl.constexpr(0.07)  # summed over a thread's four scores of a row, log2 units
+_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+_STEP = gl.constexpr(32)  # the columns of the head dim that are converted at a time
 
 
-@gluon.constexpr_function
-def level_for(keys: gl.dtype, values: gl.dtype) -> int:
-    """The log2 of a weight at the peak. The lower it is, the more seldom a maximum is needed.
+class LazySoftmax(NamedTuple):
+    """The running state, in which a probability is `exp2(score * scale + bias)`.
 
-    In float16, keys lose bits from 14 octaves under a weight of 1. Only FP8 products can spare any.
+    The first three fields have a value for each row.
     """
-    return -8 if values.is_bf16() else 7 if keys.is_fp8() else _TIGHT.value
 
-
-class Lazy(NamedTuple):
-    """A weight is `exp2(score * scale + bias)`. The first three have a value for each row."""
-
-    peak: gl.tensor  # some score of the row, or -inf
+    row_max: gl.tensor  # some score of the row, which may lag the true max; or -inf
     scale: gl.tensor
-    bias: gl.tensor  # +inf until the row has seen a key, so that no weight passes
-    mass: gl.tensor  # [row, thread of the row]
-    limit: gl.tensor  # the size of `peak * scale` past which `step` asks for exact scores
+    bias: gl.tensor  # +inf until the row has seen a key, which forces a search for its max
+    row_sum: gl.tensor  # [row, 4]: a running sum for each of the four threads that share a row
+    limit: gl.tensor  # the size of `row_max * scale` beyond which `step` uses the FP8 fallback
+
+
+# Helpers for [row, column] tensors in the accumulator's layout.
+
+
+@gluon.jit
+def as_rows(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Give a value for each row the layout of the rows of `like`. No data may have to move."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Return a value for each row as a column that broadcasts over `like`."""
+    return as_rows(x, like)[:, None]
+
+
+@gluon.jit
+def some_columns(x: gl.tensor, FIRST: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """Return x[:, FIRST : FIRST + COLUMNS].
+
+    COLUMNS is at least 8 and divides FIRST, so that no value moves between threads.
+    """
+    HALF: gl.constexpr = x.shape[1] // 2
+    if x.shape[1] > COLUMNS:
+        halves = gl.split(x.reshape(x.shape[0], 2, HALF).permute(0, 2, 1))
+        found = some_columns(halves[FIRST // HALF], FIRST % HALF, COLUMNS)
+    else:
+        found = x
+    return found
+
+
+@gluon.jit
+def reduce_row_max(x: gl.tensor) -> gl.tensor:
+    """Return each row's max, as a tree reduction. `gl.max` makes one dependent chain a thread."""
+    ROWS: gl.constexpr = x.shape[0]
+    COLUMNS: gl.constexpr = x.shape[1]
+    if COLUMNS > 8:
+        found = reduce_row_max(gl.max(x.reshape(ROWS, 2, COLUMNS // 2), 1))
+    else:
+        found = gl.max(x, 1)
+    return as_rows(found, x)
 
 
 @gluon.jit
 def thread_sums(x: gl.tensor) -> gl.tensor:
+    """Return the [row, 4] sums of each thread's own columns, which takes no shuffle."""
     return gl.sum(gl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 1), 2)
-
-
-@gluon.constexpr_function
-def _packing(level: int) -> str:
-    return f"cvt.rn.{'bf16' if level < 0 else 'f16'}x2.f32 $0, $2, $1;"
-
-
-@gluon.jit
-def _pack(x: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
-    """Pairs of weights as int32. Across a branch, LLVM would delay a cast or split the pairs."""
-    even, odd = gl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-    return gl.inline_asm_elementwise(_packing(LEVEL), "=r,r,r", [even, odd], gl.int32, True, 1)
-
-
-@gluon.jit
-def operand(weights: gl.tensor, TYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
-    """A step's weights as the left operand of wgmma."""
-    even, odd = gl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [weights], (gl.int16, gl.int16), True, 1
-    )
-    halves = gl.join(even, odd).reshape(weights.shape[0], 2 * weights.shape[1])
-    return as_operand(halves.to(TYPE, bitcast=True), MMA)
 
 
 @gluon.jit
 def any_in_warp(flags: gl.tensor) -> gl.tensor:
-    """Whether one of two flags a thread is set, as a scalar that differs between warps.
+    """Return whether any flag of this warp is set. Each thread must hold two of the `flags`.
 
-    Gluon would reduce across warps, through shared memory. So two statements share a PTX scope. No
-    barrier may depend on the result.
+    The result is a scalar that differs between warps, so no barrier may depend on it. Gluon's own
+    reduction would cross warps, through shared memory. Instead, two inline statements share a PTX
+    scope: the first votes, and the second reads the vote as a scalar.
     """
     gl.inline_asm_elementwise(
         "{ .reg .pred found; .reg .b32 either; or.b32 either, $2, $3; setp.ne.b32 found, either, 0;"
@@ -81,183 +116,193 @@ def any_in_warp(flags: gl.tensor) -> gl.tensor:
     return found != 0
 
 
+# Probabilities.
+
+
+@gluon.constexpr_function
+def level_for(keys: gl.dtype, values: gl.dtype) -> int:
+    """Return LEVEL, the log2 of the probability at the running max, for these operand types.
+
+    The lower it is, the less often a warp needs the true max. But float16 probabilities lose bits
+    below 2**-14, and only FP8 products are coarse enough to spare any. Bfloat16 has range to spare.
+    """
+    return -8 if values.is_bf16() else 7 if keys.is_fp8() else _FP16_LEVEL.value
+
+
+@gluon.constexpr_function
+def _packing(level: int) -> str:
+    return f"cvt.rn.{'bf16' if level < 0 else 'f16'}x2.f32 $0, $2, $1;"
+
+
 @gluon.jit
-def _at(peak: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
-    """Return the scale and the bias for a peak."""
-    scale = exact_scale(finite_shift(peak), scale)
-    bias = LEVEL - peak * scale
-    if LEVEL == _TIGHT:  # beside a huge peak, the level might be rounded up past float16's range
+def _pack(x: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
+    """Convert probabilities to 16 bits, and pack each pair into an int32.
+
+    Across a branch, LLVM would otherwise delay the conversion or split the pairs.
+    """
+    even, odd = gl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return gl.inline_asm_elementwise(_packing(LEVEL), "=r,r,r", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def operand(probs: gl.tensor, TYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+    """Unpack the probabilities that `step` returns, as the A operand of wgmma."""
+    even, odd = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [probs], (gl.int16, gl.int16), True, 1
+    )
+    halves = gl.join(even, odd).reshape(probs.shape[0], 2 * probs.shape[1])
+    return as_operand(halves.to(TYPE, bitcast=True), MMA)
+
+
+@gluon.jit
+def _scale_and_bias(row_max: gl.tensor, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
+    """Return the scale and the bias that give the score `row_max` the probability 2**LEVEL."""
+    scale = exact_scale(finite_shift(row_max), scale)
+    bias = LEVEL - row_max * scale
+    if LEVEL == _FP16_LEVEL:
+        # Round down: beside a huge max, the level could otherwise round up past float16's range.
         TEXT: gl.constexpr = "fma.rm.f32 $0, $1, $2, $3;"
-        operands = [-peak, scale, gl.zeros_like(peak) + LEVEL]
+        operands = [-row_max, scale, gl.zeros_like(row_max) + LEVEL]
         bias = gl.inline_asm_elementwise(TEXT, "=r,r,r,r", operands, gl.float32, True, 1)
     return scale, bias
 
 
 @gluon.jit
-def begin(scores: gl.tensor, scale: gl.tensor, limit: gl.tensor, LEVEL: gl.constexpr) -> Lazy:
-    """The state before a first tile. Where there is room, a few keys give the peak."""
-    peak = row_max(some_columns(scores, 0, scores.shape[1] if LEVEL == _TIGHT else 16))
-    peak = gl.convert_layout(peak, scale.type.layout, assert_trivial=True)
-    scale, bias = _at(peak, scale, LEVEL)
-    return Lazy(peak, scale, bias, gl.zeros_like(thread_sums(scores)), limit)
+def _probs(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.constexpr) -> tuple:
+    """Return the packed probabilities, their `thread_sums`, and where some may be too large.
 
-
-@gluon.jit
-def unseen(like: gl.tensor) -> Lazy:
-    """A state from which the first step finds the maxima of scores that are laid out `like` so."""
-    zeros = gl.zeros([like.shape[0]], gl.float32, gl.SliceLayout(1, like.type.layout))
-    mass = gl.zeros_like(thread_sums(like))
-    return Lazy(zeros - float("inf"), zeros + 1, zeros + float("inf"), mass, gl.to_tensor(0.0))
-
-
-@gluon.jit
-def _weigh(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.constexpr) -> tuple:
-    """Return the weights, their `thread_sums`, and where those show that some may be too large."""
+    A thread's sum bounds its probabilities, so the test needs no max over the scores.
+    """
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))
     sums = thread_sums(probs)
-    is_over = ~(sums <= _MOST)  # or NaN
-    if LEVEL == _TIGHT:  # only a few weights at the peak may be added
+    is_over = ~(sums <= _MAX_PROB)  # or NaN
+    if LEVEL == _FP16_LEVEL:  # with so little room, only sums of four can be tested
         fours = gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 16, 2, 4, 2), 4), 2)
         sums = gl.convert_layout(gl.sum(fours, 1), sums.type.layout, assert_trivial=True)
         most = gl.convert_layout(gl.max(fours, 1), sums.type.layout, assert_trivial=True)
-        is_over = (most > _MOST) | (sums != sums)
+        is_over = (most > _MAX_PROB) | (sums != sums)
     return _pack(probs, LEVEL), sums, is_over
 
 
-@gluon.jit
-def decay_since(peak: gl.tensor, state: Lazy) -> gl.tensor:
-    """What brings a sum from the units of an earlier peak into those of the state."""
-    return gl.exp2((peak - finite_shift(state.peak)) * state.scale)
+# The online softmax.
 
 
 @gluon.jit
-def _is_far(peak: gl.tensor, scale: gl.tensor, limit: gl.tensor) -> gl.tensor:
-    return gl.abs(finite_shift(peak) * scale) > limit
+def begin(
+    scores: gl.tensor, scale: gl.tensor, limit: gl.tensor, LEVEL: gl.constexpr
+) -> LazySoftmax:
+    """Return the state before the first KV tile, given that tile's scores.
+
+    If the level leaves room, the running max starts from only its first 16 keys.
+    """
+    row_max = reduce_row_max(
+        some_columns(scores, 0, scores.shape[1] if LEVEL == _FP16_LEVEL else 16)
+    )
+    row_max = gl.convert_layout(row_max, scale.type.layout, assert_trivial=True)
+    scale, bias = _scale_and_bias(row_max, scale, LEVEL)
+    return LazySoftmax(row_max, scale, bias, gl.zeros_like(thread_sums(scores)), limit)
+
+
+@gluon.jit
+def unseen(like: gl.tensor) -> LazySoftmax:
+    """Return an empty state for scores shaped like `like`. Its first step finds the true maxima."""
+    zeros = gl.zeros([like.shape[0]], gl.float32, gl.SliceLayout(1, like.type.layout))
+    row_sum = gl.zeros_like(thread_sums(like))
+    return LazySoftmax(
+        zeros - float("inf"), zeros + 1, zeros + float("inf"), row_sum, gl.to_tensor(0.0)
+    )
+
+
+@gluon.jit
+def row_scale_since(row_max: gl.tensor, state: LazySoftmax) -> gl.tensor:
+    """Return the factor that rescales a sum from an earlier `row_max` to that of the state."""
+    return gl.exp2((row_max - finite_shift(state.row_max)) * state.scale)
+
+
+@gluon.jit
+def _is_far(row_max: gl.tensor, scale: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    return gl.abs(finite_shift(row_max) * scale) > limit
 
 
 @gluon.jit
 def step(
-    state: Lazy,
+    state: LazySoftmax,
     scores: gl.tensor,
     scale: gl.tensor,
-    total: gl.tensor,
+    acc_o: gl.tensor,
     LEVEL: gl.constexpr,
     exact_scores: gl.constexpr = None,
     context: gl.tuple = None,
 ) -> tuple:
-    """Return the next state, the tile's weights, and the earlier tiles' total in their units.
+    """Return the next state, the KV tile's packed probabilities, and the rescaled accumulator.
 
-    The scores are in log2 units once times each row's positive scale. If they are from the FP8
-    tensor cores, a warp may replace them by `exact_scores(*context)`, which has no barrier.
+    The scores are in log2 units once multiplied by each row's positive `scale`. If they come from
+    the FP8 tensor cores, a warp may replace them by `exact_scores(*context)`. That function must
+    not contain a barrier, since only some warps may call it.
     """
-    peak, factor, bias, mass, limit = state
-    weights, sums, is_over = _weigh(scores, factor, bias, LEVEL)
+    row_max, factor, bias, row_sum, limit = state
+    probs, sums, is_over = _probs(scores, factor, bias, LEVEL)
     if exact_scores is not None:
-        is_over |= by_row(_is_far(peak, factor, limit), is_over)
+        is_over |= by_row(_is_far(row_max, factor, limit), is_over)
     if any_in_warp(is_over):
-        peak = gl.maximum(state.peak, row_max(scores))
+        row_max = gl.maximum(state.row_max, reduce_row_max(scores))
         if exact_scores is not None:
-            if any_in_warp(_is_far(peak, scale, limit)):
+            if any_in_warp(_is_far(row_max, scale, limit)):
                 scores = exact_scores(*context)
-                peak = gl.maximum(state.peak, row_max(scores))
-        factor, bias = _at(peak, scale, LEVEL)
-        finite = gl.where(peak == -float("inf"), 0.0, bias)
-        weights, sums = _weigh(scores, factor, finite, LEVEL)[:2]
-        decay = decay_since(state.peak, Lazy(peak, factor, bias, mass, limit))
-        mass, total = mass * by_row(decay, mass), total * by_row(decay, total)
-    return Lazy(peak, factor, bias, mass + sums, limit), weights, total
+                row_max = gl.maximum(state.row_max, reduce_row_max(scores))
+        factor, bias = _scale_and_bias(row_max, scale, LEVEL)
+        finite = gl.where(row_max == -float("inf"), 0.0, bias)
+        probs, sums = _probs(scores, factor, finite, LEVEL)[:2]
+        row_scale = row_scale_since(
+            state.row_max, LazySoftmax(row_max, factor, bias, row_sum, limit)
+        )
+        row_sum, acc_o = row_sum * by_row(row_scale, row_sum), acc_o * by_row(row_scale, acc_o)
+    return LazySoftmax(row_max, factor, bias, row_sum + sums, limit), probs, acc_o
 
 
 @gluon.jit
-def finish(state: Lazy, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
-    """Return the factor that normalises the total, and the log-sum-exp in log2 units."""
-    mass = gl.convert_layout(gl.sum(state.mass, 1), scale.type.layout, assert_trivial=True)
-    return reciprocal(mass), state.peak * scale + gl.log2(mass * 2.0**-LEVEL)
+def finish(state: LazySoftmax, scale: gl.tensor, LEVEL: gl.constexpr) -> tuple:
+    """Return the factor that normalises the accumulator, and the LSE in log2 units."""
+    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), scale.type.layout, assert_trivial=True)
+    return reciprocal(row_sum), state.row_max * scale + gl.log2(row_sum * 2.0**-LEVEL)
 
 
-# A value for each row of a [row, column] tensor that is laid out like an accumulator.
-
-
-@gluon.jit
-def as_rows(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """To broadcast over `like`."""
-    return as_rows(x, like)[:, None]
-
-
-@gluon.jit
-def row_max(x: gl.tensor) -> gl.tensor:
-    """As a tree. `gl.max` takes a thread's values in one chain, each waiting for the last."""
-    ROWS: gl.constexpr = x.shape[0]
-    COLUMNS: gl.constexpr = x.shape[1]
-    if COLUMNS > 8:
-        found = row_max(gl.max(x.reshape(ROWS, 2, COLUMNS // 2), 1))
-    else:
-        found = gl.max(x, 1)
-    return as_rows(found, x)
-
-
-@gluon.jit
-def some_columns(x: gl.tensor, FIRST: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    """Eight or more, from a multiple of their number on, so that no value moves between threads."""
-    HALF: gl.constexpr = x.shape[1] // 2
-    if x.shape[1] > COLUMNS:
-        halves = gl.split(x.reshape(x.shape[0], 2, HALF).permute(0, 2, 1))
-        found = some_columns(halves[FIRST // HALF], FIRST % HALF, COLUMNS)
-    else:
-        found = x
-    return found
-
-
-# When the FP8 tensor cores are too coarse for `Q K^T`, and the product that then replaces theirs.
-#
-# They cut each term of a sum 13 bits below its largest term or partial sum. That error is in the
-# score, so it grows with the score's size, or with that of terms which cancel. A warp takes a tile
-# again in float16 if a row's running max is far from zero, or if a sample of its first tile was off.
-# It uses mma.sync, which needs neither the other warps nor a widened copy in shared memory.
-
-
-SAMPLE = gl.constexpr(16)  # keys
-_MOST_SAMPLED_ERROR = gl.constexpr(0.07)  # of four scores together, in log2 units
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
-_STEP = gl.constexpr(32)  # columns
+# The FP8 fallback.
 
 
 @gluon.constexpr_function
 def safe_max(terms: int) -> float:
-    """The size of a running max, in log2 units, up to which sums of so many terms will do.
+    """Return the largest running max, in log2 units, at which FP8 sums of `terms` terms will do.
 
     Each term loses up to 2**-13 of the score, or 0.58 of that as a root mean square. An error of
-    0.02 nats keeps the worst row within 4e-2. A score may lie 9 octaves above the lazy max.
+    0.02 nats keeps the worst row within 4e-2. A score may exceed the lagging max by 9, in log2
+    units.
     """
     return 0.02 * math.log2(math.e) * 2**13 / (0.58 * math.sqrt(terms)) - 9
 
 
 @gluon.jit
 def _add_part(
-    total: gl.tensor, q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor
+    acc: gl.tensor, q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor
 ) -> gl.tensor:
+    """Add `Q K^T` over one head-dim slice, converting FP8 to float16 in registers."""
     COLUMNS: gl.constexpr = q.shape[1]
     for first in gl.static_range(0, COLUMNS, _STEP):
         a = q.slice(first, _STEP, 1).load(gl.DotOperandLayout(0, _MMA, 4))
         b = keys.slice(first, _STEP, 1).permute((1, 0)).load(gl.DotOperandLayout(1, _MMA, 4))
-        total = mma_v2(a.to(gl.float16), b.to(gl.float16), total)
-    return total
+        acc = mma_v2(a.to(gl.float16), b.to(gl.float16), acc)
+    return acc
 
 
 @gluon.jit
 def exact_products(q: gl.tuple, keys: gl.tuple) -> gl.tensor:
-    """[row, key] with float32 sums, over the matching parts of FP8 tiles in shared memory."""
-    TILE: gl.constexpr = keys[0].shape[0]
+    """Return `Q K^T` with float32 sums. `q` and `keys` are FP8 head-dim slices in shared memory."""
+    BLOCK_N: gl.constexpr = keys[0].shape[0]
     ROWS: gl.constexpr = q[0].shape[0]
-    total = gl.zeros([ROWS, TILE], gl.float32, _MMA)
+    acc = gl.zeros([ROWS, BLOCK_N], gl.float32, _MMA)
     for nth in gl.static_range(len(q)):
-        total = _add_part(total, q[nth], keys[nth])
-    return gl.convert_layout(total, mma_layout(4, TILE), assert_trivial=True)
+        acc = _add_part(acc, q[nth], keys[nth])
+    return gl.convert_layout(acc, mma_layout(4, BLOCK_N), assert_trivial=True)
 
 
 @gluon.jit
@@ -269,9 +314,10 @@ def sampled_limit(
     FIRST: gl.constexpr,
     TERMS: gl.constexpr,
 ) -> gl.tensor:
-    """`Lazy.limit` for this warp, by the FP8 `products` of SAMPLE keys from FIRST on.
+    """Return this warp's `LazySoftmax.limit`, by recomputing SAMPLE keys' `products` from FIRST on.
 
-    `scale` turns a product into a score, and broadcasts to [row, key]. Sums have so many TERMS.
+    If the sample is off, the limit is negative, so every KV tile takes the fallback. `scale` turns
+    a product into a score, and broadcasts to [row, key]. The tensor cores' sums have TERMS terms.
     """
     sample: gl.tuple = ()
     for nth in gl.static_range(len(keys)):

@@ -1,11 +1,18 @@
-"""A ring of shared-memory stages that one group of warps fills and others read, in order.
+"""Producer-consumer pipelines over shared memory, and the copies and messages that use them.
 
-Each side counts the stages that it has handled, and passes that count as `step`.
+A pipeline is a circular buffer of stages, each with a "full" and an "empty" mbarrier, as in
+CUTLASS. Each side counts the stages that it has handled and passes that count as `step`, from which
+the stage and the phase follow.
 
-Never make a barrier that nothing waits on. The compiler gives its memory to another buffer without
-invalidating it, and the hardware may later write the barrier's cached state over that buffer.
-That shows only when processes share the GPU. Triton evaluates an annotated assignment twice, so
-make no barrier in one.
+    producer                                consumer
+    stage = producer_acquire(pipe, step)    stage = consumer_wait(pipe, step)
+    ... copy into the stage ...             ... read the stage ...
+    producer_commit(pipe, stage)            consumer_release(pipe, stage)
+
+Never make an mbarrier that nothing waits on. The compiler gives its memory to another buffer
+without invalidating it, and the hardware may later write the barrier's cached state over that
+buffer. That shows only when processes share the GPU. Triton evaluates an annotated assignment
+twice, so never make an mbarrier in one.
 """
 
 from typing import Any, NamedTuple
@@ -14,81 +21,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-
-class Ring(NamedTuple):
-    """The barriers alone: the kernel allocates the stages' buffers."""
-
-    full: Any
-    empty: Any
-
-
-@gluon.jit
-def make_signals(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A barrier for each stage. Alone, they suit stages that some Ring keeps from overrunning."""
-    signals = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(signals.index(stage), ARRIVALS)
-    return signals
-
-
-@gluon.jit
-def signal(signals: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
-    """One arrival, once the whole group of warps is here."""
-    barrier()
-    mbarrier.arrive(signals.index(stage))
-
-
-@gluon.jit
-def stage_of(signals: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
-    stage = (step.to(gl.uint32) % signals.shape[0]).to(gl.int32)
-    if signals.shape[0] & (signals.shape[0] - 1):  # or LLVM keeps a counter for each address in it
-        stage = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [stage], gl.int32, True, 1)
-    return stage
-
-
-@gluon.jit
-def wait(
-    signals: gl.shared_memory_descriptor, step: gl.tensor, comes: gl.tensor = True
-) -> gl.tensor:
-    """Return the step's stage, once that has been signalled for this step, if the step `comes`."""
-    stage, lap = stage_of(signals, step), step.to(gl.uint32) // signals.shape[0]
-    mbarrier.wait(signals.index(stage), (lap & 1).to(gl.int32), comes)
-    return stage
-
-
-@gluon.jit
-def make_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    """WRITERS counts threads that `publish_copies` and groups that `signal`; READERS `release`."""
-    return Ring(make_signals(STAGES, WRITERS), make_signals(STAGES, READERS))
-
-
-@gluon.jit
-def wait_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
-    """Return the stage to fill, once its readers are done with the lap before."""
-    return wait(ring.empty, step + ring.empty.shape[0])  # a lap behind has the parity of one ahead
-
-
-@gluon.jit
-def wait_full(ring: Ring, step: gl.tensor, comes: gl.tensor = True) -> gl.tensor:
-    """Return the stage to read, once it is filled."""
-    return wait(ring.full, step, comes)
-
-
-@gluon.jit
-def publish_copies(ring: Ring, stage: gl.tensor) -> None:
-    """The stage becomes full when the asynchronous copies issued so far have landed."""
-    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-
-
-@gluon.jit
-def release(ring: Ring, stage: gl.tensor) -> None:
-    signal(ring.empty, stage)
-
-
-# The Gluon names that changed between Triton releases.
-
-
-# Renamed in 3.7 and 3.8.
+# These Gluon functions were renamed in Triton 3.7 and 3.8.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -96,29 +29,115 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _Shared = gl.shared_memory_descriptor
 reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
 
-
-# Int32 scalars that one group of warps passes to others, such as their next piece of work.
-
-
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-class Mailbox(NamedTuple):
-    """For one message of up to four."""
+class Pipeline(NamedTuple):
+    """A pipeline's mbarriers, one of each kind for each stage. The kernel allocates the buffers."""
 
-    sent: Any
+    full: Any
+    empty: Any
+
+
+@gluon.jit
+def make_mbarriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocate and initialise an mbarrier for each stage.
+
+    One such set is enough for stages that some other Pipeline keeps from being overrun.
+    """
+    mbarriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(mbarriers.index(stage), ARRIVALS)
+    return mbarriers
+
+
+@gluon.jit
+def stage_of(mbarriers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
+    """Return the stage of a step.
+
+    Unless the stage count is a power of two, the result is hidden from LLVM, which would otherwise
+    keep a loop counter for each address that depends on it.
+    """
+    stage = (step.to(gl.uint32) % mbarriers.shape[0]).to(gl.int32)
+    if mbarriers.shape[0] & (mbarriers.shape[0] - 1):  # not a power of two
+        stage = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [stage], gl.int32, True, 1)
+    return stage
+
+
+@gluon.jit
+def arrive(mbarriers: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
+    """Arrive once on a stage's mbarrier, after all the calling warps have reached this point."""
+    barrier()
+    mbarrier.arrive(mbarriers.index(stage))
+
+
+@gluon.jit
+def wait(
+    mbarriers: gl.shared_memory_descriptor, step: gl.tensor, pred: gl.tensor = True
+) -> gl.tensor:
+    """Wait for a step's mbarrier, and return its stage. A false `pred` skips the wait."""
+    stage, phase = stage_of(mbarriers, step), step.to(gl.uint32) // mbarriers.shape[0]
+    mbarrier.wait(mbarriers.index(stage), (phase & 1).to(gl.int32), pred)
+    return stage
+
+
+@gluon.jit
+def make_pipeline(
+    STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
+) -> Pipeline:
+    """Make a pipeline whose stages take this many arrivals to become full and to become empty.
+
+    PRODUCERS counts each thread that calls `producer_commit`, and each set of warps that calls
+    `arrive` on `full`. CONSUMERS counts each set of warps that calls `consumer_release`.
+    """
+    return Pipeline(make_mbarriers(STAGES, PRODUCERS), make_mbarriers(STAGES, CONSUMERS))
+
+
+@gluon.jit
+def producer_acquire(pipe: Pipeline, step: gl.tensor) -> gl.tensor:
+    """Wait until the consumers have released the step's stage from its last use, and return it."""
+    # The previous phase has the same parity as the next one.
+    return wait(pipe.empty, step + pipe.empty.shape[0])
+
+
+@gluon.jit
+def producer_commit(pipe: Pipeline, stage: gl.tensor) -> None:
+    """Make the stage full once the `cp.async` copies that were issued so far have landed."""
+    async_copy.mbarrier_arrive(pipe.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def consumer_wait(pipe: Pipeline, step: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
+    """Wait until the step's stage is full, and return it. A false `pred` skips the wait."""
+    return wait(pipe.full, step, pred)
+
+
+@gluon.jit
+def consumer_release(pipe: Pipeline, stage: gl.tensor) -> None:
+    """Give a stage back to the producer."""
+    arrive(pipe.empty, stage)
+
+
+# Messages of int32 scalars from one set of warps to others, such as their next work tile.
+
+
+class Mailbox(NamedTuple):
+    """Carries a single message of up to four scalars."""
+
+    sent: Any  # mbarrier
     words: Any
 
 
 class Channel(NamedTuple):
-    """For any number of messages, of which the sender may be two ahead."""
+    """Carries any number of messages. The sender may be two messages ahead of the receivers."""
 
-    ring: Any
+    pipe: Any
     words: Any  # [stage, word]
 
 
 @gluon.jit
 def put_scalars(words: gl.shared_memory_descriptor, scalars: gl.tuple) -> None:
+    """Store scalars in shared memory."""
     COUNT: gl.constexpr = words.shape[0]
     nth = gl.arange(0, COUNT, gl.BlockedLayout([COUNT], [32], [gl.num_warps()], [0]))
     found = nth
@@ -129,6 +148,7 @@ def put_scalars(words: gl.shared_memory_descriptor, scalars: gl.tuple) -> None:
 
 @gluon.jit
 def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tuple:
+    """Load the first COUNT scalars from shared memory, into every thread."""
     SIZE: gl.constexpr = words.shape[0]
     LAYOUT: gl.constexpr = gl.BlockedLayout([SIZE], [32], [gl.num_warps()], [0])
     found, nth = words.load(LAYOUT), gl.arange(0, SIZE, LAYOUT)
@@ -141,50 +161,56 @@ def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tupl
 @gluon.jit
 def make_mailbox() -> Mailbox:
     words = gl.allocate_shared_memory(gl.int32, [4], _PLAIN)
-    return Mailbox(make_signals(1, 1), words)
+    return Mailbox(make_mbarriers(1, 1), words)
 
 
 @gluon.jit
 def post(mailbox: Mailbox, scalars: gl.tuple) -> None:
+    """Send a mailbox's message."""
     put_scalars(mailbox.words, scalars)
-    signal(mailbox.sent, 0)
+    arrive(mailbox.sent, 0)
 
 
 @gluon.jit
 def collect(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
+    """Wait for a mailbox's message, and return its COUNT scalars."""
     wait(mailbox.sent, gl.to_tensor(0))
     return get_scalars(mailbox.words, COUNT)
 
 
 @gluon.jit
-def make_channel(WORDS: gl.constexpr, READERS: gl.constexpr) -> Channel:
+def make_channel(WORDS: gl.constexpr, CONSUMERS: gl.constexpr) -> Channel:
+    """Make a channel for messages of up to WORDS scalars, each of which all CONSUMERS receive."""
     words = gl.allocate_shared_memory(gl.int32, [2, WORDS], _PLAIN)
-    return Channel(make_ring(2, 1, READERS), words)
+    return Channel(make_pipeline(2, 1, CONSUMERS), words)
 
 
 @gluon.jit
 def send(channel: Channel, step: gl.tensor, scalars: gl.tuple) -> None:
-    stage = wait_empty(channel.ring, step)
+    """Send a channel's message number `step`."""
+    stage = producer_acquire(channel.pipe, step)
     put_scalars(channel.words.index(stage), scalars)
-    signal(channel.ring.full, stage)
+    arrive(channel.pipe.full, stage)
 
 
 @gluon.jit
 def receive(channel: Channel, step: gl.tensor, COUNT: gl.constexpr) -> tuple:
-    stage = wait_full(channel.ring, step)
+    """Wait for a channel's message number `step`, and return its COUNT scalars."""
+    stage = consumer_wait(channel.pipe, step)
     scalars = get_scalars(channel.words.index(stage), COUNT)
-    release(channel.ring, stage)
+    consumer_release(channel.pipe, stage)
     return scalars
 
 
-# Copies of gathered rows into shared memory by a group of four warps, with cp.async.
+# Copies of rows into shared memory by one warpgroup. They use `cp.async`, which unlike TMA can
+# gather rows from any addresses and fill others with zeros.
 
 
 @gluon.jit
 def make_rows(
     STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, TYPE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """[stage, row, column], swizzled as wgmma and ldmatrix want it."""
+    """Allocate a [stage, row, column] buffer, swizzled for wgmma and ldmatrix."""
     BITS: gl.constexpr = TYPE.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(COLUMNS * BITS // 8, 128), BITS)
     return gl.allocate_shared_memory(TYPE, [STAGES, ROWS, COLUMNS], LAYOUT)
@@ -192,26 +218,33 @@ def make_rows(
 
 @gluon.constexpr_function
 def is_short(buffer: Any) -> bool:
-    """Whether the rows of a buffer of this type are less than a cache line."""
+    """Return whether the rows of a buffer of this type are shorter than a 128-byte cache line."""
     return buffer.shape[-1] * buffer.element_ty.primitive_bitwidth < 1024
 
 
 @gluon.constexpr_function
 def copy_layout(rows: int, short: bool, bits: int) -> gl.BlockedLayout:
-    """[row, column]. A warp has the same rows, short or not, so a row's parts go out together."""
+    """Return the [row, column] layout of a copy, in which a thread takes 16 bytes at a time.
+
+    A warp has the same rows whether they are `short` or not, so the parts of one row are requested
+    together.
+    """
     each, lanes = (1, [8, 4]) if short else (min(rows // 16, 2), [4, 8])
     return gl.BlockedLayout([each, 128 // bits], lanes, [4, 1], [1, 0])
 
 
 @gluon.jit
 def copy_range(ROWS: gl.constexpr, SHORT: gl.constexpr) -> gl.tensor:
-    """range(ROWS), laid out for `copy_rows`."""
+    """Return arange(ROWS) in the layout that `copy_rows` wants for its pointers and its mask."""
     return gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(ROWS, SHORT, 32)))
 
 
 @gluon.jit
 def copy_rows(destination: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor) -> None:
-    """Rows that are not live become zeros: a stale NaN would survive a weight of zero."""
+    """Start copying from the pointers `rows` into a [row, column] buffer.
+
+    Rows that are not `live` become zeros, because a stale NaN would survive a probability of zero.
+    """
     LAYOUT: gl.constexpr = copy_layout(
         destination.shape[0], is_short(destination.type), destination.dtype.primitive_bitwidth
     )

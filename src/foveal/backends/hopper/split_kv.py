@@ -1,7 +1,18 @@
-"""The Gluon side of split-KV: finding a run, storing results, and the merge.
+"""The Gluon side of split-KV: an attention kernel's prologue and epilogue, and the merge kernel.
 
-In the merge no reduction crosses warps, and a block fits beside one of a narrow attention
-kernel. Triton's own layouts for the same code take 0.6 to 2.5 us longer.
+The logic is in common/scheduler.py and common/merge.py. This module gives it layouts, and decides
+when and where the merge's CTAs run. That matters because a short call is bound by code that runs
+once, at a few nanoseconds an instruction.
+
+The GPU places the merge's CTAs on the emptiest SMs, up to eight on each, where they then take
+several times as long. There are two ways to spread them out:
+
+- An attention CTA with 16-row Q tiles leaves an eighth of its SM's registers free, so one merge CTA
+  fits beside it. `find_own_work_range` then starts the merge early, through PDL.
+- After larger Q tiles, `merge_launch` gives the merge's CTAs shared memory that they do not use.
+
+The merge's launch slows a kernel that is still starting. So unless `find_own_work_range` starts the
+merge, the attention kernel calls `pdl_launch_dependents` itself, once its copies are under way.
 """
 
 from triton import cdiv
@@ -11,140 +22,40 @@ from triton.experimental.gluon import language as gl
 from foveal.backends.common.merge import (
     WARPS,
     Results,
-    arm,
-    first_bank,
+    acc_scratch_base,
+    init_fault_flag,
     merge_partials,
-    merge_programs,
+    num_merge_ctas,
     store_out,
 )
 from foveal.backends.common.paged_kv import Requests, table_entry
-from foveal.backends.common.ptx import linger, prefetch, release_next_kernel
-from foveal.backends.common.scheduler import SCAN, Cursor, Partition, Segment, find_run
+from foveal.backends.common.ptx import linger, pdl_launch_dependents, prefetch
+from foveal.backends.common.scheduler import SCAN, Cursor, Partition, Segment, find_work_range
 from foveal.backends.common.scores import Queries
 from foveal.runtime.launch import Launch
 from foveal.runtime.target import Target
 
-REGISTERS = 64  # of a thread of the merge: an eighth of a processor's in all
-_LEAST_RESIDENT = 3
-_FEW = gl.constexpr(64)  # requests that the short scan reads
-# From the merge's release until its blocks are placed, at most. A block with work takes longer.
+REGISTERS = 64  # for each thread of the merge, so that a CTA takes an eighth of an SM's
+_LEAST_RESIDENT = 3  # the merge CTAs that always fit on one SM, however they are spread out
+_SHORT_SCAN = gl.constexpr(64)  # the requests that the short scan reads
+# The longest time from `pdl_launch_dependents` until the merge's CTAs are placed. An attention CTA
+# that has work takes longer than this anyway.
 _PLACING_CYCLES = gl.constexpr(5000)
 
-
-@gluon.jit
-def _range(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """range(SIZE) along one of three axes."""
-    LOW: gl.constexpr = 1 if AXIS == 0 else 0
-    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
-    line = gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT)))
-    return gl.expand_dims(gl.expand_dims(line, LOW), HIGH)
+# The attention kernel's prologue.
 
 
 @gluon.jit
-def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> tuple:
-    """A thread has as few pieces as can be, since each has weights and addresses of its own."""
-    ACROSS: gl.constexpr = min(max(32 * WARPS // PIECES, 4), COLUMNS // 8, 32)
-    DOWN: gl.constexpr = min(32 // ACROSS, max(PIECES // WARPS, 1))
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 8], [DOWN, 32 // (DOWN * ACROSS), ACROSS], [WARPS, 1, 1], [2, 1, 0]
-    )
-    return _range(PIECES, 0, LAYOUT), _range(SPLITS, 1, LAYOUT), _range(COLUMNS, 2, LAYOUT)
+def prefetch_indices(requests: Requests, CTAS: gl.constexpr) -> None:
+    """Prefetch the lengths, and this CTA's fraction of the page table, into the L2 cache.
 
-
-@gluon.jit
-def _scans(EACH: gl.constexpr) -> tuple:
-    """For `find_run`, with 2 and then EACH lengths a thread."""
-    few = gl.arange(0, _FEW, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
-    return few, gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def merge_partials_kernel(partition: Partition, results: Results) -> None:
-    merge_partials(partition, results, _scans(1), _axes, True)
-
-
-def merge_launch(partition: Partition, results: Results, target: Target, has_room: bool) -> Launch:
-    """The launch that follows a Hopper attention kernel, which `has_room` for a block beside it.
-
-    If not, eight blocks would crowd each of the processors that finish first. So they take enough
-    shared memory to spread out, which saves a call of 30 us up to a tenth on an H200.
+    The first key's address depends on a length and then on a table entry, and this overlaps the two
+    misses. It reads no value, so it may come before `pdl_wait`.
     """
-    programs = merge_programs(partition, results)
-    resident = max(cdiv(programs, target.processors), _LEAST_RESIDENT)
-    shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
-    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
-    arguments = partition, results
-    return Launch(merge_partials_kernel, programs, arguments, options, least_shared=max(shared, 0))
-
-
-@gluon.jit
-def banked(results: Results, total: gl.tensor, NTH: gl.constexpr, zero: gl.tensor) -> gl.tensor:
-    """Pointers to this program's float32 copy of one of its two totals."""
-    outer = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + zero
-    inner = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    first = first_bank(results) + (2 * gl.program_id(0) + NTH) * total.numel
-    return (first + outer * total.shape[1])[:, None] + inner[None, :]
-
-
-@gluon.jit
-def store_block(
-    results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
-) -> None:
-    """`total` is [row, column], from row `first` on. Stores must fill whole 32-byte sectors.
-
-    The L2 cache reads a sector that is written in part from memory, which costs 7 us a wide block.
-    """
-    row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout)) + first
-    column = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    store_out(results, queries, segment, row[:, None], column[None, :], total)
-
-
-@gluon.jit
-def find_own_run(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
-    """Each warp scans all the lengths, which takes no barrier, unless that is more work.
-
-    If the block HAS_ROOM for one of the merge and few blocks are idle, this releases the merge. The
-    idle ones stay until it is placed, or eight of its blocks would crowd each of their processors:
-    on an H200, one request of 8192 keys would take MLA 11.5 us and not 8.3.
-    """
-    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
-    if HAS_ROOM:
-        run = find_run(partition, _scans(EACH), gl.program_id(0))
-    elif partition.requests.size <= _FEW:  # ranges made before this branch add to a block's spills
-        run = find_run(partition, _scans(EACH)[:1], gl.program_id(0))
-    else:
-        run = find_run(partition, _scans(EACH)[1:], gl.program_id(0))
-    arm(partition, run.is_too_long, _scans(EACH)[0])
-    if HAS_ROOM:
-        if run.total > run.share * (partition.teams.value * 2 // 3):
-            release_next_kernel()
-            if run.cursor.left <= 0:
-                linger(_PLACING_CYCLES)
-    return run.cursor
-
-
-# Requests to the L2 cache for the index tensors, on which the first keys' addresses depend.
-
-
-@gluon.jit
-def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
-    """Ask the L2 cache for the first 2048 slots that a request selects."""
-    sector = 8 * gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    row = gl.minimum(request, requests.size - 1)
-    prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
-
-
-@gluon.jit
-def prefetch_indices(requests: Requests, PROGRAMS: gl.constexpr) -> None:
-    """Ask the L2 cache for the lengths, and for this block's fraction of the table.
-
-    The first key's address depends on one after the other, and this overlaps their misses. It reads
-    no value, so it may come before `wait_for_previous_kernel`.
-    """
-    program = gl.program_id(0)
+    cta = gl.program_id(0)
     sector = 8 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     lengths = requests.kv_indptr if requests.kv_lens is None else requests.kv_lens
-    if program == 0:
+    if cta == 0:
         nth = gl.minimum(sector, requests.size - (requests.kv_lens is not None))
         prefetch(lengths.ptr + nth * lengths.stride[0])
         if requests.q_indptr is not None:
@@ -155,10 +66,130 @@ def prefetch_indices(requests: Requests, PROGRAMS: gl.constexpr) -> None:
         if requests.last_page_lens is not None:
             prefetch(requests.last_page_lens.ptr + nth * requests.last_page_lens.stride[0])
     if requests.kv_lens is not None and requests.table is not None:
-        row = program * requests.size // PROGRAMS
+        row = cta * requests.size // CTAS
         prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
     elif requests.table is not None:
-        start = program * (requests.entries // PROGRAMS)
+        start = cta * (requests.entries // CTAS)
         prefetch(
             table_entry(requests, start, gl.minimum(sector % 256, requests.entries - 1 - start))
         )
+
+
+@gluon.jit
+def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
+    """Prefetch the first 2048 entries of a request's sparse selection into the L2 cache."""
+    sector = 8 * gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    row = gl.minimum(request, requests.size - 1)
+    prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
+
+
+@gluon.jit
+def _scans(EACH: gl.constexpr) -> tuple:
+    """Return the `scans` of `find_work_range`, in which a thread has 2 and EACH lengths."""
+    few = gl.arange(0, _SHORT_SCAN, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
+    return few, gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
+    """Begin a Hopper attention kernel: initialise its fault flag, and return its first cursor.
+
+    Where it adds no work, each warp scans all the lengths by itself, which needs no barrier.
+
+    HAS_ROOM says that a merge CTA fits on the SM beside this one. If over two thirds of the CTA
+    groups then have work, each CTA starts the merge here. Idle CTAs wait until the merge is placed
+    before they exit, or eight of its CTAs would pile onto each of their SMs. On an H200, MLA decode
+    of one request of 8192 keys takes 8.3 us with that wait, and 11.5 us without.
+    """
+    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
+    if HAS_ROOM:
+        work_range = find_work_range(partition, _scans(EACH), gl.program_id(0))
+    elif partition.requests.size <= _SHORT_SCAN:  # aranges made before the branch would spill
+        work_range = find_work_range(partition, _scans(EACH)[:1], gl.program_id(0))
+    else:
+        work_range = find_work_range(partition, _scans(EACH)[1:], gl.program_id(0))
+    init_fault_flag(partition, work_range.is_too_long, _scans(EACH)[0])
+    if HAS_ROOM:
+        if work_range.total > work_range.share * (partition.cta_groups.value * 2 // 3):
+            pdl_launch_dependents()
+            if work_range.cursor.left <= 0:
+                linger(_PLACING_CYCLES)
+    return work_range.cursor
+
+
+# The attention kernel's accumulator flush and epilogue.
+
+
+@gluon.jit
+def acc_scratch_ptrs(
+    results: Results, acc_o: gl.tensor, NTH: gl.constexpr, zero: gl.tensor
+) -> gl.tensor:
+    """Return pointers to the float32 scratch for the NTH of this CTA's two accumulators.
+
+    A kernel flushes `acc_o` there every FLUSH_INTERVAL keys. `zero` is an `opaque_zero`.
+    """
+    outer = gl.arange(0, acc_o.shape[0], gl.SliceLayout(1, acc_o.type.layout)) + zero
+    inner = gl.arange(0, acc_o.shape[1], gl.SliceLayout(0, acc_o.type.layout))
+    first = acc_scratch_base(results) + (2 * gl.program_id(0) + NTH) * acc_o.numel
+    return (first + outer * acc_o.shape[1])[:, None] + inner[None, :]
+
+
+@gluon.jit
+def store_q_tile(
+    results: Results, queries: Queries, segment: Segment, acc_o: gl.tensor, first: gl.tensor
+) -> None:
+    """Store a normalised [row, column] accumulator, which starts at row `first` of its Q tile.
+
+    Its layout must make the stores fill whole 32-byte sectors. The L2 cache reads a partly written
+    sector from memory, which costs 7 us for a 64-row Q tile of MLA.
+    """
+    row = gl.arange(0, acc_o.shape[0], gl.SliceLayout(1, acc_o.type.layout)) + first
+    column = gl.arange(0, acc_o.shape[1], gl.SliceLayout(0, acc_o.type.layout))
+    store_out(results, queries, segment, row[:, None], column[None, :], acc_o)
+
+
+# The merge kernel.
+
+
+@gluon.jit
+def _range(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Return arange(SIZE) along one axis of a three-dimensional layout."""
+    LOW: gl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: gl.constexpr = 1 if AXIS == 2 else 2
+    line = gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT)))
+    return gl.expand_dims(gl.expand_dims(line, LOW), HIGH)
+
+
+@gluon.jit
+def _axes(PIECES: gl.constexpr, SPLITS: gl.constexpr, COLUMNS: gl.constexpr) -> tuple:
+    """Return the aranges of the merge's [piece, split, column] tile.
+
+    No reduction crosses warps. A thread has as few pieces as possible, since each piece needs its
+    own weights and addresses. With Triton's own layouts, the same code takes 0.6 to 2.5 us longer.
+    """
+    ACROSS: gl.constexpr = min(max(32 * WARPS // PIECES, 4), COLUMNS // 8, 32)
+    DOWN: gl.constexpr = min(32 // ACROSS, max(PIECES // WARPS, 1))
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 8], [DOWN, 32 // (DOWN * ACROSS), ACROSS], [WARPS, 1, 1], [2, 1, 0]
+    )
+    return _range(PIECES, 0, LAYOUT), _range(SPLITS, 1, LAYOUT), _range(COLUMNS, 2, LAYOUT)
+
+
+@gluon.jit
+def merge_partials_kernel(partition: Partition, results: Results) -> None:
+    merge_partials(partition, results, _scans(1), _axes, True)
+
+
+def merge_launch(partition: Partition, results: Results, target: Target, has_room: bool) -> Launch:
+    """Return the launch of the merge that follows a Hopper attention kernel.
+
+    `has_room` says that a merge CTA fits beside an attention CTA. If not, eight merge CTAs would
+    pile onto each of the SMs that finish first. They then ask for enough shared memory to spread
+    out, which saves up to a tenth of a 30 us call on an H200.
+    """
+    ctas = num_merge_ctas(partition, results)
+    resident = max(cdiv(ctas, target.num_sms), _LEAST_RESIDENT)
+    shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
+    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
+    arguments = partition, results
+    return Launch(merge_partials_kernel, ctas, arguments, options, least_shared=max(shared, 0))
