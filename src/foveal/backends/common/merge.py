@@ -314,9 +314,8 @@ def read_fault_flags(partition: Partition, iota: tl.tensor) -> tl.tensor:
 @triton.jit
 def _finished(partition: Partition) -> tl.tensor:
     """Return a pointer to the count of merge CTAs that have seen a fault flag and finished."""
-    return (partition.requests.fault_flags + (partition.ctas + 3) // 4 * 4).to(
-        tl.pointer_type(tl.int32)
-    )
+    after_flags = partition.requests.fault_flags + (partition.ctas + 3) // 4 * 4
+    return after_flags.to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
@@ -378,9 +377,8 @@ def _find_work(partition: Partition, results: Results, scans: tl.tuple) -> _Merg
     A merge CTA takes the work range of one attention CTA. If that range starts within a work tile,
     the tile was split. All CTAs of the same rank whose ranges start within it share its merge.
     """
-    PER_CTA: tl.constexpr = _merge_ctas_per_cta(
-        results.block_m // partition.queries.packed_heads, results.width
-    )
+    ROWS: tl.constexpr = results.block_m // partition.queries.packed_heads
+    PER_CTA: tl.constexpr = _merge_ctas_per_cta(ROWS, results.width)
     cta, ctas_per_group = tl.program_id(0) // PER_CTA, partition.ctas_per_group.value
     cursor, share, starts_in_overhead, _, _ = find_work_range(partition, scans, cta)
     cta_group, cta_rank = divide(cta, partition.ctas_per_group)
@@ -539,9 +537,8 @@ def merge_partials(
         q_tiles = request.q_tiles * partition.queries.kv_heads.value
         for each in range(tl.where(chunks > 1, q_tiles, 0)):
             index, kv_head = divide(tl.cast(each, tl.int32), partition.queries.kv_heads)
-            q_tile = QTile(
-                nth, request.token, request.tokens, kv_head, index * partition.queries.block_m
-            )
+            row = index * partition.queries.block_m
+            q_tile = QTile(nth, request.token, request.tokens, kv_head, row)
             slot = chunk_slot(partition, q_tile, chunks)
             work = _MergeWork(q_tile, slot, nth * 0 + 1, nth * 0, chunks, rank, merge_ctas)
             flags = _merge_by_count(partition, results, work, AXES, flags, USE_PDL)

@@ -207,12 +207,8 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
     start, keys, key_fault = key_span(partition.requests, request)
     token, tokens, fault = token_span(partition.requests, partition.queries, request)
     fault = tl.where((fault == 0) & (tokens > 0), key_fault, fault)
-    sweeps, q_tiles, cost, is_folded = (
-        request * 0 + 1,
-        request * 0 + 1,
-        request * 0 + 1,
-        request < 0,
-    )
+    sweeps, q_tiles, cost = request * 0 + 1, request * 0 + 1, request * 0 + 1
+    is_folded = request < 0
     if partition.queries.single:
         tiles = (tl.maximum(keys - 1, 0).to(tl.uint32) // partition.block_n).to(tl.int32) + 1
     else:
@@ -221,10 +217,8 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
         if not partition.has_one_q_tile:
             q_tiles = q_tiles_per_kv_head(partition.queries, tokens)
             sweeps = _sweeps(partition, q_tiles)
-        if (
-            partition.has_one_q_tile
-            or partition.queries.block_m < PREFILL_ROWS * partition.queries.packed_heads
-        ):
+        FOLDS_FROM: tl.constexpr = PREFILL_ROWS * partition.queries.packed_heads
+        if partition.has_one_q_tile or partition.queries.block_m < FOLDS_FROM:
             first, stop, _ = _tiles_seen(partition, keys, tokens, low, (0, tokens - 1))
             tiles = tl.maximum(stop - first, 1)
         else:
@@ -237,9 +231,8 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
     if partition.costs is not None:
         is_prefill = tokens * partition.queries.group.value > DECODE_ROWS
         cost = tl.where(is_prefill, partition.costs[0], partition.costs[1])
-    return Request(
-        start, keys, token, tokens, tiles * cost, sweeps, q_tiles, is_folded, cost, fault
-    )
+    length = tiles * cost
+    return Request(start, keys, token, tokens, length, sweeps, q_tiles, is_folded, cost, fault)
 
 
 @triton.jit
@@ -258,10 +251,8 @@ def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
 @triton.jit
 def kv_tiles_of(partition: Partition, request: Request, q_tile: QTile) -> tuple:
     """Return `_tiles_seen` for a Q tile. A Q tile without rows has no KV tiles."""
-    span = (
-        row_coords(partition.queries, q_tile, q_tile.row * 0)[0],
-        last_token(partition.queries, q_tile),
-    )
+    first_token = row_coords(partition.queries, q_tile, q_tile.row * 0)[0]
+    span = first_token, last_token(partition.queries, q_tile)
     low = first_key(partition.requests, partition.queries, q_tile.request)
     first, stop, low = _tiles_seen(partition, request.keys, request.tokens, low, span)
     return first, tl.where(live_rows(partition.queries, q_tile) > 0, stop, first), low
@@ -291,9 +282,8 @@ def work_tile_at(
         if at >= length:
             kv_head, at = at // length * partition.ctas_per_group.value, at % length
         kv_head += divide(cta, partition.ctas_per_group)[1]
-        per_head = (request.q_tiles + request.is_folded.to(tl.int32)) >> request.is_folded.to(
-            tl.int32
-        )
+        rounded_up = request.q_tiles + request.is_folded.to(tl.int32)
+        per_head = rounded_up >> request.is_folded.to(tl.int32)  # Q tiles, or pairs of them
         if per_head > 1:
             kv_head, nth = kv_head // per_head, kv_head % per_head
         if request.is_folded:
@@ -302,10 +292,8 @@ def work_tile_at(
             first, stop, _ = kv_tiles_of(partition, request, q_tile)
             fold = tl.minimum(tl.maximum(stop - first, 1) * request.cost, length - 1)
             nth = tl.where(at < fold, back, tl.where(nth == back, request.q_tiles, nth))
-            at, length = (
-                tl.where(at < fold, at, at - fold),
-                tl.where(at < fold, fold, length - fold),
-            )
+            offset = tl.where(at < fold, at, at - fold)
+            at, length = offset, tl.where(at < fold, fold, length - fold)
     return WorkTile(_q_tile(partition, cursor, request, kv_head, nth), at, length)
 
 
@@ -340,9 +328,8 @@ def _chunk_end(work_tile: WorkTile, bits: tl.tensor, stop: tl.tensor) -> tl.tens
 @triton.jit
 def chunk_slot(partition: Partition, q_tile: QTile, chunks: tl.tensor) -> tl.tensor:
     """Return the scratch slot of a Q tile's first chunk. Its other chunks have the next slots."""
-    nth = (
-        q_tile.row // partition.queries.block_m * partition.queries.kv_heads.value + q_tile.kv_head
-    )
+    index = q_tile.row // partition.queries.block_m
+    nth = index * partition.queries.kv_heads.value + q_tile.kv_head
     return q_tile.request * partition.request_slots + nth * chunks
 
 
@@ -382,9 +369,8 @@ def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.t
     share = divide(total + (partition.cta_groups.value - 1), partition.cta_groups)[0]
     if partition.queries.block_m >= PREFILL_ROWS and partition.request_slots is None:
         size = tl.maximum(partition.requests.size, 1)
-        whole = (
-            total // size * divide(size + (partition.cta_groups.value - 1), partition.cta_groups)[0]
-        )
+        each = total // size
+        whole = each * divide(size + (partition.cta_groups.value - 1), partition.cta_groups)[0]
         is_near = whole - share <= tl.minimum(share // SPARE_PART, SPARE_TILES)
         share = tl.where(are_equal & is_near, whole, share)
     return share
@@ -392,7 +378,7 @@ def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.t
 
 @triton.jit
 def _add_requests(
-    work_range: WorkRange, tiles: tl.tensor, ends: tl.tensor, overhead: tl.tensor
+    found: WorkRange, tiles: tl.tensor, ends: tl.tensor, overhead: tl.tensor
 ) -> WorkRange:
     """Update a work range with some consecutive requests, whose `ends` count from its start.
 
@@ -400,20 +386,15 @@ def _add_requests(
     """
     is_behind = ends <= 0
     before = tl.maximum(tiles - tl.maximum(ends, 0), 0)
-    within = tl.maximum(tl.minimum(ends, work_range.share) - tl.maximum(ends - tiles, 0), 0)
+    within = tl.maximum(tl.minimum(ends, found.share) - tl.maximum(ends - tiles, 0), 0)
     cursor = Cursor(
-        work_range.cursor.request + tl.sum(is_behind.to(tl.int32), 0),
-        work_range.cursor.tile + tl.sum(tl.where(is_behind, 0, before), 0),
-        work_range.cursor.left + tl.sum(within, 0),
+        found.cursor.request + tl.sum(is_behind.to(tl.int32), 0),
+        found.cursor.tile + tl.sum(tl.where(is_behind, 0, before), 0),
+        found.cursor.left + tl.sum(within, 0),
     )
-    starts_in_overhead = tl.max((is_behind & (ends + overhead > 0)).to(tl.int32), 0) > 0
-    return WorkRange(
-        cursor,
-        work_range.share,
-        work_range.starts_in_overhead | starts_in_overhead,
-        work_range.total,
-        work_range.is_too_long,
-    )
+    in_overhead = tl.max((is_behind & (ends + overhead > 0)).to(tl.int32), 0) > 0
+    in_overhead = found.starts_in_overhead | in_overhead
+    return WorkRange(cursor, found.share, in_overhead, found.total, found.is_too_long)
 
 
 @triton.jit
@@ -432,24 +413,21 @@ def _scan_for_range(partition: Partition, scan: tl.tensor, cta: tl.tensor) -> Wo
         if partition.requests.fault_flags is not None and longest >> _LOW_BITS > 0:
             high += tl.sum(more >> _LOW_BITS, 0)
     are_equal = longest.to(tl.int64) * size == total
-    overhead = tl.where(
-        are_equal | (total <= partition.cta_groups.value), 0, partition.request_overhead
-    )
+    is_free = are_equal | (total <= partition.cta_groups.value)
+    overhead = tl.where(is_free, 0, partition.request_overhead)
     total += (size - 1) * overhead
     share = _share(partition, total, are_equal)
 
     # `at` is where the requests at hand start, relative to the start of the work range.
     at = -divide(cta, partition.ctas_per_group)[0] * share
     work_range = WorkRange(Cursor(zero, zero, zero), share, zero < 0, total, high > _MOST_HIGH)
-    work_range = _add_requests(
-        work_range, tiles, at + scan * overhead + tl.cumsum(tiles, 0), overhead
-    )
+    ends = at + scan * overhead + tl.cumsum(tiles, 0)
+    work_range = _add_requests(work_range, tiles, ends, overhead)
     first, at = zero + STEP, at + scanned + STEP * overhead
     while (first < size) & (at < share):
         tiles = _tile_counts(partition, first + scan)
-        work_range = _add_requests(
-            work_range, tiles, at + scan * overhead + tl.cumsum(tiles, 0), overhead
-        )
+        more_ends = at + scan * overhead + tl.cumsum(tiles, 0)
+        work_range = _add_requests(work_range, tiles, more_ends, overhead)
         first, at = first + STEP, at + tl.sum(tiles, 0) + STEP * overhead
     cursor = work_range.cursor
     if partition.request_slots is not None:  # a chunk under way belongs to the previous range
@@ -490,22 +468,16 @@ def find_work_range(partition: Partition, scans: tl.tuple, cta: tl.tensor) -> Wo
         cta_group = divide(cta, partition.ctas_per_group)[0]
         has_work = (cta_group < partition.cta_groups.value) & (cta_group < partition.requests.size)
         zero = cta_group * 0
-        work_range = WorkRange(
-            Cursor(cta_group, zero, tl.where(has_work, ENDLESS, 0)),
-            zero,
-            cta_group < 0,
-            zero,
-            cta_group < 0,
-        )
+        at_request = Cursor(cta_group, zero, tl.where(has_work, ENDLESS, 0))
+        work_range = WorkRange(at_request, zero, cta_group < 0, zero, cta_group < 0)
     elif partition.requests.kv_lens is None:  # all requests have the same length
         each = tl.maximum(_tile_counts(partition, cta * 0), 1)
         total = each * partition.requests.size
         share = _share(partition, total, each > 0)
         tile = divide(cta, partition.ctas_per_group)[0] * share
         left = tl.minimum(share, total - tile)
-        work_range = WorkRange(
-            Cursor(tile // each, tile % each, left), share, tile < 0, total, tile < 0
-        )
+        at_tile = Cursor(tile // each, tile % each, left)
+        work_range = WorkRange(at_tile, share, tile < 0, total, tile < 0)
     else:
         work_range = _scan_by_size(partition, scans, cta)
     return work_range
@@ -524,30 +496,24 @@ def next_segment(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexp
     request = request_at(partition, cursor.request)
     if FLAGS_FAULTS and partition.requests.fault_flags is not None:
         tl.store(partition.requests.fault_flags + tl.program_id(0), FAULT_FLAG, request.fault != 0)
-    work_tile = work_tile_at(partition, cursor, request, tl.program_id(0))
-    first = work_tile.at
+    work = work_tile_at(partition, cursor, request, tl.program_id(0))
+    first = work.at
     if partition.request_slots is None:
-        stop = tl.minimum(work_tile.length, first + cursor.left)
-        slot = tl.where(
-            stop - first == work_tile.length, -1, partial_slot(tl.program_id(0), first == 0)
-        )
+        stop = tl.minimum(work.length, first + cursor.left)
+        slot = tl.where(stop - first == work.length, -1, partial_slot(tl.program_id(0), first == 0))
         bits, chunks = first * 0, first * 0 + 1
     else:
         bits, count = chunks_of(partition, request)
-        stop = _chunk_end(work_tile, bits, first + cursor.left)
-        slot = tl.where(
-            count == 1, -1, chunk_slot(partition, work_tile.q_tile, count) + (first >> bits)
-        )
+        stop = _chunk_end(work, bits, first + cursor.left)
+        slot = tl.where(count == 1, -1, chunk_slot(partition, work.q_tile, count) + (first >> bits))
         chunks = ((stop - first - 1) >> bits) + 1
     cursor, low = _advance(partition, cursor, request, stop - first), first * 0
     if not partition.queries.single:
-        begin, end, low = kv_tiles_of(partition, request, work_tile.q_tile)
+        begin, end, low = kv_tiles_of(partition, request, work.q_tile)
         first = tl.minimum(begin + first // request.cost, end)
-        stop = tl.where(
-            stop == work_tile.length, end, tl.minimum(begin + stop // request.cost, end)
-        )
+        stop = tl.where(stop == work.length, end, tl.minimum(begin + stop // request.cost, end))
     segment = Segment(
-        work_tile.q_tile, request.start, request.keys, low, first, stop, slot, chunks, bits
+        work.q_tile, request.start, request.keys, low, first, stop, slot, chunks, bits
     )
     return segment, cursor
 

@@ -285,10 +285,8 @@ def scale_rows(
         slope = tl.load(head_rows(scoring.slopes, span.q_tile.request, head), live, 0.0) * LOG2_E
     start, stop = unmasked_keys(queries, span.q_tile, span.keys, span.low)
     if scoring.is_plain:
-        product_scale, exp_scale = (
-            tl.where(scale > 0, 1.0, product_scale),
-            tl.where(scale > 0, product_scale, 1.0),
-        )
+        whole = product_scale
+        product_scale, exp_scale = tl.where(scale > 0, 1.0, whole), tl.where(scale > 0, whole, 1.0)
         exp_scale, stop = tl.maximum(exp_scale, _LEAST_SCALE), tl.where(scale > 0, stop, 0)
     return Rows(token, product_scale, exp_scale, slope, start, stop)
 

@@ -334,10 +334,8 @@ def first_tile(
     LEVEL: gl.constexpr = lazy_softmax.level_for(
         pingpong.k.slices[0].dtype, pingpong.v.slices[0].dtype
     )
-    products, stage = (
-        warpgroup_mma_wait(0, deps=[qk]),
-        pipeline.stage_of(pingpong.k.pipe.full, step),
-    )
+    products = warpgroup_mma_wait(0, deps=[qk])
+    stage = pipeline.stage_of(pingpong.k.pipe.full, step)
     if not q[0].dtype.is_fp8():
         pipeline.consumer_release(pingpong.k.pipe, stage)
     limit, scores = _limit(pingpong, scorer, q, products, stage), _scores(scorer, products, first)
@@ -366,10 +364,8 @@ def later_tiles(
     AHEAD: gl.constexpr = pingpong.v.pipe.full.shape[0] > 2
     gl.static_assert(AHEAD or not q[0].dtype.is_fp8())  # `_step` may read FP8 keys again
     if AHEAD:
-        values, keys = (
-            pipeline.consumer_wait(pingpong.v.pipe, step),
-            pipeline.consumer_wait(pingpong.k.pipe, step + 1),
-        )
+        values = pipeline.consumer_wait(pingpong.v.pipe, step)
+        keys = pipeline.consumer_wait(pingpong.k.pipe, step + 1)
     for nth in range(count):
         if not AHEAD:
             values = pipeline.consumer_wait(pingpong.v.pipe, step)
@@ -377,7 +373,7 @@ def later_tiles(
         take_turn(pingpong)
         pv, qk = _issue_pv(pingpong, loop, values), _issue_qk(pingpong, q, keys)
         pass_turn(pingpong)
-        if AHEAD:
+        if AHEAD:  # the matmuls are running
             _release_stages(pingpong, step - 1, nth > 0)
             values = pipeline.consumer_wait(pingpong.v.pipe, step + 1)
             keys = pipeline.consumer_wait(pingpong.k.pipe, step + 2, nth + 1 < count)
@@ -414,9 +410,9 @@ def finish(pingpong: PingPong, state: lazy_softmax.LazySoftmax, rows: Rows) -> t
 
 
 @gluon.jit
-def wait_last_pv(pingpong: PingPong, loop: LoopState, qk: gl.tensor, step: gl.tensor) -> gl.tensor:
+def wait_last_pv(pingpong: PingPong, loop: LoopState, pv: gl.tensor, step: gl.tensor) -> gl.tensor:
     """Wait for `pv` from `issue_last_pv`, release its stage, and return the accumulator."""
-    acc_o = warpgroup_mma_wait(0, deps=[qk, loop.probs])[0]
+    acc_o = warpgroup_mma_wait(0, deps=[pv, loop.probs])[0]
     pipeline.consumer_release(pingpong.v.pipe, pipeline.stage_of(pingpong.v.pipe.full, step))
     return acc_o
 
