@@ -13,14 +13,10 @@ from support.machine import (
 )
 
 import foveal
-from foveal.indexer.logits import LOGITS
-from foveal.indexer.select import SELECT
-from foveal.indexer.top_k import TOP_K
-from foveal.mla import DECODE
-from foveal.mla.sparse import SPARSE
-from foveal.paged import ATTEND
-from foveal.prefill.backward import BACKWARD
-from foveal.prefill.op import FORWARD
+from foveal.ops.flash import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD
+from foveal.ops.indexer import INDEXER_LOGITS, SELECT_KEYS, TOP_K
+from foveal.ops.mla import MLA_DECODE, SPARSE_MLA
+from foveal.ops.paged import PAGED_ATTENTION
 from foveal.runtime.launch import Launch
 
 settings.register_profile(
@@ -86,7 +82,16 @@ def uninstalled():
 @pytest.fixture
 def fresh_calls(monkeypatch):
     """The attention ops and the indexer's prepare every call anew, and forget it after the test."""
-    for op in (DECODE, SPARSE, ATTEND, FORWARD, BACKWARD, LOGITS, TOP_K, SELECT):
+    for op in (
+        MLA_DECODE,
+        SPARSE_MLA,
+        PAGED_ATTENTION,
+        FLASH_ATTENTION,
+        FLASH_ATTENTION_BACKWARD,
+        INDEXER_LOGITS,
+        TOP_K,
+        SELECT_KEYS,
+    ):
         monkeypatch.setattr(op, "_calls", {})
         monkeypatch.setattr(op, "_latest", {})
 

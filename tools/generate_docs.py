@@ -17,11 +17,12 @@ import torch
 
 import foveal
 from foveal.bench import result
-from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.host import small_calls
 from foveal.bench.report import Table
-from foveal.cache.formats import FORMATS, INDEXER
+from foveal.formats import FORMATS
+from foveal.formats.indexer import INDEXER
 from foveal.runtime.backends import UnsupportedError
+from foveal.runtime.probe import Request, requests_of
 from foveal.runtime.target import Target
 
 ROOT = Path(__file__).parents[1]
@@ -113,7 +114,7 @@ _TARGETS = (
     Target("hip", "gfx942", 304, 64 * 1024),
     Target("hip", "gfx950", 256, 160 * 1024),
 )
-_PLAIN = [name for name, format in FORMATS.items() if not format.scale_rules]  # one code a value
+_PLAIN = [name for name, format in FORMATS.items() if format.is_plain]
 Call = Callable[..., Any]  # takes `backend`
 
 

@@ -3,29 +3,26 @@
 The public API is the names here, and those in `compat`, `distributed` and `integrations`.
 """
 
-from foveal import compat, distributed
-from foveal.cache.batch import Batch
-from foveal.formats import Quantized
-from foveal.indexer.logits import indexer_logits
-from foveal.indexer.select import select_keys
-from foveal.indexer.top_k import top_k
-from foveal.mla import mla_decode
-from foveal.mla.sparse import sparse_mla
-from foveal.ops.append import append_kv
-from foveal.ops.merge_states import merge_states
-from foveal.ops.quantize import dequantize, quantize
-from foveal.paged import paged_attention
-from foveal.prefill import flash_attention
-from foveal.runtime.errors import check_errors
-from foveal.runtime.plans import Plan
-from foveal.runtime.probe import plan
-from foveal.runtime.warm_up import warm_up
-
 try:
     import triton as _triton  # noqa: F401
 except ModuleNotFoundError as error:
     error.add_note("PyTorch for a GPU brings Triton. With PyTorch for CPUs, install foveal[cpu]")
     raise
+
+from foveal import compat, distributed
+from foveal.formats import Quantized
+from foveal.ops.append import append_kv
+from foveal.ops.batch import Batch
+from foveal.ops.flash import flash_attention
+from foveal.ops.indexer import indexer_logits, select_keys, top_k
+from foveal.ops.merge_states import merge_states
+from foveal.ops.mla import mla_decode, sparse_mla
+from foveal.ops.paged import paged_attention
+from foveal.ops.quantize import dequantize, quantize
+from foveal.runtime.errors import check_errors
+from foveal.runtime.plans import Plan
+from foveal.runtime.probe import plan
+from foveal.runtime.warm_up import warm_up
 
 __version__ = "0.1.0"
 __all__ = [

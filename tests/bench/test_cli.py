@@ -8,8 +8,8 @@ from support.public import PUBLIC_OPS
 
 import foveal
 from foveal.bench import FAMILIES, mla
-from foveal.cache.formats import FORMATS
 from foveal.cli import info, main
+from foveal.formats import FORMATS
 
 DEFAULT = "hopper" if IS_HOPPER else "portable" if HAS_GPU else "reference"
 SMALL = ["bench", "mla-decode", "--batch", "3", "--keys", "2000" if HAS_GPU else "70"]

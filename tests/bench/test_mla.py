@@ -12,9 +12,9 @@ from foveal.bench import FAMILIES, measure, report, result, timing
 from foveal.bench.accuracy import judge
 from foveal.bench.family import LENGTHS, each, find_peers
 from foveal.bench.mla import FAMILY, GROUPS, PEERS, Case, checked_requests, expected, make_inputs
-from foveal.cache.formats import FORMATS
 from foveal.cli import _parser, main
 from foveal.cli.bench import jobs_of
+from foveal.formats import FORMATS
 from foveal.runtime.target import Target
 
 FLASHMLA_FP8, FLASHMLA_BF16, FA3 = PEERS

@@ -23,7 +23,7 @@ from support.plain_attention import Recorded, on_each_backend, parameters_of
 
 from foveal.compat import deep_gemm
 from foveal.compat.aiter.ops.triton.fp8_mqa_logits import fp8_mqa_logits as aiter_logits
-from foveal.indexer.logits import LOGITS
+from foveal.ops.indexer import INDEXER_LOGITS
 
 RAGGED = "q kv weights cu_seq_len_k_start cu_seq_len_k_end clean_logits=True max_seqlen_k=0"
 PAGED = (
@@ -86,7 +86,7 @@ def test_compressed_rows_start_with_their_first_key(rows, width, options):
 )
 def test_ragged_in_either_form(args, kwargs, width, dtype, clean, monkeypatch):
     seen = []
-    monkeypatch.setitem(vars(LOGITS), "_run", lambda *args: seen.append(args[3]))
+    monkeypatch.setitem(vars(INDEXER_LOGITS), "_run", lambda *args: seen.append(args[3]))
     found = deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), *args, **kwargs)
     assert (found.shape, found.dtype, seen) == ((18, width), dtype, [(clean, width != KEYS)])
 

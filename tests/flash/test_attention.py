@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from foveal.prefill import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.binaries import TARGETS
@@ -31,7 +32,6 @@ from support.mla_variants import BF16, FN, FNUZ, FP16
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
-from foveal.prefill import reference
 from foveal.runtime.backends import UnsupportedError
 
 EDGES = [1, 63, 64, 65, 127, 128, 129, 255, 256, 257]

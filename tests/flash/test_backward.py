@@ -5,15 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
+from foveal.prefill.backward import ladder
 from support import plain_attention
 from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import BOUNDS, offsets
 from support.mla_variants import BF16, FP16
 
 import foveal
-from foveal.prefill.backward import ladder
-from foveal.prefill.backward.op import BACKWARD
-from foveal.prefill.dropout import draw_seed, kept
+from foveal.backends.reference.flash import kept
+from foveal.ops.flash import FLASH_ATTENTION_BACKWARD, draw_seed
 
 pytestmark = pytest.mark.usefixtures("fresh_calls")
 
@@ -112,7 +112,11 @@ class Problem:
 
     def gradients(self, backend, arguments=None, function=foveal.flash_attention, device=DEVICE):
         """They start as NaN."""
-        variant, given, run = self.variant, arguments or self.arguments(device), BACKWARD._run
+        variant, given, run = (
+            self.variant,
+            arguments or self.arguments(device),
+            FLASH_ATTENTION_BACKWARD._run,
+        )
         if backend == "hopper" and (variant.dtype == FP32 or variant.has("dropout")):
             pytest.skip("the hopper back end declines it")
 
@@ -126,7 +130,7 @@ class Problem:
         results = function(**given, backend=backend)
         grads = [self.placed(x, device) for x in self.grads[: 1 + variant.has("lse")]]
         shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
-        with shares, mock.patch.object(BACKWARD, "_run", dirty):
+        with shares, mock.patch.object(FLASH_ATTENTION_BACKWARD, "_run", dirty):
             found = torch.autograd.grad(results, [given[name] for name in self.leaves], grads)
         pairs = zip(self.leaves.items(), found, strict=True)
         return {name: grad.cpu().reshape(x.shape) for (name, x), grad in pairs}

@@ -9,8 +9,8 @@ from support.mla_variants import FN
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal.prefill.autograd import attend
-from foveal.prefill.op import FORWARD
+from foveal.backends.reference.attention import attend
+from foveal.ops.flash import FLASH_ATTENTION
 
 pytestmark = pytest.mark.usefixtures("fresh_calls")
 
@@ -27,7 +27,7 @@ def detached():
 
 @pytest.fixture
 def no_launch(monkeypatch):
-    monkeypatch.setitem(vars(FORWARD), "_run", lambda *_: pytest.fail("the op ran"))
+    monkeypatch.setitem(vars(FLASH_ATTENTION), "_run", lambda *_: pytest.fail("the op ran"))
 
 
 def test_nothing_is_recorded_without_need():

@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from flash.test_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, Variant
+from foveal.prefill.backward import ladder, portable
 from support.binaries import TARGETS, build, sass
 from support.machine import IS_TUNED_TRITON
 from support.mla_variants import BF16
 
 import foveal
-from foveal.prefill.backward import ladder, portable
-from foveal.prefill.backward.op import BACKWARD
-from foveal.prefill.backward.operands import named
+from foveal.formats import named
+from foveal.ops.flash import FLASH_ATTENTION_BACKWARD
 
 compiles = pytest.mark.compiles
 # Its planes are padded to 384 columns, which only the least tiles have room for.
@@ -24,7 +24,7 @@ LOPSIDED = Variant(256, 256, rope=8)
 
 def operands_of(given):
     """The backward op's tensors and options. It does not run."""
-    with mock.patch.object(BACKWARD, "_run") as run, torch.enable_grad():
+    with mock.patch.object(FLASH_ATTENTION_BACKWARD, "_run") as run, torch.enable_grad():
         found = foveal.flash_attention(**given)
         found = found if isinstance(found, tuple) else (found,)
         torch.autograd.grad(found, given["q"], list(map(torch.empty_like, found)))
@@ -45,7 +45,7 @@ def build_backward(variant, arch):
     tensors, options = small(variant)
     shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
     with shares, mock.patch.object(portable, "order_launches", return_value=()):
-        return build(BACKWARD, tensors, "portable", arch, options, variant)
+        return build(FLASH_ATTENTION_BACKWARD, tensors, "portable", arch, options, variant)
 
 
 def one_for_each_rung(arch):
@@ -86,13 +86,13 @@ def main_loop(code):
 @pytest.mark.parametrize("variant", [DENSE, MLA], ids=str)
 def test_the_loops_take_the_fast_paths_on_sm_90(variant):
     queries, keys = (x for x in build_backward(variant, "sm_90") if "gradients" in x.name)
-    for binary, rung in zip((queries, keys), rungs_of(variant, "sm_90"), strict=False):
+    for binary, config in zip((queries, keys), rungs_of(variant, "sm_90"), strict=False):
         loop = main_loop(sass(binary, "-sass"))
         assert "LDGSTS.E.BYPASS.128" in loop and " HMMA" not in loop
         assert loop.count("WARPGROUP.ARRIVE") < loop.count("HGMMA"), "wgmmas are serialised"
         if IS_TUNED_TRITON:
             assert not re.search(r"\b(LDL|STL|LDG)\b", loop)
-            assert loop.count("MUFU.EX2") == rung.tile // 2, "weights are computed twice"
+            assert loop.count("MUFU.EX2") == config.tile // 2, "weights are computed twice"
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -104,20 +104,20 @@ def test_the_table_has_every_rung(arch):
         for (dtype, features), (size, v_size, rope) in itertools.product(kinds, shapes)
     }
     assert found == set(one_for_each_rung(arch))
-    assert all(rungs.queries.rows % rungs.keys.tile == 0 for rungs in found)
+    assert all(configs.queries.rows % configs.keys.tile == 0 for configs in found)
 
 
 def program_for(tokens, kv_heads):
     """Of one request with 32 heads of 128, on sm_90."""
     q, k = (torch.empty(1, tokens, n, 128, dtype=BF16, device="meta") for n in (32, kv_heads))
     tensors, options = operands_of({"q": q.requires_grad_(), "k": k, "v": k})
-    return BACKWARD.family.program(tensors, "portable", TARGETS["sm_90"], *options)
+    return FLASH_ATTENTION_BACKWARD.family.program(tensors, "portable", TARGETS["sm_90"], *options)
 
 
 @pytest.mark.parametrize(("kv_heads", "shares"), [(32, 1), (8, 2), (1, 16)])
 def test_few_kv_heads_still_fill_the_device(kv_heads, shares):
     launches = program_for(4096, kv_heads).launches
-    assert launches[1].programs == 4096 // 128 * kv_heads * shares
+    assert launches[1].ctas == 4096 // 128 * kv_heads * shares
     assert len(launches) == (2 if shares == 1 else 4)
 
 

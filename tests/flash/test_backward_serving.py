@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from flash.test_backward import DENSE, MLA, MODIFIED, SHARED, WIDE, Problem
+from foveal.prefill.backward import ladder
 from support.graphs import capture
 from support.memory import Shelves, gigabytes
 from support.mla_variants import each
 
 import foveal
-from foveal.prefill.backward import ladder
 from foveal.runtime import launch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_calls")]

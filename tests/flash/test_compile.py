@@ -32,8 +32,8 @@ from support.mla_variants import BF16, FN
 from support.paged_problems import operands_of
 
 import foveal
-from foveal.backends.common.softmax import LAP_KEYS
-from foveal.prefill.op import FORWARD
+from foveal.backends.common.softmax import FLUSH_INTERVAL
+from foveal.ops.flash import FLASH_ATTENTION
 
 compiles = pytest.mark.compiles
 
@@ -49,7 +49,7 @@ def tiles_of(variant, arch):
 def build_attention(variant, backend, arch, keys=5):
     tensors, options = small(variant, keys).operands()
     with on_rung(variant):
-        return build(FORWARD, tensors, backend, arch, options, variant)[-1]
+        return build(FLASH_ATTENTION, tensors, backend, arch, options, variant)[-1]
 
 
 def one_for_each_rung(arch):
@@ -81,7 +81,7 @@ def test_attention(variant, backend, arch):
     "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in LAPPED], ids=str
 )
 def test_portable_with_laps(variant):
-    binary = build_attention(variant, "portable", "sm_90", LAP_KEYS.value + 1)
+    binary = build_attention(variant, "portable", "sm_90", FLUSH_INTERVAL.value + 1)
     assert binary is not build_attention(variant, "portable", "sm_90") or variant.dtype == FP32
 
 
@@ -117,7 +117,7 @@ def launch_for(requests, tokens, arch):
     """Of 16 heads of 192/128, with the ladder free to choose."""
     q, v = (torch.empty(n, dtype=BF16).expand(requests, tokens, 16, n) for n in (192, 128))
     tensors, options = operands_of(lambda: foveal.flash_attention(q, q, v))
-    program = FORWARD.family.program(tensors, "portable", TARGETS[arch], *options)
+    program = FLASH_ATTENTION.family.program(tensors, "portable", TARGETS[arch], *options)
     return program.tiles, program.launches[-1]
 
 
@@ -131,38 +131,42 @@ def test_gfx942_has_the_published_tuning():
 @pytest.mark.parametrize(("requests", "tokens"), [(1, 1280), (500, 64)])
 def test_short_prompts_get_lower_blocks(arch, requests, tokens):
     tiles, launch = launch_for(requests, tokens, arch)
-    assert tiles.startswith("64 rows") and launch.programs >= TARGETS[arch].processors
+    assert tiles.startswith("64 rows") and launch.ctas >= TARGETS[arch].num_sms
     assert launch_for(1, 8192, arch)[0].startswith("128 rows")
 
 
 @pytest.mark.parametrize(
-    ("shape", "window", "is_short", "programs"),
+    ("shape", "window", "is_short", "ctas"),
     [
         ((32, 512, 16, 128), None, True, 132),
         ((32, 513, 16, 128), None, False, 132),
         ((1, 2**17, 16, 128), (256, 0), True, 132),
         ((1, 2**17, 16, 128), (257, 0), False, 132),
         ((1, 2048, 8, 64), None, False, 128),
-        ((1, LAP_KEYS.value, 8, 64), None, True, 264),
-        ((1, LAP_KEYS.value + 1, 8, 64), None, False, 132),
+        ((1, FLUSH_INTERVAL.value, 8, 64), None, True, 264),
+        ((1, FLUSH_INTERVAL.value + 1, 8, 64), None, False, 132),
         ((1, 2**17, 8, 64), (4096, 0), True, 264),
     ],
     ids=str,
 )
-def test_which_calls_take_the_short_loop(shape, window, is_short, programs):
+def test_which_calls_take_the_short_loop(shape, window, is_short, ctas):
     q = torch.empty(shape[-1], dtype=BF16).expand(shape)
     tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, window=window))
-    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
-    assert (launch.arguments[-1].is_short.value, launch.programs) == (is_short, programs)
+    launch = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[
+        -1
+    ]
+    assert (launch.arguments[-1].is_short.value, launch.ctas) == (is_short, ctas)
 
 
 def test_a_ragged_batch_that_might_need_laps_takes_the_long_loop():
     """Its mean is short, but the host cannot know that no request has all the keys."""
-    q = torch.empty(128, dtype=BF16).expand(LAP_KEYS.value + 1, 16, 128)
+    q = torch.empty(128, dtype=BF16).expand(FLUSH_INTERVAL.value + 1, 16, 128)
     starts = torch.zeros(1000, dtype=torch.int32)
     batch = foveal.Batch.ragged(starts, q_indptr=starts)
     tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, batch))
-    launch = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[-1]
+    launch = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[
+        -1
+    ]
     assert not launch.arguments[-1].is_short.value
 
 
@@ -170,5 +174,5 @@ def test_an_expanded_fp8_prefix_is_widened_once():
     q, v = (torch.empty(n, 512, 2, 128, dtype=FN).expand(64, -1, -1, -1) for n in (64, 1))
     q, v = (foveal.Quantized(x, torch.ones(1)) for x in (q, v))
     tensors, options = operands_of(lambda: foveal.flash_attention(q, v, v))
-    program = FORWARD.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+    program = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
     assert program.scratch_bytes <= 2 * v.data[0].numel() + 128

@@ -27,6 +27,7 @@ from support.memory import Shelves, gigabytes, on_parts, peak_bytes, spread
 from support.mla_problems import assert_same
 
 import foveal
+from foveal.ops.batch import Indices
 
 SIZES = [(9, 40), (3, 2)] if INTERPRETING else [(130, 200), (5, 0), (70, 13)]
 
@@ -112,7 +113,7 @@ def test_views_give_the_contiguous_result(backend, variant):
         on_parts(fused, given.q, thinned),
         on_parts(lambda k: spread(spread(k, 0, 3), 1, 2), given.k, thinned),
         on_parts(fused, given.v, lambda scale: spread(scale, 0, 2)),
-        indices and foveal.Batch(_indices=indices),
+        indices and foveal.Batch(_indices=Indices(*indices)),
         on_parts(fused, given.k_rope),
         on_parts(thinned, given.alibi_slopes),
         on_parts(thinned, given.sinks),

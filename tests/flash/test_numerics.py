@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import triton.language as tl
+from foveal.prefill import ladder
 from support.flash_problems import random_problem
 from support.flash_variants import (
     BOTH_KERNELS,
@@ -27,10 +28,9 @@ from support.flash_variants import (
 )
 from support.machine import DEVICE, HAS_GPU, INTERPRETING
 
-from foveal.backends.common.softmax import LAP_KEYS
-from foveal.prefill import ladder
+from foveal.backends.common.softmax import FLUSH_INTERVAL
 
-LAP = LAP_KEYS.value if HAS_GPU else 64
+LAP = FLUSH_INTERVAL.value if HAS_GPU else 64
 LONG = 8 * LAP + 77
 # Each way in which a kernel keeps its maximum and its sums.
 SOFTMAXES = [*PLAIN, *SCALED, MODIFIED[0], WIDE_CAPPED, FLOAT]

@@ -7,20 +7,21 @@ import torch
 import triton
 import triton.language as tl
 from conftest import PORTABLE
+from foveal.prefill.arguments import schedule_of
+from foveal.runtime.signature import addresses_of
 from support.flash_problems import random_problem
 from support.flash_variants import Variant
 from support.machine import DEVICE, HAS_GPU
 from support.paged_problems import operands_of
 from triton import cdiv
 
-from foveal.prefill.arguments import schedule_of, written_of
-from foveal.prefill.operands import named
-from foveal.prefill.schedule import Item, item_at, order_launches
+from foveal.backends.common.flash import written_of
+from foveal.backends.common.flash_scheduler import Item, item_at, order_launches
+from foveal.formats import named
 from foveal.runtime.arguments import Pointer
 from foveal.runtime.errors import error_word
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.runners import gpu_runner, interpreter_runner
-from foveal.runtime.signature import addresses_of
 from foveal.runtime.target import target_of
 
 pytestmark = pytest.mark.parametrize("kernel", [PORTABLE])
@@ -35,11 +36,11 @@ def list_items_kernel(schedule, table):
         tl.store(table + tl.program_id(0) * len(item) + at, tl.cast(item[at], tl.int32))
 
 
-def items_of(problem, programs):
+def items_of(problem, ctas):
     """In their order. A program that stays may ask for some past the last, and so does this."""
     tensors, options = operands_of(lambda: problem.attend("auto"))
     operands = named(tensors, *options)
-    schedule, errors = schedule_of(operands, BLOCK, programs), error_word(0, HAS_GPU)
+    schedule, errors = schedule_of(operands, BLOCK, ctas), error_word(0, HAS_GPU)
     table = torch.empty(
         schedule.most_items + 3, len(Item._fields), dtype=torch.int32, device=DEVICE
     )
@@ -69,12 +70,12 @@ def blocks_of(tokens, heads):
     return itertools.product(range(heads), range(cdiv(tokens, BLOCK)))
 
 
-@pytest.mark.parametrize("programs", [1, 4, 1000])
+@pytest.mark.parametrize("ctas", [1, 4, 1000])
 @pytest.mark.parametrize(
     ("requests", "tokens", "group", "kv_heads"), [(1, 1, 1, 1), (2, 129, 3, 1), (3, 128, 1, 3)]
 )
-def test_dense_blocks_come_once_each(kernel, requests, tokens, group, kv_heads, programs):
-    items = items_of(problem_of([(tokens, 7)] * requests, group, kv_heads, False), programs)
+def test_dense_blocks_come_once_each(kernel, requests, tokens, group, kv_heads, ctas):
+    items = items_of(problem_of([(tokens, 7)] * requests, group, kv_heads, False), ctas)
     assert sorted(items) == [
         Item(1, request, head, nth, request, tokens, request, 7)
         for request in range(requests)
@@ -116,10 +117,10 @@ def test_long_requests_come_first(kernel):
     assert not any(item.keys for item in items[len(order) :])
 
 
-@pytest.mark.parametrize(("programs", "sections"), [(1000, [10]), (3, [2, 4, 4]), (1, [2] * 5)])
-def test_long_blocks_come_first_in_sections_of_whole_groups(kernel, programs, sections):
+@pytest.mark.parametrize(("ctas", "sections"), [(1000, [10]), (3, [2, 4, 4]), (1, [2] * 5)])
+def test_long_blocks_come_first_in_sections_of_whole_groups(kernel, ctas, sections):
     """Block 0 ends the request, so under a causal mask it has the most keys."""
-    items = items_of(problem_of([(3 * BLOCK, 3 * BLOCK)], 2, 5, False), programs)
+    items = items_of(problem_of([(3 * BLOCK, 3 * BLOCK)], 2, 5, False), ctas)
     for heads in sections:
         section, items = items[: 3 * heads], items[3 * heads :]
         assert [item.nth for item in section] == sorted([0, 1, 2] * heads)

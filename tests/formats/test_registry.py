@@ -13,9 +13,8 @@ from support.tensors import index, zeros
 import foveal
 from foveal import formats
 from foveal.formats import Format, Traits
-from foveal.mla import DECODE
-from foveal.mla.sparse import SPARSE
 from foveal.ops.append import APPEND
+from foveal.ops.mla import MLA_DECODE, SPARSE_MLA
 from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
 from foveal.runtime.backends import UnsupportedError
 
@@ -76,8 +75,8 @@ OPS = {
     "dequantize": DEQUANTIZE,
     "dequantize, out": DEQUANTIZE,
     "append_kv": APPEND,
-    "mla_decode": DECODE,
-    "sparse_mla": SPARSE,
+    "mla_decode": MLA_DECODE,
+    "sparse_mla": SPARSE_MLA,
 }
 FIXED_FORMATS = [
     *("append_kv, pair", "mla_decode, q", "paged_attention", "flash_attention"),

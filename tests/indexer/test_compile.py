@@ -21,8 +21,7 @@ from support.mla_variants import FNUZ
 from support.paged_problems import operands_of
 
 import foveal
-from foveal.indexer.logits import LOGITS
-from foveal.indexer.top_k import TOP_K
+from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
 
 pytestmark = pytest.mark.compiles
 
@@ -36,7 +35,7 @@ def build_logits(variant, backend, arch):
     problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
     tensors, options = operands_of(lambda: foveal.indexer_logits(**given, out=out))
-    return build(LOGITS, tensors, backend, arch, options, variant)
+    return build(INDEXER_LOGITS, tensors, backend, arch, options, variant)
 
 
 def logits_cases():

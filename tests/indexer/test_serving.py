@@ -21,8 +21,7 @@ from support.mla_variants import each
 from support.paged_problems import operands_of
 
 import foveal
-from foveal.indexer.logits import LOGITS
-from foveal.indexer.top_k import TOP_K
+from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
 from foveal.runtime import launch
 
 gpu = pytest.mark.gpu
@@ -148,7 +147,9 @@ def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000), (16, 1)]
     arguments = [random_problem(variant, [(0, 1)] * n, keys).lay_out("cpu") for n, keys in sizes]
     calls = [partial(foveal.indexer_logits, **given) for given in arguments]
-    assert len(binaries_of(LOGITS, calls, name)) == 2 + (variant is ODD_PAGES)  # fill and audit
+    assert len(binaries_of(INDEXER_LOGITS, calls, name)) == 2 + (
+        variant is ODD_PAGES
+    )  # fill and audit
 
 
 @pytest.mark.compiles

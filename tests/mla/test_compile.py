@@ -40,8 +40,8 @@ from support.mla_variants import (
 )
 from support.paged_problems import operands_of
 
-from foveal.mla import DECODE
 from foveal.ops.merge_states import MERGE_STATES
+from foveal.ops.mla import MLA_DECODE
 from foveal.ops.quantize import QUANTIZE
 
 pytestmark = pytest.mark.compiles
@@ -93,7 +93,7 @@ def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
     given = problem.lay_out(device="cpu")
     tensors, options = operands_of(lambda: problem.decode(backend, given, return_lse=with_lse))
-    (binary,) = build(DECODE, tensors, backend, arch, options, variant, only)
+    (binary,) = build(MLA_DECODE, tensors, backend, arch, options, variant, only)
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
         assert_no_barrier_for_some_warps(binary)

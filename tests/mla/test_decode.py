@@ -67,7 +67,7 @@ def shapes_like(variant):
         for heads, tokens in itertools.product(HEADS, TOKENS)
         if heads % variant.kv_heads == 0
     )
-    return [shape for shape in shapes if shape.rung == variant.rung]
+    return [shape for shape in shapes if shape.config == variant.config]
 
 
 def test_four_variants_serve_every_real_shape():
@@ -181,7 +181,7 @@ def test_q_indptr_places_the_rows(backend, variant):
     problem = random_problem([70, 400, 300, 5, 9], variant, tokens=tokens)
     q, kv, batch, *_ = problem.lay_out()
     padded = torch.nn.functional.pad(q, (0, 0, 0, 0, 1, 1), value=torch.nan)
-    batch = foveal.Batch(_indices=(index(offsets(tokens, 1)), *batch._indices[1:]))
+    batch = foveal.Batch(_indices=batch._indices._replace(q_indptr=index(offsets(tokens, 1))))
     whole = q.new_full((7, variant.heads, 512), torch.nan)
     out, lse = problem.decode(backend, (padded, kv, batch), out=whole[1:6])
     assert_close((out[1:4], lse[1:4]), problem.expected())

@@ -26,6 +26,7 @@ from support.mla_variants import (
 )
 
 import foveal
+from foveal.ops.batch import Indices
 
 
 def dirty_out(problem):
@@ -93,7 +94,7 @@ def test_views_give_the_contiguous_result(backend, variant):
     views = Arguments(
         on_parts(fused, given.q),
         on_parts(cache_part, given.kv, cache_part),
-        foveal.Batch(_indices=indices),
+        foveal.Batch(_indices=Indices(*indices)),
         on_parts(fused, given.q_rope),
         on_parts(cache_part, given.kv_rope),
         on_parts(lambda mask: spread(mask.mT, 0, 2).mT, given.tree_mask),
@@ -127,7 +128,7 @@ def test_keys_past_32_bits(backend, variant):
             far = given._replace(
                 kv=on_parts(place, given.kv, partial(place, skew=2)),  # unaligned, as before
                 kv_rope=on_parts(place, given.kv_rope),
-                batch=foveal.Batch(_indices=tuple(indices)),
+                batch=foveal.Batch(_indices=Indices._make(indices)),
             )
             results.append(problem.results(backend, far))
     for result in results:

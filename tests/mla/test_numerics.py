@@ -62,8 +62,8 @@ def check_split_and_unsplit(problem, backend):
     if variant.invariant:  # its chunks are the same in any batch
         return
     tiles = problem.plan(backend, arguments).tiles
-    programs, rows = map(int, re.search(r"(\d+) programs.* (\d+) rows", tiles).groups())
-    count = math.ceil(programs / math.ceil(variant.heads * variant.tokens / rows))
+    ctas, rows = map(int, re.search(r"(\d+) programs.* (\d+) rows", tiles).groups())
+    count = math.ceil(ctas / math.ceil(variant.heads * variant.tokens / rows))
     if variant.kind == "ragged":  # it cannot share keys, so the longest stay in a few parts
         count = min(count, 2**29 // problem.keys[0].nbytes)
     result = problem.select([0] * count).results(backend)

@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 from support.machine import INTERPRETING
 from support.mla_problems import index, offsets
 
-from foveal.backends.common.scheduler import chunk_at, find_run, next_segment, portable_scans
+from foveal.backends.common.scheduler import chunk_at, find_work_range, next_segment, portable_scans
 from foveal.backends.common.scores import live_rows
-from foveal.backends.common.split_kv import Demand, Extent, Schedule, segments
-from foveal.cache.indices import MAX_KEYS, Indices
+from foveal.backends.common.split_kv import Extent, Schedule, Workload, segments
+from foveal.ops.batch import MAX_KEYS, Indices
 from foveal.runtime.arguments import Pointer, strided
 from foveal.runtime.launch import Launch
 
 
 @triton.jit
 def count_tiles(partition, counts):
-    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
+    cursor = find_work_range(partition, portable_scans(), tl.program_id(0)).cursor
     tiles = 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -46,9 +46,13 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
     size, most, lengths = len(keys), max(keys), torch.tensor(keys, dtype=torch.int32)
     indices = Indices(None, None, lengths, lengths.new_zeros(size, most // 64), None)
     schedule = Schedule(
-        Demand(size, size, False, heads, 1, most, invariant), min(heads, 64), 64, 132, gap=3
+        Workload(size, size, False, heads, 1, most, invariant),
+        min(heads, 64),
+        64,
+        132,
+        request_overhead=3,
     )
-    requests = indices.for_kernel(0, torch.empty(1, 64), size)._replace(alarms=None)
+    requests = indices.for_kernel(0, torch.empty(1, 64), size)._replace(fault_flags=None)
     partition, counts = schedule.for_kernel(requests, None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
@@ -61,14 +65,14 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
 @triton.jit
 def record_chunks(partition, records):
     """The interpreter runs the programs in order. `records[0]` counts the numbers after it."""
-    cursor = find_run(partition, portable_scans(), tl.program_id(0)).cursor
+    cursor = find_work_range(partition, portable_scans(), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        block = segment.block
-        if live_rows(partition.queries, block) > 0:
+        q_tile = segment.q_tile
+        if live_rows(partition.queries, q_tile) > 0:
             for nth in range(segment.chunks):
                 chunk, at = chunk_at(partition, segment, nth), tl.load(records)
-                fields = tl.program_id(0), block.request, block.kv_head, block.row, chunk.slot
+                fields = tl.program_id(0), q_tile.request, q_tile.kv_head, q_tile.row, chunk.slot
                 fields = fields + (chunk.low, chunk.first, chunk.stop)
                 for field in tl.static_range(8):
                     tl.store(records + at + 1 + field, fields[field])
@@ -82,11 +86,11 @@ class Case(NamedTuple):
     left: int = MAX_KEYS
     right: int = 0
     block: int = 64  # rows of each KV head
-    programs: int = 7
-    most_lanes: int = 1
+    ctas: int = 7
+    max_ctas_per_group: int = 1
     mode: str = "plain"  # or "costs", or "invariant"
-    bundle: int = 1  # `kv_heads` counts these
-    gap: int = 0
+    packed_heads: int = 1  # `kv_heads` counts these
+    request_overhead: int = 0
 
 
 def either(*values):
@@ -102,11 +106,11 @@ CASES = st.builds(
     left=either(MAX_KEYS, 0, 20, 300),
     right=either(0, 5, 1000),
     block=either(16, 64),
-    programs=either(2, 5, 9),
-    most_lanes=either(1, 2, 4),
+    ctas=either(2, 5, 9),
+    max_ctas_per_group=either(1, 2, 4),
     mode=either("plain", "costs", "invariant"),
-    bundle=either(1, 1, 2),
-    gap=either(0, 1, 4, 50),
+    packed_heads=either(1, 1, 2),
+    request_overhead=either(0, 1, 4, 50),
 )
 
 
@@ -115,39 +119,57 @@ CASES = st.builds(
 @settings(max_examples=8)
 @given(CASES)
 @example(Case([(80, 80, 0)]))  # folded, with an odd block in the middle
-@example(Case([(96, 100, 0), (1, 90, 0)], kv_heads=2, most_lanes=3, mode="costs"))
-@example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], left=20, right=9, most_lanes=2))
-@example(Case([(5, 900, 0), (1, 600, 70)], kv_heads=2, left=700, most_lanes=3, mode="invariant"))
+@example(Case([(96, 100, 0), (1, 90, 0)], kv_heads=2, max_ctas_per_group=3, mode="costs"))
+@example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], left=20, right=9, max_ctas_per_group=2))
 @example(
-    Case([(136, 136, 0)], group=16, programs=3, mode="invariant")
-)  # enough blocks to be folded
-@example(Case([(16, 300, 0)] * 4, programs=4, mode="costs"))  # taken whole
-@example(Case([(9, 200, 0), (1, 90, 0)], kv_heads=2, left=50, block=16, most_lanes=2, bundle=4))
-@example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], programs=9, gap=9))  # runs that lie in a gap
-@example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", gap=7))
+    Case([(5, 900, 0), (1, 600, 70)], kv_heads=2, left=700, max_ctas_per_group=3, mode="invariant")
+)
+@example(Case([(136, 136, 0)], group=16, ctas=3, mode="invariant"))  # enough blocks to be folded
+@example(Case([(16, 300, 0)] * 4, ctas=4, mode="costs"))  # taken whole
+@example(
+    Case(
+        [(9, 200, 0), (1, 90, 0)],
+        kv_heads=2,
+        left=50,
+        block=16,
+        max_ctas_per_group=2,
+        packed_heads=4,
+    )
+)
+# runs that lie in a gap
+@example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], ctas=9, request_overhead=9))
+@example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", request_overhead=7))
 @example(  # too many requests for the short scan
-    Case([(1, 20, 0)] * 31 + [(70, 90, 0), (2, 99, 70)], left=40, mode="costs", gap=1)
+    Case([(1, 20, 0)] * 31 + [(70, 90, 0), (2, 99, 70)], left=40, mode="costs", request_overhead=1)
 )
 def test_the_device_finds_the_segments_of_the_mirror(case):
     tile, (tokens, lengths, firsts) = 16, zip(*case.batch, strict=True)
-    demand = Demand(
-        len(tokens), sum(tokens), True, case.group, case.kv_heads * case.bundle, max(lengths),
+    workload = Workload(
+        len(tokens), sum(tokens), True, case.group, case.kv_heads * case.packed_heads, max(lengths),
         case.mode == "invariant", case.left, case.right, max(tokens),
-    ).bundled(case.bundle)  # fmt: skip
-    block, costs = case.block * case.bundle, (3, 2) if case.mode == "costs" else None
-    schedule = Schedule(demand, block, tile, case.programs, case.most_lanes, costs, False)
-    schedule = schedule._replace(gap=case.gap)
+    ).with_packed_heads(case.packed_heads)  # fmt: skip
+    block, costs = case.block * case.packed_heads, (3, 2) if case.mode == "costs" else None
+    schedule = Schedule(workload, block, tile, case.ctas, case.max_ctas_per_group, costs, False)
+    schedule = schedule._replace(request_overhead=case.request_overhead)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
     requests = indices.for_kernel(2, torch.empty(sum(lengths), 1), sum(tokens))
-    partition = schedule.for_kernel(requests._replace(alarms=None), None, strided(0, firsts))
-    launch = Launch(record_chunks, case.programs, (partition, Pointer(1, torch.int32)), {})
-    record_chunks[(case.programs,)](*launch.filled((firsts, records, *indices)))
+    partition = schedule.for_kernel(requests._replace(fault_flags=None), None, strided(0, firsts))
+    launch = Launch(record_chunks, case.ctas, (partition, Pointer(1, torch.int32)), {})
+    record_chunks[(case.ctas,)](*launch.filled((firsts, records, *indices)))
     chunks = records[1 : 1 + records[0]].view(-1, 8).tolist()
     found = [
-        (*owner, kv_head, row // case.bundle, slot, range(max(low, first * tile), stop * tile))
-        for *owner, bundle, row, slot, low, first, stop in chunks
-        for kv_head in range(bundle * case.bundle, (bundle + 1) * case.bundle)
+        (
+            *owner,
+            kv_head,
+            row // case.packed_heads,
+            slot,
+            range(max(low, first * tile), stop * tile),
+        )
+        for *owner, packed_heads, row, slot, low, first, stop in chunks
+        for kv_head in range(
+            packed_heads * case.packed_heads, (packed_heads + 1) * case.packed_heads
+        )
     ]
     planned = [
         (*x[:3], x.rows.start, -1 if x.slot is None else x.slot, range(x.keys.start, stop))
@@ -159,24 +181,32 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
 
 @pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
 def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_split):
-    schedule = Schedule(Demand(size, size, False, 128, 1, 4096, False), 64, 64, 132, gap=3)
+    schedule = Schedule(
+        Workload(size, size, False, 128, 1, 4096, False), 64, 64, 132, request_overhead=3
+    )
     assert any(x.slot is not None for x in segments(schedule, [Extent(1, 4096)] * size)) == is_split
 
 
-@pytest.mark.parametrize("gap", [1, 4])
-def test_a_run_of_short_requests_gets_fewer_tiles(gap):
+@pytest.mark.parametrize("request_overhead", [1, 4])
+def test_a_run_of_short_requests_gets_fewer_tiles(request_overhead):
     keys = [128] * 271 + [60_000]
-    schedule = Schedule(Demand(272, 272, False, 16, 1, max(keys), False), 16, 64, 132, gap=gap)
+    schedule = Schedule(
+        Workload(272, 272, False, 16, 1, max(keys), False),
+        16,
+        64,
+        132,
+        request_overhead=request_overhead,
+    )
     work = collections.Counter()
     for segment in segments(schedule, [Extent(1, n) for n in keys]):
-        work[segment.block] += triton.cdiv(len(segment.keys), 64) + gap
-    assert max(work.values()) <= work.total() / 132 + gap + 1
+        work[segment.block] += triton.cdiv(len(segment.keys), 64) + request_overhead
+    assert max(work.values()) <= work.total() / 132 + request_overhead + 1
 
 
 @pytest.mark.parametrize("heads", [16, 48, 2000])
 @pytest.mark.parametrize("most", [256, 257, 2048, 2049, 8192, 8193, 33_000, 200_000, 2**22])
 def test_invariant_chunks_fit_their_slots(heads, most):
-    schedule = Schedule(Demand(1, 1, False, heads, 1, most, True), 16, 64, 132)
+    schedule = Schedule(Workload(1, 1, False, heads, 1, most, True), 16, 64, 132)
     for keys in {most, most // 2 + 1, *(2**n for n in range(most.bit_length()))}:
         slots = [x.slot for x in segments(schedule, [Extent(1, keys)]) if x.slot is not None]
         assert sorted(slots) == list(range(len(slots))) and len(slots) <= schedule.slots

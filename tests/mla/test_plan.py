@@ -92,10 +92,10 @@ def test_scratch_grows_with_the_lengths_only_if_invariant(kernel, variant):
     if variant.invariant:
         assert sizes[0] < sizes[1] < sizes[2]
     else:
-        programs = int(re.match(r"(\d+) programs", plans[0].tiles)[1])
+        ctas = int(re.match(r"(\d+) programs", plans[0].tiles)[1])
         rows = int(re.search(r"tiles of (\d+) rows", plans[0].tiles)[1])
         accumulator = 4 * rows * 512 * (rows == 64)
-        assert set(sizes) == {1024 + (33_024 * rows // 16 + accumulator) * programs}
+        assert set(sizes) == {1024 + (33_024 * rows // 16 + accumulator) * ctas}
 
 
 def planned(variants):
@@ -146,10 +146,10 @@ def plan_and_layout(problem, backend, arguments):
 
 def partial_sums(scratch, layout):
     """The [slot, row] log2-sum-exps, which follow the values of all slots."""
-    rows = layout.slots * layout.block.value
+    rows = layout.slots * layout.block_m.value
     first = HEADER_BYTES.value + 2 * rows * layout.width.value
     pairs = scratch[first:][: 8 * rows].view(torch.float32)
-    return pairs.view(layout.slots, layout.block.value, 2)[..., 0]
+    return pairs.view(layout.slots, layout.block_m.value, 2)[..., 0]
 
 
 def is_written(sums):

@@ -130,7 +130,7 @@ def test_tensors_on_a_device_that_is_not_current():
 
 @each([PAGED])
 def test_scratch_is_as_documented_for_any_batch(kernel, variant):
-    processors = torch.cuda.get_device_properties().multi_processor_count
+    num_sms = torch.cuda.get_device_properties().multi_processor_count
     sizes = set()
     for lengths in ([1], [100_000], [3] * 8192):
         problem = random_problem(lengths, variant)
@@ -139,7 +139,7 @@ def test_scratch_is_as_documented_for_any_batch(kernel, variant):
         size = peak_bytes(partial(problem.decode, kernel, arguments, out=out)) - lse.nbytes
         assert size == problem.plan(kernel, arguments).scratch_bytes
         sizes.add(size)
-    assert sizes in ({1024 + 33_024 * processors}, {1024 + 2 * 33_024 * processors})
+    assert sizes in ({1024 + 33_024 * num_sms}, {1024 + 2 * 33_024 * num_sms})
 
 
 @each([PAGED, WIDE_HALF])

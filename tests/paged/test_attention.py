@@ -28,7 +28,7 @@ from support.paged_variants import (
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
-from foveal.paged import ATTEND
+from foveal.ops.paged import PAGED_ATTENTION
 from foveal.runtime.backends import UnsupportedError
 
 
@@ -195,7 +195,7 @@ def test_hopper_declines(variant):
     problem = random_problem([20, 3], variant)
     tensors, options = operands_of(lambda: problem.attend("auto"))
     with pytest.raises(UnsupportedError, match=r"which it does not read|not aligned to 16 bytes"):
-        ATTEND.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+        PAGED_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")

@@ -27,7 +27,7 @@ from support.paged_variants import (
     VARIANTS,
 )
 
-from foveal.paged import ATTEND
+from foveal.ops.paged import PAGED_ATTENTION
 
 pytestmark = pytest.mark.compiles
 
@@ -49,7 +49,7 @@ def build_attention(variant, backend, arch, only=ATTENTION):
     problem = random_problem([5] * 3, variant, device="cpu")
     tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
     with on_rung(variant.rows):
-        (binary,) = build(ATTEND, tensors, backend, arch, options, variant, only)
+        (binary,) = build(PAGED_ATTENTION, tensors, backend, arch, options, variant, only)
     return binary
 
 

@@ -22,6 +22,7 @@ from support.paged_variants import (
 )
 
 import foveal
+from foveal.ops.batch import Indices
 
 
 @each(VARIANTS, [])
@@ -106,7 +107,7 @@ def test_views_give_the_contiguous_result(backend, variant):
         on_parts(fused, given.q),
         on_parts(lambda k: spread(spread(k, 0, 3), 1, 3), given.k, thinned),
         on_parts(lambda v: spread(v, v.ndim - 2, 3), given.v, partial(thinned, step=2)),
-        foveal.Batch(_indices=tuple(on_parts(thinned, x) for x in given.batch._indices)),
+        foveal.Batch(_indices=Indices._make(on_parts(thinned, x) for x in given.batch._indices)),
         on_parts(thinned, given.alibi_slopes),
         on_parts(thinned, given.sinks),
         on_parts(lambda mask: spread(mask.mT, 0, 2).mT, given.tree_mask),
@@ -141,7 +142,7 @@ def test_pool_past_32_bits(backend, variant):
             far = given._replace(
                 k=on_parts(place, given.k),
                 v=on_parts(place, given.v),
-                batch=foveal.Batch(_indices=tuple(indices)),
+                batch=foveal.Batch(_indices=Indices._make(indices)),
             )
             results.append(problem.attend(backend, far))
     for result in results:

@@ -15,7 +15,7 @@ from support.paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TRE
 from triton import cdiv
 
 import foveal
-from foveal.paged import ATTEND
+from foveal.ops.paged import PAGED_ATTENTION
 
 each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
 
@@ -24,7 +24,7 @@ def on_an_h100(name, call, rows=None):
     """The program of a call, and its segments."""
     tensors, options = operands_of(call)
     with on_rung(rows):
-        program = ATTEND.family.program(tensors, name, TARGETS["sm_90"], *options)
+        program = PAGED_ATTENTION.family.program(tensors, name, TARGETS["sm_90"], *options)
     return program, program.segments(tensors)
 
 
@@ -80,14 +80,14 @@ def test_work_is_balanced(name, batch, window, request):
         reason = "blocks whose window is not yet full count as full: 1.2 times the mean"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     program, segments = llama(name, *BATCHES[batch], window=window)
-    (programs, _, tile), work = sizes(program), collections.Counter()
+    (ctas, _, tile), work = sizes(program), collections.Counter()
     tall, half = program.launches[0].arguments[1].costs or (1, 1)
-    bundle = int(program.launches[0].arguments[1].queries.bundle)
+    bundle = int(program.launches[0].arguments[1].queries.packed_heads)
     for x in segments:
         tiles = (cdiv(x.keys.stop, tile) - x.keys.start // tile) / bundle
         work[x.block] += tiles * (1 if len(x.rows) > 16 else int(half) / int(tall))
-    assert programs % 132 == 0
-    assert max(work.values()) <= 1.15 * work.total() / programs + 2
+    assert ctas % 132 == 0
+    assert max(work.values()) <= 1.15 * work.total() / ctas + 2
 
 
 @each_kernel

@@ -24,7 +24,7 @@ from support.paged_variants import (
 )
 
 import foveal
-from foveal.paged import ATTEND
+from foveal.ops.paged import PAGED_ATTENTION
 from foveal.runtime import launch
 
 gpu = pytest.mark.gpu
@@ -146,7 +146,9 @@ def test_one_binary_serves_every_ratio_and_size(name, arch, tokens, q_indptr):
     with mock.patch.object(launch, "_outcome") as compiler:
         for problem in run_time_changes(ANY_RUNG._replace(q_indptr=q_indptr), tokens):
             tensors, options = operands_of(lambda x=problem: x.attend("auto"))
-            for kernel in ATTEND.family.program(tensors, name, TARGETS[arch], *options).launches:
+            for kernel in PAGED_ATTENTION.family.program(
+                tensors, name, TARGETS[arch], *options
+            ).launches:
                 kernel.compile(TARGETS[arch])
     assert compiler.call_count == 32
     assert len({call.args for call in compiler.call_args_list}) == 2  # attention, and the merge

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from foveal.runtime.signature import addresses_of, matcher
 from support.machine import DEVICE, INTERPRETING, IS_HOPPER, finish, start_python
 from support.mla_problems import assert_close, assert_same, random_problem
 from support.mla_variants import APART, PACKED_INVARIANT, TREE, each
@@ -16,11 +17,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import foveal
 from foveal.bench.host import small_calls
-from foveal.indexer.top_k import TOP_K
+from foveal.ops.indexer import TOP_K
 from foveal.runtime import launch
 from foveal.runtime.backends import UnsupportedError, choose
-from foveal.runtime.interpreter import repair_interpreter
-from foveal.runtime.signature import addresses_of, matcher
+from foveal.runtime.private import repair_interpreter
 from foveal.runtime.target import INTERPRETER, Target
 from foveal.runtime.writes import Apart
 

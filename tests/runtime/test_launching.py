@@ -12,11 +12,11 @@ from support.binaries import TARGETS, build
 from support.machine import DEVICE, IS_HOPPER
 from support.warming import H200, pretend
 
-from foveal.bench.dispatch import requests_of
 from foveal.bench.host import small_calls
 from foveal.compat._alarms import REPORT_FLAGS
 from foveal.runtime import driver, runners
 from foveal.runtime.launch import Launch, Program
+from foveal.runtime.probe import requests_of
 
 CPU = torch.device("cpu")
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")

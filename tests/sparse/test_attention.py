@@ -110,8 +110,8 @@ def test_infinite_sinks_and_a_negative_scale(backend, variant):
 @each(VARIANTS, [FNUZ_CACHE])
 def test_tokens_that_fill_the_device_are_not_split(kernel, variant):
     problem = random_problem(3, 150 if HAS_GPU else 33, variant)
-    programs = int(problem.plan(kernel).tiles.split()[0])
-    few = torch.arange(17 * programs - 1 if HAS_GPU else 2 * programs) % 3
+    ctas = int(problem.plan(kernel).tiles.split()[0])
+    few = torch.arange(17 * ctas - 1 if HAS_GPU else 2 * ctas) % 3
     assert is_split(problem.plan(kernel)) and not is_split(problem.select(few).plan(kernel))
     assert_close(problem.select(few).attend(kernel), [x[few] for x in problem.expected()])
 

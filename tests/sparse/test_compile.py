@@ -20,7 +20,7 @@ from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
 
 from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
-from foveal.mla.sparse import SPARSE
+from foveal.ops.mla import SPARSE_MLA
 
 pytestmark = pytest.mark.compiles
 
@@ -34,7 +34,7 @@ USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
 
 def build_one(call, variant, backend, arch, only):
     tensors, options = operands_of(call)
-    return build(SPARSE, tensors, backend, arch, options, variant, only)[0]
+    return build(SPARSE_MLA, tensors, backend, arch, options, variant, only)[0]
 
 
 def assert_builds(call, variant, backend, arch):
@@ -82,4 +82,4 @@ def test_one_binary_serves_every_page_size(backend):
     variants = [OPTIONS._replace(page_size=size) for size in (2, 3, 16, 53, 64)]
     problems = [random_problem(2, 5, variant, device="cpu") for variant in variants]
     calls = [partial(problem.attend, backend) for problem in problems]
-    assert len(binaries_of(SPARSE, calls, backend)) == 2  # with the merge
+    assert len(binaries_of(SPARSE_MLA, calls, backend)) == 2  # with the merge

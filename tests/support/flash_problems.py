@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
+from foveal.prefill import ladder
 from torch.nn.functional import pad
 
 import foveal
-from foveal.prefill import ladder
-from foveal.prefill.dropout import kept
-from foveal.prefill.op import FORWARD
+from foveal.backends.reference.flash import kept
+from foveal.ops.flash import FLASH_ATTENTION
 from support import plain_attention
 from support.flash_variants import FP32, Variant
 from support.machine import DEVICE, IS_HOPPER
@@ -36,10 +36,10 @@ def on_rung(variant):
     choose = ladder.choose
 
     def halve(x, target):
-        return choose(x, target._replace(processors=2**30))
+        return choose(x, target._replace(num_sms=2**30))
 
     with (
-        cached_apart(FORWARD, (variant.halved, variant.short_loop)),
+        cached_apart(FLASH_ATTENTION, (variant.halved, variant.short_loop)),
         mock.patch.object(ladder, "choose", halve if variant.halved else ladder._largest),
         mock.patch("foveal.prefill.hopper.ladder._prefers_short", lambda *_: variant.short_loop),
     ):
@@ -48,7 +48,7 @@ def on_rung(variant):
 
 def dirty_outputs():
     """Within this context, `out` and the LSE start as NaN, whoever allocates them."""
-    run = FORWARD._run
+    run = FLASH_ATTENTION._run
 
     def dirty(tensors, *others):
         for x in tensors[-2:]:
@@ -56,7 +56,7 @@ def dirty_outputs():
                 x.fill_(torch.nan)
         return run(tensors, *others)
 
-    return mock.patch.object(FORWARD, "_run", dirty)
+    return mock.patch.object(FLASH_ATTENTION, "_run", dirty)
 
 
 class Arguments(NamedTuple):
@@ -206,7 +206,7 @@ class Problem:
     def program(self, backend, target):
         tensors, options = self.operands()
         with on_rung(self.variant):
-            return FORWARD.family.program(tensors, backend, target, *options)
+            return FLASH_ATTENTION.family.program(tensors, backend, target, *options)
 
     def bound(self, exact):
         """Only Hopper has FP8 products. Elsewhere the weights of FP8 values are float16."""

@@ -202,7 +202,7 @@ class Problem:
         variant, tokens = self.variant, -(-len(self.q) // max(len(self.keys), 1))
         arguments = arguments or self.lay_out()
         result = self.decode(backend, arguments, **options)
-        is_wide = variant._replace(tokens=tokens).rung[0] > 32
+        is_wide = variant._replace(tokens=tokens).config[0] > 32
         if backend == "hopper" and is_wide and variant.query == variant.cache == FN:
             result += (self.decode(backend, arguments, return_lse=False),)
         return result

@@ -55,7 +55,7 @@ class Variant(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
-    def rung(self):
+    def config(self):
         """What the heads and a mean request's tokens decide about the binaries."""
         rows = self.group * self.tokens
         block = next((n for n in (16, 32) if (self.group if self.invariant else rows) <= n), 64)

@@ -9,10 +9,11 @@ from unittest import mock
 
 import pytest
 import torch
+from foveal.paged import ladder
 from torch.nn.functional import pad
 
 import foveal
-from foveal.paged import ATTEND, ladder
+from foveal.ops.paged import PAGED_ATTENTION
 from foveal.runtime.op import Op
 from support.cache_bytes import scalar
 from support.machine import DEVICE
@@ -40,7 +41,7 @@ def cached_apart(op, key):
 def on_rung(rows):
     """Any batch takes this rung, so that it tests a known binary."""
     choice = ladder._rows if rows is None else lambda *_: rows
-    with cached_apart(ATTEND, rows), mock.patch.object(ladder, "_rows", choice):
+    with cached_apart(PAGED_ATTENTION, rows), mock.patch.object(ladder, "_rows", choice):
         yield
 
 

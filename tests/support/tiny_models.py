@@ -9,6 +9,8 @@ from support.machine import DEVICE
 
 transformers = pytest.importorskip("transformers")
 
+import foveal.integrations.transformers  # noqa: E402, F401
+
 VOCABULARY, WINDOW = 96, 5
 _COMMON = {
     "vocab_size": VOCABULARY,

@@ -14,6 +14,7 @@ import torch
 import foveal
 from foveal import Batch, Quantized
 from foveal.compat.flash_attn import flash_attn_with_kvcache
+from foveal.ops.batch import Indices
 from support.machine import DEVICE, HAS_GPU
 
 BF16, FN, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
@@ -164,7 +165,7 @@ def try_cached(case, backend, seed, guard=4096):
     out = arena(torch.full((tokens, case.heads, min(row[-1], 512)), 7.0, dtype=BF16), True)
     given = {name: arena(x) if name == "tree_mask" else x for name, x in options.items()}
     lse = attend(
-        arena(q), stored, Batch(_indices=placed), arena, out=out, backend=backend, **given
+        arena(q), stored, Batch(_indices=Indices(*placed)), arena, out=out, backend=backend, **given
     )[1]
     out, lse = out.cpu(), lse.cpu()
 

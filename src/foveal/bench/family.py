@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import torch
 
 from foveal.bench import accuracy
-from foveal.cache.formats import HEAD_STEP
+from foveal.formats import HEAD_STEP
 from foveal.runtime.target import Target
 
 LENGTHS = ("equal", "one-long", "log-uniform")

@@ -17,7 +17,6 @@ from rich.console import Console
 from rich.progress import Progress, track
 
 from foveal.bench import timing
-from foveal.bench.dispatch import Request, requests_of
 from foveal.bench.family import (
     Attend,
     Case,
@@ -34,6 +33,7 @@ from foveal.bench.family import (
 )
 from foveal.bench.result import SWEEP, Result, Row, new_result
 from foveal.runtime.launch import Variant
+from foveal.runtime.probe import Request, requests_of
 from foveal.runtime.target import target_of
 from foveal.runtime.workers import fill_disk_cache
 

@@ -32,9 +32,11 @@ from foveal.bench.family import (
     switch,
 )
 from foveal.bench.timing import table_bytes
-from foveal.cache.formats import FORMATS, MX_BLOCK, MXFP4, RECORD
-from foveal.cache.indices import MAX_KEYS
-from foveal.cache.query import MAX_HEADS
+from foveal.formats import FORMATS
+from foveal.formats.ds_mla import RECORD
+from foveal.formats.mxfp4 import MXFP4
+from foveal.ops.attention import MAX_HEADS
+from foveal.ops.batch import MAX_KEYS
 
 RANK, WIDTH = 512, 576
 SOFTMAX_SCALE = WIDTH**-0.5
@@ -80,7 +82,7 @@ class Case(NamedTuple):
 
     def key_bytes(self) -> int:
         format = FORMATS[self.cache]
-        scales = WIDTH // MX_BLOCK if format is MXFP4 else 0
+        scales = format.scale_count(WIDTH) if format.traits.scales_apart else 0
         return format.stored_width(WIDTH) * format.dtypes[0].itemsize + scales
 
     def least_bytes(self) -> int:

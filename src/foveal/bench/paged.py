@@ -44,9 +44,9 @@ from foveal.bench.family import (
     window_sides,
 )
 from foveal.bench.timing import table_bytes
-from foveal.cache.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
-from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-from foveal.cache.query import MAX_HEADS
+from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.ops.attention import MAX_HEADS
+from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
 
 CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
 CHUNK_TOKENS = 1024

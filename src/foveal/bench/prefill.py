@@ -37,9 +37,9 @@ from foveal.bench.family import (
     window_sides,
     with_out,
 )
-from foveal.cache.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
-from foveal.cache.indices import MAX_KEYS
-from foveal.cache.query import MAX_HEADS
+from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.ops.attention import MAX_HEADS
+from foveal.ops.batch import MAX_KEYS
 
 DTYPES = ("bf16", "fp16", "fp8")
 FA3, CUDNN, FLASH = "FA3", "SDPA cuDNN", "SDPA flash"

@@ -36,10 +36,11 @@ from foveal.bench.family import (
 )
 from foveal.bench.mla import RANK, SOFTMAX_SCALE, WIDTH
 from foveal.bench.timing import cold_copies
-from foveal.cache.formats import INDEXER, INDEXER_SIZES, RECORD_BYTES
-from foveal.cache.query import MAX_HEADS
-from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
-from foveal.indexer.top_k.levels import MAX_K
+from foveal.formats.ds_mla import RECORD_BYTES
+from foveal.formats.indexer import INDEXER, INDEXER_SIZES
+from foveal.ops.attention import MAX_HEADS
+from foveal.ops.indexer import MAX_HEADS as MAX_INDEXER_HEADS
+from foveal.ops.indexer import MAX_K
 
 STEPS = LOGITS, TOP_K, SELECT, ATTEND = "indexer_logits", "top_k", "select_keys", "sparse_mla"
 DEEP_GEMM, SGLANG, BOTH = "DeepGEMM", "SGLang", "DeepGEMM + SGLang"

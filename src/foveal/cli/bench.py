@@ -24,7 +24,7 @@ from foveal.bench.family import (
     switch,
 )
 from foveal.bench.result import CHART_STARTS, HOST, has_contents, is_chart, is_same, is_writable
-from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
+from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
 from foveal.runtime import settings
 from foveal.runtime.backends import BACKENDS
 from foveal.runtime.target import target_of

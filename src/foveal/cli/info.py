@@ -13,7 +13,7 @@ from foveal.bench import mla, paged, prefill, sparse
 from foveal.bench.family import Case, Family
 from foveal.bench.paged import CACHES
 from foveal.bench.sparse import STEPS
-from foveal.cache.formats import FORMATS
+from foveal.formats import FORMATS
 from foveal.runtime import settings
 from foveal.runtime.backends import BACKENDS, UnsupportedError, require_device
 from foveal.runtime.plans import Plan, description
@@ -64,7 +64,7 @@ def show(device: torch.device, console: Console) -> None:
         shared = f"{target.shared_bytes // 1024} KiB of shared memory a block"
         line(
             torch.cuda.get_device_name(device),
-            f"{target.arch}, {target.processors} processors, {shared}",
+            f"{target.arch}, {target.num_sms} processors, {shared}",
         )
     else:
         line(

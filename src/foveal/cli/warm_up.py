@@ -10,8 +10,6 @@ from triton import cdiv
 
 import foveal
 from foveal.bench.family import Flag, number, switch
-from foveal.cache.indices import MAX_KEYS, MAX_REQUESTS
-from foveal.cache.query import MAX_HEADS
 from foveal.formats import (
     FORMATS,
     HEAD_STEP,
@@ -22,8 +20,10 @@ from foveal.formats import (
     ROPE,
     SCALE_BYTES,
 )
-from foveal.indexer.logits.operands import MAX_HEADS as MAX_INDEXER_HEADS
-from foveal.indexer.top_k.levels import MAX_K
+from foveal.ops.attention import MAX_HEADS
+from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
+from foveal.ops.indexer import MAX_HEADS as MAX_INDEXER_HEADS
+from foveal.ops.indexer import MAX_K
 from foveal.runtime.target import target_of
 
 _PAGES = 2  # the number of pages does not select a binary

@@ -1,7 +1,6 @@
 """Bad index contents in the drop-ins that are made of PyTorch's ops, as loud as in the kernels."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,8 +10,9 @@ from foveal.backends.common.faults import report
 from foveal.runtime import errors
 from foveal.runtime.arguments import ERROR_WORD, Int64, View, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.library import Tensors
-from foveal.runtime.op import Family, Op
+from foveal.runtime.op import Op
+from foveal.runtime.record import Result
+from foveal.runtime.sizes import cdiv
 from foveal.runtime.target import Target
 
 _BLOCK = tl.constexpr(1024)
@@ -29,37 +29,35 @@ def report_flags_kernel(
     report(word, tl.where(found != 0, fault, 0), at)
 
 
-def _program(tensors: Tensors, backend: str, target: Target, fault: int) -> Program:
-    count = len(tensors[0])
-    arguments = strided(0, tensors[0]), strided(1, tensors[1]), Int64(count), fault, ERROR_WORD
-    launch = Launch(report_flags_kernel, triton.cdiv(count, _BLOCK.value), arguments, {})
-    return Program((launch,) if count else ())
+class ReportFlags(NamedTuple):
+    flags: torch.Tensor
+    out: Result  # a copy of them
+    fault: int
 
 
-def _check_contents(tensors: Tensors, fault: int) -> None:
-    for at in tensors[0].nonzero()[:1]:
-        raise ValueError(errors.description(fault, int(at)))
+def _check_contents(call: ReportFlags) -> None:
+    for at in call.flags.nonzero()[:1]:
+        raise ValueError(errors.description(call.fault, int(at)))
 
 
-def _reference(tensors: Tensors, scalars: Sequence[float], fault: int) -> None:
-    _check_contents(tensors, fault)
-    tensors[1].copy_(tensors[0])
+class _Report(Op[ReportFlags]):
+    """Every kernel back end runs the one kernel here."""
 
-
-class _Report(Op):
     @staticmethod
     def check_errors() -> None:
         """It is part of a call, and must not raise for what an earlier part has reported."""
 
+    def program(self, call: ReportFlags, backend: str, target: Target) -> Program:
+        flags, out, fault = self.describe(call)
+        arguments = strided(flags), strided(out), Int64(flags.numel()), fault, ERROR_WORD
+        launch = Launch(report_flags_kernel, cdiv(flags.numel(), _BLOCK.value), arguments, {})
+        return Program((launch,) if flags.numel() else ())
 
-REPORT_FLAGS = _Report(
-    "report_flags",
-    "Tensor flags, Tensor(a!) out",
-    [],
-    Family(lambda *_: None, _reference, _program, _check_contents),
-    ["int fault"],
-    results=("out",),
-)
+    def reference(self, call: ReportFlags) -> None:
+        call.out.copy_(call.flags)
+
+
+REPORT_FLAGS = _Report("report_flags", "", ReportFlags, lambda _: None, _check_contents)
 
 
 def raise_earlier() -> None:
@@ -72,12 +70,12 @@ class Alarm:
     """For one argument of a drop-in. `message` has a place for the number of the entry at fault."""
 
     def __init__(self, call: str, argument: str, message: str) -> None:
-        self._options = (errors.enrol_fault(call, argument, message),)
+        self._fault = errors.enrol_fault(call, argument, message)
 
     def __call__(self, is_bad: torch.Tensor) -> torch.Tensor:
         """Report any of these flags, and return them. A compiler drops a call that is not used."""
         flags = is_bad.flatten().to(torch.uint8)
-        found: Any = REPORT_FLAGS((flags, torch.empty_like(flags)), (), None, self._options, True)
+        found = REPORT_FLAGS(ReportFlags(flags, torch.empty_like(flags), self._fault), is_new=True)
         return found.view(is_bad.shape) != 0
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy
 import torch
 
-from foveal.cache.modifiers import scalars
+from foveal.ops.attention import scale_and_softcap
 from foveal.runtime.checks import check_flag, check_shape, check_type
+from foveal.runtime.private import base_of, dispatch_mode_count
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
 # Constant tensors are never freed, because a captured CUDA graph may still read it.
@@ -45,7 +46,7 @@ def as_number(value: Any) -> Any:
     return value.item() if is_scalar or isinstance(value, numpy.generic) else value
 
 
-def flash_scalars(q: torch.Tensor, softmax_scale: Any, softcap: Any) -> tuple[float, float]:
+def flash_scalars(q: torch.Tensor, softmax_scale: Any, softcap: Any) -> tuple[float, float | None]:
     """The op's softmax scale and softcap. FlashAttention reads a negative softcap as none."""
     if type(softcap) is not float:
         softcap = as_number(softcap)
@@ -53,7 +54,7 @@ def flash_scalars(q: torch.Tensor, softmax_scale: Any, softcap: Any) -> tuple[fl
         softcap = 0.0
     if type(softmax_scale) is not float and softmax_scale is not None:
         softmax_scale = as_number(softmax_scale)
-    return scalars(q, softmax_scale, softcap)
+    return scale_and_softcap(q, softmax_scale, softcap)
 
 
 def as_bool(name: str, value: Any) -> bool:
@@ -103,7 +104,7 @@ def with_unit_stride(x: Any) -> Any:
 
 def overwrite(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """`x.copy_(result)`, even for a leaf of autograd's graph, which other libraries write too."""
-    if torch.is_grad_enabled() and x.requires_grad and (x if x._base is None else x._base).is_leaf:
+    if torch.is_grad_enabled() and x.requires_grad and base_of(x).is_leaf:
         x.detach().copy_(result.detach())
         return result
     return x.copy_(result)
@@ -113,7 +114,7 @@ def _constant(
     like: torch.Tensor, name: Hashable, on_host: Callable[[], torch.Tensor]
 ) -> torch.Tensor | None:
     """A cached constant on the device of `like`, or None if none can be made or kept here."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or dispatch_mode_count():
         return None
     found = _constants.get((like.device, name))
     if found is None and not (like.is_cuda and torch.cuda.is_current_stream_capturing()):

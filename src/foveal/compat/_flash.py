@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache import modifiers, query
-from foveal.cache.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
-from foveal.cache.indices import MAX_KEYS
+from foveal.backends.reference.attention import probabilities
+from foveal.backends.reference.flash import dropout_factors, request_inputs
 from foveal.compat._arguments import (
     as_bool,
     as_number,
@@ -18,11 +17,11 @@ from foveal.compat._arguments import (
     is_surely,
     native_window,
 )
-from foveal.prefill.autograd import attend
-from foveal.prefill.checks import dropout_rate
-from foveal.prefill.dropout import draw_seed
-from foveal.prefill.operands import named
-from foveal.prefill.reference import weights_of
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE, check_head_size
+from foveal.formats.base import FLOAT_DTYPES
+from foveal.ops import attention
+from foveal.ops.batch import MAX_KEYS
+from foveal.ops.flash import FLASH_ATTENTION, FlashAttention, draw_seed, dropout_rate, new_results
 from foveal.runtime import checks
 
 NAMES = {"q_indptr": "cu_seqlens_q", "kv_indptr": "cu_seqlens_k", "sinks": "sink"}
@@ -47,7 +46,7 @@ class Call(NamedTuple):
     v: torch.Tensor
     size: int  # of the values, before padding
     lengths: Lengths | None
-    scalars: tuple[float, float, float]  # the scale, the softcap and the dropout rate
+    scalars: tuple[float, float | None, float]  # the scale, the softcap and the dropout rate
     window: tuple[int, int]  # with the causal rule
     alibi_slopes: torch.Tensor | None
     sink: torch.Tensor | None
@@ -58,13 +57,15 @@ class Call(NamedTuple):
     def indptrs(self) -> tuple[Any, Any]:
         return (None, None) if self.lengths is None else self.lengths[:2]
 
-    @property
-    def inputs(self) -> tuple[Any, ...]:
-        (q_scale, k_scale, v_scale), more = self.scales, (self.alibi_slopes, self.sink, self.seed)
-        return self.q, q_scale, self.k, k_scale, None, self.v, v_scale, *more, *self.indptrs
-
-    def options(self, empty_lse: str) -> tuple[Any, ...]:
-        return *self.window, self.scalars[1] != 0, empty_lse
+    def record(self, out: Any, lse: Any, empty_lse: str) -> FlashAttention:
+        (softmax_scale, softcap, rate), (q_indptr, kv_indptr) = self.scalars, self.indptrs
+        (left, right), (q_scale, k_scale, v_scale) = self.window, self.scales
+        return FlashAttention(
+            self.q, self.k, self.v, out, softmax_scale, lse=lse, left=left, right=right,
+            softcap=softcap, q_indptr=q_indptr, kv_indptr=kv_indptr, q_scale=q_scale,
+            k_scale=k_scale, v_scale=v_scale, alibi_slopes=self.alibi_slopes, sinks=self.sink,
+            seed=self.seed, dropout=rate, empty_lse=empty_lse,
+        )  # fmt: skip
 
     def unpadded(self, out: torch.Tensor) -> torch.Tensor:
         return out[..., : self.size] if self.size % HEAD_STEP else out
@@ -97,7 +98,7 @@ def translate(
     if lengths is not None:
         _check_lengths(lengths)
     causal = as_bool("causal", causal)
-    left, right = modifiers.window_sides(native_window(window_size, causal), causal)
+    left, right = attention.window_sides(native_window(window_size, causal), causal)
     rate = dropout_rate("dropout_p", as_number(dropout_p))
     scalars = *flash_scalars(q, softmax_scale, softcap), rate
     return Call(
@@ -131,8 +132,8 @@ def readable(name: str, x: torch.Tensor) -> torch.Tensor:
     if size > MAX_HEAD_SIZE:
         check_head_size(name, size)
     rows = x.numel() // max(size, 1)
-    if is_surely(rows > query.MAX_ROWS):
-        checks.check_limit(name, rows, query.MAX_ROWS, "rows (tokens times heads)")
+    if is_surely(rows > attention.MAX_ROWS):
+        checks.check_limit(name, rows, attention.MAX_ROWS, "rows (tokens times heads)")
     return (torch.nn.functional.pad(x, (0, missing)) if missing else x).contiguous()
 
 
@@ -141,10 +142,14 @@ def run(
 ) -> tuple[torch.Tensor, Any]:
     """`(out, lse or None)`, with the op's layout of the LSE."""
     try:
-        out, lse = attend(call.inputs, out, return_lse, call.scalars, None, call.options(empty_lse))
+        is_new = out is None
+        out, lse = new_results(
+            call.q, call.v, out, return_lse, call.k, call.alibi_slopes, call.sink
+        )
+        out, lse = FLASH_ATTENTION(call.record(out, lse, empty_lse), None, is_new)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, NAMES) from None
-    return call.unpadded(out), lse
+    return call.unpadded(out), lse if return_lse else None
 
 
 @torch.no_grad()
@@ -153,7 +158,7 @@ def signed_weights(call: Call, dtype: torch.dtype, kv_tile: int | None = None) -
 
     With a `kv_tile` the weights are not normalised, but as an online softmax has them.
     """
-    x = named((*call.inputs, None, None), *call.options("-inf"))
+    x = call.record(None, None, "-inf")
     spans, sizes = list(x.spans()), [x.q.shape[-3], x.k.shape[-3]]
     if call.lengths is not None:
         sizes = [int(most) for most in call.lengths[2:]]
@@ -165,8 +170,10 @@ def signed_weights(call: Call, dtype: torch.dtype, kv_tile: int | None = None) -
     found = x.q.new_zeros((x.requests, x.q.shape[-2], *sizes), dtype=dtype)
     least = torch.finfo(dtype).tiny  # callers test `>= 0`, which a weight of -0 would pass
     for request, span in enumerate(spans):
-        for rows, weights, _, is_kept in weights_of(x, request, span, call.scalars):
-            assert is_kept is not None
+        q, k, _, scoring = request_inputs(x, request, span)
+        factors: Any = dropout_factors(x, request, q, k)
+        for rows, weights, _ in probabilities(q, k, scoring):
+            is_kept = factors(rows) > 0
             if kv_tile is not None:
                 weights = _by_running_max(weights, kv_tile)
             signed = weights.where(is_kept, -weights.clamp_min(least)).transpose(0, 1)

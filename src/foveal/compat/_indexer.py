@@ -5,22 +5,21 @@ from typing import Any
 import torch
 
 from foveal.compat._arguments import in_callers_words
-from foveal.indexer.logits import LOGITS, new_logits
+from foveal.ops.indexer import INDEXER_LOGITS, IndexerInputs, IndexerLogits, new_logits
 from foveal.runtime.checks import check_type
 
 
 def compute_logits(
-    inputs: tuple[Any, ...],
+    inputs: IndexerInputs,
     columns: int,
     dtype: torch.dtype,
     fill: bool,
     is_packed: bool,
     names: dict[str, str],
 ) -> torch.Tensor:
-    """`inputs` are the op's operands, without its output."""
     try:
-        out = new_logits(inputs[0], columns, dtype)
-        return LOGITS((*inputs, out), (), None, (fill, is_packed), True)
+        out = new_logits(inputs.q, columns, dtype)
+        return INDEXER_LOGITS(IndexerLogits(inputs, out, fill, is_packed), is_new=True)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, names) from None
 
@@ -35,11 +34,11 @@ def ragged_logits(
     """`names` has the caller's word for each of q, k, its scales, weights, starts and ends."""
     for name, x in zip(names.values(), inputs, strict=True):
         check_type(name, x, torch.Tensor, "pass one")  # to the op, None would mean another form
-    q, k, scale, *rest = inputs
+    q, k, scale, weights, starts, ends = inputs
     if scale.shape[1:] == (1,):  # as when four bytes a key are viewed as float32
         scale = scale[:, 0]
     elif scale.ndim == 0 and k.shape[:1] == (1,):  # as when those are then squeezed
         scale = scale[None]
     columns = packed_columns or k.shape[:1].numel()
-    operands = q, k, scale, *rest, None
+    operands = IndexerInputs(q, k, weights, ends, k_scale=scale, starts=starts)
     return compute_logits(operands, columns, dtype, fill, packed_columns > 0, names)

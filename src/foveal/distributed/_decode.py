@@ -7,14 +7,18 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 import torch.distributed as dist
 
-from foveal import mla, paged
-from foveal.cache.batch import Batch, check_batch
-from foveal.cache.formats import HALF_DTYPES, Quantized, head_parts, rank_of
-from foveal.cache.indices import Indices
-from foveal.cache.modifiers import check_slopes_and_sinks
-from foveal.cache.query import check_query_sizes, check_query_type, check_tree_mask
 from foveal.distributed import _shared
 from foveal.distributed._shared import Group, State
+from foveal.formats import Quantized, head_parts, rank_of
+from foveal.formats.base import HALF_DTYPES
+from foveal.ops import mla, paged
+from foveal.ops.attention import (
+    check_query_sizes,
+    check_query_type,
+    check_slopes_and_sinks,
+    check_tree_mask,
+)
+from foveal.ops.batch import Batch, Indices, check_batch
 from foveal.ops.merge_states import merge_states
 from foveal.runtime import checks
 

@@ -4,16 +4,14 @@ It has two ops. `APPEND` writes one cache, of MLA's latent keys or of the indexe
 `APPEND_PAIR` writes a cache of keys and a cache of values.
 """
 
-import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from foveal import formats
-from foveal.cache.indices import Indices, room_of
 from foveal.formats import FLOAT_DTYPES, RANKS, ROPE, Format, Quantized, head_parts, parts_of
 from foveal.formats.base import MAX_ROWS
+from foveal.ops.batch import Indices, room_of
 from foveal.runtime import checks
 from foveal.runtime.op import Op
 from foveal.runtime.record import OptionalTensor, OptionalWritten, Written
@@ -425,9 +423,22 @@ def append_kv(
             kind = "is a pair of keys and values"
             _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
         _check_are_pairs(kv, new)
-        (k_cache, k_scale), (v_cache, v_scale) = head_parts("kv[0]", kv[0]), head_parts("kv[1]", kv[1])
+        (k_cache, k_scale), (v_cache, v_scale) = (
+            head_parts("kv[0]", kv[0]),
+            head_parts("kv[1]", kv[1]),
+        )
         pair = AppendPair(
-            k_cache, v_cache, new[0], new[1], slots, k_scale, v_scale, cos, sin, positions, interleaved
+            k_cache,
+            v_cache,
+            new[0],
+            new[1],
+            slots,
+            k_scale,
+            v_scale,
+            cos,
+            sin,
+            positions,
+            interleaved,
         )
         APPEND_PAIR(pair, backend)
         return

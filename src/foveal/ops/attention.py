@@ -5,14 +5,9 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import (
-    FLOAT_DTYPES,
-    FP8_DTYPES,
-    HALF_DTYPES,
-    Quantized,
-    check_head_size,
-    head_parts,
-)
+from foveal.formats import Quantized, check_head_size, head_parts
+from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES
+from foveal.formats.fp8 import FP8_DTYPES
 from foveal.ops.batch import MAX_KEYS, Indices
 from foveal.runtime import checks
 from foveal.runtime.checks import check_shape, check_tensor, finite_float, is_count

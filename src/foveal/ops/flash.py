@@ -240,7 +240,7 @@ def _gradient(x: FlashAttention, backend: str | None, grads: Sequence[Any]) -> d
         return {}
     if x.lse is None:  # a transform or a tracer has hidden from the call that it would be needed
         with torch.no_grad():
-            out, lse = new_results(x.q, x.v, None, True, ())
+            out, lse = new_results(x.q, x.v, None, True)
             x = x._replace(lse=FLASH_ATTENTION(x._replace(out=out, lse=lse), backend, True)[1])
     return gradients(
         x, torch.zeros_like(x.out) if grads[0] is None else grads[0], grads[1], backend
@@ -276,14 +276,18 @@ for _func, _products in (
 
 
 def new_results(
-    q: torch.Tensor, v: torch.Tensor, out: Any, with_lse: bool, inputs: Sequence[Any]
+    q: torch.Tensor,
+    v: torch.Tensor,
+    out: Any,
+    with_lse: bool,
+    k: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    k_rope: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, Any]:
-    """The output, unless the caller has one, and the LSE if it or a gradient is wanted.
-
-    `inputs` are the call's q, k, k_rope, v, ALiBi slopes and sinks.
-    """
+    """The output, unless the caller has one, and the LSE if it or an input's gradient is wanted."""
     if torch.is_grad_enabled() and q.dtype.itemsize > 1:  # FP8 has no gradient
-        for nth, x in enumerate((*inputs, out)):
+        for nth, x in enumerate((q, k, k_rope, v, alibi_slopes, sinks, out)):
             if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
                 if out is not None:
                     name = ("q", "k", "k_rope", "v", "alibi_slopes", "sinks", "out")[nth]
@@ -404,7 +408,7 @@ def flash_attention(
     left, right = (-1, -1) if window is None else attention.window_sides(window, causal)
     seed = draw_seed(q.device) if dropout else None
     is_new = out is None
-    out, lse = new_results(q, v, out, return_lse, (q, k, k_rope, v, alibi_slopes, sinks))
+    out, lse = new_results(q, v, out, return_lse, k, alibi_slopes, sinks, k_rope)
     call = FlashAttention(
         q, k, v, out, softmax_scale, lse, left, 0 if causal else right, softcap, q_indptr,
         kv_indptr, k_rope, q_scale, k_scale, v_scale, alibi_slopes, sinks, seed, dropout,

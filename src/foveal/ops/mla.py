@@ -5,8 +5,30 @@ from typing import Any, Literal, NamedTuple, Required, TypedDict, Unpack, overlo
 
 import torch
 
-from foveal.formats import HALF_DTYPES, RANKS, ROPE, ROPE_REMEDY, Format, Quantized, attention_format, check_stored, data_name, format_of, parts_of, rank_of
-from foveal.ops.attention import check_lse, check_pages, check_query_sizes, check_query_type, check_requests, check_slopes_and_sinks, check_tree_mask, query_parts
+from foveal.formats import (
+    HALF_DTYPES,
+    RANKS,
+    ROPE,
+    ROPE_REMEDY,
+    Format,
+    Quantized,
+    attention_format,
+    check_stored,
+    data_name,
+    format_of,
+    parts_of,
+    rank_of,
+)
+from foveal.ops.attention import (
+    check_lse,
+    check_pages,
+    check_query_sizes,
+    check_query_type,
+    check_requests,
+    check_slopes_and_sinks,
+    check_tree_mask,
+    query_parts,
+)
 from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
@@ -106,7 +128,14 @@ def _is_evenly_spaced(x: torch.Tensor) -> bool:
 
 def _check_inputs(x: MlaDecode | SparseMla, axes: Sequence[Axes], remedy: str) -> None:
     """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
-    q, q_scale, kv, kv_rope, kv_scale, format = x.q, x.q_scale, x.kv, x.kv_rope, x.kv_scale, x.format
+    q, q_scale, kv, kv_rope, kv_scale, format = (
+        x.q,
+        x.q_scale,
+        x.kv,
+        x.kv_rope,
+        x.kv_scale,
+        x.format,
+    )
     rank, rope = _check_query(q, x.q_rope, q_scale)
     if format is not None:
         attention_format("kv.format", format)

@@ -1,6 +1,6 @@
 """`quantize` and `dequantize`: conversions between floats and any cache format."""
 
-from typing import Any, Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import torch
 
@@ -9,7 +9,6 @@ from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, Format, Quantized
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
-from typing import NamedTuple
 from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 
 

@@ -256,10 +256,10 @@ class DriverLauncher:
             addressof(self._kept[-1]), len(wanted),
         )  # fmt: skip
         self._configs.append(config)
-        if isinstance(launch.programs, Size):
-            self._grids.append((config, self._sizes.position(launch.programs)))
+        if isinstance(launch.ctas, Size):
+            self._grids.append((config, self._sizes.position(launch.ctas)))
         else:
-            config.ctas = launch.programs
+            config.ctas = launch.ctas
         parameters = (c_void_p * len(addresses))(*addresses)
         function = c_void_p.from_param(_function(kernel, self._device).value)
         return (byref(config), function, byref(parameters), None), kernel

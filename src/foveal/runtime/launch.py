@@ -64,7 +64,7 @@ class Launch(NamedTuple):
     """One kernel launch on a one-dimensional grid. `arguments` is a tree as in arguments.py."""
 
     kernel: Any
-    programs: int
+    ctas: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # for the compiler, such as num_warps
     paired: bool = False  # neighbouring CTAs are placed together, as a cluster; only for speed

@@ -283,8 +283,8 @@ class Op(Generic[R]):
         )
         on_cpu = not target.is_gpu if device == "meta" else device == "cpu"
         (built, program), name, reason = choose(requested, target, on_cpu, attempt)
-        homes = {launch.kernel.fn.__module__.split(".")[2] for launch in program.launches}
-        if homes and name not in homes and (lender := BACKENDS[name].borrows):
+        is_own = (f".backends.{name}" in x.kernel.fn.__module__ for x in program.launches)
+        if program.launches and not any(is_own) and (lender := BACKENDS[name].borrows):
             name, reason = lender, f"{name} has no kernel of its own for this call"
         return built, program, name, reason
 

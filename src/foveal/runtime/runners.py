@@ -28,7 +28,7 @@ class _TritonLauncher:
 
     def __init__(self, launches: Sequence[tuple[Launch, Any]], errors: Any) -> None:
         """Each launch comes with its binary, or with its kernel for the interpreter."""
-        found = [x for each, _ in launches for _, x in leaves((each.programs, each.arguments))]
+        found = [x for each, _ in launches for _, x in leaves((each.ctas, each.arguments))]
         found = [x.value if isinstance(x, Int64) else x for x in found]
         self.sizes = list({x.name: x for x in found if isinstance(x, Size)}.values())
         self._positions = {x.name: at for at, x in enumerate(self.sizes)}
@@ -43,7 +43,7 @@ class _TritonLauncher:
         operands = *operands, self._errors, scratch
         on_stream = {} if stream is None else {"stream": stream}
         for each, kernel in self._launches:
-            kernel[value_of(each.programs), 1, 1](*each.filled(operands, value_of), **on_stream)
+            kernel[value_of(each.ctas), 1, 1](*each.filled(operands, value_of), **on_stream)
 
 
 def interpreter_runner(
@@ -90,7 +90,7 @@ def gpu_runner(
 def _launcher(
     program: Program, schema: Schema, device: int, errors: torch.Tensor, target: Target
 ) -> driver.DriverLauncher | _TritonLauncher:
-    launches = [(each, each.compile(target)) for each in program.launches if each.programs]
+    launches = [(each, each.compile(target)) for each in program.launches if each.ctas]
     if target.platform == "cuda" and all(driver.can_launch(*pair) for pair in launches):
         kinds = "".join("Q" if at in schema.tensors else "f" for at in schema.operands)
         return driver.DriverLauncher(launches, kinds, device, errors.data_ptr())

@@ -12,7 +12,7 @@ class Target(NamedTuple):
 
     platform: str  # "cuda", "hip", "interpreter", or the type of a device that has no kernels
     arch: str  # such as "sm_90" or "gfx942"; empty without a GPU
-    processors: int  # streaming multiprocessors or compute units
+    num_sms: int  # streaming multiprocessors or compute units
     shared_bytes: int  # most shared memory that one block can have
 
     @property

@@ -152,15 +152,15 @@ def encode_mxfp4(x: tl.tensor, RULE: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def half_unit(largest: tl.tensor) -> tuple:
+def fp16_descale(largest: tl.tensor) -> tuple:
     """Return a power of two in which values up to `largest` fit float16, and its reciprocal.
 
     bfloat16 has a wider range than float16 but fewer bits, so in this unit it converts exactly,
     down to 2**-31 of `largest`.
     """
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15) - 14
-    unit = (exponent << 23).to(tl.float32, bitcast=True)
-    return unit, ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    descale = (exponent << 23).to(tl.float32, bitcast=True)
+    return descale, ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -169,13 +169,13 @@ def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple
 
     The unit is 1.0 unless bfloat16 has to fit float16.
     """
-    unit = 1.0
+    descale = 1.0
     found: tl.tuple = ()
     if parts[0].dtype == tl.bfloat16 and TYPE.is_fp16():
         largest = tl.max(tl.abs(parts[0].to(tl.float32)), 1)
         if len(parts) > 1:
             largest = tl.maximum(largest, tl.max(tl.abs(parts[1].to(tl.float32)), 1))
-        unit, per_unit = half_unit(largest)
+        descale, per_unit = fp16_descale(largest)
     for nth in tl.static_range(len(parts)):
         if parts[0].dtype == tl.uint8:
             found = found + (decode_fp8(parts[nth], FP8).to(tl.float32),)
@@ -183,7 +183,7 @@ def widen_query(parts: tl.tuple, FP8: tl.constexpr, TYPE: tl.constexpr) -> tuple
             found = found + (parts[nth].to(tl.float32) * per_unit[:, None],)
         else:
             found = found + (parts[nth],)
-    return found, unit
+    return found, descale
 
 
 # Quantised rows as planes: plane p of n has columns p, p + n and so on.
@@ -202,23 +202,23 @@ def load_mode(target: Target, is_e4m3fn: bool, *parts: torch.Tensor | None) -> s
 
 @triton.jit
 def unzip(x: tl.tensor, PLANES: tl.constexpr) -> tuple:
-    planes: tl.tuple = (x,)
+    parts: tl.tuple = (x,)
     if PLANES > 1:
         even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-        planes = (even, odd)
+        parts = (even, odd)
         if PLANES > 2:
             even, odd = unzip(even, 2), unzip(odd, 2)
-            planes = (even[0], odd[0], even[1], odd[1])
-    return planes
+            parts = (even[0], odd[0], even[1], odd[1])
+    return parts
 
 
 @triton.jit
-def zip_planes(planes: tl.tuple) -> tl.tensor:
-    x = planes[0]
-    if len(planes) == 2:
-        x = tl.interleave(x, planes[1])
-    elif len(planes) == 4:
-        x = tl.interleave(tl.interleave(x, planes[2]), tl.interleave(planes[1], planes[3]))
+def interleave_parts(parts: tl.tuple) -> tl.tensor:
+    x = parts[0]
+    if len(parts) == 2:
+        x = tl.interleave(x, parts[1])
+    elif len(parts) == 4:
+        x = tl.interleave(tl.interleave(x, parts[2]), tl.interleave(parts[1], parts[3]))
     return x
 
 

@@ -14,7 +14,7 @@ from foveal.backends.common.faults import Written
 from foveal.backends.common.flash_scheduler import WORDS, Item, Schedule
 from foveal.backends.common.paged_kv import entry, head_rows
 from foveal.backends.common.scores import (
-    Block,
+    QTile,
     Queries,
     Rows,
     Scoring,
@@ -56,7 +56,7 @@ class Outputs(NamedTuple):
 class Work(NamedTuple):
     """A block of rows, and the tiles `range(first, stop)` that it sees. Tile 0 ends the keys."""
 
-    block: Block  # `token` is an Item's `row_start`, and `kv_head` the query head
+    q_tile: QTile  # `token` is an Item's `row_start`, and `kv_head` the query head
     keys: tl.tensor
     low: tl.tensor  # 0
     is_request: tl.tensor  # else `block.request` is 0, and there are no keys
@@ -69,15 +69,15 @@ class Work(NamedTuple):
 @triton.jit
 def work_of(inputs: Inputs, item: Item, TILE: tl.constexpr) -> Work:
     queries, keys, tokens = inputs.queries, item.keys, item.rows
-    end = tokens - item.nth * queries.block
-    row, low = end - queries.block, keys * 0
+    end = tokens - item.nth * queries.block_m
+    row, low = end - queries.block_m, keys * 0
     start = visible_start(queries, keys, tokens, tl.maximum(row, 0), low)
     stop = visible_stop(queries, keys, tokens, end - 1)
     first = (keys - stop) // TILE
     last = tl.where(stop > start, tl.cdiv(keys - start, TILE), first)
-    block = Block(tl.maximum(item.request, 0), item.row_start, tokens, item.head, row)
+    q_tile = QTile(tl.maximum(item.request, 0), item.row_start, tokens, item.head, row)
     kv_head = item.head // inputs.group
-    return Work(block, keys, low, item.request >= 0, item.key_start, kv_head, first, last)
+    return Work(q_tile, keys, low, item.request >= 0, item.key_start, kv_head, first, last)
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def request_rows(x: View, start: tl.tensor, token: tl.tensor, head: tl.tensor) -
 
 @triton.jit
 def _descale(scale: View, work: Work) -> tl.tensor:
-    return tl.load(head_rows(scale, work.block.request, work.kv_head), work.is_request, 1.0)
+    return tl.load(head_rows(scale, work.q_tile.request, work.kv_head), work.is_request, 1.0)
 
 
 @triton.jit
@@ -121,57 +121,57 @@ def finish_rows(
     log2_sum: tl.tensor,
 ) -> tl.tensor:
     """Store the LSE, and return the factor that turns a sum of stored values into the output."""
-    block = work.block
+    q_tile = work.q_tile
     if inputs.v_scale is not None:
         norm *= _descale(inputs.v_scale, work)
     if inputs.dropout is not None:
         norm /= 1.0 - inputs.dropout.rate
     if inputs.sinks is not None:
-        sink = entry(inputs.sinks, block.kv_head, True).to(tl.float32) * LOG2_E
+        sink = entry(inputs.sinks, q_tile.kv_head, True).to(tl.float32) * LOG2_E
         share, log2_sum = merge_two(log2_sum, tl.where(work.is_request, sink, -float("inf")))
         norm *= share
     if outputs.lse is not None:
         lse = natural_lse(log2_sum, outputs.empty_lse)
-        tl.store(request_rows(outputs.lse, block.token, token, block.kv_head), lse, token >= 0)
+        tl.store(request_rows(outputs.lse, q_tile.token, token, q_tile.kv_head), lse, token >= 0)
     return norm
 
 
 @triton.jit
-def _out_at(outputs: Outputs, block: Block, token: tl.tensor, column: tl.tensor) -> tuple:
+def _out_at(outputs: Outputs, q_tile: QTile, token: tl.tensor, column: tl.tensor) -> tuple:
     """Pointers to [token, column], and which of them are live."""
     live = token[:, None] >= 0
     if outputs.size < column.numel:
         live &= column[None, :] < outputs.size
-    rows = request_rows(outputs.out, block.token, token[:, None], block.kv_head)
+    rows = request_rows(outputs.out, q_tile.token, token[:, None], q_tile.kv_head)
     return rows + column[None, :], live
 
 
 @triton.jit
 def store_out(
-    outputs: Outputs, block: Block, token: tl.tensor, column: tl.tensor, values: tl.tensor
+    outputs: Outputs, q_tile: QTile, token: tl.tensor, column: tl.tensor, values: tl.tensor
 ) -> None:
-    pointers, live = _out_at(outputs, block, token, column)
+    pointers, live = _out_at(outputs, q_tile, token, column)
     tl.store(pointers, values.to(pointers.dtype.element_ty), live)
 
 
 @triton.jit
 def put_aside(
-    outputs: Outputs, block: Block, at: tl.tuple, total: tl.tensor, norm: tl.tensor
+    outputs: Outputs, q_tile: QTile, at: tl.tuple, total: tl.tensor, norm: tl.tensor
 ) -> None:
     """Keep a sum in the output for a while. `at` is its tokens and its columns.
 
     A kernel goes on with what the output's type could not hold, `total - what_is_aside`. So a long
     tail of small weights is not added to a large sum, which would round it away.
     """
-    store_out(outputs, block, at[0], at[1], total * norm[:, None])
+    store_out(outputs, q_tile, at[0], at[1], total * norm[:, None])
 
 
 @triton.jit
 def what_is_aside(
-    outputs: Outputs, block: Block, at: tl.tuple, norm: tl.tensor, decay: tl.tensor
+    outputs: Outputs, q_tile: QTile, at: tl.tuple, norm: tl.tensor, decay: tl.tensor
 ) -> tl.tensor:
     """Times each row's decay since. If other threads have put it there, a barrier lies between."""
-    pointers, live = _out_at(outputs, block, at[0], at[1])
+    pointers, live = _out_at(outputs, q_tile, at[0], at[1])
     return tl.load(pointers, live, 0.0).to(tl.float32) * (reciprocal(norm) * decay)[:, None]
 
 
@@ -226,10 +226,10 @@ def written_of(x: FlashAttention) -> tuple[Written, ...]:
     return tuple(Written(view, heads, columns) for view, columns in parts if view is not None)
 
 
-def schedule_of(x: FlashAttention, block: int, programs: int, counts: bool = False) -> Schedule:
+def schedule_of(x: FlashAttention, block: int, ctas: int, counts: bool = False) -> Schedule:
     """For so many programs at a time. If it `counts`, they take items as they become free."""
     return Schedule(
-        tl.constexpr(block), 2 * programs, x.requests, x.q.shape[-2], x.group,
+        tl.constexpr(block), 2 * ctas, x.requests, x.q.shape[-2], x.group,
         x.q.shape[-3], x.k.shape[-3],
         strided(x.q_indptr), strided(x.kv_indptr),
         WORDS if counts or x.is_ragged else None, tl.constexpr(x.is_ragged and not counts),

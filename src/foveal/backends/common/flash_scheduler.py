@@ -28,7 +28,7 @@ from foveal.backends.common.faults import (
     poison_rows,
 )
 from foveal.backends.common.paged_kv import entry
-from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
 from foveal.runtime.arguments import ERROR_WORD, Pointer
 from foveal.runtime.launch import Launch
 from foveal.runtime.operands import SCRATCH
@@ -41,7 +41,7 @@ _SORTED = tl.constexpr(32)  # requests that are put in order together
 
 
 class Schedule(NamedTuple):
-    block: Any  # constexpr: rows
+    block_m: Any  # constexpr: rows
     section: Any  # about how many items of one KV head each make a section
     requests: Any
     heads: Any
@@ -58,8 +58,8 @@ class Schedule(NamedTuple):
     def slots(self) -> int:
         """The most blocks that one head can have."""
         if self.row_indptr is None:
-            return self.requests * cdiv(self.rows, self.block.value)
-        return minimum(self.rows // self.block.value + self.requests + 2, self.rows)
+            return self.requests * cdiv(self.rows, self.block_m.value)
+        return minimum(self.rows // self.block_m.value + self.requests + 2, self.rows)
 
     @property
     def most_items(self) -> int:
@@ -140,7 +140,7 @@ def _list_blocks(schedule: Schedule, first: tl.tensor, listed: tl.tensor) -> tl.
     """List the blocks of some requests after `listed` others, and return how many there are now."""
     nth = first + tl.arange(0, _SORTED)
     request, start, rows, key_start, keys = range_at(schedule, nth)
-    blocks = tl.cdiv(rows, schedule.block)
+    blocks = tl.cdiv(rows, schedule.block_m)
     is_tied = (keys[None, :] == keys[:, None]) & (nth[None, :] < nth[:, None])
     is_before = (keys[None, :] > keys[:, None]) | is_tied
     slot = listed + tl.sum(tl.where(is_before, blocks[None, :], 0), 1)
@@ -178,10 +178,10 @@ def _audit(schedule: Schedule, audit: Audit) -> None:
 
 
 @triton.jit
-def order_blocks_kernel(schedule: Schedule, audit: Audit, EARLY: tl.constexpr) -> None:
-    if EARLY:
-        release_next_kernel()
-        wait_for_previous_kernel()
+def order_blocks_kernel(schedule: Schedule, audit: Audit, USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
+        pdl_launch_dependents()
+        pdl_wait()
     tl.store(schedule.words + _TAKEN, 0)
     if schedule.row_indptr is not None:
         _audit(schedule, audit)
@@ -195,19 +195,19 @@ def order_blocks_kernel(schedule: Schedule, audit: Audit, EARLY: tl.constexpr) -
 
 def order_launches(
     schedule: Schedule,
-    early: dict[str, Any],
+    pdl: dict[str, Any],
     written: tuple[Written, ...],
     is_backward: bool = False,
 ) -> tuple[Launch, ...]:
-    """What must be done before `item_at`, `range_at` and `taken`. `early` is `early_start`'s.
+    """What must be done before `item_at`, `range_at` and `taken`. `early` is `pdl_options`'s.
 
     A backward pass's two kernels would disagree on which requests are bad, so there all are.
     """
     if schedule.words is None:
         return ()
     audit = Audit(written, tl.constexpr(is_backward))
-    arguments = schedule, None if schedule.row_indptr is None else audit, tl.constexpr(bool(early))
-    return (Launch(order_blocks_kernel, 1, arguments, {"num_warps": 4, **early}),)
+    arguments = schedule, None if schedule.row_indptr is None else audit, tl.constexpr(bool(pdl))
+    return (Launch(order_blocks_kernel, 1, arguments, {"num_warps": 4, **pdl}),)
 
 
 @triton.jit
@@ -220,7 +220,7 @@ def taken(schedule: Schedule) -> tl.tensor:
 def item_in(schedule: Schedule, found: tl.tuple, index: tl.tensor, is_live: tl.tensor) -> Item:
     """An item of one of `range_at`'s ranges, or of all a dense batch."""
     request, row_start, rows, key_start, keys = found
-    blocks, lanes = tl.maximum(tl.cdiv(rows, schedule.block), 1), schedule.heads
+    blocks, lanes = tl.maximum(tl.cdiv(rows, schedule.block_m), 1), schedule.heads
     if schedule.row_indptr is None:
         lanes *= schedule.requests
     each = tl.minimum(tl.maximum(schedule.section // blocks, 1) * schedule.group, lanes)
@@ -240,7 +240,7 @@ def item_at(schedule: Schedule, index: tl.tensor) -> Item:
     """For a ragged batch it reads the list."""
     heads = schedule.heads
     if schedule.row_indptr is None:
-        is_live = index < schedule.requests * heads * tl.cdiv(schedule.rows, schedule.block)
+        is_live = index < schedule.requests * heads * tl.cdiv(schedule.rows, schedule.block_m)
         found: tl.tuple = 0, 0, schedule.rows, 0, schedule.keys
     else:
         is_live = index // heads < tl.load(schedule.words + _SLOTS)

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from foveal.backends.common.paged_kv import Requests, entry, key_rows
 from foveal.backends.common.ptx import prefetch
-from foveal.cache.formats import SCALE_BYTES, fp8_flavour
+from foveal.formats.fp8 import fp8_flavour
+from foveal.formats.indexer import SCALE_BYTES
 from foveal.ops.batch import MAX_SLOTS
 from foveal.ops.indexer import IndexerInputs
 from foveal.runtime.arguments import (
@@ -23,7 +24,7 @@ from foveal.runtime.arguments import (
 from foveal.runtime.sizes import minimum
 from foveal.runtime.target import Target
 
-MAX_PROGRAMS = 2**31 - 1
+MAX_CTAS = 2**31 - 1
 
 
 class Ranges(NamedTuple):

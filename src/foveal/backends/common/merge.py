@@ -75,6 +75,7 @@ from foveal.backends.common.softmax import (
 )
 from foveal.runtime.arguments import ERROR_WORD
 from foveal.runtime.launch import Launch
+from foveal.runtime.sizes import maximum, minimum
 from foveal.runtime.target import Target
 
 # With FP8 values, a partial output is a weighted mean of codes, which are at most 448. This fixed
@@ -569,13 +570,13 @@ def pdl_options(target: Target) -> dict[str, Any]:
 
 def num_merge_ctas(partition: Partition, results: Results) -> int:
     """Return the size of the merge kernel's grid."""
-    ctas, requests = partition.ctas.value, max(partition.requests.size, 1)
+    ctas, requests = partition.ctas.value, maximum(partition.requests.size, 1)
     if partition.request_slots is None:
         return ctas * _merge_ctas_per_cta(
             results.block_m.value // partition.queries.packed_heads.value, results.width.value
         )
     # As many as the device holds at once, but no more than there is work for.
-    return requests * max(min(8 * ctas // requests, partition.request_slots), 1)
+    return requests * maximum(minimum(8 * ctas // requests, partition.request_slots), 1)
 
 
 def merge_launch(partition: Partition, results: Results, target: Target) -> Launch:

@@ -2,17 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
-from foveal.backends.common.scores import Block, Queries, place
-from foveal.backends.common.softmax import LOG2_E
-import torch
 from foveal.backends.common.merge import Results
+from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
 from foveal.backends.common.scheduler import Partition
-from foveal.backends.common.scores import Tree
-from foveal.backends.common.split_kv import Demand, Extent, Schedule, requests_of, split_program
+from foveal.backends.common.scores import QTile, Queries, Tree, row_coords
+from foveal.backends.common.softmax import LOG2_E
+from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
 from foveal.formats import fp8_flavour
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 from foveal.runtime.arguments import Pointer, View, divisor, pointer, rows, strided
@@ -53,14 +52,14 @@ def score_scale(inputs: Inputs) -> tl.tensor:
 
 
 @triton.jit
-def query_rows(inputs: Inputs, queries: Queries, block: Block, row: tl.tensor) -> tuple:
+def query_rows(inputs: Inputs, queries: Queries, q_tile: QTile, row: tl.tensor) -> tuple:
     """Return pointers to the latent and the RoPE part of a block's rows, and which are live."""
-    token, head, live = place(queries, block, row)
-    latent = head_rows(inputs.q, block.token + token, head)
+    token, head, live = row_coords(queries, q_tile, row)
+    latent = head_rows(inputs.q, q_tile.token + token, head)
     if inputs.q_rope is None:
         rope = latent + inputs.rank
     else:
-        rope = head_rows(inputs.q_rope, block.token + token, head)
+        rope = head_rows(inputs.q_rope, q_tile.token + token, head)
     return latent, rope, live
 
 
@@ -76,12 +75,12 @@ def rope_rows(
     return rows
 
 
-def demand_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Demand:
+def demand_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
     """In sparse MLA each token is a request, which is batch-invariant by never being split."""
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, cache.data.shape
     if isinstance(x, SparseMla):
-        return Demand(tokens, tokens, False, heads, 1, x.indices.shape[1], False)
-    return Demand(
+        return Workload(tokens, tokens, False, heads, 1, x.indices.shape[1], False)
+    return Workload(
         x.batch.size, tokens, x.batch.q_indptr is not None, heads // kv_heads, kv_heads,
         x.batch.most_keys(pages, page_size), x.batch_invariant,
         right=0 if x.causal and x.tree_mask is None else None,
@@ -89,13 +88,18 @@ def demand_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Demand:
 
 
 def schedule_of(
-    x: MlaDecode | SparseMla, cache: LatentCache, block_m: int, block_n: int, ctas: int, gap: int
+    x: MlaDecode | SparseMla,
+    cache: LatentCache,
+    block_m: int,
+    block_n: int,
+    ctas: int,
+    request_overhead: int,
 ) -> Schedule:
-    found = Schedule(demand_of(x, cache), block_m, block_n, ctas, gap=gap)
+    found = Schedule(demand_of(x, cache), block_m, block_n, ctas, request_overhead=request_overhead)
     if isinstance(x, MlaDecode):
         return found
     needs_whole = x.batch_invariant or x.max_logits is not None
-    return found._replace(deals=needs_whole or found.is_filled_by_requests(x.lengths is None))
+    return found._replace(round_robin=needs_whole or found.is_filled_by_requests(x.lengths is None))
 
 
 def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
@@ -125,7 +129,8 @@ def kernel_arguments(
     results = Results(
         rows(x.out), strided(x.lse), View(scale, ()) if format.is_fp8 else None,
         tl.constexpr(format.is_fp8), Pointer(SCRATCH, torch.float16, aligned=True), tokens, heads,
-        schedule.slots, tl.constexpr(schedule.block), rank, rank, tl.constexpr(float(x.empty_lse)),
+        schedule.slots, tl.constexpr(schedule.block_m), rank, rank,
+        tl.constexpr(float(x.empty_lse)),
     )  # fmt: skip
     if isinstance(x, MlaDecode):
         requests = requests_of(x.batch.for_pages(cache.data.shape[1]), cache.data, tokens)
@@ -133,7 +138,7 @@ def kernel_arguments(
         return inputs, schedule.for_kernel(requests, tree), results
     omits_sinks = tl.constexpr(True) if x.sinks is not None and x.lse_omits_sinks else None
     results = results._replace(
-        sinks=strided(x.sinks), lse_omits_sinks=omits_sinks, peaks=strided(x.max_logits)
+        sinks=strided(x.sinks), lse_omits_sinks=omits_sinks, max_logits=strided(x.max_logits)
     )
     return inputs, schedule.for_kernel(_selected_requests(x, cache), None), results
 
@@ -146,5 +151,7 @@ def _extents(x: MlaDecode | SparseMla) -> list[Extent]:
     return [Extent(tokens.stop - tokens.start, keys) for tokens, _, keys in requests]
 
 
-def program_of(schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0) -> Program:
-    return split_program(schedule, (attend, merge), more, _extents, banks)
+def program_of(
+    schedule: Schedule, attend: Launch, merge: Launch, more: str, acc_scratch: int = 0
+) -> Program:
+    return split_program(schedule, (attend, merge), more, _extents, acc_scratch)

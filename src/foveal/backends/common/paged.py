@@ -7,21 +7,22 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.codec import widen_query
+from foveal.backends.common.indexer import MAX_CTAS
 from foveal.backends.common.merge import Results
 from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
-from foveal.backends.common.scheduler import MAX_PROGRAMS, Partition, Segment
+from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.common.scores import (
-    Block,
+    QTile,
     Queries,
     Rows,
     Scoring,
     Tree,
     kv_head_of,
-    place,
+    row_coords,
     scale_rows,
 )
-from foveal.backends.common.split_kv import Demand, Extent, Schedule, requests_of, split_program
-from foveal.cache.formats import fp8_flavour
+from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
+from foveal.formats.fp8 import fp8_flavour
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import Pointer, View, broadcast, pointer, rows, strided
 from foveal.runtime.launch import Launch, Program
@@ -59,12 +60,12 @@ def within(inputs: Inputs, live: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_query(
-    inputs: Inputs, queries: Queries, block: Block, row: tl.tensor, column: tl.tensor
+    inputs: Inputs, queries: Queries, q_tile: QTile, row: tl.tensor, column: tl.tensor
 ) -> tuple:
     """Return a block's [row, column] query as `value_type`, and its rows' units."""
     TYPE: tl.constexpr = value_type(inputs.k.ptr.dtype)
-    token, head, live = place(queries, block, row)
-    pointers = head_rows(inputs.q, block.token + token, head) + column
+    token, head, live = row_coords(queries, q_tile, row)
+    pointers = head_rows(inputs.q, q_tile.token + token, head) + column
     q = tl.load(pointers, within(inputs, live, column), 0)
     parts, unit = widen_query((q,), inputs.q_fp8, TYPE)
     return parts[0].to(TYPE), unit
@@ -75,11 +76,11 @@ def describe_rows(
     inputs: Inputs, queries: Queries, segment: Segment, row: tl.tensor, unit: tl.tensor
 ) -> Rows:
     """`unit` is that of `load_query`."""
-    descale, kv_head = 1.0, kv_head_of(queries, segment.block, row)
+    descale, kv_head = 1.0, kv_head_of(queries, segment.q_tile, row)
     if inputs.q_scale is not None:
-        descale *= head_scale(inputs.q_scale, segment.block.request, kv_head)
+        descale *= head_scale(inputs.q_scale, segment.q_tile.request, kv_head)
     if inputs.k_scale is not None:
-        descale *= head_scale(inputs.k_scale, segment.block.request, kv_head)
+        descale *= head_scale(inputs.k_scale, segment.q_tile.request, kv_head)
     return scale_rows(inputs.scoring, queries, segment, row, descale, unit)
 
 
@@ -96,14 +97,14 @@ _LEAST_WIDTH = 64
 _TALL_GAP, _NARROW_GAP = 2, 1  # the tiles that a segment's query and result cost
 
 
-class Rung(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     keys: int
     stages: int
-    per_processor: int = 1  # programs
+    ctas_per_sm: int = 1  # programs
     warps: int = 4
-    most_lanes: int = 4
-    bundle: int = 1  # KV heads of a tile, each with so many rows and keys
+    max_ctas_per_group: int = 4
+    packed_heads: int = 1  # KV heads of a tile, each with so many rows and keys
     costs: tuple[int, int] | None = None  # as in Partition, if decodes have a way of their own
 
 
@@ -111,13 +112,13 @@ def padded_head_dim(x: PagedAttention) -> int:
     return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))  # type: ignore[no-any-return]
 
 
-def demand_of(x: PagedAttention) -> Demand:
+def demand_of(x: PagedAttention) -> Workload:
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
     requests, is_ragged = x.batch.size, x.batch.q_indptr is not None
     most = tokens // maximum(requests, 1)
     if is_ragged:  # without a max_q_len, all requests but one may be decodes
         most = minimum(where(x.max_q_len, x.max_q_len, maximum(tokens - requests + 1, 1)), tokens)
-    return Demand(
+    return Workload(
         requests, tokens, is_ragged, heads // kv_heads, kv_heads,
         x.batch.most_keys(pages, page_size), x.batch_invariant, *x.window, most,
     )  # fmt: skip
@@ -128,30 +129,32 @@ def choose_block_m(x: PagedAttention) -> int:
 
     No batch may have a say in a batch-invariant choice, so that mode takes the tile that suits all.
     """
-    demand = demand_of(x)
-    if demand.invariant:
+    workload = demand_of(x)
+    if workload.invariant:
         return TALL_ROWS
-    largest = demand.group * maximum(demand.most_tokens, demand.mean_tokens)
+    largest = workload.group * maximum(workload.most_tokens, workload.mean_tokens)
     # A few short drafts among many decodes read their keys once for each 16 rows.
-    spare = demand.group * (demand.tokens - demand.requests)
-    is_rare = (demand.group <= 16) & (largest <= 64) & (spare > 0) & (spare <= 2 * demand.requests)
+    spare = workload.group * (workload.tokens - workload.requests)
+    is_rare = (
+        (workload.group <= 16) & (largest <= 64) & (spare > 0) & (spare <= 2 * workload.requests)
+    )
     if (largest <= 16) | is_rare:
         return 16
     return 32 if padded_head_dim(x) <= 128 and largest <= 32 else TALL_ROWS
 
 
-def schedule_of(x: PagedAttention, rung: Rung, target: Target) -> Schedule:
-    costs = None if x.batch_invariant else rung.costs
-    gap = _TALL_GAP if rung.rows == TALL_ROWS else _NARROW_GAP
+def schedule_of(x: PagedAttention, config: TileConfig, target: Target) -> Schedule:
+    costs = None if x.batch_invariant else config.costs
+    request_overhead = _TALL_GAP if config.rows == TALL_ROWS else _NARROW_GAP
     return Schedule(
-        demand_of(x).bundled(rung.bundle),
-        rung.rows * rung.bundle,
-        rung.keys,
-        min(target.processors * rung.per_processor, MAX_PROGRAMS.value),
-        rung.most_lanes,
+        demand_of(x).with_packed_heads(config.packed_heads),
+        config.rows * config.packed_heads,
+        config.keys,
+        min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value),
+        config.max_ctas_per_group,
         costs,
         specialized=False,
-        gap=gap * (costs[0] if costs else 1),
+        request_overhead=request_overhead * (costs[0] if costs else 1),
     )
 
 
@@ -172,7 +175,7 @@ def kernel_arguments(x: PagedAttention, schedule: Schedule) -> tuple[Inputs, Par
     (tokens, heads, head_dim), width = x.q.shape, tl.constexpr(padded_head_dim(x))
     is_plain = x.softcap is None and x.alibi_slopes is None and x.bias is None
     has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
-    is_plain = is_plain and (not has_head_scales or schedule.demand.bundle == 1)
+    is_plain = is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
     scoring = Scoring(
         x.softmax_scale, x.softcap, broadcast(x.alibi_slopes, 2), tl.constexpr(is_plain)
     )
@@ -183,7 +186,7 @@ def kernel_arguments(x: PagedAttention, schedule: Schedule) -> tuple[Inputs, Par
     results = Results(
         rows(x.out), strided(x.lse), _descale(x.v_scale, 1), tl.constexpr(x.v.itemsize == 1),
         Pointer(SCRATCH, torch.float16, aligned=True), tokens, heads, schedule.slots,
-        tl.constexpr(schedule.block), width, tl.constexpr(head_dim),
+        tl.constexpr(schedule.block_m), width, tl.constexpr(head_dim),
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
     )  # fmt: skip
     tree = None
@@ -206,6 +209,6 @@ def _extents(call: PagedAttention) -> list[Extent]:
 
 
 def program_of(
-    schedule: Schedule, attend: Launch, merge: Launch, more: str, banks: int = 0
+    schedule: Schedule, attend: Launch, merge: Launch, more: str, acc_scratch: int = 0
 ) -> Program:
-    return split_program(schedule, (attend, merge), more, _extents, banks)
+    return split_program(schedule, (attend, merge), more, _extents, acc_scratch)

@@ -24,7 +24,7 @@ _IDLE_PART = 32  # of the device's time, which dealing whole requests may leave 
 _LEAST_ROUNDS = 16  # of dealing, over which unequal requests even out
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     """What the shapes of a call say about its work."""
 
     requests: int
@@ -37,11 +37,11 @@ class Demand(NamedTuple):
     left: int | None = None  # as in Queries
     right: int | None = None
     most_tokens: int = 0  # a guess at those of the largest request
-    bundle: int = 1  # KV heads that count as one, in `group` and `kv_heads`
+    packed_heads: int = 1  # KV heads that count as one, in `group` and `kv_heads`
 
-    def bundled(self, heads: int) -> "Demand":
+    def with_packed_heads(self, heads: int) -> "Workload":
         return self._replace(
-            group=self.group * heads, kv_heads=self.kv_heads // heads, bundle=heads
+            group=self.group * heads, kv_heads=self.kv_heads // heads, packed_heads=heads
         )
 
     @property
@@ -85,101 +85,113 @@ def requests_of(batch: Indices, cache: torch.Tensor, tokens: int, added: int = 0
 
 
 class Schedule(NamedTuple):
-    demand: Demand
-    block: int  # rows
-    tile: int  # keys
-    programs: int
-    most_lanes: int = 8  # more would save little traffic, and leave more programs without a team
+    workload: Workload
+    block_m: int  # rows
+    block_n: int  # keys
+    ctas: int
+    # more would save little traffic, and leave more programs without a team
+    max_ctas_per_group: int = 8
     costs: tuple[int, int] | None = None  # as in Partition
     specialized: bool = True  # counts of 1 and the window select a binary, to save instructions
-    deals: bool | None = None  # as in Partition
-    gap: int = 0  # as in Partition
+    round_robin: bool | None = None  # as in Partition
+    request_overhead: int = 0  # as in Partition
 
-    def blocks(self, tokens: int) -> int:
+    def q_tiles(self, tokens: int) -> int:
         """Of each KV head."""
-        return cdiv(tokens * self.demand.group, self.block)
+        return cdiv(tokens * self.workload.group, self.block_m)
 
     @property
-    def block_tokens(self) -> int:
-        return cdiv(self.block, self.demand.group)
+    def q_tile_tokens(self) -> int:
+        return cdiv(self.block_m, self.workload.group)
 
     @property
-    def lanes(self) -> int:
+    def ctas_per_group(self) -> int:
         """As many as a typical request has blocks, or an equal part of them."""
-        demand, most = self.demand, max(min(self.most_lanes, self.programs // 2), 1)
+        workload, most = self.workload, max(min(self.max_ctas_per_group, self.ctas // 2), 1)
         # Decodes among chunks must not leave lanes idle.
-        tokens = where(demand.most_tokens > demand.mean_tokens, 1, demand.mean_tokens)
-        return _group_size(self.blocks(tokens), demand.kv_heads, most)
+        tokens = where(workload.most_tokens > workload.mean_tokens, 1, workload.mean_tokens)
+        return _group_size(self.q_tiles(tokens), workload.kv_heads, most)
 
     @property
-    def teams(self) -> int:
-        return self.programs // self.lanes
+    def cta_groups(self) -> int:
+        return self.ctas // self.ctas_per_group
 
     def is_filled_by_requests(self, are_alike: bool) -> bool:
         """Whether dealing whole requests keeps the device about as busy as splitting them."""
-        rounds = cdiv(self.demand.requests, self.teams)
-        idle = rounds * self.teams - self.demand.requests
+        rounds = cdiv(self.workload.requests, self.cta_groups)
+        idle = rounds * self.cta_groups - self.workload.requests
         is_even = are_alike or rounds >= _LEAST_ROUNDS
-        return bool((idle * _IDLE_PART <= rounds * self.teams) & is_even)
+        return bool((idle * _IDLE_PART <= rounds * self.cta_groups) & is_even)
 
     @property
     def request_slots(self) -> int:
         """No request that fits the shapes has more chunks, in the batch-invariant mode."""
-        demand = self.demand
-        blocks = self.blocks(demand.tokens if demand.is_ragged else demand.mean_tokens)
-        chunks = _most_chunks(demand.most_keys)
-        slots = minimum(blocks * demand.kv_heads * chunks, scheduler.MAX_CHUNKS.value)
+        workload = self.workload
+        blocks = self.q_tiles(workload.tokens if workload.is_ragged else workload.mean_tokens)
+        chunks = _most_chunks(workload.most_keys)
+        slots = minimum(blocks * workload.kv_heads * chunks, scheduler.MAX_CHUNKS.value)
         return where(chunks > 1, slots, 0)
 
     @property
     def slots(self) -> int:
-        if self.demand.invariant:
-            return self.demand.requests * self.request_slots
-        return 0 if self.deals else 2 * self.programs
+        if self.workload.invariant:
+            return self.workload.requests * self.request_slots
+        return 0 if self.round_robin else 2 * self.ctas
 
     def __str__(self) -> str:
-        teams = f" in teams of {self.lanes}" if self.lanes > 1 else ""
-        bundle = self.demand.bundle
-        tiles = f"{self.block // bundle} rows x {self.tile} keys" + f" x {bundle} KV heads" * (
-            bundle > 1
+        cta_groups = f" in teams of {self.ctas_per_group}" if self.ctas_per_group > 1 else ""
+        packed_heads = self.workload.packed_heads
+        tiles = (
+            f"{self.block_m // packed_heads} rows x {self.block_n} keys"
+            + f" x {packed_heads} KV heads" * (packed_heads > 1)
         )
-        return f"{self.programs} programs{teams}, tiles of {tiles}"
+        return f"{self.ctas} programs{cta_groups}, tiles of {tiles}"
 
     def for_kernel(
         self, requests: Requests, tree: Tree | None, first_keys: View | None = None
     ) -> Partition:
-        demand = self.demand
-        has_one_block = self.specialized and not demand.is_ragged and bool(demand.kv_heads == 1)
-        has_one_block = has_one_block and bool(self.blocks(demand.mean_tokens) == 1)
-        single = has_one_block and bool(demand.mean_tokens == 1)
-        kv_heads, lanes = (
-            Divisor(tl.constexpr(1)) if self.specialized and n == 1 else divisor(n)
-            for n in (demand.kv_heads, self.lanes)
+        workload = self.workload
+        has_one_q_tile = (
+            self.specialized and not workload.is_ragged and bool(workload.kv_heads == 1)
         )
-        teams = divisor(self.teams)
-        if lanes.factor is None:
-            teams = Divisor(tl.constexpr(self.programs))
-        right: Any = demand.right
+        has_one_q_tile = has_one_q_tile and bool(self.q_tiles(workload.mean_tokens) == 1)
+        single = has_one_q_tile and bool(workload.mean_tokens == 1)
+        kv_heads, ctas_per_group = (
+            Divisor(tl.constexpr(1)) if self.specialized and n == 1 else divisor(n)
+            for n in (workload.kv_heads, self.ctas_per_group)
+        )
+        cta_groups = divisor(self.cta_groups)
+        if ctas_per_group.factor is None:
+            cta_groups = Divisor(tl.constexpr(self.ctas))
+        right: Any = workload.right
         if self.specialized:
             right = None if single or right is None else tl.constexpr(right)
         queries = Queries(
-            tl.constexpr(self.block),
+            tl.constexpr(self.block_m),
             tl.constexpr(single),
-            tl.constexpr(1) if single else None if demand.is_ragged else demand.mean_tokens,
-            divisor(demand.group),
+            tl.constexpr(1) if single else None if workload.is_ragged else workload.mean_tokens,
+            divisor(workload.group),
             kv_heads,
-            tl.constexpr(demand.bundle),
-            self.block_tokens,
-            demand.left,
+            tl.constexpr(workload.packed_heads),
+            self.q_tile_tokens,
+            workload.left,
             right,
             first_keys,
             tree,
         )
-        constants = tl.constexpr(self.tile), tl.constexpr(self.programs)
-        slots = self.request_slots if demand.invariant else None
+        constants = tl.constexpr(self.block_n), tl.constexpr(self.ctas)
+        slots = self.request_slots if workload.invariant else None
         costs = self.costs and tuple(map(tl.constexpr, self.costs))
-        deals = None if self.deals is None else int(self.deals)
-        rest = lanes, teams, slots, costs, tl.constexpr(has_one_block), self.gap, deals
+        round_robin = None if self.round_robin is None else int(self.round_robin)
+        rest = (
+            ctas_per_group,
+            cta_groups,
+            slots,
+            costs,
+            tl.constexpr(has_one_q_tile),
+            self.request_overhead,
+            round_robin,
+        )
         return Partition(requests, queries, *constants, *rest)
 
 
@@ -205,8 +217,8 @@ class _Request(NamedTuple):
     cost: int
 
 
-class _Turn(NamedTuple):
-    lane: int
+class _WorkTile(NamedTuple):
+    cta_rank: int
     kv_head: int
     block: int
     at: int  # where it starts, within the request
@@ -215,80 +227,90 @@ class _Turn(NamedTuple):
 
 def _keys_seen(schedule: Schedule, extent: Extent, first: int, last: int) -> range:
     """By the tokens from `first` to `last`."""
-    demand, (tokens, keys, low) = schedule.demand, extent
-    if demand.left is not None:
-        low = max(keys - tokens + first - demand.left, low)
-    if demand.right is not None:
-        keys = min(keys, keys - tokens + last + 1 + demand.right)
+    workload, (tokens, keys, low) = schedule.workload, extent
+    if workload.left is not None:
+        low = max(keys - tokens + first - workload.left, low)
+    if workload.right is not None:
+        keys = min(keys, keys - tokens + last + 1 + workload.right)
     return range(low, keys)
 
 
 def _rows(schedule: Schedule, extent: Extent, block: int) -> range:
-    return range(extent.tokens * schedule.demand.group)[block * schedule.block :][: schedule.block]
+    return range(extent.tokens * schedule.workload.group)[block * schedule.block_m :][
+        : schedule.block_m
+    ]
 
 
 def _block_keys(schedule: Schedule, extent: Extent, block: int) -> range:
-    rows, group = _rows(schedule, extent, block), schedule.demand.group
+    rows, group = _rows(schedule, extent, block), schedule.workload.group
     return _keys_seen(schedule, extent, rows[0] // group, rows[-1] // group)
 
 
 def _tiles(schedule: Schedule, keys: range) -> int:
     """At least one."""
-    return cdiv(keys.stop, schedule.tile) - keys.start // schedule.tile if keys else 1
+    return cdiv(keys.stop, schedule.block_n) - keys.start // schedule.block_n if keys else 1
 
 
 def _request(schedule: Schedule, nth: int, extent: Extent) -> _Request:
-    demand, tokens = schedule.demand, extent.tokens
-    each, blocks = min(tokens, schedule.block_tokens), schedule.blocks(tokens)
+    workload, tokens = schedule.workload, extent.tokens
+    each, blocks = min(tokens, schedule.q_tile_tokens), schedule.q_tiles(tokens)
     head, middle, tail = (
         _tiles(schedule, _keys_seen(schedule, extent, token, token + each - 1)) if tokens else 1
         for token in ((tokens - each) * halves // 2 for halves in range(3))
     )
     tiles, pair = max(head, tail), head + tail
-    if demand.left is not None:
+    if workload.left is not None:
         tiles, pair = max(tiles, middle), max(pair, 2 * middle)
     sweeps, folded = (
-        max(cdiv(turns * demand.kv_heads, schedule.lanes), 1) for turns in (blocks, cdiv(blocks, 2))
+        max(cdiv(per_head * workload.kv_heads, schedule.ctas_per_group), 1)
+        for per_head in (blocks, cdiv(blocks, 2))
     )
     is_folded = folded * pair < sweeps * tiles
-    if schedule.block < scheduler.TALL.value * demand.bundle:
+    if schedule.block_m < scheduler.PREFILL_ROWS.value * workload.packed_heads:
         is_folded = False
         tiles = _tiles(schedule, _keys_seen(schedule, extent, 0, tokens - 1)) if tokens else 1
-    elif demand.invariant:
-        is_folded &= 2 * blocks * demand.kv_heads > scheduler.MAX_CHUNKS.value
+    elif workload.invariant:
+        is_folded &= 2 * blocks * workload.kv_heads > scheduler.MAX_CHUNKS.value
     if is_folded:
         tiles, sweeps = pair, folded
-    cost = schedule.costs[tokens * demand.group <= scheduler.SHORT.value] if schedule.costs else 1
+    cost = (
+        schedule.costs[tokens * workload.group <= scheduler.DECODE_ROWS.value]
+        if schedule.costs
+        else 1
+    )
     return _Request(nth, extent, tiles * cost, sweeps, is_folded, cost)
 
 
-def _turns(schedule: Schedule, request: _Request) -> Iterator[_Turn]:
-    blocks, length = schedule.blocks(request.extent.tokens), request.length
-    turns = cdiv(blocks, 1 + request.is_folded)
-    for nth in range(turns * schedule.demand.kv_heads):
-        (sweep, lane), (kv_head, block) = divmod(nth, schedule.lanes), divmod(nth, turns)
+def _work_tiles(schedule: Schedule, request: _Request) -> Iterator[_WorkTile]:
+    blocks, length = schedule.q_tiles(request.extent.tokens), request.length
+    per_head = cdiv(blocks, 1 + request.is_folded)
+    for nth in range(per_head * schedule.workload.kv_heads):
+        (sweep, cta_rank), (kv_head, block) = (
+            divmod(nth, schedule.ctas_per_group),
+            divmod(nth, per_head),
+        )
         fold, late = 0, blocks - 1 - block
         if request.is_folded:
             tiles = _tiles(schedule, _block_keys(schedule, request.extent, late))
             fold = min(tiles * request.cost, length - 1)
-            yield _Turn(lane, kv_head, late, sweep * length, fold)
+            yield _WorkTile(cta_rank, kv_head, late, sweep * length, fold)
         if not (fold and block == late):
-            yield _Turn(lane, kv_head, block, sweep * length + fold, length - fold)
+            yield _WorkTile(cta_rank, kv_head, block, sweep * length + fold, length - fold)
 
 
 def _share(schedule: Schedule, total: int, are_equal: bool) -> int:
-    teams, size = schedule.teams, max(schedule.demand.requests, 1)
-    share, whole = cdiv(total, teams), total // size * cdiv(size, teams)
+    groups, size = schedule.cta_groups, max(schedule.workload.requests, 1)
+    share, whole = cdiv(total, groups), total // size * cdiv(size, groups)
     spare = min(share // scheduler.SPARE_PART.value, scheduler.SPARE_TILES.value)
-    is_tall = schedule.block >= scheduler.TALL.value and not schedule.demand.invariant
+    is_tall = schedule.block_m >= scheduler.PREFILL_ROWS.value and not schedule.workload.invariant
     return whole if is_tall and are_equal and whole - share <= spare else share
 
 
 def _chunk(schedule: Schedule, request: _Request) -> int:
-    blocks = schedule.blocks(request.extent.tokens) * schedule.demand.kv_heads
-    size = max(scheduler.LEAST_CHUNK_KEYS.value // schedule.tile, 1)
+    blocks = schedule.q_tiles(request.extent.tokens) * schedule.workload.kv_heads
+    size = max(scheduler.LEAST_CHUNK_KEYS.value // schedule.block_n, 1)
     while (count := cdiv(request.length, size)) > 1 and (
-        count * scheduler.SQUARE.value > size * schedule.tile
+        count * scheduler.SQUARE.value > size * schedule.block_n
         or count * blocks > scheduler.MAX_CHUNKS.value
     ):
         size *= 2
@@ -296,27 +318,27 @@ def _chunk(schedule: Schedule, request: _Request) -> int:
 
 
 def _cut(
-    schedule: Schedule, request: _Request, turn: _Turn, begin: int, share: int
+    schedule: Schedule, request: _Request, work: _WorkTile, begin: int, share: int
 ) -> Iterator[Segment]:
     """`begin` is the turn's place in the sequence of all sweeps."""
-    demand, tile, bundle = schedule.demand, schedule.tile, schedule.demand.bundle
-    size = _chunk(schedule, request) if demand.invariant else share
-    cuts = range(0 if demand.invariant else -begin % share, turn.length, size)
-    rows = _rows(schedule, request.extent, turn.block)
-    seen = _block_keys(schedule, request.extent, turn.block)
-    for first, stop in itertools.pairwise(sorted({0, *cuts, turn.length})):
-        program = (begin + first) // share * schedule.lanes + turn.lane
+    workload, tile, packed = schedule.workload, schedule.block_n, schedule.workload.packed_heads
+    size = _chunk(schedule, request) if workload.invariant else share
+    cuts = range(0 if workload.invariant else -begin % share, work.length, size)
+    rows = _rows(schedule, request.extent, work.block)
+    seen = _block_keys(schedule, request.extent, work.block)
+    for first, stop in itertools.pairwise(sorted({0, *cuts, work.length})):
+        cta = (begin + first) // share * schedule.ctas_per_group + work.cta_rank
         low, high = ((seen.start // tile + at // request.cost) * tile for at in (first, stop))
-        high = seen.stop if stop == turn.length else min(high, seen.stop)
+        high = seen.stop if stop == work.length else min(high, seen.stop)
         keys = range(max(low, seen.start), high) or range(0)
-        slot = 2 * program + (first == 0)
-        if demand.invariant:
-            slot = (turn.block * demand.kv_heads + turn.kv_head) * cdiv(turn.length, size)
+        slot = 2 * cta + (first == 0)
+        if workload.invariant:
+            slot = (work.block * workload.kv_heads + work.kv_head) * cdiv(work.length, size)
             slot += request.nth * schedule.request_slots + first // size
-        result = None if stop - first == turn.length else slot
-        for kv_head in range(turn.kv_head * bundle, (turn.kv_head + 1) * bundle):
-            own = range(rows.start // bundle, rows.stop // bundle)
-            yield Segment(program, request.nth, kv_head, own, keys, result)
+        result = None if stop - first == work.length else slot
+        for kv_head in range(work.kv_head * packed, (work.kv_head + 1) * packed):
+            own = range(rows.start // packed, rows.stop // packed)
+            yield Segment(cta, request.nth, kv_head, own, keys, result)
 
 
 def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
@@ -324,17 +346,17 @@ def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
     requests = [_request(schedule, nth, extent) for nth, extent in enumerate(batch)]
     tiles = [x.length * x.sweeps for x in requests]
     are_equal = len(set(tiles)) <= 1
-    gap = 0 if are_equal or sum(tiles) <= schedule.teams else schedule.gap
-    starts = list(itertools.accumulate((count + gap for count in tiles), initial=0))
-    share = _share(schedule, starts[-1] - gap, are_equal)
-    if schedule.deals:  # each request is placed as if it started its team's run
+    overhead = 0 if are_equal or sum(tiles) <= schedule.cta_groups else schedule.request_overhead
+    starts = list(itertools.accumulate((count + overhead for count in tiles), initial=0))
+    share = _share(schedule, starts[-1] - overhead, are_equal)
+    if schedule.round_robin:  # each request is placed as if it started its team's run
         share = scheduler.ENDLESS.value
-        starts = [x.nth % schedule.teams * share for x in requests]
+        starts = [x.nth % schedule.cta_groups * share for x in requests]
     found = [
         segment
         for request, begin in zip(requests, starts, strict=False)
-        for turn in _turns(schedule, request)
-        for segment in _cut(schedule, request, turn, begin + turn.at, share)
+        for work in _work_tiles(schedule, request)
+        for segment in _cut(schedule, request, work, begin + work.at, share)
     ]
     return sorted(found, key=lambda segment: segment.cta)
 
@@ -347,17 +369,18 @@ def split_program(
     launches: tuple[Launch, Launch],
     more: str,
     extents: Callable[[Any], Iterable[Extent]],
-    banks: int = 0,
+    acc_scratch: int = 0,
 ) -> Program:
     """`launches` are attention, whose third argument is its Results, and the merge.
 
     `more` adds to the description of the tiles, and `extents` reads a call's requests on the host.
     """
-    if not schedule.demand.tokens:
+    if not schedule.workload.tokens:
         return Program(())
-    if schedule.deals:  # the merge is still compiled, so that no later batch has to wait for that
-        launches = launches[0], launches[1]._replace(programs=0)
-    scratch = scratch_bytes(launches[0].arguments[2], banks)
+    # the merge is still compiled, so that no later batch has to wait for that
+    if schedule.round_robin:
+        launches = launches[0], launches[1]._replace(ctas=0)
+    scratch = scratch_bytes(launches[0].arguments[2], acc_scratch)
     return Program(
         launches,
         scratch,

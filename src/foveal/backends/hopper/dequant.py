@@ -108,9 +108,9 @@ def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     """The [permuted column, row] products of both halves of the values as [row, column]."""
     WARPS: gl.constexpr = low.shape[0] // 32
     ROWS: gl.constexpr = low.shape[1]
-    total = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
-    total = total.reshape(ROWS, 64 * WARPS)
-    return gl.convert_layout(total, output_layout(ROWS, 64 * WARPS), assert_trivial=True)
+    acc = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
+    acc = acc.reshape(ROWS, 64 * WARPS)
+    return gl.convert_layout(acc, output_layout(ROWS, 64 * WARPS), assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -124,12 +124,12 @@ def _four_columns(columns: int, warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def whole_sectors(total: gl.tensor) -> gl.tensor:
+def whole_sectors(acc: gl.tensor) -> gl.tensor:
     """An accumulator of 64 rows after one exchange between lanes, for stores of whole sectors.
 
     Of eight warps, the last four have the second and the fourth quarter of the columns.
     """
-    return gl.convert_layout(total, _four_columns(total.shape[1], gl.num_warps()))
+    return gl.convert_layout(acc, _four_columns(acc.shape[1], gl.num_warps()))
 
 
 # FP8 keys and values as float16 A operands of wgmma. The module's docstring gives their order.

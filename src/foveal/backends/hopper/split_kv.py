@@ -15,7 +15,6 @@ The merge's launch slows a kernel that is still starting. So unless `find_own_wo
 merge, the attention kernel calls `pdl_launch_dependents` itself, once its copies are under way.
 """
 
-from triton import cdiv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -33,6 +32,7 @@ from foveal.backends.common.ptx import linger, pdl_launch_dependents, prefetch
 from foveal.backends.common.scheduler import SCAN, Cursor, Partition, Segment, find_work_range
 from foveal.backends.common.scores import Queries
 from foveal.runtime.launch import Launch
+from foveal.runtime.sizes import cdiv, maximum
 from foveal.runtime.target import Target
 
 REGISTERS = 64  # for each thread of the merge, so that a CTA takes an eighth of an SM's
@@ -188,8 +188,8 @@ def merge_launch(partition: Partition, results: Results, target: Target, has_roo
     out, which saves up to a tenth of a 30 us call on an H200.
     """
     ctas = num_merge_ctas(partition, results)
-    resident = max(cdiv(ctas, target.num_sms), _LEAST_RESIDENT)
+    resident = maximum(cdiv(ctas, target.num_sms), _LEAST_RESIDENT)
     shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
     options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
     arguments = partition, results
-    return Launch(merge_partials_kernel, ctas, arguments, options, least_shared=max(shared, 0))
+    return Launch(merge_partials_kernel, ctas, arguments, options, least_shared=maximum(shared, 0))

@@ -5,7 +5,6 @@ of caches of keys and values. Each loads its new rows, finds their slots, applie
 and stores the rows in the cache's format.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,12 +29,11 @@ from foveal.backends.portable.formats import (
     store_values,
 )
 from foveal.formats import Format
-from foveal.runtime.arguments import ERROR_WORD, VECTOR_BYTES, Int64, Pointer, View, rows, strided
-from foveal.runtime.launch import Launch, Program
-from foveal.runtime.target import Target
 from foveal.ops.append import Append, AppendPair, unpack, unpack_pair
-from foveal.runtime.arguments import pointer
+from foveal.runtime.arguments import ERROR_WORD, VECTOR_BYTES, Int64, View, pointer, rows, strided
+from foveal.runtime.launch import Launch, Program
 from foveal.runtime.sizes import cdiv, maximum, next_power_of_2
+from foveal.runtime.target import Target
 
 # A fused multiply-add would round the rotation differently from the reference.
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -366,5 +364,3 @@ def append_pair(call: AppendPair, target: Target) -> Program:
     )  # fmt: skip
     launch = Launch(append_pair_kernel, ctas, arguments, _OPTIONS)
     return Program((launch,), tiles=lambda: f"{block} new keys a CTA")
-
-

@@ -15,8 +15,7 @@ from foveal import formats
 from foveal.backends.common import codec
 from foveal.backends.common.paged_kv import divide
 from foveal.formats import BF16, FP8, FP8_FNUZ, FP16, INDEXER, MXFP4, RECORD, Format, Traits
-from foveal.runtime.arguments import Divisor, Int64, Pointer, View, divisor, rows
-from foveal.runtime.arguments import pointer
+from foveal.runtime.arguments import Divisor, Int64, View, divisor, pointer, rows
 
 # The formats that this file's code reads and writes. The back end declines any other traits.
 LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)

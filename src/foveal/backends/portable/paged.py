@@ -4,20 +4,26 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.codec import decode_fp8_pairs, load_mode, load_pairs, unzip, zip_planes
+from foveal.backends.common.codec import (
+    decode_fp8_pairs,
+    interleave_parts,
+    load_mode,
+    load_pairs,
+    unzip,
+)
 from foveal.backends.common.merge import (
     Results,
-    early_start,
     finish_rows,
+    flag_segment_pages,
     merge_launch,
-    start_run,
+    pdl_options,
+    start_work_range,
     store_out,
-    watch_segment,
 )
 from foveal.backends.common.paged import (
     TALL_ROWS,
     Inputs,
-    Rung,
+    TileConfig,
     choose_block_m,
     describe_rows,
     is_read,
@@ -29,10 +35,10 @@ from foveal.backends.common.paged import (
     within,
 )
 from foveal.backends.common.paged_kv import key_rows, tile_pages
-from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import Rows, finish, tile_scores
-from foveal.backends.common.softmax import Softmax, as_weights, softmax_step
+from foveal.backends.common.softmax import Softmax, cast_probs, softmax_step
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import View
 from foveal.runtime.launch import Launch, Program
@@ -50,7 +56,7 @@ def _load_tile(
     LOAD: tl.constexpr,
 ) -> tuple:
     """The [key, column] planes of some keys or values: one, or two for FP8."""
-    rows = key_rows(cache, partition.requests, page, position, chunk.block.kv_head)[:, None]
+    rows = key_rows(cache, partition.requests, page, position, chunk.q_tile.kv_head)[:, None]
     live = is_read(partition.requests, chunk, page, position)[:, None]
     if inputs.kv_fp8 is None:
         column = tl.arange(0, inputs.width)[None, :]
@@ -74,8 +80,8 @@ def _attend(
     LOAD: tl.constexpr,
 ) -> tuple:
     """Return a chunk's [row, column] sum, and its softmax."""
-    ROWS: tl.constexpr = partition.queries.block
-    TILE: tl.constexpr = partition.tile
+    ROWS: tl.constexpr = partition.queries.block_m
+    TILE: tl.constexpr = partition.block_n
     key = tl.arange(0, TILE)
     mass = tl.zeros([ROWS, TILE if ROWS == 16 else 1], tl.float32)
     state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), mass)
@@ -93,31 +99,37 @@ def _attend(
         scores = tile_scores(
             products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], TILE
         )
-        state, probs, decay = softmax_step(state, scores, tl.max(scores, 1), 1, rows.late, True)
-        weights = as_weights(probs, q[0].dtype)
+        state, probs, decay = softmax_step(
+            state, scores, tl.max(scores, 1), 1, rows.exp_scale, True
+        )
+        weights = cast_probs(probs, q[0].dtype)
         # Tensor cores truncate as they accumulate, so each tile's sum starts from zero.
         added: tl.tuple = ()
         for nth in tl.static_range(len(q)):
             added = added + (tl.fma(totals[nth], decay[:, None], tl.dot(weights, values[nth])),)
         totals = added
-    return zip_planes(totals), state
+    return interleave_parts(totals), state
 
 
 @triton.jit
 def paged_attention_kernel(
-    inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
+    inputs: Inputs,
+    partition: Partition,
+    results: Results,
+    LOAD: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    if EARLY:
-        wait_and_publish()
-    row, column = tl.arange(0, results.block), tl.arange(0, inputs.width)[None, :]
-    cursor = start_run(partition)
+    if USE_PDL:
+        pdl_wait_and_fence()
+    row, column = tl.arange(0, results.block_m), tl.arange(0, inputs.width)[None, :]
+    cursor = start_work_range(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        q, unit = load_query(inputs, partition.queries, segment.block, row[:, None], column)
+        q, unit = load_query(inputs, partition.queries, segment.q_tile, row[:, None], column)
         rows = describe_rows(inputs, partition.queries, segment, row, unit)
-        watch_segment(partition, segment, tl.arange(0, 256))  # while the query loads
-        if EARLY:
-            release_next_kernel()
+        flag_segment_pages(partition, segment, tl.arange(0, 256))  # while the query loads
+        if USE_PDL:
+            pdl_launch_dependents()
         planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
@@ -127,28 +139,28 @@ def paged_attention_kernel(
             store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
 
 
-def _tile_config(x: PagedAttention, target: Target) -> Rung:
+def _tile_config(x: PagedAttention, target: Target) -> TileConfig:
     """Only sm_90 has been timed: an H200, with 32/8 heads of 128. Other tiles are chosen to fit."""
     rows, width, itemsize = choose_block_m(x), padded_head_dim(x), x.k.itemsize
     if target.platform != "cuda":
-        return Rung(min(rows, 64), 32 if target.is_gpu else 64, 2)
+        return TileConfig(min(rows, 64), 32 if target.is_gpu else 64, 2)
     is_roomy = target.shared_bytes >= 227 * 1024
     if rows == TALL_ROWS:  # 4 prefills of 2048: 467 us
         keys = 64 if width <= (128 if is_roomy else 64) else 32
-        return Rung(rows if width <= 128 else 64, keys, 3 if is_roomy else 2, warps=8)
+        return TileConfig(rows if width <= 128 else 64, keys, 3 if is_roomy else 2, warps=8)
     # 64 x 4096: 250 us, and 275 with three programs a processor. With 32 rows: 338.
     keys = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
-    return Rung(rows, keys, 3, per_processor=2, most_lanes=8)
+    return TileConfig(rows, keys, 3, ctas_per_sm=2, max_ctas_per_group=8)
 
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
     x = call.as_pages()
     load = load_mode(target, x.k.dtype == torch.float8_e4m3fn, x.k, x.v)
-    rung, early = _tile_config(x, target), early_start(target)
-    schedule = schedule_of(x, rung, target)
+    config, pdl = _tile_config(x, target), pdl_options(target)
+    schedule = schedule_of(x, config, target)
     inputs, partition, results = kernel_arguments(x, schedule)
-    arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(early))
-    options = {"num_warps": rung.warps, "num_stages": rung.stages, **early}
-    attend = Launch(paged_attention_kernel, schedule.programs, arguments, options)
+    arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
+    options = {"num_warps": config.warps, "num_stages": config.stages, **pdl}
+    attend = Launch(paged_attention_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target)
-    return program_of(schedule, attend, merge, f"{rung.warps} warps, {rung.stages} stages")
+    return program_of(schedule, attend, merge, f"{config.warps} warps, {config.stages} stages")

@@ -34,13 +34,12 @@ from foveal.backends.portable.formats import (
     store_values,
 )
 from foveal.formats import Format
-from foveal.runtime.arguments import Int64, Pointer, View, rows
-from foveal.runtime.launch import Launch, Program
-from foveal.runtime.target import Target
 from foveal.ops.quantize import Dequantize, Quantize
-from foveal.runtime.arguments import pointer
+from foveal.runtime.arguments import Int64, Pointer, View, pointer, rows
+from foveal.runtime.launch import Launch, Program
 from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import cdiv, maximum, minimum
+from foveal.runtime.target import Target
 
 _BLOCK = tl.constexpr(4096)  # values that a CTA of per-tensor FP8 takes at a time
 _MAX_CTAS = tl.constexpr(1024)
@@ -94,7 +93,7 @@ def _per_tensor_program(
     x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, target: Target
 ) -> Program:
     blocks = maximum(cdiv(x.numel(), _BLOCK.value), 1)
-    ctas = minimum(blocks, min(4 * target.processors, _MAX_CTAS.value))
+    ctas = minimum(blocks, min(4 * target.num_sms, _MAX_CTAS.value))
     shared = rows(x.flatten()).ptr, Int64(x.numel()), Pointer(SCRATCH, torch.float32)
     fp8 = tl.constexpr(formats.fp8_flavour(data.dtype))
     outputs = rows(data.flatten()).ptr, pointer(scale)
@@ -118,7 +117,9 @@ def convert_keys_kernel(pages: Pages, floats: View, RULE: tl.constexpr, ROWS: tl
         store_floats(rows_at(floats, place), keys, live)
 
 
-def _convert_pages(floats: torch.Tensor, data: torch.Tensor, format: Format, rule: str | None) -> Program:
+def _convert_pages(
+    floats: torch.Tensor, data: torch.Tensor, format: Format, rule: str | None
+) -> Program:
     keys, head_dim = data.shape[:2].numel(), floats.shape[-1]
     if not keys:
         return Program(())

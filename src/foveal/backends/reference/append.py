@@ -1,14 +1,13 @@
 """`append_kv` in plain PyTorch. It reads the index tensors on the host."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from foveal import formats
 from foveal.formats.half import encode_float
-from foveal.runtime.arguments import pointer_dtype
 from foveal.ops.append import Append, AppendPair, locate, token_positions, unpack, unpack_pair
+from foveal.runtime.arguments import pointer_dtype
 
 
 def rotate_reference(
@@ -53,5 +52,3 @@ def append_pair(call: AppendPair) -> None:
         positions = token_positions(x, x.q.shape[1], x.q_step).flatten()
         q = rotate_reference(x.q.flatten(0, 1), x.cos, x.sin, positions, x.interleaved)
         x.rotated_q.copy_(encode_float(q, x.rotated_q.dtype).view(x.q.shape))
-
-

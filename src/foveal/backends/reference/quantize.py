@@ -1,15 +1,13 @@
 """`quantize` and `dequantize` in plain PyTorch, through each format's reference codec."""
 
-from collections.abc import Sequence
-
 import torch
 
 from foveal import formats
 from foveal.formats.base import finite_size
 from foveal.formats.fp8 import encode_fp8, tensor_scale
 from foveal.formats.half import encode_float
-from foveal.runtime.arguments import pointer_dtype
 from foveal.ops.quantize import Dequantize, Quantize
+from foveal.runtime.arguments import pointer_dtype
 
 
 def _quantize_per_tensor(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:

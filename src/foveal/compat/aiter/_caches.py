@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES, HALF_DTYPES, Quantized
 from foveal.compat._arguments import check_axes, unsupported
 from foveal.compat.aiter import dtypes
+from foveal.formats import Quantized
+from foveal.formats.base import HALF_DTYPES
+from foveal.formats.fp8 import FP8_DTYPES
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 _CACHE_DTYPES = {

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.compat import _flash
 from foveal.compat._arguments import (
     as_bool,
@@ -17,7 +15,10 @@ from foveal.compat._arguments import (
 )
 from foveal.compat._flash import Call, Lengths
 from foveal.compat.aiter import _paged
-from foveal.prefill import flash_attention
+from foveal.formats import HEAD_STEP, Quantized
+from foveal.formats.fp8 import FP8_DTYPES
+from foveal.ops.batch import Batch
+from foveal.ops.flash import flash_attention
 from foveal.runtime.checks import check_out, check_shape, check_tensor
 
 NO_BIAS = "pass None; for a bias that grows with distance, pass alibi_slopes"

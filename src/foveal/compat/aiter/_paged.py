@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.modifiers import scalars
 from foveal.compat._arguments import (
     as_bool,
     check_axes,
@@ -16,8 +14,9 @@ from foveal.compat._arguments import (
 )
 from foveal.compat.aiter import dtypes
 from foveal.formats import FP8_DTYPES
-from foveal.paged import ATTEND
-from foveal.paged.options import options_of
+from foveal.ops.attention import scale_and_softcap, window_sides
+from foveal.ops.batch import Batch
+from foveal.ops.paged import PAGED_ATTENTION, PagedAttention, rounded_max_q_len
 from foveal.runtime.checks import check_scale, check_shape, check_type
 
 NAMES = {
@@ -74,16 +73,17 @@ def attend(
     elif output_scale is not None:
         check_scale("out.scale", output_scale, q.device)
     causal = as_bool("causal", scoring.causal)
-    floats = scalars(q, scoring.softmax_scale, scoring.softcap)
+    softmax_scale, softcap = scale_and_softcap(q, scoring.softmax_scale, scoring.softcap)
     window = native_window(scoring.window_size, causal)
-    window_or_none = None if window == (-1, -1) else window  # None is quicker to check
-    options = options_of(causal, window_or_none, floats[1], max_seqlen_q, False)
+    left, right = window if window == (-1, -1) else window_sides(window, causal)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-    tensors = (
-        q, q_scale, with_unit_stride(k), k_scale, with_unit_stride(v), v_scale,
-        scoring.alibi_slopes, scoring.sinks, None, scoring.qq_bias, None, out_scale, out, lse,
+    call = PagedAttention(
+        q, with_unit_stride(k), with_unit_stride(v), out, batch._indices, softmax_scale, lse=lse,
+        causal=causal, left=left, right=right, max_q_len=rounded_max_q_len(max_seqlen_q),
+        softcap=softcap, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, out_scale=out_scale,
+        alibi_slopes=scoring.alibi_slopes, sinks=scoring.sinks, bias=scoring.qq_bias,
     )  # fmt: skip
-    ATTEND((*tensors, *batch._indices), floats, None, options)
+    PAGED_ATTENTION(call)
     if out_scale is None and output_scale is not None:  # AITER saturates a 16-bit out too
         limit = torch.finfo(dtypes.fp8).max
         out.div_(output_scale.reshape(())).clamp_(-limit, limit)
@@ -118,7 +118,7 @@ def _descale(name: str, scale: Any, data: torch.Tensor, k: torch.Tensor, batch: 
         if torch.compiler.is_compiling():  # a compiled graph need not keep offsets into storage
             return scale[(0,) * scale.ndim]
         return scale.as_strided((), ())  # half the time of indexing
-    q_indptr, kv_indptr = batch._indices[:2]
+    q_indptr, kv_indptr = batch._indices.q_indptr, batch._indices.kv_indptr
     indptr: Any = kv_indptr if q_indptr is None else q_indptr
     requests, heads = indptr.numel() - 1, k.shape[2]
     shapes = [requests, heads], [1, heads], [requests, 1], [heads]

@@ -4,13 +4,13 @@ from typing import cast
 
 import torch
 
-from foveal.cache.batch import Batch
 from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes, in_callers_words, unsupported
 from foveal.compat.aiter._caches import MLA_NAMES, RECORD_BYTES, scaled
 from foveal.compat.aiter._planner import get_meta_param
 from foveal.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
-from foveal.mla import mla_decode
+from foveal.ops.batch import Batch
+from foveal.ops.mla import mla_decode
 from foveal.runtime.checks import check_count, check_shape, check_tensor
 
 __all__ = ["get_meta_param", "mla_decode_fwd", "mla_prefill_fwd"]

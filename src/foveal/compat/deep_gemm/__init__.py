@@ -8,10 +8,10 @@ from typing import Any
 import numpy
 import torch
 
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, token_ends, unsupported
 from foveal.compat._indexer import compute_logits, ragged_logits
-from foveal.indexer.ranges import MAX_COLUMNS
+from foveal.formats.base import HALF_DTYPES
+from foveal.ops.indexer import MAX_COLUMNS, IndexerInputs
 from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 
 __version__ = "2.6.1"  # the release whose signatures these are
@@ -169,7 +169,9 @@ def fp8_fp4_paged_mqa_logits(
     codes = _query(q)
     ends = _row_ends(codes, context_lens, block_table)
     _check_indices(indices, context_lens, codes.shape[1])
-    inputs = codes.flatten(0, 1), kv_cache, None, _widened(weights), None, ends, block_table
+    inputs = IndexerInputs(
+        codes.flatten(0, 1), kv_cache, _widened(weights), ends, block_table=block_table
+    )
     return compute_logits(inputs, max_context_len, logits_dtype, clean_logits, False, _PAGED_NAMES)
 
 

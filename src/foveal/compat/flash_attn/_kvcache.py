@@ -5,24 +5,20 @@ signature and for no views: those are made only while it is prepared.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from foveal.cache.append import tokens
-from foveal.cache.append.pair import operands as pair
-from foveal.cache.append.pair import portable, reference
-from foveal.cache.formats import HALF_DTYPES
-from foveal.cache.indices import room_of
 from foveal.compat._arguments import check_axes, in_callers_words
-from foveal.paged import ATTEND
-from foveal.paged.options import options_of
+from foveal.formats.base import HALF_DTYPES
+from foveal.ops.append import APPEND_PAIR, AppendPair, check_new, check_tables, locate
+from foveal.ops.attention import window_sides
+from foveal.ops.batch import Indices, room_of
+from foveal.ops.paged import PAGED_ATTENTION, PagedAttention
 from foveal.runtime import checks
-from foveal.runtime.arguments import ERRORS, SCRATCH, Float, Pointer, map_leaves
 from foveal.runtime.launch import Program
-from foveal.runtime.library import Tensors
-from foveal.runtime.op import Family, Op
+from foveal.runtime.op import Op
+from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 from foveal.runtime.target import Target
 
 _NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "kv_lens": "cache_seqlens"}
@@ -30,28 +26,27 @@ _TABLES = "block_table or cache_batch_idx"
 _ATTENTION_NAMES = {"k": "k_cache", "v": "v_cache", "first_keys": "cache_leftpad"}
 
 
-class Operands(NamedTuple):
-    """Tensors or None, and then the options."""
-
-    q: Any  # [requests, tokens, heads, size]
-    k_cache: Any
-    v_cache: Any
-    k: Any
-    v: Any
-    cos: Any
-    sin: Any
-    kv_lens: Any
-    cache_rows: Any
-    first_keys: Any
-    block_table: Any
-    alibi_slopes: Any
-    rotated_q: Any
-    out: Any
-    lse: Any  # [requests, tokens, heads]
+class KvCacheCall(NamedTuple):
+    q: torch.Tensor  # [requests, tokens, heads, head dim]
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    k: OptionalTensor
+    v: OptionalTensor
+    cos: OptionalTensor
+    sin: OptionalTensor
+    kv_lens: torch.Tensor
+    cache_rows: OptionalTensor
+    first_keys: OptionalTensor
+    block_table: OptionalTensor
+    alibi_slopes: OptionalTensor
+    rotated_q: OptionalResult
+    out: Result
+    lse: OptionalResult  # [requests, tokens, heads]
+    softmax_scale: float
+    softcap: float | None
     causal: bool
     left: int
     right: int
-    has_softcap: bool
     interleaved: bool
 
     @property
@@ -62,47 +57,32 @@ class Operands(NamedTuple):
     def most_keys(self) -> int:
         return room_of(self.k_cache, self.block_table)
 
-    def slot_of(self, name: str) -> int:
-        """The operand that holds a tensor, by the name that the append or attention gives it."""
-        if name == "table":
-            name = "block_table" if self.cache_rows is None else "cache_rows"
-        return self._fields.index(name)
-
-    def append(self) -> pair.Operands:
+    def append(self) -> AppendPair:
         # To FlashAttention, a side of the window that is as long as the cache is no limit.
-        is_local = any(0 <= side < self.most_keys for side in (self.left, self.right))
-        return pair.Operands(
-            self.k_cache, None, self.v_cache, None, self.k, self.v, None, self.cos, self.sin, None,
-            self.interleaved, self.kv_lens, self.table, None if self.cos is None else self.q,
-            self.rotated_q, int(self.causal or is_local),
+        is_local = self.causal or any(
+            0 <= side < self.most_keys for side in (self.left, self.right)
+        )
+        return AppendPair(
+            self.k_cache, self.v_cache, self.k, self.v, cos=self.cos, sin=self.sin,
+            interleaved=self.interleaved, kv_lens=self.kv_lens, table=self.table,
+            q=None if self.cos is None else self.q, rotated_q=self.rotated_q, q_step=int(is_local),
         )  # fmt: skip
 
-    @property
-    def attention_names(self) -> tuple[str | None, ...]:
-        """What attention gets, in the order of its operands."""
-        return (
-            "q" if self.cos is None else "rotated_q", None, "k_cache", None, "v_cache", None,
-            "alibi_slopes", None, None, None, "first_keys", None, "out", "lse",
-            None, None, "kv_lens", "table", None,
+    def attention(self) -> PagedAttention:
+        """Its tensors are views, since the drop-in has made q's first two axes one stretch."""
+        q = self.q if self.cos is None else self.rotated_q
+        left, right = window_sides((int(self.left), int(self.right)), self.causal)
+        return PagedAttention(
+            q.flatten(0, 1), self.k_cache, self.v_cache, self.out.flatten(0, 1),
+            Indices(kv_lens=self.kv_lens, table=self.table), self.softmax_scale,
+            lse=None if self.lse is None else self.lse.flatten(0, 1), causal=self.causal,
+            left=left, right=right, softcap=self.softcap, alibi_slopes=self.alibi_slopes,
+            first_keys=self.first_keys, added=0 if self.k is None else self.k.shape[1],
+            empty_lse="inf",
         )  # fmt: skip
 
-    def attention(self) -> tuple[Tensors, tuple[Any, ...]]:
-        """Its tensors, which start where those of this op do, and its options."""
-        tensors = []
-        for name in self.attention_names:
-            x = None if name is None else getattr(self, name)
-            if x is not None and name in ("q", "rotated_q", "out", "lse"):
-                x = x.view(x.shape[:2].numel(), *x.shape[2:])
-            tensors.append(x)
-        window, added = (self.left, self.right), 0 if self.k is None else self.k.shape[1]
-        return tensors, options_of(self.causal, window, self.has_softcap, None, False, added, "inf")
 
-
-def _named(tensors: Tensors, options: Sequence[Any]) -> Operands:
-    return Operands._make((*tensors, *options))
-
-
-def _in_callers_words(error: Exception, x: Operands, more: dict[str, str]) -> Exception:
+def _in_callers_words(error: Exception, x: KvCacheCall, more: dict[str, str]) -> Exception:
     table = {} if x.cache_rows is None else {"block_table": "cache_batch_idx"}
     return in_callers_words(error, _NAMES | table | more)
 
@@ -114,7 +94,7 @@ def check_ranks(q: torch.Tensor, k_cache: torch.Tensor, block_table: torch.Tenso
         check_axes("block_table", block_table, ("requests", "pages"))
 
 
-def _check_batch(x: Operands) -> None:
+def _check_batch(x: KvCacheCall) -> None:
     check_ranks(x.q, x.k_cache, x.block_table)
     checks.check_tensor("q", x.q, HALF_DTYPES)
     if not x.q.shape[1]:
@@ -131,7 +111,7 @@ def _check_batch(x: Operands) -> None:
         )
 
 
-def _check_append(x: Operands) -> None:
+def _check_append(x: KvCacheCall) -> None:
     if x.k is None:
         for name in ("v", "cos", "sin"):
             if getattr(x, name) is not None:
@@ -140,28 +120,26 @@ def _check_append(x: Operands) -> None:
     device, size = x.q.device, x.q.shape[3]
     for name in ("k_cache", "v_cache"):
         checks.check_output(name, getattr(x, name), [x.q.dtype], device)
-    pair.check_new("k", x.k, [len(x.q), "tokens", *x.k_cache.shape[2:]], device)
-    pair.check_new("v", x.v, list(x.k.shape), device)
+    check_new("k", x.k, [x.q.shape[0], "tokens", *x.k_cache.shape[2:]], device)
+    check_new("v", x.v, list(x.k.shape), device)
     if x.k.shape[1] > x.most_keys:
         raise ValueError(
             f"k has {x.k.shape[1]} keys a request, but there is room for {x.most_keys}; pass a"
             f" larger {'k_cache' if x.block_table is None else 'block_table'}"
         )
     if x.cos is not None or x.sin is not None:
-        tokens.check_tables(x.cos, x.sin, device, size)
-        if len(x.cos) < x.most_keys:
+        check_tables(x.cos, x.sin, device, size)
+        if x.cos.shape[0] < x.most_keys:
             raise ValueError(
-                f"cos has {len(x.cos)} rows, but a request has room for {x.most_keys} keys; pass a"
+                f"cos has {x.cos.shape[0]} rows, but a request has room for {x.most_keys} keys; pass a"
                 " row for each"
             )
 
 
-def _check(tensors: Tensors, *options: Any) -> None:
-    x = _named(tensors, options)
+def _check(x: KvCacheCall) -> None:
     _check_batch(x)
     try:
-        attention, its_options = x._replace(k=None).attention()  # k has not been checked yet
-        ATTEND.family.check(attention, *its_options)
+        PAGED_ATTENTION.check(x._replace(k=None).attention())  # k has not been checked yet
     except (TypeError, ValueError) as error:
         raise _in_callers_words(error, x, _ATTENTION_NAMES) from None
     try:
@@ -170,65 +148,44 @@ def _check(tensors: Tensors, *options: Any) -> None:
         raise _in_callers_words(error, x, {}) from None
 
 
-def _check_contents(tensors: Tensors, *options: Any) -> None:
-    x = _named(tensors, options)
-    attention, its_options = x.attention()
+def _check_contents(x: KvCacheCall) -> None:
     try:
         if x.k is not None:
-            reference.locate(x.append())
-        if ATTEND.family.check_contents:
-            ATTEND.family.check_contents(attention, *its_options)
+            locate(x.append())
+        if PAGED_ATTENTION.check_contents:
+            PAGED_ATTENTION.check_contents(x.attention())
     except ValueError as error:
         raise _in_callers_words(error, x, _ATTENTION_NAMES) from None
 
 
-def _reference(tensors: Tensors, scalars: Sequence[float], *options: Any) -> None:
-    _check_contents(tensors, *options)
-    x = _named(tensors, options)
-    if x.k is not None:
-        reference.append(x.append())
-    attention, its_options = x.attention()
-    ATTEND.family.reference(attention, scalars, *its_options)
+class _KvCacheOp(Op[KvCacheCall]):
+    """A back end serves it with its append and its paged attention."""
 
+    def __init__(self, name: str, also_written: Sequence[str]) -> None:
+        super().__init__(
+            name, "", KvCacheCall, _check, _check_contents,
+            public_name="compat.flash_attn.flash_attn_with_kvcache",
+            labels=_NAMES | {"first_keys": "cache_leftpad", "block_table": _TABLES},
+            also_written=also_written,
+        )  # fmt: skip
 
-def _program(tensors: Tensors, backend: str, target: Target, *options: Any) -> Program:
-    x = _named(tensors, options)
-    attention, its_options = x.attention()
-    attend = ATTEND.family.program(attention, backend, target, *its_options)
-    append = Program(()) if x.k is None else portable.program(x.append(), x.slot_of)
+    def program(self, call: KvCacheCall, backend: str, target: Target) -> Program:
+        x = self.describe(call)
+        attend = PAGED_ATTENTION.program(x.attention(), backend, target)
+        append = Program(()) if x.k is None else APPEND_PAIR.program(x.append(), backend, target)
+        return Program(
+            (*append.launches, *attend.launches),
+            attend.scratch_bytes,
+            lambda: "; ".join(filter(None, (append.tiles(), attend.tiles()))),
+            lambda real: attend.segments(real.attention()),
+        )
 
-    def moved(leaf: Any) -> Any:
-        """An argument that names one of attention's operands, for those of this op."""
-        if isinstance(leaf, Float):
-            return Float(leaf.slot - len(attention) + len(tensors))
-        if isinstance(leaf, Pointer) and leaf.slot not in (ERRORS, SCRATCH):
-            return replace(leaf, slot=x.slot_of(str(x.attention_names[leaf.slot])))
-        return leaf
-
-    launches = (one._replace(arguments=map_leaves(moved, one.arguments)) for one in attend.launches)
-    return attend._replace(
-        launches=(*append.launches, *launches),
-        tiles="; ".join(filter(None, (append.tiles, attend.tiles))),
-        segments=lambda tensors: attend.segments(_named(tensors, options).attention()[0]),
-    )
-
-
-def _op(name: str, caches: str) -> Op:
-    schema = (
-        f"Tensor q, {caches}, Tensor? k, Tensor? v, Tensor? cos, Tensor? sin, Tensor kv_lens,"
-        " Tensor? cache_rows, Tensor? first_keys, Tensor? block_table, Tensor? alibi_slopes,"
-        " Tensor(a!)? rotated_q, Tensor(b!) out, Tensor(c!)? lse"
-    )
-    options = "bool causal", "int left", "int right", "bool has_softcap", "bool interleaved"
-    family = Family(_check, _reference, _program, _check_contents)
-    return Op(
-        name, schema, ["softmax_scale", "softcap"], family, options,
-        results=("rotated_q", "out", "lse"),
-        public_name="compat.flash_attn.flash_attn_with_kvcache",
-        labels=_NAMES | {"first_keys": "cache_leftpad", "block_table": _TABLES},
-    )  # fmt: skip
+    def reference(self, call: KvCacheCall) -> None:
+        if call.k is not None:
+            APPEND_PAIR.reference(call.append())
+        PAGED_ATTENTION.reference(call.attention())
 
 
 # They differ only in what they tell torch.compile, which may copy a tensor that an op writes.
-ATTEND_ONLY = _op("attend_kvcache", "Tensor k_cache, Tensor v_cache")
-APPEND_AND_ATTEND = _op("append_attend_kvcache", "Tensor(d!) k_cache, Tensor(e!) v_cache")
+ATTEND_ONLY = _KvCacheOp("attend_kvcache", also_written=())
+APPEND_AND_ATTEND = _KvCacheOp("append_attend_kvcache", also_written=("k_cache", "v_cache"))

@@ -12,9 +12,7 @@ from foveal.compat import _flash
 from foveal.compat._arguments import as_number, in_callers_words, is_int, is_surely
 from foveal.compat._flash import Call, Lengths, readable, translate
 from foveal.compat.flash_attn._prefill import Pages, forward, s_dmask_of
-from foveal.prefill.backward import gradients
-from foveal.prefill.checks import check as check_forward
-from foveal.prefill.checks import dropout_rate
+from foveal.ops.flash import FLASH_ATTENTION, dropout_rate, gradients
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart
 
@@ -229,10 +227,10 @@ def _backward(
             checks.check_output(f"d{name}", target, [q.dtype], q.device)
             checks.check_shape(f"d{name}", target, x.shape, remedy=f"allocate it like {name}")
     check_apart({f"d{name}": target for name, (_, target) in targets.items()}, {})
-    saved, options = (*call.inputs, readable("out", out), lse.mT), call.options("inf")
+    saved = call.record(readable("out", out), lse.mT, "inf")
     try:
-        check_forward(saved, *options)  # the backward op trusts that a forward op has seen them
-        found: Any = gradients(saved, readable("dout", dout), None, call.scalars, None, options)
+        FLASH_ATTENTION.check(saved)  # the backward op trusts that a forward op has seen them
+        found = gradients(saved, readable("dout", dout), grad_lse=None, backend=None)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _flash.NAMES | {"lse": "softmax_lse"}) from None
     row_sums = (dout * out.float()).sum(-1).mT.contiguous()  # dq may be dout itself

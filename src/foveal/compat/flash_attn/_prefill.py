@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache.indices import Indices
-from foveal.cache.query import check_heads
 from foveal.compat import _flash
 from foveal.compat._arguments import as_hint, in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Call, Lengths, translate
-from foveal.paged import ATTEND
-from foveal.paged.options import options_of
+from foveal.ops.attention import check_heads
+from foveal.ops.batch import Indices
+from foveal.ops.paged import PAGED_ATTENTION, PagedAttention, rounded_max_q_len
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 
@@ -210,14 +209,15 @@ def _attend_pages(call: Call, return_lse: bool, pages: Pages) -> tuple[torch.Ten
     if rate:
         raise unsupported("dropout_p", rate, "pass 0 beside a block_table, or keys without pages")
     if kv_indptr.dtype != torch.int32 or kv_indptr.shape != q_indptr.shape or not len(kv_indptr):
-        Indices(q_indptr, kv_indptr, None, None, None).check(len(q), 1, q.device)
+        Indices(q_indptr, kv_indptr).check(len(q), 1, q.device)
     out = new_tensor(q, q.shape, q.dtype, check_heads)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     kv_lens = kv_indptr.diff() if pages.seqused_k is None else pages.seqused_k
-    tensors = (
-        q, None, call.k, None, call.v, None, call.alibi_slopes, None, None, None, pages.leftpad_k,
-        None, out, lse, q_indptr, None, kv_lens, pages.block_table, None,
+    batch = Indices(q_indptr, kv_lens=kv_lens, table=pages.block_table)
+    paged = PagedAttention(
+        q, call.k, call.v, out, batch, scale, lse=lse, causal=False, left=call.window[0],
+        right=call.window[1], max_q_len=rounded_max_q_len(as_hint(most)), softcap=softcap,
+        alibi_slopes=call.alibi_slopes, first_keys=pages.leftpad_k, empty_lse="inf",
     )  # fmt: skip
-    options = options_of(False, call.window, softcap, as_hint(most), False, 0, "inf")
-    out, lse = ATTEND(tensors, (scale, softcap), None, options, True)
+    out, lse = PAGED_ATTENTION(paged, is_new=True)
     return call.unpadded(out), lse

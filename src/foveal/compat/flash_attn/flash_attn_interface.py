@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.indices import MAX_KEYS, room_of
-from foveal.cache.query import check_heads
 from foveal.compat._arguments import (
     as_bool,
     as_number,
@@ -19,7 +17,12 @@ from foveal.compat._arguments import (
     with_unit_stride,
 )
 from foveal.compat._flash import readable
-from foveal.compat.flash_attn._kvcache import APPEND_AND_ATTEND, ATTEND_ONLY, check_ranks
+from foveal.compat.flash_attn._kvcache import (
+    APPEND_AND_ATTEND,
+    ATTEND_ONLY,
+    KvCacheCall,
+    check_ranks,
+)
 from foveal.compat.flash_attn._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -38,6 +41,8 @@ from foveal.compat.flash_attn._prefill import (
 )
 from foveal.formats import HALF_DTYPES, HEAD_STEP
 from foveal.ops.append import check_tables
+from foveal.ops.attention import check_heads
+from foveal.ops.batch import MAX_KEYS, room_of
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.autograd import share_cut_off
@@ -97,8 +102,8 @@ def flash_attn_with_kvcache(
         rotary_interleaved = as_bool("rotary_interleaved", rotary_interleaved)
     if type(num_splits) is not int or num_splits:
         check_num_splits(num_splits)
-    floats, shape = flash_scalars(q, softmax_scale, softcap), q.shape
-    options = causal, *native_window(window_size, causal), floats[1] != 0, rotary_interleaved
+    (softmax_scale, cap), shape = flash_scalars(q, softmax_scale, softcap), q.shape
+    left, right = native_window(window_size, causal)
     if not isinstance(cache_seqlens, torch.Tensor):
         check_ranks(q, k_cache, block_table)
         cache_seqlens = _lengths(cache_seqlens, q, k_cache, k, block_table)
@@ -118,11 +123,12 @@ def flash_attn_with_kvcache(
     out = new_tensor(q, shape, q.dtype, check_heads)
     rotated_q = None if rotary_cos is None else q.new_empty(shape)
     lse = q.new_empty(shape[:3], dtype=torch.float32) if return_softmax_lse else None
-    tensors = (
+    call = KvCacheCall(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
-        cache_leftpad, block_table, alibi_slopes, rotated_q, out, lse,
+        cache_leftpad, block_table, alibi_slopes, rotated_q, out, lse, softmax_scale, cap, causal,
+        left, right, rotary_interleaved,
     )  # fmt: skip
-    _, out, lse = op(tensors, floats, None, options, True)
+    _, out, lse = op(call, None, True)
     if size % HEAD_STEP:
         out = out[..., :size].contiguous()
         for cache, padded in zip(caches, (k_cache, v_cache), strict=True) if k is not None else ():

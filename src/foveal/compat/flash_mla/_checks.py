@@ -4,18 +4,12 @@ from typing import Any
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import (
-    FP8_DTYPES,
-    HALF_DTYPES,
-    RANKS,
-    RECORD,
-    RECORD_BYTES,
-    RECORD_WIDTH,
-    ROPE,
-)
-from foveal.cache.query import MAX_HEADS, MAX_ROWS, check_query_sizes
 from foveal.compat._arguments import as_bool, unit_scale, unsupported
+from foveal.formats.base import HALF_DTYPES, RANKS, ROPE
+from foveal.formats.ds_mla import RECORD, RECORD_BYTES, RECORD_WIDTH
+from foveal.formats.fp8 import FP8_DTYPES
+from foveal.ops.attention import MAX_HEADS, MAX_ROWS, check_query_sizes
+from foveal.ops.batch import Batch, Indices
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # key width -> value width
@@ -33,8 +27,7 @@ def refuse_extras(*extras: object) -> None:
 
 def dense_keys(
     cache_seqlens: Any, block_table: Any, requests: int, attn_sink: object, topk_length: object
-) -> tuple[torch.Tensor | None, ...]:
-    """The index tensors of `DECODE`."""
+) -> Indices:
     if attn_sink is not None:
         raise NotImplementedError(
             "attn_sink is given, which Foveal supports only with indices; leave it out, and"

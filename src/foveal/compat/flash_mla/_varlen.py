@@ -2,10 +2,10 @@
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import MAX_HEAD_SIZE
 from foveal.compat._arguments import as_bool, check_axes, in_callers_words, unsupported
-from foveal.prefill import flash_attention
+from foveal.formats import MAX_HEAD_SIZE
+from foveal.ops.batch import Batch
+from foveal.ops.flash import flash_attention
 from foveal.runtime.checks import check_count
 
 _AXES = "tokens", "heads", "size"

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, check_axes, in_callers_words
 from foveal.compat.flash_mla import _checks
 from foveal.compat.flash_mla._varlen import (
@@ -14,9 +13,8 @@ from foveal.compat.flash_mla._varlen import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from foveal.mla import DECODE
-from foveal.mla.checks import Axes
-from foveal.mla.sparse import SPARSE
+from foveal.formats.base import HALF_DTYPES
+from foveal.ops.mla import MLA_DECODE, SPARSE_MLA, Axes, MlaDecode, SparseMla
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, finite_float
 
@@ -128,9 +126,9 @@ def flash_mla_with_kvcache(
     q_scale = _checks.descale("descale_q", descale_q, q)
     k_scale = _checks.descale("descale_k", descale_k, q)
     if indices is None:
-        keys = _checks.dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
+        batch = _checks.dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
     else:
-        keys = _checks.decode_indices(indices, requests, tokens, causal), topk_length, None
+        indices = _checks.decode_indices(indices, requests, tokens, causal)
         if k_cache.shape[2] != 1:  # the op would offer shapes that this call does not take
             one_head: Axes = ["pages", "page_size", 1, k_cache.shape[3]]
             check_shape("k_cache", k_cache, one_head, remedy="pass one KV head with indices")
@@ -143,13 +141,21 @@ def flash_mla_with_kvcache(
         out = _checks.checked_out(out, shape)
         rows = out.flatten(0, 1)
     lse = new_tensor(q, (requests * tokens, heads), torch.float32)
-    inputs, options = (q.flatten(0, 1), None, q_scale, k_cache, None, k_scale), (invariant, "inf")
-    tensors, is_new = (*inputs, attn_sink, rows, lse, *keys), out is None
+    q, is_new = q.flatten(0, 1), out is None
     try:  # only the op can mark empty rows with +inf, without one more kernel
         if indices is None:
-            rows, lse = DECODE(tensors, (scale,), None, (format, causal, *options), is_new)
+            dense = MlaDecode(
+                q, k_cache, rows, batch, scale, lse=lse, q_scale=q_scale, kv_scale=k_scale,
+                format=format, batch_invariant=invariant, causal=causal, empty_lse="inf",
+            )  # fmt: skip
+            rows, lse = MLA_DECODE(dense, None, is_new)
         else:
-            rows, lse, _ = SPARSE(tensors, (scale,), None, (format, *options, True, tokens), is_new)
+            sparse = SparseMla(
+                q, k_cache, rows, indices, scale, lse=lse, q_scale=q_scale, kv_scale=k_scale,
+                format=format, batch_invariant=invariant, lengths=topk_length, sinks=attn_sink,
+                empty_lse="inf", lse_omits_sinks=True, tokens_per_length=tokens,
+            )  # fmt: skip
+            rows, lse, _ = SPARSE_MLA(sparse, None, is_new)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _NAMES | _SPARSE_NAMES) from None
     out = rows.view(shape) if out is None else out
@@ -192,10 +198,12 @@ def flash_mla_sparse_fwd(
     if is_new := out is None:
         out = q.new_empty(tokens, heads, _checks.WIDTHS[width])
     max_logits, lse = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
-    tensors = q, None, None, kv, None, None, attn_sink, out, lse, indices[:, 0], topk_length
+    call = SparseMla(
+        q, kv, out, indices[:, 0], scale, lse=lse, lengths=topk_length, sinks=attn_sink,
+        empty_lse="inf", lse_omits_sinks=True, max_logits=max_logits,
+    )  # fmt: skip
     try:
-        options = None, False, "inf", True, 1
-        found: Any = SPARSE((*tensors, max_logits), (scale,), None, options, is_new)
+        found = SPARSE_MLA(call, None, is_new)
     except (TypeError, ValueError) as error:
         raise in_callers_words(error, _SPARSE_NAMES) from None
     result, lse, max_logits = found

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from foveal.cache import modifiers
-from foveal.cache.batch import Batch
-from foveal.cache.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES
 from foveal.integrations.transformers._mask import Mask, packed, plain_mask, unsupported
-from foveal.paged import ATTEND
-from foveal.paged.options import options_of
-from foveal.prefill import flash_attention
+from foveal.ops.attention import scale_and_softcap, window_sides
+from foveal.ops.batch import Batch, Indices
+from foveal.ops.flash import flash_attention
+from foveal.ops.paged import PAGED_ATTENTION, PagedAttention
 from foveal.runtime.autograd import needs_gradient
 
 # Keywords that would change the result. Layers also pass on many that are not about attention.
@@ -127,13 +127,15 @@ def _paged(
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Each row of the cache is one page, whose length selects no binary."""
-    scalars, (first_keys, kv_lens) = modifiers.scalars(q, scale, softcap), mask.spans
+    (scale, softcap), (first_keys, kv_lens) = scale_and_softcap(q, scale, softcap), mask.spans
+    left, right = (-1, -1) if mask.window is None else window_sides(mask.window, mask.causal)
     tokens = q.flatten(0, 1)
-    out = tokens.new_empty(tokens.shape)
-    inputs = tokens, None, k, None, v, None, None, sinks, None, None, first_keys, None
-    options = options_of(mask.causal, mask.window, scalars[1], None, False)
-    tensors = *inputs, out, None, None, None, kv_lens, None, None
-    return ATTEND(tensors, scalars, None, options, True)[0].view(q.shape)
+    call = PagedAttention(
+        tokens, k, v, tokens.new_empty(tokens.shape), Indices(kv_lens=kv_lens), scale,
+        causal=mask.causal, left=left, right=right, softcap=softcap, sinks=sinks,
+        first_keys=first_keys,
+    )  # fmt: skip
+    return PAGED_ATTENTION(call, is_new=True)[0].view(q.shape)
 
 
 def flash(

@@ -10,32 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import QuantizedCache
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import (
-    BF16,
-    FLOAT_DTYPES,
-    FP8,
-    FP8_FNUZ,
-    HEAD_STEP,
-    INDEXER,
-    INDEXER_SIZES,
-    MAX_HEAD_SIZE,
-    MXFP4,
-    RANKS,
-    RECORD,
-    RECORD_LATENT,
-    ROPE,
-    SCALE_BYTES,
-    Quantized,
-)
-from foveal.cache.quantize import quantize
-from foveal.indexer.logits.operands import MAX_HEADS
-from foveal.indexer.select import select_keys
-from foveal.indexer.top_k.levels import MAX_K
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE, Quantized
+from foveal.formats.base import FLOAT_DTYPES, RANKS, ROPE
+from foveal.formats.ds_mla import RECORD, RECORD_LATENT
+from foveal.formats.fp8 import FP8, FP8_FNUZ
+from foveal.formats.half import BF16
+from foveal.formats.indexer import INDEXER, INDEXER_SIZES, SCALE_BYTES
+from foveal.formats.mxfp4 import MXFP4
 from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
 from foveal.integrations.transformers._mask import NAME, Mask, make_mask, packed, unsupported
-from foveal.mla import mla_decode
-from foveal.mla.sparse import sparse_mla
+from foveal.ops.batch import Batch
+from foveal.ops.indexer import MAX_HEADS, MAX_K, select_keys
+from foveal.ops.mla import mla_decode, sparse_mla
+from foveal.ops.quantize import quantize
 from foveal.runtime.checks import check_type
 
 # Per-tensor FP8 is left out, because its one scale for the whole cache would need calibration.

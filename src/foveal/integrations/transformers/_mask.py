@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from transformers import masking_utils
 
-from foveal.cache.batch import Batch
+from foveal.ops.batch import Batch
+from foveal.runtime.private import assert_async
 
 NAME = "foveal"
 _NOT_A_TENSOR = "the model works on its attention mask itself, and Foveal makes no dense one"
@@ -498,7 +499,7 @@ def _by_positions(mask: Mask, positions: torch.Tensor) -> Mask | None:
     if mask.offsets is not None:
         begins = begins & ~torch.isin(keys, mask.offsets)
     if not _may_read(mask.device):
-        torch._assert_async(~begins.any(), _UNREADABLE_POSITIONS)
+        assert_async(~begins.any(), _UNREADABLE_POSITIONS)
         return None
     starts = keys[begins]
     return _divided(mask, torch.cat([row_starts, starts]).sort().values) if len(starts) else None

@@ -17,12 +17,13 @@ from foveal.backends.common.flash import (
     written_of,
 )
 from foveal.backends.common.flash_scheduler import order_launches
-from foveal.backends.common.merge import early_start
+from foveal.backends.common.merge import pdl_options
 from foveal.backends.common.paged_kv import divide
-from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper.flash.kernel import flash_hopper_kernel
 from foveal.backends.hopper.flash.producer import Maps, Sizes
-from foveal.backends.hopper.pingpong import GROUPS, MEAN_REGISTERS, ROWS
+from foveal.backends.hopper.indexer.many import GROUPS
+from foveal.backends.hopper.pingpong import MEAN_REGISTERS, ROWS
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import (
     VECTOR_BYTES,
@@ -117,23 +118,23 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     if not x.q.numel():
         return Program(())
     _require(x)
-    rung = choose(x, target)
-    schedule = schedule_of(x, BLOCK, target.processors, counts=True)
+    config = choose(x, target)
+    schedule = schedule_of(x, BLOCK, target.num_sms, counts=True)
     wholes, widenings, scratch_bytes = _wholes(x, schedule.scratch_bytes)
-    columns, tile = key_columns(x), rung.tile
+    columns, tile = key_columns(x), config.tile
     maps = Maps(
         tuple(_plane(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
         tuple(_plane(wholes[name], first, size, tile) for name, first, _, size in columns),
         (_plane(wholes["v"], 0, x.v.shape[-1], tile),),
         tl.constexpr(x.k_rope is not None),
     )
-    sizes, early = sizes_of(rung, maps, target), early_start(target)
-    programs = minimum(target.processors * rung.per_processor, schedule.most_items)
+    sizes, pdl = sizes_of(config, maps, target), pdl_options(target)
+    ctas = minimum(target.num_sms * config.ctas_per_sm, schedule.most_items)
     arguments = inputs_of(x, BLOCK), schedule, outputs_of(x), maps, sizes
-    options = {"num_warps": 4, "maxnreg": rung.mean_registers, **early}
-    attend = Launch(flash_hopper_kernel, programs, arguments, options)
-    tiles = f"{BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {programs} programs"
-    launches = *widenings, *order_launches(schedule, early, written_of(x)), attend
+    options = {"num_warps": 4, "maxnreg": config.mean_registers, **pdl}
+    attend = Launch(flash_hopper_kernel, ctas, arguments, options)
+    tiles = f"{BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {ctas} programs"
+    launches = *widenings, *order_launches(schedule, pdl, written_of(x)), attend
     return Program(launches, scratch_bytes, lambda: tiles)
 
 
@@ -147,10 +148,10 @@ _ARRAY_REGISTERS = 192  # of a thread, for the query, the scores, the weights an
 _SHORT_MEAN, _SHORT_WINDOW = 512, 256
 
 
-class Rung(NamedTuple):
+class TileConfig(NamedTuple):
     is_short: bool  # the loop for blocks that see few keys
     tile: int  # keys
-    per_processor: int  # programs
+    ctas_per_sm: int  # programs
     mean_registers: int  # of a thread at the launch
     registers: int  # of one that attends; those that feed get the rest
 
@@ -167,23 +168,23 @@ def _fits_twice(x: FlashAttention) -> bool:
 def _prefers_short(x: FlashAttention, target: Target) -> bool:
     """Two programs of it are as fast as the long loop on long prompts, given work for both."""
     blocks = x.q.shape[-2] * cdiv(x.q.shape[:-2].numel(), BLOCK)
-    fills_twice = _fits_twice(x) and blocks >= 4 * target.processors
+    fills_twice = _fits_twice(x) and blocks >= 4 * target.num_sms
     is_brief = x.k.shape[:-2].numel() <= _SHORT_MEAN * x.requests
     return fills_twice | is_brief | (sum(x.window) <= _SHORT_WINDOW)
 
 
-def choose(x: FlashAttention, target: Target) -> Rung:
+def choose(x: FlashAttention, target: Target) -> TileConfig:
     """The short loop has no laps. A long tile's scores must fit the registers beside the sums."""
     most_keys = minimum(x.k.shape[-3], sum(x.window) + 1)
-    is_short = bool((most_keys <= LAP_KEYS.value) & _prefers_short(x, target))
+    is_short = bool((most_keys <= FLUSH_INTERVAL.value) & _prefers_short(x, target))
     if is_short and _fits_twice(x):
-        return Rung(True, 64, 2, 80, 104)
+        return TileConfig(True, 64, 2, 80, 104)
     is_wide = x.v.shape[-1] > 128
     tile = 64 if is_short or is_wide or _width(x) > 192 else 128
-    return Rung(is_short, tile, 1, MEAN_REGISTERS, 240 if is_wide else 232)
+    return TileConfig(is_short, tile, 1, MEAN_REGISTERS, 240 if is_wide else 232)
 
 
-def sizes_of(rung: Rung, maps: Maps, target: Target) -> Sizes:
+def sizes_of(config: TileConfig, maps: Maps, target: Target) -> Sizes:
     """Queries in registers free their stage at once, and make the long loop 2% faster.
 
     In the short loop, ptxas would put the weights of heads of 64 in those same registers. FP8
@@ -193,15 +194,15 @@ def sizes_of(rung: Rung, maps: Maps, target: Target) -> Sizes:
         sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in planes)
         for planes in maps[:3]
     )
-    arrays = q // 512 + rung.tile * 3 // 4 + maps.v[0].box[3] // 2
+    arrays = q // 512 + config.tile * 3 // 4 + maps.v[0].box[3] // 2
     is_fp8 = maps.q[0].dtype.itemsize == 1
-    holds = not (rung.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
+    holds = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
     choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
-    registers = rung.registers, (GROUPS.value + 1) * rung.mean_registers - 2 * rung.registers
-    room = target.shared_bytes // rung.per_processor - _OTHER_SHARED_BYTES
-    for stages in [(2, 4, 4)] * rung.is_short + choices:
+    registers = config.registers, (GROUPS.value + 1) * config.mean_registers - 2 * config.registers
+    room = target.shared_bytes // config.ctas_per_sm - _OTHER_SHARED_BYTES
+    for stages in [(2, 4, 4)] * config.is_short + choices:
         if GROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
-            return Sizes(*map(tl.constexpr, (*stages, holds, rung.is_short, *registers)))
+            return Sizes(*map(tl.constexpr, (*stages, holds, config.is_short, *registers)))
     raise UnsupportedError("its shared memory is too small for these head sizes")
 
 

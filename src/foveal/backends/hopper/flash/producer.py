@@ -8,10 +8,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from foveal.backends.common.flash import Inputs, Work, tile_start, work_of
 from foveal.backends.common.flash_scheduler import Schedule, item_at, item_in, range_at, taken
-from foveal.backends.common.ptx import wait_for_previous_kernel
-from foveal.backends.common.scores import Block
+from foveal.backends.common.ptx import pdl_wait
+from foveal.backends.common.scores import QTile
 from foveal.backends.hopper import pipeline
-from foveal.backends.hopper.pingpong import GROUPS, Tiles
+from foveal.backends.hopper.indexer.many import GROUPS
+from foveal.backends.hopper.pingpong import Tiles
 from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 
 _NOTICE = gl.constexpr(2)  # tiles from a block's end at which the next item is taken
@@ -58,13 +59,13 @@ def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, PARTS: gl.constexpr) -> Ti
                 maps[nth].layout,
             ),
         )
-    return Tiles(pipeline.make_ring(STAGES, 1, GROUPS), planes)
+    return Tiles(pipeline.make_pipeline(STAGES, 1, GROUPS), planes)
 
 
 @gluon.jit
 def make_feed(maps: Maps, sizes: Sizes) -> Feed:
     return Feed(
-        pipeline.make_signals(1, 1),
+        pipeline.make_mbarriers(1, 1),
         make_channel(16, GROUPS + 1),
         _make_tiles(maps.q, sizes.q_stages, GROUPS),
         _make_tiles(maps.k, sizes.k_stages, 1),
@@ -74,20 +75,20 @@ def make_feed(maps: Maps, sizes: Sizes) -> Feed:
 
 @gluon.jit
 def _send_work(feed: Feed, step: gl.tensor, x: Work, is_live: gl.tensor) -> None:
-    tokens = gl.where(is_live, x.block.tokens, 0)
-    block = x.block.request, x.block.token, tokens, x.block.kv_head, x.block.row
+    tokens = gl.where(is_live, x.q_tile.tokens, 0)
+    q_tile = x.q_tile.request, x.q_tile.token, tokens, x.q_tile.kv_head, x.q_tile.row
     # A block that sees no key gets a tile from before the first, so that no reader needs a branch.
-    first = gl.where(x.stop > x.first, x.first, gl.cdiv(x.keys, feed.v.planes[0].shape[3]))
+    first = gl.where(x.stop > x.first, x.first, gl.cdiv(x.keys, feed.v.slices[0].shape[3]))
     stop = gl.where(x.stop > x.first, x.stop, first + 1)
     span = x.keys, x.is_request.to(gl.int32), x.key_start, x.kv_head, first, stop
-    send(feed.work, step, block + span)
+    send(feed.work, step, q_tile + span)
 
 
 @gluon.jit
 def receive_work(feed: Feed, step: gl.tensor) -> Work:
     x = receive(feed.work, step, 11)
-    block = Block(x[0], x[1], x[2], x[3], x[4])
-    return Work(block, x[5], gl.to_tensor(0), x[6] != 0, x[7], x[8], x[9], x[10])
+    q_tile = QTile(x[0], x[1], x[2], x[3], x[4])
+    return Work(q_tile, x[5], gl.to_tensor(0), x[6] != 0, x[7], x[8], x[9], x[10])
 
 
 @gluon.constexpr_function
@@ -100,15 +101,15 @@ def _fetch(
     tiles: Tiles, maps: gl.tuple, step: gl.tensor, at: gl.tuple, SHARES_LAST: gl.constexpr = False
 ) -> None:
     """Fill a stage from `at`: the start, the head and the first token."""
-    PARTS: gl.constexpr = tiles.planes[0].shape[0] // tiles.ring.full.shape[0]
-    stage = pipeline.wait_empty(tiles.ring, step)
-    full = tiles.ring.full.index(stage)
+    PARTS: gl.constexpr = tiles.slices[0].shape[0] // tiles.pipe.full.shape[0]
+    stage = pipeline.producer_acquire(tiles.pipe, step)
+    full = tiles.pipe.full.index(stage)
     mbarrier.expect(full, PARTS * _bytes_of(maps.type))
     for part in gl.static_range(PARTS):
         for nth in gl.static_range(len(maps)):
             head = 0 if SHARES_LAST and nth == len(maps) - 1 else at[1]
             token = at[2] + part * maps[nth].block_shape[2]
-            box = tiles.planes[nth].index(stage * PARTS + part)
+            box = tiles.slices[nth].index(stage * PARTS + part)
             tma_load(maps[nth], [at[0], head, token, 0], full, box)
 
 
@@ -133,7 +134,7 @@ def _seek(schedule: Schedule, cursor: _Cursor, index: gl.tensor) -> _Cursor:
         if most < 0:
             first += _SORTED
             found = range_at(schedule, first + lane)
-            items = gl.cdiv(found[2], schedule.block) * schedule.heads
+            items = gl.cdiv(found[2], schedule.block_m) * schedule.heads
             after = stop + gl.sum(items, 0)
             keys = gl.where((items > 0) & (index < after), found[4], -1)
             stop = gl.where(index < after, stop, after)
@@ -148,12 +149,12 @@ def _seek(schedule: Schedule, cursor: _Cursor, index: gl.tensor) -> _Cursor:
 @gluon.jit
 def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> None:
     """No other warp touches global memory before it has received an item from this one."""
-    TILE: gl.constexpr = feed.v.planes[0].shape[3]
+    TILE: gl.constexpr = feed.v.slices[0].shape[3]
     none = gl.full([_SORTED], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     index, step, is_live = gl.program_id(0), gl.to_tensor(0), True
     first = (schedule.requests + 1) % _SORTED + 1 - 2 * _SORTED  # the last lot is a full one
     cursor = _Cursor(first, none, none, step, step, step)
-    wait_for_previous_kernel()
+    pdl_wait()
     while is_live:
         if schedule.row_indptr is None:
             item = item_at(schedule, index)
@@ -164,7 +165,7 @@ def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> No
         work, is_live = work_of(inputs, item, TILE), item.is_live
         _send_work(feed, step, work, is_live)
         if is_live:
-            _fetch(feed.q, maps.q, step, (work.block.token, work.block.kv_head, work.block.row))
+            _fetch(feed.q, maps.q, step, (work.q_tile.token, work.q_tile.kv_head, work.q_tile.row))
             pipeline.wait(feed.wanted, step)
             index = gl.num_programs(0) + gl.atomic_add(taken(schedule), 1, sem="relaxed")
         step += 1
@@ -172,16 +173,16 @@ def take_items(inputs: Inputs, schedule: Schedule, maps: Maps, feed: Feed) -> No
 
 @gluon.jit
 def fetch_tiles(maps: Maps, feed: Feed) -> None:
-    TILE: gl.constexpr = feed.v.planes[0].shape[3]
+    TILE: gl.constexpr = feed.v.slices[0].shape[3]
     items, step = 0, 0
     work = receive_work(feed, items)
-    while work.block.tokens > 0:
+    while work.q_tile.tokens > 0:
         for tile in range(work.first, work.stop):
             at = work.key_start, work.kv_head, tile_start(work, tile, TILE)
             _fetch(feed.k, maps.k, step, at, maps.shares_last)
             _fetch(feed.v, maps.v, step, at)
             if tile == gl.maximum(work.stop - _NOTICE, work.first):
-                pipeline.signal(feed.wanted, 0)
+                pipeline.arrive(feed.wanted, 0)
             step += 1
         items += 1
         work = receive_work(feed, items)

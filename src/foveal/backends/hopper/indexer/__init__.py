@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from foveal.backends.common.indexer import LEAST_FP8_HEADS, Inputs, Logits, Ranges, inputs_of
+from foveal.backends.common.indexer import LEAST_FP8_HEADS, Logits, Ranges, inputs_of
 from foveal.backends.hopper.indexer import few, many
 from foveal.backends.hopper.indexer.parts import ROWS
 from foveal.backends.hopper.indexer.top_k import hopper_top_k_kernel
@@ -68,8 +68,8 @@ def _logits_launch(x: IndexerInputs, ranges: Ranges, logits: Logits, target: Tar
     tiles, maps = cdiv(ranges.columns, many.TILE.value), (q, _map(x.k, (many.TILE.value,)))
     return Launch(
         many.many_logits_kernel,
-        minimum(target.processors, blocks * tiles),
-        (inputs, ranges, logits, maps, many.Deal(*_deal(blocks, tiles, target.processors))),
+        minimum(target.num_sms, blocks * tiles),
+        (inputs, ranges, logits, maps, many.Deal(*_deal(blocks, tiles, target.num_sms))),
         {"num_warps": 4, "maxnreg": 128, "launch_pdl": True},
     )
 
@@ -77,9 +77,9 @@ def _logits_launch(x: IndexerInputs, ranges: Ranges, logits: Logits, target: Tar
 def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Target) -> Launch:
     # A thread has 64 scores, or 32 if there are processors to spare. On an H200, 64 rows of 8192
     # take 8.6 us with 8 warps and 9.2 with 16, and those of 32768 18 us with 16 and 25 with 8.
-    each = 32 if ctas <= target.processors else 64
+    each = 32 if ctas <= target.num_sms else 64
     warps = min(max(chunk // (32 * each), 4), 16)
-    arguments = *arguments, target.processors * 16 // warps
+    arguments = *arguments, target.num_sms * 16 // warps
     options = {"num_warps": warps, "maxnreg": 128, "launch_pdl": True}
     return Launch(hopper_top_k_kernel, ctas, arguments, options)
 

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from foveal.backends.common.indexer import Inputs, Logits, Ranges, load_scales, relu
 from foveal.backends.common.paged_kv import divide, opaque_zero
-from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import (
     as_operand,
@@ -117,8 +117,8 @@ def few_logits_kernel(
     """`maps` are of q as [head, row, column], of the keys, and perhaps of the logits."""
     block, run = divide(gl.program_id(0), runs)
     first_row, first = block * ROWS, run * RUN
-    wait_for_previous_kernel()
-    release_next_kernel()
+    pdl_wait()
+    pdl_launch_dependents()
     start, end = block_ranges(ranges, first_row)
     weights: gl.tuple = ()
     for head in gl.static_range(0, inputs.heads, HEADS):
@@ -134,7 +134,7 @@ def few_logits_kernel(
         scales = gl.allocate_shared_memory(gl.float32, [RUN], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         if len(maps) > 2:
             staged = gl.allocate_shared_memory(gl.float32, [ROWS, TILE], maps[2].layout)
-        full = pipeline.make_signals(2, 1)  # the queries come with the first tile
+        full = pipeline.make_mbarriers(2, 1)  # the queries come with the first tile
         fence_async_shared()
         Q_BYTES: gl.constexpr = inputs.heads * ROWS * inputs.size
         left = _request(maps[1], keys.index(0), full.index(0), first, seen, Q_BYTES)

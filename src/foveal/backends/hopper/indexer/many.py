@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from foveal.backends.common.indexer import Inputs, Logits, Ranges, hull, load_scales, range_of, relu
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.ptx import release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import mma_layout
 from foveal.backends.hopper.indexer.parts import HEADS, ROWS, block_ranges, head_weights, store_tile
@@ -41,7 +41,7 @@ class Deal(NamedTuple):
 class Feed(NamedTuple):
     items: Any  # Channel, as `_fetch` sends them; its ring also guards `keys`
     keys: Any  # [stage x group, key, column]
-    heads: Any  # Ring of `q`
+    heads: Any  # Pipeline of `q`
     q: Any  # [stage x head, 1, row, column]
     scales: Any  # [group, key]
 
@@ -51,15 +51,15 @@ def _fetch_item(
     inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, item: gl.tuple, sent: gl.tensor
 ) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
-    stage = pipeline.wait_empty(feed.items.ring, sent)
+    stage = pipeline.producer_acquire(feed.items.pipe, sent)
     put_scalars(feed.items.words.index(stage), item)
-    full = feed.items.ring.full.index(stage)
+    full = feed.items.pipe.full.index(stage)
     barrier()
     mbarrier.expect(full, GROUPS * TILE * inputs.size)
     for nth in gl.static_range(GROUPS):
         tma_load(maps[1], [item[1] + nth * TILE, 0], full, feed.keys.index(stage * GROUPS + nth))
     for step in range(STEPS):
-        stage = pipeline.wait_empty(feed.heads, sent * STEPS + step)
+        stage = pipeline.producer_acquire(feed.heads, sent * STEPS + step)
         full = feed.heads.full.index(stage)
         mbarrier.expect(full, HEADS * ROWS * inputs.size)
         for nth in gl.static_range(HEADS):
@@ -84,8 +84,8 @@ def _fetch(inputs: Inputs, ranges: Ranges, maps: gl.tuple, feed: Feed, deal: Dea
     block = gl.arange(0, SCANNED, gl.SliceLayout(1, LAYOUT))
     within = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     ahead, sent = gl.program_id(0), 0  # items until this program's next
-    wait_for_previous_kernel()
-    release_next_kernel()
+    pdl_wait()
+    pdl_launch_dependents()
     has_late = (deal.early < ranges.columns).to(gl.int32)
     for late in range((deal.early == 0).to(gl.int32), 1 + has_late):
         keys = gl.where(late > 0, deal.late, GROUPS * TILE)
@@ -132,11 +132,11 @@ def _sum_heads(
     total = gl.zeros([ROWS, TILE], gl.float32, mma_layout(4, TILE, 8))
     for step in range(STEPS + opaque_zero(taken)):  # as straight code, ptxas serialises the wgmmas
         weights = head_weights(inputs, ranges, first_row, step * HEADS)
-        stage = pipeline.wait_full(feed.heads, taken * STEPS + step)
+        stage = pipeline.consumer_wait(feed.heads, taken * STEPS + step)
         for nth in gl.static_range(HEADS):
             products = _products(feed.q.index(stage * HEADS + nth), keys)
             if nth == HEADS - 1:
-                pipeline.release(feed.heads, stage)
+                pipeline.consumer_release(feed.heads, stage)
             total = gl.fma(relu(products), by_row(weights[nth], total), total)
     return total
 
@@ -151,7 +151,7 @@ def _is_seen(ranges: Ranges, first_row: gl.tensor, first: gl.tensor) -> gl.tenso
 def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.constexpr) -> None:
     STEPS: gl.constexpr = (inputs.heads + HEADS - 1) // HEADS
     taken = 0
-    stage = pipeline.wait_full(feed.items.ring, taken)
+    stage = pipeline.consumer_wait(feed.items.pipe, taken)
     item = get_scalars(feed.items.words.index(stage), 5)
     while item[0] >= 0:
         first = gl.multiple_of(item[1] + NTH * TILE, TILE)
@@ -165,15 +165,15 @@ def _score(inputs: Inputs, ranges: Ranges, logits: Logits, feed: Feed, NTH: gl.c
             keys = feed.keys.index(stage * GROUPS + NTH)
             total = _sum_heads(inputs, ranges, feed, keys, item[0], taken)
             feed.scales.index(NTH).store(scales)
-            pipeline.release(feed.items.ring, stage)
+            pipeline.consumer_release(feed.items.pipe, stage)
             total *= feed.scales.index(NTH).load(gl.SliceLayout(0, total.type.layout))[None, :]
             store_tile(ranges, logits, item[0], first, total, is_whole)
         else:
-            pipeline.release(feed.items.ring, stage)
+            pipeline.consumer_release(feed.items.pipe, stage)
             for step in range(taken * STEPS, (taken + 1) * STEPS):
-                pipeline.release(feed.heads, pipeline.wait_full(feed.heads, step))
+                pipeline.consumer_release(feed.heads, pipeline.consumer_wait(feed.heads, step))
         taken += 1
-        stage = pipeline.wait_full(feed.items.ring, taken)
+        stage = pipeline.consumer_wait(feed.items.pipe, taken)
         item = get_scalars(feed.items.words.index(stage), 5)
 
 
@@ -185,7 +185,7 @@ def many_logits_kernel(
     feed = Feed(
         make_channel(8, GROUPS),
         gl.allocate_shared_memory(maps[1].dtype, [2 * GROUPS, TILE, inputs.size], maps[1].layout),
-        pipeline.make_ring(_Q_STAGES, 1, GROUPS),
+        pipeline.make_pipeline(_Q_STAGES, 1, GROUPS),
         gl.allocate_shared_memory(
             maps[0].dtype, [_Q_STAGES * HEADS, 1, ROWS, inputs.size], maps[0].layout
         ),

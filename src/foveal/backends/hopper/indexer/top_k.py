@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from foveal.backends.common.indexer import Ranges, prefetch_range, range_of
 from foveal.backends.common.paged_kv import divide
-from foveal.backends.common.ptx import prefetch, release_next_kernel, wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait, prefetch
 from foveal.backends.common.top_k import PARTS, Level, Table, bracket, count_from, take_chunk
 from foveal.backends.hopper.pipeline import barrier
 from foveal.ops.indexer import MAX_K
@@ -200,8 +200,8 @@ def hopper_top_k_kernel(
     """`resident` programs run at a time. Each asks the L2 for the chunk that follows its own."""
     WARPS: gl.constexpr = gl.num_warps()
     prefetch_range(ranges, divide(gl.program_id(0), level.chunks)[0])
-    wait_for_previous_kernel()
-    release_next_kernel()
+    pdl_wait()
+    pdl_launch_dependents()
     row, nth = divide(gl.program_id(0) + resident, level.chunks)
     if level.source.columns is None and row < ranges.rows:
         start, stop = range_of(ranges, row)

@@ -6,18 +6,26 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from foveal.backends.common.mla import Inputs, rope_rows
 from foveal.backends.common.paged_kv import (
     Requests,
+    flag_bad_pages,
     has_key,
     key_rows,
     opaque_zero,
     table_entry,
     tile_pages,
-    watch_pages,
 )
-from foveal.backends.common.ptx import per_thread, prefetch, release_next_kernel, wait_and_publish
+from foveal.backends.common.ptx import (
+    pdl_launch_dependents,
+    pdl_wait_and_fence,
+    per_thread,
+    prefetch,
+)
 from foveal.backends.common.scheduler import Cursor, Partition, Segment, next_segment
 from foveal.backends.hopper import dequant, pipeline
+from foveal.backends.hopper.mla.ladder import TILE_KEYS, Sizes
+from foveal.backends.hopper.mla.query import guess_query, make_staging, request_query
 from foveal.backends.hopper.pipeline import (
     Mailbox,
     async_load,
@@ -30,10 +38,7 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     post,
 )
-from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices, prefetch_slots
-from foveal.backends.hopper.mla.ladder import TILE_KEYS, Sizes
-from foveal.backends.hopper.mla.query import guess_query, make_staging, request_query
-from foveal.backends.common.mla import Inputs, rope_rows
+from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, prefetch_slots
 
 TILE = gl.constexpr(TILE_KEYS)
 _BY_KEY = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -71,10 +76,10 @@ def make_fetched(inputs: Inputs, requests: Requests, sizes: Sizes) -> Fetched:
     scales: gl.tuple = ()
     units: gl.tuple = ()
     slots: gl.tuple = ()
-    first = pipeline.make_ring(STAGES, 128 + FORMAT.scales_apart, 1)
+    first = pipeline.make_pipeline(STAGES, 128 + FORMAT.scales_apart, 1)
     rings: gl.tuple = (first,)
     if sizes.pieces == 2:
-        rings = first, pipeline.make_ring(STAGES, 128, 1)
+        rings = first, pipeline.make_pipeline(STAGES, 128, 1)
     if FORMAT.rope_in_bf16:
         rope = (make_rows(STAGES, TILE, inputs.rope, gl.bfloat16),)
     elif inputs.rope:
@@ -177,7 +182,7 @@ def _load_scales(
     """MXFP4's rows of scales have no alignment that cp.async could use."""
     BY_BLOCK: gl.constexpr = gl.SliceLayout(0, copy_layout(TILE, True, 32))
     at = tile * TILE + opaque_zero(tile) + copy_range(TILE, True)
-    rows = key_rows(inputs.cache.scale, requests, pages[1], at, segment.block.kv_head)[:, None]
+    rows = key_rows(inputs.cache.scale, requests, pages[1], at, segment.q_tile.kv_head)[:, None]
     found: gl.tuple = ()
     for part in gl.static_range(len(keys.scales)):
         block = part * keys.scales[0].shape[2] + gl.arange(0, keys.scales[part].shape[2], BY_BLOCK)
@@ -197,7 +202,7 @@ def _fetch_tile(
     step: gl.tensor,
     sizes: Sizes,
 ) -> None:
-    kv_head = segment.block.kv_head
+    kv_head = segment.q_tile.kv_head
     at = tile * TILE + copy_range(TILE, False), tile * TILE + copy_range(TILE, True)
     live = (
         has_key(requests, pages[0], at[0], segment.keys),
@@ -211,9 +216,9 @@ def _fetch_tile(
         scales = _load_scales(inputs, requests, segment, tile, pages, keys)
     if sizes.in_flight < sizes.stages:
         if step >= sizes.in_flight:
-            pipeline.wait_full(keys.rings[0], step - sizes.in_flight)
+            pipeline.consumer_wait(keys.rings[0], step - sizes.in_flight)
     for nth in gl.static_range(len(keys.rings)):
-        stage = pipeline.wait_empty(keys.rings[nth], step)
+        stage = pipeline.producer_acquire(keys.rings[nth], step)
         copy_rows(
             piece_of(keys, stage, nth),
             latent + nth * inputs.cache.rope_at // len(keys.rings),
@@ -226,13 +231,13 @@ def _fetch_tile(
             copy_rows(keys.scales[0].index(stage), records + inputs.rank, live[1])
         if nth == 0 and len(keys.slots):
             _copy_slots(requests, segment, tile, keys.slots[0].index(stage))
-        pipeline.publish_copies(keys.rings[nth], stage)
+        pipeline.producer_commit(keys.rings[nth], stage)
     if inputs.cache.format.scales_apart:
         factors, unit = dequant.split_scales(scales)
         for part in gl.static_range(len(factors)):
             keys.scales[part].index(stage).store(factors[part])
         keys.units[0].index(stage).store(unit)
-        pipeline.signal(keys.rings[0].full, stage)
+        pipeline.arrive(keys.rings[0].full, stage)
 
 
 @gluon.jit
@@ -241,29 +246,29 @@ def fetch(
 ) -> None:
     """No other group touches global memory before it has received the run from this one."""
     if partition.requests.pool is None:
-        prefetch_indices(partition.requests, partition.programs)
+        prefetch_indices(partition.requests, partition.ctas)
     else:
-        row = gl.program_id(0).to(gl.int64) * tokens // partition.programs
+        row = gl.program_id(0).to(gl.int64) * tokens // partition.ctas
         prefetch_slots(partition.requests, row.to(gl.int32))
     guess_query(inputs, partition, tokens)
     if inputs.cache.format.scale_per_tensor:
         prefetch(inputs.cache.scale)
-    wait_and_publish()
-    cursor = find_own_run(partition, sizes.has_room)
+    pdl_wait_and_fence()
+    cursor = find_own_work_range(partition, sizes.has_room)
     post(fetched.run, cursor)
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         upcoming = _look_up(partition.requests, segment, segment.first)
-        request_query(inputs, partition.queries, segment.block, fetched.staging, segments)
+        request_query(inputs, partition.queries, segment.q_tile, fetched.staging, segments)
         if partition.requests.pool is not None:  # a lookup that goes to memory stalls the copies
             prefetch_slots(partition.requests, cursor.request)
         for tile in range(segment.first, segment.stop):
             pages, upcoming = upcoming, _look_up(partition.requests, segment, tile + 1)
             _fetch_tile(inputs, partition.requests, segment, tile, pages, fetched.keys, step, sizes)
-            watch_pages(partition.requests, pages[1])
+            flag_bad_pages(partition.requests, pages[1])
             step += 1
         segments += 1
-    release_next_kernel()
+    pdl_launch_dependents()
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
+from foveal.backends.common.mla import demand_of
 from foveal.formats import Traits
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
 from foveal.runtime.arguments import is_vectorizable
-from foveal.backends.common.mla import demand_of, kernel_arguments, program_of, schedule_of
-from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 
 TILE_KEYS = 64
 WIDE_ROWS = 64
@@ -34,11 +34,11 @@ class Sizes(NamedTuple):
     has_room: Any  # the registers leave room for a block of the merge
 
 
-class Rung(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     sizes: Sizes
     mean_registers: int  # of a thread at the launch; `fetch` gets what the others leave
-    gap: int  # as in Partition
+    request_overhead: int  # as in Partition
 
 
 def _registers(rows: int, format: Traits, is_direct: bool, is_sparse: bool) -> tuple[int, int, int]:
@@ -52,7 +52,7 @@ def _registers(rows: int, format: Traits, is_direct: bool, is_sparse: bool) -> t
     return (56, 104, 176) if is_direct or format.has_fp4_codes else (40, 120, 176)
 
 
-def choose(x: MlaDecode | SparseMla, cache: LatentCache) -> Rung:
+def choose(x: MlaDecode | SparseMla, cache: LatentCache) -> TileConfig:
     """The least block that holds the rows of a mean request, and as many stages as are of use."""
     rows = next((n for n in (16, 32) if demand_of(x, cache).rows <= n), WIDE_ROWS)
     is_sparse = isinstance(x, SparseMla)
@@ -93,4 +93,4 @@ def choose(x: MlaDecode | SparseMla, cache: LatentCache) -> Rung:
     sizes = Sizes(
         min(room, stages), in_flight, pieces, route, in_fp8, reuses_rope, score, gather, rows == 16
     )
-    return Rung(rows, sizes, mean, _GAPS[rows])
+    return TileConfig(rows, sizes, mean, _GAPS[rows])

@@ -16,14 +16,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from foveal.backends.common.merge import Results, finish_rows, value_scale
+from foveal.backends.common.mla import Inputs, score_scale
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import mask_scores, place
-from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
+from foveal.backends.common.scores import mask_scores, row_coords
+from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
-from foveal.backends.hopper.pipeline import barrier
-from foveal.backends.hopper.split_kv import store_block
 from foveal.backends.hopper.mla.fetch import (
     TILE,
     Fetched,
@@ -37,7 +36,8 @@ from foveal.backends.hopper.mla.ladder import Sizes
 from foveal.backends.hopper.mla.products import key_products
 from foveal.backends.hopper.mla.query import make_query, take_query
 from foveal.backends.hopper.mla.values import load_codes, store_turned
-from foveal.backends.common.mla import Inputs, score_scale
+from foveal.backends.hopper.pipeline import barrier
+from foveal.backends.hopper.split_kv import store_q_tile
 
 
 class Shared(NamedTuple):
@@ -49,7 +49,7 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -> None:
-    ROWS: gl.constexpr = partition.queries.block
+    ROWS: gl.constexpr = partition.queries.block_m
     PRODUCTS: gl.constexpr = mma_layout(4, ROWS)  # [key, row]
     BY_ROW: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
     BY_KEY: gl.constexpr = gl.SliceLayout(1, PRODUCTS)
@@ -61,26 +61,26 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor, False)
-        block, row = segment.block, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
+        q_tile, row = segment.q_tile, gl.arange(0, ROWS, BY_ROW) + opaque_zero(step)
         unit = take_query(
-            inputs, partition.queries, block, staging, segments, query, sizes.query, BY_ROW
+            inputs, partition.queries, q_tile, staging, segments, query, sizes.query, BY_ROW
         )
         scale = (unit * common_scale)[None, :]
-        token = place(partition.queries, block, row)[0][None, :]
+        token = row_coords(partition.queries, q_tile, row)[0][None, :]
         for tile in range(segment.first, segment.stop):
-            stage = pipeline.wait_full(keys.rings[0], step)
+            stage = pipeline.consumer_wait(keys.rings[0], step)
             if len(keys.slots):
                 left = segment.keys - tile * TILE
                 live = is_selected(partition.requests, keys, stage, left, 0, TILE, BY_KEY)
             scores = key_products(inputs, keys, step, query) * scale
             if partition.requests.pool is None:
                 scores = mask_scores(
-                    scores, partition.queries, block, segment.keys, token, tile * TILE, key
+                    scores, partition.queries, q_tile, segment.keys, token, tile * TILE, key
                 )
             else:
                 scores = gl.where(live[:, None], scores, -float("inf"))
             shared.scores.index(stage).store(scores)
-            pipeline.signal(shared.scored, stage)
+            pipeline.arrive(shared.scored, stage)
             step += 1
         segments += 1
 
@@ -88,9 +88,9 @@ def _score(inputs: Inputs, partition: Partition, shared: Shared, sizes: Sizes) -
 @gluon.jit
 def _weigh(shared: Shared, stage: gl.tensor, state: Softmax, passed: gl.tuple) -> Softmax:
     """The softmax step. It leaves the weights and the decay in `passed`, for after a barrier."""
-    scores = shared.scores.index(stage).load(state.mass.type.layout)
+    scores = shared.scores.index(stage).load(state.row_sum.type.layout)
     state, probs, decay = softmax_step(state, scores, gl.max(scores, 0), 0)
-    passed[0].store(in_key_units(as_weights(probs, passed[0].dtype), shared.fetched.keys, stage, 0))
+    passed[0].store(in_key_units(cast_probs(probs, passed[0].dtype), shared.fetched.keys, stage, 0))
     passed[1].store(decay)
     fence_async_shared()
     return state
@@ -120,7 +120,7 @@ def _gather_tile(
         barrier()
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
         totals = (_add(totals[0], decay, keys.latent.index(stage).permute((1, 0)), weights),)
-        pipeline.release(keys.rings[0], stage)
+        pipeline.consumer_release(keys.rings[0], stage)
     else:
         # What the registers hold of the second half meanwhile: its values, its codes, or nothing.
         HAS_ROOM: gl.constexpr = weights.shape[1] == 16
@@ -133,12 +133,12 @@ def _gather_tile(
         if RELOADS:
             barrier()
         else:
-            pipeline.release(keys.rings[0], stage)
+            pipeline.consumer_release(keys.rings[0], stage)
         decay = passed[1].load(gl.SliceLayout(0, TOTALS))[None, :]
         low_total = _add(totals[0], decay, low, weights)
         if RELOADS:
             codes = load_codes(keys, stage, 0, TILE)
-            pipeline.release(keys.rings[0], stage)
+            pipeline.consumer_release(keys.rings[0], stage)
         if not HAS_ROOM:
             high = decode_values(FORMAT, codes, 1, TOTALS)
         totals = low_total, _add(totals[1], decay, high, weights)
@@ -159,19 +159,19 @@ def _write(
     norm, log2_sum = softmax_finish(state, 0, passed[0].dtype)
     row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
     passed[1].store(
-        finish_rows(results, partition.queries, chunk, row, norm, log2_sum, scale, state.peak)
+        finish_rows(results, partition.queries, chunk, row, norm, log2_sum, scale, state.row_max)
     )
     factor = passed[1].load(gl.SliceLayout(0, totals[0].type.layout))[None, :]
     if len(totals) == 1:
         store_turned(results, partition.queries, chunk, (totals[0] * factor).permute(1, 0), zero)
     else:
         total = value_order(totals[0] * factor, totals[1] * factor)
-        store_block(results, partition.queries, chunk, total, zero)
+        store_q_tile(results, partition.queries, chunk, total, zero)
 
 
 @gluon.jit
 def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shared) -> None:
-    ROWS: gl.constexpr = results.block
+    ROWS: gl.constexpr = results.block_m
     FORMAT: gl.constexpr = inputs.cache.format
     TYPE: gl.constexpr = FORMAT.matmul_type
     PARTS: gl.constexpr = 1 if FORMAT.is_half else 2
@@ -204,9 +204,9 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
 @gluon.jit
 def mla_narrow_kernel(inputs: Inputs, partition: Partition, results: Results, sizes: Sizes) -> None:
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
-    scores = gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block], BY_ROW)
+    scores = gl.allocate_shared_memory(gl.float32, [sizes.stages, TILE, results.block_m], BY_ROW)
     fetched = make_fetched(inputs, partition.requests, sizes)
-    shared = Shared(fetched, scores, pipeline.make_signals(sizes.stages, 1))
+    shared = Shared(fetched, scores, pipeline.make_mbarriers(sizes.stages, 1))
     gl.warp_specialize(
         [
             (fetch, (inputs, partition, results.tokens, shared.fetched, sizes)),

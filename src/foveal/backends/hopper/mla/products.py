@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from foveal.backends.common.mla import Inputs
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import (
@@ -18,7 +19,6 @@ from foveal.backends.hopper.dequant import (
 )
 from foveal.backends.hopper.mla.fetch import TILE, Keys, in_key_units, piece_of
 from foveal.backends.hopper.mla.query import Query
-from foveal.backends.common.mla import Inputs
 
 _CHUNK = gl.constexpr(64)  # columns of the keys that are converted at a time
 _AHEAD = gl.constexpr(2)  # chunks that are loaded before they are converted
@@ -49,7 +49,7 @@ def half_products(keys: Keys, step: gl.tensor, query: Query, BY_KEY: gl.constexp
     fence_async_shared()
     for nth in gl.static_range(len(keys.rings)):
         if nth > 0:
-            pipeline.wait_full(keys.rings[nth], step)
+            pipeline.consumer_wait(keys.rings[nth], step)
             fence_async_shared()
         q = query.parts[0].index(zero).slice(nth * COLUMNS, COLUMNS, 1)
         if len(keys.rope) and nth == len(keys.rings) - 1:

@@ -13,11 +13,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from foveal.backends.common.codec import half_unit, widen_query
+from foveal.backends.common.codec import fp16_descale, widen_query
+from foveal.backends.common.mla import Inputs, query_rows
 from foveal.backends.common.paged_kv import head_rows, opaque_zero
 from foveal.backends.common.ptx import prefetch
 from foveal.backends.common.scheduler import Partition
-from foveal.backends.common.scores import Block, Queries
+from foveal.backends.common.scores import QTile, Queries
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import permuted_columns, query_as_keys
 from foveal.backends.hopper.pipeline import (
@@ -28,7 +29,6 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     reinterpret,
 )
-from foveal.backends.common.mla import Inputs, query_rows
 
 _ROWS = gl.constexpr(16)  # that are converted at a time
 _SLAB = gl.constexpr(64)  # 16-bit columns whose rows lie together in shared memory
@@ -63,7 +63,7 @@ def make_staging(inputs: Inputs, ROUTE: gl.constexpr) -> tuple:
     TYPE: gl.constexpr = inputs.q.ptr.dtype.element_ty
     staging: gl.tuple = ()
     if ROUTE == "staged":
-        staging = pipeline.make_ring(2, 128, 1), make_rows(2, _ROWS, inputs.rank, TYPE)
+        staging = pipeline.make_pipeline(2, 128, 1), make_rows(2, _ROWS, inputs.rank, TYPE)
         if inputs.rope:
             staging = staging + (make_rows(2, _ROWS, inputs.rope, TYPE),)
     return staging
@@ -71,13 +71,13 @@ def make_staging(inputs: Inputs, ROUTE: gl.constexpr) -> tuple:
 
 @gluon.jit
 def _copy(
-    inputs: Inputs, queries: Queries, block: Block, parts: gl.tuple, stage: gl.tensor
+    inputs: Inputs, queries: Queries, q_tile: QTile, parts: gl.tuple, stage: gl.tensor
 ) -> None:
     for nth in gl.static_range(len(parts)):
-        row = copy_range(queries.block, is_short(parts[nth].type))
-        if queries.block > _ROWS:  # or their offsets are kept in registers between segments
+        row = copy_range(queries.block_m, is_short(parts[nth].type))
+        if queries.block_m > _ROWS:  # or their offsets are kept in registers between segments
             row += opaque_zero(stage)
-        rows = query_rows(inputs, queries, block, row)
+        rows = query_rows(inputs, queries, q_tile, row)
         copy_rows(parts[nth].index(stage), rows[nth], rows[2])
 
 
@@ -86,24 +86,24 @@ def guess_query(inputs: Inputs, partition: Partition, tokens: gl.tensor) -> None
     """Ask the L2 for the query at this block's fraction of the batch: all of a small batch's."""
     LAST: gl.constexpr = inputs.rank + inputs.rope * (inputs.q_rope is None) - 1
     line = gl.arange(0, 256, _LINE)
-    token = gl.program_id(0).to(gl.int64) * tokens // partition.programs
+    token = gl.program_id(0).to(gl.int64) * tokens // partition.ctas
     rows = head_rows(inputs.q, token, gl.minimum(line // 16, partition.queries.group.value - 1))
     prefetch(rows + gl.minimum(line % 16 * 64, LAST))
 
 
 @gluon.jit
 def request_query(
-    inputs: Inputs, queries: Queries, block: Block, staging: gl.tuple, step: gl.tensor
+    inputs: Inputs, queries: Queries, q_tile: QTile, staging: gl.tuple, step: gl.tensor
 ) -> None:
     """The part of `fetch`: stage the rows, or else ask the L2 for them if `score` is behind."""
     if len(staging):
-        stage = pipeline.wait_empty(staging[0], step)
-        _copy(inputs, queries, block, staging[1:], stage)
-        pipeline.publish_copies(staging[0], stage)
+        stage = pipeline.producer_acquire(staging[0], step)
+        _copy(inputs, queries, q_tile, staging[1:], stage)
+        pipeline.producer_commit(staging[0], stage)
     elif step > 0:
         line = gl.arange(0, 128, _LINE) + opaque_zero(step)
-        for first in range(0, queries.block, 16):
-            latent, rope, live = query_rows(inputs, queries, block, first + line // 8)
+        for first in range(0, queries.block_m, 16):
+            latent, rope, live = query_rows(inputs, queries, q_tile, first + line // 8)
             prefetch(gl.where(live, latent + line % 8 * (inputs.rank // 8), inputs.q.ptr))
             if inputs.rope:
                 prefetch(gl.where(live, rope + line % 8 * (inputs.rope // 8), inputs.q.ptr))
@@ -151,7 +151,7 @@ def _convert_in_place(inputs: Inputs, query: Query, zero: gl.tensor) -> None:
             for slab in range(raw.shape[0] + zero):
                 pair = [largest, raw.index(slab).load(LAYOUT)]
                 largest = gl.inline_asm_elementwise(_LARGER, "=r,r,r", pair, gl.bfloat16, True, 2)
-        unit, per_unit = half_unit(gl.max(gl.abs(largest.to(gl.float32)), 1))
+        unit, per_unit = fp16_descale(gl.max(gl.abs(largest.to(gl.float32)), 1))
         query.units.store(unit)
     for nth in gl.static_range(len(query.parts)):
         part = query.parts[nth]
@@ -168,7 +168,7 @@ def _convert_in_place(inputs: Inputs, query: Query, zero: gl.tensor) -> None:
 def take_query(
     inputs: Inputs,
     queries: Queries,
-    block: Block,
+    q_tile: QTile,
     staging: gl.tuple,
     step: gl.tensor,
     query: Query,
@@ -181,14 +181,14 @@ def take_query(
     zero = opaque_zero(step)
     raw: gl.tuple = ()
     if ROUTE == "staged":
-        stage = pipeline.wait_full(staging[0], step)
+        stage = pipeline.consumer_wait(staging[0], step)
         for nth in gl.static_range(len(query.parts)):
             raw = raw + (staging[1 + nth].index(stage).load(LAYOUT),)
         _convert(inputs, raw, query, zero, 0)
         fence_async_shared()
-        pipeline.release(staging[0], stage)
+        pipeline.consumer_release(staging[0], stage)
     elif ROUTE == "copied":
-        _copy(inputs, queries, block, query.parts, zero)
+        _copy(inputs, queries, q_tile, query.parts, zero)
         async_copy.commit_group()
         async_copy.wait_group(0)
         if not inputs.cache.format.is_half and query.parts[0].dtype.primitive_bitwidth == 16:
@@ -197,9 +197,9 @@ def take_query(
         fence_async_shared()
         barrier()
     else:
-        for first in gl.static_range(0, queries.block, _ROWS):
+        for first in gl.static_range(0, queries.block_m, _ROWS):
             row = zero + gl.arange(first, first + _ROWS, gl.SliceLayout(1, LAYOUT))
-            rows, raw = query_rows(inputs, queries, block, row[:, None]), ()
+            rows, raw = query_rows(inputs, queries, q_tile, row[:, None]), ()
             for nth in gl.static_range(len(query.parts)):
                 column = gl.arange(0, query.parts[nth].shape[2], gl.SliceLayout(0, LAYOUT))
                 raw = raw + (gl.load(rows[nth] + column[None, :], rows[2], 0),)

@@ -7,8 +7,8 @@ from foveal.backends.common.merge import Results
 from foveal.backends.common.scheduler import Segment
 from foveal.backends.common.scores import Queries
 from foveal.backends.hopper.dequant import load_values, word_scales
-from foveal.backends.hopper.split_kv import store_block
 from foveal.backends.hopper.mla.fetch import Keys
+from foveal.backends.hopper.split_kv import store_q_tile
 
 
 @gluon.jit
@@ -24,7 +24,7 @@ def load_codes(keys: Keys, stage: gl.tensor, FIRST: gl.constexpr, COUNT: gl.cons
 def store_turned(
     results: Results, queries: Queries, segment: Segment, total: gl.tensor, first: gl.tensor
 ) -> None:
-    """`store_block` for threads with few neighbouring columns, via 16 KB of shared memory."""
+    """`store_q_tile` for threads with few neighbouring columns, via 16 KB of shared memory."""
     ROWS: gl.constexpr = total.shape[0]
     if ROWS > 8:
         halves = gl.split(total.reshape(2, ROWS // 2, total.shape[1]).permute(1, 2, 0))
@@ -32,4 +32,4 @@ def store_turned(
         store_turned(results, queries, segment, halves[1], first + ROWS // 2)
     else:
         BY_ROW: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0])
-        store_block(results, queries, segment, gl.convert_layout(total, BY_ROW), first)
+        store_q_tile(results, queries, segment, gl.convert_layout(total, BY_ROW), first)

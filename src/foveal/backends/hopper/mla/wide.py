@@ -20,15 +20,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal.backends.common.merge import Results, finish_rows, value_scale
+from foveal.backends.common.mla import Inputs, score_scale
 from foveal.backends.common.paged_kv import Requests, opaque_zero
 from foveal.backends.common.ptx import keep_branch
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import LANE, mask_scores, place
-from foveal.backends.common.softmax import LAP_KEYS
+from foveal.backends.common.scores import LANE, mask_scores, row_coords
+from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import lazy_softmax, pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order, whole_sectors
-from foveal.backends.hopper.pipeline import barrier, make_rows
-from foveal.backends.hopper.split_kv import banked, store_block
 from foveal.backends.hopper.mla.fetch import (
     TILE,
     Fetched,
@@ -41,21 +40,27 @@ from foveal.backends.hopper.mla.fetch import (
     receive_run,
 )
 from foveal.backends.hopper.mla.ladder import WIDE_ROWS, Sizes
-from foveal.backends.hopper.mla.products import fp8_operands, fp8_products, half_products, key_products
+from foveal.backends.hopper.mla.products import (
+    fp8_operands,
+    fp8_products,
+    half_products,
+    key_products,
+)
 from foveal.backends.hopper.mla.query import Query, make_query, take_query
 from foveal.backends.hopper.mla.values import load_codes
-from foveal.backends.common.mla import Inputs, score_scale
+from foveal.backends.hopper.pipeline import barrier, make_rows
+from foveal.backends.hopper.split_kv import acc_scratch_ptrs, store_q_tile
 
 ROWS = gl.constexpr(WIDE_ROWS)
 _STEP = gl.constexpr(16)  # keys whose values are converted at a time
-_LAP = gl.constexpr(LAP_KEYS // TILE)
+_LAP = gl.constexpr(FLUSH_INTERVAL // TILE)
 _SCORES = gl.constexpr(mma_layout(4, TILE))  # [row, key]
 
 
 class Shared(NamedTuple):
     fetched: Fetched
     # From `score` to `gather`: each tile's weights and decay, then the segment's final factor.
-    passed: Any  # Ring
+    passed: Any  # Pipeline
     weights: Any  # [tile, row, key], for the latest tiles
     factors: Any  # [stage, row]
     decayed: Any  # [row], for `gather` alone
@@ -116,13 +121,13 @@ def _masked(
     """A tile's scores, from position `first` on. Sparse MLA has words of `missing` keys."""
     if len(missing):
         scores = _mask_missing(scores, missing, zero)
-    elif first + TILE > chunk.keys - chunk.block.tokens:
+    elif first + TILE > chunk.keys - chunk.q_tile.tokens:
         keep_branch()
         row = gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES)) + zero
-        token = place(partition.queries, chunk.block, row)[0][:, None]
+        token = row_coords(partition.queries, chunk.q_tile, row)[0][:, None]
         key = gl.arange(0, TILE, gl.SliceLayout(0, _SCORES))[None, :]
         key = ((key & LANE) + zero) | (key & ~LANE)  # the other bits are constants, and free
-        scores = mask_scores(scores, partition.queries, chunk.block, chunk.keys, token, first, key)
+        scores = mask_scores(scores, partition.queries, chunk.q_tile, chunk.keys, token, first, key)
     return scores
 
 
@@ -161,16 +166,16 @@ def _score_chunk(
     IN_FP8: gl.constexpr = query.parts[0].dtype.is_fp8()
     keys = shared.fetched.keys
     state, slot = lazy_softmax.unseen(gl.zeros([ROWS, TILE], gl.float32, _SCORES)), gl.to_tensor(0)
-    peak, ones = state.peak, gl.full([ROWS], 1.0, gl.float32, BY_ROW)
+    peak, ones = state.row_max, gl.full([ROWS], 1.0, gl.float32, BY_ROW)
     for tile in range(chunk.first, chunk.stop):
-        pipeline.wait_full(keys.rings[0], step)
+        pipeline.consumer_wait(keys.rings[0], step)
         missing: gl.tuple = ()
         if len(keys.slots):
             missing = _missing_keys(partition.requests, keys, step, chunk.keys - tile * TILE)
         scores, zero = _tile_scores(inputs, keys, step, query, turned), opaque_zero(step)
         if HOLDS_BACK:
             if tile > chunk.first:
-                pipeline.signal(shared.passed.full, slot)
+                pipeline.arrive(shared.passed.full, slot)
         if len(turned):
             scores = turned[0].index(zero).permute((1, 0)).load(_SCORES)
         if IN_FP8:
@@ -183,7 +188,9 @@ def _score_chunk(
                 )
                 if len(missing):  # a sample of no keys shows nothing
                     limit = gl.where(~missing[0] << (32 - lazy_softmax.SAMPLE) == 0, -1.0, limit)
-                state = lazy_softmax.Lazy(state.peak, state.scale, state.bias, state.mass, limit)
+                state = lazy_softmax.LazySoftmax(
+                    state.row_max, state.scale, state.bias, state.row_sum, limit
+                )
         scores = _masked(partition, chunk, scores * scale, tile * TILE, missing, zero)
         if len(keys.slots):
             peak = gl.maximum(peak, gl.max(scores, 1))  # the state's lags
@@ -196,18 +203,18 @@ def _score_chunk(
             state, packed, decay = lazy_softmax.step(state, scores, ones, ones[:, None], LEVEL)
         weights = lazy_softmax.operand(packed, shared.weights.dtype, _SCORES)
         weights = in_key_units(weights, keys, pipeline.stage_of(keys.rings[0].full, step), 1)
-        slot = pipeline.wait_empty(shared.passed, sent)
+        slot = pipeline.producer_acquire(shared.passed, sent)
         if not len(turned):  # all warps must be done with a RoPE part before weights replace it
             barrier()
         shared.weights.index(pipeline.stage_of(shared.weights, step) + zero).store(weights)
         shared.factors.index(slot).store(decay.reshape(ROWS))
         fence_async_shared()
         if not HOLDS_BACK:
-            pipeline.signal(shared.passed.full, slot)
+            pipeline.arrive(shared.passed.full, slot)
         step, sent = step + 1, sent + 1
     if HOLDS_BACK:
         if chunk.stop > chunk.first:
-            pipeline.signal(shared.passed.full, slot)
+            pipeline.arrive(shared.passed.full, slot)
     norm, log2_sum = lazy_softmax.finish(state, ones, LEVEL)
     return norm, log2_sum, peak, step, sent
 
@@ -229,7 +236,7 @@ def _score(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor, False)
         unit = take_query(
-            inputs, partition.queries, segment.block, (), step, query, sizes.query, BY_ROW
+            inputs, partition.queries, segment.q_tile, (), step, query, sizes.query, BY_ROW
         )
         scale = (unit * common_scale)[:, None]
         for nth in range(segment.chunks):
@@ -241,9 +248,9 @@ def _score(
             factor = finish_rows(
                 results, partition.queries, chunk, row, norm, log2_sum, out_scale, peak
             )
-            slot = pipeline.wait_empty(shared.passed, sent)
+            slot = pipeline.producer_acquire(shared.passed, sent)
             shared.factors.index(slot).store(factor)
-            pipeline.signal(shared.passed.full, slot)
+            pipeline.arrive(shared.passed.full, slot)
             sent += 1
 
 
@@ -269,7 +276,7 @@ def _add_half(
     low = warpgroup_mma(weights, piece_of(keys, stage, 0), totals[0], is_async=True)
     high = warpgroup_mma(weights, piece_of(keys, stage, 1), totals[1], is_async=True)
     low = warpgroup_mma_wait(1, deps=[low])
-    pipeline.release(keys.rings[0], stage)
+    pipeline.consumer_release(keys.rings[0], stage)
     return low, warpgroup_mma_wait(0, deps=[high])
 
 
@@ -310,7 +317,7 @@ def _gather_lap(
     EVERY_WARP: gl.constexpr = gl.BlockedLayout([ROWS // 32], [32], [gl.num_warps()], [0])
     keys, decayed = shared.fetched.keys, gl.full([ROWS], 1.0, gl.float32, EVERY_WARP)
     for nth in range(step, step + tiles):
-        slot = pipeline.wait_full(shared.passed, nth + (taken - step))
+        slot = pipeline.consumer_wait(shared.passed, nth + (taken - step))
         stage = pipeline.stage_of(keys.rings[0].full, nth)
         decay = shared.factors.index(slot).load(EVERY_WARP)
         if gl.max((decay != 1).to(gl.int32), 0) > 0:
@@ -321,8 +328,8 @@ def _gather_lap(
             totals = _add_half(totals, keys, stage, weights)
         else:
             totals = _add_coded(FORMAT, totals, keys, stage, weights)
-        pipeline.release(keys.rings[len(keys.rings) - 1], stage)
-        pipeline.release(shared.passed, slot)
+        pipeline.consumer_release(keys.rings[len(keys.rings) - 1], stage)
+        pipeline.consumer_release(shared.passed, slot)
     return totals, decayed
 
 
@@ -348,8 +355,8 @@ def _gather_chunk(
         tiles = gl.minimum(left - done, _LAP)
         totals, decayed = _gather_lap(FORMAT, shared, (zeros, zeros), tiles, step, taken)
         step, taken = step + tiles, taken + tiles
-        low = banked(results, zeros, 0, opaque_zero(step))
-        high = banked(results, zeros, 1, opaque_zero(step))
+        low = acc_scratch_ptrs(results, zeros, 0, opaque_zero(step))
+        high = acc_scratch_ptrs(results, zeros, 1, opaque_zero(step))
         if done > 0:
             shared.decayed.store(decayed)
             decay = _by_row(shared.decayed, totals, AXIS)
@@ -358,9 +365,9 @@ def _gather_chunk(
             gl.store(low, totals[0])
             gl.store(high, totals[1])
 
-    slot = pipeline.wait_full(shared.passed, taken)
+    slot = pipeline.consumer_wait(shared.passed, taken)
     totals = _scaled(totals, shared.factors.index(slot), AXIS)
-    pipeline.release(shared.passed, slot)
+    pipeline.consumer_release(shared.passed, slot)
     if FORMAT.is_half:
         total = gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(ROWS, 2 * HALF)
         total = whole_sectors(total)
@@ -380,7 +387,7 @@ def _gather(inputs: Inputs, partition: Partition, results: Results, shared: Shar
             total, step, taken = _gather_chunk(
                 inputs.cache.format, results, shared, chunk.stop - chunk.first, step, taken
             )
-            store_block(results, partition.queries, chunk, total, opaque_zero(step))
+            store_q_tile(results, partition.queries, chunk, total, opaque_zero(step))
 
 
 @gluon.jit
@@ -391,7 +398,7 @@ def mla_wide_kernel(inputs: Inputs, partition: Partition, results: Results, size
     fetched = make_fetched(inputs, partition.requests, sizes)
     shared = Shared(
         fetched,
-        pipeline.make_ring(PASSED, 1, 1),
+        pipeline.make_pipeline(PASSED, 1, 1),
         fetched.keys.rope[0] if sizes.reuses_rope else make_rows(PASSED, ROWS, TILE, TYPE),
         gl.allocate_shared_memory(gl.float32, [PASSED, ROWS], BY_ROW),
         gl.allocate_shared_memory(gl.float32, [ROWS], BY_ROW),

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from foveal.backends.common.paged import (
     TALL_ROWS,
-    Rung,
+    TileConfig,
     choose_block_m,
     kernel_arguments,
     padded_head_dim,
@@ -18,9 +18,10 @@ from foveal.backends.hopper.paged.narrow import paged_narrow_kernel
 from foveal.backends.hopper.paged.tiles import Sizes
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.cache.formats import FP8_FNUZ, HEAD_STEP
+from foveal.formats import HEAD_STEP
+from foveal.formats.fp8 import FP8_FNUZ
 from foveal.ops.paged import PagedAttention
-from foveal.runtime.arguments import VECTOR_BYTES, is_aligned, is_vectorizable, live_strides
+from foveal.runtime.arguments import VECTOR_BYTES, is_aligned, is_vectorizable
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
@@ -30,7 +31,7 @@ _NARROW_REGISTERS = 57344  # of a block, which leaves room for one of the merge
 _STRETCH_BYTES = 512
 
 
-def _tile_config(x: PagedAttention) -> Rung:
+def _tile_config(x: PagedAttention) -> TileConfig:
     """Timings are from an H200, for 32/8 heads of 128 unless a line says otherwise."""
     rows, width, itemsize, kv_heads = (
         choose_block_m(x),
@@ -48,16 +49,16 @@ def _tile_config(x: PagedAttention) -> Rung:
             keys = min(keys, 64)
         stages = 3 if width <= 128 and itemsize == 2 else 2
         costs = (2, 1) if itemsize == 2 else (3, 2)
-        return Rung(TALL_ROWS, keys, stages, costs=costs if keys == 128 else None)
+        return TileConfig(TALL_ROWS, keys, stages, costs=costs if keys == 128 else None)
     if row_bytes < 256:
         # 4 x 120000 with 64 heads of 64: 225 us, and 230 with 4 warps. Over FP8: 122 and 143.
         warps, stages = 8, 3
     else:
         # 1 x 2048: 8.4 us, and 9.2 with 8 warps. 64 x 4096: 248 us, and 254 with 3 stages.
         warps, stages = 4, 4 if row_bytes == 256 else 3
-    bundle = math.gcd(kv_heads, _STRETCH_BYTES // row_bytes)
-    keys = max(4096 // row_bytes, 16) * warps // bundle
-    return Rung(rows, keys, stages, warps=warps, bundle=bundle)
+    packed_heads = math.gcd(kv_heads, _STRETCH_BYTES // row_bytes)
+    keys = max(4096 // row_bytes, 16) * warps // packed_heads
+    return TileConfig(rows, keys, stages, warps=warps, packed_heads=packed_heads)
 
 
 def _copy_bytes(x: PagedAttention) -> int:
@@ -74,13 +75,13 @@ def _copy_bytes(x: PagedAttention) -> int:
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
     x = call.as_pages()
-    copy_bytes, rung = _copy_bytes(x), _tile_config(x)
-    schedule = schedule_of(x, rung, target)
+    copy_bytes, config = _copy_bytes(x), _tile_config(x)
+    schedule = schedule_of(x, config, target)
     inputs, partition, results = kernel_arguments(x, schedule)
-    is_tall = rung.rows == TALL_ROWS
+    is_tall = config.rows == TALL_ROWS
     can_copy_query = x.q.itemsize == 2 and is_vectorizable(x.q)
     constants = (
-        rung.stages,
+        config.stages,
         copy_bytes,
         is_tall and can_copy_query,
         is_tall and padded_head_dim(x) <= 128,
@@ -91,12 +92,12 @@ def paged_attention(call: PagedAttention, target: Target) -> Program:
         # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a
         # mixed batch in 444 us in pairs, and otherwise in 457 to 500.
         options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
-        paired = schedule.programs % 2 == 0
-        attend = Launch(tall.paged_tall_kernel, schedule.programs, arguments, options, paired)
+        paired = schedule.ctas % 2 == 0
+        attend = Launch(tall.paged_tall_kernel, schedule.ctas, arguments, options, paired)
     else:
-        registers = min(_NARROW_REGISTERS // (32 * rung.warps), 255)
-        options = {"num_warps": rung.warps, "launch_pdl": True, "maxnreg": registers}
-        attend = Launch(paged_narrow_kernel, schedule.programs, arguments, options)
+        registers = min(_NARROW_REGISTERS // (32 * config.warps), 255)
+        options = {"num_warps": config.warps, "launch_pdl": True, "maxnreg": registers}
+        attend = Launch(paged_narrow_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=not is_tall)
-    banks = schedule.programs * is_tall
-    return program_of(schedule, attend, merge, f"{rung.stages} stages", banks)
+    acc_scratch = schedule.ctas * is_tall
+    return program_of(schedule, attend, merge, f"{config.stages} stages", acc_scratch)

@@ -12,11 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from foveal.backends.common.paged import Inputs, value_type, within
 from foveal.backends.common.paged_kv import head_rows, opaque_zero
-from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
-from foveal.backends.common.scheduler import SHORT, Partition, Segment, next_segment
-from foveal.backends.common.scores import Block, live_rows, place
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
+from foveal.backends.common.scores import QTile, live_rows, row_coords
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import widen_pairs
+from foveal.backends.hopper.indexer.many import GROUPS
 from foveal.backends.hopper.paged.tiles import (
     Sizes,
     copy_tile,
@@ -26,7 +27,7 @@ from foveal.backends.hopper.paged.tiles import (
     warm_table,
     watch_tile,
 )
-from foveal.backends.hopper.pingpong import GROUPS, ROWS, Tiles
+from foveal.backends.hopper.pingpong import ROWS, Tiles
 from foveal.backends.hopper.pipeline import (
     Channel,
     async_load,
@@ -37,7 +38,7 @@ from foveal.backends.hopper.pipeline import (
     receive,
     send,
 )
-from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices
+from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices
 
 _MOST_STAGES = gl.constexpr(3)
 # By which the merge is released. At the run's end, a mixed batch takes 6% longer on an H200.
@@ -55,7 +56,9 @@ class Feed(NamedTuple):
 @gluon.jit
 def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Tiles:
     tiles = make_rows(STAGES, TILE, inputs.width, value_type(inputs.k.ptr.dtype))
-    return Tiles(pipeline.make_ring(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,))
+    return Tiles(
+        pipeline.make_pipeline(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,)
+    )
 
 
 @gluon.jit
@@ -64,11 +67,11 @@ def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
     q = make_rows(GROUPS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
     return Feed(
         make_channel(16, GROUPS),
-        Tiles(pipeline.make_ring(1, 128, GROUPS), (q,)),
-        _make_tiles(inputs, sizes.stages, partition.tile),
-        _make_tiles(inputs, sizes.stages, partition.tile),
+        Tiles(pipeline.make_pipeline(1, 128, GROUPS), (q,)),
+        _make_tiles(inputs, sizes.stages, partition.block_n),
+        _make_tiles(inputs, sizes.stages, partition.block_n),
         gl.allocate_shared_memory(
-            gl.float32, [4 * GROUPS, SHORT], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+            gl.float32, [4 * GROUPS, DECODE_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         ),
     )
 
@@ -81,23 +84,23 @@ def is_short(partition: Partition, segment: Segment) -> gl.tensor:
     """
     found = segment.stop < 0
     if partition.costs is not None:
-        rows = live_rows(partition.queries, segment.block)
-        found = (rows > 0) & (rows <= SHORT) & (segment.stop - segment.first > _MOST_STAGES)
+        rows = live_rows(partition.queries, segment.q_tile)
+        found = (rows > 0) & (rows <= DECODE_ROWS) & (segment.stop - segment.first > _MOST_STAGES)
     return found
 
 
 @gluon.jit
 def receive_segment(feed: Feed, step: gl.tensor) -> Segment:
     x = receive(feed.segments, step, 13)
-    block = Block(x[1], x[2], x[3], x[4], x[5])
-    return Segment(block, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
+    q_tile = QTile(x[1], x[2], x[3], x[4], x[5])
+    return Segment(q_tile, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
 
 
 @gluon.jit
 def _send_segment(feed: Feed, step: gl.tensor, x: Segment) -> None:
-    block = x.block.request, x.block.token, x.block.tokens, x.block.kv_head, x.block.row
+    q_tile = x.q_tile.request, x.q_tile.token, x.q_tile.tokens, x.q_tile.kv_head, x.q_tile.row
     span = x.start, x.keys, x.low, x.first, x.stop, x.slot, x.chunk_bits
-    send(feed.segments, step, (x.chunks,) + block + span)
+    send(feed.segments, step, (x.chunks,) + q_tile + span)
 
 
 @gluon.jit
@@ -106,35 +109,35 @@ def _send_query(
 ) -> None:
     """If it cannot be copied, the readers load it, and the ring only keeps them in step."""
     column = gl.arange(0, inputs.width, gl.SliceLayout(0, copy_layout(ROWS, False, 16)))[None, :]
-    stage = pipeline.wait_empty(q.ring, step)
+    stage = pipeline.producer_acquire(q.pipe, step)
     if sizes.can_copy_query:
         for nth in range(GROUPS):
             row = copy_range(ROWS, False) + (nth * ROWS + opaque_zero(step))
             row = gl.convert_layout(row, gl.SliceLayout(1, column.type.layout), assert_trivial=True)
-            token, head, live = place(partition.queries, segment.block, row[:, None])
-            rows = head_rows(inputs.q, segment.block.token + token, head)
-            rows = rows.to(gl.pointer_type(q.planes[0].dtype))
+            token, head, live = row_coords(partition.queries, segment.q_tile, row[:, None])
+            rows = head_rows(inputs.q, segment.q_tile.token + token, head)
+            rows = rows.to(gl.pointer_type(q.slices[0].dtype))
             async_load(
-                q.planes[0].index(nth),
+                q.slices[0].index(nth),
                 rows + column,
                 within(inputs, live, column),
                 cache_modifier=".cg",
             )
-    pipeline.publish_copies(q.ring, stage)
+    pipeline.producer_commit(q.pipe, stage)
 
 
 @gluon.jit
 def _widen(codes: gl.shared_memory_descriptor, tiles: Tiles, step: gl.tensor) -> None:
     """Pass on a tile of FP8 codes that has landed."""
-    TILE: gl.constexpr = tiles.planes[0].shape[1]
-    STEP: gl.constexpr = 4096 // tiles.planes[0].shape[2]
+    TILE: gl.constexpr = tiles.slices[0].shape[1]
+    STEP: gl.constexpr = 4096 // tiles.slices[0].shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
-    source, stage = codes.index(step & 1), pipeline.wait_empty(tiles.ring, step)
+    source, stage = codes.index(step & 1), pipeline.producer_acquire(tiles.pipe, step)
     for first in gl.static_range(0, TILE, STEP):
         pairs = source.slice(first, STEP).load(LAYOUT)
-        tiles.planes[0].index(stage).slice(first, STEP).store(widen_pairs(pairs))
+        tiles.slices[0].index(stage).slice(first, STEP).store(widen_pairs(pairs))
     fence_async_shared()
-    pipeline.signal(tiles.ring.full, stage)
+    pipeline.arrive(tiles.pipe.full, stage)
 
 
 @gluon.jit
@@ -155,7 +158,7 @@ def _send_tile(
     for nth in gl.static_range(2):
         stage = step & 1
         if inputs.kv_fp8 is None:
-            stage = pipeline.wait_empty(sent[nth].ring, step)
+            stage = pipeline.producer_acquire(sent[nth].pipe, step)
         copy_tile(
             inputs,
             caches[nth],
@@ -168,7 +171,7 @@ def _send_tile(
             BYTES,
         )
         if inputs.kv_fp8 is None:
-            pipeline.publish_copies(sent[nth].ring, stage)
+            pipeline.producer_commit(sent[nth].pipe, stage)
         else:
             async_copy.commit_group()
             async_copy.wait_group(2)
@@ -192,13 +195,13 @@ def _flush(
 def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None:
     """No other group touches global memory before it has received a segment from this one."""
     BYTES: gl.constexpr = sizes.copy_bytes
-    landings = feed.k.planes[0], feed.v.planes[0]
+    landings = feed.k.slices[0], feed.v.slices[0]
     if inputs.kv_fp8 is not None:
         landings = make_tiles(inputs, partition, 2), make_tiles(inputs, partition, 2)
     sink = make_sink()
-    prefetch_indices(partition.requests, partition.programs)
-    wait_and_publish()
-    cursor = find_own_run(partition, HAS_ROOM=False)
+    prefetch_indices(partition.requests, partition.ctas)
+    pdl_wait_and_fence()
+    cursor = find_own_work_range(partition, HAS_ROOM=False)
     segments, queries, step, passed = 0, 0, 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -217,13 +220,13 @@ def fill(inputs: Inputs, partition: Partition, feed: Feed, sizes: Sizes) -> None
                 _send_query(inputs, partition, segment, feed.q, queries, sizes)
                 queries += 1
             if step == _RELEASE_TILES:
-                release_next_kernel()
+                pdl_launch_dependents()
             step, passed = step + 1, step
         if segment.stop == segment.first or cursor.left <= 0:
             _flush(inputs, feed, landings, step, step > passed)
             passed = step
         segments += 1
     send(feed.segments, segments, (segments * 0,))
-    release_next_kernel()
+    pdl_launch_dependents()
     async_copy.commit_group()
     async_copy.wait_group(0)

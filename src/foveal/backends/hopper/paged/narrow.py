@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from foveal.backends.common.merge import Results
 from foveal.backends.common.paged import Inputs
-from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.scheduler import Partition, Segment, next_segment
 from foveal.backends.common.scores import live_rows
 from foveal.backends.hopper.paged import warps
@@ -19,7 +19,7 @@ from foveal.backends.hopper.paged.tiles import (
     warm_table,
     watch_tile,
 )
-from foveal.backends.hopper.split_kv import find_own_run, prefetch_indices
+from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices
 
 
 @gluon.jit
@@ -66,7 +66,7 @@ def _attend(
         _request_tile(
             inputs, partition, segment, tiles, nth, segment.first + nth, ahead[nth], BYTES
         )
-    release_next_kernel()
+    pdl_launch_dependents()
     upcoming = ahead[STAGES - 1]
     q, sums = warps.begin(inputs, partition, segment, tiles[0].index(0))
     stage = 0
@@ -78,7 +78,7 @@ def _attend(
         free = gl.where(stage == 0, STAGES, stage) - 1
         warm_table(partition, segment, tile + 1, sink)
         _request_tile(inputs, partition, segment, tiles, free, tile + (STAGES - 1), pages, BYTES)
-        first = tile * partition.tile
+        first = tile * partition.block_n
         scores = warps.score(inputs, partition, segment, q, tiles[0].index(stage), first)
         sums = warps.gather(partition, q, sums, scores, tiles[1].index(stage))
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
@@ -93,15 +93,17 @@ def paged_narrow_kernel(
     results: Results,
     sizes: Sizes,
 ) -> None:
-    PARTS: gl.constexpr = gl.num_warps() // partition.queries.bundle
-    LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block, results.width, gl.num_warps())
-    prefetch_indices(partition.requests, partition.programs)
-    wait_and_publish()
-    cursor = find_own_run(partition, HAS_ROOM=True)
+    PARTS: gl.constexpr = gl.num_warps() // partition.queries.packed_heads
+    LAYOUT: gl.constexpr = warps.parts_layout(PARTS, results.block_m, results.width, gl.num_warps())
+    prefetch_indices(partition.requests, partition.ctas)
+    pdl_wait_and_fence()
+    cursor = find_own_work_range(partition, HAS_ROOM=True)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        if live_rows(partition.queries, segment.block) > 0:
+        if live_rows(partition.queries, segment.q_tile) > 0:
             means, sums = _attend(inputs, partition, segment, sizes.stages, sizes.copy_bytes)
-            means = gl.convert_layout(means.reshape(PARTS, results.block, results.width), LAYOUT)
-            sums = gl.convert_layout(sums.reshape(PARTS, results.block), gl.SliceLayout(2, LAYOUT))
+            means = gl.convert_layout(means.reshape(PARTS, results.block_m, results.width), LAYOUT)
+            sums = gl.convert_layout(
+                sums.reshape(PARTS, results.block_m), gl.SliceLayout(2, LAYOUT)
+            )
             warps.write(partition, results, segment, means, sums)

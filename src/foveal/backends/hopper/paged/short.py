@@ -6,18 +6,18 @@ On wgmma, a group would work on 64 rows for it, and a tile would take longer tha
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal.backends.common.merge import Results, first_bank
+from foveal.backends.common.merge import Results, acc_scratch_base
 from foveal.backends.common.paged import Inputs
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import named_barrier
 from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.common.scores import live_rows
 from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.indexer.many import GROUPS
 from foveal.backends.hopper.lazy_softmax import by_row
 from foveal.backends.hopper.paged import warps
 from foveal.backends.hopper.paged.feed import Feed
-from foveal.backends.hopper.pingpong import GROUPS
-from foveal.backends.hopper.split_kv import banked
+from foveal.backends.hopper.split_kv import acc_scratch_ptrs
 
 _HANDED = gl.constexpr(8)  # a named barrier
 
@@ -32,10 +32,10 @@ def _write(partition: Partition, results: Results, feed: Feed, segment: Segment)
     row = gl.arange(0, warps.ROWS, gl.SliceLayout(0, BY_ROW))[None, :] + opaque_zero(segment.first)
     column = gl.arange(0, results.width, gl.SliceLayout(0, gl.SliceLayout(0, LAYOUT)))
     rows = (gl.program_id(0) * PARTS + part) * warps.ROWS + row
-    pointers = (first_bank(results) + rows * results.width)[:, :, None] + column[None, :][
+    pointers = (acc_scratch_base(results) + rows * results.width)[:, :, None] + column[None, :][
         None, :, :
     ]
-    means = gl.load(pointers, (row < live_rows(partition.queries, segment.block))[:, :, None], 0.0)
+    means = gl.load(pointers, (row < live_rows(partition.queries, segment.q_tile))[:, :, None], 0.0)
     warps.write(partition, results, segment, means, feed.sums.load(BY_ROW))
 
 
@@ -50,23 +50,28 @@ def attend_short(
     NTH: gl.constexpr,
 ) -> None:
     """`step` is that of the segment's first tile, and NTH the group of warps."""
-    KEYS: gl.constexpr = partition.tile // GROUPS
-    q, sums = warps.begin(inputs, partition, segment, feed.k.planes[0].index(0).slice(0, KEYS))
+    KEYS: gl.constexpr = partition.block_n // GROUPS
+    q, sums = warps.begin(inputs, partition, segment, feed.k.slices[0].index(0).slice(0, KEYS))
     for tile in range(segment.first, segment.stop):
-        stage = pipeline.wait_full(feed.k.ring, step)
-        keys, first = feed.k.planes[0].index(stage).slice(NTH * KEYS, KEYS), tile * partition.tile
+        stage = pipeline.consumer_wait(feed.k.pipe, step)
+        keys, first = (
+            feed.k.slices[0].index(stage).slice(NTH * KEYS, KEYS),
+            tile * partition.block_n,
+        )
         scores = warps.score(inputs, partition, segment, q, keys, first + NTH * KEYS)
-        pipeline.release(feed.k.ring, stage)
+        pipeline.consumer_release(feed.k.pipe, stage)
         values = (
-            feed.v.planes[0].index(pipeline.wait_full(feed.v.ring, step)).slice(NTH * KEYS, KEYS)
+            feed.v.slices[0]
+            .index(pipeline.consumer_wait(feed.v.pipe, step))
+            .slice(NTH * KEYS, KEYS)
         )
         sums = warps.gather(partition, q, sums, scores, values)
-        pipeline.release(feed.v.ring, stage)
+        pipeline.consumer_release(feed.v.pipe, stage)
         step += 1
     means, log2_sums = warps.end(q, sums)
     row = gl.arange(0, means.shape[0], log2_sums.type.layout) % warps.ROWS
-    live = by_row(row < live_rows(partition.queries, segment.block), means)
-    gl.store(banked(results, means, NTH, opaque_zero(step)), means, live)
+    live = by_row(row < live_rows(partition.queries, segment.q_tile), means)
+    gl.store(acc_scratch_ptrs(results, means, NTH, opaque_zero(step)), means, live)
     feed.sums.slice(4 * NTH, 4).store(log2_sums.reshape(4, warps.ROWS))
     if NTH == 0:
         named_barrier("sync", _HANDED, 128 * GROUPS)

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from foveal.backends.common.paged import Inputs, is_read
-from foveal.backends.common.paged_kv import Requests, key_rows, page_of, table_entry, watch_pages
+from foveal.backends.common.paged_kv import Requests, flag_bad_pages, key_rows, page_of, table_entry
 from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.hopper.pipeline import async_load, make_rows
 from foveal.runtime.arguments import View
@@ -35,7 +35,7 @@ def make_tiles(
     """[stage, key, head of the bundle x column], as the cache stores them."""
     TYPE: gl.constexpr = inputs.k.ptr.dtype.element_ty if inputs.kv_fp8 is None else gl.int16
     COLUMNS: gl.constexpr = inputs.width // (1 if inputs.kv_fp8 is None else 2)
-    return make_rows(STAGES, partition.tile, partition.queries.bundle * COLUMNS, TYPE)
+    return make_rows(STAGES, partition.block_n, partition.queries.packed_heads * COLUMNS, TYPE)
 
 
 @gluon.constexpr_function
@@ -110,11 +110,11 @@ def warm_table(
         if (tile - segment.first) % _WARM_TILES == 0:
             PAGE: gl.constexpr = partition.requests.page_size
             stop = gl.minimum(
-                gl.minimum(tile + 2 * _WARM_TILES, segment.stop) * partition.tile, segment.keys
+                gl.minimum(tile + 2 * _WARM_TILES, segment.stop) * partition.block_n, segment.keys
             )
             last = ((stop - 1).to(gl.uint32) // PAGE).to(gl.int32)
             sector = gl.arange(0, sink.shape[0], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-            nth = ((tile * partition.tile).to(gl.uint32) // PAGE).to(gl.int32) + 8 * sector
+            nth = ((tile * partition.block_n).to(gl.uint32) // PAGE).to(gl.int32) + 8 * sector
             pointers = table_entry(partition.requests, segment.start, gl.minimum(nth, last))
             async_load(
                 sink, pointers, (nth < last + 8) & (tile < segment.stop), cache_modifier=".ca"
@@ -130,9 +130,11 @@ def watch_tile(
     pages: gl.tensor,
     BYTES: gl.constexpr,
 ) -> None:
-    """`watch_pages` for those of `look_up`. Pages behind a window may be anything."""
+    """`flag_bad_pages` for those of `look_up`. Pages behind a window may be anything."""
     STRETCH: gl.constexpr = tiles.shape[1] // pages.shape[0]
-    watch_pages(requests, pages, _stretches(requests, tiles, tile, BYTES) + STRETCH > segment.low)
+    flag_bad_pages(
+        requests, pages, _stretches(requests, tiles, tile, BYTES) + STRETCH > segment.low
+    )
 
 
 @gluon.jit
@@ -154,7 +156,7 @@ def copy_tile(
     STRETCH: gl.constexpr = TILE // pages.shape[0]
     position = _stretches(requests, tiles, tile, BYTES)
     HEAD: gl.constexpr = inputs.width // (1 if inputs.kv_fp8 is None else 2)  # its columns
-    firsts = key_rows(cache, requests, pages, position, segment.block.kv_head * (COLUMNS // HEAD))
+    firsts = key_rows(cache, requests, pages, position, segment.q_tile.kv_head * (COLUMNS // HEAD))
     within = gl.arange(0, STRETCH, gl.SliceLayout(0, _by_stretch(LAYOUT, STRETCH)))
     rows = (firsts[:, None] + (within * cache.stride[1])[None, :]).reshape(TILE)
     rows = gl.convert_layout(rows, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]

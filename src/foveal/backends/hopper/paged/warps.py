@@ -11,22 +11,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from foveal.backends.common.codec import decode_fp8_pairs, unzip, zip_planes
+from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
 from foveal.backends.common.merge import Results, finish_rows, store_out
 from foveal.backends.common.paged import Inputs, describe_rows, load_query
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.scheduler import SHORT, Partition, Segment
+from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment
 from foveal.backends.common.scores import Queries, Rows, finish, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
-    as_weights,
+    cast_probs,
     merge_weights,
     reciprocal,
     softmax_step,
 )
-from foveal.backends.hopper.lazy_softmax import by_row, row_max
+from foveal.backends.hopper.lazy_softmax import by_row, reduce_row_max
 
-ROWS = SHORT
+ROWS = DECODE_ROWS
 
 
 class Query(NamedTuple):
@@ -95,7 +95,7 @@ def _load_planes(
 @gluon.jit
 def _in_block(queries: Queries, row: gl.tensor) -> gl.tensor:
     """The rows of the block that the warps' rows are."""
-    return row % ROWS * queries.bundle + row // ROWS % queries.bundle
+    return row % ROWS * queries.packed_heads + row // ROWS % queries.packed_heads
 
 
 @gluon.jit
@@ -111,12 +111,12 @@ def begin(
 ) -> tuple:
     """Return the Query and the first Sums, for tiles like `keys`."""
     PLANES: gl.constexpr = 2 if keys.dtype == gl.int16 else 1
-    no_scores = _zeros(ROWS, keys.shape[0] * partition.queries.bundle // gl.num_warps())
+    no_scores = _zeros(ROWS, keys.shape[0] * partition.queries.packed_heads // gl.num_warps())
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    row, column = _indices(zip_planes((_zeros(ROWS, inputs.width // PLANES, 0),) * PLANES))
+    row, column = _indices(interleave_parts((_zeros(ROWS, inputs.width // PLANES, 0),) * PLANES))
     row = _in_block(partition.queries, row) + zero
-    q, unit = load_query(inputs, partition.queries, segment.block, row, column)
+    q, unit = load_query(inputs, partition.queries, segment.q_tile, row, column)
     if len(unit.shape):
         unit = gl.convert_layout(unit, BY_ROW, assert_trivial=True)
     row = _in_block(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
@@ -136,7 +136,7 @@ def score(
     first: gl.tensor,
 ) -> gl.tensor:
     """`tile_scores` of the keys from position `first` on."""
-    BUNDLE: gl.constexpr = partition.queries.bundle
+    BUNDLE: gl.constexpr = partition.queries.packed_heads
     COUNT: gl.constexpr = keys.shape[0]
     EACH: gl.constexpr = COUNT * BUNDLE // gl.num_warps()
     planes, products = _load_planes(keys, BUNDLE, True), _zeros(ROWS, EACH)
@@ -158,9 +158,11 @@ def gather(
     values: gl.shared_memory_descriptor,
 ) -> Sums:
     """Tensor cores truncate as they accumulate, so each tile's sum starts from zero."""
-    state, probs, decay = softmax_step(sums.softmax, scores, row_max(scores), 1, q.rows.late, True)
-    weights = as_weights(probs, q.planes[0].dtype)
-    planes = _load_planes(values, partition.queries.bundle, False)
+    state, probs, decay = softmax_step(
+        sums.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
+    )
+    weights = cast_probs(probs, q.planes[0].dtype)
+    planes = _load_planes(values, partition.queries.packed_heads, False)
     totals: gl.tuple = ()
     for nth in gl.static_range(len(planes)):
         added = _dot(weights, planes[nth], gl.zeros_like(sums.totals[nth]))
@@ -172,7 +174,7 @@ def gather(
 def end(q: Query, sums: Sums) -> tuple:
     """Return each warp's normalised result, and its log-sum-exp."""
     norm, log2_sum = finish(sums.softmax, q.rows, q.planes[0].dtype)
-    total = zip_planes(sums.totals)
+    total = interleave_parts(sums.totals)
     return total * by_row(norm, total), log2_sum
 
 

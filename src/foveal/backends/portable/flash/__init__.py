@@ -25,7 +25,13 @@ from foveal.backends.common.flash import (
 from foveal.backends.common.flash_scheduler import Schedule, item_at, order_launches
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.scores import Rows, Scoring, finish, scale_rows, tile_scores
-from foveal.backends.common.softmax import LAP_KEYS, Softmax, as_weights, finite_shift, softmax_step
+from foveal.backends.common.softmax import (
+    FLUSH_INTERVAL,
+    Softmax,
+    cast_probs,
+    finite_shift,
+    softmax_step,
+)
 from foveal.backends.portable.flash.tiles import (
     Plane,
     kept_tile,
@@ -39,14 +45,13 @@ from foveal.runtime.launch import Launch, Program
 from foveal.runtime.sizes import cdiv
 from foveal.runtime.target import Target
 
-
 # The tiles of the portable kernel, as a function of the call and the device.
 
 
 _FLOAT32_LAP_KEYS = 1024
 
 
-class Rung(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     tile: int  # keys
     warps: int
@@ -76,42 +81,46 @@ def loop_of(x: FlashAttention, target: Target, tile: int) -> Loop:
     on_wgmma, lap = target.capability == 90 and not is_exact, None
     if is_exact:
         lap = tl.constexpr(_FLOAT32_LAP_KEYS // tile)
-    elif on_wgmma and x.k.shape[-3] > LAP_KEYS.value:
-        lap = tl.constexpr(LAP_KEYS.value // tile)
+    elif on_wgmma and x.k.shape[-3] > FLUSH_INTERVAL.value:
+        lap = tl.constexpr(FLUSH_INTERVAL.value // tile)
     return Loop(tl.constexpr(tile), tl.constexpr(not on_wgmma), lap)
 
 
-def _largest(x: FlashAttention, target: Target) -> Rung:
+def _largest(x: FlashAttention, target: Target) -> TileConfig:
     _, k, v = planes_of(x)
     key, value = sum(plane.width.value for plane in k), v.width.value
     is_amd, is_wide = target.platform == "hip", key > 192 or value > 128
     if target.platform == "interpreter":
-        return Rung(64, 32, 4, 1)
+        return TileConfig(64, 32, 4, 1)
     if x.q.dtype == torch.float32:  # on the vector units
-        return Rung(16 if is_wide and is_amd else 32, 16, 8 if is_wide and not is_amd else 4, 1)
+        return TileConfig(
+            16 if is_wide and is_amd else 32, 16, 8 if is_wide and not is_amd else 4, 1
+        )
     if x.seed is not None or x.q.itemsize == 1:  # Philox and decoding take registers
-        return Rung(64, 32, 8 if is_wide and not is_amd else 4, 1 if is_wide and is_amd else 2)
+        return TileConfig(
+            64, 32, 8 if is_wide and not is_amd else 4, 1 if is_wide and is_amd else 2
+        )
     if is_amd:  # AITER's tuning for 192/128 on gfx942, whose 64 KB have no room for a third stage
-        return Rung(64, 32, 4, 1, 1) if is_wide else Rung(128, 64, 4, 2, 1)
+        return TileConfig(64, 32, 4, 1, 1) if is_wide else TileConfig(128, 64, 4, 2, 1)
     if is_wide and target.capability < 90:  # so that two warps share the sums of each row
-        return Rung(64, 32, 8, 2)
+        return TileConfig(64, 32, 8, 2)
     if target.shared_bytes < 128 * 1024:
-        return Rung(64, 32, 4, 2) if key + value > 256 else Rung(128, 32, 8, 2)
+        return TileConfig(64, 32, 4, 2) if key + value > 256 else TileConfig(128, 32, 8, 2)
     if is_wide:
-        return Rung(128, 32, 8, 2)
+        return TileConfig(128, 32, 8, 2)
     if target.capability == 90:  # two blocks a processor: 5% faster on an H200 than one of 128 rows
-        return Rung(64, 64, 4, 3 if key + value <= 256 else 2)
-    return Rung(128, 64, 8, 2)
+        return TileConfig(64, 64, 4, 3 if key + value <= 256 else 2)
+    return TileConfig(128, 64, 8, 2)
 
 
-def choose(x: FlashAttention, target: Target) -> Rung:
+def choose(x: FlashAttention, target: Target) -> TileConfig:
     """Blocks have half the rows where whole ones would leave processors idle, or be half empty."""
-    rung = _largest(x, target)
+    config = _largest(x, target)
     heads, tokens = x.q.shape[-2], x.q.shape[:-2].numel()
-    is_few = heads * cdiv(tokens, rung.rows) < 2 * target.processors
-    if rung.rows == 128 and is_few | (tokens <= 64 * x.requests):
-        return rung._replace(rows=64, warps=4)
-    return rung
+    is_few = heads * cdiv(tokens, config.rows) < 2 * target.num_sms
+    if config.rows == 128 and is_few | (tokens <= 64 * x.requests):
+        return config._replace(rows=64, warps=4)
+    return config
 
 
 @triton.jit
@@ -132,7 +141,7 @@ def _attend_tiles(
     `tiles` are the first and their number, and then where they leave a gap and of how many.
     """
     TILE: tl.constexpr = loop.tile
-    block, key = work.block, tl.arange(0, TILE)
+    q_tile, key = work.q_tile, tl.arange(0, TILE)
     state, total = sums
     if tiles[1] > 0:  # a loop that may not run makes ptxas wait for each wgmma in turn
         for nth in range(tiles[1]):
@@ -147,12 +156,12 @@ def _attend_tiles(
                 key[None, :], TILE, MASKS,
             )  # fmt: skip
             state, probs, decay = softmax_step(
-                state, scores, tl.max(scores, 1), 1, rows.late, values.dtype != tl.float32
+                state, scores, tl.max(scores, 1), 1, rows.exp_scale, values.dtype != tl.float32
             )
             if inputs.dropout is not None:
-                place = block.request, block.kv_head, rows.token, first - work.keys
+                place = q_tile.request, q_tile.kv_head, rows.token, first - work.keys
                 probs = tl.where(kept_tile(inputs.dropout, *place, TILE), probs, 0.0)
-            weights = as_weights(probs, values.dtype)
+            weights = cast_probs(probs, values.dtype)
             if loop.starts_anew:
                 total = tl.fma(
                     total, decay[:, None], tl.dot(weights, values, input_precision="ieee")
@@ -174,7 +183,7 @@ def _take_query(inputs: Inputs, work: Work, planes: tl.tuple, ROWS: tl.constexpr
     )  # fmt: skip
     q: tl.tuple = ()
     for nth in tl.static_range(len(planes)):
-        plane = load_plane(planes[nth], work.block.token, rows.token, work.block.kv_head)
+        plane = load_plane(planes[nth], work.q_tile.token, rows.token, work.q_tile.kv_head)
         q = q + ((plane.to(tl.float32) * sign).to(plane.dtype),)
     return q, rows
 
@@ -211,7 +220,7 @@ def flash_attention_kernel(
     v: Plane,
     loop: Loop,
 ) -> None:
-    ROWS: tl.constexpr = schedule.block
+    ROWS: tl.constexpr = schedule.block_m
     WIDTH: tl.constexpr = v.width
     item = item_at(schedule, tl.program_id(0))
     if item.is_live:
@@ -228,32 +237,35 @@ def flash_attention_kernel(
                 norm = finish(before, rows, TYPE)[0]
                 if first > work.first:
                     at = rows.token + opaque_zero(first), column
-                    put_aside(outputs, work.block, at, sums[1], norm)
+                    put_aside(outputs, work.q_tile, at, sums[1], norm)
                     tl.debug_barrier()
-                    total = sums[1] - what_is_aside(outputs, work.block, at, norm, 1.0)
-                    sums = Softmax(before.peak, tl.zeros_like(before.mass)), total
+                    total = sums[1] - what_is_aside(outputs, work.q_tile, at, norm, 1.0)
+                    sums = Softmax(before.row_max, tl.zeros_like(before.row_sum)), total
                 sums = _attend_lap(inputs, work, rows, q, k, v, sums, first, stop, loop)
                 if first > work.first:
                     at = rows.token + opaque_zero(stop), column
-                    decay = tl.exp2((before.peak - finite_shift(sums[0].peak)) * rows.late)
-                    total = sums[1] + what_is_aside(outputs, work.block, at, norm, decay)
-                    sums = Softmax(sums[0].peak, sums[0].mass + before.mass * decay[:, None]), total
+                    decay = tl.exp2(
+                        (before.row_max - finite_shift(sums[0].row_max)) * rows.exp_scale
+                    )
+                    total = sums[1] + what_is_aside(outputs, work.q_tile, at, norm, decay)
+                    sums = (
+                        Softmax(sums[0].row_max, sums[0].row_sum + before.row_sum * decay[:, None]),
+                        total,
+                    )
                     tl.debug_barrier()
         state, total = sums
         norm, log2_sum = finish(state, rows, TYPE)
         total *= finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)[:, None]
-        store_out(outputs, work.block, rows.token, column, total)
+        store_out(outputs, work.q_tile, rows.token, column, total)
 
 
 def flash_attention(x: FlashAttention, target: Target) -> Program:
     if not x.q.numel():
         return Program(())
-    rung = choose(x, target)
-    schedule = schedule_of(x, rung.rows, 2 * target.processors)
-    loop = loop_of(x, target, rung.tile)
-    arguments = inputs_of(x, rung.rows), schedule, outputs_of(x), *planes_of(x), loop
-    attend = Launch(flash_attention_kernel, schedule.most_items, arguments, rung.options)
+    config = choose(x, target)
+    schedule = schedule_of(x, config.rows, 2 * target.num_sms)
+    loop = loop_of(x, target, config.tile)
+    arguments = inputs_of(x, config.rows), schedule, outputs_of(x), *planes_of(x), loop
+    attend = Launch(flash_attention_kernel, schedule.most_items, arguments, config.options)
     launches = *order_launches(schedule, {}, written_of(x)), attend
-    return Program(launches, schedule.scratch_bytes, rung.__str__)
-
-
+    return Program(launches, schedule.scratch_bytes, config.__str__)

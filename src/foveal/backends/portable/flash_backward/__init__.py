@@ -20,7 +20,7 @@ from foveal.backends.common.flash import (
     schedule_of,
 )
 from foveal.backends.common.flash_scheduler import Schedule, order_launches
-from foveal.backends.portable.flash import Rung
+from foveal.backends.portable.flash import TileConfig
 from foveal.backends.portable.flash.tiles import Plane, plane_of, planes_of
 from foveal.backends.portable.flash_backward.kernels import (
     ELEMENTS,
@@ -108,7 +108,7 @@ def _turned(x: FlashAttention, block: int, shares: int, target: Target) -> tuple
     """With keys for rows."""
     inputs, (left, right) = _inputs(x, block), x.window
     queries = inputs.queries._replace(left=right, right=minimum(left, x.k.shape[-3]))
-    schedule = schedule_of(x, block, 2 * target.processors)
+    schedule = schedule_of(x, block, 2 * target.num_sms)
     return inputs._replace(queries=queries), schedule._replace(
         heads=x.k.shape[-2] * shares, group=shares, rows=schedule.keys, keys=schedule.rows,
         row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr,
@@ -133,8 +133,8 @@ def _key_results(
         strides = tuple(Int64(stride, 8) for stride in floats.stride()[:-1])
         places[name] = by_request(x, View(_FLOATS, strides)), offset
         partials = Partials(_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size))
-        programs, arguments = cdiv(grad.numel(), ELEMENTS.value), (partials, _pointer(grads, name))
-        launches.append(Launch(add_partials_kernel, programs, arguments, _SMALL))
+        ctas, arguments = cdiv(grad.numel(), ELEMENTS.value), (partials, _pointer(grads, name))
+        launches.append(Launch(add_partials_kernel, ctas, arguments, _SMALL))
     columns = [*key_columns(x), ("v", 0, 0, x.v.shape[-1])]
     results = (
         Result(plane_of(places[name][0], first, size), places[name][1])
@@ -162,19 +162,19 @@ def _written(results: tuple[Result, ...], heads: int) -> tuple[Written, ...]:
 
 def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> Program:
     x = grads.forward
-    rungs = choose(x, target)
-    key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), rungs.keys.rows)
-    shares = _head_splits(key_ctas, x.group, 2 * target.processors)
+    configs = choose(x, target)
+    key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), configs.keys.rows)
+    shares = _head_splits(key_ctas, x.group, 2 * target.num_sms)
     factors = Factors(*planes_of(x), plane_of(_view(x, grads, "out"), 0, x.v.shape[-1]))
-    inputs = _inputs(x, rungs.queries.rows)
-    by_tokens = schedule_of(x, rungs.queries.rows, 2 * target.processors)
-    turned, by_keys = _turned(x, rungs.keys.rows, shares, target)
+    inputs = _inputs(x, configs.queries.rows)
+    by_tokens = schedule_of(x, configs.queries.rows, 2 * target.num_sms)
+    turned, by_keys = _turned(x, configs.keys.rows, shares, target)
     scratch = _Scratch(by_tokens, by_keys)
-    notes = _notes(x, rungs.keys.tile, scratch)
+    notes = _notes(x, configs.keys.tile, scratch)
     sink_terms, sink_sums = _sink_terms(x, grads, scratch)
     results, sums = _key_results(x, grads, shares, scratch)
 
-    tile = tl.constexpr(rungs.queries.tile)
+    tile = tl.constexpr(configs.queries.tile)
     saved, query_results = _query_arguments(x, grads)
     arguments = inputs, by_tokens, factors, saved, notes, query_results, sink_terms, tile
     written = _written(query_results, by_tokens.heads)
@@ -182,27 +182,29 @@ def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> P
         written += (Written(sink_terms.view, by_tokens.heads, 1, sink_terms.offset),)
     launches = [
         *order_launches(by_tokens, {}, written, is_backward=True),
-        Launch(query_gradients_kernel, by_tokens.most_items, arguments, rungs.queries.options),
+        Launch(query_gradients_kernel, by_tokens.most_items, arguments, configs.queries.options),
         *order_launches(by_keys, {}, _written(results, by_keys.heads), is_backward=True),
     ]
     keys, values = results[:-1], results[-1:]
-    for some in ((keys, ()), ((), values)) if rungs.apart else ((keys, values),):
-        given = turned, by_keys, factors, notes, *some, tl.constexpr(rungs.keys.tile)
-        launches.append(Launch(key_gradients_kernel, by_keys.most_items, given, rungs.keys.options))
+    for some in ((keys, ()), ((), values)) if configs.apart else ((keys, values),):
+        given = turned, by_keys, factors, notes, *some, tl.constexpr(configs.keys.tile)
+        launches.append(
+            Launch(key_gradients_kernel, by_keys.most_items, given, configs.keys.options)
+        )
     padded = tuple(
-        launch._replace(arguments=_padded(launch.arguments, rungs.least_width))
+        launch._replace(arguments=_padded(launch.arguments, configs.least_width))
         for launch in (*launches, *sums, *sink_sums)
-        if launch.programs
+        if launch.ctas
     )
-    return Program(padded, scratch.bytes, rungs.__str__)
+    return Program(padded, scratch.bytes, configs.__str__)
 
 
 # The tiles of the backward kernels, as a function of the call and the device.
 
 
-class Rungs(NamedTuple):
-    queries: Rung
-    keys: Rung  # its rows are keys, and its tiles tokens
+class TileConfigs(NamedTuple):
+    queries: TileConfig
+    keys: TileConfig  # its rows are keys, and its tiles tokens
     apart: bool = False  # keys and values get a launch each, as their sums would not fit together
     least_width: int = 0  # narrower planes are padded to it
 
@@ -214,18 +216,18 @@ class Rungs(NamedTuple):
         )
 
 
-def _on_wgmma(width: int, is_busy: bool) -> Rungs:
+def _on_wgmma(width: int, is_busy: bool) -> TileConfigs:
     """Four warps take 64 rows, so a thread's sums have half a register for each column."""
     if width <= 256:
-        rung = Rung(128, 32 if is_busy else 64, 8, 3)
-        return Rungs(rung, rung)
+        config = TileConfig(128, 32 if is_busy else 64, 8, 3)
+        return TileConfigs(config, config)
     tiles = (32, 16) if is_busy else (64, 32)
     if width <= 320:
-        return Rungs(Rung(128, tiles[0], 8, 3), Rung(128, tiles[1], 8, 3))
-    return Rungs(Rung(128, 32, 8, 2), Rung(128, tiles[1], 8, 2), apart=True)
+        return TileConfigs(TileConfig(128, tiles[0], 8, 3), TileConfig(128, tiles[1], 8, 3))
+    return TileConfigs(TileConfig(128, 32, 8, 2), TileConfig(128, tiles[1], 8, 2), apart=True)
 
 
-def choose(x: FlashAttention, target: Target) -> Rungs:
+def choose(x: FlashAttention, target: Target) -> TileConfigs:
     """Tiles of tokens must divide the blocks of tokens, which write the notes for them."""
     _, k, v = planes_of(x)
     key = sum(plane.width.value for plane in k)
@@ -233,21 +235,23 @@ def choose(x: FlashAttention, target: Target) -> Rungs:
     # Philox, tanh and ALiBi take registers.
     is_busy = x.seed is not None or x.softcap is not None or x.alibi_slopes is not None
     if target.platform == "interpreter":
-        return Rungs(Rung(64, 32, 4, 1), Rung(64, 32, 4, 1), apart=width > 320, least_width=32)
+        return TileConfigs(
+            TileConfig(64, 32, 4, 1), TileConfig(64, 32, 4, 1), apart=width > 320, least_width=32
+        )
     if x.q.dtype == torch.float32:  # on the vector units
-        rung = Rung(16, 16, 4, 1, 1) if is_amd else Rung(16, 16, 8, 1)
-        return Rungs(rung, rung)
+        config = TileConfig(16, 16, 4, 1, 1) if is_amd else TileConfig(16, 16, 8, 1)
+        return TileConfigs(config, config)
     if target.capability == 90 and key <= 256:
         return _on_wgmma(width, is_busy)
     if is_amd and width <= 256 and not is_busy:
-        return Rungs(Rung(128, 32, 4, 2, 1), Rung(128, 32, 4, 1, 1))
+        return TileConfigs(TileConfig(128, 32, 4, 2, 1), TileConfig(128, 32, 4, 1, 1))
     if is_amd:
-        return Rungs(Rung(64, 32, 4, 1, 1), Rung(64, 16, 4, 1, 1))
+        return TileConfigs(TileConfig(64, 32, 4, 1, 1), TileConfig(64, 16, 4, 1, 1))
     if width <= 256 and key <= 128 and not is_busy:
-        return Rungs(Rung(128, 32, 8, 2), Rung(64, 32, 4, 2))
+        return TileConfigs(TileConfig(128, 32, 8, 2), TileConfig(64, 32, 4, 2))
     # Warps divide the columns only if every plane has more of them than there are rows. Otherwise
     # each warp holds all the sums, and spills kilobytes.
-    return Rungs(Rung(32, 32, 8, 2), Rung(32, 32, 8, 2), least_width=64)
+    return TileConfigs(TileConfig(32, 32, 8, 2), TileConfig(32, 32, 8, 2), least_width=64)
 
 
 @untraced

@@ -19,8 +19,8 @@ from foveal.backends.common.flash import (
 )
 from foveal.backends.common.flash_scheduler import Item, Schedule, item_at
 from foveal.backends.common.paged_kv import entry
-from foveal.backends.common.scores import Block, Rows, tile_scores
-from foveal.backends.common.softmax import LOG2_E, as_weights, tanh, weight_unit
+from foveal.backends.common.scores import QTile, Rows, tile_scores
+from foveal.backends.common.softmax import LOG2_E, cast_probs, probs_descale, tanh
 from foveal.backends.portable.flash.tiles import kept_tile, load_plane, load_planes, products_of
 from foveal.runtime.arguments import View
 
@@ -77,9 +77,9 @@ def tile_probs(
     TILE: tl.constexpr = products.shape[1]
     scoring, column = inputs.scoring, tl.arange(0, TILE)[None, :]
     if scoring.softcap is None:  # one fused multiply-add, which a mask's branch would cut in two
-        ones = tl.full(rows.early.shape, 1.0, tl.float32)
+        ones = tl.full(rows.product_scale.shape, 1.0, tl.float32)
         scaled = Rows(rows.token, ones, ones, rows.slope, rows.start, rows.stop)
-        shifted = products * rows.early[:, None] - shift
+        shifted = products * rows.product_scale[:, None] - shift
         scores = tile_scores(shifted, scoring, inputs.queries, work, scaled, first, column, TILE)
     else:
         scores = tile_scores(products, scoring, inputs.queries, work, rows, first, column, TILE)
@@ -103,7 +103,8 @@ def product_gradients(
         grad_probs = tl.where(is_kept, grad_probs * (1.0 / (1.0 - inputs.dropout.rate)), 0.0)
     grads = probs * (grad_probs - delta)
     if inputs.scoring.softcap is not None:
-        capped = tanh(products * rows.early[:, None])  # the compiler reuses that of the scores
+        # the compiler reuses that of the scores
+        capped = tanh(products * rows.product_scale[:, None])
         grads *= 1.0 - capped * capped
     return grads
 
@@ -172,8 +173,8 @@ def _take_notes(
     saved: Saved, notes: Notes, work: Work, token: tl.tensor, grad_out: tl.tensor
 ) -> tuple:
     """Store and return the tokens' shift and delta."""
-    block, live = work.block, token >= 0
-    start, head = block.token, block.kv_head
+    q_tile, live = work.q_tile, token >= 0
+    start, head = q_tile.token, q_tile.kv_head
     out = load_plane(saved.out, start, token, head)
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
     if saved.grad_lse is not None:
@@ -181,9 +182,9 @@ def _take_notes(
     lse = tl.load(request_rows(saved.lse, start, token, head), live, -float("inf"))
     is_idle = (tl.abs(lse) == float("inf")) | ~work.is_request  # its gradients may be NaN
     shift, delta = tl.where(is_idle, float("inf"), lse * LOG2_E), tl.where(is_idle, 0.0, delta)
-    noted = notes_end(notes, block.request, start, block.tokens, head) + (token - block.tokens)
+    noted = notes_end(notes, q_tile.request, start, q_tile.tokens, head) + (token - q_tile.tokens)
     has_room = work.is_request & (
-        token >= block.tokens - tl.cdiv(block.tokens, notes.tile) * notes.tile
+        token >= q_tile.tokens - tl.cdiv(q_tile.tokens, notes.tile) * notes.tile
     )
     tl.store(noted + notes.shift, shift, has_room)
     tl.store(noted + notes.delta, delta, has_room)
@@ -194,15 +195,15 @@ def _take_notes(
 def _store_sink_terms(
     terms: SinkTerms,
     sinks: View,
-    block: Block,
+    q_tile: QTile,
     token: tl.tensor,
     shift: tl.tensor,
     delta: tl.tensor,
 ) -> None:
     """A sink is the score of a key whose value is zero."""
-    sink = entry(sinks, block.kv_head, True).to(tl.float32) * LOG2_E
+    sink = entry(sinks, q_tile.kv_head, True).to(tl.float32) * LOG2_E
     weight = tl.exp2(tl.where(sink < shift, sink - shift, 0.0))  # both may be infinite
-    pointers = request_rows(terms.view, block.token, token, block.kv_head) + terms.offset
+    pointers = request_rows(terms.view, q_tile.token, token, q_tile.kv_head) + terms.offset
     tl.store(pointers, -weight * delta, token >= 0)
 
 
@@ -217,17 +218,17 @@ def query_gradients_kernel(
     sink_terms: SinkTerms,
     TILE: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = schedule.block
+    ROWS: tl.constexpr = schedule.block_m
     item = item_at(schedule, tl.program_id(0))
     if item.is_live:
         work = work_of(inputs, item, TILE)
         rows = describe_rows(inputs, work, tl.arange(0, ROWS))
-        start, head = work.block.token, work.block.kv_head
+        start, head = work.q_tile.token, work.q_tile.kv_head
         q = load_planes(factors.q, start, rows.token, head)
         grad_out = load_plane(factors.grad_out, start, rows.token, head)
         shift, delta = _take_notes(saved, notes, work, rows.token, grad_out)
         if sink_terms is not None:
-            _store_sink_terms(sink_terms, inputs.sinks, work.block, rows.token, shift, delta)
+            _store_sink_terms(sink_terms, inputs.sinks, work.q_tile, rows.token, shift, delta)
         sums = zero_sums(results, ROWS)
         for tile in range(work.first, work.stop):
             first = tile_start(work, tile, TILE)
@@ -239,7 +240,7 @@ def query_gradients_kernel(
             is_kept = None
             if inputs.dropout is not None:
                 is_kept = kept_tile(
-                    inputs.dropout, work.block.request, head, rows.token, first - work.keys, TILE
+                    inputs.dropout, work.q_tile.request, head, rows.token, first - work.keys, TILE
                 )
             grads = product_gradients(
                 products, probs, grad_probs, delta[:, None], is_kept, inputs, rows
@@ -257,7 +258,7 @@ def query_gradients_kernel(
 @triton.jit
 def _work_for(inputs: Inputs, item: Item, head: tl.tensor, TILE: tl.constexpr) -> Work:
     """Under a causal mask it is the first keys that most tokens see, so blocks go in that order."""
-    nth = tl.cdiv(item.rows, inputs.queries.block) - 1 - item.nth
+    nth = tl.cdiv(item.rows, inputs.queries.block_m) - 1 - item.nth
     turned = Item(
         item.is_live, item.request, head, nth, item.row_start, item.rows, item.key_start, item.keys
     )
@@ -277,9 +278,9 @@ def _add_head(
     TILE: tl.constexpr,
 ) -> tuple:
     ROWS: tl.constexpr = values.shape[0]
-    block, start, head = work.block, work.key_start, work.block.kv_head
+    q_tile, start, head = work.q_tile, work.key_start, work.q_tile.kv_head
     rows = describe_rows(inputs, work, tl.arange(0, ROWS))
-    end = notes_end(notes, block.request, start, work.keys, head)
+    end = notes_end(notes, q_tile.request, start, work.keys, head)
     for tile in range(work.first, work.stop):
         first = tile_start(work, tile, TILE)
         token = first + tl.arange(0, TILE)
@@ -292,11 +293,11 @@ def _add_head(
         probs = tile_probs(products, shift[None, :], inputs, work, rows, first)
         dropped, is_kept = probs, None
         if inputs.dropout is not None:
-            behind = block.row - block.tokens
-            is_kept = kept_tile(inputs.dropout, block.request, head, token, behind, ROWS).T
+            behind = q_tile.row - q_tile.tokens
+            is_kept = kept_tile(inputs.dropout, q_tile.request, head, token, behind, ROWS).T
             dropped = tl.where(is_kept, probs, 0.0)
         if len(value_sums) > 0:
-            weights = as_weights(dropped, values.dtype)
+            weights = cast_probs(dropped, values.dtype)
             value_sums = add_products(value_sums, weights, (grad_out,))
         if len(key_sums) > 0:
             grads = product_gradients(
@@ -320,12 +321,12 @@ def key_gradients_kernel(
 
     Either tuple of results may be empty.
     """
-    ROWS: tl.constexpr = schedule.block
+    ROWS: tl.constexpr = schedule.block_m
     item = item_at(schedule, tl.program_id(0))
     if item.is_live:
         heads = inputs.group // schedule.group
         work = _work_for(inputs, item, item.head * heads, TILE)
-        start, key = work.block.token, work.block.row + tl.arange(0, ROWS)
+        start, key = work.q_tile.token, work.q_tile.row + tl.arange(0, ROWS)
         keys = load_planes(factors.k, start, key, work.kv_head)
         values = load_plane(factors.v, start, key, work.kv_head)
         key_sums, value_sums = zero_sums(key_results, ROWS), zero_sums(value_results, ROWS)
@@ -334,7 +335,7 @@ def key_gradients_kernel(
             key_sums, value_sums = _add_head(
                 inputs, own, factors, notes, keys, values, key_sums, value_sums, TILE
             )
-        unit = weight_unit(values.dtype)
+        unit = probs_descale(values.dtype)
         if inputs.dropout is not None:
             unit /= 1.0 - inputs.dropout.rate
         store_sums(key_results, key_sums, inputs.scoring.softmax_scale, start, key, item.head)

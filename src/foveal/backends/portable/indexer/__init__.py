@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from foveal.backends.common.indexer import MAX_PROGRAMS, Logits, Ranges, inputs_of, ranges_of
+from foveal.backends.common.indexer import MAX_CTAS, Logits, Ranges, inputs_of, ranges_of
 from foveal.backends.common.top_k import Candidates, Level, Table
 from foveal.backends.portable.indexer.logits import (
     BLOCK,
@@ -65,7 +65,7 @@ def _logits_launch(
     if x.tokens < _LEAST_BLOCK:
         return row_launch(inputs_of(x, target), ranges, logits, target)
     launch = kernels.logits(x, ranges, logits, target)
-    checks.check_limit("the call", launch.programs, MAX_PROGRAMS, "tiles of logits")
+    checks.check_limit("the call", launch.ctas, MAX_CTAS, "tiles of logits")
     return launch
 
 
@@ -106,7 +106,7 @@ def _top_k_launches(
             result, used = Candidates(*views, offsets), used + 8 * ranges.rows * size
         level = Level(source, result, number, divisor(chunks), tl.constexpr(levels.chunk), step)
         ctas, arguments = ranges.rows * chunks, (ranges, level, levels.selected, *results)
-        checks.check_limit("the call", ctas, MAX_PROGRAMS, "chunks of rows")
+        checks.check_limit("the call", ctas, MAX_CTAS, "chunks of rows")
         found.append(kernels.top_k(levels.chunk, ctas, arguments, target))
         source = result or source
     return found

@@ -19,7 +19,7 @@ from foveal.backends.common.indexer import (
     relu,
     store_logits,
 )
-from foveal.backends.common.merge import early_start
+from foveal.backends.common.merge import pdl_options
 from foveal.backends.common.paged_kv import (
     divide,
     has_bad_page,
@@ -28,7 +28,7 @@ from foveal.backends.common.paged_kv import (
     key_rows,
     tile_pages,
 )
-from foveal.backends.common.ptx import wait_for_previous_kernel
+from foveal.backends.common.ptx import pdl_wait
 from foveal.runtime.arguments import Divisor, divisor
 from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2
@@ -47,7 +47,7 @@ class Crews(NamedTuple):
     """Programs that share some single rows in parts of about equal length."""
 
     rows: Any  # of a crew
-    programs: Any  # Divisor: likewise
+    ctas: Any  # Divisor: likewise
     spare: Any  # parts that the rows are cut into, before each rounds its own number up
 
 
@@ -140,7 +140,7 @@ def _tiles_of(ranges: Ranges, row: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _find_part(ranges: Ranges, crews: Crews, TILE: tl.constexpr) -> tuple:
     """Return this program's row, which part of it it takes, and of how many: none if it is idle."""
-    crew, rank = divide(tl.program_id(0), crews.programs)
+    crew, rank = divide(tl.program_id(0), crews.ctas)
     nth = tl.arange(0, _CREW_ROWS)
     tiles = _tiles_of(ranges, tl.where(nth < crews.rows, crew * crews.rows + nth, -1), TILE)
     each = tl.maximum(tl.cdiv(tl.sum(tiles, 0), crews.spare.to(tl.uint32)), 1)
@@ -160,11 +160,11 @@ def row_logits_kernel(
     crews: Crews,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """A program has a part of one row's keys, with the heads as columns."""
-    if EARLY:
-        wait_for_previous_kernel()
+    if USE_PDL:
+        pdl_wait()
     row, part, parts = _find_part(ranges, crews, TILE)
     start, end = range_of(ranges, row)
     each = tl.cdiv(tl.cdiv(end, TILE) - start // TILE, tl.maximum(parts, 1))
@@ -238,11 +238,11 @@ def block_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target)
 def row_launch(inputs: Inputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
     count = cdiv(ranges.rows, _CREW_ROWS.value)
     rows = cdiv(ranges.rows, count)
-    spare = maximum(_RESIDENT * target.processors // count - rows, rows)
-    programs = minimum(spare + rows, rows * cdiv(ranges.columns, _ROW_TILE))
-    early = early_start(target)
-    constants = _ROW_TILE, max(next_power_of_2(inputs.heads.value), 16), bool(early)
-    crews = Crews(rows, divisor(programs), spare)
+    spare = maximum(_RESIDENT * target.num_sms // count - rows, rows)
+    ctas = minimum(spare + rows, rows * cdiv(ranges.columns, _ROW_TILE))
+    pdl = pdl_options(target)
+    constants = _ROW_TILE, max(next_power_of_2(inputs.heads.value), 16), bool(pdl)
+    crews = Crews(rows, divisor(ctas), spare)
     arguments = inputs, ranges, logits, crews, *map(tl.constexpr, constants)
-    options = {"num_warps": 4, "num_stages": _stages(target), **early}
-    return Launch(row_logits_kernel, count * programs, arguments, options)
+    options = {"num_warps": 4, "num_stages": _stages(target), **pdl}
+    return Launch(row_logits_kernel, count * ctas, arguments, options)

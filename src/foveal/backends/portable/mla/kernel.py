@@ -6,17 +6,17 @@ import triton.language as tl
 from foveal.backends.common.merge import (
     Results,
     finish_rows,
-    start_run,
+    flag_segment_pages,
+    start_work_range,
     store_out,
     value_scale,
-    watch_segment,
 )
-from foveal.backends.common.paged_kv import has_key, tile_pages
-from foveal.backends.common.ptx import release_next_kernel, wait_and_publish
-from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import mask_scores, place
-from foveal.backends.common.softmax import Softmax, as_weights, softmax_finish, softmax_step
 from foveal.backends.common.mla import Inputs, score_scale
+from foveal.backends.common.paged_kv import has_key, tile_pages
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import mask_scores, row_coords
+from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.portable.mla.planes import load_query, load_tile, whole, zero_planes
 
 
@@ -73,12 +73,12 @@ def _attend(
     LOAD: tl.constexpr,
 ) -> tuple:
     """Return a chunk's [row, column] sum, `softmax_finish`, the peak and the next tile's pages."""
-    ROWS: tl.constexpr = partition.queries.block
-    TILE: tl.constexpr = partition.tile
+    ROWS: tl.constexpr = partition.queries.block_m
+    TILE: tl.constexpr = partition.block_n
     GROUP: tl.constexpr = len(q[0]) * q[0][0].shape[1]
     WEIGHTS: tl.constexpr = tl.float32 if inputs.cache.format.scales_in_row else q[0][0].dtype
     key = tl.arange(0, TILE)
-    token = place(partition.queries, chunk.block, tl.arange(0, ROWS))[0][:, None]
+    token = row_coords(partition.queries, chunk.q_tile, tl.arange(0, ROWS))[0][:, None]
     state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS, TILE], tl.float32))
     totals = zero_planes(inputs.rank // GROUP, len(q[0]), ROWS, GROUP // len(q[0]))
     for tile in range(chunk.first, chunk.stop):
@@ -89,38 +89,42 @@ def _attend(
         scores = _products(q, keys, scales) * scale
         if partition.requests.pool is None:
             scores = mask_scores(
-                scores, partition.queries, chunk.block, chunk.keys, token, first, key[None, :]
+                scores, partition.queries, chunk.q_tile, chunk.keys, token, first, key[None, :]
             )
         else:
             live = has_key(partition.requests, page, first + key, chunk.keys)
             scores = tl.where(live[None, :], scores, -float("inf"))
         state, probs, decay = softmax_step(state, scores, tl.max(scores, 1), 1)
-        totals = _accumulate(totals, decay, as_weights(probs, WEIGHTS), keys, scales)
+        totals = _accumulate(totals, decay, cast_probs(probs, WEIGHTS), keys, scales)
     norm, log2_sum = softmax_finish(state, 1, WEIGHTS)
-    return whole(totals), norm, log2_sum, state.peak, upcoming
+    return whole(totals), norm, log2_sum, state.row_max, upcoming
 
 
 @triton.jit
 def mla_decode_kernel(
-    inputs: Inputs, partition: Partition, results: Results, LOAD: tl.constexpr, EARLY: tl.constexpr
+    inputs: Inputs,
+    partition: Partition,
+    results: Results,
+    LOAD: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    TILE: tl.constexpr = partition.tile
+    TILE: tl.constexpr = partition.block_n
     FORMAT: tl.constexpr = inputs.cache.format
     TYPE: tl.constexpr = FORMAT.matmul_type
     GROUP: tl.constexpr = FORMAT.scale_group if FORMAT.scales_in_row else inputs.rank
-    if EARLY:
-        wait_and_publish()
+    if USE_PDL:
+        pdl_wait_and_fence()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
-    row, column = tl.arange(0, partition.queries.block), tl.arange(0, inputs.rank)[None, :]
-    cursor = start_run(partition)
+    row, column = tl.arange(0, partition.queries.block_m), tl.arange(0, inputs.rank)[None, :]
+    cursor = start_work_range(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * TILE, tl.arange(0, TILE)
         pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
         q, unit = load_query(inputs, partition, segment, GROUP, TYPE)
-        watch_segment(partition, segment, tl.arange(0, 256))  # while the query loads
-        if EARLY:
-            release_next_kernel()
+        flag_segment_pages(partition, segment, tl.arange(0, 256))  # while the query loads
+        if USE_PDL:
+            pdl_launch_dependents()
         scale = (tl.full(row.shape, 1.0, tl.float32) * unit * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.codec import (
+    interleave_parts,
     unzip,
     widen_query,
-    zip_planes,
 )
+from foveal.backends.common.mla import Inputs, query_rows, rope_rows
 from foveal.backends.common.paged_kv import has_key, key_rows
 from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.portable.formats import (
@@ -16,7 +17,6 @@ from foveal.backends.portable.formats import (
     load_planes,
     plane_count,
 )
-from foveal.backends.common.mla import Inputs, query_rows, rope_rows
 
 
 @triton.jit
@@ -35,10 +35,11 @@ def zero_planes(
 @triton.jit
 def whole(groups: tl.tuple) -> tl.tensor:
     """The planes of one group of columns, or of four, as one tensor."""
-    x = zip_planes(groups[0])
+    x = interleave_parts(groups[0])
     if len(groups) > 1:
         x = tl.join(
-            tl.join(x, zip_planes(groups[2])), tl.join(zip_planes(groups[1]), zip_planes(groups[3]))
+            tl.join(x, interleave_parts(groups[2])),
+            tl.join(interleave_parts(groups[1]), interleave_parts(groups[3])),
         )
         x = x.permute(0, 2, 3, 1).reshape(x.shape[0], 4 * x.shape[1])
     return x
@@ -49,8 +50,8 @@ def load_query(
     inputs: Inputs, partition: Partition, segment: Segment, GROUP: tl.constexpr, TYPE: tl.constexpr
 ) -> tuple:
     """Return the planes of each GROUP latent columns and then of any RoPE part, and the unit."""
-    row = tl.arange(0, partition.queries.block)[:, None]
-    latent, rope, live = query_rows(inputs, partition.queries, segment.block, row)
+    row = tl.arange(0, partition.queries.block_m)[:, None]
+    latent, rope, live = query_rows(inputs, partition.queries, segment.q_tile, row)
     parts: tl.tuple = ()
     for start in tl.static_range(0, inputs.rank, GROUP):
         parts = parts + (tl.load(latent + start + tl.arange(0, GROUP)[None, :], live, 0),)
@@ -79,7 +80,7 @@ def load_tile(
 ) -> tuple:
     """Return the keys, arranged like the query, and the scale that a record has for each group."""
     FORMAT: tl.constexpr = inputs.cache.format
-    kv_head = segment.block.kv_head
+    kv_head = segment.q_tile.kv_head
     rows, live = (
         key_rows(inputs.cache.data, partition.requests, page, position, kv_head),
         has_key(partition.requests, page, position, segment.keys),

@@ -2,7 +2,6 @@
 
 import torch
 
-from foveal.cache.batch import Batch
 from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.compat.aiter import _paged
 from foveal.compat.aiter._caches import typed
@@ -17,6 +16,7 @@ from foveal.compat.aiter._stages import (
     mla_prefill_ps_asm_fwd,
     mla_reduce_v1,
 )
+from foveal.ops.batch import Batch
 from foveal.runtime.checks import check_count
 
 __all__ = [

@@ -3,8 +3,7 @@
 import torch
 
 from foveal.compat._arguments import as_bool, in_callers_words, token_ends, with_unit_stride
-from foveal.indexer.ranges import MAX_ROWS
-from foveal.indexer.top_k import top_k
+from foveal.ops.indexer import MAX_ROWS, top_k
 from foveal.runtime import checks
 from foveal.runtime.autograd import sources_of, tie
 from foveal.runtime.writes import check_apart

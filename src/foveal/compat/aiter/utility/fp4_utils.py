@@ -2,10 +2,9 @@
 
 import torch
 
-from foveal.cache.formats import MXFP4
-from foveal.cache.reference import decode_e2m1, decode_e8m0
 from foveal.compat._arguments import unsupported
 from foveal.compat.aiter._codes import mxfp4, shuffled
+from foveal.formats.mxfp4 import MXFP4, decode_e2m1, decode_e8m0
 from foveal.runtime.autograd import sources_of, tie
 from foveal.runtime.checks import check_shape, check_tensor
 

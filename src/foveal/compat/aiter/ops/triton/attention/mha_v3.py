@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.cache.indices import Indices
-from foveal.cache.query import check_kv_heads, check_query_sizes
 from foveal.compat import _flash
 from foveal.compat._arguments import in_callers_words, unsupported
 from foveal.compat._flash import Call, Lengths, translate
@@ -13,7 +11,9 @@ from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import encode, scale_for
 from foveal.formats import check_head_size
 from foveal.formats.base import finite_size
-from foveal.prefill.checks import MAX_REQUESTS
+from foveal.ops.attention import check_kv_heads, check_query_sizes
+from foveal.ops.batch import Indices
+from foveal.ops.flash import MAX_REQUESTS
 from foveal.runtime.checks import check_tensor
 
 __all__ = ["flash_attn_fp8_func", "flash_attn_varlen_fp8_func"]
@@ -113,7 +113,7 @@ def _check(call: Call) -> None:
         check_head_size(name, x.shape[-1])
         check_kv_heads(name, x.shape[-2], q.shape[-2])
     if call.lengths is not None:
-        Indices(*call.indptrs, None, None, None).check(len(q), 1, q.device, MAX_REQUESTS)
+        Indices(*call.indptrs).check(len(q), 1, q.device, MAX_REQUESTS)
 
 
 def _quantized(x: torch.Tensor, kv_heads: int, indptr: Any) -> _Codes:

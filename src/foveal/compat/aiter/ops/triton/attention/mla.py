@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from foveal.cache.batch import Batch
-from foveal.cache.formats import HALF_DTYPES
 from foveal.compat._arguments import as_bool, in_callers_words, unit_scale, unsupported
 from foveal.compat.aiter._caches import MLA_NAMES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
-from foveal.mla import mla_decode
+from foveal.formats.base import HALF_DTYPES
+from foveal.ops.batch import Batch
+from foveal.ops.mla import mla_decode
 from foveal.runtime.checks import check_type
 
 __all__ = ["mla_decode_fwd", "mla_prefill_fwd"]

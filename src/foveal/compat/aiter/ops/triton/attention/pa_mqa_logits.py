@@ -2,11 +2,11 @@
 
 import torch
 
-from foveal.cache.formats import FP8_DTYPES, Quantized
 from foveal.compat._arguments import check_axes, in_callers_words, token_ends
 from foveal.compat.aiter._caches import Pages, pages_of
-from foveal.indexer.logits import indexer_logits
-from foveal.indexer.ranges import MAX_COLUMNS
+from foveal.formats import Quantized
+from foveal.formats.fp8 import FP8_DTYPES
+from foveal.ops.indexer import MAX_COLUMNS, indexer_logits
 from foveal.runtime import checks
 
 __all__ = ["deepgemm_fp8_paged_mqa_logits", "deepgemm_fp8_paged_mqa_logits_persistent_schedule"]

@@ -2,9 +2,9 @@
 
 import torch
 
-from foveal.cache.batch import Batch
 from foveal.compat._arguments import in_callers_words
 from foveal.compat.aiter import _paged
+from foveal.ops.batch import Batch
 from foveal.runtime.checks import check_type
 
 __all__ = ["unified_attention"]
