@@ -227,8 +227,8 @@ def key_rows(
 def flag_bad_pages(requests: Requests, page: tl.tensor, is_needed: tl.tensor = True) -> None:
     """Set this CTA's fault flag if one of these results of `page_of` is needed and not a page."""
     if requests.fault_flags is not None and requests.table is not None:
-        alarm = requests.fault_flags + tl.program_id(0) + page * 0
-        tl.store(alarm, FAULT_FLAG, ~is_page(requests, page) & is_needed)
+        flag = requests.fault_flags + tl.program_id(0) + page * 0
+        tl.store(flag, FAULT_FLAG, ~is_page(requests, page) & is_needed)
 
 
 @triton.jit
