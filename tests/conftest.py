@@ -11,12 +11,9 @@ from support.machine import (
     IS_HOPPER,
     IS_TUNED_TRITON,
 )
+from support.ops import forget_calls
 
 import foveal
-from foveal.ops.flash import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD
-from foveal.ops.indexer import INDEXER_LOGITS, SELECT_KEYS, TOP_K
-from foveal.ops.mla import MLA_DECODE, SPARSE_MLA
-from foveal.ops.paged import PAGED_ATTENTION
 from foveal.runtime.launch import Launch
 
 settings.register_profile(
@@ -81,34 +78,22 @@ def uninstalled():
 
 @pytest.fixture
 def fresh_calls(monkeypatch):
-    """The attention ops and the indexer's prepare every call anew, and forget it after the test."""
-    for op in (
-        MLA_DECODE,
-        SPARSE_MLA,
-        PAGED_ATTENTION,
-        FLASH_ATTENTION,
-        FLASH_ATTENTION_BACKWARD,
-        INDEXER_LOGITS,
-        TOP_K,
-        SELECT_KEYS,
-    ):
-        monkeypatch.setattr(op, "_calls", {})
-        monkeypatch.setattr(op, "_latest", {})
+    forget_calls(monkeypatch)
 
 
 @pytest.fixture
 def scratches(monkeypatch, fresh_calls):
-    """The scratch of each call that those ops' kernels serve. It starts as 0xFF, which is NaN."""
+    """The scratch of each call that kernels serve. It starts as 0xFF, which is NaN."""
     found, filled = [], Launch.filled
 
     def allocate(size, stream):
         found.append(torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE))
         return found[-1].data_ptr()
 
-    def watched(launch, operands):
+    def watched(launch, operands, *others):
         if not any(operands[-1] is seen for seen in found):
             found.append(operands[-1].fill_(0xFF))
-        return filled(launch, operands)
+        return filled(launch, operands, *others)
 
     if INTERPRETING:
         monkeypatch.setattr(Launch, "filled", watched)

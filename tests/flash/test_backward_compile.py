@@ -22,7 +22,7 @@ WIDEST = Variant(256, 256, rope=120)
 LOPSIDED = Variant(256, 256, rope=8)
 
 
-def operands_of(given):
+def record_of(given):
     """The backward op's tensors and options. It does not run."""
     with mock.patch.object(FLASH_ATTENTION_BACKWARD, "_run") as run, torch.enable_grad():
         found = foveal.flash_attention(**given)
@@ -32,7 +32,7 @@ def operands_of(given):
 
 
 def small(variant):
-    return operands_of(Problem(variant, [(5, 5)] * 2).arguments("cpu"))
+    return record_of(Problem(variant, [(5, 5)] * 2).arguments("cpu"))
 
 
 def rungs_of(variant, arch):
@@ -45,7 +45,7 @@ def build_backward(variant, arch):
     tensors, options = small(variant)
     shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
     with shares, mock.patch.object(portable, "order_launches", return_value=()):
-        return build(FLASH_ATTENTION_BACKWARD, tensors, "portable", arch, options, variant)
+        return build(FLASH_ATTENTION_BACKWARD, record, "portable", arch, variant)
 
 
 def one_for_each_rung(arch):
@@ -110,8 +110,8 @@ def test_the_table_has_every_rung(arch):
 def program_for(tokens, kv_heads):
     """Of one request with 32 heads of 128, on sm_90."""
     q, k = (torch.empty(1, tokens, n, 128, dtype=BF16, device="meta") for n in (32, kv_heads))
-    tensors, options = operands_of({"q": q.requires_grad_(), "k": k, "v": k})
-    return FLASH_ATTENTION_BACKWARD.family.program(tensors, "portable", TARGETS["sm_90"], *options)
+    record = record_of({"q": q.requires_grad_(), "k": k, "v": k})
+    return FLASH_ATTENTION_BACKWARD.program(record, "portable", TARGETS["sm_90"])
 
 
 @pytest.mark.parametrize(("kv_heads", "shares"), [(32, 1), (8, 2), (1, 16)])

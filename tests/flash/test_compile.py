@@ -29,7 +29,7 @@ from support.flash_variants import (
     in_short_loop,
 )
 from support.mla_variants import BF16, FN
-from support.paged_problems import operands_of
+from support.ops import record_of
 
 import foveal
 from foveal.backends.common.softmax import FLUSH_INTERVAL
@@ -49,7 +49,7 @@ def tiles_of(variant, arch):
 def build_attention(variant, backend, arch, keys=5):
     tensors, options = small(variant, keys).operands()
     with on_rung(variant):
-        return build(FLASH_ATTENTION, tensors, backend, arch, options, variant)[-1]
+        return build(FLASH_ATTENTION, record, backend, arch, variant)[-1]
 
 
 def one_for_each_rung(arch):
@@ -116,8 +116,8 @@ def test_the_table_has_every_rung(arch):
 def launch_for(requests, tokens, arch):
     """Of 16 heads of 192/128, with the ladder free to choose."""
     q, v = (torch.empty(n, dtype=BF16).expand(requests, tokens, 16, n) for n in (192, 128))
-    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, v))
-    program = FLASH_ATTENTION.family.program(tensors, "portable", TARGETS[arch], *options)
+    record = record_of(lambda: foveal.flash_attention(q, q, v))
+    program = FLASH_ATTENTION.program(record, "portable", TARGETS[arch])
     return program.tiles, program.launches[-1]
 
 
@@ -151,10 +151,8 @@ def test_short_prompts_get_lower_blocks(arch, requests, tokens):
 )
 def test_which_calls_take_the_short_loop(shape, window, is_short, ctas):
     q = torch.empty(shape[-1], dtype=BF16).expand(shape)
-    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, window=window))
-    launch = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[
-        -1
-    ]
+    record = record_of(lambda: foveal.flash_attention(q, q, q, window=window))
+    launch = FLASH_ATTENTION.program(record, "hopper", TARGETS["sm_90"]).launches[-1]
     assert (launch.arguments[-1].is_short.value, launch.ctas) == (is_short, ctas)
 
 
@@ -163,16 +161,14 @@ def test_a_ragged_batch_that_might_need_laps_takes_the_long_loop():
     q = torch.empty(128, dtype=BF16).expand(FLUSH_INTERVAL.value + 1, 16, 128)
     starts = torch.zeros(1000, dtype=torch.int32)
     batch = foveal.Batch.ragged(starts, q_indptr=starts)
-    tensors, options = operands_of(lambda: foveal.flash_attention(q, q, q, batch))
-    launch = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options).launches[
-        -1
-    ]
+    record = record_of(lambda: foveal.flash_attention(q, q, q, batch))
+    launch = FLASH_ATTENTION.program(record, "hopper", TARGETS["sm_90"]).launches[-1]
     assert not launch.arguments[-1].is_short.value
 
 
 def test_an_expanded_fp8_prefix_is_widened_once():
     q, v = (torch.empty(n, 512, 2, 128, dtype=FN).expand(64, -1, -1, -1) for n in (64, 1))
     q, v = (foveal.Quantized(x, torch.ones(1)) for x in (q, v))
-    tensors, options = operands_of(lambda: foveal.flash_attention(q, v, v))
-    program = FLASH_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+    record = record_of(lambda: foveal.flash_attention(q, v, v))
+    program = FLASH_ATTENTION.program(record, "hopper", TARGETS["sm_90"])
     assert program.scratch_bytes <= 2 * v.data[0].numel() + 128

@@ -12,7 +12,7 @@ from foveal.runtime.signature import addresses_of
 from support.flash_problems import random_problem
 from support.flash_variants import Variant
 from support.machine import DEVICE, HAS_GPU
-from support.paged_problems import operands_of
+from support.ops import record_of
 from triton import cdiv
 
 from foveal.backends.common.flash import written_of
@@ -38,7 +38,7 @@ def list_items_kernel(schedule, table):
 
 def items_of(problem, ctas):
     """In their order. A program that stays may ask for some past the last, and so does this."""
-    tensors, options = operands_of(lambda: problem.attend("auto"))
+    record = record_of(lambda: problem.attend("auto"))
     operands = named(tensors, *options)
     schedule, errors = schedule_of(operands, BLOCK, ctas), error_word(0, HAS_GPU)
     table = torch.empty(

@@ -7,7 +7,7 @@ import torch
 from support.binaries import TARGETS
 from support.cache_bytes import BF16, FN, FP32, junk
 from support.machine import DEVICE
-from support.paged_problems import operands_of
+from support.ops import record_of
 from support.tensors import index, zeros
 
 import foveal
@@ -117,9 +117,9 @@ def test_a_new_format_works_on_the_reference_back_end(toy):
 @pytest.mark.parametrize("kernels", ["hopper", "portable"])
 @pytest.mark.parametrize("name", OPS)
 def test_kernels_decline_a_format_without_a_loader(toy, name, kernels):
-    tensors, options = operands_of(calls("toy")[name])
+    record = record_of(calls("toy")[name])
     with pytest.raises(UnsupportedError, match="the format 'toy', for which it has no loader"):
-        OPS[name].family.program(tensors, kernels, TARGETS["sm_90"], *options)
+        OPS[name].program(record, kernels, TARGETS["sm_90"])
 
 
 def test_traits_can_key_a_binary():

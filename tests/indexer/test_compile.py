@@ -18,7 +18,7 @@ from support.indexer_variants import (
     TopK,
 )
 from support.mla_variants import FNUZ
-from support.paged_problems import operands_of
+from support.ops import record_of
 
 import foveal
 from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
@@ -34,8 +34,8 @@ def build_logits(variant, backend, arch):
     """The binaries of the fill, of the logits and of any audit."""
     problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
-    tensors, options = operands_of(lambda: foveal.indexer_logits(**given, out=out))
-    return build(INDEXER_LOGITS, tensors, backend, arch, options, variant)
+    record = record_of(lambda: foveal.indexer_logits(**given, out=out))
+    return build(INDEXER_LOGITS, record, backend, arch, variant)
 
 
 def logits_cases():
@@ -79,6 +79,6 @@ def top_k_cases():
 def test_top_k(variant, backend, arch, is_many):
     problem = ranking(variant, torch.zeros(400 if is_many else 2, variant.columns))
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(2048, "cpu")
-    tensors, options = operands_of(lambda: foveal.top_k(**given, count=2048, out=out))
-    binaries = build(TOP_K, tensors, backend, arch, options, variant)
+    record = record_of(lambda: foveal.top_k(**given, count=2048, out=out))
+    binaries = build(TOP_K, record, backend, arch, variant)
     assert all(x.name.startswith("hopper") == (backend == "hopper") for x in binaries)

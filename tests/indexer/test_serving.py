@@ -18,7 +18,7 @@ from support.indexer_rankings import best_indices
 from support.indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
 from support.machine import DEVICE, HAS_GPU
 from support.mla_variants import each
-from support.paged_problems import operands_of
+from support.ops import record_of
 
 import foveal
 from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
@@ -134,8 +134,8 @@ def test_meta_tensors_give_the_shapes():
 def binaries_of(op, calls, name):
     with mock.patch.object(launch, "_outcome") as compiler:
         for call in calls:
-            tensors, options = operands_of(call)
-            for kernel in op.family.program(tensors, name, TARGETS["sm_90"], *options).launches:
+            record = record_of(call)
+            for kernel in op.program(record, name, TARGETS["sm_90"]).launches:
                 kernel.compile(TARGETS["sm_90"])
     return {call.args for call in compiler.call_args_list}
 

@@ -38,7 +38,7 @@ from support.mla_variants import (
     WIDE_HALF,
     Variant,
 )
-from support.paged_problems import operands_of
+from support.ops import record_of
 
 from foveal.ops.merge_states import MERGE_STATES
 from foveal.ops.mla import MLA_DECODE
@@ -92,8 +92,8 @@ MATRIX = [
 def build_decode(variant, backend, arch, with_lse=True, only=ATTENTION):
     problem = random_problem([5] * 6, variant, device="cpu")
     given = problem.lay_out(device="cpu")
-    tensors, options = operands_of(lambda: problem.decode(backend, given, return_lse=with_lse))
-    (binary,) = build(MLA_DECODE, tensors, backend, arch, options, variant, only)
+    record = record_of(lambda: problem.decode(backend, given, return_lse=with_lse))
+    (binary,) = build(MLA_DECODE, record, backend, arch, variant, only)
     if backend == "hopper" and only == ATTENTION:
         assert_no_idle_barrier(binary)
         assert_no_barrier_for_some_warps(binary)

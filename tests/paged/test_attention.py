@@ -10,7 +10,8 @@ from support.binaries import TARGETS
 from support.machine import DEVICE, HAS_GPU, INTERPRETING, IS_HOPPER
 from support.mla_problems import assert_lse_close, assert_rows_close, assert_same, index
 from support.mla_variants import BF16, FN, FP16, each
-from support.paged_problems import operands_of, random_problem
+from support.ops import record_of
+from support.paged_problems import random_problem
 from support.paged_variants import (
     ANY_RUNG,
     DECODE,
@@ -193,9 +194,9 @@ def test_the_dtype_of_the_output(query, cache, out):
 @pytest.mark.parametrize("variant", PORTABLE_ONLY, ids=str)
 def test_hopper_declines(variant):
     problem = random_problem([20, 3], variant)
-    tensors, options = operands_of(lambda: problem.attend("auto"))
+    record = record_of(lambda: problem.attend("auto"))
     with pytest.raises(UnsupportedError, match=r"which it does not read|not aligned to 16 bytes"):
-        PAGED_ATTENTION.family.program(tensors, "hopper", TARGETS["sm_90"], *options)
+        PAGED_ATTENTION.program(record, "hopper", TARGETS["sm_90"])
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")

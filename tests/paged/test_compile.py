@@ -12,7 +12,8 @@ from support.binaries import (
     merge_cases,
     sass,
 )
-from support.paged_problems import on_rung, operands_of, random_problem
+from support.ops import record_of
+from support.paged_problems import on_rung, random_problem
 from support.paged_variants import (
     DECODE,
     DRAFTS,
@@ -47,9 +48,9 @@ USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): 
 
 def build_attention(variant, backend, arch, only=ATTENTION):
     problem = random_problem([5] * 3, variant, device="cpu")
-    tensors, options = operands_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
+    record = record_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
     with on_rung(variant.rows):
-        (binary,) = build(PAGED_ATTENTION, tensors, backend, arch, options, variant, only)
+        (binary,) = build(PAGED_ATTENTION, record, backend, arch, variant, only)
     return binary
 
 

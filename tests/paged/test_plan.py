@@ -10,7 +10,8 @@ from support.binaries import TARGETS
 from support.machine import HAS_GPU
 from support.mla_problems import index, offsets
 from support.mla_variants import BF16, each
-from support.paged_problems import on_rung, operands_of, random_problem
+from support.ops import record_of
+from support.paged_problems import on_rung, random_problem
 from support.paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
 from triton import cdiv
 
@@ -22,9 +23,9 @@ each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
 
 def on_an_h100(name, call, rows=None):
     """The program of a call, and its segments."""
-    tensors, options = operands_of(call)
+    record = record_of(call)
     with on_rung(rows):
-        program = PAGED_ATTENTION.family.program(tensors, name, TARGETS["sm_90"], *options)
+        program = PAGED_ATTENTION.program(record, name, TARGETS["sm_90"])
     return program, program.segments(tensors)
 
 

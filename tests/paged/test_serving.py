@@ -11,7 +11,8 @@ from support.machine import DEVICE, HAS_GPU, INTERPRETING
 from support.memory import peak_bytes
 from support.mla_problems import assert_same
 from support.mla_variants import each
-from support.paged_problems import on_rung, operands_of, random_problem
+from support.ops import record_of
+from support.paged_problems import on_rung, random_problem
 from support.paged_variants import (
     ANY_RUNG,
     DECODE,
@@ -145,7 +146,7 @@ def test_one_binary_serves_every_ratio_and_size(name, arch, tokens, q_indptr):
     """The ladder is free to choose here."""
     with mock.patch.object(launch, "_outcome") as compiler:
         for problem in run_time_changes(ANY_RUNG._replace(q_indptr=q_indptr), tokens):
-            tensors, options = operands_of(lambda x=problem: x.attend("auto"))
+            record = record_of(lambda x=problem: x.attend("auto"))
             for kernel in PAGED_ATTENTION.family.program(
                 tensors, name, TARGETS[arch], *options
             ).launches:

@@ -15,7 +15,7 @@ from support.binaries import (
     sass,
 )
 from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
-from support.paged_problems import operands_of
+from support.ops import record_of
 from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
 
@@ -33,8 +33,8 @@ USUAL_MERGES = {("hopper", "sm_90"): [RECORDS]}
 
 
 def build_one(call, variant, backend, arch, only):
-    tensors, options = operands_of(call)
-    return build(SPARSE_MLA, tensors, backend, arch, options, variant, only)[0]
+    record = record_of(call)
+    return build(SPARSE_MLA, record, backend, arch, variant, only)[0]
 
 
 def assert_builds(call, variant, backend, arch):

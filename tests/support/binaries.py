@@ -55,10 +55,10 @@ def spill_budget(binary, arch, variant):
     return budgets[not IS_TUNED_TRITON]
 
 
-def build(op, tensors, backend, arch, options=(), variant=None, only=ALL):
-    op.family.check(tensors, *options)
+def build(op, record, backend, arch, variant=None, only=ALL):
+    op.check(record)
     target = TARGETS[arch]
-    program = op.family.program(tensors, backend, target, *options)
+    program = op.program(record, backend, target)
     binaries = [launch.compile(target) for launch in program.launches[only]]
     assert binaries
     for launch, binary in zip(program.launches[only], binaries, strict=True):

@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
-from foveal.prefill import ladder
 from torch.nn.functional import pad
 
 import foveal
+from foveal.backends.portable import flash as ladder
 from foveal.backends.reference.flash import kept
 from foveal.ops.flash import FLASH_ATTENTION
 from support import plain_attention
@@ -27,7 +27,7 @@ from support.mla_problems import (
     offsets,
 )
 from support.mla_variants import BF16, FP16
-from support.paged_problems import cached_apart, operands_of
+from support.ops import cached_apart, record_of
 
 
 @contextlib.contextmanager
@@ -201,12 +201,12 @@ class Problem:
 
     def operands(self):
         """The op's tensors, on the CPU, and its options."""
-        return operands_of(lambda: self.attend("auto", self.lay_out(device="cpu")))
+        return record_of(lambda: self.attend("auto", self.lay_out(device="cpu")))
 
     def program(self, backend, target):
         tensors, options = self.operands()
         with on_rung(self.variant):
-            return FLASH_ATTENTION.family.program(tensors, backend, target, *options)
+            return FLASH_ATTENTION.program(record, backend, target)
 
     def bound(self, exact):
         """Only Hopper has FP8 products. Elsewhere the weights of FP8 values are float16."""

@@ -9,12 +9,11 @@ from unittest import mock
 
 import pytest
 import torch
-from foveal.paged import ladder
 from torch.nn.functional import pad
 
 import foveal
+from foveal.backends.common import paged as heuristics
 from foveal.ops.paged import PAGED_ATTENTION
-from foveal.runtime.op import Op
 from support.cache_bytes import scalar
 from support.machine import DEVICE
 from support.mla_problems import (
@@ -28,28 +27,19 @@ from support.mla_problems import (
     offsets,
 )
 from support.mla_variants import BF16, FN
+from support.ops import cached_apart
 from support.paged_variants import Variant
-
-
-def cached_apart(op, key):
-    """Within this context, the op keeps its prepared calls apart from those of other keys."""
-    caches = {name: getattr(op, name).setdefault(key, {}) for name in ("_calls", "_latest")}
-    return mock.patch.multiple(op, **caches)
 
 
 @contextlib.contextmanager
 def on_rung(rows):
     """Any batch takes this rung, so that it tests a known binary."""
-    choice = ladder._rows if rows is None else lambda *_: rows
-    with cached_apart(PAGED_ATTENTION, rows), mock.patch.object(ladder, "_rows", choice):
+    choice = heuristics.choose_block_m if rows is None else lambda *_: rows
+    with (
+        cached_apart(PAGED_ATTENTION, rows),
+        mock.patch.object(heuristics, "choose_block_m", choice),
+    ):
         yield
-
-
-def operands_of(call):
-    """The tensors and the options that a call hands to its op."""
-    with mock.patch.object(Op, "_run") as run:
-        call()
-    return run.call_args.args[0], run.call_args.args[3]
 
 
 class Arguments(NamedTuple):

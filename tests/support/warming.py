@@ -9,6 +9,7 @@ import foveal
 from foveal.runtime import launch, op
 from foveal.runtime import warm_up as warming
 from foveal.runtime.target import Target
+from support.ops import forget_calls
 
 BF16, FN, CPU = torch.bfloat16, torch.float8_e4m3fn, torch.device("cpu")
 H200 = Target("cuda", "sm_90", 132, 227 * 1024)
@@ -30,9 +31,7 @@ def forget_binaries(monkeypatch, compiler):
 
     monkeypatch.setattr(launch, "_outcome", outcome)
     monkeypatch.setattr(warming, "_loaded", set())
-    for each in op.REGISTERED.values():
-        monkeypatch.setattr(each, "_calls", {})
-        monkeypatch.setattr(each, "_latest", {})
+    forget_calls(monkeypatch)
     return asked
 
 
@@ -40,7 +39,7 @@ def pretend(monkeypatch, target=H200, compiler=lambda *_: "a binary"):
     """Every device is that GPU. Calls go their usual way, but build and launch nothing."""
     for module in (op, warming):
         monkeypatch.setattr(module, "target_of", lambda device: target)
-    monkeypatch.setattr(op, "gpu_runner", lambda *_: lambda *_: None)
+    monkeypatch.setattr(op, "gpu_runner", lambda *_: (lambda *_: None, []))
     return forget_binaries(monkeypatch, compiler)
 
 

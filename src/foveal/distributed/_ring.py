@@ -11,12 +11,12 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import torch
 import torch.distributed as dist
 
-from foveal import prefill
 from foveal.distributed import _shared
 from foveal.distributed._shared import POISON, Group, State, aligned, place_in
 from foveal.formats import Quantized, head_parts
 from foveal.formats.base import FLOAT_DTYPES
 from foveal.formats.fp8 import FP8_DTYPES
+from foveal.ops import flash
 from foveal.ops.batch import MAX_KEYS
 from foveal.ops.merge_states import merge_states
 from foveal.runtime import checks
@@ -280,7 +280,7 @@ def _attend(
     def state(parts: Parts, rows: slice, keys: slice, **mask: Any) -> tuple[Any, Any]:
         """Attend to one packet. The tokens come first, so that a merge can take a slice."""
         k, v, k_rope, k_scale, v_scale = parts
-        out, lse = prefill.flash_attention(
+        out, lse = flash.flash_attention(
             _heads(*head_parts("q", q), rows), _heads(k, k_scale, keys), _heads(v, v_scale, keys),
             k_rope=k_rope if k_rope is None else k_rope[:, keys],
             out=like.new_empty(like[:, rows].shape), return_lse=True, **mask, **options,

@@ -4,7 +4,7 @@ It has two ops. `APPEND` writes one cache, of MLA's latent keys or of the indexe
 `APPEND_PAIR` writes a cache of keys and a cache of values.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -298,7 +298,7 @@ def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.
 
 
 def _check_pair(call: AppendPair) -> None:
-    k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved, *_ = call
+    k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved = call[:11]
     caches = (k_cache, k_scale), (v_cache, v_scale)
     format, device = formats.check_pair(*caches, names=_CACHES), k_cache.device
     for name, (data, scale) in zip(_CACHES, caches, strict=True):
@@ -370,8 +370,8 @@ def _check_are_pairs(kv: Any, new: Any) -> None:
         raise ValueError(f"kv has {len(kv)} items; pass (k_cache, v_cache)")
     if not isinstance(new, (tuple, list)):
         raise TypeError(f"new is a {type(new).__name__}, but kv is a pair; pass (k, v)")
-    if new.shape[0] != 2:
-        raise ValueError(f"new has {new.shape[0]} items; pass (k, v)")
+    if len(new) != 2:
+        raise ValueError(f"new has {len(new)} items; pass (k, v)")
 
 
 def append_kv(
@@ -446,7 +446,7 @@ def append_kv(
     if scale_rule is not None:
         checks.check_type("scale_rule", scale_rule, str, "pass the name of a rule")
     call = Append(
-        data, new, slots, scale, kv_rope, new_rope, cos, sin, positions, interleaved, format,
-        scale_rule,
+        data, cast(torch.Tensor, new), slots, scale, kv_rope, new_rope, cos, sin, positions,
+        interleaved, format, scale_rule,
     )  # fmt: skip
     APPEND(call, backend)

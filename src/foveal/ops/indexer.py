@@ -153,7 +153,7 @@ def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.de
 
 
 def check_pages_read(
-    starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, int], page_size: int, pages: int
+    starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, ...], page_size: int, pages: int
 ) -> None:
     """Every entry that a row's range meets is one of so many pages. `shape` is [rows, columns]."""
     checks.check_host_may_read("block_table", table.device)

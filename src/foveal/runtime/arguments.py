@@ -123,7 +123,7 @@ def pointer_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.uint8 if x.itemsize == 1 else x.dtype
 
 
-def pointer(x: Any, aligned: bool = False) -> Pointer | None:
+def pointer(x: Any, aligned: bool = False) -> Any:
     """The address of the tensor of which x is a view. Like the views below, it is None for None."""
     return None if x is None else Pointer(x.slot, pointer_dtype(x), aligned)
 

@@ -75,7 +75,7 @@ def tensor_guards(tensors: Sequence[Any], sizes: Any, strides: Any) -> Callable[
         )
     except (AttributeError, TypeError):
         return lambda *_: False
-    return guards.check  # type: ignore[no-any-return]
+    return guards.check
 
 
 def redispatch_below_autograd(func: Any, keyset: Any, args: Sequence[Any]) -> Any:

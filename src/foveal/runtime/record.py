@@ -29,13 +29,15 @@ LIBRARY = torch.library.Library("foveal", "DEF")
 Written = Annotated[torch.Tensor, "written"]
 Result = Annotated[torch.Tensor, "result"]
 if TYPE_CHECKING:  # whether one is present follows from other fields, which mypy cannot see
-    OptionalTensor = OptionalWritten = OptionalResult = Any
+    OptionalTensor = Any
+    OptionalWritten = Any
+    OptionalResult = Any
 else:
-    OptionalTensor, OptionalWritten, OptionalResult = (
-        x | None for x in (torch.Tensor, Written, Result)
-    )
+    OptionalTensor = torch.Tensor | None
+    OptionalWritten = Written | None
+    OptionalResult = Result | None
 Call = Any  # an instance of an op's record
-_KINDS = {torch.Tensor: "input", Written: "written", Result: "result"}
+_KINDS: dict[Any, str] = {torch.Tensor: "input", Written: "written", Result: "result"}
 _KINDS |= {kind: kind.__name__ for kind in (float, int, bool, str)}
 
 

@@ -30,7 +30,7 @@ class _TritonLauncher:
         """Each launch comes with its binary, or with its kernel for the interpreter."""
         found = [x for each, _ in launches for _, x in leaves((each.ctas, each.arguments))]
         found = [x.value if isinstance(x, Int64) else x for x in found]
-        self.sizes = list({x.name: x for x in found if isinstance(x, Size)}.values())
+        self.sizes: list[Any] = list({x.name: x for x in found if isinstance(x, Size)}.values())
         self._positions = {x.name: at for at, x in enumerate(self.sizes)}
         self._launches, self._errors = launches, errors
 

@@ -78,12 +78,12 @@ def describe(schema: Schema, values: Sequence[Any], device: Any = None, sizes: A
     sizes, found = sizes or dict(_sizes_of(schema, values)), list(values)
     for at, (field, x) in enumerate(zip(schema.fields, values, strict=True)):
         if x is not None and field.is_tensor:
-            layout = (
+            shape, strides = (
                 [sizes[Place(at, kind, axis)] for axis in range(x.ndim)]
                 for kind in ("shape", "stride")
             )
             slot, address = schema.operands.index(at), sizes[Place(at, "alignment")]
-            found[at] = Operand(slot, x.dtype, device or x.device, *layout, address=address)  # type: ignore[misc]
+            found[at] = Operand(slot, x.dtype, device or x.device, shape, strides, address)
         elif x is not None and field.kind == "float":
             found[at] = Float(schema.operands.index(at))
         elif x is not None and field.kind == "int":
@@ -150,7 +150,7 @@ class Signature:
         arguments = "".join(f"{code_of(x)}, " for x in needed)
         result = f"sizes, {self._graph.name_of(prepared)}, ({arguments})"
         result += "".join(f", {code_of(x)}" for x in extents)
-        names = [x.name for x in (*needed, *extents) if type(x) is Size]
+        names = [code_of(x) for x in (*needed, *extents) if type(x) is Size]
         self._branches.append(Branch(list(trace.guards.items()), result, names))
         self._compile()
         return prepared, tuple(getattr(x, "value", x) for x in needed)
@@ -257,4 +257,4 @@ class Signature:
         names = [f"t{nth}" for nth in range(len(tensors))]
         tests = [f"t{nth} is t{first}" for nth, first in repeats]
         tests.append(f"fits({', '.join(names[nth] for nth in distinct)})")
-        return eval(f"lambda {', '.join(names)}: {' and '.join(tests)}", {"fits": fits})  # type: ignore[no-any-return]
+        return eval(f"lambda {', '.join(names)}: {' and '.join(tests)}", {"fits": fits})

@@ -206,7 +206,7 @@ class _Probe:
         if (found := signature.find(values)) is None:
             op.check(call)
             found = signature.add(values, prepare)
-        return found[0]  # type: ignore[no-any-return]
+        return found[0]
 
 
 def _grid(limit: int) -> list[int]:

@@ -41,7 +41,7 @@ def _bounds(x: Any) -> View | None:
     """A known stride saves the registers of an address for each row."""
     if x is not None and x.is_contiguous():
         return View(pointer(x), (tl.constexpr(1),))
-    return strided(x)  # type: ignore[no-any-return]
+    return strided(x)
 
 
 def ranges_of(x: Any, columns: int, first: int, count: int) -> Ranges:

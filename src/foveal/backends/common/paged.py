@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.codec import widen_query
-from foveal.backends.common.indexer import MAX_CTAS
 from foveal.backends.common.merge import Results
 from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
-from foveal.backends.common.scheduler import Partition, Segment
+from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment
 from foveal.backends.common.scores import (
     QTile,
     Queries,
@@ -109,7 +108,7 @@ class TileConfig(NamedTuple):
 
 
 def padded_head_dim(x: PagedAttention) -> int:
-    return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))  # type: ignore[no-any-return]
+    return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))
 
 
 def demand_of(x: PagedAttention) -> Workload:
@@ -163,7 +162,7 @@ def _descale(scale: torch.Tensor | None, least_axes: int) -> View | None:
     if scale is None:
         return None
     axes = max(0 if scale.numel() == 1 else scale.ndim, least_axes)
-    return broadcast(scale, axes) if axes else View(pointer(scale), ())  # type: ignore[no-any-return]
+    return broadcast(scale, axes) if axes else View(pointer(scale), ())
 
 
 def _flavour(x: torch.Tensor) -> Any:

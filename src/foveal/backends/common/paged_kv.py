@@ -13,11 +13,11 @@ import triton.language as tl
 
 from foveal.backends.common import faults
 from foveal.backends.common.faults import is_range, is_within
-from foveal.ops import batch
+from foveal.ops.batch import MAX_KEYS as _MAX_KEYS
 from foveal.runtime.arguments import Divisor, View
 
 # The most keys of one request. Positions are int32, and need room for KV tiles past the last key.
-MAX_KEYS = tl.constexpr(batch.MAX_KEYS)
+MAX_KEYS = tl.constexpr(_MAX_KEYS)
 FAULT_FLAG = tl.constexpr(1)  # what a CTA stores in its fault flag when it meets a bad index
 
 

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from foveal.backends.common import paged
 from foveal.backends.common.codec import (
     decode_fp8_pairs,
     interleave_parts,
@@ -24,7 +25,6 @@ from foveal.backends.common.paged import (
     TALL_ROWS,
     Inputs,
     TileConfig,
-    choose_block_m,
     describe_rows,
     is_read,
     kernel_arguments,
@@ -141,7 +141,7 @@ def paged_attention_kernel(
 
 def _tile_config(x: PagedAttention, target: Target) -> TileConfig:
     """Only sm_90 has been timed: an H200, with 32/8 heads of 128. Other tiles are chosen to fit."""
-    rows, width, itemsize = choose_block_m(x), padded_head_dim(x), x.k.itemsize
+    rows, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
     if target.platform != "cuda":
         return TileConfig(min(rows, 64), 32 if target.is_gpu else 64, 2)
     is_roomy = target.shared_bytes >= 227 * 1024

@@ -22,8 +22,7 @@ from foveal.backends.common.paged_kv import divide
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper.flash.kernel import flash_hopper_kernel
 from foveal.backends.hopper.flash.producer import Maps, Sizes
-from foveal.backends.hopper.indexer.many import GROUPS
-from foveal.backends.hopper.pingpong import MEAN_REGISTERS, ROWS
+from foveal.backends.hopper.pingpong import MEAN_REGISTERS, ROWS, WARPGROUPS
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import (
     VECTOR_BYTES,
@@ -141,7 +140,7 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
 # The loop, the tiles and the stages of the Hopper kernel. Timings are from an H200.
 
 
-BLOCK = GROUPS.value * ROWS.value
+BLOCK = WARPGROUPS.value * ROWS.value
 _OTHER_SHARED_BYTES = 2048
 _ARRAY_REGISTERS = 192  # of a thread, for the query, the scores, the weights and the total
 # With heads of 128 the short loop takes 2 to 24% less time up to here, and 22% more at 4096 keys.
@@ -198,10 +197,13 @@ def sizes_of(config: TileConfig, maps: Maps, target: Target) -> Sizes:
     is_fp8 = maps.q[0].dtype.itemsize == 1
     holds = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
     choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
-    registers = config.registers, (GROUPS.value + 1) * config.mean_registers - 2 * config.registers
+    registers = (
+        config.registers,
+        (WARPGROUPS.value + 1) * config.mean_registers - 2 * config.registers,
+    )
     room = target.shared_bytes // config.ctas_per_sm - _OTHER_SHARED_BYTES
     for stages in [(2, 4, 4)] * config.is_short + choices:
-        if GROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
+        if WARPGROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
             return Sizes(*map(tl.constexpr, (*stages, holds, config.is_short, *registers)))
     raise UnsupportedError("its shared memory is too small for these head sizes")
 

@@ -29,11 +29,11 @@ from foveal.backends.hopper.flash.producer import (
     receive_work,
     take_items,
 )
-from foveal.backends.hopper.indexer.many import GROUPS
 from foveal.backends.hopper.lazy_softmax import as_rows, by_row
-from foveal.backends.hopper.paged.warps import Sums
 from foveal.backends.hopper.pingpong import (
     ROWS,
+    WARPGROUPS,
+    LoopState,
     PingPong,
     Scorer,
     finish,
@@ -73,7 +73,7 @@ def _attend_tiles(
     q: gl.tuple,
     started: gl.tensor,
     step: gl.tensor,
-) -> Sums:
+) -> LoopState:
     """A block's, of which the first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = -scorer.stride
     work = scorer.span
@@ -87,14 +87,14 @@ def _attend_tiles(
             put_aside(outputs, work.q_tile, at, sums.acc_o, norm)
             mean = (sums.acc_o * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
             total = sums.acc_o - mean.to(gl.float32) * reciprocal(norm)[:, None]
-            sums = Sums(before, sums.probs, total)
+            sums = LoopState(before, sums.probs, total)
         first, last = tile_start(work, tile, TILE), step + tile - work.first - 1
         sums = later_tiles(pingpong, scorer, q, sums, first, count, last)
         if tile > work.first + 1:
             decay = as_rows(lazy_softmax.row_scale_since(before.row_max, sums.softmax), sums.acc_o)
             at = _places(work.q_tile, sums.acc_o, pingpong.warpgroup * ROWS + opaque_zero(count))
             aside = what_is_aside(outputs, work.q_tile, at, norm, decay)
-            sums = Sums(sums.softmax, sums.probs, sums.acc_o + aside)
+            sums = LoopState(sums.softmax, sums.probs, sums.acc_o + aside)
     return sums
 
 
@@ -110,7 +110,7 @@ def _attend_long(
     work = receive_work(feed, items)
     while work.q_tile.tokens > 0:
         stage = pipeline.consumer_wait(feed.q.pipe, items)
-        q = query_at(pingpong, feed.q, stage * GROUPS + pingpong.warpgroup, sizes.holds_query)
+        q = query_at(pingpong, feed.q, stage * WARPGROUPS + pingpong.warpgroup, sizes.holds_query)
         started = issue_first_qk(pingpong, q, step)
         if sizes.holds_query:
             pipeline.consumer_release(feed.q.pipe, stage)
@@ -158,7 +158,7 @@ def _attend_short(inputs: Inputs, outputs: Outputs, feed: Feed, pingpong: PingPo
     work = receive_work(feed, items)
     while work.q_tile.tokens > 0:
         stage = pipeline.consumer_wait(feed.q.pipe, items)
-        q = query_at(pingpong, feed.q, stage * GROUPS + pingpong.warpgroup, False)
+        q = query_at(pingpong, feed.q, stage * WARPGROUPS + pingpong.warpgroup, False)
         first_row = pingpong.warpgroup * ROWS + opaque_zero(step)
         row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCTS))
         rows = describe_rows(inputs, work, row)

@@ -11,8 +11,7 @@ from foveal.backends.common.flash_scheduler import Schedule, item_at, item_in, r
 from foveal.backends.common.ptx import pdl_wait
 from foveal.backends.common.scores import QTile
 from foveal.backends.hopper import pipeline
-from foveal.backends.hopper.indexer.many import GROUPS
-from foveal.backends.hopper.pingpong import Tiles
+from foveal.backends.hopper.pingpong import WARPGROUPS, Tiles
 from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 
 _NOTICE = gl.constexpr(2)  # tiles from a block's end at which the next item is taken
@@ -59,15 +58,15 @@ def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, PARTS: gl.constexpr) -> Ti
                 maps[nth].layout,
             ),
         )
-    return Tiles(pipeline.make_pipeline(STAGES, 1, GROUPS), planes)
+    return Tiles(pipeline.make_pipeline(STAGES, 1, WARPGROUPS), planes)
 
 
 @gluon.jit
 def make_feed(maps: Maps, sizes: Sizes) -> Feed:
     return Feed(
         pipeline.make_mbarriers(1, 1),
-        make_channel(16, GROUPS + 1),
-        _make_tiles(maps.q, sizes.q_stages, GROUPS),
+        make_channel(16, WARPGROUPS + 1),
+        _make_tiles(maps.q, sizes.q_stages, WARPGROUPS),
         _make_tiles(maps.k, sizes.k_stages, 1),
         _make_tiles(maps.v, sizes.v_stages, 1),
     )

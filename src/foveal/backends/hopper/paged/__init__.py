@@ -4,10 +4,10 @@ import math
 
 import triton.language as tl
 
+from foveal.backends.common import paged
 from foveal.backends.common.paged import (
     TALL_ROWS,
     TileConfig,
-    choose_block_m,
     kernel_arguments,
     padded_head_dim,
     program_of,
@@ -34,7 +34,7 @@ _STRETCH_BYTES = 512
 def _tile_config(x: PagedAttention) -> TileConfig:
     """Timings are from an H200, for 32/8 heads of 128 unless a line says otherwise."""
     rows, width, itemsize, kv_heads = (
-        choose_block_m(x),
+        paged.choose_block_m(x),
         padded_head_dim(x),
         x.k.itemsize,
         x.k.shape[2],

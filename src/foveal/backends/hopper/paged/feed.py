@@ -17,7 +17,6 @@ from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, ne
 from foveal.backends.common.scores import QTile, live_rows, row_coords
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import widen_pairs
-from foveal.backends.hopper.indexer.many import GROUPS
 from foveal.backends.hopper.paged.tiles import (
     Sizes,
     copy_tile,
@@ -27,7 +26,7 @@ from foveal.backends.hopper.paged.tiles import (
     warm_table,
     watch_tile,
 )
-from foveal.backends.hopper.pingpong import ROWS, Tiles
+from foveal.backends.hopper.pingpong import ROWS, WARPGROUPS, Tiles
 from foveal.backends.hopper.pipeline import (
     Channel,
     async_load,
@@ -57,21 +56,21 @@ class Feed(NamedTuple):
 def _make_tiles(inputs: Inputs, STAGES: gl.constexpr, TILE: gl.constexpr) -> Tiles:
     tiles = make_rows(STAGES, TILE, inputs.width, value_type(inputs.k.ptr.dtype))
     return Tiles(
-        pipeline.make_pipeline(STAGES, 128 if inputs.kv_fp8 is None else 1, GROUPS), (tiles,)
+        pipeline.make_pipeline(STAGES, 128 if inputs.kv_fp8 is None else 1, WARPGROUPS), (tiles,)
     )
 
 
 @gluon.jit
 def make_feed(inputs: Inputs, partition: Partition, sizes: Sizes) -> Feed:
     gl.static_assert(sizes.stages <= _MOST_STAGES)
-    q = make_rows(GROUPS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
+    q = make_rows(WARPGROUPS, ROWS, inputs.width, value_type(inputs.k.ptr.dtype))
     return Feed(
-        make_channel(16, GROUPS),
-        Tiles(pipeline.make_pipeline(1, 128, GROUPS), (q,)),
+        make_channel(16, WARPGROUPS),
+        Tiles(pipeline.make_pipeline(1, 128, WARPGROUPS), (q,)),
         _make_tiles(inputs, sizes.stages, partition.block_n),
         _make_tiles(inputs, sizes.stages, partition.block_n),
         gl.allocate_shared_memory(
-            gl.float32, [4 * GROUPS, DECODE_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+            gl.float32, [4 * WARPGROUPS, DECODE_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         ),
     )
 
@@ -111,7 +110,7 @@ def _send_query(
     column = gl.arange(0, inputs.width, gl.SliceLayout(0, copy_layout(ROWS, False, 16)))[None, :]
     stage = pipeline.producer_acquire(q.pipe, step)
     if sizes.can_copy_query:
-        for nth in range(GROUPS):
+        for nth in range(WARPGROUPS):
             row = copy_range(ROWS, False) + (nth * ROWS + opaque_zero(step))
             row = gl.convert_layout(row, gl.SliceLayout(1, column.type.layout), assert_trivial=True)
             token, head, live = row_coords(partition.queries, segment.q_tile, row[:, None])

@@ -13,10 +13,10 @@ from foveal.backends.common.ptx import named_barrier
 from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.common.scores import live_rows
 from foveal.backends.hopper import pipeline
-from foveal.backends.hopper.indexer.many import GROUPS
 from foveal.backends.hopper.lazy_softmax import by_row
 from foveal.backends.hopper.paged import warps
 from foveal.backends.hopper.paged.feed import Feed
+from foveal.backends.hopper.pingpong import WARPGROUPS
 from foveal.backends.hopper.split_kv import acc_scratch_ptrs
 
 _HANDED = gl.constexpr(8)  # a named barrier
@@ -50,7 +50,7 @@ def attend_short(
     NTH: gl.constexpr,
 ) -> None:
     """`step` is that of the segment's first tile, and NTH the group of warps."""
-    KEYS: gl.constexpr = partition.block_n // GROUPS
+    KEYS: gl.constexpr = partition.block_n // WARPGROUPS
     q, sums = warps.begin(inputs, partition, segment, feed.k.slices[0].index(0).slice(0, KEYS))
     for tile in range(segment.first, segment.stop):
         stage = pipeline.consumer_wait(feed.k.pipe, step)
@@ -74,7 +74,7 @@ def attend_short(
     gl.store(acc_scratch_ptrs(results, means, NTH, opaque_zero(step)), means, live)
     feed.sums.slice(4 * NTH, 4).store(log2_sums.reshape(4, warps.ROWS))
     if NTH == 0:
-        named_barrier("sync", _HANDED, 128 * GROUPS)
+        named_barrier("sync", _HANDED, 128 * WARPGROUPS)
         _write(partition, results, feed, segment)
     else:
-        named_barrier("arrive", _HANDED, 128 * GROUPS)
+        named_barrier("arrive", _HANDED, 128 * WARPGROUPS)

@@ -20,9 +20,9 @@ from foveal.backends.hopper.lazy_softmax import by_row
 from foveal.backends.hopper.paged.feed import Feed, fill, is_short, make_feed, receive_segment
 from foveal.backends.hopper.paged.short import attend_short
 from foveal.backends.hopper.paged.tiles import Sizes
-from foveal.backends.hopper.paged.warps import Sums
 from foveal.backends.hopper.pingpong import (
     ROWS,
+    LoopState,
     PingPong,
     Scorer,
     finish,
@@ -48,7 +48,7 @@ def _attend_tiles(
     q: gl.tuple,
     started: gl.tensor,
     step: gl.tensor,
-) -> Sums:
+) -> LoopState:
     """For a chunk of one tile or more. The first is that of `step`, and has been `started`."""
     TILE: gl.constexpr = scorer.stride
     chunk = scorer.span
@@ -60,7 +60,7 @@ def _attend_tiles(
                 acc_scratch_ptrs(results, sums.acc_o, pingpong.warpgroup, opaque_zero(tile)),
                 sums.acc_o,
             )
-            sums = Sums(sums.softmax, sums.probs, zero_acc(pingpong))
+            sums = LoopState(sums.softmax, sums.probs, zero_acc(pingpong))
         sums = later_tiles(
             pingpong, scorer, q, sums, tile * TILE, count, step + tile - chunk.first - 1
         )
@@ -69,7 +69,7 @@ def _attend_tiles(
             bank = gl.load(
                 acc_scratch_ptrs(results, sums.acc_o, pingpong.warpgroup, opaque_zero(count))
             )
-            sums = Sums(sums.softmax, sums.probs, sums.acc_o + decay * bank)
+            sums = LoopState(sums.softmax, sums.probs, sums.acc_o + decay * bank)
     return sums
 
 

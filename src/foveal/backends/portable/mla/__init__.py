@@ -6,9 +6,9 @@ import triton.language as tl
 
 from foveal import formats
 from foveal.backends.common.codec import load_mode
-from foveal.backends.common.indexer import MAX_CTAS
 from foveal.backends.common.merge import merge_launch, pdl_options
 from foveal.backends.common.mla import kernel_arguments, program_of, schedule_of
+from foveal.backends.common.scheduler import MAX_CTAS
 from foveal.backends.portable.formats import LOADERS
 from foveal.backends.portable.mla.kernel import mla_decode_kernel
 from foveal.ops.mla import MlaDecode, SparseMla, cache_of
