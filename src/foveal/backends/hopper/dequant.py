@@ -2,7 +2,7 @@
 
 A tile is 64 tokens, typed int32: several codes a word. No value moves between threads. Instead the
 matmuls see the columns in the order in which they arrive, and the other side follows suit:
-`_key_order` permutes the query, and `value_order` undoes the permutation of the output.
+`key_order` permutes the query, and `value_order` undoes the permutation of the output.
 
 A thread has eight neighbouring columns of the values, and multiplies them as two halves of four.
 
@@ -36,7 +36,7 @@ def load_keys(words: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
+def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
     """Permute a [row, column] query as `decode_keys` permutes keys with so many CODES a word."""
     ROWS: gl.constexpr = q.shape[0]
     COLUMNS: gl.constexpr = q.shape[1]
@@ -85,7 +85,7 @@ def load_values(words: gl.shared_memory_descriptor) -> tuple:
 
 
 @gluon.jit
-def _value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+def value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
     """Arrange one decoded half of the values as [permuted column, token]."""
     TOKENS: gl.constexpr = columns[0].shape[0]
     WARPS: gl.constexpr = columns[0].shape[1] // 8
@@ -137,7 +137,7 @@ def whole_sectors(total: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def decode_fp8_keys(words: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 16 columns in `_key_order`."""
+    """[token, word] as [token, column], each 16 columns in `key_order`."""
     WORDS: gl.constexpr = words.shape[1]
     a, b, c, d = gl.inline_asm_elementwise(
         "{ .reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $4; cvt.rn.f16x2.e4m3x2 x, l;"
@@ -226,7 +226,7 @@ def split_scales(parts: gl.tuple) -> tuple:
 
 @gluon.jit
 def decode_mxfp4_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 32 columns in `_key_order`. A word has one `scale`."""
+    """[token, word] as [token, column], each 32 columns in `key_order`. A word has one `scale`."""
     WORDS: gl.constexpr = words.shape[1]
     x = gl.inline_asm_elementwise(
         _KEYS, "=h,=h,=h,=h,=h,=h,=h,=h,r,h", [words, scale],
@@ -266,7 +266,7 @@ def query_as_keys(FORMAT: gl.constexpr, rows: gl.tensor, TYPE: gl.constexpr) -> 
     """
     converted = rows.to(TYPE)
     if FORMAT.has_fp4_codes or (FORMAT.has_fp8_codes and TYPE.is_fp16()):
-        converted = _key_order(converted, FORMAT.codes_per_word)
+        converted = key_order(converted, FORMAT.codes_per_word)
     return converted
 
 
@@ -302,4 +302,4 @@ def decode_values(
         for nth in gl.static_range(len(columns)):
             scaled = scaled + ((columns[nth].to(gl.float32) * codes[2]).to(gl.bfloat16),)
         columns = scaled
-    return _value_operand(columns, MMA)
+    return value_operand(columns, MMA)
