@@ -122,7 +122,7 @@ PARTS = 4
 # The two back ends share the kernels of these.
 BACKWARD_CALLS = """
 import torch
-from flash.test_backward import DENSE, FLOAT_MODIFIED, SHARED, Problem
+from support.flash_backward_problems import DENSE, FLOAT_MODIFIED, SHARED, Problem
 for variant in DENSE, SHARED, FLOAT_MODIFIED:
     others = [(5, 0), (0, 3), (70, 13)] * variant.has("ragged")
     for sizes in ([(1, 1)], [(130, 257), *others]):

@@ -253,9 +253,9 @@ def test_one_op_with_the_launches_of_the_native_calls(options, launches, monkeyp
     for op in (_kvcache.ATTEND_ONLY, _kvcache.APPEND_AND_ATTEND):
         monkeypatch.setitem(vars(op), "_run", lambda *arguments: seen.append(arguments))
     flash_attn_with_kvcache(**call | {"cache_seqlens": 5})
-    ((tensors, _, _, settings, _),) = seen
-    assert tensors[7].stride() == (0,)  # a view, which no kernel had to fill
-    program = op.family.program(tensors, "portable", TARGETS["sm_90"], *settings)
+    ((record, _, _),) = seen
+    assert record.kv_lens.stride() == (0,)  # a view, which no kernel had to fill
+    program = op.program(record, "portable", TARGETS["sm_90"])
     assert len(program.launches) == launches
 
 

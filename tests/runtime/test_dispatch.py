@@ -8,7 +8,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from foveal.runtime.signature import addresses_of, matcher
 from support.machine import DEVICE, INTERPRETING, IS_HOPPER, finish, start_python
 from support.mla_problems import assert_close, assert_same, random_problem
 from support.mla_variants import APART, PACKED_INVARIANT, TREE, each
@@ -17,12 +16,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import foveal
 from foveal.bench.host import small_calls
-from foveal.ops.indexer import TOP_K
+from foveal.ops.indexer import TOP_K, TopK
+from foveal.ops.mla import MLA_DECODE, MlaDecode
 from foveal.runtime import launch
 from foveal.runtime.backends import UnsupportedError, choose
 from foveal.runtime.private import repair_interpreter
 from foveal.runtime.target import INTERPRETER, Target
-from foveal.runtime.writes import Apart
 
 
 def gpu(arch):
@@ -88,15 +87,16 @@ def test_environment_replaces_the_default_and_logs(backend, monkeypatch, capsys)
     problem.check("reference")
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith(f"foveal.mla_decode: {backend} (requested)")
-    assert ("programs" in first) == (backend != "reference")
+    assert ("CTAs" in first) == (backend != "reference")
     assert second == "foveal.mla_decode: reference (requested)"
 
 
 @pytest.mark.parametrize("value", ["", "0", "off", "OFF", "false", "False", "no"])
-def test_words_that_turn_the_log_and_the_check_off(value, monkeypatch, capsys):
+def test_words_that_turn_the_log_and_the_check_off(value, monkeypatch, capsys, fresh_calls):
     monkeypatch.setenv("FOVEAL_LOG", value)
     monkeypatch.setenv("FOVEAL_CHECK", value)
-    monkeypatch.setattr(TOP_K, "family", TOP_K.family._replace(check_contents=pytest.fail))
+    monkeypatch.setattr(TOP_K, "check_contents", pytest.fail)
+    monkeypatch.setattr(TOP_K, "_run_reference", lambda *_: None)  # which always checks
     foveal.top_k(torch.zeros(1, 4), 1)
     assert capsys.readouterr().err == ""
 
@@ -113,8 +113,7 @@ def test_a_backend_or_return_lse_of_another_type_is_named():
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
 def test_broken_gluon_falls_back_with_a_warning(monkeypatch, fresh_calls):
-    monkeypatch.setitem(sys.modules, "foveal.mla.hopper", None)
-    monkeypatch.delattr(foveal.mla, "hopper", raising=False)
+    monkeypatch.setitem(sys.modules, "foveal.backends.hopper.mla", None)
     problem = random_problem([300])
     with pytest.warns(UserWarning, match="Gluon kernels do not build"):
         assert_same(problem.check("auto"), problem.decode("portable"))
@@ -134,15 +133,18 @@ def test_import_starts_no_gpu_loads_no_gluon_and_takes_no_name():
     assert finish(start_python("-c", IMPORT)).splitlines()[-1] == "[]"
 
 
-def test_matcher_accepts_its_own_signature_only():
-    x, scale = torch.zeros(4, 8), torch.zeros(1)
-    match = matcher([x, None, scale], Apart((), (128, 0, 4)))
-    again = torch.ones(4, 8), None, torch.ones(1)
-    assert match(again) == addresses_of(again) == (again[0].data_ptr(), 0, again[2].data_ptr())
-    shifted = torch.zeros(33)[1:].view(4, 8)
-    for other in (x[:3], x.T.contiguous().T, x.int(), x.to("meta"), shifted, None, 3):
-        assert match([other, None, scale]) is None
-    assert match([x, scale, None]) is None and match([x, torch.ones(1), scale]) is None
+def test_a_matcher_accepts_its_own_class_only(fresh_calls):
+    def record(logits, ends=None, selected=2):
+        return TopK(logits, torch.zeros(4, 2, dtype=torch.int32), selected, ends=ends)
+
+    TOP_K(record(x := torch.zeros(4, 8)), "reference")
+    match, again = TOP_K._latest, record(torch.ones(4, 8))
+    assert match(again, "reference")[2] == (again.logits.data_ptr(), again.out.data_ptr(), 0, 0, 0)
+    for other in (x[:3], x.T.contiguous().T, x.int(), x.to("meta"), None, 3):
+        assert match(record(other), "reference") is None
+    for other in record(x, torch.ones(4, dtype=torch.int32)), record(x, selected=1):
+        assert match(other, "reference") is None
+    assert match(again, "portable") is None
 
 
 def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
@@ -189,8 +191,8 @@ def test_registered_op_writes_its_outputs():
     problem = random_problem([70, 3])
     q, kv, batch, *_ = problem.lay_out()
     result = q.new_empty(2, 16, 512), q.new_empty(2, 16, dtype=torch.float32)
-    tensors = q, None, None, kv.data, None, kv.scale, None, *result, *batch._indices
-    torch.ops.foveal.mla_decode_(*tensors, problem.softmax_scale, None, True, False, "-inf", None)
+    call = MlaDecode(q, kv.data, result[0], batch._indices, problem.softmax_scale, result[1])
+    torch.ops.foveal.mla_decode_(*MLA_DECODE.schema.flatten(call._replace(kv_scale=kv.scale)), None)
     assert_close(result, problem.expected())
 
 

@@ -13,7 +13,7 @@ from support.machine import DEVICE, IS_HOPPER
 from support.warming import H200, pretend
 
 from foveal.bench.host import small_calls
-from foveal.compat._alarms import REPORT_FLAGS
+from foveal.compat._alarms import REPORT_FLAGS, ReportFlags
 from foveal.runtime import driver, runners
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.probe import requests_of
@@ -28,14 +28,13 @@ def request_of(name):
 
 
 def launches_of(name, backend, target=H200):
-    op, call = request_of(name)
-    return op.family.program(call.tensors, backend, target, *call.options).launches
+    op, call, _ = request_of(name)
+    return op.program(call, backend, target).launches
 
 
 @pytest.mark.parametrize("name", small_calls(CPU))
 def test_hopper_is_reported_only_if_its_kernels_run(name):
-    op, call = request_of(name)
-    choice = type(request_of(name))(op, call._replace(backend="hopper")).choice(H200)
+    choice = request_of(name)._replace(backend="hopper").choice(H200)
     assert (choice.backend == "hopper") == any(x.kernel.is_gluon() for x in choice.variants)
     assert choice.backend == "portable" or name != "indexer_logits"
 
@@ -43,12 +42,13 @@ def test_hopper_is_reported_only_if_its_kernels_run(name):
 @pytest.mark.parametrize("error", [AttributeError, TypeError])
 @pytest.mark.parametrize(
     ("name", "module"),
-    [("mla_decode", "mla"), ("paged_attention", "paged"), ("flash_attention, dense", "prefill")],
+    [("mla_decode", "mla"), ("paged_attention", "paged"), ("flash_attention, dense", "flash")],
 )
 def test_a_fault_of_the_host_code_is_not_blamed_on_gluon(name, module, error, monkeypatch):
     call = small_calls(CPU)[name]
     pretend(monkeypatch)
-    monkeypatch.setattr(f"foveal.{module}.hopper.program", mock.Mock(side_effect=error("ours")))
+    function = f"foveal.backends.hopper.{module}.{name.partition(',')[0]}"
+    monkeypatch.setattr(function, mock.Mock(side_effect=error("ours")))
     with pytest.raises(error, match=r"^ours$"):
         call(backend="hopper")
 
@@ -70,7 +70,8 @@ def test_each_device_launches_a_binary_of_its_own(monkeypatch):
     program = Program((Launch(None, 1, (), {}),))
     for current in 0, 1, 0:
         device = torch.device("cuda", current)
-        runners.gpu_runner(program, TARGETS["gfx942"], device, torch.zeros(1), (0, 0))((), (), ())
+        run, sizes = runners.gpu_runner(program, None, device, torch.zeros(1), TARGETS["gfx942"])
+        run(None, sizes, ())
     assert loaded == [0, 1, 0]
 
 
@@ -108,7 +109,7 @@ def test_a_fence_precedes_the_release_of_a_merge_that_reads_early(backend):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_drop_ins_report_builds(arch):
     flags = torch.zeros(5, dtype=torch.uint8)
-    assert len(build(REPORT_FLAGS, (flags, flags.clone()), "portable", arch, (20,))) == 1
+    assert len(build(REPORT_FLAGS, ReportFlags(flags, flags.clone(), 20), "portable", arch)) == 1
 
 
 def in_a_new_thread(call):

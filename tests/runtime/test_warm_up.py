@@ -57,7 +57,7 @@ def test_the_search_finds_a_class_of_one_size_and_goes_on_from_there():
     def needs(point):
         rows, columns = point
         inner = {columns % 4 == 0} if rows == 37 and 256 < columns <= 512 else set()
-        return frozenset({min(max(rows, 36), 38), *inner})
+        return frozenset({min(max(rows, 36), 38), *inner}), frozenset()
 
     assert explore(needs, [100, 1000]) == {36, 37, 38, False, True}
 

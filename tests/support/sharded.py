@@ -142,7 +142,7 @@ def case_ring_traffic_overlap_and_balance():
 
     with (
         mock.patch.object(_ring, "start_exchange", watched_exchange),
-        mock.patch.object(_ring.prefill, "flash_attention", watched_attend),
+        mock.patch.object(_ring.flash, "flash_attention", watched_attend),
     ):
         check_ring(length)
     assert events == ["start", "attend", "wait"] * LAST + ["attend"]
@@ -176,7 +176,7 @@ def case_a_kernel_that_raises_on_one_rank_holds_up_no_other():
     _, (kv, batch) = sharded([576], 64, EVERYONE)
     call = partial(distributed.mla_decode, normal(4, 16, 576), kv, batch, softmax_scale=0.07)
     if RANK == LAST:
-        failing = mock.patch("foveal.mla.mla_decode", autospec=True)
+        failing = mock.patch("foveal.ops.mla.mla_decode", autospec=True)
         with failing as kernel, pytest.raises(torch.OutOfMemoryError):
             kernel.side_effect = torch.OutOfMemoryError
             call()
