@@ -45,7 +45,7 @@ def test_alone_among_others_and_at_any_position(backend, variant):
 @pytest.mark.parametrize("tokens", [1] if INTERPRETING else [1, 3])
 @each(ALL[1:], [PACKED_INVARIANT])
 def test_among_requests_of_other_token_counts(backend, variant, tokens):
-    """Their mean decides how many programs form a team."""
+    """Their mean decides how many CTAs form a group."""
     others = [(5, 0, 1, 2)[nth % 4] for nth in range(OTHERS)]
     variant = variant._replace(heads=4) if INTERPRETING else variant
     assert_invariant(backend, crowd(variant, [tokens, *others]))
@@ -66,8 +66,8 @@ def test_a_lone_request_is_still_split(kernel, variant):
     """And in the same places as in a batch."""
     everyone = random_problem([8192, 700, 3000], variant)
     alone, among = (everyone.select(x).plan(kernel).segments for x in ([0], [1, 2, 0]))
-    assert len({x.block for x in alone if 0 in x.rows}) >= (4 if HAS_GPU else 1)
-    assert len({x.block for x in alone}) >= (8 if HAS_GPU else 4)
+    assert len({x.cta for x in alone if 0 in x.rows}) >= (4 if HAS_GPU else 1)
+    assert len({x.cta for x in alone}) >= (8 if HAS_GPU else 4)
     parts = {(x.rows, x.keys) for x in alone}
     assert parts == {(x.rows, x.keys) for x in among if x.request == 2}
     assert len({keys for _, keys in parts}) >= 4

@@ -40,9 +40,9 @@ from support.mla_variants import (
 )
 from support.ops import record_of
 
-from foveal.ops.merge_states import MERGE_STATES
+from foveal.ops.merge_states import MERGE_STATES, MergeStates
 from foveal.ops.mla import MLA_DECODE
-from foveal.ops.quantize import QUANTIZE
+from foveal.ops.quantize import QUANTIZE, Quantize
 
 pytestmark = pytest.mark.compiles
 
@@ -132,7 +132,7 @@ def test_hopper_takes_the_fast_paths(variant):
     assert code.count("F2FP.F16.E4M3") == 144 + 64, "a key is converted more than twice"
     assert code.count("LDGSTS.") == code.count("LDGSTS.E.BYPASS.128") > 0
     assert "LDG.E.EF.128" in sass(merge, "-sass")
-    # The merge starts early only if it fits on a processor beside the attention kernel.
+    # The merge starts early only if it fits on an SM beside the attention kernel.
     assert sum(usage(x, "REG") * 32 * x.metadata.num_warps for x in (attend, merge)) <= 65536
     assert sum(x.metadata.shared + 1024 for x in (attend, merge)) <= 228 * 1024
 
@@ -168,11 +168,12 @@ each_dtype = pytest.mark.parametrize(
 @pytest.mark.parametrize("fp8", [FN, FNUZ])
 def test_quantize(arch, dtype, fp8):
     tensors = torch.empty(100, dtype=dtype), torch.empty(100, dtype=fp8), torch.empty(1)
-    assert len(build(QUANTIZE, tensors, "portable", arch)) == 2
+    record = Quantize(*tensors, "fp8" if fp8 == FN else "fp8_fnuz", None)
+    assert len(build(QUANTIZE, record, "portable", arch)) == 2
 
 
 @each_dtype
 @pytest.mark.parametrize("arch", TARGETS)
 def test_merge_states(arch, dtype):
     tensors = (torch.empty(2, 16, 512, dtype=dtype), torch.empty(2, 16)) * 3
-    assert len(build(MERGE_STATES, tensors, "portable", arch)) == 1
+    assert len(build(MERGE_STATES, MergeStates(*tensors), "portable", arch)) == 1

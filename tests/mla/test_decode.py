@@ -133,7 +133,7 @@ def test_lengths_either_side_of_tile_and_chunk_edges(backend, variant):
 @pytest.mark.gpu
 @each([PAGED, *RUNGS])
 def test_every_width_of_merge(kernel, variant):
-    """One request over as many programs as it has tiles, and a last tile of one key."""
+    """One request over as many CTAs as it has tiles, and a last tile of one key."""
     for tiles in (2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 66, 67, 128, 129, 132, 133, 264, 265):
         random_problem([64 * tiles - 63], variant, q_gain=3).check(kernel)
 

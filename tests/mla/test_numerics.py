@@ -9,6 +9,7 @@ import torch
 from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import assert_close, random_problem
 from support.mla_stored import MXFP4
+from support.mla_values import SPREADS
 from support.mla_variants import (
     BF16,
     FN,
@@ -56,13 +57,13 @@ def test_with_scores_gives_those_scores(variant):
 
 
 def check_split_and_unsplit(problem, backend):
-    """Alone, a request is split over all programs. Repeated often enough, it lies within one."""
+    """Alone, a request is split over all CTAs. Repeated often enough, it lies within one."""
     variant, arguments, expected = problem.variant, problem.lay_out(), problem.expected()
     assert_close(problem.results(backend, arguments), expected)
     if variant.invariant:  # its chunks are the same in any batch
         return
     tiles = problem.plan(backend, arguments).tiles
-    ctas, rows = map(int, re.search(r"(\d+) programs.* (\d+) rows", tiles).groups())
+    ctas, rows = map(int, re.search(r"(\d+) CTAs.* (\d+) rows", tiles).groups())
     count = math.ceil(ctas / math.ceil(variant.heads * variant.tokens / rows))
     if variant.kind == "ragged":  # it cannot share keys, so the longest stay in a few parts
         count = min(count, 2**29 // problem.keys[0].nbytes)
@@ -98,15 +99,6 @@ def test_needle(backend, variant):
         check_split_and_unsplit(problem, backend)
     else:
         problem.check(backend)
-
-
-SPREADS = {
-    "rising by 1 a tile": lambda n: (torch.arange(n) // 64).float(),
-    "falling by 1 a tile": lambda n: -(torch.arange(n) // 64).float(),
-    "std 2": lambda n: 2 * torch.randn(n),
-    "nearly equal": lambda n: 0.01 * torch.randn(n),
-    "all far below zero": lambda n: torch.randn(n) - 400,
-}
 
 
 @each(ALL, [FP16_QUERY])

@@ -1,4 +1,4 @@
-"""The device's partition against the host's, with as many programs as a real GPU has."""
+"""The device's partition against the host's, with as many CTAs as a real GPU has."""
 
 import collections
 from typing import NamedTuple
@@ -14,10 +14,19 @@ from support.mla_problems import index, offsets
 
 from foveal.backends.common.scheduler import chunk_at, find_work_range, next_segment, portable_scans
 from foveal.backends.common.scores import live_rows
-from foveal.backends.common.split_kv import Extent, Schedule, Workload, segments
+from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, segments
 from foveal.ops.batch import MAX_KEYS, Indices
 from foveal.runtime.arguments import Pointer, strided
 from foveal.runtime.launch import Launch
+from foveal.runtime.operands import Operand
+
+
+def described(tensors, first_slot=0):
+    """Return the tensors as launch code gets them, in consecutive slots."""
+    return [
+        None if x is None else Operand(slot, x.dtype, x.device, x.shape, x.stride())
+        for slot, x in enumerate(tensors, first_slot)
+    ]
 
 
 @triton.jit
@@ -42,7 +51,7 @@ def count_tiles(partition, counts):
     ],
 )
 def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant):
-    """Results cannot show work that is done twice. Each batch leaves some programs idle."""
+    """Results cannot show work that is done twice. Each batch leaves some CTAs idle."""
     size, most, lengths = len(keys), max(keys), torch.tensor(keys, dtype=torch.int32)
     indices = Indices(None, None, lengths, lengths.new_zeros(size, most // 64), None)
     schedule = Schedule(
@@ -52,19 +61,20 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
         132,
         request_overhead=3,
     )
-    requests = indices.for_kernel(0, torch.empty(1, 64), size)._replace(fault_flags=None)
+    requests = requests_of(Indices(*described(indices)), torch.empty(1, 64), size)
+    requests = requests._replace(fault_flags=None)
     partition, counts = schedule.for_kernel(requests, None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
     count_tiles[(132,)](*launch.filled((*indices, counts)))
     planned = collections.Counter()
     for segment in segments(schedule, [Extent(1, n) for n in keys]):
-        planned[segment.block] += len(segment.keys) // 64
-    assert counts.tolist() == [planned[block] for block in range(132)]
+        planned[segment.cta] += len(segment.keys) // 64
+    assert counts.tolist() == [planned[cta] for cta in range(132)]
 
 
 @triton.jit
 def record_chunks(partition, records):
-    """The interpreter runs the programs in order. `records[0]` counts the numbers after it."""
+    """The interpreter runs the CTAs in order. `records[0]` counts the numbers after it."""
     cursor = find_work_range(partition, portable_scans(), tl.program_id(0)).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
@@ -85,7 +95,7 @@ class Case(NamedTuple):
     kv_heads: int = 1
     left: int = MAX_KEYS
     right: int = 0
-    block: int = 64  # rows of each KV head
+    block_m: int = 64  # rows of each KV head
     ctas: int = 7
     max_ctas_per_group: int = 1
     mode: str = "plain"  # or "costs", or "invariant"
@@ -105,7 +115,7 @@ CASES = st.builds(
     kv_heads=either(1, 2, 3),
     left=either(MAX_KEYS, 0, 20, 300),
     right=either(0, 5, 1000),
-    block=either(16, 64),
+    block_m=either(16, 64),
     ctas=either(2, 5, 9),
     max_ctas_per_group=either(1, 2, 4),
     mode=either("plain", "costs", "invariant"),
@@ -118,25 +128,25 @@ CASES = st.builds(
 @pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
 @settings(max_examples=8)
 @given(CASES)
-@example(Case([(80, 80, 0)]))  # folded, with an odd block in the middle
+@example(Case([(80, 80, 0)]))  # folded, with an odd Q tile in the middle
 @example(Case([(96, 100, 0), (1, 90, 0)], kv_heads=2, max_ctas_per_group=3, mode="costs"))
 @example(Case([(70, 70, 0), (0, 50, 0), (2, 500, 0)], left=20, right=9, max_ctas_per_group=2))
 @example(
     Case([(5, 900, 0), (1, 600, 70)], kv_heads=2, left=700, max_ctas_per_group=3, mode="invariant")
 )
-@example(Case([(136, 136, 0)], group=16, ctas=3, mode="invariant"))  # enough blocks to be folded
+@example(Case([(136, 136, 0)], group=16, ctas=3, mode="invariant"))  # enough Q tiles to be folded
 @example(Case([(16, 300, 0)] * 4, ctas=4, mode="costs"))  # taken whole
 @example(
     Case(
         [(9, 200, 0), (1, 90, 0)],
         kv_heads=2,
         left=50,
-        block=16,
+        block_m=16,
         max_ctas_per_group=2,
         packed_heads=4,
     )
 )
-# runs that lie in a gap
+# Some work ranges lie wholly within a request overhead.
 @example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], ctas=9, request_overhead=9))
 @example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", request_overhead=7))
 @example(  # too many requests for the short scan
@@ -148,13 +158,16 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
         len(tokens), sum(tokens), True, case.group, case.kv_heads * case.packed_heads, max(lengths),
         case.mode == "invariant", case.left, case.right, max(tokens),
     ).with_packed_heads(case.packed_heads)  # fmt: skip
-    block, costs = case.block * case.packed_heads, (3, 2) if case.mode == "costs" else None
-    schedule = Schedule(workload, block, tile, case.ctas, case.max_ctas_per_group, costs, False)
+    block_m, costs = case.block_m * case.packed_heads, (3, 2) if case.mode == "costs" else None
+    schedule = Schedule(workload, block_m, tile, case.ctas, case.max_ctas_per_group, costs, False)
     schedule = schedule._replace(request_overhead=case.request_overhead)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
-    requests = indices.for_kernel(2, torch.empty(sum(lengths), 1), sum(tokens))
-    partition = schedule.for_kernel(requests._replace(fault_flags=None), None, strided(0, firsts))
+    requests = requests_of(
+        Indices(*described(indices, 2)), torch.empty(sum(lengths), 1), sum(tokens)
+    )
+    first_keys = strided(*described([firsts]))
+    partition = schedule.for_kernel(requests._replace(fault_flags=None), None, first_keys)
     launch = Launch(record_chunks, case.ctas, (partition, Pointer(1, torch.int32)), {})
     record_chunks[(case.ctas,)](*launch.filled((firsts, records, *indices)))
     chunks = records[1 : 1 + records[0]].view(-1, 8).tolist()
@@ -166,10 +179,8 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
             slot,
             range(max(low, first * tile), stop * tile),
         )
-        for *owner, packed_heads, row, slot, low, first, stop in chunks
-        for kv_head in range(
-            packed_heads * case.packed_heads, (packed_heads + 1) * case.packed_heads
-        )
+        for *owner, pack, row, slot, low, first, stop in chunks
+        for kv_head in range(pack * case.packed_heads, (pack + 1) * case.packed_heads)
     ]
     planned = [
         (*x[:3], x.rows.start, -1 if x.slot is None else x.slot, range(x.keys.start, stop))
@@ -199,7 +210,7 @@ def test_a_run_of_short_requests_gets_fewer_tiles(request_overhead):
     )
     work = collections.Counter()
     for segment in segments(schedule, [Extent(1, n) for n in keys]):
-        work[segment.block] += triton.cdiv(len(segment.keys), 64) + request_overhead
+        work[segment.cta] += triton.cdiv(len(segment.keys), 64) + request_overhead
     assert max(work.values()) <= work.total() / 132 + request_overhead + 1
 
 

@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import foveal
 
 RAGGED_TOKENS = ANY_SHAPE[3]._replace(heads=20, tokens=17)
-# Several blocks and KV heads, in a size that the interpreter can take.
+# Several Q tiles and KV heads, in a size that the interpreter can take.
 SMALL = Variant(q_indptr=True, heads=12, tokens=5, kv_heads=2, rank=256, rope=0)
 SMALL_INVARIANT = SMALL._replace(invariant=True)
 
@@ -32,12 +32,12 @@ def test_table(kernel, variant):
     title, header, *lines = str(plan).splitlines()
     scratch = f"{plan.scratch_bytes:,} bytes of scratch"
     assert title == f"foveal.mla_decode: {kernel} (requested); {plan.tiles}; {scratch}"
-    assert re.split(r"  +", header) == ["block", "request", "kv head", "rows", "keys", "result"]
+    assert re.split(r"  +", header) == ["cta", "request", "kv head", "rows", "keys", "result"]
     assert {len(line) for line in lines} == {len(header)} and repr(plan) == str(plan)
     for line, x in zip(lines, plan.segments, strict=True):
         result = ["out"] if x.slot is None else ["slot", str(x.slot)]
         keys = f"{x.keys.start}:{x.keys.stop}"
-        assert line.split() == [str(x.block), str(x.request), "0", "0:16", keys, *result]
+        assert line.split() == [str(x.cta), str(x.request), "0", "0:16", keys, *result]
     assert lines[-1].split()[1:] == ["1", "0", "0:16", "0:3", "out"]
 
 
@@ -95,7 +95,7 @@ def test_scratch_grows_with_the_lengths_only_if_invariant(kernel, variant):
     if variant.invariant:
         assert sizes[0] < sizes[1] < sizes[2]
     else:
-        ctas = int(re.match(r"(\d+) programs", plans[0].tiles)[1])
+        ctas = int(re.match(r"(\d+) CTAs", plans[0].tiles)[1])
         rows = int(re.search(r"tiles of (\d+) rows", plans[0].tiles)[1])
         accumulator = 4 * rows * 512 * (rows == 64)
         assert set(sizes) == {1024 + (33_024 * rows // 16 + accumulator) * ctas}
@@ -125,7 +125,7 @@ def test_kernels_use_the_planned_partition(kernel, variant, scratches):
 
 
 @pytest.mark.interpreted
-@pytest.mark.skipif(not INTERPRETING, reason="only the interpreter runs one block at a time")
+@pytest.mark.skipif(not INTERPRETING, reason="only the interpreter runs one CTA at a time")
 @each([SMALL, SMALL_INVARIANT])
 def test_the_planned_block_writes_each_slot(variant, scratches, monkeypatch):
     problem = random_problem([520, 66], variant._replace(tokens=3))
@@ -133,15 +133,15 @@ def test_the_planned_block_writes_each_slot(variant, scratches, monkeypatch):
     plan, layout = plan_and_layout(problem, "portable", arguments)
     start, writers, running = InterpreterBuilder.set_grid_idx, {}, [None]
 
-    def watched(builder, block, *others):
+    def watched(builder, cta, *others):
         for slot in is_written(partial_sums(scratches[-1], layout))[:, 0].nonzero():
             writers.setdefault(int(slot), running[-1])
-        running.append(block)
-        start(builder, block, *others)
+        running.append(cta)
+        start(builder, cta, *others)
 
     monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", watched)
     problem.decode("portable", arguments)
-    assert writers and writers == {x.slot: x.block for x in plan.segments if x.slot is not None}
+    assert writers and writers == {x.slot: x.cta for x in plan.segments if x.slot is not None}
 
 
 def test_a_plan_leaves_the_random_generator_as_it_was():

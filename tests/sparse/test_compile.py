@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-from indexer.test_serving import binaries_of
 from support.binaries import (
     MERGE,
     PLACES,
@@ -15,7 +14,7 @@ from support.binaries import (
     sass,
 )
 from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
-from support.ops import record_of
+from support.ops import binaries_of, record_of
 from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
 
@@ -38,9 +37,8 @@ def build_one(call, variant, backend, arch, only):
 
 
 def assert_builds(call, variant, backend, arch):
-    attend = build_one(
-        call, variant, backend, arch, slice(1)
-    )  # rows that are not split have no merge
+    # Rows that are not split have no merge, so the attention kernel is taken from the front.
+    attend = build_one(call, variant, backend, arch, slice(1))
     if backend == "hopper":
         assert_no_idle_barrier(attend)
         assert_no_barrier_for_some_warps(attend)

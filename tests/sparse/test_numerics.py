@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mla.test_codes import every_code
-from mla.test_numerics import SPREADS
 from support.machine import DEVICE
 from support.mla_problems import assert_close, index
 from support.mla_stored import decode, encode
+from support.mla_values import SPREADS, every_code
 from support.mla_variants import BF16, FN, each
 from support.sparse_problems import KV_SCALE, Q_SCALE, random_problem
 from support.sparse_variants import MODEL, OPTIONS, PACKED, VARIANTS, WIDE_OPTIONS

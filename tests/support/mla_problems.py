@@ -174,8 +174,8 @@ class Problem:
             if len(self.keys[request]) and stop > first:
                 scores, values = self.scores(request)
                 sums = scores.logsumexp(-1, keepdim=True)
-                weights = torch.where(sums.isneginf(), 0, (scores - sums).exp())
-                out[first:stop] = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
+                probs = torch.where(sums.isneginf(), 0, (scores - sums).exp())
+                out[first:stop] = torch.einsum("thgk,khd->thgd", probs, values).flatten(1, 2)
                 lse[first:stop] = sums.flatten(1)
         return out, lse
 

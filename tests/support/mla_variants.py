@@ -16,7 +16,7 @@ FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 class Variant(NamedTuple):
-    """All that selects a binary, apart from `return_lse`, and the sizes that select a rung."""
+    """All that selects a binary, apart from `return_lse`, and the sizes that select a tile config."""
 
     kind: str = "paged"
     page_size: int = 64
@@ -58,15 +58,15 @@ class Variant(NamedTuple):
     def config(self):
         """What the heads and a mean request's tokens decide about the binaries."""
         rows = self.group * self.tokens
-        block = next((n for n in (16, 32) if (self.group if self.invariant else rows) <= n), 64)
-        is_single = self.tokens == 1 and rows <= block and not self.q_indptr
-        return block, rows > 16, rows > block, is_single and self.kv_heads == 1
+        block_m = next((n for n in (16, 32) if (self.group if self.invariant else rows) <= n), 64)
+        is_single = self.tokens == 1 and rows <= block_m and not self.q_indptr
+        return block_m, rows > 16, rows > block_m, is_single and self.kv_heads == 1
 
 
 PAGED, RAGGED, PAGE_LIST = Variant(), Variant("ragged", 1), Variant("indexed", 1)
 KINDS = [RAGGED, PAGED, PAGE_LIST]
 
-# Each format on each rung of the Hopper kernels, with the other features spread over them. The
+# Each format at each BLOCK_M of the Hopper kernels, with the other features spread over them. The
 # hard cases run on all of these.
 RUNGS = [
     HALF := Variant(cache=BF16),

@@ -1,7 +1,8 @@
 """A model with real weights, and its attention's inputs.
 
 FOVEAL_TEST_MODEL names a folder with a copy of the model. For a host that has neither that nor a
-network, `python tests/real_model.py FILE` saves the inputs, and FOVEAL_TEST_ACTIVATIONS names FILE.
+network, `python tests/support/real_model.py FILE` saves the inputs, and FOVEAL_TEST_ACTIVATIONS
+names FILE.
 """
 
 import functools
