@@ -216,6 +216,6 @@ def test_two_dimensional_cache_and_scalar_scale(backend):
 @pytest.mark.parametrize("requests", [1, 32, 33, 64, 65])
 @pytest.mark.parametrize("tiles", [88, 89, 131, 133, 261])
 def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, requests, tiles):
-    """Of 132 blocks, 89 with work release the merge at once, and the others then wait for it."""
+    """Of 132 CTAs, 89 with work start the merge at once, and the others then wait for it."""
     lengths = [64 * (tiles - requests + 1) - 5] + [9] * (requests - 1)
     random_problem(lengths, PAGED).check(kernel)

@@ -75,7 +75,7 @@ def check_split_and_unsplit(problem, backend):
 @each(ALL, [FP16_QUERY])
 @pytest.mark.parametrize(("length", "gap"), [(LONG, 13)] + [(4096, 8), (LONG, 17)] * HAS_GPU)
 def test_long_tail_under_one_peak(kernel, variant, length, gap):
-    """The tail's values are the peak's in some columns only: a lost weight shows in the others."""
+    """The tail shares only some columns with the top key, so a lost probability shows."""
     scores = torch.zeros(length, device=DEVICE)
     values = torch.tensor([1.0, -1.0, 3.0, -3.0], device=DEVICE).repeat(length, 128)
     scores[0], values[0] = gap, 1.0

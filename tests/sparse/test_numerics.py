@@ -42,7 +42,7 @@ def check_split_and_whole(problem, kernel):
 @each(ALL)
 @pytest.mark.parametrize(("k", "gap"), [(4096, 8), (LONG, 12), (LONG, 0)], ids=str)
 def test_long_tail_under_one_peak(kernel, variant, k, gap):
-    """The tail repeats one slot, which has the peak's values in some columns only."""
+    """The tail repeats one slot, which has the top key's values in some columns only."""
     values = torch.tensor([[1.0] * 4, [1, -1, 3, -3]], device=DEVICE).repeat(1, 128)
     indices = (torch.arange(k, device=DEVICE) > 0).int()
     check_split_and_whole(with_scores(variant, index([gap, 0]), values, indices), kernel)

@@ -35,12 +35,14 @@ from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
 from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 
-MAX_SELECTED = 2**20  # keys of a token: the KV tiles of a batch are counted in 32 bits
+MAX_SELECTED = 2**20  # keys of a token, since a batch's KV tiles are counted in 32 bits
 Axes = Sequence[int | str]
 _SPARSE_AXES: list[Axes] = [["slots"], ["pages", "page_size"], ["pages", "page_size", 1]]
 
 
 class MlaDecode(NamedTuple):
+    """A call of dense MLA. The fields are as in `mla_decode`, with Quantized arguments unpacked."""
+
     q: torch.Tensor  # [tokens, heads, width]
     kv: torch.Tensor
     out: Result
@@ -59,7 +61,7 @@ class MlaDecode(NamedTuple):
 
 
 class SparseMla(NamedTuple):
-    """The fields from `empty_lse` on are for FlashMLA's drop-in."""
+    """A call of sparse MLA. The fields from `empty_lse` on serve FlashMLA's drop-in."""
 
     q: torch.Tensor
     kv: torch.Tensor
@@ -81,6 +83,7 @@ class SparseMla(NamedTuple):
     max_logits: OptionalResult = None  # [tokens, heads]: each row's largest score
 
     def row_lengths(self) -> torch.Tensor:
+        """Return how many of its entries in `indices` each token reads."""
         tokens, k = self.indices.shape
         if self.lengths is None:
             return self.indices.new_full((tokens,), k)
@@ -91,14 +94,15 @@ class LatentCache(NamedTuple):
     """The cache of a valid call of either op, as `[pages, page_size, KV heads, stored width]`."""
 
     data: torch.Tensor
-    rope: torch.Tensor | None  # if it is apart from the latent part
-    scale: Any  # it has those axes only if the format has rows of scales
+    rope: torch.Tensor | None  # None unless the RoPE part is a tensor of its own
+    scale: Any  # has the four axes only if the format has rows of scales
     format: Format
     rank: int
     rope_dim: int  # 0 without a RoPE part
 
 
 def cache_of(x: MlaDecode | SparseMla) -> LatentCache:
+    """Return a valid call's cache with all four axes, whichever ones the caller gave it."""
     format, rank = format_of(x.kv, x.format), rank_of(x.q.shape[2])
     rope_dim = x.q.shape[2] - rank if x.q_rope is None else ROPE
     data, scale = format.split("kv", x.kv, x.kv_scale, rank + rope_dim)
@@ -111,7 +115,7 @@ def cache_of(x: MlaDecode | SparseMla) -> LatentCache:
 
 
 def _as_pool(parts: Sequence[torch.Tensor | None]) -> list[Any]:
-    """A cache's parts with all four axes, in pages of one token if all their strides allow that.
+    """Give a cache's parts all four axes, with pages of one token if all their strides allow it.
 
     Kernels then need no division to find a slot.
     """
@@ -127,15 +131,8 @@ def _is_evenly_spaced(x: torch.Tensor) -> bool:
 
 
 def _check_inputs(x: MlaDecode | SparseMla, axes: Sequence[Axes], remedy: str) -> None:
-    """What dense and sparse MLA have alike. `axes` are those that a cache may have before a key."""
-    q, q_scale, kv, kv_rope, kv_scale, format = (
-        x.q,
-        x.q_scale,
-        x.kv,
-        x.kv_rope,
-        x.kv_scale,
-        x.format,
-    )
+    """Check Q and the cache of either op. `axes` lists the leading axes that a cache may have."""
+    q, q_scale, kv, kv_scale, format = x.q, x.q_scale, x.kv, x.kv_scale, x.format
     rank, rope = _check_query(q, x.q_rope, q_scale)
     if format is not None:
         attention_format("kv.format", format)
@@ -146,7 +143,7 @@ def _check_inputs(x: MlaDecode | SparseMla, axes: Sequence[Axes], remedy: str) -
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {found.name}; pass q.to({wanted})"
         )
-    _check_cache(name, kv, kv_rope, found, rank, rope, axes, remedy)
+    _check_cache(name, kv, x.kv_rope, found, rank, rope, axes, remedy)
     if found.traits.has_scale_rows:
         found.split("kv", kv, kv_scale, rank + rope)
 
@@ -161,7 +158,7 @@ def _check_results(x: MlaDecode | SparseMla) -> None:
 def _check_query(
     q: torch.Tensor, q_rope: torch.Tensor | None, q_scale: torch.Tensor | None
 ) -> tuple[int, int]:
-    """Returns the widths of the latent and the RoPE part."""
+    """Check Q, and return the widths of its latent and its RoPE part."""
     check_query_type(q, q_scale)
     widths = sorted(rank + rope for rank in RANKS for rope in {0, ROPE if q_rope is None else 0})
     if q.ndim != 3 or q.shape[2] not in widths:
@@ -256,9 +253,9 @@ def _check_sizes(q: torch.Tensor) -> None:
 def _new_results(
     q: torch.Tensor, q_scale: torch.Tensor | None, out: torch.Tensor | None, with_lse: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The output, unless the caller has one, and any LSE."""
+    """Allocate the output, unless the caller has one, and the LSE if it is wanted."""
     shape = q.shape
-    tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # which the op refuses
+    tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # the op refuses other shapes
     if out is None:  # `rank_of` is written out, which saves a call
         dtype = q.dtype if q_scale is None else torch.bfloat16
         out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype, _check_sizes)

@@ -1,4 +1,8 @@
-"""What a decode kernel reads, and the jit functions that Triton and Gluon kernels read it with."""
+"""What the MLA kernels of all back ends share: their arguments, and their split-KV schedule.
+
+Sparse MLA runs dense MLA's kernels. Each query token is a request whose table has a slot of the
+cache for each key, and a `pool` in `Requests` selects that code at compile time.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,8 +23,8 @@ from foveal.runtime.launch import Launch, Program
 from foveal.runtime.operands import SCRATCH
 
 
-class Cache(NamedTuple):
-    """Views are [pages, page size, KV heads, width], of 16-bit values or else of bytes."""
+class MlaCache(NamedTuple):
+    """A cache's Views, `[pages, page_size, KV heads, width]`, of 16-bit values or of bytes."""
 
     data: Any
     rope: Any  # None if any RoPE part is in `data`
@@ -29,20 +33,22 @@ class Cache(NamedTuple):
     rope_at: Any  # constexpr: where a joined RoPE part starts, in elements of `data`
 
 
-class Inputs(NamedTuple):
+class MlaInputs(NamedTuple):
+    """The tensors and sizes that an MLA kernel reads."""
+
     q: Any  # View [tokens, heads, width]
     q_rope: Any  # View, or None if any RoPE part is in `q`
     q_scale: Any  # pointer, or None
     q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
-    cache: Any
+    cache: Any  # MlaCache
     softmax_scale: Any
-    rank: Any  # constexpr
-    rope: Any  # constexpr: the width of the RoPE part, which may be 0
+    rank: Any  # constexpr: the width of the latent part, and so of the output
+    rope_dim: Any  # constexpr: the width of the RoPE part, which may be 0
 
 
 @triton.jit
-def score_scale(inputs: Inputs) -> tl.tensor:
-    """What turns a product of stored values into a score in log2 units."""
+def score_scale(inputs: MlaInputs) -> tl.tensor:
+    """Return the factor that turns a product of stored values into a score in log2 units."""
     scale = 1.0
     if inputs.cache.format.scale_per_tensor:
         scale = tl.load(inputs.cache.scale)
@@ -52,8 +58,8 @@ def score_scale(inputs: Inputs) -> tl.tensor:
 
 
 @triton.jit
-def query_rows(inputs: Inputs, queries: Queries, q_tile: QTile, row: tl.tensor) -> tuple:
-    """Return pointers to the latent and the RoPE part of a block's rows, and which are live."""
+def query_rows(inputs: MlaInputs, queries: Queries, q_tile: QTile, row: tl.tensor) -> tuple:
+    """Return pointers to the latent and the RoPE part of a Q tile's rows, and which are live."""
     token, head, live = row_coords(queries, q_tile, row)
     latent = head_rows(inputs.q, q_tile.token + token, head)
     if inputs.q_rope is None:
@@ -65,9 +71,9 @@ def query_rows(inputs: Inputs, queries: Queries, q_tile: QTile, row: tl.tensor) 
 
 @triton.jit
 def rope_rows(
-    cache: Cache, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
+    cache: MlaCache, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
 ) -> tl.tensor:
-    """`key_rows` for the RoPE part."""
+    """Return pointers to the RoPE part of some keys, as `key_rows` does for the latent part."""
     if cache.rope is None:
         rows = key_rows(cache.data, requests, page, position, kv_head) + cache.rope_at
     else:
@@ -75,8 +81,12 @@ def rope_rows(
     return rows
 
 
-def demand_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
-    """In sparse MLA each token is a request, which is batch-invariant by never being split."""
+def workload_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
+    """Return what a call's shapes say about its work.
+
+    Sparse MLA never asks for the scheduler's batch-invariant mode, since it gets the same effect by
+    not splitting a token's keys.
+    """
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, cache.data.shape
     if isinstance(x, SparseMla):
         return Workload(tokens, tokens, False, heads, 1, x.indices.shape[1], False)
@@ -95,7 +105,14 @@ def schedule_of(
     ctas: int,
     request_overhead: int,
 ) -> Schedule:
-    found = Schedule(demand_of(x, cache), block_m, block_n, ctas, request_overhead=request_overhead)
+    """Return a call's split-KV schedule.
+
+    Sparse MLA assigns whole tokens round-robin instead if that fills the GPU, or if it must: for
+    batch invariance, and for `max_logits`, which the merge does not combine.
+    """
+    found = Schedule(
+        workload_of(x, cache), block_m, block_n, ctas, request_overhead=request_overhead
+    )
     if isinstance(x, MlaDecode):
         return found
     needs_whole = x.batch_invariant or x.max_logits is not None
@@ -103,7 +120,7 @@ def schedule_of(
 
 
 def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
-    """Each token is a request, whose table has a slot for each key that it selects."""
+    """Describe each token of sparse MLA as a request, whose table lists its selected slots."""
     (pages, page_size, _, _), (tokens, k) = cache.data.shape, x.indices.shape
     return Requests(
         None, None, strided(x.lengths), strided(x.indices), None, tokens, k, tl.constexpr(1),
@@ -115,15 +132,15 @@ def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
 
 def kernel_arguments(
     x: MlaDecode | SparseMla, cache: LatentCache, schedule: Schedule
-) -> tuple[Inputs, Partition, Results]:
-    """The arguments that all MLA kernels share."""
+) -> tuple[MlaInputs, Partition, Results]:
+    """Return the first three arguments of every MLA kernel."""
     (tokens, heads, _), format, rank = x.q.shape, cache.format, tl.constexpr(cache.rank)
     scale = rows(cache.scale) if format.traits.scales_apart else pointer(x.kv_scale)
     rope_at = tl.constexpr(format.traits.record_rope_at or format.stored_width(cache.rank))
-    inputs = Inputs(
+    inputs = MlaInputs(
         rows(x.q), rows(x.q_rope), pointer(x.q_scale),
         None if x.q_scale is None else tl.constexpr(fp8_flavour(x.q.dtype)),
-        Cache(rows(cache.data), rows(cache.rope), scale, format.constexpr, rope_at),
+        MlaCache(rows(cache.data), rows(cache.rope), scale, format.constexpr, rope_at),
         x.softmax_scale, rank, tl.constexpr(cache.rope_dim),
     )  # fmt: skip
     results = Results(
@@ -144,6 +161,7 @@ def kernel_arguments(
 
 
 def _extents(x: MlaDecode | SparseMla) -> list[Extent]:
+    """Read each request's tokens and keys on the host, for `foveal.plan`."""
     if isinstance(x, SparseMla):
         return [Extent(1, keys) for keys in x.row_lengths().tolist()]
     page_size = cache_of(x).data.shape[1]
@@ -154,4 +172,5 @@ def _extents(x: MlaDecode | SparseMla) -> list[Extent]:
 def program_of(
     schedule: Schedule, attend: Launch, merge: Launch, more: str, acc_scratch: int = 0
 ) -> Program:
+    """Return the Program of an attention kernel and its merge, as `split_program` does."""
     return split_program(schedule, (attend, merge), more, _extents, acc_scratch)

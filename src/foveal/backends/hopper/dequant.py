@@ -1,12 +1,12 @@
-"""Layouts that take quantised keys and values from shared memory to wgmma, through registers.
+"""Decoding of quantised keys and values in registers, on their way from shared memory to wgmma.
 
-A tile is 64 tokens, typed int32: several codes a word. No value moves between threads. Instead the
-matmuls see the columns in the order in which they arrive, and the other side follows suit:
-`key_order` permutes the query, and `value_order` undoes the permutation of the output.
+A KV tile has 64 keys, stored as int32 words of several codes each. No decoded value moves between
+threads. Instead the matmuls see the columns in the order in which they arrive, and the other side
+follows suit: `key_order` permutes Q, and `value_order` undoes the permutation of the output. Each
+thread has eight neighbouring columns of V, which it multiplies as two halves of four.
 
-A thread has eight neighbouring columns of the values, and multiplies them as two halves of four.
-
-The last functions here are the loaders, which pick a decoder by the traits of a format.
+The layouts come first, then the decoders of FP8 and MXFP4, and last the functions that pick a
+decoder by a format's traits.
 """
 
 from triton.experimental import gluon
@@ -20,24 +20,25 @@ LOADERS = (BF16, FP16, FP8, RECORD, MXFP4)
 
 @gluon.constexpr_function
 def mma_layout(warps: int, columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    """An accumulator whose M axis is divided among the warps, for operands of so many bits."""
+    """Return a wgmma accumulator's layout for `bits`-bit inputs, with M split among warps."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.jit
 def as_operand(x: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    """Give a tensor the layout of wgmma's A operand, which must move no data between threads."""
     return gl.convert_layout(x, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
 
 
 @gluon.jit
 def load_keys(words: gl.shared_memory_descriptor, MMA: gl.constexpr) -> gl.tensor:
-    """Load the words for `decode_keys`. This is a step of its own, so a kernel can load ahead."""
+    """Load the words for `decode_keys`. This is a separate step, so a kernel can load ahead."""
     return words.load(gl.DotOperandLayout(0, MMA, 1))
 
 
 @gluon.jit
 def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
-    """Permute a [row, column] query as `decode_keys` permutes keys with so many CODES a word."""
+    """Permute the columns of Q as `decode_keys` permutes those of K, with CODES codes a word."""
     ROWS: gl.constexpr = q.shape[0]
     COLUMNS: gl.constexpr = q.shape[1]
     words = q.reshape(ROWS, COLUMNS // (4 * CODES), 4, 2, CODES // 2)
@@ -50,9 +51,9 @@ def key_order(q: gl.tensor, CODES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def word_scales(scales: gl.shared_memory_descriptor, words: gl.tensor) -> gl.tensor:
-    """The [token, block] scales, repeated for each word of their blocks."""
-    blocks = words.reshape(words.shape[0], scales.shape[1], words.shape[1] // scales.shape[1])
-    scale = gl.broadcast(scales.load(gl.SliceLayout(2, blocks.type.layout))[:, :, None], blocks)[0]
+    """Load `[key, scale group]` scales, repeated so that each of `words` has its group's."""
+    groups = words.reshape(words.shape[0], scales.shape[1], words.shape[1] // scales.shape[1])
+    scale = gl.broadcast(scales.load(gl.SliceLayout(2, groups.type.layout))[:, :, None], groups)[0]
     return gl.convert_layout(scale.reshape(words.shape), words.type.layout, assert_trivial=True)
 
 
@@ -62,41 +63,44 @@ def _doublings(first: int, stop: int) -> list[int]:
 
 
 @gluon.constexpr_function
-def _value_words(tokens: int, words: int, each: int) -> gl.DistributedLinearLayout:
-    """[token, word], `each` words of a token to a thread. Swizzled by 128, it has no conflicts."""
+def _value_words(keys: int, words: int, each: int) -> gl.DistributedLinearLayout:
+    """Return the `[key, word]` layout in which a thread has `each` words of a key.
+
+    With a 128-byte swizzle, loads in this layout have no bank conflicts.
+    """
     registers = [[1, 0], *([0, n] for n in _doublings(1, each))]
-    registers += [[n, 0] for n in _doublings(8, tokens)]
+    registers += [[n, 0] for n in _doublings(8, keys)]
     lanes = [[2, 0], [4, 0], *([0, n] for n in _doublings(each, 8 * each))]
     warps = [[0, n] for n in _doublings(8 * each, words)]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [tokens, words])
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [keys, words])
 
 
 @gluon.jit
 def load_values(words: gl.shared_memory_descriptor) -> tuple:
-    """The words that hold each half of the values, for 64 columns a warp."""
-    TOKENS: gl.constexpr = words.shape[0]
+    """Load the words of each half of V's columns. Each warp takes 64 columns."""
+    KEYS: gl.constexpr = words.shape[0]
     WORDS: gl.constexpr = words.shape[1]
     EACH: gl.constexpr = WORDS // (8 * gl.num_warps())
-    loaded = words.load(_value_words(TOKENS, WORDS, EACH))
+    loaded = words.load(_value_words(KEYS, WORDS, EACH))
     halves = loaded, loaded
     if EACH == 2:
-        halves = gl.split(loaded.reshape(TOKENS, WORDS // 2, 2))
+        halves = gl.split(loaded.reshape(KEYS, WORDS // 2, 2))
     return halves
 
 
 @gluon.jit
 def _value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
-    """Arrange one decoded half of the values as [permuted column, token]."""
-    TOKENS: gl.constexpr = columns[0].shape[0]
+    """Arrange one decoded half of V as the A operand, `[permuted column, key]`."""
+    KEYS: gl.constexpr = columns[0].shape[0]
     WARPS: gl.constexpr = columns[0].shape[1] // 8
     values = gl.join(gl.join(columns[0], columns[1]), gl.join(columns[2], columns[3]))
-    values = values.reshape(TOKENS, WARPS, 8, 2, 2).permute(4, 1, 3, 2, 0)
-    return as_operand(values.reshape(32 * WARPS, TOKENS), MMA)
+    values = values.reshape(KEYS, WARPS, 8, 2, 2).permute(4, 1, 3, 2, 0)
+    return as_operand(values.reshape(32 * WARPS, KEYS), MMA)
 
 
 @gluon.constexpr_function
 def output_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
-    """A thread has eight neighbouring columns, one 16-byte store."""
+    """Return the layout in which a thread has eight neighbouring columns, one 16-byte store."""
     registers = [[0, 1], [0, 2], [0, 4], [1, 0], *([n, 0] for n in _doublings(8, rows))]
     lanes = [[2, 0], [4, 0], [0, 8], [0, 16], [0, 32]]
     warps = [[0, n] for n in _doublings(64, columns)]
@@ -105,7 +109,7 @@ def output_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    """The [permuted column, row] products of both halves of the values as [row, column]."""
+    """Join both halves of `V^T P^T`, each `[permuted column, row]`, into `[row, column]`."""
     WARPS: gl.constexpr = low.shape[0] // 32
     ROWS: gl.constexpr = low.shape[1]
     acc = gl.join(low, high).reshape(2, WARPS, 2, 8, ROWS, 2).permute(4, 1, 3, 5, 0, 2)
@@ -125,19 +129,19 @@ def _four_columns(columns: int, warps: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def whole_sectors(acc: gl.tensor) -> gl.tensor:
-    """An accumulator of 64 rows after one exchange between lanes, for stores of whole sectors.
+    """Exchange a 64-row accumulator's values between lanes, so that stores fill whole sectors.
 
-    Of eight warps, the last four have the second and the fourth quarter of the columns.
+    With eight warps, the last four must hold the second and the fourth quarter of the columns.
     """
     return gl.convert_layout(acc, _four_columns(acc.shape[1], gl.num_warps()))
 
 
-# FP8 keys and values as float16 A operands of wgmma. The module's docstring gives their order.
+# FP8 keys and values are decoded to float16.
 
 
 @gluon.jit
 def decode_fp8_keys(words: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 16 columns in `key_order`."""
+    """Decode `[key, word]` to `[key, column]`, with each 16 columns in `key_order`."""
     WORDS: gl.constexpr = words.shape[1]
     a, b, c, d = gl.inline_asm_elementwise(
         "{ .reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $4; cvt.rn.f16x2.e4m3x2 x, l;"
@@ -151,7 +155,7 @@ def decode_fp8_keys(words: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def decode_fp8_values(words: gl.tensor) -> tuple:
-    """The four columns of each word. Neighbouring registers must hold neighbouring tokens."""
+    """Decode the four columns of each word. Neighbouring registers must hold neighbouring keys."""
     return gl.inline_asm_elementwise(
         "{ .reg .b32 x, y; .reg .b16 a, b, c, d;"
         " prmt.b32 x, $4, $5, 0x5140; prmt.b32 y, $4, $5, 0x7362;"
@@ -165,7 +169,7 @@ def decode_fp8_values(words: gl.tensor) -> tuple:
 
 @gluon.jit
 def widen_pairs(pairs: gl.tensor) -> gl.tensor:
-    """[token, pair] of codes as [token, column], in their own order."""
+    """Decode `[key, pair]` of FP8 codes to float16 `[key, column]`, without permuting them."""
     even, odd = gl.inline_asm_elementwise(
         "{ .reg .b32 x; cvt.rn.f16x2.e4m3x2 x, $2; mov.b32 {$0, $1}, x; }",
         "=h,=h,h", [pairs], (gl.float16, gl.float16), True, 1,
@@ -173,14 +177,16 @@ def widen_pairs(pairs: gl.tensor) -> gl.tensor:
     return gl.join(even, odd).reshape(pairs.shape[0], 2 * pairs.shape[1])
 
 
-# MXFP4 keys and values as bfloat16 A operands of wgmma. The module's docstring gives their order.
+# MXFP4 keys and values are decoded to bfloat16. Hopper has no 4-bit conversion, so eight values
+# take 15 instructions where FP8 takes 4 to 6, and instruction issue bounds a kernel, not memory.
 
 
 def _mxfp4_ptx(results: tuple[str, ...]) -> str:
-    """PTX that turns the word `w` into four pairs, of nibbles n and n + 4, times the pair `s`.
+    """Return PTX that decodes the word `w` to four bfloat16 pairs, and scales them by the pair `s`.
 
-    With its sign in bit 15 and its magnitude in bits 6 to 8, a nibble reads as 2**-126 of its value
-    in bfloat16. One selection spreads both nibbles of a byte that way, four bits apart.
+    Each pair holds nibbles n and n + 4. With its sign in bit 15 and its magnitude in bits 6 to 8, a
+    nibble reads as 2**-126 of its value in bfloat16. One `lop3` spreads both nibbles of a byte that
+    way, four bits apart.
     """
     text = ".reg .b32 m, n, t;"
     shifts = "shl.b32 m, w, 2; shl.b32 n, w, 8;", "shr.u32 m, w, 6; mov.b32 n, w;"
@@ -208,9 +214,10 @@ _LOW_VALUES, _HIGH_VALUES = (
 
 @gluon.jit
 def split_scales(parts: gl.tuple) -> tuple:
-    """Return [token, block] e8m0 scales as the decoders take them, and each token's unit.
+    """Split `[key, scale group]` e8m0 scales into the decoders' factors and a descale for each key.
 
-    Their factors include 2**126, so a token with a scale above 2 is decoded in a larger unit.
+    The bfloat16 factors include 2**126, so a scale above 2 would overflow them. A key that has one
+    is decoded too small by a power of two, which is its descale.
     """
     top = gl.max(parts[0].to(gl.int32), 1)
     if len(parts) > 1:
@@ -226,7 +233,7 @@ def split_scales(parts: gl.tuple) -> tuple:
 
 @gluon.jit
 def decode_mxfp4_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """[token, word] as [token, column], each 32 columns in `key_order`. A word has one `scale`."""
+    """Decode and scale `[key, word]` to `[key, column]`, with each 32 columns in `key_order`."""
     WORDS: gl.constexpr = words.shape[1]
     x = gl.inline_asm_elementwise(
         _KEYS, "=h,=h,=h,=h,=h,=h,=h,=h,r,h", [words, scale],
@@ -241,7 +248,7 @@ def decode_mxfp4_keys(words: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def decode_mxfp4_values(words: gl.tensor, scale: gl.tensor, HIGH: gl.constexpr) -> tuple:
-    """Four of the columns of each word. Neighbouring registers must hold neighbouring tokens."""
+    """Decode four columns of each word. Neighbouring registers must hold neighbouring keys."""
     return gl.inline_asm_elementwise(
         _HIGH_VALUES if HIGH else _LOW_VALUES, "=r,=r,=r,=r,r,r,r", [words, scale],
         (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
@@ -253,7 +260,7 @@ def decode_mxfp4_values(words: gl.tensor, scale: gl.tensor, HIGH: gl.constexpr) 
 
 @gluon.constexpr_function
 def permuted_columns(format: Traits) -> int:
-    """The neighbouring columns of Q that a thread must hold for `query_as_keys` to permute them."""
+    """Return how many neighbouring columns of Q a thread must hold for `query_as_keys`."""
     return max(4 * format.codes_per_word, 16)
 
 

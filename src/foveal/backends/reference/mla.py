@@ -10,12 +10,13 @@ from foveal.runtime.arguments import pointer_dtype
 
 
 def _query(x: MlaDecode | SparseMla, rows: slice) -> torch.Tensor:
+    """Return some tokens of Q in float64, descaled, and joined with any separate RoPE part."""
     q = torch.cat([part[rows].double() for part in (x.q, x.q_rope) if part is not None], -1)
     return q if x.q_scale is None else q * x.q_scale.double().reshape(())
 
 
 def _keys(cache: LatentCache, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """`[..., KV heads, width]` in float64."""
+    """Return the keys at these pages and offsets, as float64 `[..., KV heads, width]`."""
 
     def take(part: torch.Tensor) -> torch.Tensor:
         return part.view(pointer_dtype(part))[pages, offsets]
@@ -26,7 +27,7 @@ def _keys(cache: LatentCache, pages: torch.Tensor, offsets: torch.Tensor) -> tor
 
 
 def mla_results(x: MlaDecode) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE in float64. The call's own `out` and `lse` are not used."""
+    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
     cache, right = cache_of(x), 0 if x.causal and x.tree_mask is None else math.inf
     out = x.q.new_zeros(*x.q.shape[:2], cache.rank, dtype=torch.float64)
     lse, page_size = out.new_full(out.shape[:2], -torch.inf), cache.data.shape[1]

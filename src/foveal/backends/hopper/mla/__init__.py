@@ -1,19 +1,110 @@
-"""The Hopper back end of MLA decode."""
+"""The Hopper back end of dense and sparse MLA: the choice of a kernel's config, and the launch.
 
+Both kernels use split-KV, and are followed by the merge. m16.py serves BLOCK_M 16 and 32, and
+m64.py serves 64. Sparse MLA runs the same kernels, with each query token as a request.
+"""
+
+from typing import NamedTuple
+
+import torch
 import triton.language as tl
 
-from foveal.backends.common.mla import demand_of, kernel_arguments, program_of, schedule_of
+from foveal.backends.common.mla import kernel_arguments, program_of, schedule_of, workload_of
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper.dequant import LOADERS
-from foveal.backends.hopper.mla.ladder import TILE_KEYS, WIDE_ROWS, Sizes, choose
-from foveal.backends.hopper.mla.narrow import mla_narrow_kernel
-from foveal.backends.hopper.mla.wide import mla_wide_kernel
+from foveal.backends.hopper.mla.m16 import mla_m16_kernel
+from foveal.backends.hopper.mla.m64 import mla_m64_kernel
+from foveal.backends.hopper.mla.producer import BLOCK_N, MlaKernelConfig
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.ops.mla import MlaDecode, SparseMla, cache_of
+from foveal.formats import Traits
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 from foveal.runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
+from foveal.runtime.sizes import cdiv, next_power_of_2
 from foveal.runtime.target import Target
+
+_SHARED_BYTES = 225 * 1024  # a CTA's shared memory, less mbarriers and alignment
+# Memory is saturated when each CTA has this much in flight. With more, one CTA's first tile queues
+# behind the fourth tiles of others.
+_BYTES_IN_FLIGHT = 72 * 1024
+# By BLOCK_M: loading a segment's Q and storing its result takes as long as this many KV tiles.
+_REQUEST_OVERHEADS = {16: 1, 32: 2, 64: 3}
+
+
+class MlaLaunchConfig(NamedTuple):
+    block_m: int
+    kernel: MlaKernelConfig
+    mean_registers: int  # of each thread at launch; the producer gets what the consumers leave
+
+
+def _registers(
+    block_m: int, format: Traits, is_direct: bool, is_sparse: bool
+) -> tuple[int, int, int]:
+    """Return the registers of a thread of the producer, the QK consumer and the PV consumer.
+
+    They are the fewest with which the main loops do not spill. At BLOCK_M 16 they leave an eighth
+    of the SM's registers free, for a CTA of the merge.
+    """
+    if block_m == 16:
+        return 56, 104, 144
+    if format.scales_in_row:
+        return (40, 120, 176) if is_sparse and block_m == 32 else (32, 128, 176)
+    if block_m == 32:
+        return (64, 96, 176) if format.has_fp4_codes else (40, 104, 184)
+    return (56, 104, 176) if is_direct or format.has_fp4_codes else (40, 120, 176)
+
+
+def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
+    """Choose the least BLOCK_M that holds a mean request's rows, and as many stages as help."""
+    rows = workload_of(x, cache).rows
+    block_m, block_n = next((n for n in (16, 32) if rows <= n), 64), BLOCK_N.value
+    format, traits, head_dim = cache.format, cache.format.traits, int(cache.rank + cache.rope_dim)
+    is_m64, is_sparse = block_m == 64, isinstance(x, SparseMla)
+    # With 128 heads an H200 reaches 800 TFLOP/s in FP8, and 590 with Q and K widened to float16.
+    # But a score is then off by about 1e-3 of its terms' size, which is too much for an LSE.
+    qk_in_fp8 = is_m64 and format.is_fp8 and x.q.dtype == torch.float8_e4m3fn and x.lse is None
+    is_direct = qk_in_fp8 or format.is_half  # wgmma reads K from shared memory, as it is stored
+    q_route = "loaded"
+    if all(is_vectorizable(part) for part in (x.q, x.q_rope) if part is not None):
+        fits = x.q.dtype == cache.data.dtype if is_direct else x.q.itemsize == 2
+        q_route = "staged" if block_m == 16 else "copied" if fits else q_route
+
+    kv_bytes = block_n * format.stored_width(head_dim) * cache.data.itemsize
+    if traits.scales_apart:  # a bfloat16 factor for each scale, and a float32 descale for each key
+        kv_bytes += block_n * (2 * head_dim // traits.scale_group + 4)
+    if is_sparse:  # two tiles' entries of the table
+        kv_bytes += 8 * block_n
+    staged_itemsize = 2 * x.q.itemsize if q_route == "staged" else 0
+    q_bytes = block_m * head_dim * ((1 if qk_in_fp8 else 2) + staged_itemsize)
+    scores_bytes, probs_bytes = 4 * block_m * block_n, 2 * block_m * block_n
+    # This leaves room for a third stage of records, without which they take 1.4 times as long.
+    reuses_rope = is_m64 and bool(cache.rope_dim > 0) and (format.is_half or traits.rope_in_bf16)
+    if is_m64:
+        others = (0 if reuses_rope else 2 * probs_bytes) + (0 if is_direct else scores_bytes)
+        max_stages = (_SHARED_BYTES - q_bytes - others) // kv_bytes
+    else:
+        others = probs_bytes + 32 * int(cache.rank) * format.is_half  # for `_store_transposed`
+        max_stages = (_SHARED_BYTES - q_bytes - others) // (kv_bytes + scores_bytes)
+    in_flight, num_stages = 2, 4
+    if 3 * kv_bytes <= _BYTES_IN_FLIGHT:
+        # A power of two saves divisions, which is worth 4% for MXFP4 on an H200.
+        in_flight = num_stages = next_power_of_2(_BYTES_IN_FLIGHT // kv_bytes)
+
+    producer, qk, pv = _registers(block_m, traits, is_direct, is_sparse)
+    warpgroups = [producer, qk] + [pv] * (cache.rank // 256)
+    kernel = MlaKernelConfig(
+        num_stages=min(max_stages, num_stages),
+        in_flight=in_flight,
+        num_slices=2 if is_m64 and format.is_half else 1,
+        q_route=q_route,
+        qk_in_fp8=qk_in_fp8,
+        reuses_rope=reuses_rope,
+        qk_registers=qk,
+        pv_registers=pv,
+        has_room=block_m == 16,
+    )
+    return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))
 
 
 def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
@@ -22,21 +113,23 @@ def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
     for name, part in (("kv", cache.data), ("kv_rope", cache.rope)):
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
-    config = choose(x, cache)
-    schedule = schedule_of(
-        x, cache, config.rows, TILE_KEYS, target.num_sms, config.request_overhead
-    )
+    block_m, config, mean_registers = _config(x, cache)
+    overhead = _REQUEST_OVERHEADS[block_m]
+    schedule = schedule_of(x, cache, block_m, BLOCK_N.value, target.num_sms, overhead)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     attend = Launch(
-        mla_wide_kernel if config.rows == WIDE_ROWS else mla_narrow_kernel,
+        mla_m64_kernel if block_m == 64 else mla_m16_kernel,
         schedule.ctas,
-        (inputs, partition, results, Sizes._make(map(tl.constexpr, config.sizes))),
-        {"num_warps": 4, "launch_pdl": True, "maxnreg": config.mean_registers},
+        (inputs, partition, results, MlaKernelConfig._make(map(tl.constexpr, config))),
+        {"num_warps": 4, "launch_pdl": True, "maxnreg": mean_registers},
     )
-    merge = merge_launch(partition, results, target, config.sizes.has_room)
-    has_one_lap = isinstance(x, SparseMla) and demand_of(x, cache).most_keys <= FLUSH_INTERVAL.value
-    acc_scratch = schedule.ctas if config.rows == WIDE_ROWS and not has_one_lap else 0
-    return program_of(schedule, attend, merge, f"{config.sizes.stages} stages", acc_scratch)
+    merge = merge_launch(partition, results, target, config.has_room)
+    # Only the m64 kernel flushes its accumulator, and sparse MLA's shapes can rule that out.
+    may_flush = block_m == 64 and (
+        isinstance(x, MlaDecode) or schedule.workload.most_keys > FLUSH_INTERVAL.value
+    )
+    acc_scratch = schedule.ctas if may_flush else 0
+    return program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
 
 
 sparse_mla = mla_decode

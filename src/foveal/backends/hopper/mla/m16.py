@@ -1,0 +1,281 @@
+"""The MLA kernel for BLOCK_M 16 and 32, which memory bounds.
+
+One persistent CTA runs on each SM, with three roles:
+
+    producer      4 warps        copies each KV tile (producer.py)
+    QK consumer   4 warps        S^T = K Q^T, scaled and masked
+    PV consumer   4 or 8 warps   the online softmax, O^T += V^T P^T, and the epilogue
+
+KV tiles flow through the producer's pipeline. The QK consumer waits for a stage, stores the scores
+beside it, and signals `scores_full`. The PV consumer waits for that signal and releases the stage,
+which frees the keys and the scores together.
+
+Both matmuls are transposed, so the rows of Q are wgmma's N axis and need no padding to 64. Each
+role's time for a tile is the latency of one instruction stream, so the work is divided to make
+those equal. With the softmax in the QK consumer, an H200 reads FP8 15% slower.
+
+Over FP8 on an H200, the copies and the arithmetic are both at their limit. At 256 requests of 8192
+keys the copies alone take 292 us, the arithmetic alone 285 us, and both together 293 us.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from foveal.backends.common.merge import Results, finish_rows, value_scale
+from foveal.backends.common.mla import MlaInputs, score_scale
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scores import Queries, mask_scores, row_coords
+from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
+from foveal.backends.hopper import pipeline
+from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
+from foveal.backends.hopper.mla.matmuls import load_value_codes, qk_transposed
+from foveal.backends.hopper.mla.producer import (
+    BLOCK_N,
+    MlaKernelConfig,
+    Produced,
+    descale_keys,
+    is_selected,
+    load_q,
+    make_produced,
+    make_shared_q,
+    producer,
+    receive_work_range,
+)
+from foveal.backends.hopper.pipeline import barrier
+from foveal.backends.hopper.split_kv import store_q_tile
+
+
+class M16Shared(NamedTuple):
+    """The shared memory that joins the three roles."""
+
+    produced: Produced
+    # The scores go from the QK to the PV consumer in step with the keys, whose pipeline also frees
+    # these stages.
+    scores: Any  # [stage, key, row]
+    scores_full: Any  # an mbarrier for each stage
+
+
+@gluon.jit
+def _qk_consumer(
+    inputs: MlaInputs, partition: Partition, shared: M16Shared, config: MlaKernelConfig
+) -> None:
+    """Run the QK consumer, which loads each Q tile and passes on masked scores in log2 units."""
+    BLOCK_M: gl.constexpr = partition.queries.block_m
+    SCORES: gl.constexpr = mma_layout(4, BLOCK_M)  # [key, row]
+    BY_ROW: gl.constexpr = gl.SliceLayout(0, SCORES)
+    BY_KEY: gl.constexpr = gl.SliceLayout(1, SCORES)
+    q_smem = make_shared_q(inputs, BLOCK_M, False)
+    staging, kv = shared.produced.q_staging, shared.produced.kv
+    key = gl.arange(0, BLOCK_N, BY_KEY)[:, None]
+    cursor = receive_work_range(shared.produced)
+    common_scale = score_scale(inputs)
+    segments, step = 0, 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor, False)
+        q_tile, row = segment.q_tile, gl.arange(0, BLOCK_M, BY_ROW) + opaque_zero(step)
+        descale = load_q(
+            inputs, partition.queries, q_tile, staging, segments, q_smem, config.q_route, BY_ROW
+        )
+        scale = (descale * common_scale)[None, :]
+        token = row_coords(partition.queries, q_tile, row)[0][None, :]
+        for tile in range(segment.first, segment.stop):
+            stage = pipeline.consumer_wait(kv.pipes[0], step)
+            if len(kv.slots):
+                left = segment.keys - tile * BLOCK_N
+                live = is_selected(partition.requests, kv, stage, left, 0, BLOCK_N, BY_KEY)
+            scores = qk_transposed(inputs, kv, step, q_smem) * scale
+            if partition.requests.pool is None:
+                scores = mask_scores(
+                    scores, partition.queries, q_tile, segment.keys, token, tile * BLOCK_N, key
+                )
+            else:
+                scores = gl.where(live[:, None], scores, -float("inf"))
+            shared.scores.index(stage).store(scores)
+            pipeline.arrive(shared.scores_full, stage)
+            step += 1
+        segments += 1
+
+
+@gluon.jit
+def _softmax_tile(
+    shared: M16Shared, stage: gl.tensor, state: Softmax, softmax_smem: gl.tuple
+) -> Softmax:
+    """Take one step of the online softmax.
+
+    The probabilities and the accumulator's row scales go to `softmax_smem`, which other warps may
+    read after a barrier.
+    """
+    scores = shared.scores.index(stage).load(state.row_sum.type.layout)
+    state, probs, row_scale = softmax_step(state, scores, gl.max(scores, 0), 0)
+    softmax_smem[0].store(
+        descale_keys(cast_probs(probs, softmax_smem[0].dtype), shared.produced.kv, stage, 0)
+    )
+    softmax_smem[1].store(row_scale)
+    fence_async_shared()
+    return state
+
+
+@gluon.jit
+def _add_pv(
+    acc: gl.tensor, row_scale: gl.tensor, values: gl.tensor, probs: gl.shared_memory_descriptor
+) -> gl.tensor:
+    """Return the rescaled accumulator plus one tile's `V^T P^T`.
+
+    Tensor cores truncate as they accumulate, which would lose a long tail of small probabilities.
+    So each tile's product starts from zero, and is added in float32.
+    """
+    return acc * row_scale + warpgroup_mma(values, probs, gl.zeros_like(acc), use_acc=False)
+
+
+@gluon.jit
+def _pv_tile(
+    FORMAT: gl.constexpr,
+    shared: M16Shared,
+    stage: gl.tensor,
+    softmax_smem: gl.tuple,
+    state: Softmax,
+    acc_o: gl.tuple,
+) -> tuple:
+    """Take one KV tile through the softmax and `V^T P^T`, and release its stage.
+
+    Quantised values are multiplied in two halves of their columns. Their stage is released as soon
+    as the codes are in registers, and the release is also the barrier that the softmax needs.
+    """
+    ACC_O: gl.constexpr = acc_o[0].type.layout
+    probs, kv = softmax_smem[0], shared.produced.kv
+    if FORMAT.is_half:
+        state = _softmax_tile(shared, stage, state, softmax_smem)
+        barrier()
+        row_scale = softmax_smem[1].load(gl.SliceLayout(0, ACC_O))[None, :]
+        acc_o = (_add_pv(acc_o[0], row_scale, kv.latent.index(stage).permute((1, 0)), probs),)
+        pipeline.consumer_release(kv.pipes[0], stage)
+    else:
+        # While the first half is multiplied, the registers hold the second half decoded at BLOCK_M
+        # 16, and its codes at 32. At 32, records leave no room even for those, and reload them.
+        DECODES_BOTH: gl.constexpr = probs.shape[1] == 16
+        RELOADS: gl.constexpr = FORMAT.scales_in_row and not DECODES_BOTH
+        codes = load_value_codes(kv, stage, 0, BLOCK_N)
+        low = decode_values(FORMAT, codes, 0, ACC_O)
+        if DECODES_BOTH:
+            high = decode_values(FORMAT, codes, 1, ACC_O)
+        state = _softmax_tile(shared, stage, state, softmax_smem)
+        if RELOADS:
+            barrier()
+        else:
+            pipeline.consumer_release(kv.pipes[0], stage)
+        row_scale = softmax_smem[1].load(gl.SliceLayout(0, ACC_O))[None, :]
+        acc_low = _add_pv(acc_o[0], row_scale, low, probs)
+        if RELOADS:
+            codes = load_value_codes(kv, stage, 0, BLOCK_N)
+            pipeline.consumer_release(kv.pipes[0], stage)
+        if not DECODES_BOTH:
+            high = decode_values(FORMAT, codes, 1, ACC_O)
+        acc_o = acc_low, _add_pv(acc_o[1], row_scale, high, probs)
+    return state, acc_o
+
+
+@gluon.jit
+def _store_transposed(
+    results: Results, queries: Queries, segment: Segment, out: gl.tensor, first: gl.tensor
+) -> None:
+    """Store an output whose threads hold few neighbouring columns, as a transposed matmul's do.
+
+    It is regrouped for wide stores eight rows at a time, which takes 16 KB of shared memory.
+    """
+    BLOCK_M: gl.constexpr = out.shape[0]
+    if BLOCK_M > 8:
+        halves = gl.split(out.reshape(2, BLOCK_M // 2, out.shape[1]).permute(1, 2, 0))
+        _store_transposed(results, queries, segment, halves[0], first)
+        _store_transposed(results, queries, segment, halves[1], first + BLOCK_M // 2)
+    else:
+        BY_ROW: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [gl.num_warps(), 1], [1, 0])
+        store_q_tile(results, queries, segment, gl.convert_layout(out, BY_ROW), first)
+
+
+@gluon.jit
+def _epilogue(
+    partition: Partition,
+    results: Results,
+    chunk: Segment,
+    state: Softmax,
+    acc_o: gl.tuple,
+    softmax_smem: gl.tuple,
+    scale: gl.tensor,
+    zero: gl.tensor,
+) -> None:
+    """Normalise a chunk's accumulator, and store it and its LSE, as a final or partial result."""
+    norm, log2_sum = softmax_finish(state, 0, softmax_smem[0].dtype)
+    row = gl.arange(0, log2_sum.shape[0], log2_sum.type.layout) + zero
+    softmax_smem[1].store(
+        finish_rows(results, partition.queries, chunk, row, norm, log2_sum, scale, state.row_max)
+    )
+    factor = softmax_smem[1].load(gl.SliceLayout(0, acc_o[0].type.layout))[None, :]
+    if len(acc_o) == 1:
+        _store_transposed(
+            results, partition.queries, chunk, (acc_o[0] * factor).permute(1, 0), zero
+        )
+    else:
+        out = value_order(acc_o[0] * factor, acc_o[1] * factor)
+        store_q_tile(results, partition.queries, chunk, out, zero)
+
+
+@gluon.jit
+def _pv_consumer(
+    inputs: MlaInputs, partition: Partition, results: Results, shared: M16Shared
+) -> None:
+    """Run the PV consumer, of which each warp owns 64 columns of the output."""
+    BLOCK_M: gl.constexpr = results.block_m
+    FORMAT: gl.constexpr = inputs.cache.format
+    TYPE: gl.constexpr = FORMAT.matmul_type
+    HALVES: gl.constexpr = 1 if FORMAT.is_half else 2
+    SOFTMAX: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, gl.num_warps()], [0, 1])
+    ACC_O: gl.constexpr = mma_layout(gl.num_warps(), BLOCK_M)  # [column, row]
+    ROW_MAJOR: gl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=True)
+    softmax_smem = (
+        gl.allocate_shared_memory(TYPE, [BLOCK_N, BLOCK_M], ROW_MAJOR),
+        gl.allocate_shared_memory(gl.float32, [BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+    )
+    cursor = receive_work_range(shared.produced)
+    scale = value_scale(results)
+    step = 0
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor, False)
+        for nth in range(segment.chunks):
+            chunk = chunk_at(partition, segment, nth)
+            acc_o = (gl.zeros([results.width // HALVES, BLOCK_M], gl.float32, ACC_O),) * HALVES
+            state = Softmax(
+                gl.full([BLOCK_M], -float("inf"), gl.float32, gl.SliceLayout(0, SOFTMAX)),
+                gl.zeros([BLOCK_N, BLOCK_M], gl.float32, SOFTMAX),
+            )
+            for _ in range(chunk.first, chunk.stop):
+                stage = pipeline.wait(shared.scores_full, step)
+                state, acc_o = _pv_tile(FORMAT, shared, stage, softmax_smem, state, acc_o)
+                step += 1
+            _epilogue(
+                partition, results, chunk, state, acc_o, softmax_smem, scale, opaque_zero(step)
+            )
+
+
+@gluon.jit
+def mla_m16_kernel(
+    inputs: MlaInputs, partition: Partition, results: Results, config: MlaKernelConfig
+) -> None:
+    BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
+    scores = gl.allocate_shared_memory(
+        gl.float32, [config.num_stages, BLOCK_N, results.block_m], BY_ROW
+    )
+    produced = make_produced(inputs, partition.requests, config)
+    shared = M16Shared(produced, scores, pipeline.make_mbarriers(config.num_stages, 1))
+    gl.warp_specialize(
+        [
+            (producer, (inputs, partition, results.tokens, shared.produced, config)),
+            (_qk_consumer, (inputs, partition, shared, config)),
+            (_pv_consumer, (inputs, partition, results, shared)),
+        ],
+        [4, results.width // 64],
+        [config.qk_registers, config.pv_registers],
+    )
