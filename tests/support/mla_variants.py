@@ -16,7 +16,7 @@ FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 class Variant(NamedTuple):
-    """All that selects a binary, apart from `return_lse`, and the sizes that select a tile config."""
+    """All that selects a binary, apart from `return_lse`, and the sizes that select BLOCK_M."""
 
     kind: str = "paged"
     page_size: int = 64

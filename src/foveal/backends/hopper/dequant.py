@@ -89,7 +89,7 @@ def load_values(words: gl.shared_memory_descriptor) -> tuple:
 
 
 @gluon.jit
-def _value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
+def value_operand(columns: gl.tuple, MMA: gl.constexpr) -> gl.tensor:
     """Arrange one decoded half of V as the A operand, `[permuted column, key]`."""
     KEYS: gl.constexpr = columns[0].shape[0]
     WARPS: gl.constexpr = columns[0].shape[1] // 8
@@ -309,4 +309,4 @@ def decode_values(
         for nth in gl.static_range(len(columns)):
             scaled = scaled + ((columns[nth].to(gl.float32) * codes[2]).to(gl.bfloat16),)
         columns = scaled
-    return _value_operand(columns, MMA)
+    return value_operand(columns, MMA)
