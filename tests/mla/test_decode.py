@@ -133,7 +133,7 @@ def test_lengths_either_side_of_tile_and_chunk_edges(backend, variant):
 @pytest.mark.gpu
 @each([PAGED, *RUNGS])
 def test_every_width_of_merge(kernel, variant):
-    """One request over as many programs as it has tiles, and a last tile of one key."""
+    """One request over as many CTAs as it has tiles, and a last tile of one key."""
     for tiles in (2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 66, 67, 128, 129, 132, 133, 264, 265):
         random_problem([64 * tiles - 63], variant, q_gain=3).check(kernel)
 
@@ -216,6 +216,6 @@ def test_two_dimensional_cache_and_scalar_scale(backend):
 @pytest.mark.parametrize("requests", [1, 32, 33, 64, 65])
 @pytest.mark.parametrize("tiles", [88, 89, 131, 133, 261])
 def test_either_side_of_the_short_scan_and_of_the_early_merge(kernel, requests, tiles):
-    """Of 132 blocks, 89 with work release the merge at once, and the others then wait for it."""
+    """Of 132 CTAs, 89 with work start the merge at once, and the others then wait for it."""
     lengths = [64 * (tiles - requests + 1) - 5] + [9] * (requests - 1)
     random_problem(lengths, PAGED).check(kernel)
