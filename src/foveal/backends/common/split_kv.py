@@ -139,13 +139,11 @@ class Schedule(NamedTuple):
         return 0 if self.round_robin else 2 * self.ctas
 
     def __str__(self) -> str:
-        cta_groups = f" in teams of {self.ctas_per_group}" if self.ctas_per_group > 1 else ""
+        groups = f" in groups of {self.ctas_per_group}" if self.ctas_per_group > 1 else ""
         packed_heads = self.workload.packed_heads
-        tiles = (
-            f"{self.block_m // packed_heads} rows x {self.block_n} keys"
-            + f" x {packed_heads} KV heads" * (packed_heads > 1)
-        )
-        return f"{self.ctas} programs{cta_groups}, tiles of {tiles}"
+        heads = f" x {packed_heads} KV heads" if packed_heads > 1 else ""
+        tiles = f"{self.block_m // packed_heads} rows x {self.block_n} keys{heads}"
+        return f"{self.ctas} CTAs{groups}, tiles of {tiles}"
 
     def for_kernel(
         self, requests: Requests, tree: Tree | None, first_keys: View | None = None
