@@ -7,17 +7,11 @@ import torch
 from support.machine import DEVICE, HAS_GPU, INTERPRETING
 from support.mla_problems import assert_same
 from support.mla_variants import each
+from support.modifiers import assert_follows, modifier_changes
 from support.paged_problems import random_problem
 from support.paged_variants import DECODE, INVARIANT, MODIFIED, PLAIN, PREFILL, TREES, VARIANTS
 
 LENGTHS = [2500, 700, 3, 90, 131] if HAS_GPU else [140] if INTERPRETING else [300, 70, 3]
-
-
-def assert_follows(backend, problem, changed, name):
-    """The change is large enough that a kernel which ignored it would fail."""
-    before, expected = problem.expected(), changed.expected()
-    assert ((before[0] - expected[0]).norm(dim=-1) > 0.1 * expected[0].norm(dim=-1)).any(), name
-    changed.assert_close(changed.attend(backend), expected)
 
 
 @each(VARIANTS, [TREES[2], INVARIANT[1]])
@@ -63,17 +57,6 @@ def test_each_feature_alone(backend, variant, name):
     problem.slopes[:, 0] = 0.2
     alone = replace(problem.neutral(), **{name: getattr(problem, name)})
     assert_follows(backend, problem.neutral(), alone, name)
-
-
-def modifier_changes(problem):
-    variant = problem.variant
-    if variant.has("softcap"):
-        yield "softcap", replace(problem, softcap=0.5)
-    if variant.has("slopes"):
-        slopes = torch.linspace(0.2, -0.01, variant.heads, device=DEVICE)
-        yield "alibi_slopes [heads]", replace(problem, slopes=slopes)
-    if variant.has("sinks"):
-        yield "sinks", replace(problem, sinks=problem.sinks + 5)
 
 
 def changes(problem):
