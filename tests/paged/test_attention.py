@@ -13,7 +13,7 @@ from support.mla_variants import BF16, FN, FP16, each
 from support.ops import record_of
 from support.paged_problems import random_problem
 from support.paged_variants import (
-    ANY_RUNG,
+    ANY_BLOCK_M,
     DECODE,
     DRAFTS,
     FP8_DECODE,
@@ -63,7 +63,7 @@ def test_decodes(backend, variant):
 
 @each(VARIANTS, [])
 def test_square_prefill(backend, variant):
-    """Its sweeps are folded."""
+    """The scheduler applies causal folding to it."""
     length = (3100 if HAS_GPU else 400) // max(variant.group, 3)
     random_problem([length], variant, tokens=[length]).check(backend)
 
@@ -111,7 +111,7 @@ def test_batch_without_work(backend, variant, lengths, padding):
 
 @each(VARIANTS, [])
 def test_split_and_unsplit(kernel, variant):
-    """Alone, a request is split. Among enough copies, it lies within one program's run."""
+    """Alone, a request is split. Among enough copies, it lies within one work range."""
     problem = random_problem([400], variant, [2])
     expected = problem.expected()
     assert any(x.slot is not None for x in problem.plan(kernel).segments)
@@ -136,7 +136,7 @@ def test_lse_merges_a_prefix_with_a_suffix(backend, variant):
     assert_lse_close(lse, expected[1])
 
 
-@each([ANY_RUNG], [])
+@each([ANY_BLOCK_M], [])
 def test_a_wrong_max_q_len_changes_only_the_tiles(backend, variant):
     tiles = set()
     for tokens in ([90] + [1] * 29, [1] * 30):
@@ -145,7 +145,7 @@ def test_a_wrong_max_q_len_changes_only_the_tiles(backend, variant):
         for max_q_len in (None, 0, 1, 8, 90, 10**6):
             problem.assert_close(problem.attend(backend, arguments, max_q_len=max_q_len), expected)
             tiles.add(problem.plan(backend, arguments, max_q_len=max_q_len).tiles)
-    assert len(tiles) >= {"hopper": 2, "portable": 3, "reference": 1}[backend]  # its rungs
+    assert len(tiles) >= {"hopper": 2, "portable": 3, "reference": 1}[backend]  # its configs
 
 
 @each([*PLAIN, TREES[2], INVARIANT[0]], [])

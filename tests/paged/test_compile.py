@@ -13,7 +13,7 @@ from support.binaries import (
     sass,
 )
 from support.ops import record_of
-from support.paged_problems import on_rung, random_problem
+from support.paged_problems import random_problem, with_block_m
 from support.paged_variants import (
     DECODE,
     DRAFTS,
@@ -49,7 +49,7 @@ USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): 
 def build_attention(variant, backend, arch, only=ATTENTION):
     problem = random_problem([5] * 3, variant, device="cpu")
     record = record_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
-    with on_rung(variant.rows):
+    with with_block_m(variant.rows):
         (binary,) = build(PAGED_ATTENTION, record, backend, arch, variant, only)
     return binary
 

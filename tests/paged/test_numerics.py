@@ -29,7 +29,7 @@ LONG_SUMS = [*PLAIN, FP8_DECODE, TREES[1], WIDE_HEADS, FP8_PREFILL]
 
 
 def with_scores(variant, scores, values):
-    """One request of nearly a whole block, whose keys score about `scores` nats on every head."""
+    """One request of nearly a whole Q tile, whose keys score about `scores` nats on every head."""
     variant = variant.with_heads(4, 1)
     problem = random_problem([0], variant, [variant.rows * 7 // 32]).neutral()
     q = torch.zeros(problem.q.shape, device=DEVICE)
@@ -40,11 +40,11 @@ def with_scores(variant, scores, values):
 
 
 def check_split_and_unsplit(problem, kernel):
-    """Alone, a request is split over all programs. With a copy for each, it is one long sum."""
+    """Alone, a request is split over all CTAs. With a copy for each, it is one long sum."""
     arguments, expected = problem.lay_out(), problem.expected()
     problem.assert_close(problem.attend(kernel, arguments), expected)
     if HAS_GPU:
-        count = int(re.match(r"(\d+) programs", problem.plan(kernel, arguments).tiles)[1])
+        count = int(re.match(r"(\d+) CTAs", problem.plan(kernel, arguments).tiles)[1])
         crowd = problem.select([0] * count)
         arguments = crowd.lay_out()
         segments = crowd.plan(kernel, arguments).segments
@@ -56,7 +56,7 @@ def check_split_and_unsplit(problem, kernel):
 @each(LONG_SUMS, [FP8_DECODE])
 @pytest.mark.parametrize("gap", [13] + [16] * HAS_GPU)
 def test_long_tail_under_one_peak(kernel, variant, gap):
-    """The tail's values are the peak's in some columns only: a lost weight shows in the others."""
+    """The tail's values equal the top key's in some columns only, so a lost tail shows."""
     scores = torch.zeros(LONG, device=DEVICE)
     values = torch.tensor([1.0, -1.0, 3.0, -3.0], device=DEVICE).repeat(LONG, variant.size // 4)
     scores[0], values[0] = gap, 1.0
@@ -91,7 +91,7 @@ def test_long_sum_of_equal_values(kernel, variant):
 
 @each(LONG_SUMS, [DECODE])
 def test_late_needles(kernel, variant):
-    """All that came before each must decay, also what has been moved to scratch."""
+    """Each raises the running max, which must also rescale an accumulator that was flushed."""
     scores = torch.zeros(LONG, device=DEVICE)
     scores[LONG * 2 // 3], scores[-40] = math.log(LONG), math.log(LONG) + 1
     values = 1 + torch.randn(LONG, variant.size, device=DEVICE)

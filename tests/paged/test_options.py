@@ -31,7 +31,7 @@ def test_not_causal(backend, variant, window):
 
 @each([*PLAIN, TREES[2], INVARIANT[0]], [])
 def test_window_within_a_long_chunk(backend, variant):
-    """Each block has its own first key. The second request has more tokens than keys."""
+    """Each Q tile has its own first key. The second request has more tokens than keys."""
     tokens = 700 if HAS_GPU else 150
     lengths, right = [tokens + 300, tokens // 2], 0 if variant.has("tree") else 40
     problem = random_problem(lengths, variant, [tokens], causal=not right, window=(130, right))

@@ -1,18 +1,18 @@
-"""How paged_attention deals out its work. Most of this needs no GPU and no compiler."""
+"""How paged_attention divides its work. Most of this needs no GPU and no compiler."""
 
 import collections
 import re
 
 import pytest
 import torch
-from mla.test_plan import assert_covers, assert_scratch_as_planned, is_split, plan_and_layout
 from support.binaries import TARGETS
 from support.machine import HAS_GPU
 from support.mla_problems import index, offsets
 from support.mla_variants import BF16, each
 from support.ops import record_of
-from support.paged_problems import on_rung, random_problem
+from support.paged_problems import random_problem, with_block_m
 from support.paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
+from support.plans import assert_covers, assert_scratch_as_planned, is_split, plan_and_layout
 from triton import cdiv
 
 import foveal
@@ -24,9 +24,9 @@ each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
 def on_an_h100(name, call, rows=None):
     """The program of a call, and its segments."""
     record = record_of(call)
-    with on_rung(rows):
+    with with_block_m(rows):
         program = PAGED_ATTENTION.program(record, name, TARGETS["sm_90"])
-    return program, program.segments(tensors)
+    return program, program.segments(record)
 
 
 def llama(name, tokens, lengths, **options):
@@ -38,8 +38,8 @@ def llama(name, tokens, lengths, **options):
 
 
 def sizes(program):
-    """The programs, and the rows and the keys of a tile."""
-    return tuple(map(int, re.match(r"(\d+) .* (\d+) rows x (\d+) keys", program.tiles).groups()))
+    """The number of CTAs, block_m and block_n."""
+    return tuple(map(int, re.match(r"(\d+) .* (\d+) rows x (\d+) keys", program.tiles()).groups()))
 
 
 @each_kernel
@@ -76,17 +76,17 @@ BATCHES = {
 @pytest.mark.parametrize("window", [None, (1023, 0)], ids=str)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_work_is_balanced(name, batch, window, request):
-    """In Hopper's tall kernel, a tile costs less if its request has at most 16 rows."""
+    """In Hopper's m128 kernel, a KV tile costs less if its request has at most 16 rows."""
     if (name, batch) == ("hopper", "mixed") and window:
-        reason = "blocks whose window is not yet full count as full: 1.2 times the mean"
+        reason = "Q tiles whose window is not yet full count as full: 1.2 times the mean"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     program, segments = llama(name, *BATCHES[batch], window=window)
-    (ctas, _, tile), work = sizes(program), collections.Counter()
-    tall, half = program.launches[0].arguments[1].costs or (1, 1)
-    bundle = int(program.launches[0].arguments[1].queries.packed_heads)
+    (ctas, _, block_n), work = sizes(program), collections.Counter()
+    prefill_cost, decode_cost = program.launches[0].arguments[1].costs or (1, 1)
+    packed_heads = int(program.launches[0].arguments[1].queries.packed_heads)
     for x in segments:
-        tiles = (cdiv(x.keys.stop, tile) - x.keys.start // tile) / bundle
-        work[x.block] += tiles * (1 if len(x.rows) > 16 else int(half) / int(tall))
+        tiles = (cdiv(x.keys.stop, block_n) - x.keys.start // block_n) / packed_heads
+        work[x.cta] += tiles * (1 if len(x.rows) > 16 else int(decode_cost) / int(prefill_cost))
     assert ctas % 132 == 0
     assert max(work.values()) <= 1.15 * work.total() / ctas + 2
 
@@ -95,15 +95,13 @@ def test_work_is_balanced(name, batch, window, request):
 @pytest.mark.parametrize("tokens", [1, 8, 512])
 def test_scratch_does_not_grow_with_the_context_or_the_batch(name, tokens):
     batches = [512], [1_000_000], [4096] * 40
-    assert (
-        len({llama(name, [tokens] * len(x), x, max_q_len=tokens)[0].scratch_bytes for x in batches})
-        == 1
-    )
+    programs = [llama(name, [tokens] * len(x), x, max_q_len=tokens)[0] for x in batches]
+    assert len({program.scratch_bytes for program in programs}) == 1
 
 
 @pytest.mark.parametrize(("tokens", "resident"), [(1, 228), (40, 3)])
 def test_the_merge_spreads_out_only_where_it_has_no_room_beside_attention(tokens, resident):
-    """A processor has 228 KB of shared memory, and each block takes 1 KB besides its own."""
+    """An SM has 228 KB of shared memory, and each CTA takes 1 KB besides its own."""
     merge = llama("hopper", [tokens] * 4, [5000] * 4)[0].launches[-1]
     assert 228 * 1024 // (merge.least_shared + 1024) == resident
 

@@ -12,9 +12,9 @@ from support.memory import peak_bytes
 from support.mla_problems import assert_same
 from support.mla_variants import each
 from support.ops import record_of
-from support.paged_problems import on_rung, random_problem
+from support.paged_problems import random_problem, with_block_m
 from support.paged_variants import (
-    ANY_RUNG,
+    ANY_BLOCK_M,
     DECODE,
     FP8_DECODE,
     INVARIANT,
@@ -86,7 +86,7 @@ def test_new_threads_share_a_call(kernel, variant):
     def work(x):
         return [foveal.paged_attention(*x[:4], return_lse=True, backend=kernel) for _ in range(20)]
 
-    with on_rung(variant.rows), ThreadPoolExecutor(4) as pool:
+    with with_block_m(variant.rows), ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, arguments))
     for problem, results in zip(problems, found, strict=True):
         expected = problem.check(kernel)
@@ -143,13 +143,11 @@ def run_time_changes(variant, tokens):
 @pytest.mark.parametrize("tokens", [1, 130])
 @pytest.mark.parametrize("q_indptr", [True, False])
 def test_one_binary_serves_every_ratio_and_size(name, arch, tokens, q_indptr):
-    """The ladder is free to choose here."""
+    """The heuristics are free to choose block_m here."""
     with mock.patch.object(launch, "_outcome") as compiler:
-        for problem in run_time_changes(ANY_RUNG._replace(q_indptr=q_indptr), tokens):
+        for problem in run_time_changes(ANY_BLOCK_M._replace(q_indptr=q_indptr), tokens):
             record = record_of(lambda x=problem: x.attend("auto"))
-            for kernel in PAGED_ATTENTION.family.program(
-                tensors, name, TARGETS[arch], *options
-            ).launches:
+            for kernel in PAGED_ATTENTION.program(record, name, TARGETS[arch]).launches:
                 kernel.compile(TARGETS[arch])
     assert compiler.call_count == 32
     assert len({call.args for call in compiler.call_args_list}) == 2  # attention, and the merge

@@ -32,8 +32,8 @@ from support.paged_variants import Variant
 
 
 @contextlib.contextmanager
-def on_rung(rows):
-    """Any batch takes this rung, so that it tests a known binary."""
+def with_block_m(rows):
+    """Give every batch Q tiles of this many rows, so that it tests a known binary."""
     choice = heuristics.choose_block_m if rows is None else lambda *_: rows
     with (
         cached_apart(PAGED_ATTENTION, rows),
@@ -212,7 +212,7 @@ class Problem:
             given["out"] = foveal.Quantized(scale.new_empty(shape, dtype=FN), scale)
         given |= {x: getattr(self, x) for x in ("softmax_scale", "causal", "window", "softcap")}
         given |= {"batch_invariant": variant.invariant, "return_lse": variant.has("lse")}
-        with on_rung(variant.rows):
+        with with_block_m(variant.rows):
             return function(backend=backend, **given | options)
 
     def attend(self, backend, arguments=None, **options):
@@ -246,7 +246,7 @@ class Problem:
 
 
 def random_problem(lengths, variant, tokens=None, q_gain=1.0, device=DEVICE, **changes):
-    """By default the first request's rows spill into a second block, and the others differ.
+    """By default the first request's rows spill into a second Q tile, and the others differ.
 
     `tokens` repeats to fit. Without a q_indptr, every request has the first's.
     """

@@ -13,7 +13,7 @@ from support.mla_variants import BF16, FN, FNUZ, FP16
 class Variant(NamedTuple):
     """Tests may change `layout` and `per_head`, and use `with_heads`: those keep the binary."""
 
-    rows: int | None  # of the rung, whatever the batch; None leaves the choice to the ladder
+    rows: int | None  # block_m, whatever the batch; None leaves the choice to the heuristics
     kind: str
     page_size: int
     size: int
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
         return "-".join([*sizes, *dtypes, *self.features.split(), *flags])
 
     def with_heads(self, group, kv_heads):
-        """With about so many KV heads. A narrow rung bundles them, by the power of two in that."""
+        """Take about this many KV heads, but keep the power of two that m16 packs them by."""
         if self.rows != 128:
             power = self.kv_heads & -self.kv_heads
             kv_heads = power * (kv_heads // power | 1)
@@ -57,14 +57,14 @@ class Variant(NamedTuple):
 _MODIFIERS = "lse softcap slopes sinks"
 _ALL = f"{_MODIFIERS} tree"
 
-# They differ only in their rung, so they have the binary for whatever the ladder chooses.
+# They differ only in block_m, so they have the binary for whatever the heuristics choose.
 PLAIN = [
     DECODE := Variant(16, "paged", 16, 128),
     DRAFTS := Variant(32, "paged", 16, 128, group=7, layout="HND"),
     PREFILL := Variant(128, "paged", 16, 128, group=3, layout="joined"),
 ]
-ANY_RUNG = PREFILL._replace(rows=None)
-# Each rung with every feature. Neutral values leave any one of them alone.
+ANY_BLOCK_M = PREFILL._replace(rows=None)
+# Each block_m with every feature. Neutral values leave any one of them alone.
 TREES = [
     Variant(16, "indexed", 3, 80, FP16, FP16, _ALL, group=3, kv_heads=4, layout="HND"),
     Variant(32, "paged", 64, 64, BF16, FN, _ALL, group=12, layout="joined", per_head=True),

@@ -58,18 +58,21 @@ class PagedAttention(NamedTuple):
 
     @property
     def window(self) -> tuple[int, int]:
-        """The keys that a token sees to either side of its own, with the causal rule."""
+        """How many keys a token sees to the left and to the right, with the causal mask applied."""
         right = 0 if self.causal and self.tree_mask is None else self.right
         return attention.bounded_window(self.left, right, self.q.shape[0])
 
     def as_pages(self) -> "PagedAttention":
-        """The same call, with caches of `[pages, page_size, KV heads, head dim]`."""
+        """Return the same call, with caches of `[pages, page_size, KV heads, head dim]`."""
         k, v = self.batch.as_pages(self.k), self.batch.as_pages(self.v)
         return self._replace(k=k, v=v, batch=self.batch.for_pages(k.shape[1]))
 
 
 def rounded_max_q_len(max_q_len: int | None) -> int:
-    """0 if it is unknown. Large values choose the same tiles, so they share a compiled graph."""
+    """Check `max_q_len`, and return it rounded, or 0 for None.
+
+    Values that choose the same tile config are rounded alike, so that they share a compiled graph.
+    """
     if max_q_len is None:
         return 0
     if not (type(max_q_len) is int and max_q_len >= 0) and not checks.is_count(max_q_len, 0):
@@ -97,7 +100,8 @@ def _check(x: PagedAttention) -> None:
     attention.check_pages(name, x.k, q, batch)
     if batch.is_unpaged and x.k.shape[0] < batch.size:
         raise ValueError(
-            f"{name} has room for {x.k.shape[0]} requests, and there are {batch.size}; give each a row"
+            f"{name} has room for {x.k.shape[0]} requests, and there are {batch.size};"
+            " give each a row"
         )
     _check_scales(x)
     _check_modifiers(x)
@@ -106,7 +110,11 @@ def _check(x: PagedAttention) -> None:
 
 
 def _fp8_scale(x: PagedAttention, name: str) -> torch.Tensor | None:
-    """The scale, as the native call's checks should see it. Drop-ins have forms of their own."""
+    """Return a scale for the checks of `paged_attention`'s own forms.
+
+    The forms that only drop-ins pass are checked here and in `_check_scales`, and replaced by one
+    that those checks accept.
+    """
     data, scale = getattr(x, name), getattr(x, f"{name}_scale")
     is_half = getattr(data, "dtype", None) in HALF_DTYPES
     if not isinstance(scale, torch.Tensor) or not (is_half or name == "q" or scale.ndim == 2):
@@ -162,6 +170,7 @@ def _check_contents(call: PagedAttention) -> None:
         raise ValueError(f"first_keys has the entry {min(firsts)}; pass positions from 0 up")
 
     def first_key(request: int, count: int, keys: int) -> int:
+        """Pages before this key are never read, so their entries may be anything."""
         return max(keys - count - left, firsts[request]) if count else keys + page_size
 
     sizes = batch.check_contents(tokens, pages, page_size, first_key)
@@ -235,15 +244,16 @@ def paged_attention(
     `keys - n + i`. Query head h reads KV head `h // (heads // kv_heads)`.
 
     Args:
-        q: `[tokens, heads, size]` in bfloat16, float16, or FP8 with its scale. The size is a
-            multiple of 8 up to 256.
-        k, v: `[pages, page_size, kv_heads, size]`, or `[keys, kv_heads, size]` for a ragged batch,
-            with any strides but the last. In q's dtype, or in FP8 with one scale or `[kv_heads]`.
+        q: `[tokens, heads, head_dim]` in bfloat16, float16, or FP8 with its scale. The head dim is
+            a multiple of 8 up to 256.
+        k, v: `[pages, page_size, kv_heads, head_dim]`, or `[keys, kv_heads, head_dim]` for a ragged
+            batch, with any strides but the last. They are in q's dtype, or in FP8 with one scale or
+            one for each KV head.
         batch: Where each request's tokens and keys are.
-        softmax_scale: Multiplies the scores. Defaults to `size ** -0.5`.
-        causal: Whether a token is blind to the keys of its request's later tokens.
-        window: `(left, right)`: a token sees so many keys to either side of its own, and -1 is no
-            limit. A model's window of W tokens is `(W - 1, 0)`.
+        softmax_scale: Multiplies the scores. Defaults to `head_dim ** -0.5`.
+        causal: Whether to hide from each token the keys of its request's later tokens.
+        window: `(left, right)`: a token sees this many keys to either side of its own, and -1 is
+            no limit. A model's window of W tokens is `(W - 1, 0)`.
         softcap: Replaces a scaled score s by `softcap * tanh(s / softcap)`. None or 0 is off.
         alibi_slopes: Float32 `[heads]` or `[requests, heads]`. A score loses its head's slope times
             the distance between its token and its key.

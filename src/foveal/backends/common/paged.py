@@ -1,4 +1,8 @@
-"""What a paged kernel reads, and the jit functions that Triton and Gluon kernels read it with."""
+"""What the paged attention kernels of all back ends share.
+
+The first half is device code, which Triton and Gluon kernels both call. The second is host code:
+the choice of `block_m`, the schedule, and the kernels' arguments.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,89 +33,96 @@ from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import maximum, minimum, next_power_of_2, specialized, where
 from foveal.runtime.target import Target
 
+PREFILL_BLOCK_M = 128
+_LEAST_WIDTH = 64
+# The time to load a segment's Q tile and to store its result, in KV tiles.
+_PREFILL_OVERHEAD, _DECODE_OVERHEAD = 2, 1
 
-class Inputs(NamedTuple):
-    q: Any  # View [tokens, heads, size]
-    q_scale: Any  # View, as `head_scale` takes it, or None
-    q_fp8: Any  # constexpr: the flavour of an FP8 query, else None
-    k: Any  # View [pages, page size, KV heads, size], of 16-bit values or else of bytes
+
+class PagedInputs(NamedTuple):
+    """The tensors and the options that a paged attention kernel reads."""
+
+    q: Any  # View [tokens, heads, head dim]
+    q_scale: Any  # View of descales, as `head_scale` takes it, or None
+    q_fp8: Any  # constexpr: the FP8 flavour of q, or None
+    k: Any  # View [pages, page size, KV heads, head dim], of 16-bit values or of FP8 as bytes
     v: Any
-    k_scale: Any  # like q_scale
-    kv_fp8: Any  # constexpr: the flavour of an FP8 cache, else None
-    scoring: Any
-    width: Any  # constexpr: the head size, padded to a power of two
-    size: Any  # constexpr
+    k_scale: Any  # like q_scale; the descale of v is in Results
+    kv_fp8: Any  # constexpr: the FP8 flavour of the cache, or None
+    scoring: Any  # Scoring
+    width: Any  # constexpr: the head dim, padded to a power of two
+    head_dim: Any  # constexpr
 
 
 @triton.constexpr_function
-def value_type(pointer: tl.dtype) -> tl.dtype:
-    """The type in which a cache's values, and so the query and the weights, are multiplied."""
+def mma_type(pointer: tl.dtype) -> tl.dtype:
+    """Return the type of both matmuls' operands, given the cache's pointer. FP8 becomes float16."""
     return tl.float16 if pointer.element_ty == tl.uint8 else pointer.element_ty
 
 
 @triton.jit
-def within(inputs: Inputs, live: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """`live`, but for the columns that pad a head."""
-    if inputs.size < inputs.width:
-        live &= column < inputs.size
+def mask_padding(inputs: PagedInputs, live: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Return the mask `live` without the columns that pad the head dim."""
+    if inputs.head_dim < inputs.width:
+        live &= column < inputs.head_dim
     return live
 
 
 @triton.jit
-def load_query(
-    inputs: Inputs, queries: Queries, q_tile: QTile, row: tl.tensor, column: tl.tensor
+def load_q(
+    inputs: PagedInputs, queries: Queries, q_tile: QTile, row: tl.tensor, column: tl.tensor
 ) -> tuple:
-    """Return a block's [row, column] query as `value_type`, and its rows' units."""
-    TYPE: tl.constexpr = value_type(inputs.k.ptr.dtype)
+    """Return [row, column] of a Q tile as `mma_type`, and the descale of each row's conversion."""
+    TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
     token, head, live = row_coords(queries, q_tile, row)
     pointers = head_rows(inputs.q, q_tile.token + token, head) + column
-    q = tl.load(pointers, within(inputs, live, column), 0)
-    parts, unit = widen_query((q,), inputs.q_fp8, TYPE)
-    return parts[0].to(TYPE), unit
+    q = tl.load(pointers, mask_padding(inputs, live, column), 0)
+    parts, row_descale = widen_query((q,), inputs.q_fp8, TYPE)
+    return parts[0].to(TYPE), row_descale
 
 
 @triton.jit
 def describe_rows(
-    inputs: Inputs, queries: Queries, segment: Segment, row: tl.tensor, unit: tl.tensor
+    inputs: PagedInputs, queries: Queries, segment: Segment, row: tl.tensor, row_descale: tl.tensor
 ) -> Rows:
-    """`unit` is that of `load_query`."""
+    """Return the Rows of a Q tile, with the descales of q and k. `row_descale` is `load_q`'s."""
     descale, kv_head = 1.0, kv_head_of(queries, segment.q_tile, row)
     if inputs.q_scale is not None:
         descale *= head_scale(inputs.q_scale, segment.q_tile.request, kv_head)
     if inputs.k_scale is not None:
         descale *= head_scale(inputs.k_scale, segment.q_tile.request, kv_head)
-    return scale_rows(inputs.scoring, queries, segment, row, descale, unit)
+    return scale_rows(inputs.scoring, queries, segment, row, descale, row_descale)
 
 
 @triton.jit
-def is_read(
+def is_loaded(
     requests: Requests, segment: Segment, page: tl.tensor, position: tl.tensor
 ) -> tl.tensor:
-    """Other keys are taken as zeros: they may be NaN, or in no page at all."""
+    """Return which keys a kernel loads. The others become zeros: they may be NaN, or absent."""
     return (position >= segment.low) & has_key(requests, page, position, segment.keys)
 
 
-TALL_ROWS = 128
-_LEAST_WIDTH = 64
-_TALL_GAP, _NARROW_GAP = 2, 1  # the tiles that a segment's query and result cost
+# The host's side.
 
 
-class TileConfig(NamedTuple):
-    rows: int
-    keys: int
-    stages: int
-    ctas_per_sm: int = 1  # programs
-    warps: int = 4
+class PagedConfig(NamedTuple):
+    """A back end's tile config for one call."""
+
+    block_m: int  # for each packed head
+    block_n: int
+    num_stages: int
+    ctas_per_sm: int = 1
+    num_warps: int = 4
     max_ctas_per_group: int = 4
-    packed_heads: int = 1  # KV heads of a tile, each with so many rows and keys
-    costs: tuple[int, int] | None = None  # as in Partition, if decodes have a way of their own
+    packed_heads: int = 1  # the KV heads that one tile spans
+    costs: tuple[int, int] | None = None  # as in Partition, for a kernel with a decode path
 
 
 def padded_head_dim(x: PagedAttention) -> int:
     return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))
 
 
-def demand_of(x: PagedAttention) -> Workload:
+def workload_of(x: PagedAttention) -> Workload:
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
     requests, is_ragged = x.batch.size, x.batch.q_indptr is not None
     most = tokens // maximum(requests, 1)
@@ -124,41 +135,43 @@ def demand_of(x: PagedAttention) -> Workload:
 
 
 def choose_block_m(x: PagedAttention) -> int:
-    """The least Q tile that holds the largest request, unless decodes far outweigh that request.
+    """Return the smallest Q tile that holds the largest request, unless decodes far outweigh it.
 
-    No batch may have a say in a batch-invariant choice, so that mode takes the tile that suits all.
+    In the batch-invariant mode the choice must not depend on the batch, so it is always the large
+    tile, which suits any request.
     """
-    workload = demand_of(x)
+    workload = workload_of(x)
     if workload.invariant:
-        return TALL_ROWS
+        return PREFILL_BLOCK_M
     largest = workload.group * maximum(workload.most_tokens, workload.mean_tokens)
-    # A few short drafts among many decodes read their keys once for each 16 rows.
-    spare = workload.group * (workload.tokens - workload.requests)
-    is_rare = (
-        (workload.group <= 16) & (largest <= 64) & (spare > 0) & (spare <= 2 * workload.requests)
-    )
-    if (largest <= 16) | is_rare:
+    # A few short drafts among many decodes take several 16-row tiles, and read their keys for each.
+    draft_rows = workload.group * (workload.tokens - workload.requests)
+    has_few_drafts = (draft_rows > 0) & (draft_rows <= 2 * workload.requests)
+    if (largest <= 16) | ((workload.group <= 16) & (largest <= 64) & has_few_drafts):
         return 16
-    return 32 if padded_head_dim(x) <= 128 and largest <= 32 else TALL_ROWS
+    return 32 if padded_head_dim(x) <= 128 and largest <= 32 else PREFILL_BLOCK_M
 
 
-def schedule_of(x: PagedAttention, config: TileConfig, target: Target) -> Schedule:
+def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Schedule:
     costs = None if x.batch_invariant else config.costs
-    request_overhead = _TALL_GAP if config.rows == TALL_ROWS else _NARROW_GAP
+    overhead = _PREFILL_OVERHEAD if config.block_m == PREFILL_BLOCK_M else _DECODE_OVERHEAD
     return Schedule(
-        demand_of(x).with_packed_heads(config.packed_heads),
-        config.rows * config.packed_heads,
-        config.keys,
+        workload_of(x).with_packed_heads(config.packed_heads),
+        config.block_m * config.packed_heads,
+        config.block_n,
         min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value),
         config.max_ctas_per_group,
         costs,
         specialized=False,
-        request_overhead=request_overhead * (costs[0] if costs else 1),
+        request_overhead=overhead * (costs[0] if costs else 1),
     )
 
 
 def _descale(scale: torch.Tensor | None, least_axes: int) -> View | None:
-    """A View with as few axes as the scale varies along, or as callers commonly use."""
+    """Return a View with only the axes along which a descale varies, but at least `least_axes`.
+
+    The number of axes selects a binary, so the minimum lets the common shapes share one.
+    """
     if scale is None:
         return None
     axes = max(0 if scale.numel() == 1 else scale.ndim, least_axes)
@@ -169,16 +182,19 @@ def _flavour(x: torch.Tensor) -> Any:
     return tl.constexpr(fp8_flavour(x.dtype)) if x.itemsize == 1 else None
 
 
-def kernel_arguments(x: PagedAttention, schedule: Schedule) -> tuple[Inputs, Partition, Results]:
-    """The arguments that all the family's kernels share."""
+def kernel_arguments(
+    x: PagedAttention, schedule: Schedule
+) -> tuple[PagedInputs, Partition, Results]:
+    """Return the first three arguments of every paged attention kernel."""
     (tokens, heads, head_dim), width = x.q.shape, tl.constexpr(padded_head_dim(x))
     is_plain = x.softcap is None and x.alibi_slopes is None and x.bias is None
+    # Packed heads with descales of their own give a Q tile more than one scale.
     has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
     is_plain = is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
     scoring = Scoring(
         x.softmax_scale, x.softcap, broadcast(x.alibi_slopes, 2), tl.constexpr(is_plain)
     )
-    inputs = Inputs(
+    inputs = PagedInputs(
         rows(x.q), _descale(x.q_scale, 0), _flavour(x.q), rows(x.k), rows(x.v),
         _descale(x.k_scale, 1), _flavour(x.k), scoring, width, tl.constexpr(head_dim),
     )  # fmt: skip
@@ -198,6 +214,7 @@ def kernel_arguments(x: PagedAttention, schedule: Schedule) -> tuple[Inputs, Par
 
 
 def _extents(call: PagedAttention) -> list[Extent]:
+    """Read the sizes of a call's requests on the host, for `plan`."""
     x = call.as_pages()
     requests = x.batch.on_host(x.added).requests(len(x.q), x.k.shape[1])
     firsts = [0] * x.batch.size if x.first_keys is None else x.first_keys.tolist()
@@ -208,6 +225,6 @@ def _extents(call: PagedAttention) -> list[Extent]:
 
 
 def program_of(
-    schedule: Schedule, attend: Launch, merge: Launch, more: str, acc_scratch: int = 0
+    schedule: Schedule, attend: Launch, merge: Launch, details: str, acc_scratch: int = 0
 ) -> Program:
-    return split_program(schedule, (attend, merge), more, _extents, acc_scratch)
+    return split_program(schedule, (attend, merge), details, _extents, acc_scratch)

@@ -1,4 +1,10 @@
-"""The portable back end of paged attention: Triton, for NVIDIA, AMD and the interpreter."""
+"""Paged attention in Triton, for NVIDIA, AMD and the interpreter.
+
+One persistent kernel serves every `block_m`. A CTA walks its work range, and runs a plain online
+softmax over each chunk, whose loads Triton's own pipeliner overlaps with the matmuls. The merge
+kernel follows it. FP8 codes are loaded in pairs and converted to float16 in registers, so K, V, Q
+and the accumulator then have two deinterleaved parts, of the even and the odd columns.
+"""
 
 import torch
 import triton
@@ -22,17 +28,17 @@ from foveal.backends.common.merge import (
     store_out,
 )
 from foveal.backends.common.paged import (
-    TALL_ROWS,
-    Inputs,
-    TileConfig,
+    PREFILL_BLOCK_M,
+    PagedConfig,
+    PagedInputs,
     describe_rows,
-    is_read,
+    is_loaded,
     kernel_arguments,
-    load_query,
+    load_q,
+    mask_padding,
     padded_head_dim,
     program_of,
     schedule_of,
-    within,
 )
 from foveal.backends.common.paged_kv import key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
@@ -46,8 +52,8 @@ from foveal.runtime.target import Target
 
 
 @triton.jit
-def _load_tile(
-    inputs: Inputs,
+def _load_kv_tile(
+    inputs: PagedInputs,
     cache: View,
     partition: Partition,
     chunk: Segment,
@@ -55,65 +61,67 @@ def _load_tile(
     position: tl.tensor,
     LOAD: tl.constexpr,
 ) -> tuple:
-    """The [key, column] planes of some keys or values: one, or two for FP8."""
+    """Load a [key, column] tile of K or V: one part, or two for FP8. LOAD is a `load_mode`."""
     rows = key_rows(cache, partition.requests, page, position, chunk.q_tile.kv_head)[:, None]
-    live = is_read(partition.requests, chunk, page, position)[:, None]
+    live = is_loaded(partition.requests, chunk, page, position)[:, None]
     if inputs.kv_fp8 is None:
         column = tl.arange(0, inputs.width)[None, :]
-        planes: tl.tuple = (tl.load(rows + column, within(inputs, live, column), 0.0),)
+        parts: tl.tuple = (tl.load(rows + column, mask_padding(inputs, live, column), 0.0),)
     else:
         pair = tl.arange(0, inputs.width // 2)[None, :]
-        if inputs.size < inputs.width:
-            live &= pair < inputs.size // 2
+        if inputs.head_dim < inputs.width:
+            live &= pair < inputs.head_dim // 2
         pairs = load_pairs(rows, pair, live, LOAD)
-        planes = decode_fp8_pairs(pairs, inputs.kv_fp8, LOAD == "native")
-    return planes
+        parts = decode_fp8_pairs(pairs, inputs.kv_fp8, LOAD == "native")
+    return parts
 
 
 @triton.jit
-def _attend(
-    inputs: Inputs,
+def _attend_chunk(
+    inputs: PagedInputs,
     partition: Partition,
     chunk: Segment,
     q: tl.tuple,
     rows: Rows,
     LOAD: tl.constexpr,
 ) -> tuple:
-    """Return a chunk's [row, column] sum, and its softmax."""
-    ROWS: tl.constexpr = partition.queries.block_m
-    TILE: tl.constexpr = partition.block_n
-    key = tl.arange(0, TILE)
-    mass = tl.zeros([ROWS, TILE if ROWS == 16 else 1], tl.float32)
-    state = Softmax(tl.full([ROWS], -float("inf"), tl.float32), mass)
-    totals = (tl.zeros(q[0].shape, tl.float32),) * len(q)
-    upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, chunk.first * TILE, key)
+    """Run the main loop over a chunk, and return its accumulator and its softmax state."""
+    BLOCK_M: tl.constexpr = partition.queries.block_m
+    BLOCK_N: tl.constexpr = partition.block_n
+    key = tl.arange(0, BLOCK_N)
+    row_sum = tl.zeros([BLOCK_M, BLOCK_N if BLOCK_M == 16 else 1], tl.float32)
+    softmax = Softmax(tl.full([BLOCK_M], -float("inf"), tl.float32), row_sum)
+    acc_o = (tl.zeros(q[0].shape, tl.float32),) * len(q)
+    next_page = tile_pages(partition.requests, chunk.start, chunk.keys, chunk.first * BLOCK_N, key)
     for tile in range(chunk.first, chunk.stop):
-        # Looked up a tile ahead, or the pipeliner gives the lookup half of its stages.
-        page, first = upcoming, tl.cast(tile, tl.int32) * TILE
-        upcoming = tile_pages(partition.requests, chunk.start, chunk.keys, first + TILE, key)
-        keys = _load_tile(inputs, inputs.k, partition, chunk, page, first + key, LOAD)
-        values = _load_tile(inputs, inputs.v, partition, chunk, page, first + key, LOAD)
+        # Pages are looked up a tile ahead, or the pipeliner would spend half its stages on that.
+        page, first = next_page, tl.cast(tile, tl.int32) * BLOCK_N
+        next_page = tile_pages(partition.requests, chunk.start, chunk.keys, first + BLOCK_N, key)
+        keys = _load_kv_tile(inputs, inputs.k, partition, chunk, page, first + key, LOAD)
+        values = _load_kv_tile(inputs, inputs.v, partition, chunk, page, first + key, LOAD)
         products = tl.dot(q[0], keys[0].T)
         if len(q) > 1:
             products = tl.dot(q[1], keys[1].T, products)
         scores = tile_scores(
-            products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], TILE
+            products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], BLOCK_N
         )
-        state, probs, decay = softmax_step(
-            state, scores, tl.max(scores, 1), 1, rows.exp_scale, True
+        softmax, probs, row_scale = softmax_step(
+            softmax, scores, tl.max(scores, 1), 1, rows.exp_scale, True
         )
-        weights = cast_probs(probs, q[0].dtype)
-        # Tensor cores truncate as they accumulate, so each tile's sum starts from zero.
-        added: tl.tuple = ()
+        probs = cast_probs(probs, q[0].dtype)
+        # Tensor cores truncate as they accumulate, so each tile's `P V` starts from zero.
+        updated: tl.tuple = ()
         for nth in tl.static_range(len(q)):
-            added = added + (tl.fma(totals[nth], decay[:, None], tl.dot(weights, values[nth])),)
-        totals = added
-    return interleave_parts(totals), state
+            updated = updated + (
+                tl.fma(acc_o[nth], row_scale[:, None], tl.dot(probs, values[nth])),
+            )
+        acc_o = updated
+    return interleave_parts(acc_o), softmax
 
 
 @triton.jit
 def paged_attention_kernel(
-    inputs: Inputs,
+    inputs: PagedInputs,
     partition: Partition,
     results: Results,
     LOAD: tl.constexpr,
@@ -125,32 +133,36 @@ def paged_attention_kernel(
     cursor = start_work_range(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        q, unit = load_query(inputs, partition.queries, segment.q_tile, row[:, None], column)
-        rows = describe_rows(inputs, partition.queries, segment, row, unit)
-        flag_segment_pages(partition, segment, tl.arange(0, 256))  # while the query loads
+        q, row_descale = load_q(inputs, partition.queries, segment.q_tile, row[:, None], column)
+        rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
+        flag_segment_pages(partition, segment, tl.arange(0, 256))  # overlaps the load of Q
         if USE_PDL:
             pdl_launch_dependents()
-        planes = unzip(q, 1 if inputs.kv_fp8 is None else 2)
+        parts = unzip(q, 1 if inputs.kv_fp8 is None else 2)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
-            total, state = _attend(inputs, partition, chunk, planes, rows, LOAD)
-            norm, log2_sum = finish(state, rows, q.dtype)
+            acc_o, softmax = _attend_chunk(inputs, partition, chunk, parts, rows, LOAD)
+            norm, log2_sum = finish(softmax, rows, q.dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
-            store_out(results, partition.queries, chunk, row[:, None], column, total * factor)
+            store_out(results, partition.queries, chunk, row[:, None], column, acc_o * factor)
 
 
-def _tile_config(x: PagedAttention, target: Target) -> TileConfig:
-    """Only sm_90 has been timed: an H200, with 32/8 heads of 128. Other tiles are chosen to fit."""
-    rows, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
+def _tile_config(x: PagedAttention, target: Target) -> PagedConfig:
+    """Choose the tile sizes. Only sm_90 has been timed; on other targets they are chosen to fit.
+
+    Timings are from an H200, for requests x keys, with 32 query heads and 8 KV heads of dim 128.
+    """
+    block_m, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
     if target.platform != "cuda":
-        return TileConfig(min(rows, 64), 32 if target.is_gpu else 64, 2)
+        return PagedConfig(min(block_m, 64), 32 if target.is_gpu else 64, num_stages=2)
     is_roomy = target.shared_bytes >= 227 * 1024
-    if rows == TALL_ROWS:  # 4 prefills of 2048: 467 us
-        keys = 64 if width <= (128 if is_roomy else 64) else 32
-        return TileConfig(rows if width <= 128 else 64, keys, 3 if is_roomy else 2, warps=8)
-    # 64 x 4096: 250 us, and 275 with three programs a processor. With 32 rows: 338.
-    keys = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
-    return TileConfig(rows, keys, 3, ctas_per_sm=2, max_ctas_per_group=8)
+    if block_m == PREFILL_BLOCK_M:  # four prefills of 2048 tokens take 467 us
+        block_n = 64 if width <= (128 if is_roomy else 64) else 32
+        num_stages = 3 if is_roomy else 2
+        return PagedConfig(block_m if width <= 128 else 64, block_n, num_stages, num_warps=8)
+    # 64 x 4096 takes 250 us, and 275 with three CTAs on each SM. With 32 rows it takes 338.
+    block_n = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
+    return PagedConfig(block_m, block_n, num_stages=3, ctas_per_sm=2, max_ctas_per_group=8)
 
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
@@ -160,7 +172,8 @@ def paged_attention(call: PagedAttention, target: Target) -> Program:
     schedule = schedule_of(x, config, target)
     inputs, partition, results = kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
-    options = {"num_warps": config.warps, "num_stages": config.stages, **pdl}
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
     attend = Launch(paged_attention_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target)
-    return program_of(schedule, attend, merge, f"{config.warps} warps, {config.stages} stages")
+    details = f"{config.num_warps} warps, {config.num_stages} stages"
+    return program_of(schedule, attend, merge, details)

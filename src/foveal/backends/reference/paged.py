@@ -9,13 +9,13 @@ from foveal.runtime.arguments import pointer_dtype
 
 
 def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-    """`[keys, KV heads, head dim]`."""
+    """Gather `[keys, KV heads, head dim]` at these positions of a request that has these pages."""
     page, within = pages.to(position.device)[position // cache.shape[1]], position % cache.shape[1]
     return cache.view(pointer_dtype(cache))[page, within].view(cache.dtype)
 
 
 def paged_results(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE in float64. The call's own `out` and `lse` are not used."""
+    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
     x = call.as_pages()
     out = x.q.new_zeros(x.q.shape, dtype=torch.float64)
     lse, shape = out.new_full(out.shape[:2], -torch.inf), (x.batch.size, x.k.shape[2])
@@ -24,9 +24,8 @@ def paged_results(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor]:
         if not (tokens := rows.stop - rows.start):
             continue
         first = 0 if x.first_keys is None else int(x.first_keys[request])
-        position = torch.arange(length, device=out.device)[
-            max(length - tokens - x.window[0], first) :
-        ]
+        first = max(length - tokens - x.window[0], first)  # earlier pages may have been freed
+        position = torch.arange(length, device=out.device)[first:]
         slopes = None if x.alibi_slopes is None else x.alibi_slopes.expand(shape[0], -1)[request]
         tree_mask = None if x.tree_mask is None else x.tree_mask[request]
         out[rows], lse[rows] = attend(

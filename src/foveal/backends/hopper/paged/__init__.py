@@ -1,4 +1,8 @@
-"""The Hopper back end of paged attention."""
+"""Paged attention on Hopper: the choice of kernel and tile config, and the launches.
+
+m16.py serves decodes and m128.py everything else. Both copy K and V with loads.py, and are followed
+by the merge kernel.
+"""
 
 import math
 
@@ -6,16 +10,16 @@ import triton.language as tl
 
 from foveal.backends.common import paged
 from foveal.backends.common.paged import (
-    TALL_ROWS,
-    TileConfig,
+    PREFILL_BLOCK_M,
+    PagedConfig,
     kernel_arguments,
     padded_head_dim,
     program_of,
     schedule_of,
 )
-from foveal.backends.hopper.paged import tall
-from foveal.backends.hopper.paged.narrow import paged_narrow_kernel
-from foveal.backends.hopper.paged.tiles import Sizes
+from foveal.backends.hopper.paged.loads import LoadConfig
+from foveal.backends.hopper.paged.m16 import paged_m16_kernel
+from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS
 from foveal.backends.hopper.split_kv import merge_launch
 from foveal.formats import HEAD_STEP
@@ -26,43 +30,47 @@ from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
 
-_NARROW_REGISTERS = 57344  # of a block, which leaves room for one of the merge
-# Of a token's keys that one block reads. Head size 64 reaches 4.2 TB/s with 128 and 4.5 with 512.
-_STRETCH_BYTES = 512
+_M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge CTA fits beside it
+# Memory delivers less when a CTA reads only a short piece of each token's keys: on an H200, 2.5
+# TB/s for 64 bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
+_PACKED_BYTES = 512
 
 
-def _tile_config(x: PagedAttention) -> TileConfig:
-    """Timings are from an H200, for 32/8 heads of 128 unless a line says otherwise."""
-    rows, width, itemsize, kv_heads = (
-        paged.choose_block_m(x),
-        padded_head_dim(x),
-        x.k.itemsize,
-        x.k.shape[2],
-    )
-    is_modified = x.softcap is not None or x.alibi_slopes is not None
-    row_bytes = width * itemsize
-    if rows > 16:
-        # 64 x 4096 with 32 rows each: 266 us, against 334 on mma.sync. A full tile takes 2.1 us and
-        # a decode's 1.0. Over FP8 a full tile takes 2.35, and the costs are an estimate.
-        keys = 128 if width <= 128 else 32 * itemsize
-        if is_modified:  # a softcap's or ALiBi's terms need registers too
-            keys = min(keys, 64)
-        stages = 3 if width <= 128 and itemsize == 2 else 2
+def _tile_config(x: PagedAttention) -> PagedConfig:
+    """Choose the kernel, by its `block_m`, and its other sizes.
+
+    Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV heads of dim
+    128, unless a comment says otherwise.
+    """
+    block_m, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
+    if block_m > 16:
+        # Even at 32 rows a request, m128 takes 266 us for 64 x 4096, where mma.sync takes 334.
+        block_n = 128 if width <= 128 else 32 * itemsize
+        if x.softcap is not None or x.alibi_slopes is not None:  # their terms need registers too
+            block_n = min(block_n, 64)
+        num_stages = 3 if width <= 128 and itemsize == 2 else 2
+        # A KV tile takes 2.1 us in the main loop, and 1.0 us on the decode path. With FP8 the main
+        # loop takes 2.35 us, and the ratio is an estimate.
         costs = (2, 1) if itemsize == 2 else (3, 2)
-        return TileConfig(TALL_ROWS, keys, stages, costs=costs if keys == 128 else None)
+        has_decode_path = block_n == 128  # each of the eight consumer warps needs 16 keys
+        return PagedConfig(
+            PREFILL_BLOCK_M, block_n, num_stages, costs=costs if has_decode_path else None
+        )
+    row_bytes = width * itemsize
     if row_bytes < 256:
-        # 4 x 120000 with 64 heads of 64: 225 us, and 230 with 4 warps. Over FP8: 122 and 143.
-        warps, stages = 8, 3
+        # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
+        # 122 and 143.
+        num_warps, num_stages = 8, 3
     else:
-        # 1 x 2048: 8.4 us, and 9.2 with 8 warps. 64 x 4096: 248 us, and 254 with 3 stages.
-        warps, stages = 4, 4 if row_bytes == 256 else 3
-    packed_heads = math.gcd(kv_heads, _STRETCH_BYTES // row_bytes)
-    keys = max(4096 // row_bytes, 16) * warps // packed_heads
-    return TileConfig(rows, keys, stages, warps=warps, packed_heads=packed_heads)
+        # 1 x 2048 takes 8.4 us, and 9.2 with 8 warps. 64 x 4096 takes 248, and 254 with 3 stages.
+        num_warps, num_stages = 4, 4 if row_bytes == 256 else 3
+    packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes)
+    block_n = max(4096 // row_bytes, 16) * num_warps // packed_heads
+    return PagedConfig(block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads)
 
 
 def _copy_bytes(x: PagedAttention) -> int:
-    """The most that one cp.async can take of any row."""
+    """Return the widest `cp.async` that all rows of the cache allow, or decline the cache."""
     if x.k.dtype in FP8_FNUZ.dtypes:
         raise UnsupportedError(f"k.data has dtype {x.k.dtype}, which it does not read")
     least = HEAD_STEP * x.k.itemsize
@@ -78,26 +86,24 @@ def paged_attention(call: PagedAttention, target: Target) -> Program:
     copy_bytes, config = _copy_bytes(x), _tile_config(x)
     schedule = schedule_of(x, config, target)
     inputs, partition, results = kernel_arguments(x, schedule)
-    is_tall = config.rows == TALL_ROWS
-    can_copy_query = x.q.itemsize == 2 and is_vectorizable(x.q)
-    constants = (
-        config.stages,
-        copy_bytes,
-        is_tall and can_copy_query,
-        is_tall and padded_head_dim(x) <= 128,
+    is_m128 = config.block_m == PREFILL_BLOCK_M
+    loads = LoadConfig(
+        num_stages=tl.constexpr(config.num_stages),
+        copy_bytes=tl.constexpr(copy_bytes),
+        copies_q=tl.constexpr(is_m128 and x.q.itemsize == 2 and is_vectorizable(x.q)),
+        q_in_registers=tl.constexpr(is_m128 and padded_head_dim(x) <= 128),
     )
-    sizes = Sizes._make(map(tl.constexpr, constants))
-    arguments = inputs, partition, results, sizes
-    if is_tall:
-        # Where blocks land decides how much of the memory's rate the decodes get. An H200 takes a
-        # mixed batch in 444 us in pairs, and otherwise in 457 to 500.
-        options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
+    arguments = inputs, partition, results, loads
+    if is_m128:
+        # The CTAs share nothing, but clusters of two are placed so that decodes get more of the
+        # memory's bandwidth. On an H200 a mixed batch takes 444 us, and 457 to 500 without them.
         paired = schedule.ctas % 2 == 0
-        attend = Launch(tall.paged_tall_kernel, schedule.ctas, arguments, options, paired)
+        options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
+        attend = Launch(paged_m128_kernel, schedule.ctas, arguments, options, paired)
     else:
-        registers = min(_NARROW_REGISTERS // (32 * config.warps), 255)
-        options = {"num_warps": config.warps, "launch_pdl": True, "maxnreg": registers}
-        attend = Launch(paged_narrow_kernel, schedule.ctas, arguments, options)
-    merge = merge_launch(partition, results, target, has_room=not is_tall)
-    acc_scratch = schedule.ctas * is_tall
-    return program_of(schedule, attend, merge, f"{config.stages} stages", acc_scratch)
+        registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
+        options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
+        attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
+    merge = merge_launch(partition, results, target, has_room=not is_m128)
+    acc_scratch = schedule.ctas if is_m128 else 0
+    return program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)

@@ -1,0 +1,337 @@
+"""Paged attention for Q tiles of 16 rows a KV head: the decode kernel, which is bound by memory.
+
+There is no warp specialisation. All of a CTA's 4 or 8 warps copy K and V with `cp.async` into a
+multi-stage buffer, and all of them compute. They use mma.sync, since wgmma would pad to 64 rows.
+
+A KV tile spans `packed_heads` neighbouring KV heads, so that the CTA reads long pieces of memory.
+Each warp takes one of those heads. Where there are more warps than heads, a head's warps each take
+a split of the tile's keys. A warp has its own softmax and accumulator, so no result crosses warps
+until the segment ends, when the splits are merged by their LSEs. For each segment the warps call:
+
+    begin_segment    loads Q into registers
+    qk_step          computes one KV tile's masked scores
+    pv_step          does that tile's softmax step, and adds `P V`
+    end_segment      returns each warp's normalised output and its LSE
+    merge_and_store  merges the splits, and stores the result
+
+The decode path of m128.py calls the same five functions.
+
+FP8 is converted to float16 in registers. Codes are loaded in pairs, so they come as two
+deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
+Tensors are [warp x row, column], and have the warp as a batch axis only around the matmuls.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
+from foveal.backends.common.merge import Results, finish_rows, store_out
+from foveal.backends.common.paged import PagedInputs, describe_rows, load_q
+from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
+from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
+from foveal.backends.common.softmax import (
+    Softmax,
+    cast_probs,
+    merge_weights,
+    reciprocal,
+    softmax_step,
+)
+from foveal.backends.hopper.lazy_softmax import by_row, reduce_row_max
+from foveal.backends.hopper.paged.loads import (
+    LoadConfig,
+    copy_kv_tile,
+    flag_tile_pages,
+    look_up_pages,
+    make_kv_buffer,
+    make_prefetch_buffer,
+    prefetch_table,
+)
+from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices
+
+
+class WarpQuery(NamedTuple):
+    """Each warp's 16 rows of Q, in registers."""
+
+    parts: Any  # one A operand, or two deinterleaved ones for an FP8 cache
+    rows: Rows
+
+
+class WarpState(NamedTuple):
+    """What each warp carries from one KV tile to the next."""
+
+    softmax: Softmax
+    acc_o: Any  # an accumulator for each deinterleaved part
+
+
+# Matmuls in which each warp has operands of its own.
+
+
+@gluon.constexpr_function
+def _mma_layout(warps: int, operand: int | None) -> gl.DotOperandLayout | gl.NVMMADistributedLayout:
+    """Return the [warp, row, column] layout of operand 0 or 1, or for None of the accumulator."""
+    acc = gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+    return acc if operand is None else gl.DotOperandLayout(operand, acc, 2)
+
+
+@gluon.jit
+def _zeros(COLUMNS: gl.constexpr, OPERAND: gl.constexpr = None) -> gl.tensor:
+    """Return [warp x row, column] zeros, laid out as an accumulator or as that OPERAND."""
+    WARPS: gl.constexpr = gl.num_warps()
+    zeros = gl.zeros([WARPS, DECODE_ROWS, COLUMNS], gl.float32, _mma_layout(WARPS, OPERAND))
+    return zeros.reshape(WARPS * DECODE_ROWS, COLUMNS)
+
+
+@gluon.jit
+def _batched(x: gl.tensor, OPERAND: gl.constexpr = None) -> gl.tensor:
+    """View [warp x row, column] as [warp, row, column]."""
+    WARPS: gl.constexpr = gl.num_warps()
+    x = x.reshape(WARPS, x.shape[0] // WARPS, x.shape[1])
+    return gl.convert_layout(x, _mma_layout(WARPS, OPERAND), assert_trivial=True)
+
+
+@gluon.jit
+def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """Return each warp's `acc + a b`. `b` comes from `_load_parts`."""
+    return mma_v2(_batched(a, 0), b, _batched(acc)).reshape(acc.shape)
+
+
+@gluon.jit
+def _load_parts(
+    tile: gl.shared_memory_descriptor, HEADS: gl.constexpr, TRANSPOSE: gl.constexpr
+) -> tuple:
+    """Load each warp's [key, column] share of a tile of HEADS packed heads, as a B operand.
+
+    Warp w gets head `w % HEADS` and split `w // HEADS`. The result has one part, or two for FP8.
+    """
+    WARPS: gl.constexpr = gl.num_warps()
+    SPLITS: gl.constexpr = WARPS // HEADS
+    KEYS: gl.constexpr = tile.shape[0] // SPLITS
+    COLUMNS: gl.constexpr = tile.shape[1] // HEADS
+    LAYOUT: gl.constexpr = _mma_layout(WARPS, 1)
+    # Reshaping a dummy operand backwards gives the layout in which the load needs no shuffle.
+    if TRANSPOSE:
+        like = gl.zeros([WARPS, COLUMNS, KEYS], gl.int16, LAYOUT).permute(0, 2, 1)
+    else:
+        like = gl.zeros([WARPS, KEYS, COLUMNS], gl.int16, LAYOUT)
+    like = like.reshape(SPLITS, HEADS, KEYS, COLUMNS).permute(0, 2, 1, 3).reshape(tile.shape)
+    x = tile.load(like.type.layout).reshape(SPLITS, KEYS, HEADS, COLUMNS).permute(0, 2, 1, 3)
+    x = x.reshape(WARPS, KEYS, COLUMNS)
+    if TRANSPOSE:
+        x = x.permute(0, 2, 1)
+    x = gl.convert_layout(x, LAYOUT, assert_trivial=True)
+    parts: gl.tuple = (x,)
+    if tile.dtype == gl.int16:
+        parts = decode_fp8_pairs(x, "e4m3fn", True)
+    return parts
+
+
+@gluon.jit
+def _q_tile_row(queries: Queries, row: gl.tensor) -> gl.tensor:
+    """Map an index of [warp x row] to a row of the Q tile, in which packed heads alternate."""
+    return row % DECODE_ROWS * queries.packed_heads + row // DECODE_ROWS % queries.packed_heads
+
+
+@gluon.jit
+def _indices(like: gl.tensor) -> tuple:
+    """Return the row and the column indices of a tensor, shaped to broadcast over it."""
+    row = gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+    return row[:, None], gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+# Each warp's attention over a segment.
+
+
+@gluon.jit
+def begin_segment(
+    inputs: PagedInputs, partition: Partition, segment: Segment, keys: gl.shared_memory_descriptor
+) -> tuple:
+    """Return the WarpQuery and an empty WarpState. Only the shape and type of `keys` are used."""
+    PARTS: gl.constexpr = 2 if keys.dtype == gl.int16 else 1
+    no_scores = _zeros(keys.shape[0] * partition.queries.packed_heads // gl.num_warps())
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
+    zero = opaque_zero(segment.first)
+    row, column = _indices(interleave_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
+    row = _q_tile_row(partition.queries, row) + zero
+    q, row_descale = load_q(inputs, partition.queries, segment.q_tile, row, column)
+    if len(row_descale.shape):
+        row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
+    row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
+    rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
+    softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
+    acc_o = (_zeros(inputs.width // PARTS),) * PARTS
+    return WarpQuery(unzip(q, PARTS), rows), WarpState(softmax, acc_o)
+
+
+@gluon.jit
+def qk_step(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    q: WarpQuery,
+    keys: gl.shared_memory_descriptor,
+    first: gl.tensor,
+) -> gl.tensor:
+    """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
+    HEADS: gl.constexpr = partition.queries.packed_heads
+    BLOCK_N: gl.constexpr = keys.shape[0]
+    WARP_KEYS: gl.constexpr = BLOCK_N * HEADS // gl.num_warps()
+    parts, products = _load_parts(keys, HEADS, True), _zeros(WARP_KEYS)
+    for nth in gl.static_range(len(parts)):
+        products = _dot(q.parts[nth], parts[nth], products)
+    row, key = _indices(products)
+    key += row // (DECODE_ROWS * HEADS) * WARP_KEYS
+    return tile_scores(
+        products, inputs.scoring, partition.queries, segment, q.rows, first, key, BLOCK_N
+    )
+
+
+@gluon.jit
+def pv_step(
+    partition: Partition,
+    q: WarpQuery,
+    state: WarpState,
+    scores: gl.tensor,
+    values: gl.shared_memory_descriptor,
+) -> WarpState:
+    """Do the softmax step for a KV tile's scores, and add `P V` to the rescaled accumulator.
+
+    Tensor cores truncate as they accumulate, so each tile's `P V` starts from zero.
+    """
+    softmax, probs, row_scale = softmax_step(
+        state.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
+    )
+    probs = cast_probs(probs, q.parts[0].dtype)
+    parts = _load_parts(values, partition.queries.packed_heads, False)
+    acc_o: gl.tuple = ()
+    for nth in gl.static_range(len(parts)):
+        pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
+        acc_o = acc_o + (state.acc_o[nth] * by_row(row_scale, pv) + pv,)
+    return WarpState(softmax, acc_o)
+
+
+@gluon.jit
+def end_segment(q: WarpQuery, state: WarpState) -> tuple:
+    """Return each warp's normalised output, and its LSE in log2 units."""
+    norm, log2_sum = finish(state.softmax, q.rows, q.parts[0].dtype)
+    acc_o = interleave_parts(state.acc_o)
+    return acc_o * by_row(norm, acc_o), log2_sum
+
+
+@gluon.constexpr_function
+def splits_layout(splits: int, rows: int, width: int, warps: int) -> gl.BlockedLayout:
+    """Return a [split, row, column] layout in which a thread has all splits of eight columns."""
+    lanes = min(max(32 * warps // rows, 4), width // 8)
+    return gl.BlockedLayout([splits, 1, 8], [1, 32 // lanes, lanes], [1, warps, 1], [2, 1, 0])
+
+
+@gluon.jit
+def merge_and_store(
+    partition: Partition, results: Results, segment: Segment, outs: gl.tensor, log2_sums: gl.tensor
+) -> None:
+    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's."""
+    weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
+    acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
+    row, column = _indices(acc_o)
+    row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
+    log2_sum = row_max + gl.log2(row_sum)
+    factor = finish_rows(results, partition.queries, segment, row, reciprocal(row_sum), log2_sum)
+    store_out(results, partition.queries, segment, row, column, acc_o * factor)
+
+
+# The kernel.
+
+
+@gluon.jit
+def _issue_copies(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    kv: gl.tuple,
+    stage: gl.tensor,
+    tile: gl.tensor,
+    pages: gl.tensor,
+    BYTES: gl.constexpr,
+) -> None:
+    """Start copying K and V as one `cp.async` group, which is empty past the segment's end."""
+    if tile < segment.stop:
+        copy_kv_tile(
+            inputs, inputs.k, partition.requests, segment, kv[0], stage, tile, pages, BYTES
+        )
+        copy_kv_tile(
+            inputs, inputs.v, partition.requests, segment, kv[1], stage, tile, pages, BYTES
+        )
+        flag_tile_pages(partition.requests, segment, kv[0], tile, pages, BYTES)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _attend_segment(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    STAGES: gl.constexpr,
+    BYTES: gl.constexpr,
+) -> tuple:
+    """Run the main loop, and return the results of `end_segment`.
+
+    The copies run STAGES - 1 KV tiles ahead of the matmuls, and the page lookups one tile further.
+    """
+    # The buffers live only in here, so the exchange between warps that follows reuses their memory.
+    kv = make_kv_buffer(inputs, partition, STAGES), make_kv_buffer(inputs, partition, STAGES)
+    unread = make_prefetch_buffer()
+    ahead: gl.tuple = ()
+    for nth in gl.static_range(STAGES):
+        ahead = ahead + (
+            look_up_pages(partition.requests, segment, kv[0], segment.first + nth, BYTES),
+        )
+    prefetch_table(partition, segment, segment.first, unread)
+    for nth in gl.static_range(STAGES - 1):
+        _issue_copies(inputs, partition, segment, kv, nth, segment.first + nth, ahead[nth], BYTES)
+    pdl_launch_dependents()
+    next_pages = ahead[STAGES - 1]
+    q, state = begin_segment(inputs, partition, segment, kv[0].index(0))
+    stage = 0
+    for tile in range(segment.first, segment.stop):
+        pages = next_pages
+        # This lookup must come before the wait. Otherwise ptxas moves it behind the copies, which
+        # costs short calls 4 to 8%.
+        next_pages = look_up_pages(partition.requests, segment, kv[0], tile + STAGES, BYTES)
+        async_copy.wait_group(STAGES - 2)
+        free = gl.where(stage == 0, STAGES, stage) - 1  # the previous KV tile's stage
+        prefetch_table(partition, segment, tile + 1, unread)
+        _issue_copies(inputs, partition, segment, kv, free, tile + (STAGES - 1), pages, BYTES)
+        first = tile * partition.block_n
+        scores = qk_step(inputs, partition, segment, q, kv[0].index(stage), first)
+        state = pv_step(partition, q, state, scores, kv[1].index(stage))
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+    async_copy.wait_group(0)
+    return end_segment(q, state)
+
+
+@gluon.jit
+def paged_m16_kernel(
+    inputs: PagedInputs, partition: Partition, results: Results, loads: LoadConfig
+) -> None:
+    SPLITS: gl.constexpr = gl.num_warps() // partition.queries.packed_heads
+    BLOCK_M: gl.constexpr = results.block_m  # 16 rows for each packed head
+    LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
+    prefetch_indices(partition.requests, partition.ctas)
+    pdl_wait_and_fence()
+    cursor = find_own_work_range(partition, HAS_ROOM=True)
+    while cursor.left > 0:
+        segment, cursor = next_segment(partition, cursor)
+        if live_rows(partition.queries, segment.q_tile) > 0:
+            outs, log2_sums = _attend_segment(
+                inputs, partition, segment, loads.num_stages, loads.copy_bytes
+            )
+            # These conversions bring the warps' results together, through shared memory.
+            outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
+            log2_sums = gl.convert_layout(
+                log2_sums.reshape(SPLITS, BLOCK_M), gl.SliceLayout(2, LAYOUT)
+            )
+            merge_and_store(partition, results, segment, outs, log2_sums)
