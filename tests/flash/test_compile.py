@@ -14,12 +14,12 @@ from support.binaries import (
     compile_cases,
     sass,
 )
-from support.flash_problems import on_rung, random_problem
+from support.flash_problems import fixed_config, random_problem
 from support.flash_variants import (
     DENSE,
     FP8,
     FP32,
-    LAPPED,
+    FLUSHED,
     MLA,
     SMALL,
     TALL,
@@ -48,7 +48,7 @@ def tiles_of(variant, arch):
 
 def build_attention(variant, backend, arch, keys=5):
     tensors, options = small(variant, keys).operands()
-    with on_rung(variant):
+    with fixed_config(variant):
         return build(FLASH_ATTENTION, record, backend, arch, variant)[-1]
 
 
@@ -78,7 +78,7 @@ def test_attention(variant, backend, arch):
 
 @compiles
 @pytest.mark.parametrize(
-    "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in LAPPED], ids=str
+    "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in FLUSHED], ids=str
 )
 def test_portable_with_laps(variant):
     binary = build_attention(variant, "portable", "sm_90", FLUSH_INTERVAL.value + 1)

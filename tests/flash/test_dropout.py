@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support.flash_problems import on_rung, random_problem
+from support.flash_problems import fixed_config, random_problem
 from support.flash_variants import DENSE, DROPOUT, DROPOUTS, FLOAT_MLA
 from support.graphs import capture
 from support.machine import DEVICE, HAS_GPU, INTERPRETING
@@ -28,7 +28,7 @@ def weights_call(backend, rate, requests=2, heads=2):
     options = {"causal": False, "dropout": rate, "return_lse": True, "backend": backend}
 
     def call():
-        with on_rung(DROPOUT):
+        with fixed_config(DROPOUT):
             out, _ = foveal.flash_attention(q, k, v[:, None].expand(requests, -1, 1, -1), **options)
         return out[..., :KEYS]
 

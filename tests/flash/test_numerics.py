@@ -15,7 +15,7 @@ from support.flash_variants import (
     FLOAT_MLA,
     FP8,
     FP8_FNUZ,
-    LAPPED,
+    FLUSHED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -116,7 +116,7 @@ def test_scores_whose_last_bit_is_some_octaves(backend, variant, octaves):
     )
 
 
-@each(LAPPED, [FP8])
+@each(FLUSHED, [FP8])
 @pytest.mark.parametrize("at", [0, -1])
 @pytest.mark.parametrize(
     ("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LAP, 13), (LONG, 16)] * HAS_GPU, ids=str
@@ -140,7 +140,7 @@ def test_a_tail_that_is_all_of_the_output(kernel, variant, at):
     problem.check(kernel)
 
 
-@each(LAPPED)
+@each(FLUSHED)
 def test_long_sum_of_equal_values(kernel, variant):
     keys = LAP if variant.short_loop else LONG
     problem = with_scores(variant, arange(keys)[None] < 0, [0.0], 3, noise=False)
@@ -148,7 +148,7 @@ def test_long_sum_of_equal_values(kernel, variant):
     problem.check(kernel)
 
 
-@each(LAPPED, [FLOAT])
+@each(FLUSHED, [FLOAT])
 def test_needles_in_several_laps(kernel, variant, laps):
     """All that came before each must decay, also the sums that have been put aside."""
     profile = torch.zeros(1, LONG, device=DEVICE)
@@ -159,7 +159,7 @@ def test_needles_in_several_laps(kernel, variant, laps):
     problem.check(kernel)
 
 
-@each([*LAPPED, FLOAT_MLA], [MODIFIED[0], FLOAT_MLA])
+@each([*FLUSHED, FLOAT_MLA], [MODIFIED[0], FLOAT_MLA])
 def test_lengths_either_side_of_a_lap(kernel, variant, laps):
     """The first tokens of the last request see less than a lap, and its last ones more."""
     sizes = [(TOKENS, LAP + 1), (3, LAP), (70 if INTERPRETING else 300, LAP + 40)]

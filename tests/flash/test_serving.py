@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from support.binaries import TARGETS
-from support.flash_problems import on_rung, random_problem
+from support.flash_problems import fixed_config, random_problem
 from support.flash_variants import (
     DENSE,
     DROPOUT,
     FLOAT_MLA,
     FP8,
     FP8_MLA,
-    LAPPED,
+    FLUSHED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -39,7 +39,7 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
     def of_700_tokens(sizes):
         return random_problem(variant, sizes, padding=(1, 699 - sum(n for n, _ in sizes)))
 
-    most = 33_000 if variant in LAPPED else 3000
+    most = 33_000 if variant in FLUSHED else 3000
     largest = of_700_tokens([(0, most + 1000), (0, 0), (0, 0)])
     arguments, larger = largest.lay_out(), random_problem(variant, [(300, 300)] * 20)
     eager = larger.lay_out()
@@ -99,7 +99,7 @@ def test_new_threads_share_a_call(kernel, variant):
         options = {"k_rope": x.k_rope, "return_lse": True, "backend": kernel}
         return [foveal.flash_attention(*x[:4], **options) for _ in range(20)]
 
-    with on_rung(variant), ThreadPoolExecutor(4) as pool:
+    with fixed_config(variant), ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, [problem.lay_out() for problem in problems]))
     for first, results in zip(expected, found, strict=True):
         for result in results:

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 import foveal
-from foveal.backends.portable import flash as ladder
+from foveal.backends.portable import flash as portable
 from foveal.backends.reference.flash import kept
 from foveal.ops.flash import FLASH_ATTENTION
 from support import plain_attention
@@ -31,32 +31,33 @@ from support.ops import cached_apart, record_of
 
 
 @contextlib.contextmanager
-def on_rung(variant):
-    """Any batch takes the same rung of each ladder, so that it tests a known binary."""
-    choose = ladder.choose
+def fixed_config(variant):
+    """Give any batch the variant's tile config, so that each test runs a known binary."""
+    choose = portable.choose
 
     def halve(x, target):
         return choose(x, target._replace(num_sms=2**30))
 
     with (
         cached_apart(FLASH_ATTENTION, (variant.halved, variant.short_loop)),
-        mock.patch.object(ladder, "choose", halve if variant.halved else ladder._largest),
-        mock.patch("foveal.prefill.hopper.ladder._prefers_short", lambda *_: variant.short_loop),
+        mock.patch.object(portable, "choose", halve if variant.halved else portable._largest),
+        mock.patch("foveal.backends.hopper.flash._prefers_short", lambda *_: variant.short_loop),
     ):
         yield
 
 
-def dirty_outputs():
-    """Within this context, `out` and the LSE start as NaN, whoever allocates them."""
-    run = FLASH_ATTENTION._run
+def dirty_results(op):
+    """Within this context, the op's results start as NaN, whoever allocates them."""
+    run = op._run
 
-    def dirty(tensors, *others):
-        for x in tensors[-2:]:
-            if x is not None:
-                x.fill_(torch.nan)
-        return run(tensors, *others)
+    def dirty(call, *others):
+        values = op.schema.flatten(call)
+        for at in op.schema.results:
+            if values[at] is not None:
+                values[at].fill_(torch.nan)
+        return run(call, *others)
 
-    return mock.patch.object(FLASH_ATTENTION, "_run", dirty)
+    return mock.patch.object(op, "_run", dirty)
 
 
 class Arguments(NamedTuple):
@@ -96,7 +97,7 @@ class Problem:
     padding: tuple = (2, 3)  # a ragged batch's tokens and keys of no request, in front and behind
 
     def spans(self, axis, first=0):
-        """Each request's tokens (axis 0) or keys (axis 1)."""
+        """Return a slice for each request's tokens (axis 0) or keys (axis 1)."""
         edges = offsets([size[axis] for size in self.sizes], first)
         return list(map(slice, edges, edges[1:]))
 
@@ -105,11 +106,11 @@ class Problem:
         return self.padding if self.variant.ragged else (0, 0)
 
     def rows(self, request):
-        """The request's part of the results."""
+        """Return the request's slice of the results."""
         return self.spans(0, self.margins[0])[request]
 
     def neutral(self):
-        """With values for the variant's modifiers that change next to nothing."""
+        """Return the problem with values for its score modifiers that change next to nothing."""
         slopes = None if self.slopes is None else self.slopes * 0
         sinks = None if self.sinks is None else self.sinks - torch.inf
         return replace(self, softcap=self.softcap and 1e6, slopes=slopes, sinks=sinks)
@@ -186,8 +187,8 @@ class Problem:
         names = "softmax_scale", "causal", "window", "softcap", "dropout"
         given |= {name: getattr(self, name) for name in names} | {"return_lse": variant.has("lse")}
         seed = given.pop("seed")
-        draw = mock.patch("foveal.prefill.draw_seed", lambda device: seed)
-        with on_rung(variant), contextlib.nullcontext() if seed is None else draw:
+        draw = mock.patch("foveal.ops.flash.draw_seed", lambda device: seed)
+        with fixed_config(variant), contextlib.nullcontext() if seed is None else draw:
             return function(backend=backend, **given | options)
 
     def attend(self, backend, arguments=None, function=foveal.flash_attention, **options):
@@ -199,17 +200,17 @@ class Problem:
         plan = partial(foveal.plan, foveal.flash_attention)
         return self.call(plan, backend, arguments, **options)
 
-    def operands(self):
-        """The op's tensors, on the CPU, and its options."""
+    def record(self):
+        """Return the op's record for this problem, with its tensors on the CPU."""
         return record_of(lambda: self.attend("auto", self.lay_out(device="cpu")))
 
     def program(self, backend, target):
-        tensors, options = self.operands()
-        with on_rung(self.variant):
+        record = self.record()
+        with fixed_config(self.variant):
             return FLASH_ATTENTION.program(record, backend, target)
 
     def bound(self, exact):
-        """Only Hopper has FP8 products. Elsewhere the weights of FP8 values are float16."""
+        """Only Hopper has FP8 products. Elsewhere P is float16 when the values are FP8."""
         variant = self.variant
         if variant.is_fp8:
             return FP8_CORES_BOUND if IS_HOPPER else max(BOUNDS[variant.out or BF16], BOUNDS[FP16])
@@ -227,7 +228,7 @@ class Problem:
             assert_lse_close(lse[0][rows], exact_lse[rows])
 
     def check(self, backend, arguments=None, **options):
-        with dirty_outputs():
+        with dirty_results(FLASH_ATTENTION):
             result = self.attend(backend, arguments, **options)
         self.assert_close(result)
         return result
@@ -258,7 +259,7 @@ def random_problem(variant, sizes, q_gain=1.0, device=DEVICE, **changes):
 
 
 def batches(variant, sizes, copies=1, **changes):
-    """One ragged problem with all these sizes, or for each a dense one of so many requests."""
+    """Yield one ragged problem with all these sizes, or a dense one of `copies` for each size."""
     for some in [sizes] if variant.ragged else ([size] * copies for size in sizes):
         yield random_problem(variant, some, **changes)
 

@@ -15,7 +15,7 @@ FP32 = torch.float32
 
 
 class Variant(NamedTuple):
-    """Tests may change the last three fields: those keep the binary."""
+    """Tests may change the last three fields, because those do not select a binary."""
 
     size: int
     v_size: int
@@ -25,11 +25,11 @@ class Variant(NamedTuple):
     rope: int = 0  # the last columns of the keys, which come as `k_rope`
     out: torch.dtype | None = None  # None leaves the allocation to the call
     offset: int = 0  # elements in front of each row of the inputs
-    halved: bool = False  # whatever the batch, the portable ladder gives the rung for few rows
-    short_loop: bool = False  # likewise, hopper takes that loop wherever it can, or else never
+    halved: bool = False  # portable halves BLOCK_M as it does for few rows, whatever the batch
+    short_loop: bool = False  # hopper takes its short loop wherever it can; otherwise it never does
     group: int = 1
     kv_heads: int = 2
-    scales: str = ""  # the axes of FP8's, of "requests heads"
+    scales: str = ""  # the axes that FP8 scales have, of "requests heads"
 
     def __str__(self):
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.out) if dtype)
@@ -68,7 +68,7 @@ def in_short_loop(some):
 
 
 def each(some, interpreted=None):
-    """On Hopper, in both loops. conftest.py keeps the short one from the other back ends."""
+    """Parametrise a test, on Hopper for both loops. conftest.py drops the short one elsewhere."""
     return mla_variants.each([*some, *in_short_loop(some) * IS_HOPPER], interpreted)
 
 
@@ -80,7 +80,7 @@ PLAIN = [
     SMALL := Variant(64, 64, FP16, ragged=True, halved=True, group=7, kv_heads=1),
     WIDE := Variant(256, 256, group=2, kv_heads=1),
 ]
-# Neutral values leave any one of their features alone.
+# These have every score modifier. `Problem.neutral` lets a test keep just one in effect.
 MODIFIED = [
     Variant(80, 80, FP16, True, _MODIFIERS, group=3, kv_heads=1),
     Variant(160, 40, BF16, False, _MODIFIERS, halved=True),
@@ -121,6 +121,6 @@ PORTABLE_ONLY = [
     UNALIGNED := Variant(64, 64, offset=1),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
-# For calls with more keys than a lap, which have portable binaries of their own.
-LAPPED = [MLA, SMALL, WIDE, FP8, MODIFIED[0], FLOAT]
+# These are also run with an accumulator flush, for which portable has separate binaries.
+FLUSHED = [MLA, SMALL, WIDE, FP8, MODIFIED[0], FLOAT]
 MEMCHECKED = [MLA, DENSE, *MODIFIED, FP8, TINY, TALL, SMALL_SINKS, FLOAT_MLA, UNALIGNED]
