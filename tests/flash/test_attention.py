@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from foveal.prefill import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.binaries import TARGETS
@@ -32,6 +31,7 @@ from support.mla_variants import BF16, FN, FNUZ, FP16
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
+from foveal.backends.reference import attention as reference
 from foveal.runtime.backends import UnsupportedError
 
 EDGES = [1, 63, 64, 65, 127, 128, 129, 255, 256, 257]
@@ -91,7 +91,7 @@ def test_the_reference_takes_any_head_size(size):
 
 @each([MLA, MODIFIED[2], FLOAT_MLA])
 def test_the_reference_takes_a_long_request_in_parts(variant, monkeypatch):
-    monkeypatch.setattr(reference, "_MOST_SCORES", 2000)
+    monkeypatch.setattr(reference, "MOST_SCORES", 2000)
     random_problem(variant, [(100, 90), (33, 200)], window=(50, 0)).check("reference")
 
 
@@ -103,7 +103,7 @@ def test_the_dtype_of_the_output(dtype, out):
 
 @each(VARIANTS, [DENSE, MODIFIED[0], FP8_MLA, TALL])
 def test_nothing_to_attend_to(backend, variant):
-    """The first tokens of each request lie before all its keys. Some whole blocks do."""
+    """The first tokens of each request lie before all its keys. Some whole Q tiles do."""
     sizes = [(4, 2), (3, 0), (70 if INTERPRETING else 300, 1)]
     for problem in batches(variant.lean, sizes, copies=1 if INTERPRETING else 2):
         out = problem.check(backend)[0]
@@ -139,7 +139,7 @@ def test_more_requests_than_are_sorted_together(backend, variant):
 @pytest.mark.gpu
 @each(VARIANTS)
 def test_many_blocks_for_each_processor(kernel, variant):
-    """A program that stays goes through long, short and empty blocks in turn."""
+    """A persistent CTA goes through long, short and empty work tiles in turn."""
     sizes = [(700, 300), (129, 900), (300, 0), (5, 5), (600, 600)]
     random_problem(variant.with_heads(6, 4), sizes).check(kernel)
 

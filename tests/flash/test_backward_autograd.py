@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from flash.test_backward import DENSE, FLOAT, SHARED, Problem
+from support.flash_backward_problems import DENSE, FLOAT, SHARED, Problem
 from support.machine import DEVICE
 from support.memory import peak_bytes
 from support.mla_variants import FN
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal.backends.reference.attention import attend
-from foveal.ops.flash import FLASH_ATTENTION
+from foveal.ops.flash import FLASH_ATTENTION, FlashAttention, new_results
 
 pytestmark = pytest.mark.usefixtures("fresh_calls")
 
@@ -50,7 +49,7 @@ def test_any_one_input_may_need_a_gradient(name):
 
 
 def test_the_lse_alone_has_a_gradient(backend):
-    problem = small(SHARED._replace(group=1, shares=1))
+    problem = small(SHARED._replace(group=1, head_splits=1))
     problem.grads[0].zero_()
     given = problem.arguments()
     _, lse = foveal.flash_attention(**given, backend=backend)
@@ -65,9 +64,12 @@ def test_the_lse_of_an_empty_row_may_be_that_of_another_library(backend, empty_l
     problem = Problem(FLOAT, [(9, 4)])
 
     def call(q, k, v, batch, softmax_scale, backend, **_):
-        inputs = q, None, k, None, None, v, None, None, None, None, *batch._indices[:2]
-        options = -1, 0, False, empty_lse
-        return attend(inputs, None, True, (softmax_scale, 0.0, 0.0), backend, options)
+        out, lse = new_results(q, v, None, True)
+        record = FlashAttention(
+            q, k, v, out, softmax_scale, lse, right=0, q_indptr=batch._indices.q_indptr,
+            kv_indptr=batch._indices.kv_indptr, empty_lse=empty_lse,
+        )  # fmt: skip
+        return FLASH_ATTENTION(record, backend, is_new=True)
 
     problem.check(backend, function=call)
 

@@ -6,58 +6,66 @@ from unittest import mock
 
 import pytest
 import torch
-from flash.test_backward import DENSE, FP32, MLA, SHARED, VARIANTS, Problem, Variant
-from foveal.prefill.backward import ladder, portable
 from support.binaries import TARGETS, build, sass
+from support.flash_backward_problems import (
+    DENSE,
+    FP32,
+    MLA,
+    SHARED,
+    VARIANTS,
+    Problem,
+    Variant,
+    fixed_head_splits,
+)
 from support.machine import IS_TUNED_TRITON
 from support.mla_variants import BF16
 
 import foveal
-from foveal.formats import named
+from foveal.backends.portable import flash_backward
 from foveal.ops.flash import FLASH_ATTENTION_BACKWARD
 
 compiles = pytest.mark.compiles
-# Its planes are padded to 384 columns, which only the least tiles have room for.
+# Its slices are padded to 384 columns, which only the smallest tiles have room for.
 WIDEST = Variant(256, 256, rope=120)
 LOPSIDED = Variant(256, 256, rope=8)
 
 
-def record_of(given):
-    """The backward op's tensors and options. It does not run."""
+def backward_record(given):
+    """Return the record that the backward op gets. That op does not run."""
     with mock.patch.object(FLASH_ATTENTION_BACKWARD, "_run") as run, torch.enable_grad():
         found = foveal.flash_attention(**given)
         found = found if isinstance(found, tuple) else (found,)
         torch.autograd.grad(found, given["q"], list(map(torch.empty_like, found)))
-    return run.call_args.args[0], run.call_args.args[3]
+    return run.call_args.args[0]
 
 
 def small(variant):
-    return record_of(Problem(variant, [(5, 5)] * 2).arguments("cpu"))
+    return backward_record(Problem(variant, [(5, 5)] * 2).arguments("cpu"))
 
 
-def rungs_of(variant, arch):
-    tensors, options = small(variant)
-    return ladder.choose(named(tensors, *options)[0], TARGETS[arch])
+def config_of(variant, arch):
+    forward = FLASH_ATTENTION_BACKWARD.describe(small(variant)).forward
+    return flash_backward.choose(forward, TARGETS[arch])
 
 
 def build_backward(variant, arch):
-    """Without the kernel that orders blocks, which is that of the forward pass."""
-    tensors, options = small(variant)
-    shares = mock.patch.object(ladder, "shares", return_value=variant.shares)
-    with shares, mock.patch.object(portable, "order_launches", return_value=()):
+    """Build all but the prepare kernel, which the forward pass's tests cover."""
+    record = small(variant)
+    without_prepare = mock.patch.object(flash_backward, "prepare_launches", return_value=())
+    with fixed_head_splits(variant), without_prepare:
         return build(FLASH_ATTENTION_BACKWARD, record, "portable", arch, variant)
 
 
-def one_for_each_rung(arch):
-    """The variant with the widest rows, which takes the most shared memory."""
+def one_for_each_config(arch):
+    """Map each tile config to its widest variant, which takes the most shared memory."""
     by_width = sorted([WIDEST, *VARIANTS], key=lambda x: x.size + x.v_size)
-    return {rungs_of(variant, arch): variant for variant in by_width}
+    return {config_of(variant, arch): variant for variant in by_width}
 
 
 def cases():
     for arch in TARGETS:
-        has_own_rungs = arch in ("sm_89", "sm_90", "gfx942")
-        usual = [*one_for_each_rung(arch).values()] if has_own_rungs else [DENSE]
+        has_own_configs = arch in ("sm_89", "sm_90", "gfx942")
+        usual = [*one_for_each_config(arch).values()] if has_own_configs else [DENSE]
         for variant in [WIDEST, LOPSIDED, *VARIANTS]:
             is_smoke = (variant, arch) == (SHARED, "sm_90")  # it has the small kernels too
             marks = (
@@ -74,7 +82,7 @@ def test_backward(variant, arch):
 
 
 def main_loop(code):
-    """The instructions of the shortest loop that multiplies."""
+    """Return the instructions of the shortest loop that has a wgmma."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", code)]
     jumps = ((re.search(r"BRA.*0x(\w+)", text), at) for at, text in lines)
     spans = ((int(jump[1], 16), at) for jump, at in jumps if jump)
@@ -86,13 +94,13 @@ def main_loop(code):
 @pytest.mark.parametrize("variant", [DENSE, MLA], ids=str)
 def test_the_loops_take_the_fast_paths_on_sm_90(variant):
     queries, keys = (x for x in build_backward(variant, "sm_90") if "gradients" in x.name)
-    for binary, config in zip((queries, keys), rungs_of(variant, "sm_90"), strict=False):
+    for binary, config in zip((queries, keys), config_of(variant, "sm_90"), strict=False):
         loop = main_loop(sass(binary, "-sass"))
         assert "LDGSTS.E.BYPASS.128" in loop and " HMMA" not in loop
         assert loop.count("WARPGROUP.ARRIVE") < loop.count("HGMMA"), "wgmmas are serialised"
         if IS_TUNED_TRITON:
             assert not re.search(r"\b(LDL|STL|LDG)\b", loop)
-            assert loop.count("MUFU.EX2") == config.tile // 2, "weights are computed twice"
+            assert loop.count("MUFU.EX2") == config.block_n // 2, "P is computed twice"
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -100,17 +108,17 @@ def test_the_table_has_every_rung(arch):
     kinds = [(BF16, ""), (BF16, "dropout"), (FP32, "")]
     shapes = [(8, 8, 0), (128, 128, 0), (192, 128, 0), (64, 256, 0), (256, 256, 0), (256, 8, 120)]
     found = {
-        rungs_of(Variant(size, v_size, dtype, features, rope), arch)
+        config_of(Variant(size, v_size, dtype, features, rope), arch)
         for (dtype, features), (size, v_size, rope) in itertools.product(kinds, shapes)
     }
-    assert found == set(one_for_each_rung(arch))
-    assert all(configs.queries.rows % configs.keys.tile == 0 for configs in found)
+    assert found == set(one_for_each_config(arch))
+    assert all(configs.queries.block_m % configs.keys.block_n == 0 for configs in found)
 
 
 def program_for(tokens, kv_heads):
-    """Of one request with 32 heads of 128, on sm_90."""
+    """Return the program for one request with 32 heads of 128, on sm_90."""
     q, k = (torch.empty(1, tokens, n, 128, dtype=BF16, device="meta") for n in (32, kv_heads))
-    record = record_of({"q": q.requires_grad_(), "k": k, "v": k})
+    record = backward_record({"q": q.requires_grad_(), "k": k, "v": k})
     return FLASH_ATTENTION_BACKWARD.program(record, "portable", TARGETS["sm_90"])
 
 

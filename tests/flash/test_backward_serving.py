@@ -1,12 +1,18 @@
 """The gradients of flash attention on a GPU: junk, edges, large calls, graphs and a quiet host."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-from flash.test_backward import DENSE, MLA, MODIFIED, SHARED, WIDE, Problem
-from foveal.prefill.backward import ladder
+from support.flash_backward_problems import (
+    DENSE,
+    MLA,
+    MODIFIED,
+    SHARED,
+    WIDE,
+    Problem,
+    fixed_head_splits,
+)
 from support.graphs import capture
 from support.memory import Shelves, gigabytes
 from support.mla_variants import each
@@ -18,16 +24,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_calls")]
 
 
 def on_device(problem, backend, given, grads):
-    """The gradients by name, with nothing copied from or to the host."""
+    """Return the gradients by name, with nothing copied from or to the host."""
     leaves = {name: given[name].detach().requires_grad_() for name in problem.leaves}
     results = foveal.flash_attention(**given | leaves, backend=backend)
-    with mock.patch.object(ladder, "shares", return_value=problem.variant.shares):
+    with fixed_head_splits(problem.variant):
         found = torch.autograd.grad(results, list(leaves.values()), grads)
     return dict(zip(leaves, found, strict=True))
 
 
 def laid_out(problem):
-    """The arguments, and the gradients of the results."""
+    """Return the arguments, and the gradients of the results."""
     grads = problem.grads[: 1 + problem.variant.has("lse")]
     return problem.arguments(), list(map(problem.placed, grads))
 
@@ -38,7 +44,7 @@ def assert_right(problem, found):
 
 @each([DENSE, MLA, MODIFIED])
 def test_junk_stays_in_its_request(kernel, variant):
-    """A tile or a block that reaches into a neighbour must drop it, for 0 * NaN is NaN."""
+    """A Q tile or a KV tile that reaches into a neighbour must drop it, for 0 * NaN is NaN."""
     sizes = [(70, 150), (131, 77), (9, 200)] if variant.has("ragged") else [(70, 150)] * 3
     problem = Problem(variant, sizes)
     expected, (tokens, keys) = problem.check(kernel), (slice(*x[1:3]) for x in problem.edges)

@@ -17,9 +17,9 @@ from support.binaries import (
 from support.flash_problems import fixed_config, random_problem
 from support.flash_variants import (
     DENSE,
+    FLUSHED,
     FP8,
     FP32,
-    FLUSHED,
     MLA,
     SMALL,
     TALL,
@@ -43,23 +43,23 @@ def small(variant, keys=5):
 
 
 def tiles_of(variant, arch):
-    return small(variant).program("portable", TARGETS[arch]).tiles
+    return small(variant).program("portable", TARGETS[arch]).tiles()
 
 
 def build_attention(variant, backend, arch, keys=5):
-    tensors, options = small(variant, keys).operands()
+    record = small(variant, keys).record()
     with fixed_config(variant):
         return build(FLASH_ATTENTION, record, backend, arch, variant)[-1]
 
 
-def one_for_each_rung(arch):
-    """The variant with the widest rows, which takes the most shared memory."""
+def one_for_each_config(arch):
+    """Map each tile config to its widest variant, which takes the most shared memory."""
     by_width = sorted(VARIANTS[::-1], key=lambda x: (x.size + x.v_size) * x.dtype.itemsize)
     return {tiles_of(variant, arch): variant for variant in by_width}
 
 
 def cases():
-    usual = {("portable", arch): one_for_each_rung(arch).values() for arch in TARGETS}
+    usual = {("portable", arch): one_for_each_config(arch).values() for arch in TARGETS}
     usual["hopper", "sm_90"] = [MLA, DENSE, WIDE, FP8, TALL, *in_short_loop([MLA, SMALL])]
     smoke = {place: [MLA] for place in PLACES if "sm_90" in place}
     yield from compile_cases(PLACES, VARIANTS, usual, smoke)
@@ -110,15 +110,15 @@ def test_the_table_has_every_rung(arch):
             kinds, sizes, sizes, (False, True)
         )
     }
-    assert found == set(one_for_each_rung(arch))
+    assert found == set(one_for_each_config(arch))
 
 
 def launch_for(requests, tokens, arch):
-    """Of 16 heads of 192/128, with the ladder free to choose."""
+    """Return the tiles and the launch that the heuristics choose for 16 heads of 192/128."""
     q, v = (torch.empty(n, dtype=BF16).expand(requests, tokens, 16, n) for n in (192, 128))
     record = record_of(lambda: foveal.flash_attention(q, q, v))
     program = FLASH_ATTENTION.program(record, "portable", TARGETS[arch])
-    return program.tiles, program.launches[-1]
+    return program.tiles(), program.launches[-1]
 
 
 def test_gfx942_has_the_published_tuning():

@@ -53,7 +53,7 @@ def test_poison_changes_no_bit(backend, variant):
 @each(VARIANTS, [MLA, FP8])
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf])
 def test_junk_stays_in_its_request(backend, variant, junk):
-    """A tile or a block that reaches into a neighbour must drop it, for 0 * NaN is NaN."""
+    """A Q tile or a KV tile that reaches into a neighbour must drop it, for 0 * NaN is NaN."""
     sizes = [(5, 9)] * 3 if INTERPRETING else [(70, 150), (131, 77), (9, 200)]
     problem = random_problem(variant.lean, sizes, padding=(0, 0))
     rows, expected = problem.rows(1), problem.expected()
@@ -188,4 +188,4 @@ def test_peak_memory_is_linear_in_the_length(kernel, variant):
         peaks.append(peak_bytes(call))
         scratch = problem.plan(kernel, given).scratch_bytes
         assert peaks[-1] == sum(x.nbytes for x in call()) + scratch
-    assert peaks[1] <= 10 * peaks[0] + 2**25  # the sums that long rows put aside take a fixed room
+    assert peaks[1] <= 10 * peaks[0] + 2**25  # some scratch is of a fixed size

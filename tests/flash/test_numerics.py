@@ -6,16 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 import triton.language as tl
-from foveal.prefill import ladder
 from support.flash_problems import random_problem
 from support.flash_variants import (
     BOTH_KERNELS,
     DENSE,
     FLOAT,
     FLOAT_MLA,
+    FLUSHED,
     FP8,
     FP8_FNUZ,
-    FLUSHED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -29,23 +28,25 @@ from support.flash_variants import (
 from support.machine import DEVICE, HAS_GPU, INTERPRETING
 
 from foveal.backends.common.softmax import FLUSH_INTERVAL
+from foveal.backends.portable import flash as portable
 
-LAP = FLUSH_INTERVAL.value if HAS_GPU else 64
-LONG = 8 * LAP + 77
-# Each way in which a kernel keeps its maximum and its sums.
+INTERVAL = FLUSH_INTERVAL.value if HAS_GPU else 64
+LONG = 8 * INTERVAL + 77
+# Each way in which a kernel keeps its running max and its accumulator.
 SOFTMAXES = [*PLAIN, *SCALED, MODIFIED[0], WIDE_CAPPED, FLOAT]
 TOKENS = 3 if INTERPRETING else 130
 
 
 @pytest.fixture
-def laps(monkeypatch, fresh_calls):
-    """Without a GPU, the sums restart after fewer keys."""
+def early_flushes(monkeypatch, fresh_calls):
+    """Without a GPU, the accumulator is flushed after fewer keys."""
     if not HAS_GPU:
 
-        def loop_of(x, target, tile):
-            return ladder.Loop(*map(tl.constexpr, (tile, x.q.itemsize == 4, LAP // tile)))
+        def loop_config(x, target, block_n):
+            fields = block_n, x.q.itemsize == 4, INTERVAL // block_n
+            return portable.LoopConfig(*map(tl.constexpr, fields))
 
-        monkeypatch.setattr(ladder, "loop_of", loop_of)
+        monkeypatch.setattr(portable, "loop_config", loop_config)
 
 
 def arange(count):
@@ -94,7 +95,7 @@ def test_maximum_keeps_rising(backend, variant):
 @each(SOFTMAXES, [SMALL])
 @pytest.mark.parametrize("window", [(-1, 0), (9, 0), (0, -1)], ids=str)
 def test_very_negative_scores_after_masked_tiles(backend, variant, window):
-    """Most rows see nothing of their block's first tile, or of its last."""
+    """Most rows see nothing of their Q tile's first KV tile, or of its last."""
     tokens, gains = (64, [-400.0]) if INTERPRETING else (300, [-20.0, -96, -400, 400])
     with_scores(variant, arange(tokens)[None] >= 0, gains, tokens, window=window).check(backend)
 
@@ -109,7 +110,7 @@ def test_scores_past_any_finite_starting_maximum(backend, variant, scale):
 @each([SMALL, DENSE], [SMALL])
 @pytest.mark.parametrize("octaves", range(20, 30))
 def test_scores_whose_last_bit_is_some_octaves(backend, variant, octaves):
-    """A weight's own scale is then rounded, along with the peak."""
+    """The scale of P is then rounded, along with the running max."""
     profile = 2 + arange(70 if INTERPRETING else 300)[None] % 7
     with_scores(variant, profile, [1.0, -1.0], 3, noise=False, softmax_scale=2.0**octaves).check(
         backend
@@ -119,9 +120,9 @@ def test_scores_whose_last_bit_is_some_octaves(backend, variant, octaves):
 @each(FLUSHED, [FP8])
 @pytest.mark.parametrize("at", [0, -1])
 @pytest.mark.parametrize(
-    ("keys", "gap"), [(LONG, 13)] + [(4096, 8), (LAP, 13), (LONG, 16)] * HAS_GPU, ids=str
+    ("keys", "gap"), [(LONG, 13)] + [(4096, 8), (INTERVAL, 13), (LONG, 16)] * HAS_GPU, ids=str
 )
-def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, laps):
+def test_long_tail_under_one_peak(kernel, variant, at, keys, gap, early_flushes):
     """The tail's values are the peak's in some columns only: a lost weight shows in the others."""
     problem = with_scores(variant, arange(keys)[None] == at % keys, [float(gap)], 3, noise=False)
     problem.v[:] = torch.tensor([1.0, -1, 3, -3], device=DEVICE).repeat(variant.v_size // 4)
@@ -142,15 +143,15 @@ def test_a_tail_that_is_all_of_the_output(kernel, variant, at):
 
 @each(FLUSHED)
 def test_long_sum_of_equal_values(kernel, variant):
-    keys = LAP if variant.short_loop else LONG
+    keys = INTERVAL if variant.short_loop else LONG
     problem = with_scores(variant, arange(keys)[None] < 0, [0.0], 3, noise=False)
     problem.v[:] = 1.125
     problem.check(kernel)
 
 
 @each(FLUSHED, [FLOAT])
-def test_needles_in_several_laps(kernel, variant, laps):
-    """All that came before each must decay, also the sums that have been put aside."""
+def test_needles_in_several_laps(kernel, variant, early_flushes):
+    """All that came before each must decay, also what has been flushed."""
     profile = torch.zeros(1, LONG, device=DEVICE)
     profile[0, [40, LONG // 3, LONG * 2 // 3, -40]] = profile.new_tensor([1.125, 1, 1, 1.125])
     profile = torch.cat([profile * (arange(LONG) < LONG // 2), profile * (arange(LONG) > 40)])
@@ -160,17 +161,17 @@ def test_needles_in_several_laps(kernel, variant, laps):
 
 
 @each([*FLUSHED, FLOAT_MLA], [MODIFIED[0], FLOAT_MLA])
-def test_lengths_either_side_of_a_lap(kernel, variant, laps):
-    """The first tokens of the last request see less than a lap, and its last ones more."""
-    sizes = [(TOKENS, LAP + 1), (3, LAP), (70 if INTERPRETING else 300, LAP + 40)]
+def test_lengths_either_side_of_a_lap(kernel, variant, early_flushes):
+    """The last request's first tokens see less than a flush interval, and its last ones more."""
+    sizes = [(TOKENS, INTERVAL + 1), (3, INTERVAL), (70 if INTERPRETING else 300, INTERVAL + 40)]
     random_problem(variant.with_heads(1, 1), sizes, padding=(0, 0)).check(kernel)
 
 
 @pytest.mark.gpu
 @each([MLA, SMALL, WIDE, FP8])
 def test_every_processor_takes_several_long_blocks(kernel, variant):
-    """The sums that one block puts aside must reach no other. Each head has the same result."""
-    one = random_problem(variant.with_heads(1, 1)._replace(scales=""), [(130, 2 * LAP + 300)])
+    """What one work tile flushes must reach no other. Each head has the same result."""
+    one = random_problem(variant.with_heads(1, 1)._replace(scales=""), [(130, 2 * INTERVAL + 300)])
     many = replace(one, variant=variant.with_heads(300, 1), q=one.q.repeat(1, 300, 1))
     expected = [x.repeat_interleave(300, 1) for x in one.expected()]
     many.assert_close(many.attend(kernel), expected)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from paged.test_options import assert_follows, modifier_changes
 from support.flash_problems import check_sizes, random_problem
 from support.flash_variants import (
     DENSE,
@@ -23,6 +22,7 @@ from support.flash_variants import (
 )
 from support.machine import DEVICE, INTERPRETING
 from support.mla_problems import assert_same
+from support.modifiers import assert_follows, modifier_changes
 
 SIZES = [(70, 100), (9, 4)] if INTERPRETING else [(300, 450), (260, 130), (1, 200)]
 FEW = [(9, 40), (3, 5)] if INTERPRETING else [(130, 300), (3, 9)]
@@ -74,7 +74,7 @@ def test_each_modifier_alone(backend, variant, name):
 
 
 def changes(problem):
-    """Problems that differ in one argument, and take the same binaries."""
+    """Yield problems that differ in one argument, and take the same binaries."""
     variant = problem.variant
     yield "causal", replace(problem, causal=False)
     yield "negative softmax_scale", replace(problem, softmax_scale=-0.07)

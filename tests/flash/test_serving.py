@@ -12,9 +12,9 @@ from support.flash_variants import (
     DENSE,
     DROPOUT,
     FLOAT_MLA,
+    FLUSHED,
     FP8,
     FP8_MLA,
-    FLUSHED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -65,7 +65,7 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
 @gpu
 @each([*PLAIN, *SCALED, DROPOUT])
 def test_the_same_bits_run_to_run_and_at_any_address(kernel, variant):
-    """There are more blocks than processors, so which takes which may differ."""
+    """There are more work tiles than SMs, so each run may assign them differently."""
     problem = random_problem(variant.with_heads(6, 4), [(700, 900), (3, 70), (300, 300)])
     expected, layouts = problem.check(kernel), [problem.lay_out() for _ in range(3)]
     for arguments in layouts * 5:
@@ -122,7 +122,7 @@ def test_eager_calls_never_wait_for_the_device(kernel, variant, fresh_calls):
 
 
 def run_time_changes(variant):
-    """Problems that differ in their ratio, heads, batch size, lengths, scales' shapes and masks."""
+    """Yield problems that differ in ratio, heads, batch size, lengths, scale shapes and masks."""
     for group in range(1, 17):
         size = (16, 1, 129, 64, 5)[group % 5], (1, 273, 16)[group % 3]
         masks = [{}, {"causal": False}, {"window": (group, 0)}, {"softmax_scale": -1.0}][group % 4]

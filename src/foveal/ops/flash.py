@@ -1,4 +1,4 @@
-"""Attention over keys and values that lie together, for prefill and training, and its gradients."""
+"""Attention over unpaged keys and values, for prefill and training, and its gradients."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,16 +24,17 @@ from foveal.runtime.op import Op
 from foveal.runtime.private import is_autocast_on, is_fake, schema_of
 from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 
-MAX_REQUESTS = 2**19  # times the most heads, plus the Q tiles of the most rows, fits 32 bits
+MAX_REQUESTS = 2**19  # keeps the number of work tiles within 32 bits, at the most heads and rows
 DROPOUT_LEVELS = 2**16  # a probability is dropped if its random number is under the rate times this
 _BATCH_REMEDY = "make one with foveal.Batch.ragged, or give a paged cache to paged_attention"
 _DIFFERENTIABLE = "q", "k", "k_rope", "v", "sinks"
 
 
 class FlashAttention(NamedTuple):
-    """q, k, v and out are `[requests, tokens, heads, head dim]`, or ragged without the first axis.
+    """The record of a forward call.
 
-    k_rope has no axis of heads, and lse has no head dim.
+    q, k, v and out are `[requests, tokens, heads, head dim]`, and lack the first axis if the batch
+    is ragged. k_rope has no axis of heads, and lse has no head dim.
     """
 
     q: torch.Tensor
@@ -63,7 +64,7 @@ class FlashAttention(NamedTuple):
 
     @property
     def batch(self) -> Indices:
-        """Of a ragged call."""
+        """The index tensors of a ragged call."""
         return Indices(self.q_indptr, self.kv_indptr)
 
     @property
@@ -76,16 +77,16 @@ class FlashAttention(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """A score is a product times a scale, or masked."""
+        """Whether each unmasked score is just `Q K^T` times a scale."""
         return self.alibi_slopes is None and self.softcap is None
 
     @property
     def window(self) -> tuple[int, int]:
-        """The keys that a token sees to either side of its own."""
+        """The number of keys that a token sees to the left and to the right of its own."""
         return attention.bounded_window(self.left, self.right, self.q.shape[-3])
 
     def spans(self) -> Iterator[tuple[Any, Any]]:
-        """Each request's index into q and into k. Reads device memory."""
+        """Return each request's index into q and into k. This reads device memory."""
         if not self.is_ragged:
             return ((request, request) for request in range(self.requests))
         host = self.batch.on_host()
@@ -94,7 +95,11 @@ class FlashAttention(NamedTuple):
 
 
 class FlashAttentionBackward(NamedTuple):
-    """Each gradient is shaped like the tensor of its name. Those that are written are contiguous."""
+    """The record of a backward call.
+
+    Each gradient is shaped like the tensor of its name, and those that the op writes are
+    contiguous.
+    """
 
     forward: FlashAttention  # with its LSE
     grad_out: torch.Tensor
@@ -107,7 +112,7 @@ class FlashAttentionBackward(NamedTuple):
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:
-    """It is drawn on the device, so that each replay of a CUDA graph has its own."""
+    """Draw dropout's seed on the device, so that each replay of a CUDA graph has its own."""
     return torch.randint(2**63 - 1, (1,), device=device)
 
 
@@ -212,7 +217,7 @@ def _check_contents(x: FlashAttention) -> None:
 
 
 def _check_backward(call: FlashAttentionBackward) -> None:
-    """The forward op has checked its own tensors, and autograd the shapes of their gradients."""
+    """Check what is new here. The forward op has checked its tensors, and autograd the shapes."""
     x = call.forward
     checks.check_tensor("grad_out", call.grad_out, [x.out.dtype], x.q.device)
     if call.grad_lse is not None:
@@ -225,7 +230,7 @@ def _check_backward(call: FlashAttentionBackward) -> None:
 def gradients(
     x: FlashAttention, grad_out: torch.Tensor, grad_lse: torch.Tensor | None, backend: str | None
 ) -> dict[str, Any]:
-    """The inputs' gradients by their names, for a forward call that has its LSE."""
+    """Return the inputs' gradients by name, for a forward call that has its LSE."""
     if grad_out.stride(-1) != 1:
         grad_out = grad_out.contiguous()
     inputs = {name: getattr(x, name) for name in _DIFFERENTIABLE}
@@ -236,15 +241,15 @@ def gradients(
 
 
 def _gradient(x: FlashAttention, backend: str | None, grads: Sequence[Any]) -> dict[str, Any]:
+    """The op's rule for autograd. `grads` are those of the output and the LSE. FP8 gets none."""
     if x.q.itemsize == 1:
         return {}
     if x.lse is None:  # a transform or a tracer has hidden from the call that it would be needed
         with torch.no_grad():
             out, lse = new_results(x.q, x.v, None, True)
             x = x._replace(lse=FLASH_ATTENTION(x._replace(out=out, lse=lse), backend, True)[1])
-    return gradients(
-        x, torch.zeros_like(x.out) if grads[0] is None else grads[0], grads[1], backend
-    )
+    grad_out = torch.zeros_like(x.out) if grads[0] is None else grads[0]
+    return gradients(x, grad_out, grads[1], backend)
 
 
 FLASH_ATTENTION = Op(
@@ -258,7 +263,10 @@ FLASH_ATTENTION_BACKWARD = Op(
 
 
 def _flops(func: Any, products: tuple[int, int], *args: Any, **_: Any) -> int:
-    """For `FlopCounterMode`: so many matmuls as wide as K, and as V. As for SDPA, no mask counts."""
+    """Count FLOPs for `FlopCounterMode`. As for SDPA, masks are ignored.
+
+    `products` are the numbers of matmuls with K's head dim and with V's.
+    """
     named = dict(zip((x.name for x in schema_of(func.default).arguments), args, strict=False))
     q, v, q_indptr = named["q"], named["v"], named["q_indptr"]
     pairs = q.shape[:-2].numel() * v.shape[-3]
@@ -285,7 +293,7 @@ def new_results(
     sinks: torch.Tensor | None = None,
     k_rope: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, Any]:
-    """The output, unless the caller has one, and the LSE if it or an input's gradient is wanted."""
+    """Allocate the output unless it is given, and the LSE if the caller or autograd needs it."""
     if torch.is_grad_enabled() and q.dtype.itemsize > 1:  # FP8 has no gradient
         for nth, x in enumerate((q, k, k_rope, v, alibi_slopes, sinks, out)):
             if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
@@ -306,9 +314,8 @@ def new_results(
             check_head_size("v", v_size)
         dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
         out = new_tensor(q, (*rows, v_size), dtype, attention.check_heads)
-    return out, new_tensor(
-        q, tuple(rows), torch.float32, attention.check_heads
-    ) if with_lse else None
+    lse = new_tensor(q, tuple(rows), torch.float32, attention.check_heads) if with_lse else None
+    return out, lse
 
 
 class _Keywords(TypedDict, total=False):
@@ -382,7 +389,7 @@ def flash_attention(
         softmax_scale: Multiplies the scores. Defaults to `size ** -0.5`, with q's size.
         causal: Whether a token is blind to the keys after its own position.
         window, softcap, alibi_slopes, sinks: As for `paged_attention`.
-        dropout: The share of the weights to drop, by PyTorch's generator for q's device. The
+        dropout: The share of the probabilities to drop, by PyTorch's generator for q's device. The
             others are scaled up, and the LSE is that before dropout.
         out: Shaped like q with v's size, and in q's dtype. For FP8: bfloat16 (the default),
             float16 or float32. It may be q itself.
@@ -418,7 +425,7 @@ def flash_attention(
 
 
 def _autocast(x: Any) -> Any:
-    """As autocast does with the arguments of PyTorch's own attention."""
+    """Cast a tensor as autocast does the arguments of PyTorch's own attention."""
     is_cast = getattr(x, "dtype", None) in FLOAT_DTYPES and x.device.type in ("cpu", "cuda")
     if is_cast and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))

@@ -12,6 +12,7 @@ _WORD = 2**32 - 1
 
 
 def _product(factor: int, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the high and the low word of a 32-bit multiplication, for Philox."""
     product = x * factor  # wraps around, and keeps all 64 bits
     return (product >> 32) & _WORD, product & _WORD
 
@@ -24,7 +25,10 @@ def kept(
     token: torch.Tensor,
     key: torch.Tensor,
 ) -> torch.Tensor:
-    """`kept_tile` in PyTorch, as [token, head, key]. `key` is each position less the keys."""
+    """Return which probabilities dropout keeps, as bool [token, head, key].
+
+    This is the kernels' `kept_tile` in PyTorch. `key` is each position less the request's keys.
+    """
     head = torch.arange(heads, device=key.device)
     a, b, c, d = (key >> 3) & _WORD, token[:, None, None], head[:, None], seed.new_tensor(request)
     low, high = seed & _WORD, (seed >> 32) & _WORD
@@ -40,7 +44,7 @@ def kept(
 def request_inputs(
     x: FlashAttention, request: int, span: tuple[Any, Any]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Scoring]:
-    """A request's q, k and v in float64, and their scoring. `span` is one of `x.spans()`."""
+    """Return a request's q, k and v in float64, and its Scoring. `span` is one of `x.spans()`."""
     (tokens, keys), shape = span, (x.requests, x.k.shape[-2])
     k = x.k[keys].double()
     if x.k_rope is not None:
@@ -57,7 +61,7 @@ def request_inputs(
 def dropout_factors(
     x: FlashAttention, request: int, q: torch.Tensor, k: torch.Tensor
 ) -> Callable[[slice], torch.Tensor] | None:
-    """A function from some of a request's tokens to what dropout multiplies their P by."""
+    """Return a function from a slice of the request's tokens to dropout's factors for their P."""
     if x.seed is None:
         return None
     token, key = torch.arange(len(q), device=q.device), torch.arange(-len(k), 0, device=q.device)
@@ -70,7 +74,7 @@ def dropout_factors(
 
 
 def flash_results(x: FlashAttention) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE in float64. The call's own `out` and `lse` are not used."""
+    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
     out = x.q.new_zeros((*x.q.shape[:-1], x.v.shape[-1]), dtype=torch.float64)
     lse = out.new_full(out.shape[:-1], -torch.inf)
     for request, span in enumerate(x.spans()):

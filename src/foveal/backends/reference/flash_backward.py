@@ -1,6 +1,7 @@
 """The gradients of flash attention in PyTorch. It reads the index tensors on the host.
 
-Autograd would keep every weight until the end, and is switched off inside a registered op.
+They are written out because autograd would keep all of P until the end, and is switched off inside
+a registered op.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from foveal.ops.flash import FlashAttentionBackward
 def _request(
     call: FlashAttentionBackward, request: int, span: tuple[Any, Any]
 ) -> tuple[torch.Tensor, ...]:
-    """A request's float64 gradients for q, the keys with their RoPE part, v and the sinks."""
+    """Return a request's float64 gradients of q, the keys with their RoPE part, v and the sinks."""
     x, tokens = call.forward, span[0]
     q, k, v, scoring = request_inputs(x, request, span)
     parts, dropout = probabilities(q, k, scoring), dropout_factors(x, request, q, k)
@@ -23,13 +24,13 @@ def _request(
     q, grad_out = q.unflatten(1, groups), call.grad_out[tokens].double().unflatten(1, groups)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
     grad_sinks = q.new_zeros(x.q.shape[-2])
-    for rows, weights, lse in parts:
-        # In a ring, the saved LSE and output are those of more keys than these.
+    for rows, probs, lse in parts:
+        # In ring attention, the saved LSE and output are those of more keys than these.
         saved_lse = x.lse[tokens][rows]
         is_part = saved_lse.isfinite() & (saved_lse != lse.float())
-        weights = weights * (lse - saved_lse).exp().where(is_part, 1.0)[..., None]
-        weights = weights.unflatten(1, groups)
-        dropped = weights if dropout is None else weights * dropout(rows).view_as(weights)
+        probs = probs * (lse - saved_lse).exp().where(is_part, 1.0)[..., None]
+        probs = probs.unflatten(1, groups)
+        dropped = probs if dropout is None else probs * dropout(rows).view_as(probs)
         grad_v += torch.einsum("thgk,thgd->khd", dropped, grad_out[rows])
         terms = dropped * torch.einsum("thgd,khd->thgk", grad_out[rows], v)
         saved_delta = (grad_out[rows].flatten(1, 2) * x.out[tokens][rows]).sum(-1)
@@ -38,7 +39,7 @@ def _request(
             delta -= call.grad_lse[tokens][rows].masked_fill(lse.isinf(), 0.0)
         if x.sinks is not None:
             grad_sinks -= ((x.sinks - lse).exp() * delta).masked_fill(lse.isinf(), 0.0).sum(0)
-        grad_products = (terms - weights * delta.unflatten(1, groups)[..., None]) * x.softmax_scale
+        grad_products = (terms - probs * delta.unflatten(1, groups)[..., None]) * x.softmax_scale
         if x.softcap is not None:
             products = torch.einsum("thgd,khd->thgk", q[rows], k)
             grad_products *= 1 - torch.tanh(products * (x.softmax_scale / x.softcap)) ** 2

@@ -1,4 +1,8 @@
-"""The Hopper back end of flash attention."""
+"""The Hopper back end of flash attention: its tile config, tensor maps and launches.
+
+A call launches `widen_kernel` for each FP8 operand that must become float16, the scheduler's
+prepare kernel, and then the attention kernel of kernel.py. Timings are from an H200.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,18 +14,17 @@ import triton.language as tl
 from foveal.backends.common.flash import (
     heads_view,
     inputs_of,
-    key_columns,
+    key_slices,
     outputs_of,
     request_rows,
     schedule_of,
     written_of,
 )
-from foveal.backends.common.flash_scheduler import order_launches
+from foveal.backends.common.flash_scheduler import prepare_launches
 from foveal.backends.common.merge import pdl_options
 from foveal.backends.common.paged_kv import divide
 from foveal.backends.common.softmax import FLUSH_INTERVAL
-from foveal.backends.hopper.flash.kernel import flash_hopper_kernel
-from foveal.backends.hopper.flash.producer import Maps, Sizes
+from foveal.backends.hopper.flash.kernel import KernelConfig, TensorMaps, flash_hopper_kernel
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS, ROWS, WARPGROUPS
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import (
@@ -42,25 +45,25 @@ from foveal.runtime.operands import SCRATCH, Operand
 from foveal.runtime.sizes import cdiv, minimum, next_power_of_2
 from foveal.runtime.target import Target
 
-_MOST_STRIDE = 2**40 - 1  # bytes, in a tensor map
+_MAX_STRIDE = 2**40 - 1  # bytes, in a tensor map
 
 
-def _tensors(x: FlashAttention) -> dict[str, torch.Tensor]:
-    """Those that are multiplied, as [start, token, head, column]. A ragged batch has one start."""
+def _operands(x: FlashAttention) -> dict[str, torch.Tensor]:
+    """Return Q, K and V as [start, token, head, column]. A ragged batch has a single start."""
     found = {"q": x.q, "k": x.k, "v": x.v}
     if x.k_rope is not None:
         found["k_rope"] = x.k_rope.unsqueeze(-2)
     return {name: tensor[None] if x.is_ragged else tensor for name, tensor in found.items()}
 
 
-def _require(x: FlashAttention) -> None:
+def _check_support(x: FlashAttention) -> None:
     if x.q.dtype in (torch.float32, torch.float8_e4m3fnuz):
         raise UnsupportedError(f"q has dtype {x.q.dtype}, which its tensor cores do not multiply")
     if x.seed is not None:
         raise UnsupportedError("it has no dropout")
-    for name, tensor in _tensors(x).items():
-        if any(step * tensor.itemsize > _MOST_STRIDE for step in live_strides(tensor)):
-            raise UnsupportedError(f"{name} has a stride of more than {_MOST_STRIDE} bytes")
+    for name, tensor in _operands(x).items():
+        if any(step * tensor.itemsize > _MAX_STRIDE for step in live_strides(tensor)):
+            raise UnsupportedError(f"{name} has a stride of more than {_MAX_STRIDE} bytes")
         is_whole = tensor.shape[-1] * tensor.itemsize % VECTOR_BYTES == 0
         if not (is_vectorizable(tensor) and is_whole) and tensor.numel():
             raise UnsupportedError(
@@ -68,10 +71,145 @@ def _require(x: FlashAttention) -> None:
             )
 
 
-def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
-    """Without a box. A ragged request's start is a coordinate of its own, with the tokens' stride.
+# The tile config.
 
-    So the tokens before that start are out of bounds, and read as zeros.
+
+BLOCK_M = WARPGROUPS.value * ROWS.value
+_OTHER_SHARED_BYTES = 2048  # what a CTA needs beside the stages
+_ARRAY_REGISTERS = 192  # what a consumer thread can spare for Q, the scores, P and the accumulator
+# The short loop serves a mean request or a window up to these sizes. At a head dim of 128 it takes
+# 2 to 24% less time there, but 22% more at 4096 keys. The host sees only the mean, so a long prompt
+# among many short ones pays for that: 11% if one request of 32 has half of 16,000 keys.
+_SHORT_MEAN_KEYS, _SHORT_WINDOW = 512, 256
+
+
+class HopperConfig(NamedTuple):
+    is_short: bool  # the consumers run the short loop
+    block_n: int
+    ctas_per_sm: int
+    mean_registers: int  # for each thread at launch
+    registers: int  # for each consumer thread; the producers get the rest
+
+
+def _padded_head_dim(x: FlashAttention) -> int:
+    return sum(next_power_of_2(size) for *_, size in key_slices(x))
+
+
+def _fits_twice(x: FlashAttention) -> bool:
+    """Return whether an SM has the registers for two CTAs with the short loop."""
+    return max(_padded_head_dim(x), x.v.shape[-1]) <= 64 and x.is_plain
+
+
+def _prefers_short(x: FlashAttention, target: Target) -> bool:
+    """Return whether the short loop is the faster one.
+
+    Two CTAs of it on an SM match the long loop even on long prompts, if there is work for both.
+    """
+    work_tiles = x.q.shape[-2] * cdiv(x.q.shape[:-2].numel(), BLOCK_M)
+    fills_twice = _fits_twice(x) and work_tiles >= 4 * target.num_sms
+    is_brief = x.k.shape[:-2].numel() <= _SHORT_MEAN_KEYS * x.requests
+    return fills_twice | is_brief | (sum(x.window) <= _SHORT_WINDOW)
+
+
+def choose(x: FlashAttention, target: Target) -> HopperConfig:
+    """Choose the loop, BLOCK_N and the registers.
+
+    The short loop has no accumulator flush, so the shapes must show that no row sees more keys than
+    the flush interval. A ragged batch counts as one request for that. BLOCK_N is 128 only if the
+    scores then fit the registers beside the accumulator.
+    """
+    most_keys = minimum(x.k.shape[-3], sum(x.window) + 1)
+    is_short = bool((most_keys <= FLUSH_INTERVAL.value) & _prefers_short(x, target))
+    if is_short and _fits_twice(x):
+        return HopperConfig(True, 64, 2, 80, 104)
+    is_wide = x.v.shape[-1] > 128
+    block_n = 64 if is_short or is_wide or _padded_head_dim(x) > 192 else 128
+    return HopperConfig(is_short, block_n, 1, MEAN_REGISTERS, 240 if is_wide else 232)
+
+
+def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> KernelConfig:
+    """Choose where Q is held, and as many stages as shared memory has room for.
+
+    Q in registers frees its stage at once, and makes the long loop 2% faster. In the short loop,
+    ptxas would put P in those same registers at a head dim of 64. An FP8 Q stays in shared memory,
+    where `exact_products` reads it.
+    """
+    q, k, v = (
+        sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in slices)
+        for slices in maps[:3]
+    )
+    arrays = q // 512 + config.block_n * 3 // 4 + maps.v[0].box[3] // 2
+    is_fp8 = maps.q[0].dtype.itemsize == 1
+    q_in_registers = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
+    # The stages of Q, K and V, best first.
+    if q_in_registers:
+        choices = [(1, 3, 3), (1, 2, 2)]
+    else:
+        choices = [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
+    producer_registers = (WARPGROUPS.value + 1) * config.mean_registers - 2 * config.registers
+    others = q_in_registers, config.is_short, config.registers, producer_registers
+    room = target.shared_bytes // config.ctas_per_sm - _OTHER_SHARED_BYTES
+    for stages in [(2, 4, 4)] * config.is_short + choices:
+        if WARPGROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
+            return KernelConfig(*map(tl.constexpr, (*stages, *others)))
+    raise UnsupportedError("its shared memory is too small for these head sizes")
+
+
+# Widening FP8 to float16 in scratch, for the operands that the FP8 tensor cores cannot serve.
+#
+# V is always widened, because FP8 wgmma needs it transposed and P in three bits. Q and K are
+# widened if the call returns an LSE, for which FP8 accumulation is too coarse. The same goes for
+# a softcap or ALiBi, where the scores would not show when the FP8 fallback is needed. This is a
+# separate kernel because the attention kernel would repeat the work for every Q tile.
+
+_WIDEN_ELEMENTS = 8192  # for each CTA
+
+
+@triton.jit
+def widen_kernel(
+    source: View,
+    scratch: tl.tensor,
+    offset: tl.tensor,
+    tokens: tl.tensor,
+    tiles: Divisor,
+    heads: Divisor,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Copy FP8 [start, token, head, column] to contiguous float16 [start, head, token, column]."""
+    rest, head = divide(tl.program_id(0), heads)
+    start, tile = divide(rest, tiles)
+    token, column = tile * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    live = (token < tokens) & (column < HEAD_DIM)
+    codes = tl.load(request_rows(source, start, token, head) + column, live)
+    row = (start.to(tl.int64) * heads.value + head) * tokens + token
+    values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    tl.store(scratch + offset + row * HEAD_DIM + column, values, live)
+
+
+def _widen_launch(source: View, shape: torch.Size, offset: int) -> Launch:
+    """Return the launch that widens a tensor of this `shape` to `offset` bytes into scratch."""
+    starts, tokens, heads, size = shape
+    width = next_power_of_2(size)
+    rows = _WIDEN_ELEMENTS // width
+    tiles = cdiv(tokens, rows)
+    arguments = (
+        source, Pointer(SCRATCH, torch.float16, aligned=True), Int64(offset // 2, 8), tokens,
+        divisor(tiles), divisor(heads), *map(tl.constexpr, (size, width, rows)),
+    )  # fmt: skip
+    return Launch(widen_kernel, starts * tiles * heads, arguments, {"num_warps": 4})
+
+
+# The tensor maps and the launch.
+
+
+def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
+    """Return an operand's tensor map, as yet without a box.
+
+    In a ragged batch, a request's start is a coordinate of its own, with the tokens' stride. So the
+    padding before that start is out of bounds and reads as zeros, and no neighbour's NaN can reach
+    a matmul.
     """
     if not tensor.numel():  # it is never read, but needs an address
         return tensor_map(SCRATCH, tensor.dtype, (), (1, 1, 1, tensor.shape[3]), (0, 0, 0))
@@ -84,7 +222,8 @@ def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
     return replace(found, shape=shape, strides=strides)
 
 
-def _plane(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
+def _slice_map(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
+    """Return the map of `size` columns from `first` on, with a box of so many tokens."""
     itemsize = whole.dtype.itemsize
     return replace(
         whole,
@@ -94,14 +233,18 @@ def _plane(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
     )
 
 
-def _wholes(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], list[Launch], int]:
-    """Each tensor's map, what widens FP8 tensors into scratch, and the scratch then used."""
+def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], list[Launch], int]:
+    """Return each operand's map, the launches that widen FP8, and the bytes of scratch in all.
+
+    The first `used` bytes of scratch are already taken.
+    """
     wholes, launches = {}, []
-    for name, tensor in _tensors(x).items():
+    for name, tensor in _operands(x).items():
         if tensor.itemsize == 1 and (name == "v" or x.lse is not None or not x.is_plain):
+            # An expanded axis is widened once, and stays expanded.
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
-                launches.append(widen_launch(heads_view(x, name), own.shape, used))
+                launches.append(_widen_launch(heads_view(x, name), own.shape, used))
             wide = own.new_empty(own.transpose(1, 2).shape).transpose(1, 2)
             expanded = Operand(
                 SCRATCH, torch.float16, wide.device, tensor.shape, live_strides(wide)
@@ -116,139 +259,22 @@ def _wholes(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], list[La
 def flash_attention(x: FlashAttention, target: Target) -> Program:
     if not x.q.numel():
         return Program(())
-    _require(x)
+    _check_support(x)
     config = choose(x, target)
-    schedule = schedule_of(x, BLOCK, target.num_sms, counts=True)
-    wholes, widenings, scratch_bytes = _wholes(x, schedule.scratch_bytes)
-    columns, tile = key_columns(x), config.tile
-    maps = Maps(
-        tuple(_plane(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
-        tuple(_plane(wholes[name], first, size, tile) for name, first, _, size in columns),
-        (_plane(wholes["v"], 0, x.v.shape[-1], tile),),
+    schedule = schedule_of(x, BLOCK_M, target.num_sms, is_persistent=True)
+    wholes, widenings, scratch_bytes = _whole_maps(x, schedule.scratch_bytes)
+    columns, block_n = key_slices(x), config.block_n
+    maps = TensorMaps(
+        tuple(_slice_map(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
+        tuple(_slice_map(wholes[name], first, size, block_n) for name, first, _, size in columns),
+        (_slice_map(wholes["v"], 0, x.v.shape[-1], block_n),),
         tl.constexpr(x.k_rope is not None),
     )
-    sizes, pdl = sizes_of(config, maps, target), pdl_options(target)
-    ctas = minimum(target.num_sms * config.ctas_per_sm, schedule.most_items)
-    arguments = inputs_of(x, BLOCK), schedule, outputs_of(x), maps, sizes
+    kernel_config, pdl = _kernel_config(config, maps, target), pdl_options(target)
+    ctas = minimum(target.num_sms * config.ctas_per_sm, schedule.max_work_tiles)
+    arguments = inputs_of(x, BLOCK_M), schedule, outputs_of(x), maps, kernel_config
     options = {"num_warps": 4, "maxnreg": config.mean_registers, **pdl}
     attend = Launch(flash_hopper_kernel, ctas, arguments, options)
-    tiles = f"{BLOCK} rows x {tile} keys, {sizes.k_stages.value} stages, {ctas} programs"
-    launches = *widenings, *order_launches(schedule, pdl, written_of(x)), attend
+    launches = *widenings, *prepare_launches(schedule, pdl, written_of(x)), attend
+    tiles = f"{BLOCK_M} rows x {block_n} keys, {kernel_config.k_stages.value} stages, {ctas} CTAs"
     return Program(launches, scratch_bytes, lambda: tiles)
-
-
-# The loop, the tiles and the stages of the Hopper kernel. Timings are from an H200.
-
-
-BLOCK = WARPGROUPS.value * ROWS.value
-_OTHER_SHARED_BYTES = 2048
-_ARRAY_REGISTERS = 192  # of a thread, for the query, the scores, the weights and the total
-# With heads of 128 the short loop takes 2 to 24% less time up to here, and 22% more at 4096 keys.
-_SHORT_MEAN, _SHORT_WINDOW = 512, 256
-
-
-class TileConfig(NamedTuple):
-    is_short: bool  # the loop for blocks that see few keys
-    tile: int  # keys
-    ctas_per_sm: int  # programs
-    mean_registers: int  # of a thread at the launch
-    registers: int  # of one that attends; those that feed get the rest
-
-
-def _width(x: FlashAttention) -> int:
-    return sum(next_power_of_2(size) for *_, size in key_columns(x))
-
-
-def _fits_twice(x: FlashAttention) -> bool:
-    """Whether a processor has the registers for two programs with the short loop."""
-    return max(_width(x), x.v.shape[-1]) <= 64 and x.is_plain
-
-
-def _prefers_short(x: FlashAttention, target: Target) -> bool:
-    """Two programs of it are as fast as the long loop on long prompts, given work for both."""
-    blocks = x.q.shape[-2] * cdiv(x.q.shape[:-2].numel(), BLOCK)
-    fills_twice = _fits_twice(x) and blocks >= 4 * target.num_sms
-    is_brief = x.k.shape[:-2].numel() <= _SHORT_MEAN * x.requests
-    return fills_twice | is_brief | (sum(x.window) <= _SHORT_WINDOW)
-
-
-def choose(x: FlashAttention, target: Target) -> TileConfig:
-    """The short loop has no laps. A long tile's scores must fit the registers beside the sums."""
-    most_keys = minimum(x.k.shape[-3], sum(x.window) + 1)
-    is_short = bool((most_keys <= FLUSH_INTERVAL.value) & _prefers_short(x, target))
-    if is_short and _fits_twice(x):
-        return TileConfig(True, 64, 2, 80, 104)
-    is_wide = x.v.shape[-1] > 128
-    tile = 64 if is_short or is_wide or _width(x) > 192 else 128
-    return TileConfig(is_short, tile, 1, MEAN_REGISTERS, 240 if is_wide else 232)
-
-
-def sizes_of(config: TileConfig, maps: Maps, target: Target) -> Sizes:
-    """Queries in registers free their stage at once, and make the long loop 2% faster.
-
-    In the short loop, ptxas would put the weights of heads of 64 in those same registers. FP8
-    queries stay in shared memory, from where `exact_products` reads them.
-    """
-    q, k, v = (
-        sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in planes)
-        for planes in maps[:3]
-    )
-    arrays = q // 512 + config.tile * 3 // 4 + maps.v[0].box[3] // 2
-    is_fp8 = maps.q[0].dtype.itemsize == 1
-    holds = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
-    choices = [(1, 3, 3), (1, 2, 2)] if holds else [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
-    registers = (
-        config.registers,
-        (WARPGROUPS.value + 1) * config.mean_registers - 2 * config.registers,
-    )
-    room = target.shared_bytes // config.ctas_per_sm - _OTHER_SHARED_BYTES
-    for stages in [(2, 4, 4)] * config.is_short + choices:
-        if WARPGROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
-            return Sizes(*map(tl.constexpr, (*stages, holds, config.is_short, *registers)))
-    raise UnsupportedError("its shared memory is too small for these head sizes")
-
-
-# FP8 tensors as float16 in scratch, where the FP8 tensor cores cannot serve.
-#
-# They need the values transposed and the weights in three bits, and their sums are too coarse for an
-# LSE. Under a softcap or ALiBi, the scores would not show when they are too coarse for the output.
-# Widening in the attention kernel would be repeated for every block of rows.
-
-
-_VALUES = 8192  # of a program
-
-
-@triton.jit
-def widen_kernel(
-    source: View,
-    scratch: tl.tensor,
-    offset: tl.tensor,
-    tokens: tl.tensor,
-    blocks: Divisor,
-    heads: Divisor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """From [start, token, head, column] to a contiguous [start, head, token, column]."""
-    rest, head = divide(tl.program_id(0), heads)
-    start, block = divide(rest, blocks)
-    token, column = block * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    live = (token < tokens) & (column < SIZE)
-    codes = tl.load(request_rows(source, start, token, head) + column, live)
-    row = (start.to(tl.int64) * heads.value + head) * tokens + token
-    values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    tl.store(scratch + offset + row * SIZE + column, values, live)
-
-
-def widen_launch(source: View, shape: torch.Size, offset: int) -> Launch:
-    """For a tensor of [start, token, head, column], to `offset` bytes into scratch."""
-    starts, tokens, heads, size = shape
-    width = next_power_of_2(size)
-    rows = _VALUES // width
-    blocks = cdiv(tokens, rows)
-    arguments = (
-        source, Pointer(SCRATCH, torch.float16, aligned=True), Int64(offset // 2, 8), tokens,
-        divisor(blocks), divisor(heads), *map(tl.constexpr, (size, width, rows)),
-    )  # fmt: skip
-    return Launch(widen_kernel, starts * blocks * heads, arguments, {"num_warps": 4})

@@ -1,8 +1,13 @@
-"""The portable backward pass: its launches, and the layout of its scratch.
+"""The portable backward pass of flash attention: its tile configs, scratch and launches.
 
-One kernel sums over keys for the queries, and another over tokens for the keys and values. Both
-compute the weights, which takes seven products where atomics would need five, but every element has
-one writer and the result is the same in every run.
+The Hopper back end uses it too. It launches the kernels of kernels.py in this order:
+
+    query_gradients_kernel   dQ, and each row's LSE and delta in scratch
+    key_gradients_kernel     dK and dV, in one launch or in one each
+    add_partials_kernel      the sums over head splits, and for k_rope over all heads
+    add_sink_terms_kernel    the gradient of the sinks
+
+For a ragged batch, the scheduler's prepare kernel runs before each of the first two.
 """
 
 from typing import Any, NamedTuple
@@ -12,23 +17,22 @@ import triton.language as tl
 
 from foveal.backends.common.faults import Written
 from foveal.backends.common.flash import (
-    Inputs,
+    FlashInputs,
     by_request,
     inputs_of,
-    key_columns,
+    key_slices,
     outputs_of,
     schedule_of,
 )
-from foveal.backends.common.flash_scheduler import Schedule, order_launches
-from foveal.backends.portable.flash import TileConfig
-from foveal.backends.portable.flash.tiles import Plane, plane_of, planes_of
+from foveal.backends.common.flash_scheduler import FlashSchedule, prepare_launches
+from foveal.backends.portable.flash import HeadSlice, PortableConfig, slice_of, slices_of
 from foveal.backends.portable.flash_backward.kernels import (
-    ELEMENTS,
-    Factors,
-    Notes,
+    SUM_ELEMENTS,
+    ForwardResults,
+    GradientSlice,
+    LseDelta,
+    MatmulOperands,
     Partials,
-    Result,
-    Saved,
     SinkTerms,
     add_partials_kernel,
     add_sink_terms_kernel,
@@ -42,9 +46,85 @@ from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import cdiv, maximum, minimum, untraced
 from foveal.runtime.target import Target
 
-_FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
-_LINE = 32  # floats
-_SMALL: dict[str, Any] = {"num_warps": 4}
+_SCRATCH_FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
+_ALIGNMENT = 32  # floats, for each array in scratch
+_SUM_OPTIONS: dict[str, Any] = {"num_warps": 4}
+
+
+# The tile configs.
+
+
+class BackwardConfig(NamedTuple):
+    queries: PortableConfig
+    keys: PortableConfig  # its `block_m` counts keys, and its `block_n` tokens
+    apart: bool = False  # dK and dV get a launch each, as both accumulators would not fit
+    min_width: int = 0  # narrower head-dim slices are padded to this
+
+    def __str__(self) -> str:
+        keys = self.keys
+        return (
+            f"for q {self.queries}; for k and v{' apart' * self.apart} {keys.block_m} keys x"
+            f" {keys.block_n} rows, {keys.num_warps} warps, {keys.num_stages} stages"
+        )
+
+
+def _on_wgmma(width: int, has_extras: bool) -> BackwardConfig:
+    """Return the configs for Hopper, where `width` is the padded head dims of K and V together.
+
+    A warpgroup takes 64 rows, so a thread's accumulators need half a register for each column.
+    """
+    if width <= 256:
+        both = PortableConfig(128, 32 if has_extras else 64, 8, 3)
+        return BackwardConfig(both, both)
+    dq_block_n, dkv_block_n = (32, 16) if has_extras else (64, 32)
+    if width <= 320:
+        return BackwardConfig(
+            PortableConfig(128, dq_block_n, 8, 3), PortableConfig(128, dkv_block_n, 8, 3)
+        )
+    return BackwardConfig(
+        PortableConfig(128, 32, 8, 2), PortableConfig(128, dkv_block_n, 8, 2), apart=True
+    )
+
+
+def choose(x: FlashAttention, target: Target) -> BackwardConfig:
+    """Return the tile configs for a call and a device.
+
+    `keys.block_n` must divide `queries.block_m`, because the Q tiles write LseDelta's padding.
+    """
+    _, k, v = slices_of(x)
+    key_width = sum(part.width.value for part in k)
+    width, is_amd = key_width + v.width.value, target.platform == "hip"
+    # Philox, tanh and ALiBi take registers.
+    has_extras = x.seed is not None or x.softcap is not None or x.alibi_slopes is not None
+    if target.platform == "interpreter":
+        both = PortableConfig(64, 32, 4, 1)
+        return BackwardConfig(both, both, apart=width > 320, min_width=32)
+    if x.q.dtype == torch.float32:  # float32 matmuls run without tensor cores
+        both = PortableConfig(16, 16, 4, 1, 1) if is_amd else PortableConfig(16, 16, 8, 1)
+        return BackwardConfig(both, both)
+    if target.capability == 90 and key_width <= 256:
+        return _on_wgmma(width, has_extras)
+    if is_amd and width <= 256 and not has_extras:
+        return BackwardConfig(PortableConfig(128, 32, 4, 2, 1), PortableConfig(128, 32, 4, 1, 1))
+    if is_amd:
+        return BackwardConfig(PortableConfig(64, 32, 4, 1, 1), PortableConfig(64, 16, 4, 1, 1))
+    if width <= 256 and key_width <= 128 and not has_extras:
+        return BackwardConfig(PortableConfig(128, 32, 8, 2), PortableConfig(64, 32, 4, 2))
+    # Triton divides the columns among warps only if every slice has more columns than there are
+    # rows. Otherwise each warp holds the whole accumulator, and spills kilobytes.
+    return BackwardConfig(PortableConfig(32, 32, 8, 2), PortableConfig(32, 32, 8, 2), min_width=64)
+
+
+@untraced
+def _head_splits(ctas: int, group: int, wanted: int) -> int:
+    """Return among how many CTAs to split a KV tile's query heads, to have `wanted` CTAs in all.
+
+    More than one leaves partial sums in scratch, so this is the smallest number that will do.
+    """
+    return next((n for n in range(1, group) if group % n == 0 and n * ctas >= wanted), group)
+
+
+# The arguments and the launches.
 
 
 def _pointer(grads: FlashAttentionBackward, name: str) -> Pointer | None:
@@ -57,8 +137,8 @@ def _view(x: FlashAttention, grads: FlashAttentionBackward, name: str) -> View:
 
 
 def _padded(tree: Any, width: int) -> Any:
-    """With no Plane narrower than this."""
-    if isinstance(tree, Plane):
+    """Return a tree of kernel arguments with each HeadSlice padded to at least `width`."""
+    if isinstance(tree, HeadSlice):
         return tree._replace(width=tl.constexpr(max(tree.width.value, width)))
     if not isinstance(tree, tuple):
         return tree
@@ -66,78 +146,85 @@ def _padded(tree: Any, width: int) -> Any:
 
 
 class _Scratch:
-    """It starts with the list of blocks, which each schedule fills in its turn."""
+    """Lays out scratch. It starts with the list of tiles, which each schedule fills in turn."""
 
-    def __init__(self, *schedules: Schedule) -> None:
+    def __init__(self, *schedules: FlashSchedule) -> None:
         self.bytes = maximum(*(schedule.scratch_bytes for schedule in schedules))
 
     def take(self, floats: int) -> Int64:
-        """The offset of so many."""
+        """Reserve so many floats, and return their offset."""
         offset = self.bytes // 4
-        self.bytes += 4 * _LINE * cdiv(floats, _LINE)
-        return Int64(offset, _LINE)
+        self.bytes += 4 * _ALIGNMENT * cdiv(floats, _ALIGNMENT)
+        return Int64(offset, _ALIGNMENT)
 
 
-def _notes(x: FlashAttention, tile: int, scratch: _Scratch) -> Notes:
-    each = (x.q.shape[:-2].numel() // tile + x.requests) * tile
+def _lse_delta(x: FlashAttention, block_n: int, scratch: _Scratch) -> LseDelta:
+    each = (x.q.shape[:-2].numel() // block_n + x.requests) * block_n
     shift, delta = (scratch.take(x.q.shape[-2] * each) for _ in range(2))
     start_stride = 1 if x.is_ragged else x.q.shape[1]
-    return Notes(_FLOATS, shift, delta, Int64(each, tile), start_stride, tl.constexpr(tile))
+    return LseDelta(
+        _SCRATCH_FLOATS, shift, delta, Int64(each, block_n), start_stride, tl.constexpr(block_n)
+    )
 
 
 def _sink_terms(
     x: FlashAttention, grads: FlashAttentionBackward, scratch: _Scratch
 ) -> tuple[SinkTerms | None, list[Launch]]:
-    """Their place, and the launch that adds them."""
+    """Return the sink terms' place in scratch, and the launch that adds them up."""
     if x.sinks is None:
         return None, []
     tokens = x.q.shape[:-2].numel()
     strides = Int64(1 if x.is_ragged else x.q.shape[1]), tl.constexpr(1), Int64(tokens)
-    terms = SinkTerms(View(_FLOATS, strides), scratch.take(x.lse.numel()))
+    terms = SinkTerms(View(_SCRATCH_FLOATS, strides), scratch.take(x.lse.numel()))
     arguments = terms, tokens, _pointer(grads, "sinks")
-    return terms, [Launch(add_sink_terms_kernel, x.sinks.shape[0], arguments, _SMALL)]
+    return terms, [Launch(add_sink_terms_kernel, x.sinks.shape[0], arguments, _SUM_OPTIONS)]
 
 
-def _inputs(x: FlashAttention, block: int) -> Inputs:
-    """No maximum is taken, so the whole scale comes early, whatever its sign."""
-    inputs = inputs_of(x, block)
+def _inputs(x: FlashAttention, block_m: int) -> FlashInputs:
+    """Return the inputs, with the whole scale applied to `Q K^T`, since no running max is taken."""
+    inputs = inputs_of(x, block_m)
     return inputs._replace(scoring=inputs.scoring._replace(is_plain=tl.constexpr(False)))
 
 
-def _turned(x: FlashAttention, block: int, shares: int, target: Target) -> tuple[Inputs, Schedule]:
-    """With keys for rows."""
-    inputs, (left, right) = _inputs(x, block), x.window
+def _transposed(
+    x: FlashAttention, block_m: int, head_splits: int, target: Target
+) -> tuple[FlashInputs, FlashSchedule]:
+    """Return the inputs and the schedule for dK and dV, in which keys and tokens swap roles."""
+    inputs, (left, right) = _inputs(x, block_m), x.window
     queries = inputs.queries._replace(left=right, right=minimum(left, x.k.shape[-3]))
-    schedule = schedule_of(x, block, 2 * target.num_sms)
+    schedule = schedule_of(x, block_m, 2 * target.num_sms)
     return inputs._replace(queries=queries), schedule._replace(
-        heads=x.k.shape[-2] * shares, group=shares, rows=schedule.keys, keys=schedule.rows,
+        heads=x.k.shape[-2] * head_splits, group=head_splits,
+        rows=schedule.keys, keys=schedule.rows,
         row_indptr=schedule.key_indptr, key_indptr=schedule.row_indptr,
-        is_turned=tl.constexpr(True),
+        is_transposed=tl.constexpr(True),
     )  # fmt: skip
 
 
 def _key_results(
-    x: FlashAttention, grads: FlashAttentionBackward, shares: int, scratch: _Scratch
-) -> tuple[tuple[Result, ...], list[Launch]]:
-    """Those of the keys' planes and last that of v, and the launches that add partial sums."""
+    x: FlashAttention, grads: FlashAttentionBackward, head_splits: int, scratch: _Scratch
+) -> tuple[tuple[GradientSlice, ...], list[Launch]]:
+    """Return where dK's slices and then dV go, and the launches that add up partial sums."""
     places: dict[str, tuple[View, Any]] = {}
     launches = []
     for name in ("k", "v") if x.k_rope is None else ("k", "k_rope", "v"):
         grad = getattr(grads, f"grad_{name}")
-        parts = shares * (x.k.shape[-2] if name == "k_rope" else 1)
-        if shares == 1 and name != "k_rope":
+        parts = head_splits * (x.k.shape[-2] if name == "k_rope" else 1)
+        if head_splits == 1 and name != "k_rope":
             places[name] = _view(x, grads, name), tl.constexpr(0)
             continue
         size, offset = grad.shape[-1], scratch.take(parts * grad.numel())
-        floats = x.k.new_empty((*x.k.shape[:-2], x.k.shape[-2] * shares, size))
+        floats = x.k.new_empty((*x.k.shape[:-2], x.k.shape[-2] * head_splits, size))
         strides = tuple(Int64(stride, 8) for stride in floats.stride()[:-1])
-        places[name] = by_request(x, View(_FLOATS, strides)), offset
-        partials = Partials(_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size))
-        ctas, arguments = cdiv(grad.numel(), ELEMENTS.value), (partials, _pointer(grads, name))
-        launches.append(Launch(add_partials_kernel, ctas, arguments, _SMALL))
-    columns = [*key_columns(x), ("v", 0, 0, x.v.shape[-1])]
+        places[name] = by_request(x, View(_SCRATCH_FLOATS, strides)), offset
+        partials = Partials(
+            _SCRATCH_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size)
+        )
+        ctas, arguments = cdiv(grad.numel(), SUM_ELEMENTS.value), (partials, _pointer(grads, name))
+        launches.append(Launch(add_partials_kernel, ctas, arguments, _SUM_OPTIONS))
+    columns = [*key_slices(x), ("v", 0, 0, x.v.shape[-1])]
     results = (
-        Result(plane_of(places[name][0], first, size), places[name][1])
+        GradientSlice(slice_of(places[name][0], first, size), places[name][1])
         for name, first, _, size in columns
     )
     return tuple(results), launches
@@ -145,119 +232,55 @@ def _key_results(
 
 def _query_arguments(
     x: FlashAttention, grads: FlashAttentionBackward
-) -> tuple[Saved, tuple[Result, ...]]:
+) -> tuple[ForwardResults, tuple[GradientSlice, ...]]:
     outputs, view = outputs_of(x), _view(x, grads, "q")
     grad_lse = None if grads.grad_lse is None else by_request(x, strided(grads.grad_lse))
-    saved = Saved(plane_of(outputs.out, 0, x.v.shape[-1]), outputs.lse, grad_lse)
-    planes = (plane_of(view, first, size) for _, _, first, size in key_columns(x))
-    return saved, tuple(Result(plane, tl.constexpr(0)) for plane in planes)
+    saved = ForwardResults(slice_of(outputs.out, 0, x.v.shape[-1]), outputs.lse, grad_lse)
+    slices = (slice_of(view, first, size) for _, _, first, size in key_slices(x))
+    return saved, tuple(GradientSlice(part, tl.constexpr(0)) for part in slices)
 
 
-def _written(results: tuple[Result, ...], heads: int) -> tuple[Written, ...]:
+def _written(results: tuple[GradientSlice, ...], heads: int) -> tuple[Written, ...]:
     return tuple(
-        Written(plane.view, heads, plane.size.value, Int64(offset.value + plane.first.value))
-        for plane, offset in results
+        Written(part.view, heads, part.size.value, Int64(offset.value + part.first.value))
+        for part, offset in results
     )
 
 
 def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> Program:
     x = grads.forward
-    configs = choose(x, target)
-    key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), configs.keys.rows)
-    shares = _head_splits(key_ctas, x.group, 2 * target.num_sms)
-    factors = Factors(*planes_of(x), plane_of(_view(x, grads, "out"), 0, x.v.shape[-1]))
-    inputs = _inputs(x, configs.queries.rows)
-    by_tokens = schedule_of(x, configs.queries.rows, 2 * target.num_sms)
-    turned, by_keys = _turned(x, configs.keys.rows, shares, target)
+    config = choose(x, target)
+    key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), config.keys.block_m)
+    head_splits = _head_splits(key_ctas, x.group, 2 * target.num_sms)
+    operands = MatmulOperands(*slices_of(x), slice_of(_view(x, grads, "out"), 0, x.v.shape[-1]))
+    inputs = _inputs(x, config.queries.block_m)
+    by_tokens = schedule_of(x, config.queries.block_m, 2 * target.num_sms)
+    transposed, by_keys = _transposed(x, config.keys.block_m, head_splits, target)
     scratch = _Scratch(by_tokens, by_keys)
-    notes = _notes(x, configs.keys.tile, scratch)
+    lse_delta = _lse_delta(x, config.keys.block_n, scratch)
     sink_terms, sink_sums = _sink_terms(x, grads, scratch)
-    results, sums = _key_results(x, grads, shares, scratch)
+    results, sums = _key_results(x, grads, head_splits, scratch)
 
-    tile = tl.constexpr(configs.queries.tile)
+    block_n = tl.constexpr(config.queries.block_n)
     saved, query_results = _query_arguments(x, grads)
-    arguments = inputs, by_tokens, factors, saved, notes, query_results, sink_terms, tile
+    arguments = inputs, by_tokens, operands, saved, lse_delta, query_results, sink_terms, block_n
     written = _written(query_results, by_tokens.heads)
     if sink_terms is not None:
         written += (Written(sink_terms.view, by_tokens.heads, 1, sink_terms.offset),)
     launches = [
-        *order_launches(by_tokens, {}, written, is_backward=True),
-        Launch(query_gradients_kernel, by_tokens.most_items, arguments, configs.queries.options),
-        *order_launches(by_keys, {}, _written(results, by_keys.heads), is_backward=True),
+        *prepare_launches(by_tokens, {}, written, is_backward=True),
+        Launch(query_gradients_kernel, by_tokens.max_work_tiles, arguments, config.queries.options),
+        *prepare_launches(by_keys, {}, _written(results, by_keys.heads), is_backward=True),
     ]
     keys, values = results[:-1], results[-1:]
-    for some in ((keys, ()), ((), values)) if configs.apart else ((keys, values),):
-        given = turned, by_keys, factors, notes, *some, tl.constexpr(configs.keys.tile)
+    for some in ((keys, ()), ((), values)) if config.apart else ((keys, values),):
+        given = transposed, by_keys, operands, lse_delta, *some, tl.constexpr(config.keys.block_n)
         launches.append(
-            Launch(key_gradients_kernel, by_keys.most_items, given, configs.keys.options)
+            Launch(key_gradients_kernel, by_keys.max_work_tiles, given, config.keys.options)
         )
     padded = tuple(
-        launch._replace(arguments=_padded(launch.arguments, configs.least_width))
+        launch._replace(arguments=_padded(launch.arguments, config.min_width))
         for launch in (*launches, *sums, *sink_sums)
         if launch.ctas
     )
-    return Program(padded, scratch.bytes, configs.__str__)
-
-
-# The tiles of the backward kernels, as a function of the call and the device.
-
-
-class TileConfigs(NamedTuple):
-    queries: TileConfig
-    keys: TileConfig  # its rows are keys, and its tiles tokens
-    apart: bool = False  # keys and values get a launch each, as their sums would not fit together
-    least_width: int = 0  # narrower planes are padded to it
-
-    def __str__(self) -> str:
-        keys = self.keys
-        return (
-            f"for q {self.queries}; for k and v{' apart' * self.apart} {keys.rows} keys x"
-            f" {keys.tile} rows, {keys.warps} warps, {keys.stages} stages"
-        )
-
-
-def _on_wgmma(width: int, is_busy: bool) -> TileConfigs:
-    """Four warps take 64 rows, so a thread's sums have half a register for each column."""
-    if width <= 256:
-        config = TileConfig(128, 32 if is_busy else 64, 8, 3)
-        return TileConfigs(config, config)
-    tiles = (32, 16) if is_busy else (64, 32)
-    if width <= 320:
-        return TileConfigs(TileConfig(128, tiles[0], 8, 3), TileConfig(128, tiles[1], 8, 3))
-    return TileConfigs(TileConfig(128, 32, 8, 2), TileConfig(128, tiles[1], 8, 2), apart=True)
-
-
-def choose(x: FlashAttention, target: Target) -> TileConfigs:
-    """Tiles of tokens must divide the blocks of tokens, which write the notes for them."""
-    _, k, v = planes_of(x)
-    key = sum(plane.width.value for plane in k)
-    width, is_amd = key + v.width.value, target.platform == "hip"
-    # Philox, tanh and ALiBi take registers.
-    is_busy = x.seed is not None or x.softcap is not None or x.alibi_slopes is not None
-    if target.platform == "interpreter":
-        return TileConfigs(
-            TileConfig(64, 32, 4, 1), TileConfig(64, 32, 4, 1), apart=width > 320, least_width=32
-        )
-    if x.q.dtype == torch.float32:  # on the vector units
-        config = TileConfig(16, 16, 4, 1, 1) if is_amd else TileConfig(16, 16, 8, 1)
-        return TileConfigs(config, config)
-    if target.capability == 90 and key <= 256:
-        return _on_wgmma(width, is_busy)
-    if is_amd and width <= 256 and not is_busy:
-        return TileConfigs(TileConfig(128, 32, 4, 2, 1), TileConfig(128, 32, 4, 1, 1))
-    if is_amd:
-        return TileConfigs(TileConfig(64, 32, 4, 1, 1), TileConfig(64, 16, 4, 1, 1))
-    if width <= 256 and key <= 128 and not is_busy:
-        return TileConfigs(TileConfig(128, 32, 8, 2), TileConfig(64, 32, 4, 2))
-    # Warps divide the columns only if every plane has more of them than there are rows. Otherwise
-    # each warp holds all the sums, and spills kilobytes.
-    return TileConfigs(TileConfig(32, 32, 8, 2), TileConfig(32, 32, 8, 2), least_width=64)
-
-
-@untraced
-def _head_splits(ctas: int, group: int, wanted: int) -> int:
-    """Among how many CTAs a KV tile divides its query heads, so that there are as many as `wanted`.
-
-    More than one leaves partial sums in scratch, so it is the fewest that will do.
-    """
-    return next((n for n in range(1, group) if group % n == 0 and n * ctas >= wanted), group)
+    return Program(padded, scratch.bytes, config.__str__)
