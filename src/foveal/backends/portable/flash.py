@@ -148,7 +148,10 @@ def kept_tile(
 
 
 class LoopConfig(NamedTuple):
-    """Constexprs. The last two keep a long tail of small probabilities from being rounded away."""
+    """The main loop's constexprs.
+
+    The last two keep a long tail of small probabilities from being rounded away.
+    """
 
     block_n: Any
     separate_pv: Any  # each KV tile's `P V` starts from zero, and is then added to the accumulator
@@ -268,13 +271,13 @@ def flash_attention_kernel(
         state = Softmax(
             tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M, 1], tl.float32)
         )
-        carry, column = (
-            (state, tl.zeros([BLOCK_M, PADDED_DIM], tl.float32)),
-            tl.arange(0, PADDED_DIM),
-        )
+        carry = state, tl.zeros([BLOCK_M, PADDED_DIM], tl.float32)
+        column = tl.arange(0, PADDED_DIM)
         if loop.flush_tiles is None:
             carry = _attend_range(inputs, work, rows, q, k, v, carry, work.first, work.stop, loop)
         else:
+            # Each interval after the first starts from the remainder of a flush and a running sum
+            # of zero. What came before is rescaled and added back at the interval's end.
             for first in range(work.first, work.stop, loop.flush_tiles):
                 before, stop = carry[0], tl.minimum(first + loop.flush_tiles, work.stop)
                 norm = finish(before, rows, TYPE)[0]
@@ -287,16 +290,11 @@ def flash_attention_kernel(
                 carry = _attend_range(inputs, work, rows, q, k, v, carry, first, stop, loop)
                 if first > work.first:
                     at = rows.token + opaque_zero(stop), column
-                    row_scale = tl.exp2(
-                        (before.row_max - finite_shift(carry[0].row_max)) * rows.exp_scale
-                    )
+                    shift = finite_shift(carry[0].row_max)
+                    row_scale = tl.exp2((before.row_max - shift) * rows.exp_scale)
                     acc_o = carry[1] + load_flushed(outputs, work.q_tile, at, norm, row_scale)
-                    carry = (
-                        Softmax(
-                            carry[0].row_max, carry[0].row_sum + before.row_sum * row_scale[:, None]
-                        ),
-                        acc_o,
-                    )
+                    row_sum = carry[0].row_sum + before.row_sum * row_scale[:, None]
+                    carry = Softmax(carry[0].row_max, row_sum), acc_o
                     tl.debug_barrier()
         state, acc_o = carry
         norm, log2_sum = finish(state, rows, TYPE)
@@ -348,22 +346,18 @@ def _largest(x: FlashAttention, target: Target) -> PortableConfig:
     is_amd, is_wide = target.platform == "hip", width > 192 or width_v > 128
     if target.platform == "interpreter":
         return PortableConfig(64, 32, 4, 1)
+    num_warps = 8 if is_wide and not is_amd else 4
     if x.q.dtype == torch.float32:  # float32 matmuls run without tensor cores
-        return PortableConfig(
-            16 if is_wide and is_amd else 32, 16, 8 if is_wide and not is_amd else 4, 1
-        )
+        return PortableConfig(16 if is_wide and is_amd else 32, 16, num_warps, 1)
     if x.seed is not None or x.q.itemsize == 1:  # Philox and FP8 decoding take registers
-        return PortableConfig(
-            64, 32, 8 if is_wide and not is_amd else 4, 1 if is_wide and is_amd else 2
-        )
+        return PortableConfig(64, 32, num_warps, 1 if is_wide and is_amd else 2)
     if is_amd:  # AITER's tuning for 192/128 on gfx942, whose 64 KB have no room for a third stage
         return PortableConfig(64, 32, 4, 1, 1) if is_wide else PortableConfig(128, 64, 4, 2, 1)
     if is_wide and target.capability < 90:  # two warps share each row's accumulator
         return PortableConfig(64, 32, 8, 2)
     if target.shared_bytes < 128 * 1024:
-        return (
-            PortableConfig(64, 32, 4, 2) if width + width_v > 256 else PortableConfig(128, 32, 8, 2)
-        )
+        is_tight = width + width_v > 256
+        return PortableConfig(64, 32, 4, 2) if is_tight else PortableConfig(128, 32, 8, 2)
     if is_wide:
         return PortableConfig(128, 32, 8, 2)
     if target.capability == 90:  # on an H200, two CTAs an SM are 5% faster than one of 128 rows

@@ -68,7 +68,7 @@ from foveal.backends.hopper.pingpong import (
 )
 from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 
-_LOOKAHEAD = gl.constexpr(2)  # the next work tile is taken so many KV tiles before one's end
+_LOOKAHEAD = gl.constexpr(2)  # KV tiles before a work tile's end at which the next one is taken
 _SORT_WINDOW = gl.constexpr(128)  # the row ranges that the scheduler warp sorts at a time
 
 
@@ -204,11 +204,8 @@ def _seek(schedule: FlashSchedule, cursor: _Cursor, index: gl.tensor) -> _Cursor
             stop = gl.where(index < after, stop, after)
         else:
             at = gl.min(gl.where(keys == longest, iota, _SORT_WINDOW), 0)
-            nth, start, stop = (
-                first + at,
-                stop,
-                stop + gl.sum(gl.where(iota == at, work_tiles, 0), 0),
-            )
+            nth, start = first + at, stop
+            stop += gl.sum(gl.where(iota == at, work_tiles, 0), 0)
             keys = gl.where(iota == at, -1, keys)
         longest = gl.max(keys, 0)
     return _Cursor(first, keys, work_tiles, nth, start, stop)
@@ -240,9 +237,8 @@ def _scheduler_and_q_producer(
         work, is_live = work_of(inputs, info, BLOCK_N), info.is_live
         _send_work(pipes, step, work, is_live)
         if is_live:
-            _load_stage(
-                pipes.q, maps.q, step, (work.q_tile.token, work.q_tile.kv_head, work.q_tile.row)
-            )
+            at = work.q_tile.token, work.q_tile.kv_head, work.q_tile.row
+            _load_stage(pipes.q, maps.q, step, at)
             pipeline.wait(pipes.wants_work, step)
             index = gl.num_programs(0) + gl.atomic_add(work_counter(schedule), 1, sem="relaxed")
         step += 1
@@ -295,11 +291,11 @@ def _attend_tiles(
     qk: gl.tensor,
     step: gl.tensor,
 ) -> LoopState:
-    """Run the ping-pong over a work tile's KV tiles, up to but without the last `P V`.
+    """Run the ping-pong over a work tile's KV tiles, and leave the last `P V` to the caller.
 
     `qk` has been issued for the first KV tile, which is that of `step`. Tensor cores truncate as
-    they accumulate, so each FLUSH_INTERVAL keys after the first start from the remainder of a
-    flush, and the flushed part is added back after them.
+    they accumulate, so the accumulator is flushed every FLUSH_INTERVAL keys. The next interval
+    starts from the remainder, and the flushed part is added back at its end.
     """
     BLOCK_N: gl.constexpr = -scorer.stride
     work = scorer.span
@@ -345,22 +341,17 @@ def _long_consumer(
     work = _receive_work(pipes, work_step)
     while work.q_tile.tokens > 0:
         stage = pipeline.consumer_wait(pipes.q.pipe, work_step)
-        q = query_at(
-            pingpong, pipes.q, stage * WARPGROUPS + pingpong.warpgroup, config.q_in_registers
-        )
+        box = stage * WARPGROUPS + pingpong.warpgroup
+        q = query_at(pingpong, pipes.q, box, config.q_in_registers)
         qk = issue_first_qk(pingpong, q, step)
         if config.q_in_registers:
             pipeline.consumer_release(pipes.q.pipe, stage)
         first_row = pingpong.warpgroup * ROWS + opaque_zero(step)
         rows = describe_rows(inputs, work, first_row + gl.arange(0, ROWS, BY_ROW))
         loop = _attend_tiles(
-            outputs,
-            pingpong,
-            Scorer(inputs.scoring, inputs.queries, work, rows, -BLOCK_N),
-            q,
-            qk,
-            step,
-        )
+            outputs, pingpong, Scorer(inputs.scoring, inputs.queries, work, rows, -BLOCK_N),
+            q, qk, step,
+        )  # fmt: skip
         if not config.q_in_registers:
             pipeline.consumer_release(pipes.q.pipe, stage)
         work_step, step = work_step + 1, step + work.stop - work.first
