@@ -10,7 +10,7 @@ import triton.language as tl
 from conftest import PORTABLE
 from support.flash_problems import random_problem
 from support.flash_variants import Variant
-from support.machine import DEVICE
+from support.machine import DEVICE, HAS_GPU
 from support.ops import record_of
 from triton import cdiv
 
@@ -18,9 +18,12 @@ from foveal.backends.common.flash import schedule_of, written_of
 from foveal.backends.common.flash_scheduler import WorkTileInfo, prepare_launches, tile_info_at
 from foveal.ops.flash import FLASH_ATTENTION, FlashAttention
 from foveal.runtime.arguments import pointer
+from foveal.runtime.errors import error_word
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.op import Op
-from foveal.runtime.record import Result
+from foveal.runtime.record import Result, Schema
+from foveal.runtime.runners import gpu_runner, interpreter_runner
+from foveal.runtime.signatures import describe
+from foveal.runtime.target import target_of
 
 pytestmark = pytest.mark.parametrize("kernel", [PORTABLE])
 
@@ -37,31 +40,32 @@ def list_work_tiles_kernel(schedule, table):
 class Listing(NamedTuple):
     forward: FlashAttention
     table: Result  # a row for each CTA
-    resident_ctas: int
 
 
-class ListingOp(Op):
-    """Runs the prepare kernel as flash attention would, and then records what each CTA is given."""
-
-    def program(self, call, backend, target):
-        x, table, resident_ctas = self.describe(call)
-        schedule = schedule_of(x, BLOCK_M, resident_ctas)
-        listing = Launch(list_work_tiles_kernel, table.shape[0], (schedule, pointer(table)), {})
-        launches = *prepare_launches(schedule, {}, written_of(x)), listing
-        return Program(launches, schedule.scratch_bytes)
-
-
-LISTING = ListingOp("list_flash_work_tiles", "", Listing, lambda _: None)
+def run_listing(call, ctas):
+    """Run the prepare kernel and then the listing, as an op would. No op is registered for it."""
+    schema, errors = Schema(Listing), error_word(0, HAS_GPU)
+    values = schema.flatten(call)
+    x, table = describe(schema, values)
+    schedule = schedule_of(x, BLOCK_M, ctas)
+    listing = Launch(list_work_tiles_kernel, table.shape[0], (schedule, pointer(table)), {})
+    launches = *prepare_launches(schedule, {}, written_of(x)), listing
+    program, device = Program(launches, schedule.scratch_bytes), call.table.device
+    if HAS_GPU:
+        run, sizes = gpu_runner(program, schema, device, errors, target_of(device))
+    else:
+        run, sizes = interpreter_runner(program, schema, device, errors)
+    operands = (values[at] for at in schema.operands)
+    run(call, sizes, [x.data_ptr() if torch.is_tensor(x) else x or 0 for x in operands])
 
 
 def work_tiles_of(problem, ctas):
     """Return the work tiles in order. Like a persistent CTA, this asks for some past the last."""
     record = record_of(lambda: problem.attend("auto"))
     schedule = schedule_of(FLASH_ATTENTION.describe(record), BLOCK_M, ctas)
-    table = torch.empty(
-        schedule.max_work_tiles + 3, len(WorkTileInfo._fields), dtype=torch.int32, device=DEVICE
-    )
-    LISTING(Listing(record, table, ctas), "portable")
+    shape = schedule.max_work_tiles + 3, len(WorkTileInfo._fields)
+    table = torch.empty(shape, dtype=torch.int32, device=DEVICE)
+    run_listing(Listing(record, table), ctas)
     work_tiles = list(map(WorkTileInfo._make, table.tolist()))
     live = [info for info in work_tiles if info.is_live]
     assert live == work_tiles[: len(live)] and len(live) <= schedule.max_work_tiles
