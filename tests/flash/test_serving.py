@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from support.binaries import TARGETS
-from support.flash_problems import on_rung, random_problem
+from support.flash_problems import fixed_config, random_problem
 from support.flash_variants import (
     DENSE,
     DROPOUT,
     FLOAT_MLA,
+    FLUSHED,
     FP8,
     FP8_MLA,
-    LAPPED,
     MLA,
     MODIFIED,
     PLAIN,
@@ -39,7 +39,7 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
     def of_700_tokens(sizes):
         return random_problem(variant, sizes, padding=(1, 699 - sum(n for n, _ in sizes)))
 
-    most = 33_000 if variant in LAPPED else 3000
+    most = 33_000 if variant in FLUSHED else 3000
     largest = of_700_tokens([(0, most + 1000), (0, 0), (0, 0)])
     arguments, larger = largest.lay_out(), random_problem(variant, [(300, 300)] * 20)
     eager = larger.lay_out()
@@ -65,7 +65,7 @@ def test_graph_follows_lengths_and_scales(kernel, variant):
 @gpu
 @each([*PLAIN, *SCALED, DROPOUT])
 def test_the_same_bits_run_to_run_and_at_any_address(kernel, variant):
-    """There are more blocks than processors, so which takes which may differ."""
+    """There are more work tiles than SMs, so each run may assign them differently."""
     problem = random_problem(variant.with_heads(6, 4), [(700, 900), (3, 70), (300, 300)])
     expected, layouts = problem.check(kernel), [problem.lay_out() for _ in range(3)]
     for arguments in layouts * 5:
@@ -99,7 +99,7 @@ def test_new_threads_share_a_call(kernel, variant):
         options = {"k_rope": x.k_rope, "return_lse": True, "backend": kernel}
         return [foveal.flash_attention(*x[:4], **options) for _ in range(20)]
 
-    with on_rung(variant), ThreadPoolExecutor(4) as pool:
+    with fixed_config(variant), ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, [problem.lay_out() for problem in problems]))
     for first, results in zip(expected, found, strict=True):
         for result in results:
@@ -122,7 +122,7 @@ def test_eager_calls_never_wait_for_the_device(kernel, variant, fresh_calls):
 
 
 def run_time_changes(variant):
-    """Problems that differ in their ratio, heads, batch size, lengths, scales' shapes and masks."""
+    """Yield problems that differ in ratio, heads, batch size, lengths, scale shapes and masks."""
     for group in range(1, 17):
         size = (16, 1, 129, 64, 5)[group % 5], (1, 273, 16)[group % 3]
         masks = [{}, {"causal": False}, {"window": (group, 0)}, {"softmax_scale": -1.0}][group % 4]
