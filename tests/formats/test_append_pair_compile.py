@@ -1,16 +1,13 @@
 """The kernel that appends keys and values builds for every target, without spills."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
-from formats.test_cache_compile import assert_vectorised, build
 from support.binaries import TARGETS
+from support.cache_binaries import assert_vectorised, build, build_unchecked
 from support.cache_bytes import BF16, FN, FNUZ, FP16, FP32
 
-from foveal.backends.portable.append import pair_program
-from foveal.ops.append import APPEND_PAIR, PairOperands
-from foveal.ops.quantize import DEQUANTIZE
+from foveal.ops.append import APPEND_PAIR, AppendPair
+from foveal.ops.quantize import DEQUANTIZE, Dequantize
 
 pytestmark = pytest.mark.compiles
 ARCHS = [pytest.param(arch, marks=[pytest.mark.smoke] * (arch == "sm_90")) for arch in TARGETS]
@@ -21,19 +18,16 @@ def build_native(arch, dtype, size, source=BF16, rotates=True):
     scale = torch.empty(2) if dtype.itemsize == 1 else None
     slots, table = torch.empty(5, dtype=torch.int64), torch.empty(9, 4)
     rotation = (table, table, slots) if rotates else (None, None, None)
-    return build(APPEND_PAIR, (cache, scale, cache, scale, new, new, slots, *rotation), arch, True)
+    record = AppendPair(cache, cache, new, new, slots, scale, scale, *rotation)
+    return build(APPEND_PAIR, record, arch)
 
 
 def build_from_lengths(arch, dtype, size, is_paged):
     cache, new = (torch.empty(2, 3, 2, size, dtype=dtype) for _ in range(2))
     lengths, cos = torch.empty(2, dtype=torch.int32), torch.empty(9, 4, dtype=dtype)
     table = lengths[:, None] if is_paged else None
-    x = PairOperands(
-        cache, None, cache, None, new, new, None, cos, cos, None, True, lengths, table, new, new
-    )
-    program = pair_program(x, PairOperands._fields.index)
-    family = SimpleNamespace(check=lambda *_: None, program=lambda *_: program)
-    return build(SimpleNamespace(family=family), (), arch)
+    record = AppendPair(cache, cache, new, new, cos=cos, sin=cos, kv_lens=lengths, table=table)
+    return build_unchecked(APPEND_PAIR, record._replace(q=new, rotated_q=new), arch)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -49,7 +43,7 @@ def test_places_from_lengths_and_rotated_queries(arch):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_dequantize_with_a_scale_for_each_head(arch):
     out, data = torch.empty(5, 2, 64, dtype=BF16), torch.empty(5, 2, 64, dtype=FN)
-    assert_vectorised(build(DEQUANTIZE, (out, data, torch.empty(2)), arch, None))
+    assert_vectorised(build(DEQUANTIZE, Dequantize(data, torch.empty(2), out, None), arch))
 
 
 @pytest.mark.matrix

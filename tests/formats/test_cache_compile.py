@@ -1,26 +1,15 @@
 """The kernels that write and read cache formats build for every target, without spills."""
 
-import re
-
 import pytest
 import torch
-from support.binaries import TARGETS, sass, spilled_bytes
+from support.binaries import TARGETS
+from support.cache_binaries import assert_vectorised, build
 from support.cache_bytes import BF16, DTYPES, FP16, FP32, junk_cache, tensors_of
 
-from foveal.ops.append import APPEND
-from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
+from foveal.ops.append import APPEND, Append
+from foveal.ops.quantize import DEQUANTIZE, QUANTIZE, Dequantize, Quantize
 
 pytestmark = pytest.mark.compiles
-
-
-def build(op, tensors, arch, *options):
-    op.family.check(tensors, *options)
-    (launch,) = op.family.program(tensors, "portable", TARGETS[arch], *options).launches
-    binary = launch.compile(TARGETS[arch])
-    assert binary.metadata.shared <= TARGETS[arch].shared_bytes and spilled_bytes(binary) == 0
-    if "ptx" in binary.asm:  # each of these would change a bit of the reference's result
-        assert not re.search(r"\.ftz|\.approx|div\.full|fma\.rn\.f32", binary.asm["ptx"])
-    return binary
 
 
 def cache(format, width=576):
@@ -32,17 +21,19 @@ def build_append(format, arch, width=576, dtype=BF16, rotates=True, rule=None):
     slots, table = torch.empty(5, dtype=torch.int64), torch.empty(9, 32)
     rotation = (table, table, slots) if rotates else (None, None, None)
     new = torch.empty(5, width, dtype=dtype)
-    tensors = *cache(format, width), None, new, None, slots, *rotation
-    return build(APPEND, tensors, arch, format, rule, True)
+    data, scale = cache(format, width)
+    record = Append(data, new, slots, scale, None, None, *rotation, True, format, rule)
+    return build(APPEND, record, arch)
 
 
 def build_quantize(format, arch, dtype=BF16, rule=None):
-    tensors = torch.empty(2, 3, 576, dtype=dtype), *cache(format)
-    return build(QUANTIZE_BLOCKS, tensors, arch, format, rule)
+    x = torch.empty(2, 3, 576, dtype=dtype)
+    return build(QUANTIZE, Quantize(x, *cache(format), format, rule), arch)
 
 
 def build_dequantize(format, arch, dtype=BF16):
-    return build(DEQUANTIZE, (torch.empty(2, 3, 576, dtype=dtype), *cache(format)), arch, format)
+    out = torch.empty(2, 3, 576, dtype=dtype)
+    return build(DEQUANTIZE, Dequantize(*cache(format), out, format), arch)
 
 
 def cases(formats):
@@ -53,13 +44,6 @@ def cases(formats):
             marks = [pytest.mark.smoke] * (has_blocks and arch == "sm_90")
             marks += [pytest.mark.matrix] * (not has_blocks and arch != "sm_90")
             yield pytest.param(format, arch, marks=marks)
-
-
-def assert_vectorised(binary):
-    if "cubin" in binary.asm:
-        assert re.search(r"(LDG|STG)\.E\.128", sass(binary, "-sass"))
-    else:
-        assert re.search(r"_(load|store)_dwordx4", binary.asm["amdgcn"])
 
 
 @pytest.mark.parametrize(("format", "arch"), list(cases(DTYPES)))

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from formats.test_cache_compile import assert_vectorised, build
 from support.binaries import TARGETS
+from support.cache_binaries import assert_vectorised, build
 from support.cache_bytes import BF16, FP16, FP32
 
-from foveal.ops.append import APPEND
-from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
+from foveal.ops.append import APPEND, Append
+from foveal.ops.quantize import DEQUANTIZE, QUANTIZE, Dequantize, Quantize
 
 pytestmark = pytest.mark.compiles
 FORMAT = "fp8_indexer"
@@ -26,7 +26,7 @@ def test_kernels(arch, size, dtype, rule, rotates):
     x, data = torch.empty(2, 64, size, dtype=dtype), torch.empty(2, 64, size + 4, dtype=torch.uint8)
     slots, table = torch.empty(64, dtype=torch.int64), torch.empty(9, 16)
     rotation = (table, table, slots) if rotates else (None, None, None)
-    assert_vectorised(build(QUANTIZE_BLOCKS, (x, data, None), arch, FORMAT, rule))
-    assert_vectorised(build(DEQUANTIZE, (x, data, None), arch, FORMAT))
-    tensors = data, None, None, x[0], None, slots, *rotation
-    assert_vectorised(build(APPEND, tensors, arch, FORMAT, rule, True))
+    assert_vectorised(build(QUANTIZE, Quantize(x, data, None, FORMAT, rule), arch))
+    assert_vectorised(build(DEQUANTIZE, Dequantize(data, None, x, FORMAT), arch))
+    record = Append(data, x[0], slots, None, None, None, *rotation, True, FORMAT, rule)
+    assert_vectorised(build(APPEND, record, arch))

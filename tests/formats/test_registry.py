@@ -15,7 +15,7 @@ from foveal import formats
 from foveal.formats import Format, Traits
 from foveal.ops.append import APPEND
 from foveal.ops.mla import MLA_DECODE, SPARSE_MLA
-from foveal.ops.quantize import DEQUANTIZE, QUANTIZE_BLOCKS
+from foveal.ops.quantize import DEQUANTIZE, QUANTIZE
 from foveal.runtime.backends import UnsupportedError
 
 
@@ -71,7 +71,7 @@ def calls(format):
 
 
 OPS = {
-    "quantize": QUANTIZE_BLOCKS,
+    "quantize": QUANTIZE,
     "dequantize": DEQUANTIZE,
     "dequantize, out": DEQUANTIZE,
     "append_kv": APPEND,

@@ -199,7 +199,7 @@ def dequantize_kernel(
 
 
 def _with_fewest_axes(parts: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views whose leading axes are joined wherever all parts allow it. Each axis costs a division."""
+    """Join leading axes wherever all parts allow it, because each axis costs a division."""
     for axis in reversed(range(parts[0].ndim - 2)):
         outer, inner = parts[0].shape[axis : axis + 2]
         is_even = all(x.stride(axis) == inner * x.stride(axis + 1) for x in parts)

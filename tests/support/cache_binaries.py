@@ -1,0 +1,27 @@
+"""Binaries of the kernels that write and read cache formats."""
+
+import re
+
+from support.binaries import TARGETS, sass, spilled_bytes
+
+
+def build(op, record, arch):
+    op.check(record)
+    return build_unchecked(op, record, arch)
+
+
+def build_unchecked(op, record, arch):
+    """Compile the call's only launch. It must not spill, and must round as the reference does."""
+    (launch,) = op.program(record, "portable", TARGETS[arch]).launches
+    binary = launch.compile(TARGETS[arch])
+    assert binary.metadata.shared <= TARGETS[arch].shared_bytes and spilled_bytes(binary) == 0
+    if "ptx" in binary.asm:  # each of these would change a bit of the reference's result
+        assert not re.search(r"\.ftz|\.approx|div\.full|fma\.rn\.f32", binary.asm["ptx"])
+    return binary
+
+
+def assert_vectorised(binary):
+    if "cubin" in binary.asm:
+        assert re.search(r"(LDG|STG)\.E\.128", sass(binary, "-sass"))
+    else:
+        assert re.search(r"_(load|store)_dwordx4", binary.asm["amdgcn"])
