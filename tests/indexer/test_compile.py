@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.binaries import PLACES, assert_no_idle_barrier, build, sass
+from support.binaries import PLACES, TARGETS, assert_no_idle_barrier, build, sass
 from support.indexer_problems import random_problem
 from support.indexer_rankings import ranking
 from support.indexer_variants import (
@@ -31,11 +31,12 @@ def mark(is_smoke):
 
 
 def build_logits(variant, backend, arch):
-    """The binaries of the fill, of the logits and of any audit."""
+    """Build all of a call's kernels, and return the name and the binary of that of the logits."""
     problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
     record = record_of(lambda: foveal.indexer_logits(**given, out=out))
-    return build(INDEXER_LOGITS, record, backend, arch, variant)
+    kernel = INDEXER_LOGITS.program(record, backend, TARGETS[arch]).launches[1].kernel
+    return kernel.__name__, build(INDEXER_LOGITS, record, backend, arch, variant)[1]
 
 
 def logits_cases():
@@ -52,11 +53,11 @@ def logits_cases():
 
 @pytest.mark.parametrize(("variant", "backend", "arch"), list(logits_cases()))
 def test_logits(variant, backend, arch):
-    binary = build_logits(variant, backend, arch)[1]
-    kind = "block" if variant.has_blocks else "row"
+    name, binary = build_logits(variant, backend, arch)
+    kind = "q_tile" if variant.has_q_tiles else "row"
     if backend == "hopper":
         kind = "few" if variant.heads < 32 else "many"
-    assert binary.name.startswith(kind)
+    assert name.startswith(kind)
     if kind == "many":
         assert_no_idle_barrier(binary)
     if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):

@@ -49,7 +49,7 @@ def test_by_hand(backend):
 
 @each(VARIANTS)
 def test_every_variant(backend, variant):
-    is_slow = INTERPRETING and variant.has_blocks and variant.heads > 4
+    is_slow = INTERPRETING and variant.has_q_tiles and variant.heads > 4
     length = 60 if is_slow else 100 if INTERPRETING else 450
     spans = [(3, length - 1), (0, 1), (0, length), (41, 42)]
     spans += random_spans(variant.tokens * (variant.is_paged and not is_slow), length).tolist()
@@ -76,18 +76,18 @@ def test_rows_either_side_of_tile_edges(backend, variant):
     spans = [(start, end) for start in (0, *edges) for end in (*edges, 400) if start < end]
     if INTERPRETING:
         spans = [(63, 129), (64, 128), (65, 127), (0, 63), (127, 128), (0, 65)]
-    if not (variant.is_paged or variant.has_blocks):
+    if not (variant.is_paged or variant.has_q_tiles):
         spans = spans[::4]
     random_problem(variant, spans, 130 if INTERPRETING else 400).check(backend, fill=False)
 
 
 @each(BLOCKS if HAS_GPU else [SMALL, ODD_PAGES], [SMALL])
 def test_blocks_either_side_of_tile_edges(backend, variant):
-    """A tile that all rows of a block have whole is stored without a mask."""
+    """A tile that all rows of a Q tile see in full is stored without a mask."""
     spans = [(0, 128), (1, 384), (128, 383), (127, 385), (129, 769), (384, 768)]
     spans = [(0, 127), (1, 128)] if INTERPRETING else spans
     rows = [span for span in spans for _ in range(70 if variant.is_paged else 64)]
-    rows += [spans[0]] * 63  # the last block lacks a row
+    rows += [spans[0]] * 63  # the last Q tile lacks a row
     problem = random_problem(variant, rows, 128 if INTERPRETING else 800)
     problem.check(backend, fill=False)
 
@@ -211,7 +211,7 @@ def test_more_than_65536_rows(kernel, variant):
 @pytest.mark.parametrize("spans", [causal_spans, random_spans])
 def test_more_tiles_than_processors(kernel, variant, spans):
     problem = random_problem(variant, spans(1100, 6001), 6001)
-    problem.ends[192:330] = 0  # whole blocks without work
+    problem.ends[192:330] = 0  # whole Q tiles without work
     problem.check(kernel)
 
 
@@ -220,14 +220,14 @@ def test_more_tiles_than_processors(kernel, variant, spans):
 @pytest.mark.parametrize("spans", [causal_spans, random_spans])
 @pytest.mark.parametrize("length", [3200, 3400, 4000, 4600, 5300])
 def test_last_tiles_that_go_singly_or_in_pairs(kernel, variant, spans, length):
-    """These 16 blocks fill one round of 132 processors, and more or less of the next."""
+    """These 16 Q tiles fill one wave of 132 SMs, and more or less of the next."""
     random_problem(variant, spans(1000, length), length).check(kernel, fill=False)
 
 
 @each([DECODE])
 @pytest.mark.parametrize("rows", [127, 129, 257] if HAS_GPU else [129])
 def test_long_rows_among_short_and_empty_ones(backend, variant, rows):
-    """Up to 128 rows share their programs."""
+    """Up to 128 rows share their CTAs."""
     length, spans = 2500 if HAS_GPU else 600, torch.zeros(rows, 2, dtype=torch.int32)
     spans[:: 1 if HAS_GPU else 30, 1] = 9
     spans[[0, rows // 2, rows // 2 + 1, -1], 1] = length

@@ -1,11 +1,9 @@
 """What an engine relies on in the indexer: graphs, a quiet host, stable bits, and plans."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-from support.binaries import TARGETS
 from support.graphs import capture
 from support.indexer_problems import (
     assert_same_bits,
@@ -18,11 +16,10 @@ from support.indexer_rankings import best_indices
 from support.indexer_variants import DECODE, FEW, LONG, MODEL, ODD_PAGES, SHORT, SMALL
 from support.machine import DEVICE, HAS_GPU
 from support.mla_variants import each
-from support.ops import record_of
+from support.ops import binaries_of
 
 import foveal
 from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
-from foveal.runtime import launch
 
 gpu = pytest.mark.gpu
 each_kernel = pytest.mark.parametrize("name", ["hopper", "portable"])
@@ -54,7 +51,7 @@ def length_for(variant):
 @gpu
 @each([MODEL, SMALL, DECODE, FEW])
 def test_graph_follows_ranges_tables_and_scales(kernel, variant):
-    length, rows = length_for(variant), 100 if variant.has_blocks else 4
+    length, rows = length_for(variant), 100 if variant.has_q_tiles else 4
     given = random_problem(variant, [(0, 0), (0, 1)] * (rows // 2), length).lay_out()
     larger = random_problem(variant, random_spans(rows + 8, length), length).lay_out()
     graph, results = capture(lambda: pipeline(given, variant.page_size, kernel))
@@ -77,7 +74,7 @@ def test_graph_follows_ranges_tables_and_scales(kernel, variant):
 def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, variant, fresh_calls):
     length = length_for(variant)
     problem = random_problem(
-        variant, random_spans(100 if variant.has_blocks else 6, length), length
+        variant, random_spans(100 if variant.has_q_tiles else 6, length), length
     )
     problem.weights[::3] = 0  # rows of ties
     given = problem.lay_out()
@@ -94,7 +91,7 @@ def test_the_same_bits_on_every_run_without_waiting_for_the_device(kernel, varia
 
 @each([MODEL, SMALL, FEW], [])
 def test_a_row_s_bits_do_not_depend_on_the_others(kernel, variant):
-    rows = 200 if variant.has_blocks else 15
+    rows = 200 if variant.has_q_tiles else 15
     given = random_problem(variant, random_spans(rows, 1000), 1000).lay_out()
     some = slice(rows // 3, rows // 3 + variant.tokens)
     fewer = {name: x if name == "k" else x[some] for name, x in given.items()}
@@ -131,15 +128,6 @@ def test_meta_tensors_give_the_shapes():
     assert shapes == [((4, 128), torch.float32), *[((4, COUNT), torch.int32)] * 2]
 
 
-def binaries_of(op, calls, name):
-    with mock.patch.object(launch, "_outcome") as compiler:
-        for call in calls:
-            record = record_of(call)
-            for kernel in op.program(record, name, TARGETS["sm_90"]).launches:
-                kernel.compile(TARGETS["sm_90"])
-    return {call.args for call in compiler.call_args_list}
-
-
 @pytest.mark.compiles
 @each_kernel
 @pytest.mark.parametrize("variant", [MODEL, SMALL, ODD_PAGES, DECODE], ids=str)
@@ -147,9 +135,8 @@ def test_one_binary_of_the_logits_serves_every_size(name, variant):
     sizes = [(16, 16), (17, 65), (64, 2), (129, 1000), (16, 1)]
     arguments = [random_problem(variant, [(0, 1)] * n, keys).lay_out("cpu") for n, keys in sizes]
     calls = [partial(foveal.indexer_logits, **given) for given in arguments]
-    assert len(binaries_of(INDEXER_LOGITS, calls, name)) == 2 + (
-        variant is ODD_PAGES
-    )  # fill and audit
+    others = 1 + (variant is ODD_PAGES)  # the fill, and the check of the pages
+    assert len(binaries_of(INDEXER_LOGITS, calls, name)) == 1 + others
 
 
 @pytest.mark.compiles

@@ -22,7 +22,7 @@ def lean(variant, columns):
 
 
 def largest_chunk(backend):
-    """In the interpreter, for a k of up to 64."""
+    """The interpreter's value holds for a k of up to 64."""
     return 256 if not HAS_GPU else 32_768 if backend == "hopper" else 16_384
 
 
@@ -143,7 +143,7 @@ def test_logits_unlike_randn(backend, variant):
 
 @each([SHORT, MIDDLE, LONG], [LONG])
 def test_rows_either_side_of_chunk_edges(backend, variant, scratches):
-    """Also of a quarter, which is loaded alone. Chunks may start at multiples of four."""
+    """Rows also end near a quarter, which is loaded alone. Chunks may start at multiples of 4."""
     chunk = min(variant.columns, largest_chunk(backend))
     columns = 2 * chunk + 8 if variant == LONG else chunk
     edges = [edge + step for edge in (chunk // 4, chunk, 2 * chunk) for step in (-1, 0, 1)]

@@ -24,7 +24,7 @@ def assert_same_bits(x, y):
 
 
 def framed(rows, columns, dtype, offset=0, device=DEVICE):
-    """Junk, and a view in the middle of it whose rows are aligned but for the offset."""
+    """Return junk, and a view in the middle of it whose rows are aligned but for the offset."""
     width = (columns + 47) // 16 * 16
     frame = torch.randint(2, 256, (rows + 2, width * dtype.itemsize), dtype=torch.uint8)
     frame = frame.to(device).view(dtype)
@@ -48,7 +48,7 @@ def far_apart(x):
 
 
 def _with_gaps(x, gap):
-    """Bytes, with `gap` of 0x7F and 0x80, the two kinds' NaN, in front of each row."""
+    """Put `gap` bytes in front of each row. They are 0x7F and 0x80, the two flavours' NaNs."""
     if not gap:
         return x
     wide = x.new_full((*x.shape[:-1], gap + x.shape[-1]), 0x7F)
@@ -58,14 +58,14 @@ def _with_gaps(x, gap):
 
 
 def _strided(x):
-    """With the first axis innermost, and no two elements next to each other."""
+    """Copy x so that its first axis is innermost, and no two elements are next to each other."""
     order = tuple(reversed(range(x.ndim)))
     return torch.stack([x.permute(order)] * 2, -1)[..., 1].permute(order)
 
 
 @dataclass
 class Problem:
-    """On the CPU, with FP8 as bytes."""
+    """The inputs of the logits on the CPU, with FP8 as bytes."""
 
     variant: Variant
     q: torch.Tensor  # [row, head, column]
@@ -86,7 +86,7 @@ class Problem:
         return (at >= starts) & (at < ends) & (at < self.length)
 
     def lay_out(self, device=DEVICE, poison=True):
-        """The arguments. With poison, all that no row needs is NaN, or a wild page."""
+        """Return the call's arguments. With poison, whatever no row needs is NaN or a wild page."""
         variant, nan = self.variant, 0x7F if self.variant.dtype == FN else 0x80
         inside = self.inside() | (not poison)
         owned = inside.unflatten(0, (len(self.keys), -1)).any(1)
@@ -133,7 +133,7 @@ class Problem:
         return (total * scales).flatten(0, 1), (size * scales.abs()).flatten(0, 1)
 
     def assert_close(self, out, backend, fill=True):
-        """By each row's L2 error, beyond the rounding to 16 bits."""
+        """Bound each row's L2 error, beyond that of any rounding to 16 bits."""
         assert len(out) == len(self.q)
         if fill:
             assert (out[~self.inside(out.shape[1], DEVICE)] == -torch.inf).all()
@@ -159,7 +159,7 @@ class Problem:
         return framed(len(self.q), columns, self.variant.out, int(self.variant.gap > 0), device)
 
     def check(self, backend, given=None, columns=None, fill=True):
-        """The logits, which are right and have overwritten nothing else."""
+        """Compute the logits, and assert that they are right and have overwritten nothing else."""
         frame, out = self.new_out(columns)
         before, junk = frame.clone(), out.clone()
         given = given or self.lay_out()
@@ -180,7 +180,7 @@ def random_problem(variant, spans, length):
     spans = torch.as_tensor(spans, dtype=torch.int32)
     requests = -(-len(spans) // variant.tokens) if variant.is_paged else 1
     rows = max(requests * variant.tokens, len(spans))
-    assert variant.is_paged or variant.has_blocks == (rows >= 16)
+    assert variant.is_paged or variant.has_q_tiles == (rows >= 16)
     starts, ends = spans[torch.arange(rows) % len(spans)].T.contiguous()
     length += -length % variant.page_size
     q, keys = (

@@ -11,7 +11,7 @@ from support.machine import DEVICE
 
 
 def best_columns(row, k, start, end):
-    """A list: those above the k-th largest logit, and the first of those that equal it."""
+    """List the columns above the k-th largest logit, and the first of those that equal it."""
     start = max(start, 0)
     scores = row[start : max(end, 0)].double()
     scores = torch.where(scores.isnan(), -torch.inf, scores)
@@ -36,7 +36,7 @@ def best_indices(logits, k, starts, ends, table=None, page_size=None):
 
 @dataclass
 class Ranking:
-    """On the CPU."""
+    """The inputs of a top-k on the CPU."""
 
     variant: TopK
     logits: torch.Tensor
@@ -70,7 +70,7 @@ class Ranking:
         return framed(len(self.logits), k, torch.int32, self.variant.offset, device)
 
     def check(self, k, backend, given=None):
-        """The indices, which are right and have overwritten nothing else."""
+        """Run the top-k, and assert that it is right and has overwritten nothing else."""
         frame, out = self.new_out(k)
         before = frame.clone()
         assert foveal.top_k(**given or self.lay_out(), count=k, out=out, backend=backend) is out

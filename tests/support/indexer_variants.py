@@ -18,11 +18,11 @@ def _name(dtype):
 
 
 class Variant(NamedTuple):
-    """Of the logits. `tokens` keeps the binary while it stays on its side of 16."""
+    """A variant of the logits. Only whether `tokens` reaches 16 selects the binary."""
 
     heads: int
     size: int
-    tokens: int  # rows over the same keys; without a table, the least of a block
+    tokens: int  # the rows that share their keys; without a table, the fewest rows of a problem
     cache: str = "ragged"  # or "codes" or "records", which are paged
     page_size: int = 1
     dtype: torch.dtype = FN
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
     def __str__(self):
         cache = self.cache + str(self.page_size) * self.is_paged
-        names = [f"{self.heads}x{self.size}", "blocks" if self.has_blocks else "rows", cache]
+        names = [f"{self.heads}x{self.size}", "blocks" if self.has_q_tiles else "rows", cache]
         return "-".join([*names, _name(self.dtype), _name(self.out), *["views"] * bool(self.gap)])
 
     @property
@@ -40,14 +40,14 @@ class Variant(NamedTuple):
         return self.cache != "ragged"
 
     @property
-    def has_blocks(self):
+    def has_q_tiles(self):
         return self.tokens >= 16
 
     @property
     def on_hopper(self):
-        """Whether that back end has a kernel of its own for it."""
+        """Whether the Hopper back end has a kernel of its own for it."""
         is_plain = not self.is_paged and self.dtype == FN and self.gap % 16 == 0
-        return self.has_blocks and is_plain and not min(8, 512 // self.size) < self.heads < 32
+        return self.has_q_tiles and is_plain and not min(8, 512 // self.size) < self.heads < 32
 
 
 BLOCKS = [
@@ -76,7 +76,7 @@ VARIANTS = BLOCKS + ROWS
 
 
 class TopK(NamedTuple):
-    """Of the top-k. `columns` keeps the binaries while the chunk and the levels stay the same."""
+    """A variant of the top-k. `columns` selects binaries only through the chunk and the levels."""
 
     columns: int
     dtype: torch.dtype = FP32

@@ -25,19 +25,21 @@ from foveal.runtime.target import Target, target_of
 
 MAX_HEADS = 64
 MAX_ROWS = 2**24
-MAX_COLUMNS = 2**30  # they are counted in 32 bits, with room for tiles past the end
-MAX_K = 8192  # half of a large chunk or less, so that each level has less work than the last
-USUAL_CHUNK = 16384  # the columns that a top-k CTA holds; no back end's largest chunk is smaller
-_LEAST_CHUNK = 4096
+MAX_COLUMNS = 2**30  # Kernels count columns in 32 bits, and need room for tiles past the end.
+MAX_K = 8192  # It is at most half a default chunk, so each level has less work than the one before.
+DEFAULT_CHUNK = 16384  # A top-k CTA of every back end can hold at least this many columns.
+_MIN_CHUNK = 4096
 _DEFAULT_BYTES = 2**30
 
 
 class IndexerInputs(NamedTuple):
+    """What the logits are computed from. A row is one query token, with all its heads."""
+
     q: torch.Tensor  # [rows, heads, head dim]
     k: torch.Tensor  # [keys, head dim], or with a table [pages, page size, head dim], or records
     weights: torch.Tensor
     ends: torch.Tensor
-    k_scale: OptionalTensor = None  # like k without its last axis; pages of records hold their own
+    k_scale: OptionalTensor = None  # like k without its last axis; None if k has records
     starts: OptionalTensor = None
     block_table: OptionalTensor = None
 
@@ -47,17 +49,17 @@ class IndexerInputs(NamedTuple):
 
     @property
     def keys(self) -> int:
-        return most_keys(self.k, self.block_table)
+        return max_keys(self.k, self.block_table)
 
     @property
     def tokens(self) -> int:
-        """The rows that have the same keys: a request's, or all of a call without a table."""
+        """How many rows share their keys: those of a request, or without a table all rows."""
         return self.q.shape[0] // (
             1 if self.block_table is None else maximum(self.block_table.shape[0], 1)
         )
 
     def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of the codes, [pages, page size, size], and of the scales, [pages, page size]."""
+        """View the codes as [pages, page size, head dim], and the scales as [pages, page size]."""
         if self.k_scale is None:
             codes, scales = page_parts(self.k)
             return codes.view(self.q.dtype), scales.view(torch.float32)[..., 0]
@@ -70,7 +72,7 @@ class IndexerLogits(NamedTuple):
     inputs: IndexerInputs
     out: Result
     fill: bool
-    is_packed: bool = False  # each row starts with its first key, as DeepGEMM's callers may ask
+    is_packed: bool = False  # Each row starts with its first key. DeepGEMM's callers may ask that.
 
     @property
     def keys(self) -> int:
@@ -81,7 +83,7 @@ class IndexerLogits(NamedTuple):
 class TopK(NamedTuple):
     logits: torch.Tensor
     out: Result
-    selected: int  # columns of each row
+    selected: int  # how many columns each row selects
     starts: OptionalTensor = None
     ends: OptionalTensor = None
     block_table: OptionalTensor = None
@@ -91,7 +93,7 @@ class TopK(NamedTuple):
 class SelectKeys(NamedTuple):
     inputs: IndexerInputs
     out: Result
-    selected: int  # keys of each row
+    selected: int  # how many keys each row selects
     max_scratch_bytes: int
 
     @property
@@ -100,13 +102,13 @@ class SelectKeys(NamedTuple):
         return maximum(cdiv(self.inputs.keys, 8), 1) * 8
 
     def row_bytes(self, target: Target) -> int:
-        """The scratch of one row. It counts the smallest chunks, so a budget suits any back end."""
-        levels = top_k_levels(self.inputs.keys, self.selected, USUAL_CHUNK, target)
+        """The scratch of one row, with default chunks, so that a budget suits every back end."""
+        levels = top_k_levels(self.inputs.keys, self.selected, DEFAULT_CHUNK, target)
         return 4 * self.padded_keys + levels.row_bytes
 
 
-class Levels(NamedTuple):
-    """A top-k keeps the best of each chunk of a row, and goes on with those until one is left."""
+class TopKLevels(NamedTuple):
+    """The levels of a top-k. Each keeps the best of every chunk, until a row fits one chunk."""
 
     selected: int
     chunk: int
@@ -114,22 +116,22 @@ class Levels(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """The scratch of one row. Each level's scores and columns start at a multiple of 16."""
+        """The scratch of one row. Each level's scores and columns are aligned to 16 bytes."""
         return 8 * sum(self.widths[1:])
 
 
-def top_k_levels(columns: int, selected: int, largest_chunk: int, target: Target) -> Levels:
-    if not target.is_gpu:  # so that small tests have several levels
-        largest_chunk = maximum(4 * next_power_of_2(selected), 256)
-    chunk = specialized(minimum(maximum(next_power_of_2(columns), _LEAST_CHUNK), largest_chunk))
+def top_k_levels(columns: int, selected: int, max_chunk: int, target: Target) -> TopKLevels:
+    if not target.is_gpu:  # The interpreter gets small chunks, so that tests reach every level.
+        max_chunk = maximum(4 * next_power_of_2(selected), 256)
+    chunk = specialized(minimum(maximum(next_power_of_2(columns), _MIN_CHUNK), max_chunk))
     widths = [columns]
     while widths[-1] > chunk:
         widths.append(cdiv(cdiv(widths[-1], chunk) * selected, 4) * 4)
-    return Levels(selected, chunk, tuple(widths))
+    return TopKLevels(selected, chunk, tuple(widths))
 
 
 def new_rows(name: str, like: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
-    """A result with as many rows as the argument of this name."""
+    """Allocate a result with as many rows as `like`, which errors call `name`."""
     rows = like.shape[0] if like.ndim else 0
     if rows > MAX_ROWS:
         checks.check_limit(name, rows, MAX_ROWS, "rows")
@@ -147,15 +149,15 @@ def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.de
         checks.check_shape("block_table", table, ["requests", "pages"], remedy=remedy)
         if rows % table.shape[0] if table.shape[0] else rows:
             raise ValueError(
-                f"block_table has {table.shape[0]} requests for {rows} rows; pass as many rows for each"
-                " request, or repeat a request's pages for each of its rows"
+                f"block_table has {table.shape[0]} requests for {rows} rows; pass as many rows"
+                " for each request, or repeat a request's pages for each of its rows"
             )
 
 
 def check_pages_read(
     starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, ...], page_size: int, pages: int
 ) -> None:
-    """Every entry that a row's range meets is one of so many pages. `shape` is [rows, columns]."""
+    """Check that each entry that a row's range meets is a page. `shape` is [rows, columns]."""
     checks.check_host_may_read("block_table", table.device)
     (rows, columns), table = shape, table.cpu()
     row = torch.arange(rows, device="cpu")
@@ -173,15 +175,15 @@ def check_pages_read(
         )
 
 
-def most_keys(k: torch.Tensor, table: Any) -> int:
-    """That a row can have, or 0 for arguments that the checks refuse."""
+def max_keys(k: torch.Tensor, table: Any) -> int:
+    """Return the most keys that a row can have, or 0 for arguments that the checks will refuse."""
     if table is None:
         return k.shape[:1].numel()
     return room_of(k, table) if k.ndim > 1 and getattr(table, "ndim", 0) == 2 else 0
 
 
 def key_parts(k: Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The data and the scales, of which records have none apart."""
+    """Return the data and the scales of k. The scales are None if its pages hold them."""
     remedy = (
         f"pass foveal.Quantized(codes, scales), or foveal.Quantized(pages, format={INDEXER.name!r})"
     )
@@ -243,7 +245,7 @@ def _check_records(x: IndexerInputs) -> None:
 
 
 def _check_pages(x: IndexerInputs, columns: int) -> None:
-    """The pages that rows read are in the cache. Ranges need no check: kernels clamp them."""
+    """Check the pages that rows read. Ranges need no check, because kernels clamp them."""
     if x.block_table is not None:
         shape = x.q.shape[0], columns
         check_pages_read(x.starts, x.ends, x.block_table, shape, x.page_size, x.k.shape[0])
@@ -272,7 +274,7 @@ def _check_top_k(call: TopK) -> None:
 
 
 def _check_top_k_contents(call: TopK) -> None:
-    """All slots of a page that is in range are int32."""
+    """Check that the slots of every page in range fit int32. The cache's size is not known."""
     logits, _, _, starts, ends, table, page_size = call
     if table is not None:
         check_pages_read(starts, ends, table, logits.shape, page_size, MAX_SLOTS // page_size)
@@ -301,8 +303,8 @@ SELECT_KEYS = Op(
 
 
 def new_logits(q: torch.Tensor, columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Its rows are aligned to 32 bytes or more, whatever their length."""
-    checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # before the allocator objects
+    """Allocate logits whose rows are aligned to 32 bytes or more, whatever their length."""
+    checks.check_limit("a row", columns, MAX_COLUMNS, "keys")  # The allocator's error says less.
     padded = new_rows("q", q, columns + -columns % 16, dtype)
     return padded[..., :columns] if columns % 16 else padded
 
@@ -341,7 +343,7 @@ def indexer_logits(
     data, scale = key_parts(k)
     inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table)
     if is_new := out is None:
-        out = new_logits(q, most_keys(data, block_table))
+        out = new_logits(q, max_keys(data, block_table))
     return INDEXER_LOGITS(IndexerLogits(inputs, out, fill), backend, is_new)
 
 

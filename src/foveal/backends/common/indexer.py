@@ -1,4 +1,8 @@
-"""Which columns each row has, and the pages that hold their keys."""
+"""The arguments and jit functions that the indexer's Triton and Gluon kernels share.
+
+A row is one query token, with all its heads. It sees the keys `range(start, end)`, which are its
+columns in the logits. Kernels clamp each range to the columns, so no range can be bad.
+"""
 
 from typing import Any, NamedTuple
 
@@ -27,8 +31,8 @@ from foveal.runtime.target import Target
 MAX_CTAS = 2**31 - 1
 
 
-class Ranges(NamedTuple):
-    """For a launch that takes the rows `range(first, first + rows)` of a call."""
+class RowRanges(NamedTuple):
+    """Each row's range of columns, for a launch over the rows `range(first, first + rows)`."""
 
     starts: Any  # View, or None for zeros
     ends: Any  # View, or None for all columns
@@ -38,20 +42,20 @@ class Ranges(NamedTuple):
 
 
 def _bounds(x: Any) -> View | None:
-    """A known stride saves the registers of an address for each row."""
+    """View `starts` or `ends`. A constexpr stride saves an address register for each row."""
     if x is not None and x.is_contiguous():
         return View(pointer(x), (tl.constexpr(1),))
     return strided(x)
 
 
-def ranges_of(x: Any, columns: int, first: int, count: int) -> Ranges:
-    """For `count` rows from `first` on. x is any record with `starts` and `ends`."""
-    return Ranges(_bounds(x.starts), _bounds(x.ends), columns, first, count)
+def ranges_of(x: Any, columns: int, first: int, count: int) -> RowRanges:
+    """Describe `count` rows from `first` on. x is any record with `starts` and `ends`."""
+    return RowRanges(_bounds(x.starts), _bounds(x.ends), columns, first, count)
 
 
 @triton.jit
-def range_of(ranges: Ranges, row: tl.tensor) -> tuple:
-    """The start and the end of the launch's rows, within the columns. Others are empty."""
+def range_of(ranges: RowRanges, row: tl.tensor) -> tuple:
+    """Return the clamped start and end of rows. A row outside the launch gets an empty range."""
     live = (row >= 0) & (row < ranges.rows)
     start, end = row * 0, tl.where(live, ranges.columns, 0)
     if ranges.starts is not None:
@@ -62,38 +66,43 @@ def range_of(ranges: Ranges, row: tl.tensor) -> tuple:
 
 
 @triton.jit
-def prefetch_range(ranges: Ranges, row: tl.tensor) -> None:
+def prefetch_range(ranges: RowRanges, row: tl.tensor) -> None:
     for nth in tl.static_range(2):
         if ranges[nth] is not None:
             prefetch(ranges[nth].ptr + (ranges.first + row).to(tl.int64) * ranges[nth].stride[0])
 
 
-# What the indexer's kernels read and write, and the jit functions that they share.
+class LogitsInputs(NamedTuple):
+    """What the kernels of the logits read."""
 
-
-class Inputs(NamedTuple):
     q: Any  # View [row, head] of bytes
     weights: Any  # View [row], or [row, head] if the heads are not contiguous
-    k: Any  # View [page, key, 1] of bytes. Without a table each key is a page
-    scales: Any  # likewise, of float32
-    scales_at: Any  # elements from that pointer to the first
-    requests: Any  # only its table, its page size and its pages
-    tokens: Any  # the rows that have the same keys
-    heads: Any  # constexprs from here on
-    size: Any
-    fp8: Any  # the flavour
-    products: Any  # "native" in FP8, or in float16 once "widened" by hardware or "decoded"
+    k: Any  # View [page, key, 1] of bytes; without a table each key is a page
+    scales: Any  # View [page, key, 1] of float32
+    scales_at: Any  # the offset of the first scale from that pointer, in elements
+    requests: Any  # Requests, of which the table, the page size and the number of pages are used
+    tokens: Any  # how many consecutive rows share the same keys
+    heads: Any  # constexpr, as are the fields below
+    head_dim: Any
+    fp8: Any  # the FP8 flavour
+    products: (
+        Any  # "native" in FP8; or in float16, "widened" by hardware or "decoded" by bit tricks
+    )
 
 
-class Logits(NamedTuple):
-    out: Any  # View [row of the launch]
+class LogitsOutput(NamedTuple):
+    """Where the kernels of the logits write."""
+
+    out: Any  # View [row], from the launch's first row
     columns: Any
-    is_packed: Any  # constexpr: a row's first column has its first key, and not key 0
+    is_packed: Any  # constexpr: whether column 0 holds the row's first key rather than key 0
     errors: Any = ERROR_WORD
 
 
 @triton.jit
-def load_weights(inputs: Inputs, row: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.tensor:
+def load_weights(
+    inputs: LogitsInputs, row: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     at = row.to(tl.int64) * inputs.weights.stride[0]
     if len(inputs.weights.stride) > 1:
         head = head * inputs.weights.stride[1]
@@ -101,40 +110,44 @@ def load_weights(inputs: Inputs, row: tl.tensor, head: tl.tensor, live: tl.tenso
 
 
 @triton.jit
-def load_scales(inputs: Inputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
+def load_scales(
+    inputs: LogitsInputs, page: tl.tensor, key: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     pointers = key_rows(inputs.scales, inputs.requests, page, key, key * 0)
     return tl.load(pointers + inputs.scales_at + key * 0, live, 0.0)
 
 
 @triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
+    """Unlike the default maximum, this lets NaN through."""
     return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def hull(ranges: Ranges, start: tl.tensor, end: tl.tensor, AXIS: tl.constexpr) -> tuple:
-    """The least range that has all of these, or one that ends at 0 if they are empty."""
+def range_hull(ranges: RowRanges, start: tl.tensor, end: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """Return the smallest range that covers all these ranges. It ends at 0 if all are empty."""
     low = tl.min(tl.where(start < end, start, ranges.columns), AXIS)
     return low, tl.max(tl.where(start < end, end, 0), AXIS)
 
 
 @triton.jit
 def store_logits(
-    logits: Logits,
+    logits: LogitsOutput,
     row: tl.tensor,
     span: tl.tuple,
     first: tl.tensor,
     key: tl.tensor,
     values: tl.tensor,
-    IS_WHOLE: tl.constexpr,
+    IS_FULL: tl.constexpr,
 ) -> None:
-    """For the keys `first + key`. If the tile IS_WHOLE, all are in range, and stores can be wide.
+    """Store the logits of the keys `first + key` that lie in each row's `span` of start and end.
 
-    `row`, its `span` and the keys broadcast to the values.
+    If the tile IS_FULL, all its keys are in range, so the stores need no mask and can be
+    vectorised. `row`, `span` and the keys broadcast to the values.
     """
     pointers = logits.out.ptr + row.to(tl.int64) * logits.out.stride[0] + first
     values = values.to(pointers.dtype.element_ty)
-    if IS_WHOLE:
+    if IS_FULL:
         tl.store(pointers + key, values)
     else:
         start, end = span
@@ -143,27 +156,29 @@ def store_logits(
         tl.store(pointers + key, values, (key >= start - first) & (key < end - first))
 
 
-# The FP8 tensor cores of these GPUs keep about 13 bits of a sum. Where one large key dominates a
-# row, only a sum over many heads is sure to be large beside that error.
-_SHORT_SUMS, LEAST_FP8_HEADS = (89, 90), 32
+# The FP8 tensor cores of these compute capabilities keep about 13 bits of a sum. If one large key
+# dominates a row, only a sum over many heads is sure to be large beside that error. So calls with
+# fewer than MIN_FP8_HEADS heads multiply in float16.
+_SHORT_SUMS, MIN_FP8_HEADS = (89, 90), 32
 _FP8_CORES = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 
 
-def inputs_of(x: IndexerInputs, target: Target) -> Inputs:
+def logits_inputs(x: IndexerInputs, target: Target) -> LogitsInputs:
     codes, scales = x.pages()
     keys = rows(codes)
-    steps = scales.stride(0), live_strides(scales)[1], 0  # one page takes the binary of many
+    # The page stride is kept even for a single page, which then needs no binary of its own.
+    steps = scales.stride(0), live_strides(scales)[1], 0
     strides = tuple(tl.constexpr(n) if n <= 1 else Int64(n) for n in steps)
     table = strided(x.block_table)
     lengths = None if table is None else strided(x.ends)
     cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
     pages, is_native = minimum(codes.shape[0], MAX_SLOTS), x.q.dtype == cores
-    if x.q.shape[1] < LEAST_FP8_HEADS and target.capability in _SHORT_SUMS:
+    if x.q.shape[1] < MIN_FP8_HEADS and target.capability in _SHORT_SUMS:
         products = "widened" if is_native else "decoded"
     else:
         products = "native" if is_native else "decoded"
     constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), products
-    return Inputs(
+    return LogitsInputs(
         rows(x.q),
         rows(x.weights) if x.weights.stride(1) == 1 else strided(x.weights),
         View(keys.ptr, (*keys.stride, Int64(0, 16))),

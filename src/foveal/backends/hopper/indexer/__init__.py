@@ -1,14 +1,25 @@
-"""The indexer on Hopper: logits for Q tiles of 64 rows over keys that lie together, and a top-k."""
+"""The indexer on Hopper: which kernel takes a call, and its grid.
 
-import math
+The portable back end plans the launches of all three ops. This one swaps in its own top-k, and its
+own logits for Q tiles over keys that are not paged.
+"""
+
 from functools import partial
 from typing import Any
 
 import torch
 
-from foveal.backends.common.indexer import LEAST_FP8_HEADS, Logits, Ranges, inputs_of
-from foveal.backends.hopper.indexer import few, many
-from foveal.backends.hopper.indexer.parts import ROWS
+from foveal.backends.common.indexer import MIN_FP8_HEADS, LogitsOutput, RowRanges, logits_inputs
+from foveal.backends.hopper.indexer.logits import (
+    BLOCK_M,
+    CONSUMERS,
+    CTA_KEYS,
+    FEW_N,
+    MANY_N,
+    WorkTileWidths,
+    few_heads_logits_kernel,
+    many_heads_logits_kernel,
+)
 from foveal.backends.hopper.indexer.top_k import hopper_top_k_kernel
 from foveal.backends.portable import indexer as portable
 from foveal.ops.indexer import IndexerInputs
@@ -17,74 +28,87 @@ from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import cdiv, minimum, untraced
 from foveal.runtime.target import Target
 
-_ITEM_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}  # the time of so many tiles at once; two's is an estimate
-_FEW_ROUNDS = 4  # with more there is little to gain, and a causal mask upsets the host's count
+# The relative time of a work tile by its number of KV tiles. That of two is an estimate.
+_WORK_TILE_COSTS = {3: 1.0, 2: 0.7, 1: 0.45}
+# Only calls of up to this many waves get a narrow tail. With more there is little to gain, and a
+# causal mask upsets the host's count, which assumes that every Q tile sees all keys.
+_MAX_WAVES_WITH_TAIL = 4
 
 
-def _map(x: Any, box: tuple[int, ...]) -> TensorMap:
+def _input_map(x: Any, box: tuple[int, ...]) -> TensorMap:
     return tensor_map(x.slot, x.dtype, (*box, x.shape[-1]), x.shape, x.stride())
 
 
-def _out_maps(ranges: Ranges, logits: Logits) -> tuple[TensorMap, ...]:
-    """One if the copy engine can store whole tiles, and else none."""
-    out, row = logits.out.ptr, logits.out.stride[0].value
+def _out_maps(ranges: RowRanges, logits: LogitsOutput) -> tuple[TensorMap, ...]:
+    """Return the logits' tensor map if TMA can store full tiles, and otherwise nothing."""
+    out, row_stride = logits.out.ptr, logits.out.stride[0].value
     if out.dtype != torch.float32 or not out.aligned or logits.is_packed.value:
         return ()
-    box, shape = (ROWS.value, few.TILE.value), (ranges.rows, ranges.columns)
-    return (tensor_map(out.slot, out.dtype, box, shape, [row]),)
+    box, shape = (BLOCK_M.value, FEW_N.value), (ranges.rows, ranges.columns)
+    return (tensor_map(out.slot, out.dtype, box, shape, [row_stride]),)
 
 
 @untraced
-def _deal(blocks: int, tiles: int, num_sms: int) -> tuple[int, int]:
-    """Items have three tiles, unless the last round would then leave processors idle."""
-    groups, keys = many.GROUPS.value, many.TILE.value
-    if (rounds := blocks * (tiles // groups) // num_sms) > _FEW_ROUNDS:
-        return tiles * keys, groups * keys
-    grouped = rounds * num_sms // blocks * groups
-    least, late = math.inf, groups
-    for size, cost in _ITEM_COSTS.items():
-        if (time := cost * -(blocks * ((grouped - tiles) // size) // num_sms)) < least:
-            least, late = time, size
-    return (tiles if late == groups else grouped) * keys, late * keys
+def _work_tile_widths(q_tiles: int, kv_tiles: int, num_sms: int) -> tuple[int, int]:
+    """Return the fields of WorkTileWidths.
+
+    Work tiles have three KV tiles. If that would leave SMs idle in the last wave, the KV tiles of
+    that wave go singly or in pairs, whichever ends soonest.
+    """
+    consumers, block_n = CONSUMERS.value, MANY_N.value
+    if (waves := q_tiles * (kv_tiles // consumers) // num_sms) > _MAX_WAVES_WITH_TAIL:
+        return kv_tiles * block_n, consumers * block_n
+    bulk = waves * num_sms // q_tiles * consumers
+
+    def time_of(tail: int) -> float:
+        return _WORK_TILE_COSTS[tail] * cdiv(q_tiles * cdiv(kv_tiles - bulk, tail), num_sms)
+
+    tail = min(_WORK_TILE_COSTS, key=time_of)
+    return (kv_tiles if tail == consumers else bulk) * block_n, tail * block_n
 
 
-def _logits_launch(x: IndexerInputs, ranges: Ranges, logits: Logits, target: Target) -> Launch:
-    _, heads, size = x.q.shape
-    has_few_heads = heads <= 8 and heads * size <= 512  # several CTAs' queries then fit one SM
+def _logits_launch(
+    x: IndexerInputs, ranges: RowRanges, logits: LogitsOutput, target: Target
+) -> Launch:
+    _, heads, head_dim = x.q.shape
+    has_few_heads = heads <= 8 and heads * head_dim <= 512  # Several CTAs' Q tiles then fit one SM.
     is_plain = x.block_table is None and x.q.dtype == torch.float8_e4m3fn
-    has_kernel = is_plain and (has_few_heads or heads >= LEAST_FP8_HEADS)
+    has_kernel = is_plain and (has_few_heads or heads >= MIN_FP8_HEADS)
     if not (has_kernel and is_vectorizable(x.q) and is_vectorizable(x.k)):
         return portable.KERNELS.logits(x, ranges, logits, target)
-    inputs = inputs_of(x, target)
-    q, blocks = _map(x.q.transpose(0, 1), (1, ROWS.value)), cdiv(ranges.rows, ROWS.value)
+    inputs, q_tiles = logits_inputs(x, target), cdiv(ranges.rows, BLOCK_M.value)
+    q_map = _input_map(x.q.transpose(0, 1), (1, BLOCK_M.value))
     if has_few_heads:
-        maps = q, _map(x.k, (few.TILE.value,)), *_out_maps(ranges, logits)
-        runs = cdiv(ranges.columns, few.RUN.value)
-        # Shared memory has room for four programs, or for three.
-        registers = 128 if heads <= 4 and size <= 64 and len(maps) > 2 else 168
+        maps = q_map, _input_map(x.k, (FEW_N.value,)), *_out_maps(ranges, logits)
+        ctas_per_q_tile = cdiv(ranges.columns, CTA_KEYS.value)
+        # The register limit lets four CTAs share an SM if shared memory does, and otherwise three.
+        registers = 128 if heads <= 4 and head_dim <= 64 and len(maps) > 2 else 168
         options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": True}
-        arguments = inputs, ranges, logits, maps, divisor(runs)
-        return Launch(few.few_logits_kernel, blocks * runs, arguments, options)
-    tiles, maps = cdiv(ranges.columns, many.TILE.value), (q, _map(x.k, (many.TILE.value,)))
+        arguments = inputs, ranges, logits, maps, divisor(ctas_per_q_tile)
+        return Launch(few_heads_logits_kernel, q_tiles * ctas_per_q_tile, arguments, options)
+    kv_tiles, maps = cdiv(ranges.columns, MANY_N.value), (q_map, _input_map(x.k, (MANY_N.value,)))
+    widths = WorkTileWidths(*_work_tile_widths(q_tiles, kv_tiles, target.num_sms))
     return Launch(
-        many.many_logits_kernel,
-        minimum(target.num_sms, blocks * tiles),
-        (inputs, ranges, logits, maps, many.Deal(*_deal(blocks, tiles, target.num_sms))),
+        many_heads_logits_kernel,
+        minimum(target.num_sms, q_tiles * kv_tiles),
+        (inputs, ranges, logits, maps, widths),
         {"num_warps": 4, "maxnreg": 128, "launch_pdl": True},
     )
 
 
 def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Target) -> Launch:
-    # A thread has 64 scores, or 32 if there are processors to spare. On an H200, 64 rows of 8192
-    # take 8.6 us with 8 warps and 9.2 with 16, and those of 32768 18 us with 16 and 25 with 8.
-    each = 32 if ctas <= target.num_sms else 64
-    warps = min(max(chunk // (32 * each), 4), 16)
-    arguments = *arguments, target.num_sms * 16 // warps
-    options = {"num_warps": warps, "maxnreg": 128, "launch_pdl": True}
-    return Launch(hopper_top_k_kernel, ctas, arguments, options)
+    # A thread holds 64 scores, or 32 if there are SMs to spare. On an H200, 64 rows of 8192 take
+    # 8.6 us with 8 warps and 9.2 with 16, and rows of 32768 take 18 us with 16 and 25 with 8.
+    scores_per_thread = 32 if ctas <= target.num_sms else 64
+    num_warps = min(max(chunk // (32 * scores_per_thread), 4), 16)
+    resident_ctas = target.num_sms * 16 // num_warps
+    options = {"num_warps": num_warps, "maxnreg": 128, "launch_pdl": True}
+    return Launch(hopper_top_k_kernel, ctas, (*arguments, resident_ctas), options)
 
 
-_KERNELS = portable.Kernels(_logits_launch, _top_k_launch, largest_chunk=32768, reads_fours=False)
+# Chunks of 16384 would let two CTAs share an SM, but rows of 32768 would then need a second level,
+# and take 1.3 to 1.7 times as long.
+_KERNELS = portable.IndexerKernels(_logits_launch, _top_k_launch, max_chunk=32768, load_width=1)
 indexer_logits = partial(portable.indexer_logits, kernels=_KERNELS)
 top_k = partial(portable.top_k, kernels=_KERNELS)
 select_keys = partial(portable.select_keys, kernels=_KERNELS)
