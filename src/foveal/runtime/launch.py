@@ -114,7 +114,7 @@ class Program(NamedTuple):
 
 def _specialized(leaf: Any) -> Any:
     if isinstance(leaf, tl.constexpr):
-        return tl.constexpr(specialized(leaf.value))
+        return tl.constexpr(specialized(leaf.value)) if type(leaf.value) is Size else leaf
     if isinstance(leaf, TensorMap):
         return replace(leaf, box=tuple(map(specialized, leaf.box)))
     return replace(leaf, multiple=specialized(leaf.multiple)) if isinstance(leaf, Int64) else leaf

@@ -210,16 +210,19 @@ def decision_tree(graph: Graph, branches: Sequence[Branch]) -> tuple[list[str], 
         while depth < len((latest := some[-1]).guards):
             name, outcome = guard = latest.guards[depth]
             same = [x for x in some if x.guards[depth : depth + 1] == [guard]]
-            others = [x for x in some if x.guards[depth : depth + 1] == [(name, not outcome)]]
+            others = [x for x in some if x.guards[depth : depth + 1] not in ([guard], [])]
+            # Traces that `specialized` to other values each have a guard of their own here.
+            is_opposite = all(x.guards[depth] == (name, not outcome) for x in others)
+            nested, rest = (others, depth + is_opposite), (same, depth + 1)
             if len(others) > len(same):  # the smaller side is nested, which bounds the depth
-                same, others, outcome = others, same, not outcome
+                nested, rest, outcome = rest, nested, not outcome
             define([name], known, indent)
             lines.append(f"{indent}if {'not ' * outcome}{name}:")
-            if others:
-                emit(others, depth + 1, set(known), indent + " ")
+            if nested[0]:
+                emit(*nested, set(known), indent + " ")
             else:
                 lines.append(f"{indent} return None")
-            some, depth = same, depth + 1
+            some, depth = rest
         define(latest.operands, known, indent)
         lines.append(f"{indent}return {latest.result}")
 
