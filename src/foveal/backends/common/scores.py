@@ -5,7 +5,7 @@ FlashAttention's PackGQA. A request's rows are the (token, head) pairs of a grou
 changing fastest, and a Q tile is `block_m` consecutive rows.
 
 A kernel may also pack several neighbouring KV heads into one tile, because memory delivers more
-when a CTA reads longer stretches. Consecutive rows then cycle through those `packed_heads`, and
+when a CTA reads longer pieces. Consecutive rows then cycle through those `packed_heads`, and
 `group` and `kv_heads` count each pack as one KV head.
 
 Masks are aligned at a request's end: its last token sits at the position of its last key.

@@ -211,12 +211,12 @@ def store_page_keys(
     tl.store(_scales_at(pages, place), scales, live)
 
 
-# KV tiles, as the de-interleaved planes that codec.py describes. Pointers and `live` are `[keys]`.
+# KV tiles, as the deinterleaved parts that codec.py describes. Pointers and `live` are `[keys]`.
 
 
 @triton.constexpr_function
 def plane_count(format: Traits, is_rope: bool) -> int:
-    """Codes are loaded 16 bits at a time, and each code of those 16 bits goes to its own plane."""
+    """Codes are loaded 16 bits at a time, and each code of those 16 bits goes to its own part."""
     return 1 if is_rope and format.rope_in_bf16 else 16 // format.bits
 
 
@@ -267,7 +267,7 @@ def load_planes(
 def load_bf16_rope(
     rows: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr, LOAD: tl.constexpr
 ) -> tuple:
-    """Load the one plane of a RoPE part that is stored as bfloat16 among bytes."""
+    """Load a RoPE part that is stored as bfloat16 among bytes. It is not deinterleaved."""
     return (_load_pairs(rows, live, COLUMNS, LOAD).to(tl.bfloat16, bitcast=True),)
 
 

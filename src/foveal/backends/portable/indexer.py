@@ -218,6 +218,8 @@ def row_logits_kernel(
 
     It does not start the next kernel early through PDL. The top-k's few CTAs would crowd the SMs
     that finish first, which costs `select_keys` 4 of 35 us for 64 rows of 8192 keys on an H200.
+    Nor does it prefetch its ranges and queries: hundreds of CTAs would ask for the same cache
+    lines, which takes up to 4 us longer.
     """
     if USE_PDL:
         pdl_wait()

@@ -161,6 +161,7 @@ def _tile_config(x: PagedAttention, target: Target) -> PagedConfig:
         num_stages = 3 if is_roomy else 2
         return PagedConfig(block_m if width <= 128 else 64, block_n, num_stages, num_warps=8)
     # 64 x 4096 takes 250 us, and 275 with three CTAs on each SM. With 32 rows it takes 338.
+    # Tiles of 32 keys, or one CTA on each SM, help some short calls, but cost long ones 1 to 10%.
     block_n = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
     return PagedConfig(block_m, block_n, num_stages=3, ctas_per_sm=2, max_ctas_per_group=8)
 

@@ -79,7 +79,8 @@ _OTHER_SHARED_BYTES = 2048  # what a CTA needs beside the stages
 _ARRAY_REGISTERS = 192  # what a consumer thread can spare for Q, the scores, P and the accumulator
 # The short loop serves a mean request or a window up to these sizes. At a head dim of 128 it takes
 # 2 to 24% less time there, but 22% more at 4096 keys. The host sees only the mean, so a long prompt
-# among many short ones pays for that: 11% if one request of 32 has half of 16,000 keys.
+# among many short ones pays for that: 11% if one request of 32 has half of 16,000 keys. A kernel
+# with both loops is no faster.
 _SHORT_MEAN_KEYS, _SHORT_WINDOW = 512, 256
 
 

@@ -80,6 +80,7 @@ def _logits_launch(
     q_map = _input_map(x.q.transpose(0, 1), (1, BLOCK_M.value))
     if has_few_heads:
         maps = q_map, _input_map(x.k, (FEW_N.value,)), *_out_maps(ranges, logits)
+        # On an H200 a persistent kernel is no faster, nor is another number of keys for each CTA.
         ctas_per_q_tile = cdiv(ranges.columns, CTA_KEYS.value)
         # The register limit lets four CTAs share an SM if shared memory does, and otherwise three.
         registers = 128 if heads <= 4 and head_dim <= 64 and len(maps) > 2 else 168

@@ -1,7 +1,7 @@
 """The top-k kernel on Hopper. `common/top_k.py` explains the levels and the threshold search.
 
 A CTA holds one chunk of a row in registers, up to 64 scores a thread. Each warp has a contiguous
-stretch of the chunk. A part is a [warp, lane] tensor with one score for each thread, so columns are
+piece of the chunk. A part is a [warp, lane] tensor with one score for each thread, so columns are
 ordered by warp, then by part, then by lane.
 
 Once the threshold is known, each thread marks its selected scores in a word, and the warp

@@ -86,6 +86,8 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
     else:
         others = probs_bytes + 32 * int(cache.rank) * format.is_half  # for `_store_transposed`
         max_stages = (_SHARED_BYTES - q_bytes - others) // (kv_bytes + scores_bytes)
+    # Over FP8 on an H200, a third tile in flight or `cp.async`'s L2::128B (which Triton does not
+    # emit) makes m16's copies alone 3 to 4% quicker, but its arithmetic is at its limit too.
     in_flight, num_stages = 2, 4
     if 3 * kv_bytes <= _BYTES_IN_FLIGHT:
         # A power of two saves divisions, which is worth 4% for MXFP4 on an H200.
