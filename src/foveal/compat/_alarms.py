@@ -1,4 +1,4 @@
-"""Bad index contents in the drop-ins that are made of PyTorch's ops, as loud as in the kernels."""
+"""Lets drop-ins that are made of PyTorch's ops report bad index contents as the kernels do."""
 
 from typing import NamedTuple
 
@@ -61,13 +61,13 @@ REPORT_FLAGS = _Report("report_flags", "", ReportFlags, lambda _: None, _check_c
 
 
 def raise_earlier() -> None:
-    """For the start of a call that has alarms, and no other op."""
+    """Raise any earlier call's error. A drop-in that runs no op except alarms calls this first."""
     if not torch.compiler.is_compiling():
         errors.check_errors()
 
 
 class Alarm:
-    """For one argument of a drop-in. `message` has a place for the number of the entry at fault."""
+    """Reports bad entries of one argument. `message` has a placeholder for the entry's number."""
 
     def __init__(self, call: str, argument: str, message: str) -> None:
         self._fault = errors.enrol_fault(call, argument, message)
@@ -80,15 +80,15 @@ class Alarm:
 
 
 class Owners(NamedTuple):
-    """For each token."""
+    """The request that owns each token."""
 
     request: torch.Tensor  # a valid number, even if it has none
     has_request: torch.Tensor
-    is_bad: torch.Tensor  # its request's offsets are
+    is_bad: torch.Tensor  # its request has bad offsets
 
 
 def owners_of(offsets: torch.Tensor, tokens: int, alarm: Alarm) -> Owners:
-    """By the offsets of one request or more."""
+    """Find each token's request from the offsets of one request or more, and report bad ones."""
     is_valid = (offsets >= 0) & (offsets <= tokens)
     is_bad = alarm(~(is_valid[:-1] & is_valid[1:]) | (offsets[1:] < offsets[:-1]))
     rising = offsets.long().where(is_valid, 0).cummax(0).values

@@ -12,7 +12,7 @@ from foveal.runtime.checks import check_flag, check_shape, check_type
 from foveal.runtime.private import base_of, dispatch_mode_count
 
 _LEAST_NUMBERS, _MOST_NUMBERS = 2**16, 2**22
-# Constant tensors are never freed, because a captured CUDA graph may still read it.
+# Constant tensors are never freed, because a captured CUDA graph may still read them.
 _constants: dict[tuple[torch.device, Hashable], torch.Tensor] = {}
 
 

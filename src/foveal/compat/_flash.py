@@ -30,7 +30,7 @@ _PAGED = "pages", "page_size", "heads", "size"
 
 
 class Lengths(NamedTuple):
-    """Those of a varlen call."""
+    """The offsets and the longest lengths of a varlen call."""
 
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
@@ -85,7 +85,7 @@ def translate(
     sink: torch.Tensor | None = None,
     is_paged: bool = False,
 ) -> Call:
-    """Checks only what the op cannot see, or would word for a caller of `flash_attention`."""
+    """Check only what the op cannot see, or would report in `flash_attention`'s terms."""
     axes = DENSE if lengths is None else RAGGED
     check_axes("q", q, axes)
     check_axes("k", k, _PAGED if is_paged else axes)

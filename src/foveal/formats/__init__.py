@@ -1,4 +1,4 @@
-"""The formats in which keys and values are stored. docs/quantization.md gives their bytes.
+"""The storage formats of keys and values. docs/reference/quantization.md has their bytes.
 
 Each format is one module with a subclass of `Format`. This module has their registry, `Quantized`,
 and the look-ups by which an op finds and checks the format of an argument.

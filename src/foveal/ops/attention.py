@@ -15,7 +15,7 @@ from foveal.runtime.sizes import cdiv, minimum, where
 
 MAX_HEADS = 1024
 MAX_ROWS = 2**30  # tokens times heads: rows are counted in 32 bits
-MAX_WORK = 2**34  # keys times blocks of 16 rows, over a batch: its tiles are counted in 32 bits
+MAX_WORK = 2**34  # keys times 16-row Q tiles, over a batch: KV tiles are counted in 32 bits
 
 
 def query_parts(q: torch.Tensor | Quantized) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,7 +38,7 @@ def check_query_type(q: torch.Tensor, q_scale: torch.Tensor | None) -> None:
 
 
 def check_query_sizes(q: torch.Tensor) -> None:
-    """Its last two axes are the heads and their columns."""
+    """Check the limits of a query whose last two axes are the heads and the head dim."""
     tokens, heads = q.shape[:-2].numel(), q.shape[-2]
     if not 1 <= heads <= MAX_HEADS:
         raise ValueError(f"q has {heads} heads; pass 1 to {MAX_HEADS} at a time")
@@ -47,7 +47,7 @@ def check_query_sizes(q: torch.Tensor) -> None:
 
 
 def check_heads(q: torch.Tensor) -> None:
-    """The limits of a query that is not MLA's. The op refuses one with too few axes."""
+    """Check the limits of a query that is not MLA's. The op refuses one with too few axes."""
     if q.ndim > 2:
         check_head_size("q", q.shape[-1])
         check_query_sizes(q)
@@ -62,7 +62,7 @@ def check_kv_heads(name: str, kv_heads: int, heads: int) -> None:
 
 
 def check_pages(name: str, cache: torch.Tensor, q: torch.Tensor, batch: Indices) -> None:
-    """The query, the batch and a cache that has the batch's axes fit each other."""
+    """Check that the query, the batch and the cache fit. The cache has the batch's axes."""
     _, page_size, kv_heads, _ = batch.as_pages(cache).shape
     check_kv_heads(name, kv_heads, q.shape[1])
     if page_size < 1:
@@ -89,15 +89,15 @@ def check_tree_mask(mask: torch.Tensor, q: torch.Tensor, batch: Indices, causal:
     )  # fmt: skip
     if batch.size and q.shape[0] > batch.size * size:
         raise ValueError(
-            f"tree_mask has shape {list(mask.shape)}, too small for the {q.shape[0]} tokens of q; pad"
-            " the masks to the largest request, and so that they have a row for each token of q"
+            f"tree_mask has shape {list(mask.shape)}, too small for the {q.shape[0]} tokens of q;"
+            " pad the masks to the largest request, and so that they have a row for each token of q"
         )
 
 
 def check_requests(
     sizes: Iterable[tuple[int, int]], heads: int, kv_heads: int, tree_mask: torch.Tensor | None
 ) -> None:
-    """`sizes` are each request's tokens, and the keys that one of them sees at most."""
+    """Check the limits on requests. `sizes` has each one's tokens, and the most keys one sees."""
     work = 0
     for request, (count, keys) in enumerate(sizes):
         if tree_mask is not None and count > tree_mask.shape[1]:

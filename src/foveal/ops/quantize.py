@@ -122,7 +122,7 @@ def quantize(
     """Store a tensor in a cache format, with scales that are found on the device.
 
     Scales come from the largest finite magnitude, and values are rounded to nearest, ties to even.
-    docs/quantization.md gives the bytes, and the rules for NaN, infinities and zeros.
+    docs/reference/quantization.md gives the bytes, and the rules for NaN, infinities and zeros.
 
     Args:
         x: bfloat16, float16 or float32: `[..., 576]` for "fp8_ds_mla", `[..., 32 n]` for "mxfp4",

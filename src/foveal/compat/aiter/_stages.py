@@ -228,7 +228,7 @@ def _check_splits(data: torch.Tensor, lse: torch.Tensor, output: torch.Tensor) -
 
 
 def _copy(source: torch.Tensor, target: torch.Tensor | None) -> None:
-    """PyTorch launches nothing if the two are views of the same elements."""
+    """Copy to `target`, if any. PyTorch launches nothing if both view the same elements."""
     if target is not None and target is not source:
         target.copy_(source)
 

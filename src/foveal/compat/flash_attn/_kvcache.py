@@ -69,7 +69,7 @@ class KvCacheCall(NamedTuple):
         )  # fmt: skip
 
     def attention(self) -> PagedAttention:
-        """Its tensors are views, since the drop-in has made q's first two axes one stretch."""
+        """The attention's record, of views. The drop-in has made q's first two axes mergeable."""
         q = self.q if self.cos is None else self.rotated_q
         left, right = window_sides((int(self.left), int(self.right)), self.causal)
         return PagedAttention(
@@ -131,8 +131,8 @@ def _check_append(x: KvCacheCall) -> None:
         check_tables(x.cos, x.sin, device, size)
         if x.cos.shape[0] < x.most_keys:
             raise ValueError(
-                f"cos has {x.cos.shape[0]} rows, but a request has room for {x.most_keys} keys; pass a"
-                " row for each"
+                f"cos has {x.cos.shape[0]} rows, but a request has room for {x.most_keys} keys;"
+                " pass a row for each"
             )
 
 

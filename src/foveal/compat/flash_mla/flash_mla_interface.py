@@ -44,7 +44,7 @@ _SPARSE_NAMES = {"sinks": "attn_sink", "lengths": "topk_length"}
 class FlashMLASchedMeta:
     """Stands for a plan. The kernels divide the work at every launch, so it fits any call.
 
-    Callers set and read FlashMLA's fields, to which Foveal does neither.
+    Callers may set and read FlashMLA's fields. Foveal ignores them.
     """
 
     have_initialized: bool = False
@@ -110,7 +110,7 @@ def flash_mla_with_kvcache(
     `attn_sink` `[H]`, and has no use for `block_table` and `cache_seqlens`.
 
     An FP8 cache holds 656-byte records, or with an FP8 q plain keys, which take the descales.
-    `use_legacy` chooses between two sets of FlashMLA's kernels, for both of which Foveal's stand.
+    `use_legacy` chooses between two sets of FlashMLA's kernels, and changes nothing here.
     A q or indices whose first two axes cannot be viewed as one are copied.
 
     Returns:

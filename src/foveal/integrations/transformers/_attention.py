@@ -55,7 +55,7 @@ def attention(
     s_aux: torch.Tensor | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes `[rows, heads, tokens or keys, size]`, and returns `[rows, tokens, heads, size]`."""
+    """Take `[rows, heads, tokens or keys, head dim]`; return `[rows, tokens, heads, head dim]`."""
     check_keywords(keywords, getattr(module, "config", None))
     dropout = dropout if getattr(module, "training", True) else 0.0
     q, k, v = _operands(query, key, value)
@@ -109,7 +109,7 @@ def _implied_mask(
 def _suits_paged(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, mask: Mask
 ) -> bool:
-    """Unlike flash attention, it divides keys among processors and skips padding in place."""
+    """Whether to use paged attention, which has split-KV and skips padding without a copy."""
     if mask.spans is None or q.dtype not in HALF_DTYPES or k.shape[3] != v.shape[3]:
         return False
     if q.shape[1] > 1 and mask.is_dense and mask.is_prompt:
@@ -126,7 +126,7 @@ def _paged(
     softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Each row of the cache is one page, whose length selects no binary."""
+    """Run paged attention with each row of the cache as one page. Its length selects no binary."""
     (scale, softcap), (first_keys, kv_lens) = scale_and_softcap(q, scale, softcap), mask.spans
     left, right = (-1, -1) if mask.window is None else window_sides(mask.window, mask.causal)
     tokens = q.flatten(0, 1)

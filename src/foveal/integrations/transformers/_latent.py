@@ -181,7 +181,7 @@ class LatentAttention(torch.nn.Module):
     def _attend(
         self: Any, hidden: torch.Tensor, angles: Angles, mask: Mask, cache: Any
     ) -> torch.Tensor:
-        """Returns `[rows, tokens, heads, value size]`."""
+        """Returns `[rows, tokens, heads, V's head dim]`."""
         low_q = self.q_a_layernorm(self.q_a_proj(hidden)) if self.has_low_rank_q else None
         q = self.q_proj(hidden) if low_q is None else self.q_b_proj(low_q)
         q, q_rope = q.unflatten(2, (self.heads, -1)).split([self.head_sizes[0], ROPE], 3)

@@ -71,7 +71,7 @@ def apply_rotary_emb_qkv_(
 ) -> torch.Tensor:
     """Rotate in place the q and k of `[B, S, 3, H, D]`, or of `[B, S, num_heads_q + 2 * Hk, D]`.
 
-    The keys turn by `cos_k` and `sin_k`, if those are given.
+    The keys are rotated by `cos_k` and `sin_k`, if those are given.
     """
     is_stacked = getattr(qkv, "ndim", 5) != 4
     q, k, v = unpacked("qkv", qkv, DENSE) if is_stacked else _split_heads(qkv, num_heads_q)
