@@ -46,10 +46,11 @@ def test_bench_host_times_every_op(tmp_path, capsys):
     saved = str(tmp_path / "host.json")
     assert main(["bench", "host", "--json", saved]) == 0
     shown = capsys.readouterr()
-    rows = re.findall(r"^ (\w+).*? +(\d+\.\d) +([\d.]*) *$", shown.out, re.MULTILINE)
-    assert {name for name, _, _ in rows} == {*PUBLIC_OPS, "torch"}
-    assert all(float(us) > 0 for _, us, _ in rows)
-    assert {name for name, _, with_out in rows if not with_out} == {"append_kv", "torch"}
+    rows = re.findall(r"^ (\w+).*? +(\d+\.\d) +([\d.]*) *([\d.]*) *$", shown.out, re.MULTILINE)
+    assert {name for name, *_ in rows} == {*PUBLIC_OPS, "torch"}
+    assert all(float(us) > 0 for _, us, *_ in rows)
+    assert {name for name, _, new_shape, _ in rows if not new_shape} == {"torch"}
+    assert {name for name, *_, with_out in rows if not with_out} == {"append_kv", "torch"}
     assert ("No GPU" in shown.err) != HAS_GPU
     assert main(["report", saved]) == 0 and capsys.readouterr().out == shown.out
     assert main(["report", saved, "--plot", str(tmp_path / "host.png")]) == 2

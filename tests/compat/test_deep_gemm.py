@@ -86,9 +86,10 @@ def test_compressed_rows_start_with_their_first_key(rows, width, options):
 )
 def test_ragged_in_either_form(args, kwargs, width, dtype, clean, monkeypatch):
     seen = []
-    monkeypatch.setitem(vars(INDEXER_LOGITS), "_run", lambda *args: seen.append(args[3]))
+    monkeypatch.setitem(vars(INDEXER_LOGITS), "_run", lambda call, *_: seen.append(call))
     found = deep_gemm.fp8_fp4_mqa_logits(*ragged_call().values(), *args, **kwargs)
-    assert (found.shape, found.dtype, seen) == ((18, width), dtype, [(clean, width != KEYS)])
+    assert (found.shape, found.dtype) == ((18, width), dtype)
+    assert [(call.fill, call.is_packed) for call in seen] == [(clean, width != KEYS)]
 
 
 def test_paged_without_clean_logits():

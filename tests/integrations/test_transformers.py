@@ -41,7 +41,7 @@ def ops(monkeypatch):
 
         monkeypatch.setattr(_attention, name, watched)
 
-    watch("ATTEND", "paged", lambda args: args[0][2])
+    watch("PAGED_ATTENTION", "paged", lambda args: args[0].k)
     watch("flash_attention", "flash", lambda args: args[1])
     return calls
 

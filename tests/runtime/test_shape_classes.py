@@ -116,6 +116,16 @@ OPERATIONS = [
 ]
 
 
+def test_each_value_that_selects_a_binary_keeps_its_class(card):
+    """Traces that fix a size to different values part at guards that are not opposites."""
+    calls = [STEPS["top_k"](5, 1, pages) for pages in (16, 40, 100, 300, 1000)]
+    for call in calls * 2:
+        call()
+    with spy("add", Signature) as traces:
+        assert len({card.observe(call)[0][0][0] for call in calls}) > 2
+    assert not traces.called
+
+
 @given(st.integers(0, 2**30))
 def test_the_decision_tree_computes_what_the_traced_code_does(seed):
     draw, graph, branches = random.Random(seed), Graph(), []

@@ -1,5 +1,7 @@
 """`bench host`: what one eager call of each public op costs the host."""
 
+import itertools
+import operator
 from functools import partial
 from typing import Any
 
@@ -7,10 +9,11 @@ import torch
 
 import foveal
 from foveal.bench import timing
-from foveal.bench.result import HOST, WITH_OUT, Result, new_result
+from foveal.bench.result import HOST, NEW_SHAPE, WITH_OUT, Result, new_result
 from foveal.runtime.target import target_of
 
 _PAGE_SIZE, _SELECTED, _SCALE = 64, 32, 192**-0.5
+_REQUESTS = 2, 3, 4, 5, 6, 7
 
 
 def small_calls(device: torch.device, requests: int = 2) -> dict[str, partial[Any]]:
@@ -81,10 +84,22 @@ def _forms(call: partial[Any]) -> list[timing.Call]:
     return forms
 
 
+def _in_turn(calls: list[partial[Any]]) -> timing.Call:
+    """Each call has other numbers of tokens, requests and pages than the one before it.
+
+    That is a new shape to an op, which keeps the sizes of its latest call alone.
+    """
+    for call in calls * 2:  # the first round shows which sizes vary
+        call()
+    return partial(next, map(operator.call, itertools.cycle(calls)))
+
+
 def run(device: torch.device) -> Result:
     is_gpu, one = target_of(device).is_gpu, torch.ones(1, device=device)
     calls: dict[str, timing.Call] = {}
-    for name, call in small_calls(device).items():
+    shapes = [small_calls(device, requests) for requests in _REQUESTS]
+    for name, call in shapes[0].items():
+        calls[name + NEW_SHAPE] = _in_turn([each[name] for each in shapes])
         calls.update(zip((name, name + WITH_OUT), _forms(call), strict=False))
     calls["torch's add_, for scale"] = partial(one.add_, 1)
     times = timing.host_us(list(calls.values()), *(() if is_gpu else (1, 3)))

@@ -12,7 +12,17 @@ from rich.table import Table as RichTable
 
 from foveal.bench import FAMILIES
 from foveal.bench.family import Case, Family
-from foveal.bench.result import HOST, SWEEP, WITH_OUT, Result, Row, case_of, replacing, rivals
+from foveal.bench.result import (
+    HOST,
+    NEW_SHAPE,
+    SWEEP,
+    WITH_OUT,
+    Result,
+    Row,
+    case_of,
+    replacing,
+    rivals,
+)
 
 
 class Table(NamedTuple):
@@ -152,12 +162,13 @@ def _summary(series: list[Series]) -> Table:
 
 def _host_times(times: dict[str, float]) -> Table:
     texts = {name: f"{us:.1f}" for name, us in times.items()}
+    forms = tuple(x for x in (NEW_SHAPE, WITH_OUT) if any(name.endswith(x) for name in texts))
     lines = [
-        [name, text, texts.get(name + WITH_OUT, "")]
+        [name, text, *(texts.get(name + form, "") for form in forms)]
         for name, text in texts.items()
-        if not name.endswith(WITH_OUT)
+        if not name.endswith(forms)
     ]
-    return Table("Host time of one eager call", ["call", "us", WITH_OUT.strip()], lines)
+    return Table("Host time of one eager call", ["call", "us", *map(str.strip, forms)], lines)
 
 
 def tables(result: Result) -> list[Table]:

@@ -22,7 +22,7 @@ from foveal.runtime.target import target_of
 SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families
 HOST = "host"  # a benchmark that has `host_us` and no rows
-WITH_OUT = " with out="  # ends a name in `host_us`
+WITH_OUT, NEW_SHAPE = " with out=", " with a new shape"  # these end a name in `host_us`
 _MOST_BYTES = 64 << 20  # the largest file that is read; a row takes about 1 kB
 _NUMBER = int | float
 _FIELDS = {

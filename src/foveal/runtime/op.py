@@ -113,7 +113,7 @@ class Op(Generic[R]):
         return self._results(call)
 
     def _dispatch(self, call: R, backend: str | None, is_new: bool) -> list[Any]:
-        """Make the call through the dispatcher, and return its flattened values with the results."""
+        """Call through the dispatcher, and return the flattened values with the results."""
         schema, values = self.schema, self.schema.flatten(call)
         if not all(isinstance(values[at], torch.Tensor | None) for at in schema.tensors):
             self.check(call)  # says more than the dispatcher would
@@ -201,7 +201,7 @@ class Op(Generic[R]):
         return values
 
     def signature(self, call: R, backend: str | None, device: Any = None) -> Signature:
-        """That of a valid call. With a `device`, its tensors are meta tensors that stand for some."""
+        """That of a valid call. With a `device`, its meta tensors stand for tensors there."""
         values = self.schema.flatten(call)
         key = (
             default_backend() if backend is None else backend,
@@ -277,11 +277,8 @@ class Op(Generic[R]):
             program = program._replace(launches=tuple(x.specialized() for x in program.launches))
             return build(program), program
 
-        device, requested = (
-            self.schema.first(call).device.type,
-            default_backend() if backend is None else backend,
-        )
-        on_cpu = not target.is_gpu if device == "meta" else device == "cpu"
+        requested = default_backend() if backend is None else backend
+        on_cpu = not target.is_gpu and self.schema.first(call).device.type in ("cpu", "meta")
         (built, program), name, reason = choose(requested, target, on_cpu, attempt)
         is_own = (f".backends.{name}" in x.kernel.fn.__module__ for x in program.launches)
         if program.launches and not any(is_own) and (lender := BACKENDS[name].borrows):

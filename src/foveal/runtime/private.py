@@ -121,7 +121,7 @@ def _add_callee(finder: Any, callee: Any) -> None:
 
 
 def settle_key(kernel: Any) -> None:
-    """Give a kernel the same key in Triton's disk cache in every process, before it is first hashed.
+    """Before a kernel is first hashed, make its key in Triton's cache the same in any process.
 
     Triton adds the global constants of a function's callees to its key. Version 3.6 finds them only
     for callees that it has hashed before, and orders those of one name by their modules' addresses.

@@ -74,7 +74,7 @@ def _sizes_of(schema: Schema, values: Sequence[Any]) -> Iterator[tuple[Place, in
 
 
 def describe(schema: Schema, values: Sequence[Any], device: Any = None, sizes: Any = None) -> Call:
-    """A call as launch code takes it: with an Operand for each tensor, and a Float for each float."""
+    """A call as launch code takes it: an Operand for each tensor, and a Float for each float."""
     sizes, found = sizes or dict(_sizes_of(schema, values)), list(values)
     for at, (field, x) in enumerate(zip(schema.fields, values, strict=True)):
         if x is not None and field.is_tensor:
@@ -126,7 +126,7 @@ class Signature:
             self._forget()
 
     def find(self, values: Sequence[Any]) -> tuple[Any, tuple[int, ...]] | None:
-        """What was prepared for a call's class, and the values of its sizes; or None if it is new."""
+        """What was prepared for a call's class, and the values of its sizes. None if it is new."""
         sizes = dict(_sizes_of(self._schema, values))
         changed = {place for place, n in sizes.items() if n != self._first[place]}
         if not changed <= self.varying:
@@ -213,7 +213,8 @@ class Signature:
             tests.append(f"a{x} == a{y} and x{x}.stride() == x{y}.stride()")
         sizes = (f"sizes[{nth}]" for nth, place in enumerate(self._inputs) if place.field in pair)
         key = f"({x}, {y}, a{x} - a{y}, {', '.join(sizes)})"
-        return f"({' or '.join(tests)} or (key := {key}) in cleared or clear(cleared, key, x{x}, x{y}))"
+        tests.append(f"(key := {key}) in cleared or clear(cleared, key, x{x}, x{y})")
+        return f"({' or '.join(tests)})"
 
     def _clear(self, cleared: set[Any], key: Any, x: torch.Tensor, y: torch.Tensor) -> bool:
         if self._writes.collide(key[:2], x, y):

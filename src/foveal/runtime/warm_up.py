@@ -1,4 +1,4 @@
-"""`foveal.warm_up`: find every binary and class of shapes that a step can need, and prepare them."""
+"""`foveal.warm_up`: find and prepare every binary and class of shapes that a step can need."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ def warm_up(
     workers: int | None = None,
     progress: bool = True,
 ) -> int:
-    """Compile every kernel that `step` can need at sizes within the limits, and prepare its launches.
+    """Compile and prepare every launch that `step` can need at sizes within the limits.
 
     `step` runs many times on meta tensors, so it computes, allocates and overwrites nothing. Real
     tensors that it uses, such as caches and weights, count with their dtypes, strides and
@@ -158,7 +158,7 @@ class _Probe:
         self.classes: list[_ShapeClass] = []
 
     def search(self, limits: Sequence[int]) -> set[Variant]:
-        """A size that turns out to vary voids its signature's classes, and the search starts again."""
+        """A size that turns out to vary voids its signature's classes, so the search repeats."""
 
         def varying() -> list[int]:
             return [len(signature.varying) for signature in self._signatures.values()]

@@ -86,7 +86,7 @@ def attend(
     scoring: Scoring,
     dropout: Callable[[slice], torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """O and the LSE of float64 `[tokens or keys, heads, head dim]`. Autograd can differentiate both.
+    """O and the LSE of float64 `[tokens or keys, heads, head dim]`. Both are differentiable.
 
     `dropout` gives the factors of some tokens' probabilities.
     """
