@@ -131,7 +131,7 @@ def _repeats_another(item):
 def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, one worker runs a binary's tests, so that only it compiles it.
 
-    Tests that start processes come next, and apart, so that no worker is dealt several.
+    Tests that start processes come next, and apart, so that no worker gets several.
     """
     items[:] = [item for item in items if not _repeats_another(item)]
     if not (HAS_GPU and config.pluginmanager.hasplugin("xdist")):

@@ -26,9 +26,9 @@ def test_eight_processes_on_one_cold_compile_cache(tmp_path):
 SMALL_CALLS = """
 import sys, torch, foveal
 from support.mla_problems import random_problem
-from support.mla_variants import KINDS, RUNGS, WIDE_TREE
+from support.mla_variants import KINDS, TILE_CONFIGS, WIDE_TREE
 backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
-for variant in [*KINDS, *RUNGS, WIDE_TREE][part::parts]:
+for variant in [*KINDS, *TILE_CONFIGS, WIDE_TREE][part::parts]:
     for lengths in ([1], [130, 0, 13]):
         result = random_problem(lengths, variant, device="cpu").results(backend)[:2]
     many = 280 if variant in KINDS else 66

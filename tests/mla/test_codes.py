@@ -15,12 +15,12 @@ from support.mla_variants import (
     PACKED,
     PAGED,
     RECORDS,
-    RUNGS,
+    TILE_CONFIGS,
     UNALIGNED,
     each,
 )
 
-ALL = [PAGED, FNUZ_CACHE, UNALIGNED, UNALIGNED._replace(cache=RECORD), *RUNGS]
+ALL = [PAGED, FNUZ_CACHE, UNALIGNED, UNALIGNED._replace(cache=RECORD), *TILE_CONFIGS]
 FORMATS = [PAGED, FNUZ_CACHE, HALF, RECORDS, PACKED]
 
 

@@ -30,7 +30,7 @@ from support.mla_variants import (
     PACKED,
     PAGE_LIST,
     PAGED,
-    RUNGS,
+    TILE_CONFIGS,
     TREE,
     UNALIGNED,
     VARIANTS,
@@ -50,7 +50,7 @@ ON_SM_90 = [("hopper", "sm_90"), ("portable", "sm_90")]
 # The portable kernel's tiles follow the format and the way that it loads keys.
 LOADS = [PAGED, HALF, TREE, PACKED, FNUZ_CACHE, UNALIGNED]
 USUAL = {
-    ("hopper", "sm_90"): KINDS + RUNGS,
+    ("hopper", "sm_90"): KINDS + TILE_CONFIGS,
     ("portable", "sm_90"): LOADS,
     ("portable", "sm_89"): [PAGED, HALF, TREE],  # the least shared memory of NVIDIA's
     ("portable", "sm_80"): [PAGED, HALF, PACKED],  # no FP8 conversion
@@ -105,7 +105,7 @@ def decode_cases():
     more = [x for x in MATRIX if x not in VARIANTS]
     yield from compile_cases(PLACES, VARIANTS, USUAL, SMOKE, True, suffix="-lse")
     yield from compile_cases(ON_SM_90[:1], more, {}, {}, True, suffix="-lse")
-    yield from compile_cases(ON_SM_90, KINDS + RUNGS, {}, {}, False)
+    yield from compile_cases(ON_SM_90, KINDS + TILE_CONFIGS, {}, {}, False)
 
 
 @pytest.mark.parametrize(("variant", "backend", "arch", "with_lse"), list(decode_cases()))

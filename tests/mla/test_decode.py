@@ -24,7 +24,7 @@ from support.mla_variants import (
     PAGE_LIST,
     PAGED,
     RAGGED,
-    RUNGS,
+    TILE_CONFIGS,
     VARIANTS,
     WIDE_CAUSAL,
     WIDE_INVARIANT,
@@ -106,7 +106,7 @@ def test_lse_is_optional(backend, variant):
     assert torch.equal(problem.decode(backend, return_lse=False), problem.check(backend)[0])
 
 
-@each(KINDS + RUNGS, [RAGGED, PAGE_LIST, DRAFTS, INVARIANT])
+@each(KINDS + TILE_CONFIGS, [RAGGED, PAGE_LIST, DRAFTS, INVARIANT])
 def test_nothing_to_attend_to(backend, variant):
     for lengths in ([5, 9, 2, 0], [0, 0, 0], [0], []):
         problem = random_problem(lengths, variant)
@@ -123,7 +123,7 @@ def test_empty_cache_and_table(backend, variant):
     problem.check(backend, (q, kv, foveal.Batch.paged(index([0, 0]), index([[], []]))))
 
 
-@each(KINDS + RUNGS, [PAGE_LIST, HALF])
+@each(KINDS + TILE_CONFIGS, [PAGE_LIST, HALF])
 def test_lengths_either_side_of_tile_and_chunk_edges(backend, variant):
     edges = (32, 64) if INTERPRETING else (16, 32, 64, 128, 256, 512) + (1024, 4096) * HAS_GPU
     steps = range(-1, variant.tokens + 1)  # so that each token's last key crosses the edge
@@ -131,7 +131,7 @@ def test_lengths_either_side_of_tile_and_chunk_edges(backend, variant):
 
 
 @pytest.mark.gpu
-@each([PAGED, *RUNGS])
+@each([PAGED, *TILE_CONFIGS])
 def test_every_width_of_merge(kernel, variant):
     """One request over as many CTAs as it has tiles, and a last tile of one key."""
     for tiles in (2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 66, 67, 128, 129, 132, 133, 264, 265):
@@ -145,7 +145,7 @@ def test_any_lengths(kernel, variant, lengths):
     random_problem(lengths, variant, q_gain=2).check(kernel)
 
 
-@each(KINDS + RUNGS, [PAGED])
+@each(KINDS + TILE_CONFIGS, [PAGED])
 def test_large_batches(kernel, variant):
     sizes = [64, 65, 256, 257] + [1000] * (variant in KINDS) + [8192] * (variant == PAGED)
     for size in sizes if HAS_GPU else [257]:

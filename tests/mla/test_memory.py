@@ -20,7 +20,7 @@ from support.mla_variants import (
     PAGED,
     RAGGED,
     RECORDS,
-    RUNGS,
+    TILE_CONFIGS,
     WIDE_TREE,
     each,
 )
@@ -34,7 +34,7 @@ def dirty_out(problem):
     return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
 
 
-@each([PAGED, *RUNGS], [HALF, INVARIANT])
+@each([PAGED, *TILE_CONFIGS], [HALF, INVARIANT])
 def test_dirty_outputs_and_scratch(kernel, variant, scratches):
     problem = random_problem([300, 0, 3] + [700, 5000] * HAS_GPU, variant)
     arguments, out = problem.lay_out(), dirty_out(problem)
@@ -45,7 +45,7 @@ def test_dirty_outputs_and_scratch(kernel, variant, scratches):
 
 
 @pytest.mark.gpu
-@each([PAGED, *RUNGS])
+@each([PAGED, *TILE_CONFIGS])
 def test_a_large_call_leaves_no_trace(kernel, variant):
     small, large = random_problem([700, 0, 3], variant), random_problem([20_000] * 3, variant)
     first = small.check(kernel)
@@ -55,7 +55,7 @@ def test_a_large_call_leaves_no_trace(kernel, variant):
     assert_same(first, small.decode(kernel))
 
 
-@each([PAGED, *RUNGS], [PAGED, RECORDS, PACKED])
+@each([PAGED, *TILE_CONFIGS], [PAGED, RECORDS, PACKED])
 def test_nan_stays_in_its_request(backend, variant):
     problem = random_problem([30, 200, 30] if INTERPRETING else [100, 400, 100, 100], variant)
     expected = problem.expected()
@@ -73,7 +73,7 @@ def test_nan_stays_in_its_request(backend, variant):
     assert_close([x[~spoilt] for x in result], [x[~spoilt] for x in expected])
 
 
-@each([*KINDS, *RUNGS, WIDE_TREE], [RAGGED, APART, PACKED])
+@each([*KINDS, *TILE_CONFIGS, WIDE_TREE], [RAGGED, APART, PACKED])
 def test_views_give_the_contiguous_result(backend, variant):
     problem = random_problem([70, 0, 9] if INTERPRETING else [130, 0, 333], variant)
     given = problem.lay_out()
@@ -113,7 +113,7 @@ def test_unaligned_query_and_output(backend, variant):
     problem.check(backend, (q.new_empty(3, 16, 577)[..., 1:].copy_(q), kv, batch), out=out)
 
 
-@each(KINDS + RUNGS, [*KINDS, HALF, PACKED])
+@each(KINDS + TILE_CONFIGS, [*KINDS, HALF, PACKED])
 def test_keys_past_32_bits(backend, variant):
     problem = random_problem([16], variant)
     given = problem.lay_out(poison=False)
@@ -135,7 +135,7 @@ def test_keys_past_32_bits(backend, variant):
         assert_same(expected, result)
 
 
-@each([PAGED, *RUNGS], [DRAFTS])
+@each([PAGED, *TILE_CONFIGS], [DRAFTS])
 def test_query_and_output_past_32_bits(backend, variant):
     problem = random_problem([3, 20, 200], variant)
     given = problem.lay_out()

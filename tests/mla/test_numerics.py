@@ -19,11 +19,11 @@ from support.mla_variants import (
     PACKED,
     PAGED,
     RECORDS,
-    RUNGS,
+    TILE_CONFIGS,
     each,
 )
 
-ALL = [PAGED, FP16_QUERY, FP8_QUERY, *RUNGS]
+ALL = [PAGED, FP16_QUERY, FP8_QUERY, *TILE_CONFIGS]
 LONG = 131_072 if HAS_GPU else 512
 DIGITS = 4.0 ** -torch.arange(9) * 128
 

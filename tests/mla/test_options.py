@@ -12,7 +12,7 @@ from support.mla_variants import (
     FN,
     INVARIANT,
     PAGED,
-    RUNGS,
+    TILE_CONFIGS,
     TREE,
     VARIANTS,
     WIDE_FP8,
@@ -54,7 +54,7 @@ def assert_follows(backend, problem, changed, name):
     assert_close(changed.results(backend), expected)
 
 
-@each([PAGED, *RUNGS], [DRAFTS, APART])
+@each([PAGED, *TILE_CONFIGS], [DRAFTS, APART])
 def test_values_apply(backend, variant):
     problem = random_problem([300, 9] if HAS_GPU else [9], variant)
     problem.check(backend)

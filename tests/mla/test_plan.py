@@ -6,7 +6,16 @@ import pytest
 import torch
 from support.machine import DEVICE, HAS_GPU, INTERPRETING
 from support.mla_problems import random_problem
-from support.mla_variants import ANY_SHAPE, DRAFTS, INVARIANT, PAGED, RUNGS, VARIANTS, Variant, each
+from support.mla_variants import (
+    ANY_SHAPE,
+    DRAFTS,
+    INVARIANT,
+    PAGED,
+    TILE_CONFIGS,
+    VARIANTS,
+    Variant,
+    each,
+)
 from support.plans import (
     assert_covers,
     assert_scratch_as_planned,
@@ -87,7 +96,7 @@ def test_plan_checks_its_arguments():
         foveal.plan(torch.zeros, 3)
 
 
-@each([PAGED, *RUNGS])
+@each([PAGED, *TILE_CONFIGS])
 def test_scratch_grows_with_the_lengths_only_if_invariant(kernel, variant):
     batches = [1], [5000], [5000, 3, 3]
     plans = [random_problem(lengths, variant).plan(kernel) for lengths in batches]

@@ -13,7 +13,16 @@ from support.graphs import capture, refill
 from support.machine import DEVICE
 from support.memory import on_parts, peak_bytes, spread
 from support.mla_problems import assert_close, assert_same, random_problem
-from support.mla_variants import ANY_SHAPE, KINDS, PAGED, RAGGED, RUNGS, WIDE_HALF, WIDE_TREE, each
+from support.mla_variants import (
+    ANY_SHAPE,
+    KINDS,
+    PAGED,
+    RAGGED,
+    TILE_CONFIGS,
+    WIDE_HALF,
+    WIDE_TREE,
+    each,
+)
 from support.varying import VARYING
 from triton.runtime import _allocation
 
@@ -23,7 +32,7 @@ from foveal.runtime import driver, launch
 pytestmark = pytest.mark.gpu
 
 
-@each([*KINDS, *RUNGS])
+@each([*KINDS, *TILE_CONFIGS])
 def test_graph_follows_lengths_tables_and_scales(kernel, variant):
     largest = random_problem([100_000, 300, 300], variant)
     arguments = largest.lay_out()

@@ -68,7 +68,7 @@ KINDS = [RAGGED, PAGED, PAGE_LIST]
 
 # Each format at each BLOCK_M of the Hopper kernels, with the other features spread over them. The
 # hard cases run on all of these.
-RUNGS = [
+TILE_CONFIGS = [
     HALF := Variant(cache=BF16),
     RECORDS := Variant("indexed", 1, cache=RECORD, heads=12),
     PACKED := Variant("ragged", 1, cache=MXFP4),
@@ -86,7 +86,7 @@ RUNGS = [
 ANY_SHAPE = [Variant("paged", 1, q_indptr=True, heads=heads) for heads in (1, 32, 64, 128)]
 VARIANTS = [
     *KINDS,
-    *RUNGS,
+    *TILE_CONFIGS,
     *ANY_SHAPE,
     FP16_QUERY := Variant(query=FP16),
     Variant("ragged", 1, FP16, offset=16),

@@ -61,10 +61,10 @@ def show(device: torch.device, console: Console) -> None:
     line("python", platform.python_version())
     console.print("Device", style="bold")
     if target.is_gpu:
-        shared = f"{target.shared_bytes // 1024} KiB of shared memory a block"
+        shared = f"{target.shared_bytes // 1024} KiB of shared memory a CTA"
         line(
             torch.cuda.get_device_name(device),
-            f"{target.arch}, {target.num_sms} processors, {shared}",
+            f"{target.arch}, {target.num_sms} SMs, {shared}",
         )
     else:
         line(

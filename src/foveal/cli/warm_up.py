@@ -141,7 +141,7 @@ def _shared_flags(heads: int, page_size: int, most_keys: int = MAX_KEYS) -> dict
         "--requests": number(1, MAX_REQUESTS, 256, "the most of a step"),
         "--tokens": number(1, _MOST_TOKENS, 8192, "the most of a step"),
         "--keys": number(1, most_keys, 131072, "the most of a request"),
-        "--workers": number(1, 256, None, "processes; default: the processors, up to 16"),
+        "--workers": number(1, 256, None, "processes; default: the CPU cores, up to 16"),
     }
 
 

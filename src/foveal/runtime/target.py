@@ -13,7 +13,7 @@ class Target(NamedTuple):
     platform: str  # "cuda", "hip", "interpreter", or the type of a device that has no kernels
     arch: str  # such as "sm_90" or "gfx942"; empty without a GPU
     num_sms: int  # streaming multiprocessors or compute units
-    shared_bytes: int  # most shared memory that one block can have
+    shared_bytes: int  # most shared memory that one CTA can have
 
     @property
     def is_gpu(self) -> bool:
@@ -25,7 +25,7 @@ class Target(NamedTuple):
         return int(self.arch.removeprefix("sm_")) if self.platform == "cuda" else 0
 
 
-# Few processors, so that small tests split requests; no power of two, so that cuts fall anywhere.
+# Few SMs, so that small tests split requests; no power of two, so that cuts fall anywhere.
 INTERPRETER = Target("interpreter", "", 7, 0)
 
 

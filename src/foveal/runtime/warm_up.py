@@ -48,7 +48,7 @@ def warm_up(
         limits: Up to six sizes under names of your choice, such as `{"requests": 256}`. Each goes
             from 1 to its limit, which is at most 2**31 - 1.
         device: Where the calls will run. Defaults to the current GPU, or the CPU without one.
-        workers: How many processes compile. Defaults to the processors, up to 16. With 1, this
+        workers: How many processes compile. Defaults to the CPU cores, up to 16. With 1, this
             process does.
         progress: Whether to show it on stderr.
 

@@ -28,7 +28,7 @@ from foveal.runtime.arguments import (
 from foveal.runtime.sizes import minimum
 from foveal.runtime.target import Target
 
-MAX_CTAS = 2**31 - 1
+MAX_GRID = 2**31 - 1
 
 
 class RowRanges(NamedTuple):

@@ -215,7 +215,7 @@ def store_page_keys(
 
 
 @triton.constexpr_function
-def plane_count(format: Traits, is_rope: bool) -> int:
+def part_count(format: Traits, is_rope: bool) -> int:
     """Codes are loaded 16 bits at a time, and each code of those 16 bits goes to its own part."""
     return 1 if is_rope and format.rope_in_bf16 else 16 // format.bits
 
@@ -228,7 +228,7 @@ def _load_pairs(
 
 
 @triton.jit
-def load_planes(
+def load_parts(
     rows: tl.tensor,
     scales: tl.tensor,
     live: tl.tensor,
@@ -242,25 +242,25 @@ def load_planes(
     """
     CODE: tl.constexpr = FORMAT.code
     GROUP: tl.constexpr = FORMAT.scale_group
-    planes: tl.tuple = ()
+    parts: tl.tuple = ()
     if FORMAT.is_half:
-        planes = (tl.load(rows[:, None] + tl.arange(0, COLUMNS)[None, :], live[:, None], 0.0),)
+        parts = (tl.load(rows[:, None] + tl.arange(0, COLUMNS)[None, :], live[:, None], 0.0),)
     elif FORMAT.has_fp4_codes:
         quads = _load_pairs(rows, live, COLUMNS // 4, LOAD)
         group = tl.arange(0, COLUMNS // 4)[None, :] // (GROUP // 4)
         scale = codec.decode_e8m0(tl.load(scales[:, None] + group, live[:, None], 0))
         for shift in tl.static_range(0, 16, 4):
-            planes = planes + ((codec.decode_e2m1(quads >> shift) * scale).to(tl.bfloat16),)
+            parts = parts + ((codec.decode_e2m1(quads >> shift) * scale).to(tl.bfloat16),)
     else:
         tl.static_assert(FORMAT.has_fp8_codes)
         pairs = _load_pairs(rows, live, COLUMNS // 2, LOAD)
-        planes = codec.decode_fp8_pairs(pairs, CODE, LOAD == "native")
+        parts = codec.decode_fp8_pairs(pairs, CODE, LOAD == "native")
         if FORMAT.matmul_type.is_bf16():
-            planes = (
-                planes[0].to(tl.float32).to(tl.bfloat16),
-                planes[1].to(tl.float32).to(tl.bfloat16),
+            parts = (
+                parts[0].to(tl.float32).to(tl.bfloat16),
+                parts[1].to(tl.float32).to(tl.bfloat16),
             )
-    return planes
+    return parts
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from foveal.backends.common import faults
 from foveal.backends.common.codec import decode_fp8
 from foveal.backends.common.faults import report
 from foveal.backends.common.indexer import (
-    MAX_CTAS,
+    MAX_GRID,
     LogitsInputs,
     LogitsOutput,
     RowRanges,
@@ -391,7 +391,7 @@ def _logits_launch(
     if x.tokens < _MIN_Q_TILE_ROWS:
         return _row_launch(logits_inputs(x, target), ranges, logits, target)
     launch = kernels.logits(x, ranges, logits, target)
-    checks.check_limit("the call", launch.ctas, MAX_CTAS, "tiles of logits")
+    checks.check_limit("the call", launch.ctas, MAX_GRID, "tiles of logits")
     return launch
 
 
@@ -434,7 +434,7 @@ def _top_k_launches(
             result, used = Candidates(*views, offsets), used + 8 * ranges.rows * size
         level = TopKLevel(source, result, number, divisor(chunks), tl.constexpr(levels.chunk), step)
         ctas, arguments = ranges.rows * chunks, (ranges, level, levels.selected, *results)
-        checks.check_limit("the call", ctas, MAX_CTAS, "chunks of rows")
+        checks.check_limit("the call", ctas, MAX_GRID, "chunks of rows")
         found.append(kernels.top_k(levels.chunk, ctas, arguments, target))
         source = result or source
     return found

@@ -41,12 +41,17 @@ def merge_states_kernel(
     live = row < size, (row < size) & (column < WIDTH)
     values_a, lse_a = _load_state(a, token, head, column, live)
     values_b, lse_b = _load_state(b, token, head, column, live)
-    peak = tl.maximum(lse_a, lse_b)
-    weight_a, weight_b = tl.exp(lse_a - finite_shift(peak)), tl.exp(lse_b - finite_shift(peak))
-    mass = weight_a + weight_b
-    merged = values_a * (weight_a * reciprocal(mass)) + values_b * (weight_b * reciprocal(mass))
+    row_max = tl.maximum(lse_a, lse_b)
+    weight_a, weight_b = (
+        tl.exp(lse_a - finite_shift(row_max)),
+        tl.exp(lse_b - finite_shift(row_max)),
+    )
+    row_sum = weight_a + weight_b
+    merged = values_a * (weight_a * reciprocal(row_sum)) + values_b * (
+        weight_b * reciprocal(row_sum)
+    )
     tl.store(head_rows(out, token, head) + column, merged.to(out.ptr.dtype.element_ty), live[1])
-    tl.store(head_rows(lse, token, head), peak + tl.log(mass), live[0])
+    tl.store(head_rows(lse, token, head), row_max + tl.log(row_sum), live[0])
 
 
 def merge_states(x: MergeStates, target: Target) -> Program:

@@ -44,8 +44,8 @@ from foveal.backends.portable.formats import (
     LOADERS,
     load_bf16_rope,
     load_group_scale,
-    load_planes,
-    plane_count,
+    load_parts,
+    part_count,
 )
 from foveal.ops.mla import MlaDecode, SparseMla, cache_of
 from foveal.runtime.launch import Launch, Program
@@ -99,7 +99,7 @@ def _load_q(
     q: tl.tuple = ()
     for nth in tl.static_range(len(raw)):
         q = q + (
-            unzip(raw[nth].to(TYPE), plane_count(inputs.cache.format, nth * GROUP == inputs.rank)),
+            unzip(raw[nth].to(TYPE), part_count(inputs.cache.format, nth * GROUP == inputs.rank)),
         )
     return q, descale
 
@@ -125,7 +125,7 @@ def _load_kv_tile(
     kv: tl.tuple = ()
     scales: tl.tuple = ()
     for start in tl.static_range(0, inputs.rank, GROUP):
-        kv = kv + (load_planes(rows + start, scale_rows, live, GROUP, FORMAT, LOAD),)
+        kv = kv + (load_parts(rows + start, scale_rows, live, GROUP, FORMAT, LOAD),)
         if FORMAT.scales_in_row:
             scale_at = rows + (inputs.rank + 4 * start // GROUP)
             scales = scales + (load_group_scale(scale_at, live, LOAD),)
@@ -136,7 +136,7 @@ def _load_kv_tile(
         else:
             if FORMAT.scales_apart:
                 scale_rows += inputs.rank // FORMAT.scale_group
-            rope = load_planes(rows, scale_rows, live, inputs.rope_dim, FORMAT, LOAD)
+            rope = load_parts(rows, scale_rows, live, inputs.rope_dim, FORMAT, LOAD)
         kv = kv + (rope,)
     return kv, scales
 

@@ -123,9 +123,9 @@ def choose(x: FlashAttention, target: Target) -> HopperConfig:
     is_short = bool((most_keys <= FLUSH_INTERVAL.value) & _prefers_short(x, target))
     if is_short and _fits_twice(x):
         return HopperConfig(True, 64, 2, 80, 104)
-    is_wide = x.v.shape[-1] > 128
-    block_n = 64 if is_short or is_wide or _padded_head_dim(x) > 192 else 128
-    return HopperConfig(is_short, block_n, 1, MEAN_REGISTERS, 240 if is_wide else 232)
+    has_large_v = x.v.shape[-1] > 128
+    block_n = 64 if is_short or has_large_v or _padded_head_dim(x) > 192 else 128
+    return HopperConfig(is_short, block_n, 1, MEAN_REGISTERS, 240 if has_large_v else 232)
 
 
 def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> KernelConfig:
@@ -246,12 +246,12 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
                 launches.append(_widen_launch(heads_view(x, name), own.shape, used))
-            wide = own.new_empty(own.transpose(1, 2).shape).transpose(1, 2)
+            widened = own.new_empty(own.transpose(1, 2).shape).transpose(1, 2)
             expanded = Operand(
-                SCRATCH, torch.float16, wide.device, tensor.shape, live_strides(wide)
+                SCRATCH, torch.float16, widened.device, tensor.shape, live_strides(widened)
             )
             wholes[name] = _whole_map(x, expanded, used)
-            used += cdiv(2 * wide.numel(), 128) * 128
+            used += cdiv(2 * widened.numel(), 128) * 128
         else:
             wholes[name] = _whole_map(x, tensor)
     return wholes, launches, used

@@ -118,16 +118,16 @@ def _check(call: Call) -> None:
 
 def _quantized(x: torch.Tensor, kv_heads: int, indptr: Any) -> _Codes:
     groups = x.detach().unflatten(-2, (kv_heads, x.shape[-2] // kv_heads))
-    peaks = finite_size(groups).amax((-2, -1)).float()  # of each token
+    amax = finite_size(groups).amax((-2, -1)).float()  # of each token
     if indptr is None:
-        largest = peaks.amax(1) if x.shape[1] else peaks.new_zeros(len(x), kv_heads)
+        largest = amax.amax(1) if x.shape[1] else amax.new_zeros(len(x), kv_heads)
         scale = scale_for(largest, dtypes.fp8)
         divisor = scale[:, None, :, None, None]
     else:  # tokens before the first request and after the last may be wild, so they get own scales
         token = torch.arange(len(x), dtype=torch.int32, device=x.device)
         owner = torch.searchsorted(indptr.contiguous(), token, right=True)
-        largest = peaks.new_zeros(len(indptr) + 1, kv_heads)
-        largest.scatter_reduce_(0, owner[:, None].expand_as(peaks), peaks, "amax")
+        largest = amax.new_zeros(len(indptr) + 1, kv_heads)
+        largest.scatter_reduce_(0, owner[:, None].expand_as(amax), amax, "amax")
         scale = scale_for(largest, dtypes.fp8)
         scale, divisor = scale[1:-1], scale[owner][..., None, None]
     return _Codes(encode(groups / divisor, dtypes.fp8), scale, divisor)
