@@ -57,7 +57,10 @@ class FlashOutputs(NamedTuple):
 
 
 class FlashWork(NamedTuple):
-    """A Q tile, and the KV tiles `range(first, stop)` that it sees. It also serves as a Span."""
+    """A Q tile, and the KV tiles `range(first, stop)` that it sees. It also serves as a Span.
+
+    `first` and `stop` are tile numbers, counted from the request's end, and not positions.
+    """
 
     q_tile: QTile  # its `token` is the WorkTileInfo's `row_start`, and its `kv_head` the query head
     keys: tl.tensor
@@ -169,7 +172,7 @@ def flush_acc(
 ) -> None:
     """Round the normalised accumulator into `out`. `at` is its tokens and its columns.
 
-    The kernel goes on with the remainder that the output's dtype could not hold, and later adds
+    The caller then keeps in its accumulator only what that rounding has lost, and later adds
     `load_flushed`. So a long tail of small probabilities is not added to a large accumulator, which
     would round it away.
     """

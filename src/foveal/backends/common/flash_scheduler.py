@@ -1,13 +1,15 @@
 """The tile scheduler of flash attention: the order in which CTAs take work tiles.
 
 A work tile is one Q tile of one head of one request. The order is longest-first (LPT) with an L2
-swizzle. Heads are divided into sections whose K and V fit the L2 cache together, and within a
-section the Q tiles that see the most keys come first. So the last work tiles are short, and all SMs
-finish together.
+swizzle. Heads are divided into sections, which run one after another so that a section's K and V
+can stay in the L2 cache. A section's size follows from the number of Q tiles, and not from the
+cache's. Within a section, the Q tiles that see the most keys under a causal mask come first. So the
+last work tiles are short, and all SMs finish together.
 
-A ragged batch is sorted in windows of requests, each from its longest request down. The rows before
-the first request and after the last count as two more requests without keys, so that their results
-are written like any others.
+A ragged batch runs one request after another. Consecutive requests form a sort window, within which
+the one with the most keys comes first. The rows before the first request and after the last count
+as two more requests without keys, so that their results are written like any others. A "row range"
+is a request or one of those two.
 
 `flash_prepare_kernel` runs first if the batch is ragged or the CTAs are persistent. For persistent
 CTAs it zeroes the work counter, and for CTAs that take one work tile each it lists a ragged batch's
@@ -48,7 +50,7 @@ class FlashSchedule(NamedTuple):
     """All that a CTA needs to turn an index into a work tile."""
 
     block_m: Any  # constexpr
-    l2_swizzle: Any  # a section has about this many work tiles, counting one head for each KV head
+    l2_swizzle: Any  # about how many work tiles a section has, divided by `group`
     requests: Any
     heads: Any
     group: Any  # the number of neighbouring heads that read the same keys
@@ -126,8 +128,8 @@ def _fault_of(schedule: FlashSchedule, request: tl.tensor, _: tl.tensor = None) 
 def range_at(schedule: FlashSchedule, nth: tl.tensor) -> tuple:
     """Return the request, row start, rows, key start and keys of a ragged batch's nth row range.
 
-    Ranges 1 to `requests` are the requests. Range 0 has the rows before them, and the next range
-    those after them. All other ranges are empty, as are those with bad offsets.
+    Ranges 1 to `requests` are the requests. Range 0 has the rows before them, and range
+    `requests + 1` those after them. All other ranges are empty, as are those with bad offsets.
     """
     request, size = nth - 1, schedule.requests
     is_request = (request >= 0) & (request < size)
@@ -244,7 +246,7 @@ def tile_info_in(
     section_heads = tl.minimum(
         tl.maximum(schedule.l2_swizzle // q_tiles, 1) * schedule.group, all_heads
     )
-    # Sections are counted from the end, so that the last one is whole.
+    # Indices are counted back from the last work tile, so a partial section runs first, not last.
     left = tl.maximum(q_tiles * all_heads - 1 - index, 0)
     first_head = left // (section_heads * q_tiles) * section_heads
     within, width = left - first_head * q_tiles, tl.minimum(section_heads, all_heads - first_head)

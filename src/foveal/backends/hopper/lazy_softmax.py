@@ -3,19 +3,20 @@
 FlashAttention-4 skips the rescaling when the running max has barely moved. This also skips the
 search for the max. A KV tile's probabilities are first computed against the stale running max. Only
 if some come out too large does a warp find its rows' true maxima, compute the probabilities again,
-and rescale its running sum and accumulator. That saves two fifths of the instructions, including
-all that the exponentials would have to wait for, and is worth 12% in flash attention.
+and rescale its running sum and accumulator. That saves two fifths of the instructions, and the
+exponentials need not wait for a reduction. It is worth 12% in flash attention.
 
-A score equal to the running max gets the probability 2**LEVEL rather than 1. The room between that
-and float16's largest number is how far the running max may lag.
+A score equal to the running max gets the probability 2**LEVEL rather than 1. "Too large" means
+above float16's largest number, about 2**16, even if the probabilities are bfloat16. So the running
+max may lag the true one by up to 16 - LEVEL, in log2 units.
 
 The FP8 fallback
     The FP8 tensor cores truncate each term of a sum 13 bits below its largest term or partial sum.
     That error is in the score, so it grows with the score's size, or with the size of terms that
     cancel. A warp therefore recomputes `Q K^T` in float16 if a row's running max is far from zero,
-    or if a sample from its first KV tile was off. That happens within the branch that finds the
-    true maxima. It uses mma.sync, which needs neither the other warps nor a widened copy of the
-    operands in shared memory.
+    or if a sample that it recomputed from its first KV tile was inaccurate. That happens within the
+    branch that finds the true maxima. It uses mma.sync, which needs neither the other warps nor a
+    widened copy of the operands in shared memory.
 """
 
 import math
@@ -45,7 +46,7 @@ class LazySoftmax(NamedTuple):
     """
 
     row_max: gl.tensor  # some score of the row, which may lag the true max; or -inf
-    scale: gl.tensor
+    scale: gl.tensor  # the caller's scale, as `exact_scale` adjusts it for this `row_max`
     bias: gl.tensor  # +inf until the row has seen a key, which forces a search for its max
     row_sum: gl.tensor  # [row, 4]: a running sum for each of the four threads that share a row
     limit: gl.tensor  # the size of `row_max * scale` beyond which `step` uses the FP8 fallback
@@ -124,7 +125,9 @@ def level_for(keys: gl.dtype, values: gl.dtype) -> int:
     """Return LEVEL, the log2 of the probability at the running max, for these operand types.
 
     The lower it is, the less often a warp needs the true max. But float16 probabilities lose bits
-    below 2**-14, and only FP8 products are coarse enough to spare any. Bfloat16 has range to spare.
+    below 2**-14, so they need a high level. With FP8 keys it can be lower, because the scores are
+    already less accurate. Bfloat16 has float32's range, and loses nothing at a low level. It is the
+    only type with a negative level, by which `_packing` recognises it.
     """
     return -8 if values.is_bf16() else 7 if keys.is_fp8() else _FP16_LEVEL.value
 
@@ -176,7 +179,9 @@ def _probs(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.const
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))
     sums = thread_sums(probs)
     is_over = ~(sums <= _MAX_PROB)  # or NaN
-    if LEVEL == _FP16_LEVEL:  # with so little room, only sums of four can be tested
+    # At this level, eight scores equal to the running max would already fail that test. So it
+    # is applied to sums of four probabilities instead.
+    if LEVEL == _FP16_LEVEL:
         fours = gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 16, 2, 4, 2), 4), 2)
         sums = gl.convert_layout(gl.sum(fours, 1), sums.type.layout, assert_trivial=True)
         most = gl.convert_layout(gl.max(fours, 1), sums.type.layout, assert_trivial=True)
@@ -193,7 +198,8 @@ def begin(
 ) -> LazySoftmax:
     """Return the state before the first KV tile, given that tile's scores.
 
-    If the level leaves room, the running max starts from only its first 16 keys.
+    The running max starts as the max over the tile's first 16 keys. At float16's level, where it
+    may hardly lag, it is the max over the whole tile.
     """
     row_max = reduce_row_max(
         some_columns(scores, 0, scores.shape[1] if LEVEL == _FP16_LEVEL else 16)
@@ -275,8 +281,8 @@ def safe_max(terms: int) -> float:
     """Return the largest running max, in log2 units, at which FP8 sums of `terms` terms will do.
 
     Each term loses up to 2**-13 of the score, or 0.58 of that as a root mean square. An error of
-    0.02 nats keeps the worst row within 4e-2. A score may exceed the lagging max by 9, in log2
-    units.
+    0.02 nats keeps the worst row's output within FP8's bound on the relative error, 4e-2. A score
+    may exceed the lagging max by 16 - LEVEL, which is the 9 that is subtracted.
     """
     return 0.02 * math.log2(math.e) * 2**13 / (0.58 * math.sqrt(terms)) - 9
 

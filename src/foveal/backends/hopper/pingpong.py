@@ -2,8 +2,9 @@
 
 As in FlashAttention-3, the warpgroups take turns at the tensor cores, ordered by named barriers. In
 its turn a warpgroup issues `P V` for one KV tile and `Q K^T` for the next. During the other's turn
-it computes that next tile's softmax. Flash attention and paged attention's 128-row kernel share
-this loop. For each Q tile, a warpgroup calls:
+it computes that next tile's softmax. It waits for both its matmuls first, so unlike in
+FlashAttention-3 its softmax never overlaps its own `P V`. Flash attention and paged attention's
+128-row kernel share this loop. For each Q tile, a warpgroup calls:
 
     issue_first_qk    issues `Q K^T` for the first KV tile
     first_tile        waits for it, and starts the softmax
@@ -16,7 +17,8 @@ A Q tile with few KV tiles would run each of those about once, and stall on the 
 `serial_tile` is the alternative: it does all of one KV tile, and takes no turns.
 
 Throughout, `step` is a KV tile's step in the K and V pipelines, and `first` is the position of its
-first key. A head dim that is not a power of two is held as several slices that are.
+first key. The "first" KV tile is the one visited first, which in flash attention has the highest
+positions. A head dim that is not a power of two is padded, or held as several slices that are.
 """
 
 from typing import Any, NamedTuple
@@ -92,7 +94,10 @@ class LoopState(NamedTuple):
 
 @gluon.jit
 def _bit_of(column: gl.tensor) -> gl.tensor:
-    """Map a thread's columns 0, 1, 8, 9, ... to bits 0, 1, 2, 3, ... Other columns round up."""
+    """Map a thread's columns 0, 1, 8, 9, ..., counted from its first, to bits 0, 1, 2, 3, ...
+
+    A column of another thread maps to the bit of this thread's next column.
+    """
     return (column >> 3) * 2 + gl.minimum(column & 7, 2)
 
 
@@ -116,7 +121,8 @@ def _masked(
     """Apply the causal mask and the window, if this KV tile needs them."""
     if (first < rows.start) | (first + key.numel > rows.stop):
         if scoring.is_plain:
-            if rows.stop <= 0:  # otherwise `product_scale` is 1
+            # `product_scale` is 1 unless the scale is not positive, and then `rows.stop` is 0.
+            if rows.stop <= 0:
                 scores *= rows.product_scale[:, None]
         token, own = rows.token[:, None], first + (key & LANE)
         start = visible_start(queries, span.keys, span.q_tile.tokens, token, span.low) - own
@@ -241,8 +247,8 @@ def _limit(
 ) -> gl.tensor:
     """Return `LazySoftmax.limit`, judged from a Q tile's first KV tile.
 
-    Only flash attention has FP8 operands here. Its tiles are padded in front, so the sample is the
-    last keys of the tile.
+    The limit is unused unless Q and K are FP8, which they are only in flash attention. Its KV tiles
+    may begin with padding, so the sample is the last keys of the tile.
     """
     BLOCK_N: gl.constexpr = products.shape[1]
     limit = gl.to_tensor(0.0)
@@ -304,7 +310,8 @@ def pass_turn(pingpong: PingPong) -> None:
 def _release_stages(pingpong: PingPong, step: gl.tensor, pred: gl.tensor) -> None:
     """Release the V stage of `step` and the K stage of `step + 1`.
 
-    The warpgroup must have passed a barrier since it finished reading them.
+    One thread arrives for the whole warpgroup. So all four warps must have passed a barrier, such
+    as that of `take_turn`, since they finished reading the stages.
     """
     values, keys = pingpong.v.pipe.empty, pingpong.k.pipe.empty
     mbarrier.arrive(values.index(pipeline.stage_of(values, step)), pred=pred)
@@ -358,8 +365,9 @@ def later_tiles(
 ) -> LoopState:
     """Run the main loop over the `count` KV tiles after that of `step`. `count` is at least 1.
 
-    `first` is the position of the first of them. With three stages, a warpgroup releases stages and
-    waits for the next ones while its matmuls run, which is worth 3% on an H200.
+    `first` is the position of the first of them. With three stages or more (AHEAD), a warpgroup
+    releases the previous turn's stages and waits for the next turn's while its matmuls run, which
+    is worth 3% on an H200. With two, it releases the stages as soon as its matmuls have ended.
     """
     AHEAD: gl.constexpr = pingpong.v.pipe.full.shape[0] > 2
     gl.static_assert(AHEAD or not q[0].dtype.is_fp8())  # `_step` may read FP8 keys again
@@ -393,7 +401,7 @@ def later_tiles(
 
 @gluon.jit
 def issue_last_pv(pingpong: PingPong, loop: LoopState, step: gl.tensor) -> gl.tensor:
-    """Issue `P V` for a Q tile's last KV tile. This half of a turn needs no `take_turn`."""
+    """Issue `P V` for a Q tile's last KV tile. It does not wait for a turn."""
     stage = pipeline.consumer_wait(pingpong.v.pipe, step)
     if pingpong.needs_fence:
         fence_async_shared()

@@ -9,6 +9,10 @@ the stage and the phase follow.
     ... copy into the stage ...             ... read the stage ...
     producer_commit(pipe, stage)            consumer_release(pipe, stage)
 
+`producer_commit` is for `cp.async`. A producer that uses TMA calls `mbarrier.expect` on the stage's
+"full" mbarrier instead, before its copies. In a warp-specialised kernel, `barrier()` joins only the
+warps of the calling partition.
+
 Never make an mbarrier that nothing waits on. The compiler gives its memory to another buffer
 without invalidating it, and the hardware may later write the barrier's cached state over that
 buffer. That shows only when processes share the GPU. Triton evaluates an annotated assignment
@@ -43,7 +47,8 @@ class Pipeline(NamedTuple):
 def make_mbarriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     """Allocate and initialise an mbarrier for each stage.
 
-    One such set is enough for stages that some other Pipeline keeps from being overrun.
+    A buffer needs only these "full" mbarriers, and no "empty" ones, if another Pipeline already
+    keeps its producer from overwriting a stage that is in use.
     """
     mbarriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -88,7 +93,8 @@ def make_pipeline(
     """Make a pipeline whose stages take this many arrivals to become full and to become empty.
 
     PRODUCERS counts each thread that calls `producer_commit`, and each set of warps that calls
-    `arrive` on `full`. CONSUMERS counts each set of warps that calls `consumer_release`.
+    `arrive` or `mbarrier.expect` on `full`. CONSUMERS counts each set of warps that calls
+    `consumer_release`.
     """
     return Pipeline(make_mbarriers(STAGES, PRODUCERS), make_mbarriers(STAGES, CONSUMERS))
 
@@ -96,7 +102,8 @@ def make_pipeline(
 @gluon.jit
 def producer_acquire(pipe: Pipeline, step: gl.tensor) -> gl.tensor:
     """Wait until the consumers have released the step's stage from its last use, and return it."""
-    # The previous phase has the same parity as the next one.
+    # This waits for the phase of `step - STAGES`, which has the parity of `step + STAGES`. On a new
+    # mbarrier that parity counts as complete, so the first use of each stage does not wait.
     return wait(pipe.empty, step + pipe.empty.shape[0])
 
 

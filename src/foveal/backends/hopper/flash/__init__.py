@@ -49,7 +49,10 @@ _MAX_STRIDE = 2**40 - 1  # bytes, in a tensor map
 
 
 def _operands(x: FlashAttention) -> dict[str, torch.Tensor]:
-    """Return Q, K and V as [start, token, head, column]. A ragged batch has a single start."""
+    """Return Q, K and V as [start, token, head, column].
+
+    In a dense batch, `start` is the request. A ragged batch is one long request here.
+    """
     found = {"q": x.q, "k": x.k, "v": x.v}
     if x.k_rope is not None:
         found["k_rope"] = x.k_rope.unsqueeze(-2)
@@ -77,10 +80,10 @@ def _check_support(x: FlashAttention) -> None:
 BLOCK_M = WARPGROUPS.value * ROWS.value
 _OTHER_SHARED_BYTES = 2048  # what a CTA needs beside the stages
 _ARRAY_REGISTERS = 192  # what a consumer thread can spare for Q, the scores, P and the accumulator
-# The short loop serves a mean request or a window up to these sizes. At a head dim of 128 it takes
-# 2 to 24% less time there, but 22% more at 4096 keys. The host sees only the mean, so a long prompt
-# among many short ones pays for that: 11% if one request of 32 has half of 16,000 keys. A kernel
-# with both loops is no faster.
+# The short loop serves a batch whose mean number of keys, or whose window's `left + right`, is at
+# most this. At a head dim of 128 it takes 2 to 24% less time there, but 22% more at 4096 keys. The
+# host knows only the mean, so a long prompt among many short ones gets the slower loop. That costs
+# 11% if one request of 32 has half of 16,000 keys. A kernel with both loops is no faster.
 _SHORT_MEAN_KEYS, _SHORT_WINDOW = 512, 256
 
 
@@ -116,8 +119,8 @@ def choose(x: FlashAttention, target: Target) -> HopperConfig:
     """Choose the loop, BLOCK_N and the registers.
 
     The short loop has no accumulator flush, so the shapes must show that no row sees more keys than
-    the flush interval. A ragged batch counts as one request for that. BLOCK_N is 128 only if the
-    scores then fit the registers beside the accumulator.
+    the flush interval. In a ragged batch, one request might have all the keys. BLOCK_N is 128 only
+    in the long loop, and only if the scores then fit the registers beside the accumulator.
     """
     most_keys = minimum(x.k.shape[-3], sum(x.window) + 1)
     is_short = bool((most_keys <= FLUSH_INTERVAL.value) & _prefers_short(x, target))
@@ -131,14 +134,16 @@ def choose(x: FlashAttention, target: Target) -> HopperConfig:
 def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> KernelConfig:
     """Choose where Q is held, and as many stages as shared memory has room for.
 
-    Q in registers frees its stage at once, and makes the long loop 2% faster. In the short loop,
-    ptxas would put P in those same registers at a head dim of 64. An FP8 Q stays in shared memory,
-    where `exact_products` reads it.
+    Q in registers frees its stage at once, and makes the long loop 2% faster. The short loop keeps
+    Q in shared memory, because at a head dim of 64 ptxas would wrongly overwrite Q's registers with
+    P. An FP8 Q stays there too, since `exact_products` reads it there.
     """
+    # The bytes of one box of each operand. A box of Q has one warpgroup's rows.
     q, k, v = (
         sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in slices)
         for slices in maps[:3]
     )
+    # A consumer thread's registers for Q, for the scores with P, and for the accumulator.
     arrays = q // 512 + config.block_n * 3 // 4 + maps.v[0].box[3] // 2
     is_fp8 = maps.q[0].dtype.itemsize == 1
     q_in_registers = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
@@ -158,10 +163,11 @@ def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> Ke
 
 # Widening FP8 to float16 in scratch, for the operands that the FP8 tensor cores cannot serve.
 #
-# V is always widened, because FP8 wgmma needs it transposed and P in three bits. Q and K are
-# widened if the call returns an LSE, for which FP8 accumulation is too coarse. The same goes for
-# a softcap or ALiBi, where the scores would not show when the FP8 fallback is needed. This is a
-# separate kernel because the attention kernel would repeat the work for every Q tile.
+# V is always widened, because FP8 wgmma needs it transposed, and would leave P only three bits of
+# mantissa. Q and K are widened if the call returns an LSE, for which FP8 accumulation is too
+# coarse. They are also widened for a softcap or ALiBi: the FP8 fallback judges a product's error by
+# the size of its score, and those options change that size. This is a separate kernel because the
+# attention kernel would repeat the work for every Q tile.
 
 _WIDEN_ELEMENTS = 8192  # for each CTA
 
@@ -206,11 +212,11 @@ def _widen_launch(source: View, shape: torch.Size, offset: int) -> Launch:
 
 
 def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
-    """Return an operand's tensor map, as yet without a box.
+    """Return an operand's tensor map [start, head, token, column], as yet without a box.
 
-    In a ragged batch, a request's start is a coordinate of its own, with the tokens' stride. So the
-    padding before that start is out of bounds and reads as zeros, and no neighbour's NaN can reach
-    a matmul.
+    In a ragged batch, `start` is the request's offset, and has the same stride as `token`. Tiles
+    are aligned at a request's end, so they overhang only its front. There `token` is negative and
+    TMA reads zeros, so no neighbour's NaN can reach a matmul.
     """
     if not tensor.numel():  # it is never read, but needs an address
         return tensor_map(SCRATCH, tensor.dtype, (), (1, 1, 1, tensor.shape[3]), (0, 0, 0))
@@ -242,7 +248,7 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
     wholes, launches = {}, []
     for name, tensor in _operands(x).items():
         if tensor.itemsize == 1 and (name == "v" or x.lse is not None or not x.is_plain):
-            # An expanded axis is widened once, and stays expanded.
+            # A broadcast axis, whose stride is 0, is widened once and stays broadcast.
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
                 launches.append(_widen_launch(heads_view(x, name), own.shape, used))

@@ -5,15 +5,18 @@
     two consumers    warpgroups of 64 rows each: `Q K^T`, the softmax, `P V` and the epilogue
 
 All loads are TMA. The pipelines run on from one work tile to the next, so the next Q and the first
-K arrive under the consumers' epilogue. The scheduler warp takes a work tile only when the KV
-producer nears the end of the last, so that work goes to whichever CTA becomes free.
+K arrive during the consumers' epilogue. A CTA's first work tile is that of its own index. The
+scheduler warp takes another only when the KV producer nears the end of the current one, so that
+work goes to whichever CTA is about to become free.
 
 The consumers run one of two loops, chosen at compile time. The long loop is the ping-pong of
 pingpong.py, and its lazy softmax is worth 12%. On long prompts the kernel is bound by power: on an
 H200 the tensor cores are 85% busy in bfloat16, at 1.64 GHz, and 75% in FP8. The short loop is for Q
 tiles that see few keys.
 
-`step` counts the KV tiles that a CTA has been through, and `work_step` its work tiles.
+In the KV producer and the consumers, `step` counts the KV tiles that the CTA has been through, and
+`work_step` its work tiles. In the scheduler warp and its messages, `step` counts work tiles. KV
+tiles are numbered from a request's end, so positions fall as the tile number rises.
 """
 
 from typing import Any, NamedTuple
@@ -68,7 +71,7 @@ from foveal.backends.hopper.pingpong import (
 )
 from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 
-_LOOKAHEAD = gl.constexpr(2)  # KV tiles before a work tile's end at which the next one is taken
+_LOOKAHEAD = gl.constexpr(2)  # ask for more work after the loads of KV tile `stop - _LOOKAHEAD`
 _SORT_WINDOW = gl.constexpr(128)  # the row ranges that the scheduler warp sorts at a time
 
 
@@ -97,7 +100,7 @@ class Pipelines(NamedTuple):
     """All of a CTA's shared memory."""
 
     wants_work: Any  # an mbarrier, by which the KV producer asks for the next work tile
-    work: Channel  # carries FlashWork; one without tokens ends the kernel
+    work: Channel  # carries FlashWork; one with `q_tile.tokens` of 0 tells its receivers to exit
     q: Tiles  # a stage has a TMA box for each consumer warpgroup
     k: Tiles
     v: Tiles
@@ -177,7 +180,7 @@ class _Cursor(NamedTuple):
     """The scheduler warp's position among a ragged batch's row ranges, longest first."""
 
     first: gl.tensor  # the first range of the sort window
-    keys: gl.tensor  # the keys of each range in the window, or -1 once it has been passed
+    keys: gl.tensor  # each range's number of keys, or -1 if it has been passed or has no rows
     work_tiles: gl.tensor  # the number of work tiles of each range in the window
     nth: gl.tensor  # the current range, whose work tiles have the indices range(start, stop)
     start: gl.tensor
@@ -188,8 +191,9 @@ class _Cursor(NamedTuple):
 def _seek(schedule: FlashSchedule, cursor: _Cursor, index: gl.tensor) -> _Cursor:
     """Advance to the row range that has work tile `index`, if any does.
 
-    The warp sorts as it goes, because waiting for a list from the prepare kernel would take 8 us
-    longer.
+    Each iteration either loads the next sort window, which it skips whole if `index` lies beyond
+    it, or moves to the window's longest remaining range. The warp sorts as it goes, because waiting
+    for a list from the prepare kernel would take 8 us longer.
     """
     first, keys, work_tiles, nth, start, stop = cursor
     iota = gl.arange(0, _SORT_WINDOW, keys.type.layout)
@@ -223,7 +227,8 @@ def _scheduler_and_q_producer(
     BLOCK_N: gl.constexpr = pipes.v.slices[0].shape[3]
     none = gl.full([_SORT_WINDOW], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     index, step, is_live = gl.program_id(0), gl.to_tensor(0), True
-    # `_seek` begins by advancing a window. This start makes the last window a full one.
+    # Start one window early, because `_seek` first advances. The windows are aligned so that the
+    # last one ends with the last of the `requests + 2` row ranges, and only the first is partial.
     first = (schedule.requests + 1) % _SORT_WINDOW + 1 - 2 * _SORT_WINDOW
     cursor = _Cursor(first, none, none, step, step, step)
     pdl_wait()
@@ -294,15 +299,17 @@ def _attend_tiles(
     """Run the ping-pong over a work tile's KV tiles, and leave the last `P V` to the caller.
 
     `qk` has been issued for the first KV tile, which is that of `step`. Tensor cores truncate as
-    they accumulate, so the accumulator is flushed every FLUSH_INTERVAL keys. The next interval
-    starts from the remainder, and the flushed part is added back at its end.
+    they accumulate, so the later KV tiles run in intervals of FLUSH_INTERVAL keys. Each interval
+    but the first begins by storing the normalised accumulator in `out`, and keeps only what the
+    rounding to `out`'s dtype has lost. At the interval's end the stored part is rescaled and added
+    back. The running max and the running sum are not flushed.
     """
     BLOCK_N: gl.constexpr = -scorer.stride
     work = scorer.span
     loop = first_tile(pingpong, scorer, q, qk, tile_start(work, work.first, BLOCK_N), step)
     for tile in range(work.first + 1, work.stop, FLUSH_INTERVAL // BLOCK_N):
         count, before = gl.minimum(FLUSH_INTERVAL // BLOCK_N, work.stop - tile), loop.softmax
-        norm = as_rows(before.row_max, loop.acc_o)
+        norm = as_rows(before.row_max, loop.acc_o)  # a placeholder, which only gives `norm` a type
         if tile > work.first + 1:
             norm = as_rows(finish(pingpong, before, scorer.rows)[0], loop.acc_o)
             at = _acc_coords(work.q_tile, loop.acc_o, pingpong.warpgroup * ROWS + opaque_zero(tile))
@@ -310,6 +317,7 @@ def _attend_tiles(
             rounded = (loop.acc_o * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
             acc_o = loop.acc_o - rounded.to(gl.float32) * reciprocal(norm)[:, None]
             loop = LoopState(before, loop.probs, acc_o)
+        # `first` is the position of KV tile `tile`, and `last` the step of the one before it.
         first, last = tile_start(work, tile, BLOCK_N), step + tile - work.first - 1
         loop = later_tiles(pingpong, scorer, q, loop, first, count, last)
         if tile > work.first + 1:
@@ -366,7 +374,10 @@ def _long_consumer(
 
 @gluon.jit
 def _visible_keys(queries: Queries, work: FlashWork, WARPGROUP: gl.constexpr) -> tuple:
-    """Return the range of keys that a warpgroup's rows see. An empty one meets no KV tile."""
+    """Return the range of positions that a warpgroup's rows see.
+
+    If they see none, the range starts at the request's end, so that it overlaps no KV tile.
+    """
     tokens, row = work.q_tile.tokens, work.q_tile.row + WARPGROUP * ROWS
     start = visible_start(queries, work.keys, tokens, gl.maximum(row, 0), work.low)
     stop = visible_stop(queries, work.keys, tokens, row + ROWS - 1)
@@ -379,10 +390,10 @@ def _short_consumer(
 ) -> None:
     """Consume work tiles that see few keys, without ping-pong or an accumulator flush.
 
-    Each warpgroup has its own copy of the long loop, and such a work tile would run each part of it
-    about once. Under a window of 128, instruction cache misses would be 40% of the stalls. This
-    loop has half the code, and a warpgroup skips the KV tiles that the mask hides from all its
-    rows.
+    The long loop has separate code for the first `Q K^T`, the steady state and the last `P V`, and
+    such a work tile would run each part about once. With a sliding window of 128 keys, instruction
+    cache misses would be 40% of the stalls. This loop has one body and half the code, and a
+    warpgroup skips the KV tiles that the mask hides from all its rows.
     """
     BLOCK_N: gl.constexpr = pipes.k.slices[0].shape[-2]
     PRODUCTS: gl.constexpr = mma_layout(4, BLOCK_N)
@@ -446,6 +457,8 @@ def flash_hopper_kernel(
     config: KernelConfig,
 ) -> None:
     pipes = _make_pipelines(maps, config)
+    # The lists of warps and registers leave out the first partition, which runs on the launch's
+    # four warps and gets the registers that remain.
     gl.warp_specialize(
         [
             (_consumer, (inputs, outputs, pipes, config, PingPong(pipes.k, pipes.v, 0, False))),
