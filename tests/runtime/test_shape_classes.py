@@ -1,10 +1,12 @@
 """A new shape is served by a class that is already prepared, with the arguments that it needs."""
 
+import enum
 import operator
 import random
 import tracemalloc
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -14,10 +16,10 @@ from support.steps import random_sizes, steps
 from support.warming import CPU, warm_up
 
 import foveal
-from foveal.runtime import sizes
+from foveal.runtime import signatures, sizes
 from foveal.runtime.op import Op
 from foveal.runtime.signatures import Signature
-from foveal.runtime.sizes import Branch, Graph, Size, Trace, decision_tree
+from foveal.runtime.sizes import Graph, Size, Trace, decision_tree, finished
 
 STEPS, LIMITS = steps(CPU), {"tokens": 600, "requests": 150, "pages": 400}
 
@@ -126,6 +128,39 @@ def test_each_value_that_selects_a_binary_keeps_its_class(card):
     assert not traces.called
 
 
+def test_options_of_subclasses_are_their_plain_values(card):
+    mxfp4, count = enum.StrEnum("Format", "mxfp4").mxfp4, enum.IntEnum("Count", {"k": 64}).k
+    for rows in 3, 4, 5:
+        x, ends = torch.empty(rows, 576, dtype=torch.bfloat16), torch.zeros(rows, dtype=torch.int32)
+        for format in mxfp4, numpy.str_("fp8_ds_mla"), "mxfp4":
+            assert foveal.quantize(x, format).format == format
+        assert foveal.top_k(x.float(), count, ends).shape == (rows, 64)
+
+
+def test_a_prepared_class_refuses_a_tensor_whose_storage_was_freed(card):
+    for tokens in 3, 4, 5:
+        STEPS["merge_states"](tokens, 1, 1)()
+    (call := STEPS["merge_states"](8, 1, 1)).args[2].untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="without memory"):
+        call()
+
+
+def test_windows_share_a_class(card):
+    call = STEPS["flash_attn_with_kvcache"](1, 3, 50)
+    with spy("add", Signature) as traces:
+        for left in range(100, 130):
+            call(window_size=(left, 0))
+    assert traces.call_count == 2
+
+
+def test_a_warm_up_keeps_more_classes_than_the_usual_limit(card, monkeypatch):
+    monkeypatch.setattr(signatures, "_MOST_CLASSES", 1)
+    warm_up(lambda pages: STEPS["top_k"](5, 1, pages)(), pages=1000)
+    with spy("add", Signature) as traces:
+        launched = {card.observe(STEPS["top_k"](5, 1, 2**n))[0][0][0] for n in range(10)}
+    assert len(launched) > 1 and not traces.called
+
+
 @given(st.integers(0, 2**30))
 def test_the_decision_tree_computes_what_the_traced_code_does(seed):
     draw, graph, branches = random.Random(seed), Graph(), []
@@ -142,9 +177,7 @@ def test_the_decision_tree_computes_what_the_traced_code_does(seed):
         if names["select"](x, y) is None:
             trace = Trace(graph, {})
             found = run(Size(trace, "x", x), Size(trace, "y", y))
-            symbolic = [each.name for each in found if isinstance(each, Size)]
-            result = f"[{', '.join(map(sizes.code_of, found))}]"
-            branches.append(Branch(list(trace.guards.items()), result, symbolic))
+            branches.append(finished(trace, found))
             names = dict(graph.objects)
             exec("\n ".join(["def select(x, y):", *decision_tree(graph, branches)[0]]), names)
-        assert names["select"](x, y) == run(x, y)
+        assert names["select"](x, y) == tuple(run(x, y))

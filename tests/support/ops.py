@@ -25,7 +25,7 @@ def binaries_of(op, calls, backend, arch="sm_90"):
 
 
 def _empty_caches(signatures):
-    return {"_signatures": signatures, "_latest": lambda *_: None, "_recent": deque(maxlen=8)}
+    return {"_signatures": signatures, "_latest": lambda *_: None, "_recent": deque(maxlen=32)}
 
 
 def cached_apart(op, key):

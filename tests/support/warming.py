@@ -39,6 +39,7 @@ def pretend(monkeypatch, target=H200, compiler=lambda *_: "a binary"):
     """Every device is that GPU. Calls go their usual way, but build and launch nothing."""
     for module in (op, warming):
         monkeypatch.setattr(module, "target_of", lambda device: target)
+    monkeypatch.setattr(op, "goes_through_driver", lambda *_: True)
     monkeypatch.setattr(op, "gpu_runner", lambda *_: (lambda *_: None, []))
     return forget_binaries(monkeypatch, compiler)
 

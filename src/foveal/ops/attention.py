@@ -110,7 +110,7 @@ def check_requests(
 
 
 _LEAST_SOFTCAP, _LARGEST_SOFTCAP = 1e-30, 1e30  # kernels use it and its reciprocal in float32
-_NO_LIMIT = 2**30
+NO_LIMIT = 2**30
 
 
 def scale_and_softcap(
@@ -142,7 +142,7 @@ def window_sides(window: Any, causal: bool) -> tuple[int, int]:
             f"window is {window!r}, but causal hides the keys to the right; pass causal=False, or"
             f" {(window[0], 0)}"
         )
-    return min(window[0], _NO_LIMIT), min(window[1], _NO_LIMIT)
+    return min(window[0], NO_LIMIT), min(window[1], NO_LIMIT)
 
 
 def bounded_window(left: int, right: int, tokens: int) -> tuple[int, int]:

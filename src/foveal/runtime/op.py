@@ -19,14 +19,14 @@ from foveal.runtime.operands import Operand
 from foveal.runtime.plans import Plan
 from foveal.runtime.private import increment_version, is_intercepting
 from foveal.runtime.record import Schema, as_tuple, register
-from foveal.runtime.runners import Runner, gpu_runner, interpreter_runner
+from foveal.runtime.runners import Runner, goes_through_driver, gpu_runner, interpreter_runner
 from foveal.runtime.settings import OFF, PLAN, default_backend, read_backend, read_check, read_log
 from foveal.runtime.signatures import Matcher, Signature, describe, signature_key
 from foveal.runtime.target import Target, target_of
 from foveal.runtime.writes import Writes
 
 _MOST_SIGNATURES = 1024  # of an op, after which each new one replaces the oldest
-_RECENT = 8  # matchers that are tried in turn, for a model whose layers differ
+_RECENT = 32  # matchers that are tried in turn, for a model whose layers differ
 _is_compiling = torch.compiler.is_compiling
 
 R = TypeVar("R", bound=tuple[Any, ...])
@@ -200,7 +200,7 @@ class Op(Generic[R]):
             self._writes.check(values)
         return values
 
-    def signature(self, call: R, backend: str | None, device: Any = None) -> Signature:
+    def _signature(self, call: R, backend: str | None, device: Any) -> Signature:
         """That of a valid call. With a `device`, its meta tensors stand for tensors there."""
         values = self.schema.flatten(call)
         key = (
@@ -216,8 +216,13 @@ class Op(Generic[R]):
     def new_signature(self, call: R, device: Any) -> Signature:
         return Signature(self.schema, self._writes, self.schema.flatten(call), device)
 
-    def prepare(self, call: R, backend: str | None, device: Any = None) -> tuple[Signature, Any]:
-        """Return a valid call's signature, and what that finds once the call's class is in it."""
+    def prepare(
+        self, call: R, backend: str | None, device: Any = None, explored: Signature | None = None
+    ) -> tuple[Signature, Any]:
+        """Return a valid call's signature, and what that finds once the call's class is in it.
+
+        A warm-up passes the signature in which it has `explored` the classes.
+        """
         schema, values = self.schema, self.schema.flatten(call)
         on = device or self.schema.first(call).device
         target = target_of(on)
@@ -239,7 +244,9 @@ class Op(Generic[R]):
             return (run, attrgetter(*names, *names[:1] * (len(names) == 1))), sizes
 
         with self._lock:
-            signature = self.signature(call, backend, device)
+            signature = self._signature(call, backend, device)
+            if explored:
+                signature.make_room_for(explored)
             return signature, signature.find(values) or signature.add(values, prepare_class)
 
     def describe(self, call: R) -> R:
@@ -293,8 +300,8 @@ class Op(Generic[R]):
         target = target_of(self.schema.first(call).device)
 
         def build(program: Program | None) -> None:
-            for launch in program.launches if program and target.is_gpu else ():
-                launch.compile(target)
+            if program and target.is_gpu:
+                goes_through_driver([(x, x.compile(target)) for x in program.launches], target)
 
         _, program, name, reason = self.resolve(call, backend, target, build)
         plan = Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes)

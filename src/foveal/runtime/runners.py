@@ -87,18 +87,25 @@ def gpu_runner(
     return run, [*launcher.sizes, program.scratch_bytes]
 
 
-def _launcher(
-    program: Program, schema: Schema, device: int, errors: torch.Tensor, target: Target
-) -> driver.DriverLauncher | _TritonLauncher:
-    launches = [(each, each.compile(target)) for each in program.launches if each.ctas]
+def goes_through_driver(launches: Sequence[tuple[Launch, CompiledKernel]], target: Target) -> bool:
+    """If not, Triton launches them. It raises UnsupportedError if neither can."""
     if target.platform == "cuda" and all(driver.can_launch(*pair) for pair in launches):
-        kinds = "".join("Q" if at in schema.tensors else "f" for at in schema.operands)
-        return driver.DriverLauncher(launches, kinds, device, errors.data_ptr())
+        return True
     if any(isinstance(x, TensorMap) for each, _ in launches for _, x in leaves(each.arguments)):
         raise UnsupportedError(
             "a kernel that takes tensor maps has been instrumented by a profiler, or has parameters"
             f" that Triton {triton.__version__} lays out in an unknown way"
         )
+    return False
+
+
+def _launcher(
+    program: Program, schema: Schema, device: int, errors: torch.Tensor, target: Target
+) -> driver.DriverLauncher | _TritonLauncher:
+    launches = [(each, each.compile(target)) for each in program.launches if each.ctas]
+    if goes_through_driver(launches, target):
+        kinds = "".join("Q" if at in schema.tensors else "f" for at in schema.operands)
+        return driver.DriverLauncher(launches, kinds, device, errors.data_ptr())
     own = [(each, _own_copy(binary, device)) for each, binary in launches]
     return _TritonLauncher(own, errors.data_ptr())
 

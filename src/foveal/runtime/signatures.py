@@ -17,10 +17,10 @@ from foveal.runtime import private
 from foveal.runtime.arguments import VECTOR_BYTES, Float
 from foveal.runtime.operands import Operand
 from foveal.runtime.record import Call, Schema
-from foveal.runtime.sizes import Branch, Graph, Size, Trace, code_of, decision_tree
+from foveal.runtime.sizes import Branch, Graph, Size, Trace, decision_tree, finished
 from foveal.runtime.writes import Writes, extent_of
 
-_MOST_CLASSES = 256  # of a signature, after which it starts again
+_MOST_CLASSES = 256  # beyond those of a warm-up, after which a signature starts again
 _MOST_CLEARED = 1024  # placements of interleaved tensors that a signature remembers
 _INDEX_DTYPES = torch.int32, torch.int64
 
@@ -56,8 +56,8 @@ def signature_key(schema: Schema, values: Sequence[Any], device: Any = None) -> 
     """For a call's flattened values. Its tensors count as being on `device`, if there is one."""
 
     def key_of(kind: str, x: Any) -> Any:
-        if x is None or kind in ("bool", "str"):
-            return x
+        if x is None or kind in ("bool", "str"):  # generated code spells out the plain value
+            return str.__str__(x) if isinstance(x, str) else x if x is None else bool(x)
         return kind if kind in ("int", "float") else (x.ndim, x.dtype, device or x.device, x.layout)
 
     return tuple(key_of(field.kind, x) for field, x in zip(schema.fields, values, strict=True))
@@ -70,7 +70,7 @@ def _sizes_of(schema: Schema, values: Sequence[Any]) -> Iterator[tuple[Place, in
             yield from ((Place(at, "stride", axis), n) for axis, n in enumerate(x.stride()))
             yield Place(at, "alignment"), x.data_ptr() % VECTOR_BYTES
         elif x is not None and field.kind == "int":
-            yield Place(at, "option"), x
+            yield Place(at, "option"), int(x)
 
 
 def describe(schema: Schema, values: Sequence[Any], device: Any = None, sizes: Any = None) -> Call:
@@ -113,6 +113,7 @@ class Signature:
         self._schema, self._writes, self._device = schema, writes, device
         self._key, self._first = signature_key(schema, values), dict(_sizes_of(schema, values))
         self.varying = {place for place in self._first if place.kind == "alignment"}
+        self.most_classes = _MOST_CLASSES
         self._forget()
 
     def _forget(self) -> None:
@@ -120,7 +121,12 @@ class Signature:
         self._code: dict[str, Any] = {"select": lambda _: None}
         self._matchers: dict[tuple[Any, ...], Matcher] = {}
 
-    def let_vary(self, places: set[Place]) -> None:
+    def make_room_for(self, other: "Signature") -> None:
+        """Get ready for all the classes that a warm-up has found with another signature."""
+        self._let_vary(other.varying)
+        self.most_classes = max(self.most_classes, len(other._branches) + _MOST_CLASSES)
+
+    def _let_vary(self, places: set[Place]) -> None:
         if not places <= self.varying:
             self.varying |= places
             self._forget()
@@ -130,13 +136,13 @@ class Signature:
         sizes = dict(_sizes_of(self._schema, values))
         changed = {place for place, n in sizes.items() if n != self._first[place]}
         if not changed <= self.varying:
-            self.let_vary(changed | {x for x in sizes if _is_likely_to_vary(x, values[x.field])})
+            self._let_vary(changed | {x for x in sizes if _is_likely_to_vary(x, values[x.field])})
         found = self._code["select"](tuple(sizes[place] for place in self._inputs))
-        return found and found[1:3]
+        return found and (found[1], found[2][0])
 
     def add(self, values: Sequence[Any], prepare: Prepare) -> tuple[Any, tuple[int, ...]]:
         """Trace a valid call for which `find` has found no class, and return what it then finds."""
-        if len(self._branches) >= _MOST_CLASSES:
+        if len(self._branches) >= self.most_classes:
             self._forget()
         trace = Trace(self._graph, {})
         sizes = {
@@ -147,28 +153,24 @@ class Signature:
         prepared, needed = prepare(call)
         operands = self._schema.flatten(call)
         extents = [extent_of(operands[at]) for at in self._tensors]
-        arguments = "".join(f"{code_of(x)}, " for x in needed)
-        result = f"sizes, {self._graph.name_of(prepared)}, ({arguments})"
-        result += "".join(f", {code_of(x)}" for x in extents)
-        names = [code_of(x) for x in (*needed, *extents) if type(x) is Size]
-        self._branches.append(Branch(list(trace.guards.items()), result, names))
-        self._compile()
+        prefix = f"sizes, {self._graph.name_of(prepared)}, "
+        self._compile([*self._branches, finished(trace, (tuple(needed), *extents), prefix)])
         return prepared, tuple(getattr(x, "value", x) for x in needed)
 
     @property
     def _tensors(self) -> list[int]:
         return [at for at in self._schema.tensors if self._key[at] is not None]
 
-    def _compile(self) -> None:
-        body, names = decision_tree(self._graph, self._branches)
-        self._inputs = [place for place in self._first if place.name in names]
-        inputs = "".join(f"{place.name}, " for place in self._inputs)
-        lines = ["def select(sizes):", f" ({inputs}) = sizes", *(f" {line}" for line in body)]
-        self._code = {**self._graph.objects, "cleared": set(), "clear": self._clear}
-        self._matchers = {}
-        exec("\n".join([*lines, *self._matcher_lines()]), self._code)
+    def _compile(self, branches: list[Branch]) -> None:
+        body, names = decision_tree(self._graph, branches)
+        inputs = [place for place in self._first if place.name in names]
+        pattern = "".join(f"{place.name}, " for place in inputs)
+        lines = ["def select(sizes):", f" ({pattern}) = sizes", *(f" {line}" for line in body)]
+        code = {**self._graph.objects, "cleared": set(), "clear": self._clear}
+        exec("\n".join([*lines, *self._matcher_lines(inputs)]), code)
+        self._branches, self._inputs, self._code, self._matchers = branches, inputs, code, {}
 
-    def _matcher_lines(self) -> list[str]:
+    def _matcher_lines(self, inputs: Sequence[Place]) -> list[str]:
         """A function that makes a Matcher. In it, field n is `xn`, at the address `an`."""
         schema, tensors = self._schema, self._tensors
         fields = schema.unflatten([f"x{at}" for at in range(len(self._key))])
@@ -185,6 +187,8 @@ class Signature:
             "0, " if self._key[at] is None else f"a{at}, " if at in tensors else f"x{at}, "
             for at in schema.operands
         )
+        safe = [f"(a{at} or not n{at})" for at in tensors]  # a storage may have been freed
+        safe += [self._is_apart_code(pair, inputs) for pair in self._writes.pairs(tensors)]
         return [
             "def make(backend, fits, requires_grad):",
             " latest = (None,)",
@@ -194,24 +198,24 @@ class Signature:
             f"  if not ({' and '.join(tests)} and fits({', '.join(f'x{at}' for at in tensors)})):",
             "   return None",
             *(f"  a{at} = x{at}.data_ptr()" for at in tensors),
-            f"  sizes = ({''.join(f'{place.code}, ' for place in self._inputs)})",
+            f"  sizes = ({''.join(f'{place.code}, ' for place in inputs)})",
             "  if (found := latest)[0] != sizes:",
             "   if (found := select(sizes)) is None:",
             "    return None",
             "   latest = found",
-            f"  _, prepared, values, {', '.join(f'n{at}' for at in tensors)} = found",
-            f"  if {' and '.join(map(self._is_apart_code, self._writes.pairs(tensors))) or True}:",
+            f"  _, prepared, (values, {', '.join(f'n{at}' for at in tensors)}) = found",
+            f"  if {' and '.join(safe)}:",
             f"   return prepared, values, ({operands}), requires_grad",
             " return match",
         ]
 
-    def _is_apart_code(self, pair: tuple[int, int]) -> str:
+    def _is_apart_code(self, pair: tuple[int, int], inputs: Sequence[Place]) -> str:
         """Views may lie in each other's gaps. Deciding that takes up to 30 us, so it is kept."""
         x, y = pair
         tests = [f"(a{x} - a{y} >= n{y} if a{x} > a{y} else a{y} - a{x} >= n{x})"]
         if pair in self._writes.in_place and self._key[x] == self._key[y]:
             tests.append(f"a{x} == a{y} and x{x}.stride() == x{y}.stride()")
-        sizes = (f"sizes[{nth}]" for nth, place in enumerate(self._inputs) if place.field in pair)
+        sizes = (f"sizes[{nth}]" for nth, place in enumerate(inputs) if place.field in pair)
         key = f"({x}, {y}, a{x} - a{y}, {', '.join(sizes)})"
         tests.append(f"(key := {key}) in cleared or clear(cleared, key, x{x}, x{y})")
         return f"({' or '.join(tests)})"

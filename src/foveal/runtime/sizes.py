@@ -33,6 +33,25 @@ class Graph:
         self.objects[name := f"object{id(x)}"] = x
         return name
 
+    def statements(self, names: Sequence[str], known: set[str]) -> tuple[list[str], list[str]]:
+        """The lines that define `names`, and the inputs and `known` variables that they start from.
+
+        What the lines define is added to `known`.
+        """
+        lines: dict[str, str] = {}
+        read: dict[str, None] = {}
+        stack = [(name, False) for name in reversed(names)]  # chains can be too long to recurse
+        while stack:
+            name, has_operands = stack.pop()
+            if name in known or name not in self.definitions:
+                read[name] = None
+            elif name not in lines and has_operands:
+                lines[name] = f"{name} = {self.definitions[name][0]}"
+            elif name not in lines:
+                stack += [(name, True), *((x, False) for x in self.definitions[name][1])]
+        known.update(lines)
+        return list(lines.values()), list(read)
+
 
 class Trace(NamedTuple):
     graph: Graph
@@ -185,6 +204,29 @@ class Branch(NamedTuple):
     operands: Sequence[str]  # the variables in that code
 
 
+def finished(trace: Trace, results: Sequence[Any], prefix: str = "") -> Branch:
+    """A branch that returns the values of `results`, which are sizes and tuples of them.
+
+    They are computed by a function of their own, so that a new branch compiles only the tree's
+    guards again. `prefix` is code that precedes its call.
+    """
+
+    def code(x: Any) -> str:
+        return f"({''.join(f'{code(y)}, ' for y in x)})" if type(x) is tuple else code_of(x)
+
+    graph, known = trace.graph, set[str]()
+    graph.statements(list(trace.guards), known)
+    flat = [y for x in results for y in (x if type(x) is tuple else (x,))]
+    lines, read = graph.statements([x.name for x in flat if type(x) is Size], known)
+    call, names = f"({', '.join(read)})", dict[str, Any]()
+    exec(
+        "\n ".join([f"def f{call}:", *lines, f"return {code(tuple(results))}"]),
+        graph.objects,
+        names,
+    )
+    return Branch(list(trace.guards.items()), f"{prefix}{graph.name_of(names['f'])}{call}", read)
+
+
 def decision_tree(graph: Graph, branches: Sequence[Branch]) -> tuple[list[str], list[str]]:
     """The body of a function that returns a branch's result or None, and the inputs that it reads.
 
@@ -195,16 +237,9 @@ def decision_tree(graph: Graph, branches: Sequence[Branch]) -> tuple[list[str], 
     inputs: dict[str, None] = {}
 
     def define(names: Sequence[str], known: set[str], indent: str) -> None:
-        stack = [(name, False) for name in reversed(names)]  # chains can be too long to recurse
-        while stack:
-            name, has_operands = stack.pop()
-            if name not in graph.definitions:
-                inputs[name] = None
-            elif name not in known and has_operands:
-                known.add(name)
-                lines.append(f"{indent}{name} = {graph.definitions[name][0]}")
-            elif name not in known:
-                stack += [(name, True), *((x, False) for x in graph.definitions[name][1])]
+        found, read = graph.statements(names, known)
+        lines.extend(indent + line for line in found)
+        inputs.update(dict.fromkeys(x for x in read if x not in graph.definitions))
 
     def emit(some: Sequence[Branch], depth: int, known: set[str], indent: str) -> None:
         while depth < len((latest := some[-1]).guards):

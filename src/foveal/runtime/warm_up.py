@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -117,8 +118,7 @@ def _warm_up(
             broken |= failed
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for (op, call, backend), signature, _ in probe.classes:
-            op.signature(call, backend, device).let_vary(signature.varying)
-            op.prepare(call, backend, device)
+            op.prepare(call, backend, device, signature)
     return len(needed)
 
 
@@ -195,6 +195,7 @@ class _Probe:
         )
         if key not in self._signatures:
             self._signatures[key] = op.new_signature(call, self._device)
+            self._signatures[key].most_classes = sys.maxsize
         signature = self._signatures[key]
 
         def prepare(described: Any) -> tuple[_ShapeClass, list[int]]:

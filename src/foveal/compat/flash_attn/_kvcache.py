@@ -12,13 +12,14 @@ import torch
 from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.formats.base import HALF_DTYPES
 from foveal.ops.append import APPEND_PAIR, AppendPair, check_new, check_tables, locate
-from foveal.ops.attention import window_sides
+from foveal.ops.attention import NO_LIMIT
 from foveal.ops.batch import Indices, room_of
 from foveal.ops.paged import PAGED_ATTENTION, PagedAttention
 from foveal.runtime import checks
 from foveal.runtime.launch import Program
 from foveal.runtime.op import Op
 from foveal.runtime.record import OptionalResult, OptionalTensor, Result
+from foveal.runtime.sizes import minimum
 from foveal.runtime.target import Target
 
 _NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "kv_lens": "cache_seqlens"}
@@ -71,7 +72,7 @@ class KvCacheCall(NamedTuple):
     def attention(self) -> PagedAttention:
         """The attention's record, of views. The drop-in has made q's first two axes mergeable."""
         q = self.q if self.cos is None else self.rotated_q
-        left, right = window_sides((int(self.left), int(self.right)), self.causal)
+        left, right = minimum(self.left, NO_LIMIT), minimum(self.right, NO_LIMIT)
         return PagedAttention(
             q.flatten(0, 1), self.k_cache, self.v_cache, self.out.flatten(0, 1),
             Indices(kv_lens=self.kv_lens, table=self.table), self.softmax_scale,
