@@ -26,24 +26,9 @@ _TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The checks of slots and of the rotation, which all forms share.
 
 
-def _check_slots(slots: torch.Tensor, tokens: int, device: torch.device) -> None:
-    checks.check_tensor("slots", slots, _INDEX_DTYPES, device)
-    checks.check_shape("slots", slots, [tokens], remedy="pass one for each token")
-
-
-def _is_rotated(cos: object, sin: object, positions: object, interleaved: bool) -> bool:
-    """Whether the call rotates its keys. Raises if the arguments disagree about that."""
-    if cos is None and sin is None and positions is None:
-        if not interleaved:
-            raise ValueError(
-                "interleaved is False, but nothing is rotated; pass cos, sin and positions, or"
-                " leave it out"
-            )
-        return False
-    if cos is None or sin is None or positions is None:
-        name = "cos" if cos is None else "sin" if sin is None else "positions"
-        raise TypeError(f"{name} is None; pass all of cos, sin and positions, or none")
-    return True
+def _check_per_token(name: str, x: torch.Tensor, tokens: int, device: torch.device) -> None:
+    checks.check_tensor(name, x, _INDEX_DTYPES, device)
+    checks.check_shape(name, x, [tokens], remedy="pass one for each token")
 
 
 def check_tables(cos: Any, sin: Any, device: torch.device, size: int, whole: bool = False) -> None:
@@ -60,9 +45,19 @@ def check_tables(cos: Any, sin: Any, device: torch.device, size: int, whole: boo
     checks.check_shape("sin", sin, cos.shape, remedy="give it the shape of cos")
 
 
-def _check_positions(positions: Any, slots: torch.Tensor) -> None:
-    checks.check_tensor("positions", positions, _INDEX_DTYPES, slots.device)
-    checks.check_shape("positions", positions, slots.shape, remedy="pass one for each token")
+def _check_rotation(x: "Append | AppendPair", size: int, whole: bool = False) -> None:
+    """Check the arguments of a rotation, if any is given. The slots have been checked."""
+    missing = [name for name in ("cos", "sin", "positions") if getattr(x, name) is None]
+    if not missing:
+        check_tables(x.cos, x.sin, x.slots.device, size, whole)
+        _check_per_token("positions", x.positions, x.slots.shape[0], x.slots.device)
+    elif len(missing) < 3:
+        raise TypeError(f"{missing[0]} is None; pass all of cos, sin and positions, or none")
+    elif not x.interleaved:
+        raise ValueError(
+            "interleaved is False, but nothing is rotated; pass cos, sin and positions, or"
+            " leave it out"
+        )
 
 
 def _check_ranges(
@@ -163,7 +158,7 @@ def _check_latents(call: Append) -> None:
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"
         )
-    _check_slots(call.slots, new.shape[0], device)
+    _check_per_token("slots", call.slots, new.shape[0], device)
 
 
 def _check_cache(call: Append, format: Format, label: str) -> None:
@@ -203,19 +198,7 @@ def _check_cache(call: Append, format: Format, label: str) -> None:
         checks.check_output("kv.scale", scales, format.scale_dtypes, device)
 
 
-def _check_rotation(call: Append, interleaved: bool) -> None:
-    if not _is_rotated(call.cos, call.sin, call.positions, interleaved):
-        return
-    if call.width == call.latent:
-        raise ValueError(
-            f"cos is given, but the {call.width} columns of new have no RoPE part; pass new_rope,"
-            " or leave out cos, sin and positions"
-        )
-    check_tables(call.cos, call.sin, call.kv.device, ROPE, whole=True)
-    _check_positions(call.positions, call.slots)
-
-
-def _check_indexer_keys(call: Append, format: Format, interleaved: bool) -> None:
+def _check_indexer_keys(call: Append, format: Format) -> None:
     _refuse("holds the indexer's keys", new_rope=call.new_rope, kv_rope=call.kv_rope)
     size, device = format.values_shape("kv", call.kv)[-1], call.kv.device
     checks.check_output("kv.data", call.kv, format.dtypes, device)
@@ -224,22 +207,24 @@ def _check_indexer_keys(call: Append, format: Format, interleaved: bool) -> None
     checks.check_shape("new", call.new, ["tokens", size], ["tokens", 1, size], remedy=remedy)
     checks.check_limit("new", call.new.shape[0], MAX_ROWS, "keys")
     checks.check_unit_stride("new", call.new)
-    _check_slots(call.slots, call.new.shape[0], device)
-    if _is_rotated(call.cos, call.sin, call.positions, interleaved):
-        check_tables(call.cos, call.sin, device, size)
-        _check_positions(call.positions, call.slots)
+    _check_per_token("slots", call.slots, call.new.shape[0], device)
+    _check_rotation(call, size)
 
 
 def _check(call: Append) -> None:
-    format, rule, interleaved = call.format, call.scale_rule, call.interleaved
-    found = formats.check_stored("kv", call.kv, call.scale, format)
-    found.scale_rule(rule)
-    if found.for_attention:
-        _check_latents(call)
-        _check_cache(call, found, formats.data_name("kv", call.scale, format))
-        _check_rotation(call, interleaved)
-    else:
-        _check_indexer_keys(call, found, interleaved)
+    found = formats.check_stored("kv", call.kv, call.scale, call.format)
+    found.scale_rule(call.scale_rule)
+    if not found.for_attention:
+        _check_indexer_keys(call, found)
+        return
+    _check_latents(call)
+    _check_cache(call, found, formats.data_name("kv", call.scale, call.format))
+    if call.cos is not None and call.width == call.latent:
+        raise ValueError(
+            f"cos is given, but the {call.width} columns of new have no RoPE part; pass new_rope,"
+            " or leave out cos, sin and positions"
+        )
+    _check_rotation(call, ROPE, whole=True)
 
 
 def _check_contents(call: Append) -> None:
@@ -297,22 +282,19 @@ def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.
     checks.check_unit_stride(name, x)
 
 
-def _check_pair(call: AppendPair) -> None:
-    k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved = call[:11]
-    caches = (k_cache, k_scale), (v_cache, v_scale)
-    format, device = formats.check_pair(*caches, names=_CACHES), k_cache.device
+def _check_pair(x: AppendPair) -> None:
+    caches = (x.k_cache, x.k_scale), (x.v_cache, x.v_scale)
+    format, device = formats.check_pair(*caches, names=_CACHES), x.k_cache.device
     for name, (data, scale) in zip(_CACHES, caches, strict=True):
         label = formats.data_name(name, scale, None)
         shapes = ["pages", "page_size", "kv_heads", "size"], ["capacity", "kv_heads", "size"]
         checks.check_shape(label, data, *shapes, remedy="view it that way")
         formats.check_head_size(label, data.shape[-1])
         checks.check_output(label, data, format.dtypes, device)
-    check_new(_NEW[0], k, ["tokens", *k_cache.shape[-2:]], device)
-    check_new(_NEW[1], v, list(k.shape), device)
-    _check_slots(slots, k.shape[0], device)
-    if _is_rotated(cos, sin, positions, interleaved):
-        check_tables(cos, sin, device, k.shape[2])
-        _check_positions(positions, slots)
+    check_new(_NEW[0], x.k, ["tokens", *x.k_cache.shape[-2:]], device)
+    check_new(_NEW[1], x.v, list(x.k.shape), device)
+    _check_per_token("slots", x.slots, x.k.shape[0], device)
+    _check_rotation(x, x.k.shape[2])
 
 
 def token_positions(x: AppendPair, count: int, step: int = 1) -> torch.Tensor:
@@ -423,22 +405,11 @@ def append_kv(
             kind = "is a pair of keys and values"
             _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
         _check_are_pairs(kv, new)
-        (k_cache, k_scale), (v_cache, v_scale) = (
-            head_parts("kv[0]", kv[0]),
-            head_parts("kv[1]", kv[1]),
-        )
+        k_cache, k_scale = head_parts("kv[0]", kv[0])
+        v_cache, v_scale = head_parts("kv[1]", kv[1])
+        k, v = new
         pair = AppendPair(
-            k_cache,
-            v_cache,
-            new[0],
-            new[1],
-            slots,
-            k_scale,
-            v_scale,
-            cos,
-            sin,
-            positions,
-            interleaved,
+            k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved
         )
         APPEND_PAIR(pair, backend)
         return

@@ -80,6 +80,14 @@ def check_batch(batch: object) -> None:
         )
 
 
+def check_indices(
+    name: str, x: torch.Tensor, shape: list[int | str], device: torch.device, remedy: str
+) -> None:
+    """Check that `x` is an int32 tensor of this shape. `remedy` is for a wrong shape."""
+    checks.check_tensor(name, x, [torch.int32], device)
+    checks.check_shape(name, x, shape, remedy=remedy)
+
+
 class Indices(NamedTuple):
     """A Batch's index tensors, as a group in an op's record.
 
@@ -129,29 +137,26 @@ class Indices(NamedTuple):
     def check(
         self, tokens: int, page_size: int, device: torch.device, most: int = MAX_REQUESTS
     ) -> None:
-        def check_one(name: str, x: torch.Tensor, shape: list[int | str], remedy: str) -> None:
-            checks.check_tensor(name, x, [torch.int32], device)
-            checks.check_shape(name, x, shape, remedy=remedy)
-
         each, offsets = "give one for each request", "give each request's start, then the end"
         if self.kv_lens is None:
-            check_one("kv_indptr", self.kv_indptr, ["requests + 1"], offsets)
+            check_indices("kv_indptr", self.kv_indptr, ["requests + 1"], device, offsets)
             if self.size < 0:
                 raise ValueError("kv_indptr has shape [0]; an empty batch has kv_indptr = [0]")
             if self.table is not None:
-                check_one("kv_indices", self.table, ["pages"], "flatten it, or use Batch.paged")
+                remedy = "flatten it, or use Batch.paged"
+                check_indices("kv_indices", self.table, ["pages"], device, remedy)
         else:
-            check_one("kv_lens", self.kv_lens, ["requests"], each)
+            check_indices("kv_lens", self.kv_lens, ["requests"], device, each)
             if self.table is not None:
                 remedy = "give a row for each request"
-                check_one("block_table", self.table, [self.size, "pages"], remedy)
+                check_indices("block_table", self.table, [self.size, "pages"], device, remedy)
         checks.check_limit("batch", self.size, most, "requests")
         if self.last_page_lens is not None:
-            check_one("last_page_lens", self.last_page_lens, [self.size], each)
+            check_indices("last_page_lens", self.last_page_lens, [self.size], device, each)
         elif self.kv_lens is None and page_size > 1:
             raise ValueError(f"last_page_lens is None, but pages hold {page_size} tokens; {each}")
         if self.q_indptr is not None:
-            check_one("q_indptr", self.q_indptr, [self.size + 1], offsets)
+            check_indices("q_indptr", self.q_indptr, [self.size + 1], device, offsets)
         elif (tokens % self.size or not tokens) if self.size else tokens:
             raise ValueError(
                 f"q has {tokens} tokens for {self.size} requests; pass as many for each request,"
@@ -216,12 +221,10 @@ class Indices(NamedTuple):
                 pages = row[: -(-length // page_size)]
             else:
                 start, stop = starts[request : request + 2]
-                ragged = self.table is None
-                pages = (
-                    torch.arange(start, stop, device=self.device)
-                    if ragged
-                    else self.table[start:stop]
-                )
+                if self.table is None:
+                    pages = torch.arange(start, stop, device=self.device)
+                else:
+                    pages = self.table[start:stop]
                 length = len(pages) * page_size
                 if length and self.last_page_lens is not None:
                     length += int(self.last_page_lens[request]) - page_size

@@ -173,8 +173,7 @@ def _check_batch(x: FlashAttention) -> None:
 
 def _check_shapes(x: FlashAttention) -> None:
     heads, size = x.q.shape[-2:]
-    check_head_size("q", size)
-    attention.check_query_sizes(x.q)
+    attention.check_heads(x.q)
     leading: list[int | str] = [*x.q.shape[:-3], "keys"]
     checks.check_shape("k", x.k, [*leading, "kv_heads", "size"], remedy="view it that way")
     checks.check_limit("k", x.k.shape[-3], MAX_KEYS, "keys")

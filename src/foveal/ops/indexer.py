@@ -15,7 +15,7 @@ from foveal.formats import (
     parts_of,
 )
 from foveal.formats.indexer import page_parts
-from foveal.ops.batch import MAX_SLOTS, room_of
+from foveal.ops.batch import MAX_SLOTS, check_indices, room_of
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -141,12 +141,10 @@ def new_rows(name: str, like: torch.Tensor, columns: int, dtype: torch.dtype) ->
 def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.device) -> None:
     for name, x in (("starts", starts), ("ends", ends)):
         if x is not None:
-            checks.check_tensor(name, x, [torch.int32], device)
-            checks.check_shape(name, x, [rows], remedy="give one for each row")
+            check_indices(name, x, [rows], device, "give one for each row")
     if table is not None:
-        checks.check_tensor("block_table", table, [torch.int32], device)
         remedy = "give a row for each request"
-        checks.check_shape("block_table", table, ["requests", "pages"], remedy=remedy)
+        check_indices("block_table", table, ["requests", "pages"], device, remedy)
         if rows % table.shape[0] if table.shape[0] else rows:
             raise ValueError(
                 f"block_table has {table.shape[0]} requests for {rows} rows; pass as many rows"

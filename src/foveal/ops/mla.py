@@ -29,7 +29,7 @@ from foveal.ops.attention import (
     check_tree_mask,
     query_parts,
 )
-from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch
+from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch, check_indices
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -137,22 +137,33 @@ def _check_inputs(x: MlaDecode | SparseMla, axes: Sequence[Axes], remedy: str) -
     if format is not None:
         attention_format("kv.format", format)
     found = check_stored("kv", kv, kv_scale, format, q.device)
-    name = data_name("kv", kv_scale, format)
     wanted = found.traits.matmul
     if q_scale is None and not found.is_fp8 and q.dtype != wanted:
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {found.name}; pass q.to({wanted})"
         )
-    _check_cache(name, kv, x.kv_rope, found, rank, rope, axes, remedy)
+    latent = found.traits.record_latent
+    if latent and (rank + rope != latent + ROPE or x.kv_rope is not None):
+        raise ValueError(
+            f"kv.format is {found.name!r}, whose records hold {latent} latent and {ROPE}"
+            f" RoPE values, but q has {rank} and {rope}, or kv_rope is given; pass a query that"
+            " fits them, and no kv_rope"
+        )
+    if x.kv_rope is not None and not rope:
+        raise ValueError("kv_rope is given, but q has no RoPE part; pass q_rope too, or neither")
+    width = found.stored_width(rank + rope if x.kv_rope is None else rank)
+    shapes = ([*leading, width] for leading in axes)
+    checks.check_shape(data_name("kv", kv_scale, format), kv, *shapes, remedy=remedy)
+    if x.kv_rope is not None:
+        _check_rope("kv_rope", x.kv_rope, kv, found.stored_width(ROPE))
     if found.traits.has_scale_rows:
         found.split("kv", kv, kv_scale, rank + rope)
 
 
 def _check_results(x: MlaDecode | SparseMla) -> None:
-    q, q_scale, out, lse = x.q, x.q_scale, x.out, x.lse
-    dtypes = HALF_DTYPES if q_scale is not None else [q.dtype]
-    checks.check_out("out", out, [*q.shape[:2], rank_of(q.shape[2])], dtypes, q.device)
-    check_lse(lse, q)
+    dtypes = HALF_DTYPES if x.q_scale is not None else [x.q.dtype]
+    checks.check_out("out", x.out, [*x.q.shape[:2], rank_of(x.q.shape[2])], dtypes, x.q.device)
+    check_lse(x.lse, x.q)
 
 
 def _check_query(
@@ -182,31 +193,6 @@ def _check_rope(name: str, rope: torch.Tensor, latent: torch.Tensor, width: int)
     checks.check_unit_stride(name, rope)
 
 
-def _check_cache(
-    name: str,
-    kv: torch.Tensor,
-    kv_rope: torch.Tensor | None,
-    format: Format,
-    rank: int,
-    rope: int,
-    axes: Sequence[Axes],
-    remedy: str,
-) -> None:
-    latent = format.traits.record_latent
-    if latent and (rank + rope != latent + ROPE or kv_rope is not None):
-        raise ValueError(
-            f"kv.format is {format.name!r}, whose records hold {latent} latent and {ROPE}"
-            f" RoPE values, but q has {rank} and {rope}, or kv_rope is given; pass a query that"
-            " fits them, and no kv_rope"
-        )
-    if kv_rope is not None and not rope:
-        raise ValueError("kv_rope is given, but q has no RoPE part; pass q_rope too, or neither")
-    width = format.stored_width(rank + rope if kv_rope is None else rank)
-    checks.check_shape(name, kv, *([*leading, width] for leading in axes), remedy=remedy)
-    if kv_rope is not None:
-        _check_rope("kv_rope", kv_rope, kv, format.stored_width(ROPE))
-
-
 def _check_decode(x: MlaDecode) -> None:
     leading = ["keys"] if x.batch.table is None else ["pages", "page_size"]
     remedy = "pass keys as wide as q, viewed that way, or use the kind of Batch that fits them"
@@ -227,15 +213,13 @@ def _check_sparse(x: SparseMla) -> None:
     _check_inputs(x, _SPARSE_AXES, "pass keys as wide as q, with one KV head")
     name, tokens, sharing = data_name("kv", x.kv_scale, x.format), x.q.shape[0], x.tokens_per_length
     checks.check_limit(name, x.kv.shape[:-1].numel(), MAX_SLOTS, "slots")
-    checks.check_tensor("indices", x.indices, [torch.int32], x.q.device)
-    checks.check_shape("indices", x.indices, [tokens, "k"], remedy="give a row for each token")
+    check_indices("indices", x.indices, [tokens, "k"], x.q.device, "give a row for each token")
     checks.check_limit("indices", x.indices.shape[1], MAX_SELECTED, "entries in a row")
     if sharing < 1 or tokens % sharing:
         raise ValueError(f"tokens_per_length is {sharing}; pass a divisor of the {tokens} tokens")
     if x.lengths is not None:
-        checks.check_tensor("lengths", x.lengths, [torch.int32], x.q.device)
         remedy = f"give one for each {'token' if sharing == 1 else 'request'}"
-        checks.check_shape("lengths", x.lengths, [tokens // sharing], remedy=remedy)
+        check_indices("lengths", x.lengths, [tokens // sharing], x.q.device, remedy)
     check_slopes_and_sinks(None, x.sinks, x.q, tokens)
     _check_results(x)
     check_lse(x.max_logits, x.q)

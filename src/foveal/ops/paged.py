@@ -9,13 +9,12 @@ from foveal.formats import (
     FP8_DTYPES,
     HALF_DTYPES,
     Quantized,
-    check_head_size,
     check_pair,
     data_name,
     head_parts,
 )
 from foveal.ops import attention
-from foveal.ops.batch import Batch, Indices, check_batch
+from foveal.ops.batch import Batch, Indices, check_batch, check_indices
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -84,8 +83,7 @@ def _check(x: PagedAttention) -> None:
     q, batch = x.q, x.batch
     attention.check_query_type(q, _fp8_scale(x, "q"))
     checks.check_shape("q", q, ["tokens", "heads", "size"], remedy="flatten the batch axes")
-    check_head_size("q", q.shape[2])
-    attention.check_query_sizes(q)
+    attention.check_heads(q)
     format = check_pair((x.k, _fp8_scale(x, "k")), (x.v, _fp8_scale(x, "v")), q.device)
     name = data_name("k", x.k_scale, None)
     if q.itemsize == 2 and not format.is_fp8 and q.dtype != x.k.dtype:
@@ -142,10 +140,8 @@ def _check_modifiers(x: PagedAttention) -> None:
         size = x.bias.shape[-1] if x.bias.ndim else "tokens"
         checks.check_shape("bias", x.bias, [size, size], remedy="pass one square matrix")
     if x.first_keys is not None:
-        checks.check_tensor("first_keys", x.first_keys, [torch.int32], device)
-        checks.check_shape(
-            "first_keys", x.first_keys, [x.batch.size], remedy="give one for each request"
-        )
+        remedy = "give one for each request"
+        check_indices("first_keys", x.first_keys, [x.batch.size], device, remedy)
 
 
 def _check_out(x: PagedAttention) -> None:
