@@ -73,17 +73,11 @@ def dropout_factors(
     return factors
 
 
-def flash_results(x: FlashAttention) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
+def flash_attention(x: FlashAttention) -> None:
     out = x.q.new_zeros((*x.q.shape[:-1], x.v.shape[-1]), dtype=torch.float64)
     lse = out.new_full(out.shape[:-1], -torch.inf)
     for request, span in enumerate(x.spans()):
         q, k, v, scoring = request_inputs(x, request, span)
         out[span[0]], lse[span[0]] = attend(q, k, v, scoring, dropout_factors(x, request, q, k))
-    return out, lse
-
-
-def flash_attention(x: FlashAttention) -> None:
-    out, lse = flash_results(x)
     x.out.copy_(out)
     store_lse(x.lse, lse, x.empty_lse)

@@ -10,9 +10,9 @@ from foveal.ops.indexer import IndexerInputs, IndexerLogits, SelectKeys, TopK
 _MAX_PRODUCTS = 2**24  # Rows go in slices with at most this many products, which bounds the memory.
 
 
-def _in_range(starts: Any, ends: Any, columns: int, rows: int, device: Any) -> torch.Tensor:
+def _in_range(logits: torch.Tensor, starts: Any, ends: Any) -> torch.Tensor:
     """Return a [row, column] mask of the columns within each row's range."""
-    column = torch.arange(columns, device=device).expand(rows, -1)
+    column = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     inside = column >= (0 if starts is None else starts[:, None])
     return inside if ends is None else inside & (column < ends[:, None])
 
@@ -35,14 +35,12 @@ def _logits_of(
             products = (x.q[rows].double() @ keys.T).relu() * x.weights[rows].double()[..., None]
             found = products.sum(1) * scales[pages].flatten()[:columns].double()
             starts = None if x.starts is None else x.starts[rows]
-            inside = _in_range(starts, x.ends[rows], len(keys), len(found), device)
-            yield rows, found, inside
+            yield rows, found, _in_range(found, starts, x.ends[rows])
 
 
-def _top_columns(logits: torch.Tensor, k: int, starts: Any, ends: Any) -> torch.Tensor:
+def _top_columns(logits: torch.Tensor, k: int, inside: torch.Tensor) -> torch.Tensor:
     """Return int64 [row, k]: the selected columns in ascending order, and then -1."""
-    rows, columns = logits.shape
-    inside = _in_range(starts, ends, columns, rows, logits.device)
+    columns = logits.shape[1]
     scores = logits.float().masked_fill(logits.isnan(), -torch.inf) + 0.0
     order = scores.sort(descending=True, stable=True).indices
     order = order.gather(1, inside.gather(1, order).byte().sort(descending=True, stable=True)[1])
@@ -69,7 +67,7 @@ def indexer_logits(call: IndexerLogits) -> None:
 
 
 def top_k(x: TopK) -> None:
-    found = _top_columns(x.logits, x.selected, x.starts, x.ends)
+    found = _top_columns(x.logits, x.selected, _in_range(x.logits, x.starts, x.ends))
     if x.block_table is not None:
         pages = x.block_table.repeat_interleave(len(found) // max(len(x.block_table), 1), 0)
         found = _as_slots(found, pages, x.page_size)
@@ -78,9 +76,8 @@ def top_k(x: TopK) -> None:
 
 def select_keys(call: SelectKeys) -> None:
     x = call.inputs
-    for rows, logits, _ in _logits_of(x, x.keys):
-        starts = None if x.starts is None else x.starts[rows]
-        found = _top_columns(logits, call.selected, starts, x.ends[rows])
+    for rows, logits, inside in _logits_of(x, x.keys):
+        found = _top_columns(logits, call.selected, inside)
         if x.block_table is not None:
             pages = x.block_table[rows.start // x.tokens].expand(len(found), -1)
             found = _as_slots(found, pages, x.page_size)

@@ -6,10 +6,8 @@ from foveal.ops.merge_states import MergeStates
 
 
 def merge_states(x: MergeStates) -> None:
-    values, lses = (
-        torch.stack([x.out_a, x.out_b]).double(),
-        torch.stack([x.lse_a, x.lse_b]).double(),
-    )
+    values = torch.stack([x.out_a, x.out_b]).double()
+    lses = torch.stack([x.lse_a, x.lse_b]).double()
     is_empty = lses.isinf()
     lses = lses.masked_fill(is_empty, -torch.inf)
     weighted = values * lses.softmax(0).unsqueeze(-1)

@@ -26,8 +26,7 @@ def _keys(cache: LatentCache, pages: torch.Tensor, offsets: torch.Tensor) -> tor
     return cache.format.decode(data, take(cache.scale) if has_rows else cache.scale)
 
 
-def mla_results(x: MlaDecode) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
+def mla_decode(x: MlaDecode) -> None:
     cache, right = cache_of(x), 0 if x.causal and x.tree_mask is None else math.inf
     out = x.q.new_zeros(*x.q.shape[:2], cache.rank, dtype=torch.float64)
     lse, page_size = out.new_full(out.shape[:2], -torch.inf), cache.data.shape[1]
@@ -39,11 +38,6 @@ def mla_results(x: MlaDecode) -> tuple[torch.Tensor, torch.Tensor]:
             tree_mask = None if x.tree_mask is None else x.tree_mask[request]
             scoring = Scoring(x.softmax_scale, window=(math.inf, right), tree_mask=tree_mask)
             out[rows], lse[rows] = attend(_query(x, rows), keys, keys[..., : cache.rank], scoring)
-    return out, lse
-
-
-def mla_decode(x: MlaDecode) -> None:
-    out, lse = mla_results(x)
     x.out.copy_(out)
     store_lse(x.lse, lse, x.empty_lse)
 

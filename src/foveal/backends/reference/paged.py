@@ -14,8 +14,7 @@ def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> t
     return cache.view(pointer_dtype(cache))[page, within].view(cache.dtype)
 
 
-def paged_results(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the output and the LSE in float64. The call's own `out` and `lse` are not used."""
+def paged_attention(call: PagedAttention) -> None:
     x = call.as_pages()
     out = x.q.new_zeros(x.q.shape, dtype=torch.float64)
     lse, shape = out.new_full(out.shape[:2], -torch.inf), (x.batch.size, x.k.shape[2])
@@ -34,11 +33,6 @@ def paged_results(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor]:
             descaled(_rows(x.v, pages, position), x.v_scale, request, shape),
             Scoring(x.softmax_scale, x.softcap, x.window, slopes, x.sinks, tree_mask, x.bias),
         )
-    return out, lse
-
-
-def paged_attention(x: PagedAttention) -> None:
-    out, lse = paged_results(x)
     if x.out_scale is None:
         x.out.copy_(out)
     else:
