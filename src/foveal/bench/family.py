@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 
+from foveal import Quantized
 from foveal.bench import accuracy
 from foveal.formats import HEAD_STEP
 from foveal.runtime.target import Target
@@ -148,6 +149,11 @@ def normal(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generato
     return drawn
 
 
+def with_scale(data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor | Quantized:
+    """A tensor as an op takes it: plain, or wrapped with its descale if it has one."""
+    return data if scale is None else Quantized(data, scale)
+
+
 def copy_of(inputs: Any) -> Any:
     """Copy nested NamedTuples, and clone all their tensors."""
     if isinstance(inputs, tuple):
@@ -158,12 +164,8 @@ def copy_of(inputs: Any) -> Any:
 # The sweep: seeded random shapes, of the kinds that each family lists.
 
 
-SKEWS = (
-    "log-uniform",
-    "log-uniform",
-    "one-long",
-    "equal",
-)  # a repeated value is drawn twice as often
+# A repeated value is drawn twice as often.
+SKEWS = "log-uniform", "log-uniform", "one-long", "equal"
 # The upper limits bound a case's time. Below the lower one, a cold L2 takes too many copies.
 _LEAST_BYTES, _MOST_BYTES, _MOST_NEEDED_BYTES, _MOST_FLOPS = 1 << 20, 1 << 30, 12 << 30, 1.5e12
 _TRIES = 1000

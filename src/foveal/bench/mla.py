@@ -30,6 +30,7 @@ from foveal.bench.family import (
     numbers,
     spread,
     switch,
+    with_scale,
 )
 from foveal.bench.timing import table_bytes
 from foveal.formats import FORMATS
@@ -189,7 +190,7 @@ class Inputs(NamedTuple):
 
     def keywords(self) -> dict[str, Any]:
         return {
-            "q": self.q if self.q_scale is None else Quantized(self.q, self.q_scale),
+            "q": with_scale(self.q, self.q_scale),
             "kv": self.cache,
             "batch": self._batch(),
             "softmax_scale": SOFTMAX_SCALE,
@@ -276,20 +277,21 @@ def _flashmla_fp8(x: Inputs) -> Attend:
     return lambda: ops.fwd_kvcache_mla_fp8(*arguments, *plan, x.q_scale, x.kv_scale)[0]
 
 
-def _flashmla_bf16(x: Inputs) -> Attend:
+def flashmla_decode(
+    q: torch.Tensor, kv: torch.Tensor, table: Any, kv_lens: Any, **options: Any
+) -> Attend:
+    """FlashMLA's dense or sparse decode, with its plan made."""
     from vllm.third_party.flashmla import flash_mla_interface as mla
 
-    case, (plan, _) = x.case, mla.get_mla_metadata()
-    q, kv = x.q.unflatten(0, (case.batch, case.tokens)), x.kv.unsqueeze(2)
-
-    def decode() -> torch.Tensor:
-        return mla.flash_mla_with_kvcache(
-            q, kv, x.table, x.kv_lens, RANK, plan,
-            softmax_scale=SOFTMAX_SCALE, causal=True,
-        )[0]  # fmt: skip
-
+    arguments = q, kv, table, kv_lens, RANK, mla.get_mla_metadata()[0]
+    decode = partial(mla.flash_mla_with_kvcache, *arguments, softmax_scale=SOFTMAX_SCALE, **options)
     decode()  # the first call fills in the plan, which must not happen inside the timed graph
-    return decode
+    return lambda: decode()[0]
+
+
+def _flashmla_bf16(x: Inputs) -> Attend:
+    q = x.q.unflatten(0, (x.case.batch, x.case.tokens))
+    return flashmla_decode(q, x.kv.unsqueeze(2), x.table, x.kv_lens, causal=True)
 
 
 def _fa3(x: Inputs) -> Attend:

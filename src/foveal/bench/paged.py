@@ -4,7 +4,7 @@ import argparse
 import importlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 import foveal
-from foveal import Batch, Quantized
+from foveal import Batch
 from foveal.bench.accuracy import (
     BOUNDS,
     Expected,
@@ -42,6 +42,7 @@ from foveal.bench.family import (
     spread,
     varied,
     window_sides,
+    with_scale,
 )
 from foveal.bench.timing import table_bytes
 from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
@@ -242,8 +243,8 @@ class Inputs(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         return {
             "q": self.q,
-            "k": self.k if self.k_scale is None else Quantized(self.k, self.k_scale),
-            "v": self.v if self.v_scale is None else Quantized(self.v, self.v_scale),
+            "k": with_scale(self.k, self.k_scale),
+            "v": with_scale(self.v, self.v_scale),
             "batch": Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr),
             "window": window_sides(self.case.window),
             "max_q_len": self.case.most_tokens,
@@ -288,24 +289,21 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     )
 
 
-def _runs(x: Inputs) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+def expected(x: Inputs) -> Expected:
     """Each run of tokens is computed as a request of its own, without the later tokens' keys."""
     case, requests, columns, given = x.case, x.case.requests(), x.case.pages(), x.keywords()
     starts = [0, *itertools.accumulate(request.tokens for request in requests)]
-    for nth in sampled_requests(case.batch, case.keys):
+    sampled, runs = sampled_requests(case.batch, case.keys), []
+    for nth in sampled:
         (tokens, keys, _), span = requests[nth], columns[nth]
         k, v = (cached_keys(given[name], x.table[nth, span.start : span.stop]) for name in "kv")
         for run in sampled_tokens(tokens):
             start = starts[nth] + run.start
             end = max(keys - tokens + run.stop - span.start * case.page_size, 0)
             q = x.q[start : start + len(run)].double()
-            yield start, *attention(q, k[:end], v[:end], case.head_size**-0.5, window=case.window)
-
-
-def expected(inputs: Inputs) -> Expected:
-    case = inputs.case
-    requests = sampled_requests(case.batch, case.keys)
-    return Expected.of(_runs(inputs), len(requests), BOUNDS[case.query])
+            found = attention(q, k[:end], v[:end], case.head_size**-0.5, window=case.window)
+            runs.append((start, *found))
+    return Expected.of(runs, len(sampled), BOUNDS[case.query])
 
 
 # Peers. Each is called as an engine calls it, on the same tensors as Foveal.

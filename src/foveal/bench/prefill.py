@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal import Batch, Quantized
+from foveal import Batch
 from foveal.bench import accuracy
 from foveal.bench.accuracy import BOUNDS, Expected, attention, sampled_requests, sampled_tokens
 from foveal.bench.family import (
@@ -36,6 +36,7 @@ from foveal.bench.family import (
     varied,
     window_sides,
     with_out,
+    with_scale,
 )
 from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
 from foveal.ops.attention import MAX_HEADS
@@ -230,12 +231,7 @@ class Inputs(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         case = self.case
         return {
-            **{
-                name: getattr(self, name)
-                if scale is None
-                else Quantized(getattr(self, name), scale)
-                for name, scale in self.scales.items()
-            },
+            **{name: with_scale(getattr(self, name), scale) for name, scale in self.scales.items()},
             "batch": Batch.ragged(self.indptr, q_indptr=self.indptr) if case.is_ragged else None,
             "k_rope": self.k_rope,
             "causal": case.causal,

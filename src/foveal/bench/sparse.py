@@ -34,7 +34,7 @@ from foveal.bench.family import (
     switch,
     varied,
 )
-from foveal.bench.mla import RANK, SOFTMAX_SCALE, WIDTH
+from foveal.bench.mla import RANK, SOFTMAX_SCALE, WIDTH, flashmla_decode
 from foveal.bench.timing import cold_copies
 from foveal.formats.ds_mla import RECORD_BYTES
 from foveal.formats.indexer import INDEXER, INDEXER_SIZES
@@ -451,16 +451,8 @@ def _flash_mla(x: Inputs) -> Attend:
     q = torch.nn.functional.pad(x.q, (0, 0, 0, padding)) if padding else x.q
     if not x.case.decode:
         return lambda: mla.flash_mla_sparse_fwd(q, kv, indices, SOFTMAX_SCALE)[0][:, :heads]
-    plan, _ = mla.get_mla_metadata()
-
-    def decode() -> torch.Tensor:
-        return mla.flash_mla_with_kvcache(
-            q.unsqueeze(1), kv, None, None, RANK, plan,
-            softmax_scale=SOFTMAX_SCALE, is_fp8_kvcache=True, indices=indices,
-        )[0][:, 0, :heads]  # fmt: skip
-
-    decode()  # the first call fills in the plan, which must not happen inside the timed graph
-    return decode
+    decode = flashmla_decode(q.unsqueeze(1), kv, None, None, is_fp8_kvcache=True, indices=indices)
+    return lambda: decode()[:, 0, :heads]
 
 
 def _write(x: Inputs) -> Attend:

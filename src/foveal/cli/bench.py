@@ -106,17 +106,9 @@ def _grid_jobs(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[
             variants = map(family.without_gpu, grid.variants) if is_cut else grid.variants
             batches, lengths = (grid.batches, grid.keys) if has_gpu else family.cpu_shapes
             shapes = args.batch or batches, args.keys or lengths
-            combinations = itertools.product(backends, variants, *shapes)
-            jobs += [
-                Job(
-                    case._replace(batch=batch, keys=keys),
-                    backend,
-                    name,
-                    grid.if_it_fits,
-                    grid.peers,
-                )
-                for backend, case, batch, keys in combinations
-            ]
+            for backend, variant, batch, keys in itertools.product(backends, variants, *shapes):
+                case = variant._replace(batch=batch, keys=keys)
+                jobs.append(Job(case, backend, name, grid.if_it_fits, grid.peers))
     return jobs
 
 

@@ -62,15 +62,11 @@ def show(device: torch.device, console: Console) -> None:
     console.print("Device", style="bold")
     if target.is_gpu:
         shared = f"{target.shared_bytes // 1024} KiB of shared memory a CTA"
-        line(
-            torch.cuda.get_device_name(device),
-            f"{target.arch}, {target.num_sms} SMs, {shared}",
-        )
+        line(torch.cuda.get_device_name(device), f"{target.arch}, {target.num_sms} SMs, {shared}")
+    elif target.platform == "interpreter":
+        line("CPU", "with Triton's interpreter")
     else:
-        line(
-            "CPU",
-            "with Triton's interpreter" if target.platform == "interpreter" else "no GPU found",
-        )
+        line("CPU", "no GPU found")
     console.print("Back ends", style="bold")
     for backend in BACKENDS:
         try:
