@@ -163,8 +163,21 @@ def unsupported(name: str, value: object, remedy: str) -> NotImplementedError:
     return NotImplementedError(f"{name} is {found}, which Foveal does not support; {remedy}")
 
 
-def in_callers_words(error: Exception, names: dict[str, str]) -> Exception:
-    """The same error, with Foveal's argument names replaced by the caller's."""
-    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    message = _NATIVE_REMEDY.sub("", str(error))
-    return type(error)(re.sub(rf"(?<![\w.])({pattern})\b", lambda found: names[found[0]], message))
+class in_callers_words:
+    """Re-raises a TypeError or a ValueError with Foveal's argument names replaced by the caller's.
+
+    It is on every call's path, and a class costs less there than `contextlib.contextmanager`.
+    """
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if kind is not None and issubclass(kind, (TypeError, ValueError)):
+            names, message = self._names, _NATIVE_REMEDY.sub("", str(error))
+            pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+            message = re.sub(rf"(?<![\w.])({pattern})(?!\w)", lambda x: names[x[0]], message)
+            raise kind(message) from None

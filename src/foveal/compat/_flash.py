@@ -141,14 +141,12 @@ def run(
     call: Call, return_lse: bool, empty_lse: str, out: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, Any]:
     """`(out, lse or None)`, with the op's layout of the LSE."""
-    try:
+    with in_callers_words(NAMES):
         is_new = out is None
         out, lse = new_results(
             call.q, call.v, out, return_lse, call.k, call.alibi_slopes, call.sink
         )
         out, lse = FLASH_ATTENTION(call.record(out, lse, empty_lse), None, is_new)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, NAMES) from None
     return call.unpadded(out), lse if return_lse else None
 
 

@@ -17,11 +17,9 @@ def compute_logits(
     is_packed: bool,
     names: dict[str, str],
 ) -> torch.Tensor:
-    try:
+    with in_callers_words(names):
         out = new_logits(inputs.q, columns, dtype)
         return INDEXER_LOGITS(IndexerLogits(inputs, out, fill, is_packed), is_new=True)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, names) from None
 
 
 def ragged_logits(

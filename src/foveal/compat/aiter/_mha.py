@@ -117,10 +117,8 @@ def with_padding(
 
 
 def run(call: Call, return_lse: bool, out: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-    try:
+    with in_callers_words(FLASH_NAMES):
         return run_into(call, return_lse, "-inf", out)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, FLASH_NAMES) from None
 
 
 def results(out: torch.Tensor, lse: torch.Tensor | None, draws: torch.Tensor | None) -> Result:
@@ -155,10 +153,8 @@ def attend_fp8(
         check_tensor(name, x, FP8_DTYPES)
     causal = as_bool("causal", scoring.causal)
     window = native_window(window_sides(scoring.window_size), causal)
-    try:
+    with in_callers_words(FLASH_NAMES):
         return attend_descaled(
             tensors, descales, batch, softmax_scale=scoring.softmax_scale, causal=causal,
             window=window, softcap=scoring.softcap, sinks=scoring.sinks,
         )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, FLASH_NAMES) from None

@@ -116,14 +116,12 @@ def mla_decode_stage1_asm_fwd(
     check_apart({"lse": lse, "valid_split_count": valid_split_count}, read | {"output": output})
     if has_splits:  # one split's data may be `output` itself
         check_apart({"splitData": splitData, "splitLse": splitLse}, read)
-    try:
+    with in_callers_words(_DECODE_NAMES):
         found: Any = mla_decode_fwd(
             Q, KV, output, qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens, max_seqlen_q,
             page_size, nhead_kv, softmax_scale, q_scale=q_scale, kv_scale=kv_scale, return_lse=True,
             g_kv_indptr=g_kv_indptr, cp_world_size=cp_world_size, cp_rank=cp_rank, causal=causal,
         )[1]  # fmt: skip
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _DECODE_NAMES) from None
     _leave(splitLse, output, found)
     _copy(found, lse)
     if has_splits:
@@ -162,14 +160,12 @@ def mla_prefill_ps_asm_fwd(
     check_axes("kv_page_indices", kv_page_indices, ("keys",))
     check_apart({"output": output}, {"K": K, "V": V, "kv_page_indices": kv_page_indices})
     tensors = Q, _rows_or_nan(K, kv_page_indices), _rows_or_nan(V, kv_page_indices)
-    try:
+    with in_callers_words(_PREFILL_NAMES):
         _, lse = attend_descaled(
             tensors, (q_scale, k_scale, v_scale), Batch.ragged(kv_indptr, q_indptr=qo_indptr),
             softmax_scale=softmax_scale, causal=as_bool("is_causal", is_causal), out=output,
             return_lse=True,
         )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _PREFILL_NAMES) from None
     entry = torch.arange(len(kv_page_indices), device=K.device)
     is_read = (entry >= kv_indptr[0]) & (entry < kv_indptr[-1])
     _BAD_KEYS(is_read & ((kv_page_indices < 0) | (kv_page_indices >= min(len(K), len(V)))))

@@ -90,7 +90,7 @@ def mla_decode_fwd(
             mask = _shard_mask(qo_indptr, kv_indptr, whole, most, cp_world_size, cp_rank)
         elif causal:  # a request's only token sees all of this rank's keys, and two are a fault
             mask = q.new_ones(kv_indptr.numel() - 1, 1, 1, dtype=torch.bool)
-    try:
+    with in_callers_words(_NAMES):
         if return_lse:
             _, lse = mla_decode(
                 query, kv, batch, softmax_scale=scale, causal=causal, tree_mask=mask, out=o,
@@ -98,8 +98,6 @@ def mla_decode_fwd(
             )  # fmt: skip
         else:
             mla_decode(query, kv, batch, softmax_scale=scale, causal=causal, tree_mask=mask, out=o)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
     if whole is not None and whole.shape[0] > 1:
         token = torch.arange(o.shape[0], device=o.device)
         request = torch.searchsorted(qo_indptr[1:-1].contiguous(), token, right=True)

@@ -83,9 +83,8 @@ class KvCacheCall(NamedTuple):
         )  # fmt: skip
 
 
-def _in_callers_words(error: Exception, x: KvCacheCall, more: dict[str, str]) -> Exception:
-    table = {} if x.cache_rows is None else {"block_table": "cache_batch_idx"}
-    return in_callers_words(error, _NAMES | table | more)
+def _names(x: KvCacheCall) -> dict[str, str]:
+    return _NAMES if x.cache_rows is None else _NAMES | {"block_table": "cache_batch_idx"}
 
 
 def check_ranks(q: torch.Tensor, k_cache: torch.Tensor, block_table: torch.Tensor | None) -> None:
@@ -139,24 +138,18 @@ def _check_append(x: KvCacheCall) -> None:
 
 def _check(x: KvCacheCall) -> None:
     _check_batch(x)
-    try:
+    with in_callers_words(_names(x) | _ATTENTION_NAMES):
         PAGED_ATTENTION.check(x._replace(k=None).attention())  # k has not been checked yet
-    except (TypeError, ValueError) as error:
-        raise _in_callers_words(error, x, _ATTENTION_NAMES) from None
-    try:
+    with in_callers_words(_names(x)):
         _check_append(x)
-    except (TypeError, ValueError) as error:
-        raise _in_callers_words(error, x, {}) from None
 
 
 def _check_contents(x: KvCacheCall) -> None:
-    try:
+    with in_callers_words(_names(x) | _ATTENTION_NAMES):
         if x.k is not None:
             locate(x.append())
         if PAGED_ATTENTION.check_contents:
             PAGED_ATTENTION.check_contents(x.attention())
-    except ValueError as error:
-        raise _in_callers_words(error, x, _ATTENTION_NAMES) from None
 
 
 class _KvCacheOp(Op[KvCacheCall]):

@@ -81,10 +81,8 @@ def _flash_attn_varlen_forward(
     if leftpad_k is None and seqused_k is None:
         return _forward(call, return_softmax)
     call = _with_gaps(call, leftpad_k, seqused_k)
-    try:
+    with in_callers_words(_GAP_NAMES):
         out, lse, s_dmask, rng_state = _forward(call, return_softmax)
-    except ValueError as error:
-        raise in_callers_words(error, _GAP_NAMES) from None
     return out, lse, s_dmask[1::2], rng_state
 
 
@@ -228,11 +226,9 @@ def _backward(
             checks.check_shape(f"d{name}", target, x.shape, remedy=f"allocate it like {name}")
     check_apart({f"d{name}": target for name, (_, target) in targets.items()}, {})
     saved = call.record(readable("out", out), lse.mT, "inf")
-    try:
+    with in_callers_words(_flash.NAMES | {"lse": "softmax_lse"}):
         FLASH_ATTENTION.check(saved)  # the backward op trusts that a forward op has seen them
         found = gradients(saved, readable("dout", dout), grad_lse=None, backend=None)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _flash.NAMES | {"lse": "softmax_lse"}) from None
     row_sums = (dout * out.float()).sum(-1).mT.contiguous()  # dq may be dout itself
     for name, (x, target) in targets.items():
         if target is not None:

@@ -14,6 +14,7 @@ from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 
 _Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_PACKED_NAMES = {name: name[:-2] for name in Lengths._fields}  # without _q and _k
 
 
 class Pages(NamedTuple):
@@ -133,10 +134,8 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unpacked("qkv", qkv, RAGGED)
     lengths = Lengths(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    try:
+    with in_callers_words(_PACKED_NAMES):
         return _attend(translate(q, k, v, lengths, *options), return_attn_probs)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, {name: name[:-2] for name in Lengths._fields}) from None
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -189,10 +188,8 @@ def forward(call: Call, return_lse: bool, pages: Pages | None = None) -> tuple[t
     if pages is None:
         out, lse = _flash.run(call, return_lse, "inf")
     else:
-        try:
+        with in_callers_words(pages.names):
             out, lse = _attend_pages(call, return_lse, pages)
-        except (TypeError, ValueError) as error:
-            raise in_callers_words(error, pages.names) from None
     return out, lse.mT.contiguous() if return_lse else None
 
 

@@ -153,10 +153,8 @@ def _padded(
             if k is not None and name.endswith("cache"):
                 checks.check_output(name, x, [q.dtype], q.device)
     if cos is not None:
-        try:
+        with in_callers_words({"cos": "rotary_cos", "sin": "rotary_sin"}):
             check_tables(cos, sin, q.device, size)
-        except (TypeError, ValueError) as error:
-            raise in_callers_words(error, {"cos": "rotary_cos", "sin": "rotary_sin"}) from None
     return [None if x is None else readable(name, x) for name, x in named.items()]
 
 

@@ -43,13 +43,11 @@ def flash_attn_varlen_func(
         cu_seqlens_qo = _equal_offsets("q", q, len(cu_seqlens_qo) - 1)
         cu_seqlens_kv = _equal_offsets("k", k, len(cu_seqlens_kv) - 1)
     batch, causal = Batch.ragged(cu_seqlens_kv, q_indptr=cu_seqlens_qo), as_bool("causal", causal)
-    try:
+    with in_callers_words(_NAMES):
         return flash_attention(
             q, k, v, batch,
             softmax_scale=softmax_scale, causal=causal, dropout=dropout_p, return_lse=True,
         )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
 
 
 def flash_attn_varlen_kvpacked_func(

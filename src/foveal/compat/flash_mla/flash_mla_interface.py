@@ -30,14 +30,14 @@ __all__ = [
     "get_mla_metadata",
 ]
 
-_NAMES = {
+_SPARSE_NAMES = {"sinks": "attn_sink", "lengths": "topk_length"}
+_NAMES = _SPARSE_NAMES | {
     "kv": "k_cache",
     "kv.data": "k_cache",
     "kv_lens": "cache_seqlens",
     "q.scale": "descale_q",
     "kv.scale": "descale_k",
 }
-_SPARSE_NAMES = {"sinks": "attn_sink", "lengths": "topk_length"}
 
 
 @dataclass(eq=False)
@@ -142,7 +142,8 @@ def flash_mla_with_kvcache(
         rows = out.flatten(0, 1)
     lse = new_tensor(q, (requests * tokens, heads), torch.float32)
     q, is_new = q.flatten(0, 1), out is None
-    try:  # only the op can mark empty rows with +inf, without one more kernel
+    # Only the op can mark empty rows with +inf, without one more kernel.
+    with in_callers_words(_NAMES):
         if indices is None:
             dense = MlaDecode(
                 q, k_cache, rows, batch, scale, lse=lse, q_scale=q_scale, kv_scale=k_scale,
@@ -156,8 +157,6 @@ def flash_mla_with_kvcache(
                 empty_lse="inf", lse_omits_sinks=True, tokens_per_length=tokens,
             )  # fmt: skip
             rows, lse, _ = SPARSE_MLA(sparse, None, is_new)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES | _SPARSE_NAMES) from None
     out = rows.view(shape) if out is None else out
     return out, lse.view(requests, tokens, heads).transpose(1, 2)
 
@@ -202,10 +201,8 @@ def flash_mla_sparse_fwd(
         q, kv, out, indices[:, 0], scale, lse=lse, lengths=topk_length, sinks=attn_sink,
         empty_lse="inf", lse_omits_sinks=True, max_logits=max_logits,
     )  # fmt: skip
-    try:
+    with in_callers_words(_SPARSE_NAMES):
         found = SPARSE_MLA(call, None, is_new)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _SPARSE_NAMES) from None
     result, lse, max_logits = found
     if in_base_2:
         return result, max_logits / math.log(2), lse / math.log(2)

@@ -95,11 +95,9 @@ def paged_attention_ragged(
         last_page_lens = kv_last_page_lens[:requests]
     descales = (None, None, None) if kv_cache_dtype == "auto" else (None, k_scale, v_scale)
     scoring = _paged.Scoring(scale, True, (-1, -1), logits_soft_cap, alibi_slopes)
-    try:
+    with in_callers_words(_NAMES):
         batch = Batch.indexed(kv_indptr[: requests + 1], kv_page_indices, last_page_lens)
         _paged.attend(query, k, v, out, batch, scoring, None, descales, fp8_out_scale)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
     return out
 
 

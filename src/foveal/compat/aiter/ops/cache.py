@@ -1,8 +1,5 @@
 """`aiter.ops.cache`. As in AITER, rows past the length of `slot_mapping` are padding."""
 
-import re
-from typing import Any
-
 import torch
 
 from foveal.compat._alarms import OFFSETS, Alarm, owners_of, raise_earlier
@@ -25,12 +22,12 @@ _NAMES = {"kv": "kv_cache", "kv.data": "kv_cache", "kv.scale": "scale", "slots":
 _MLA_NAMES = _NAMES | {"new": "kv_c", "new_rope": "k_pe"}
 _INDEXER_NAMES = _NAMES | {"new": "k"}
 _PAIR_NAMES = {
-    **dict.fromkeys(("kv0", "kv0.data"), "key_cache"),
-    **dict.fromkeys(("kv1", "kv1.data"), "value_cache"),
-    "kv0.scale": "k_scale",
-    "kv1.scale": "v_scale",
-    "new0": "key",
-    "new1": "value",
+    **dict.fromkeys(("kv[0]", "kv[0].data"), "key_cache"),
+    **dict.fromkeys(("kv[1]", "kv[1].data"), "value_cache"),
+    "kv[0].scale": "k_scale",
+    "kv[1].scale": "v_scale",
+    "new[0]": "key",
+    "new[1]": "value",
     "slots": "slot_mapping",
 }
 _GATHER = "compat.aiter.cp_gather_indexer_k_quant_cache"
@@ -49,7 +46,8 @@ def concat_and_cache_mla(
     """`foveal.append_kv` of the latents `kv_c` and the RoPE parts `k_pe`."""
     kv = _cache("kv_cache", kv_cache, kv_cache_dtype, "scale", scale)
     kv_c, k_pe = _live("kv_c", kv_c, slot_mapping), _live("k_pe", k_pe, slot_mapping)
-    _append(_MLA_NAMES, kv, kv_c, slot_mapping, new_rope=k_pe)
+    with in_callers_words(_MLA_NAMES):
+        append_kv(kv, kv_c, slot_mapping, new_rope=k_pe)
 
 
 def reshape_and_cache_flash(
@@ -66,7 +64,8 @@ def reshape_and_cache_flash(
     k_cache = _cache("key_cache", key_cache, kv_cache_dtype, "k_scale", k_scale)
     v_cache = _cache("value_cache", value_cache, kv_cache_dtype, "v_scale", v_scale)
     new = _live("key", key, slot_mapping), _live("value", value, slot_mapping)
-    _append(_PAIR_NAMES, (k_cache, v_cache), new, slot_mapping)
+    with in_callers_words(_PAIR_NAMES):
+        append_kv((k_cache, v_cache), new, slot_mapping)
 
 
 def indexer_k_quant_and_cache(
@@ -88,7 +87,8 @@ def indexer_k_quant_and_cache(
         _scatter(pages, k, slot_mapping, rule)
     else:
         kv = Quantized(kv_cache.view(torch.uint8), format=INDEXER.name)
-        _append(_INDEXER_NAMES, kv, k, slot_mapping, scale_rule=rule)
+        with in_callers_words(_INDEXER_NAMES):
+            append_kv(kv, k, slot_mapping, scale_rule=rule)
 
 
 def cp_gather_indexer_k_quant_cache(
@@ -151,15 +151,6 @@ def _live(name: str, new: torch.Tensor, slot_mapping: torch.Tensor) -> torch.Ten
     return new[:tokens] if new.ndim and new.shape[0] > tokens else new
 
 
-def _append(names: dict[str, str], kv: Any, new: Any, slots: torch.Tensor, **options: Any) -> None:
-    try:
-        append_kv(kv, new, slots, **options)
-    except (TypeError, ValueError) as error:
-        # A name that ends in a bracket has no word boundary after it.
-        reworded = type(error)(re.sub(r"\b(kv|new)\[(\d)]", r"\1\2", str(error)))
-        raise in_callers_words(reworded, names) from None
-
-
 def _scatter(pages: Pages, k: torch.Tensor, slots: torch.Tensor, rule: str) -> None:
     """Encode the keys into scratch, and move them to pages that `append_kv` cannot write."""
     (tokens, size), capacity = k.shape, pages.scales.numel()
@@ -170,7 +161,8 @@ def _scatter(pages: Pages, k: torch.Tensor, slots: torch.Tensor, rule: str) -> N
     # A slot past the cache is past the scratch too, so `append_kv` reports it.
     scratch = k.new_empty(tokens, 1, size + 4, dtype=torch.uint8)
     places = token.where(is_kept, torch.where(slots < 0, -1, tokens))
-    _append(_INDEXER_NAMES, Quantized(scratch, format=INDEXER.name), k, places, scale_rule=rule)
+    with in_callers_words(_INDEXER_NAMES):
+        append_kv(Quantized(scratch, format=INDEXER.name), k, places, scale_rule=rule)
     if not tokens or not capacity:
         return
     encoded = pages_of("k", scratch, size, False)

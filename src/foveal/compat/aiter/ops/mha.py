@@ -229,7 +229,7 @@ def mha_batch_prefill_func(
     window = _mha.window_sides(window_size, sink_size)
     scoring = _paged.Scoring(softmax_scale, causal, window, logits_soft_cap, alibi_slopes, sink_ptr)
     descales = q_descale, k_descale, v_descale
-    try:
+    with in_callers_words(_mha.PAGED_NAMES):
         if block_table is None:
             refuse("seqlen_k", seqlen_k, "pass None, or a block_table too")
             pages = kv_indptr, kv_page_indices, kv_last_page_lens
@@ -238,6 +238,4 @@ def mha_batch_prefill_func(
             lengths: Any = seqlen_k
             batch = Batch.paged(lengths, block_table, q_indptr=cu_seqlens_q)
         lse = _paged.attend(q, k, v, out, batch, scoring, max_seqlen_q, descales, None, return_lse)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _mha.PAGED_NAMES) from None
     return _mha.results(out, lse, q.new_empty(0) if return_attn_probs else None)

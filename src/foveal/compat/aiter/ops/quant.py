@@ -42,10 +42,8 @@ _FORMAT_OF = {format.dtypes[0]: format.name for format in (FP8, FP8_FNUZ)}
 def dynamic_per_tensor_quant(out: torch.Tensor, input: torch.Tensor, scale: torch.Tensor) -> None:
     """Overwrite `out`, which is FP8 or int8, and the float32 `scale`."""
     if getattr(out, "dtype", None) in _FORMAT_OF and out.is_contiguous():
-        try:
+        with in_callers_words(_NAMES):
             quantize(input, _FORMAT_OF[out.dtype], out=Quantized(out, scale))
-        except (TypeError, ValueError) as error:
-            raise in_callers_words(error, _NAMES) from None
         return
     _check_codes(out, input)
     checks.check_scale("scale", scale, input.device)

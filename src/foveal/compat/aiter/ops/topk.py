@@ -118,10 +118,8 @@ def _select(
             checks.check_output("values", values, [logits.dtype], logits.device)
         checks.check_shape("values", values, indices.shape, remedy="allocate it like indices")
         check_apart({"values": values}, {"logits": logits, "indices": indices})
-    try:
+    with in_callers_words(_NAMES):
         top_k(logits, k, ends, starts=starts, out=indices)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
     if values is not None:
         _gather(logits.detach(), indices, values.detach(), padding)
         tie("top_k", values, sources_of([logits]))

@@ -78,8 +78,10 @@ def apply_rotary_emb_qkv_(
     if num_heads_q is not None and num_heads_q != q.shape[2]:
         raise ValueError(f"num_heads_q is {num_heads_q}, but qkv has {q.shape[2]}; pass None")
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    q = _rotated({"x": "qkv"}, q, cos, sin, interleaved, seqlen_offsets)
-    k = _rotated({"cos": "cos_k", "sin": "sin_k"}, k, cos_k, sin_k, interleaved, seqlen_offsets)
+    with in_callers_words({"x": "qkv"}):
+        q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
+    with in_callers_words({"cos": "cos_k", "sin": "sin_k"}):
+        k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
     return overwrite(qkv, torch.stack([q, k, v], 2) if is_stacked else torch.cat([q, k, v], 2))
 
 
@@ -92,7 +94,8 @@ def apply_rotary_emb_kv_(
 ) -> torch.Tensor:
     """Rotate in place the k of `[B, S, 2, Hk, D]`."""
     k, v = unpacked("kv", kv, DENSE)
-    k = _rotated({"x": "kv"}, k, cos, sin, interleaved, seqlen_offsets)
+    with in_callers_words({"x": "kv"}):
+        k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
     return overwrite(kv, torch.stack([k, v], 2))
 
 
@@ -105,15 +108,6 @@ def _split_heads(qkv: torch.Tensor, num_heads_q: Any) -> tuple[torch.Tensor, ...
         )
     kv_heads = (heads - num_heads_q) // 2
     return qkv.split([num_heads_q, kv_heads, kv_heads], 2)
-
-
-def _rotated(
-    names: dict[str, str], x: torch.Tensor, cos: Any, sin: Any, interleaved: bool, offsets: Any
-) -> torch.Tensor:
-    try:
-        return apply_rotary(x, cos, sin, offsets, interleaved=interleaved)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, names) from None
 
 
 class RotaryEmbedding(torch.nn.Module):

@@ -84,10 +84,8 @@ def _attend(call: Call, attention_chunk: int, sm_margin: int) -> torch.Tensor:
         raise unsupported("attention_chunk", attention_chunk, "pass 0, and each chunk as a request")
     if sm_margin != 0:
         raise unsupported("sm_margin", sm_margin, "pass 0, as kernels use the whole device")
-    try:
+    with in_callers_words(_flash.NAMES):
         _check(call)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _flash.NAMES) from None
     (q_indptr, kv_indptr), inputs = call.indptrs, (call.q, call.k, call.v)
     parts = [
         _quantized(call.q, call.k.shape[-2], q_indptr),

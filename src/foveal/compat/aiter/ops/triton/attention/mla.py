@@ -51,11 +51,9 @@ def mla_decode_fwd(
     query = _descaled("q", q, "q_descale", q_descale)
     kv = _descaled("kv_buffer", kv_buffer, "kv_descale", kv_descale)
     causal = as_bool("causal", causal)
-    try:
+    with in_callers_words(_NAMES):
         batch = Batch.paged(seqused_k, block_tables, q_indptr=cu_seqlens_q)
         mla_decode(query, kv, batch, softmax_scale=softmax_scale, causal=causal, out=out)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
     return out
 
 

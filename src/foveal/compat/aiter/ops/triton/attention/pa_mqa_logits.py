@@ -63,10 +63,8 @@ def deepgemm_fp8_paged_mqa_logits(
     ends = ends if len(ends) == requests * tokens else token_ends(ends, tokens)
     k, table = _readable(pages, kv_indices[:, : max(-(-max_model_len // KVBlockSize), 1)])
     out = out_logits[:, :max_model_len]
-    try:
+    with in_callers_words(_NAMES):
         indexer_logits(q_fp8.flatten(0, 1), k, weights, ends, block_table=table, out=out)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
 
 
 def deepgemm_fp8_paged_mqa_logits_persistent_schedule(

@@ -76,12 +76,10 @@ def sparse_mla_fwd(
     lists = _without_padding(kv_indptr, kv_indices) if has_invalid else (kv_indptr, kv_indices)
     batch = Batch.indexed(*map(_narrow, lists))
     options: dict[str, Any] = {"softmax_scale": softmax_scale, "out": out}
-    try:
+    with in_callers_words(MLA_NAMES):
         if attn_sink is None and not return_lse:
             return mla_decode(query, kv, batch, **options), None
         out, lse = mla_decode(query, kv, batch, **options, return_lse=True)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, MLA_NAMES) from None
     if attn_sink is not None:
         out.mul_((lse - attn_sink).sigmoid().nan_to_num()[..., None])  # NaN if both are -inf
         lse = lse.logaddexp(attn_sink.float())

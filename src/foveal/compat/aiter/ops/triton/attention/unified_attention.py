@@ -48,9 +48,7 @@ def unified_attention(
         softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, qq_bias
     )
     descales = q_descale, k_descale, v_descale
-    try:
+    with in_callers_words(_NAMES):
         batch = Batch.paged(seqused_k, block_table, q_indptr=cu_seqlens_q)
         _paged.attend(q, k, v, out, batch, scoring, max_seqlen_q, descales, output_scale)
-    except (TypeError, ValueError) as error:
-        raise in_callers_words(error, _NAMES) from None
     return out
