@@ -17,8 +17,7 @@ from foveal.compat._arguments import (
     is_surely,
     native_window,
 )
-from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE, check_head_size
-from foveal.formats.base import FLOAT_DTYPES
+from foveal.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
 from foveal.ops import attention
 from foveal.ops.batch import MAX_KEYS
 from foveal.ops.flash import FLASH_ATTENTION, FlashAttention, draw_seed, dropout_rate, new_results

@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from foveal.distributed import _shared
 from foveal.distributed._shared import Group, State
-from foveal.formats import Quantized, head_parts, rank_of
-from foveal.formats.base import HALF_DTYPES
+from foveal.formats import HALF_DTYPES, Quantized, head_parts, rank_of
 from foveal.ops import mla, paged
 from foveal.ops.attention import (
     check_query_sizes,

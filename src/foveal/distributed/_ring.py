@@ -13,9 +13,7 @@ import torch.distributed as dist
 
 from foveal.distributed import _shared
 from foveal.distributed._shared import POISON, Group, State, aligned, place_in
-from foveal.formats import Quantized, head_parts
-from foveal.formats.base import FLOAT_DTYPES
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FLOAT_DTYPES, FP8_DTYPES, Quantized, head_parts
 from foveal.ops import flash
 from foveal.ops.batch import MAX_KEYS
 from foveal.ops.merge_states import merge_states

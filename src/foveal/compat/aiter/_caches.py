@@ -6,9 +6,7 @@ import torch
 
 from foveal.compat._arguments import check_axes, unsupported
 from foveal.compat.aiter import dtypes
-from foveal.formats import Quantized
-from foveal.formats.base import HALF_DTYPES
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, SCALE_BYTES, Quantized
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 _CACHE_DTYPES = {
@@ -41,7 +39,6 @@ MLA_NAMES = {
     "kv.data": "kv_buffer",
     "kv.scale": "kv_scale",
 }
-RECORD_BYTES = 656
 _WIDTHS = (512, 64), (512, 0), (256, 64), (256, 0)
 
 
@@ -78,7 +75,6 @@ def check_widths(q: torch.Tensor, kv_lora_rank: int, qk_rope_head_dim: int) -> N
 
 
 _TILE = 16
-_SCALE_BYTES = 4
 _Index = tuple[torch.Tensor, ...]
 
 
@@ -103,17 +99,17 @@ class Pages(NamedTuple):
 def pages_of(name: str, cache: torch.Tensor, size: int, preshuffle: bool) -> Pages:
     """`cache` is `[pages, page_size, size + 4]`, with or without an axis of one head."""
     check_tensor(name, cache, (torch.uint8, *FP8_DTYPES))
-    width = size + _SCALE_BYTES
+    width = size + SCALE_BYTES
     shapes = ("pages", "page_size", width), ("pages", "page_size", 1, width)
     check_shape(name, cache, *shapes, remedy=f"pass pages of keys of {size} codes and a scale")
     page_size = cache.shape[1]
     tile = (_TILE, _TILE) if preshuffle else (1, size)
-    if not page_size or not size or page_size % tile[0] or size % tile[1] or size % _SCALE_BYTES:
+    if not page_size or not size or page_size % tile[0] or size % tile[1] or size % SCALE_BYTES:
         raise ValueError(
             f"{name} has shape {list(cache.shape)}; pass keys whose size 4 divides, and if they are"
             f" preshuffled, multiples of {_TILE} for both the page size and that size"
         )
-    is_aligned = not (cache.stride(0) % _SCALE_BYTES or cache.storage_offset() % _SCALE_BYTES)
+    is_aligned = not (cache.stride(0) % SCALE_BYTES or cache.storage_offset() % SCALE_BYTES)
     if not (is_aligned and cache[:1].is_contiguous()):
         raise ValueError(
             f"{name} has strides {cache.stride()} and offset {cache.storage_offset()}; pass"

@@ -15,8 +15,7 @@ from foveal.compat._arguments import (
 )
 from foveal.compat._flash import Call, Lengths
 from foveal.compat.aiter import _paged
-from foveal.formats import HEAD_STEP, Quantized
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.ops.batch import Batch
 from foveal.ops.flash import flash_attention
 from foveal.runtime.checks import check_out, check_shape, check_tensor

@@ -15,8 +15,7 @@ from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes, in_callers_words
 from foveal.compat.aiter._mha import attend_descaled
 from foveal.compat.aiter.mla import mla_decode_fwd
-from foveal.formats.base import FLOAT_DTYPES
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FLOAT_DTYPES, FP8_DTYPES
 from foveal.ops.batch import Batch
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart

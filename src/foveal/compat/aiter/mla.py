@@ -6,9 +6,8 @@ import torch
 
 from foveal.compat._alarms import Alarm
 from foveal.compat._arguments import as_bool, check_axes, in_callers_words, unsupported
-from foveal.compat.aiter._caches import MLA_NAMES, RECORD_BYTES, scaled
-from foveal.compat.aiter._planner import get_meta_param
-from foveal.formats import FP8_DTYPES, HALF_DTYPES, RECORD, Quantized
+from foveal.compat.aiter._caches import MLA_NAMES, scaled
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, RECORD, RECORD_BYTES, Quantized
 from foveal.ops.batch import Batch
 from foveal.ops.mla import mla_decode
 from foveal.runtime.checks import check_count, check_shape, check_tensor
@@ -133,6 +132,24 @@ def mla_prefill_fwd(
         sm_scale=sm_scale, logit_cap=logit_cap, return_lse=True,
     )  # fmt: skip
     return o, cast(torch.Tensor, lse)[:, None, :, None]
+
+
+def get_meta_param(
+    num_kv_splits: int | None,
+    bs: int,
+    total_kv: int,
+    nhead: int,
+    max_seqlen_q: int,
+    dtype: torch.dtype,
+    tg_factor: int = 1,
+    ignore_total_kv: int = 0,
+) -> tuple[int, torch.Tensor]:
+    """The splits of each request, which are one unless they are given, and their indptr."""
+    splits = 1 if num_kv_splits is None else num_kv_splits
+    check_count("num_kv_splits", splits, 1, _MAX_COUNT)
+    check_count("bs", bs, 0, _MAX_COUNT // splits)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return splits, torch.arange(0, (bs + 1) * splits, splits, dtype=torch.int32, device=device)
 
 
 def _shard_mask(

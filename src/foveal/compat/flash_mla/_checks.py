@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from foveal.compat._arguments import as_bool, unit_scale, unsupported
-from foveal.formats.base import HALF_DTYPES, RANKS, ROPE
-from foveal.formats.ds_mla import RECORD, RECORD_BYTES, RECORD_WIDTH
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.ops.attention import MAX_HEADS, MAX_ROWS, check_query_sizes
 from foveal.ops.batch import Batch, Indices
 from foveal.runtime.checks import check_shape, check_tensor, check_type

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
-from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES
+from foveal.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
 from foveal.integrations.transformers._mask import Mask, packed, plain_mask, unsupported
 from foveal.ops.attention import scale_and_softcap, window_sides
 from foveal.ops.batch import Batch, Indices

@@ -5,8 +5,7 @@ import torch
 from foveal.compat._alarms import OFFSETS, Alarm, owners_of, raise_earlier
 from foveal.compat._arguments import check_axes, in_callers_words, unsupported
 from foveal.compat.aiter._caches import Pages, pages_of, typed
-from foveal.formats import Quantized
-from foveal.formats.indexer import INDEXER
+from foveal.formats import INDEXER, Quantized
 from foveal.ops.append import append_kv
 from foveal.runtime import checks
 from foveal.runtime.writes import check_apart

@@ -13,8 +13,7 @@ from foveal.compat._arguments import check_axes, in_callers_words, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Lengths, translate
 from foveal.compat.aiter import _mha, _paged
 from foveal.compat.aiter._mha import NO_BIAS, refuse
-from foveal.formats.base import HALF_DTYPES
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FP8_DTYPES, HALF_DTYPES
 from foveal.ops.batch import Batch
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 

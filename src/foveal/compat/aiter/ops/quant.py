@@ -12,11 +12,8 @@ import torch
 from foveal.compat._arguments import in_callers_words, unsupported
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import CODE_DTYPES, encode, largest_of, mxfp4, scale_for
-from foveal.compat.aiter._enums import QuantType
-from foveal.formats import Quantized
-from foveal.formats.base import FLOAT_DTYPES
-from foveal.formats.fp8 import FP8, FP8_FNUZ
-from foveal.formats.mxfp4 import MX_BLOCK
+from foveal.compat.aiter.ops.enum import QuantType
+from foveal.formats import FLOAT_DTYPES, FP8, FP8_FNUZ, MX_BLOCK, Quantized
 from foveal.ops.quantize import quantize
 from foveal.runtime import checks
 

@@ -4,8 +4,7 @@ import torch
 
 from foveal.compat._arguments import check_axes, in_callers_words, token_ends
 from foveal.compat.aiter._caches import Pages, pages_of
-from foveal.formats import Quantized
-from foveal.formats.fp8 import FP8_DTYPES
+from foveal.formats import FP8_DTYPES, Quantized
 from foveal.ops.indexer import MAX_COLUMNS, indexer_logits
 from foveal.runtime import checks
 

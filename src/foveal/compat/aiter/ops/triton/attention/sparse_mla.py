@@ -6,12 +6,10 @@ import torch
 
 from foveal.compat._arguments import check_axes, in_callers_words
 from foveal.compat.aiter import dtypes
-from foveal.compat.aiter._caches import MLA_NAMES, RECORD_BYTES, check_widths, scaled
+from foveal.compat.aiter._caches import MLA_NAMES, check_widths, scaled
 from foveal.compat.aiter._mha import refuse
 from foveal.compat.aiter._paged import refuse_layouts
-from foveal.formats import Quantized
-from foveal.formats.base import FLOAT_DTYPES
-from foveal.formats.ds_mla import RECORD
+from foveal.formats import FLOAT_DTYPES, RECORD, RECORD_BYTES, Quantized
 from foveal.ops.batch import Batch
 from foveal.ops.mla import mla_decode
 from foveal.runtime import checks
