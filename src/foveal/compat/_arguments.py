@@ -163,6 +163,12 @@ def unsupported(name: str, value: object, remedy: str) -> NotImplementedError:
     return NotImplementedError(f"{name} is {found}, which Foveal does not support; {remedy}")
 
 
+def refuse(name: str, value: object, remedy: str) -> None:
+    """Raise for an argument that Foveal supports only as None."""
+    if value is not None:
+        raise unsupported(name, value, remedy)
+
+
 class in_callers_words:
     """Re-raises a TypeError or a ValueError with Foveal's argument names replaced by the caller's.
 

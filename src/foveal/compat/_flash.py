@@ -95,7 +95,10 @@ def translate(
         shape = [*k.shape[:-1], q.shape[-1]]
         checks.check_shape("k", k, shape, remedy="pass keys as wide as the queries")
     if lengths is not None:
-        _check_lengths(lengths)
+        check_axes("cu_seqlens_q", lengths.cu_seqlens_q, ("requests + 1",))
+        check_axes("cu_seqlens_k", lengths.cu_seqlens_k, ("requests + 1",))
+        check_max_seqlen("max_seqlen_q", lengths.max_seqlen_q)
+        check_max_seqlen("max_seqlen_k", lengths.max_seqlen_k)
     causal = as_bool("causal", causal)
     left, right = attention.window_sides(native_window(window_size, causal), causal)
     rate = dropout_rate("dropout_p", as_number(dropout_p))
@@ -105,13 +108,6 @@ def translate(
         (left, 0 if causal else right), alibi_slopes, sink,
         draw_seed(q.device) if rate else None,
     )  # fmt: skip
-
-
-def _check_lengths(lengths: Lengths) -> None:
-    check_axes("cu_seqlens_q", lengths.cu_seqlens_q, ("requests + 1",))
-    check_axes("cu_seqlens_k", lengths.cu_seqlens_k, ("requests + 1",))
-    check_max_seqlen("max_seqlen_q", lengths.max_seqlen_q)
-    check_max_seqlen("max_seqlen_k", lengths.max_seqlen_k)
 
 
 def check_max_seqlen(name: str, most: Any) -> None:

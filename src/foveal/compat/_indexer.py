@@ -5,8 +5,14 @@ from typing import Any
 import torch
 
 from foveal.compat._arguments import in_callers_words
+from foveal.formats import HALF_DTYPES
 from foveal.ops.indexer import INDEXER_LOGITS, IndexerInputs, IndexerLogits, new_logits
 from foveal.runtime.checks import check_type
+
+
+def widened(weights: Any) -> Any:
+    """Copy 16-bit weights to float32. Leave anything else to the op's checks."""
+    return weights.float() if getattr(weights, "dtype", None) in HALF_DTYPES else weights
 
 
 def compute_logits(
@@ -38,5 +44,5 @@ def ragged_logits(
     elif scale.ndim == 0 and k.shape[:1] == (1,):  # as when those are then squeezed
         scale = scale[None]
     columns = packed_columns or k.shape[:1].numel()
-    operands = IndexerInputs(q, k, weights, ends, k_scale=scale, starts=starts)
+    operands = IndexerInputs(q, k, widened(weights), ends, k_scale=scale, starts=starts)
     return compute_logits(operands, columns, dtype, fill, packed_columns > 0, names)

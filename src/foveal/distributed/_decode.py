@@ -1,6 +1,5 @@
 """Attention over a sharded cache. Each rank attends to its own keys, and merges all results."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Required, TypedDict, Unpack, overload
 
@@ -24,17 +23,20 @@ from foveal.runtime import checks
 Cache = torch.Tensor | Quantized
 
 
-class _MlaKeywords(TypedDict, total=False):
-    softmax_scale: Required[float]
+class _Keywords(TypedDict, total=False):
     group: Group
     tail_rank: int | None
-    q_rope: torch.Tensor | None
-    kv_rope: torch.Tensor | None
     causal: bool
     tree_mask: torch.Tensor | None
     batch_invariant: bool
     out: torch.Tensor | None
     backend: str | None
+
+
+class _MlaKeywords(_Keywords, total=False):
+    softmax_scale: Required[float]
+    q_rope: torch.Tensor | None
+    kv_rope: torch.Tensor | None
 
 
 @overload
@@ -102,18 +104,11 @@ def mla_decode(
     return found if return_lse else found[0]
 
 
-class _PagedKeywords(TypedDict, total=False):
-    group: Group
-    tail_rank: int | None
+class _PagedKeywords(_Keywords, total=False):
     softmax_scale: float | None
-    causal: bool
     softcap: float | None
     sinks: torch.Tensor | None
-    tree_mask: torch.Tensor | None
     max_q_len: int | None
-    batch_invariant: bool
-    out: torch.Tensor | None
-    backend: str | None
 
 
 @overload
@@ -255,40 +250,30 @@ def _over_ranks(
     group: Group,
     backend: str | None,
 ) -> State:
-    """Run `attend` on this rank's `inputs`, into `own`, and merge the results of all ranks."""
+    """Run `attend` on this rank's `inputs`, into `own`, and merge the results of all ranks.
 
-    def checked(**keywords: Any) -> Any:
-        _shared.check_apart_from(out, inputs)
-        return attend(**keywords)
-
-    compute = partial(_exchange, checked, own, out, group, backend)
-    return _shared.without_gradient(attend.func.__name__, compute, inputs, out)
-
-
-def _exchange(
-    attend: Callable[..., Any],
-    own: torch.Tensor,
-    out: torch.Tensor | None,
-    group: Group,
-    backend: str | None,
-) -> State:
-    """Attend, all-gather and merge. A packet has a row of bytes per token: its output and LSEs."""
+    A packet has a row of bytes per token: its output and LSEs.
+    """
     tokens, heads, width = own.shape
     out_bytes, lse_bytes = 2 * heads * width, 4 * heads
-    row_bytes = _shared.aligned(out_bytes + lse_bytes)
-    packet = own.new_empty((tokens, row_bytes), dtype=torch.uint8)
-    try:
-        own, lse = attend(out=own, return_lse=True)
-    except Exception:  # it may be only this rank's, so still serve the others, with NaN
-        _gathered(packet.fill_(_shared.POISON), group)
-        raise
-    parts = own.flatten(1).view(torch.uint8), lse.view(torch.uint8)
-    packets = _gathered(torch.cat([*parts, packet[:, out_bytes + lse_bytes :]], 1), group)
-    outs = packets.view(own.dtype)[..., : heads * width].unflatten(2, (heads, width))
-    lses = packets.view(torch.float32)[..., out_bytes // 4 : out_bytes // 4 + heads]
-    if outs.shape[0] == 1:
-        return (own if out is None else out).copy_(outs[0]), lses[0].contiguous()
-    return _merged(outs, lses, out, backend)
+    packet = own.new_empty((tokens, _shared.aligned(out_bytes + lse_bytes)), dtype=torch.uint8)
+
+    def compute() -> State:
+        try:
+            _shared.check_apart_from(out, inputs)
+            partial_out, lse = attend(out=own, return_lse=True)
+        except Exception:  # it may be only this rank's, so still serve the others, with NaN
+            _gathered(packet.fill_(_shared.POISON), group)
+            raise
+        parts = partial_out.flatten(1).view(torch.uint8), lse.view(torch.uint8)
+        packets = _gathered(torch.cat([*parts, packet[:, out_bytes + lse_bytes :]], 1), group)
+        outs = packets.view(own.dtype)[..., : heads * width].unflatten(2, (heads, width))
+        lses = packets.view(torch.float32)[..., out_bytes // 4 : out_bytes // 4 + heads]
+        if outs.shape[0] == 1:
+            return (partial_out if out is None else out).copy_(outs[0]), lses[0].contiguous()
+        return _merged(outs, lses, out, backend)
+
+    return _shared.without_gradient(attend.func.__name__, compute, inputs, out)
 
 
 def _gathered(packet: torch.Tensor, group: Group) -> torch.Tensor:

@@ -18,15 +18,10 @@ from foveal.compat.aiter import _paged
 from foveal.formats import FP8_DTYPES, HEAD_STEP, Quantized
 from foveal.ops.batch import Batch
 from foveal.ops.flash import flash_attention
+from foveal.runtime.autograd import needs_gradient
 from foveal.runtime.checks import check_out, check_shape, check_tensor
 
 NO_BIAS = "pass None; for a bias that grows with distance, pass alibi_slopes"
-
-
-def refuse(name: str, value: object, remedy: str) -> None:
-    """Raise for an argument that Foveal supports only as None."""
-    if value is not None:
-        raise unsupported(name, value, remedy)
 
 
 def run_into(
@@ -35,9 +30,7 @@ def run_into(
     """`_flash.run`, with a copy into any `out` that the kernel cannot write directly."""
     if out is None:
         return _flash.run(call, return_lse, empty_lse)
-    tensors = call.q, call.k, call.v, call.sink
-    is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in tensors)
-    if not (is_tracked or call.size % HEAD_STEP):
+    if not (needs_gradient((call.q, call.k, call.v, call.sink)) or call.size % HEAD_STEP):
         return _flash.run(call, return_lse, empty_lse, out)
     check_out("out", out, [*call.q.shape[:-1], call.size], [call.q.dtype], call.q.device)
     result, lse = _flash.run(call, return_lse, empty_lse)

@@ -8,6 +8,7 @@ from foveal.compat._arguments import (
     as_bool,
     check_axes,
     native_window,
+    refuse,
     unit_scale,
     unsupported,
     with_unit_stride,
@@ -92,8 +93,7 @@ def attend(
 
 def refuse_layouts(q_scales: object, shuffled_kv_cache: object, skip_reduce: object) -> None:
     """The options of AITER's Triton calls that ask for layouts of its own kernels."""
-    if q_scales is not None:
-        raise unsupported("q_scales", q_scales, "pass a 16-bit q, or FP8 with a q_descale")
+    refuse("q_scales", q_scales, "pass a 16-bit q, or FP8 with a q_descale")
     if shuffled_kv_cache:
         remedy = "pass the cache as [pages, page_size, kv_heads, size]"
         raise unsupported("shuffled_kv_cache", shuffled_kv_cache, remedy)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy
 import torch
 
-from foveal.compat._arguments import as_bool, token_ends, unsupported
-from foveal.compat._indexer import compute_logits, ragged_logits
-from foveal.formats.base import HALF_DTYPES
+from foveal.compat._arguments import as_bool, refuse, token_ends
+from foveal.compat._indexer import compute_logits, ragged_logits, widened
 from foveal.ops.indexer import MAX_COLUMNS, IndexerInputs
 from foveal.runtime.checks import check_count, check_shape, check_tensor, check_type, is_count
 
@@ -118,7 +117,7 @@ def fp8_fp4_mqa_logits(
         )
     _check_dtype(logits_dtype)
     keys = _pair("kv", kv, "(k, scales)")
-    inputs = _query(q), *keys, _widened(weights), cu_seq_len_k_start, cu_seq_len_k_end
+    inputs = _query(q), *keys, weights, cu_seq_len_k_start, cu_seq_len_k_end
     return ragged_logits(inputs, _RAGGED_NAMES, clean_logits, logits_dtype, max_seqlen_k)
 
 
@@ -170,7 +169,7 @@ def fp8_fp4_paged_mqa_logits(
     ends = _row_ends(codes, context_lens, block_table)
     _check_indices(indices, context_lens, codes.shape[1])
     inputs = IndexerInputs(
-        codes.flatten(0, 1), kv_cache, _widened(weights), ends, block_table=block_table
+        codes.flatten(0, 1), kv_cache, widened(weights), ends, block_table=block_table
     )
     return compute_logits(inputs, max_context_len, logits_dtype, clean_logits, False, _PAGED_NAMES)
 
@@ -204,14 +203,9 @@ def _pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
 
 def _query(q: Any) -> torch.Tensor:
     codes, scales = (q, None) if isinstance(q, torch.Tensor) else _pair("q", q, "(q, None)")
-    if scales is not None:
-        raise unsupported("q[1]", scales, "pass FP8 with None, and fold its scales into weights")
+    refuse("q[1]", scales, "pass FP8 with None, and fold its scales into weights")
     check_type("q", codes, torch.Tensor, "pass FP8 codes")
     return codes
-
-
-def _widened(weights: Any) -> Any:
-    return weights.float() if getattr(weights, "dtype", None) in HALF_DTYPES else weights
 
 
 def _check_dtype(dtype: torch.dtype) -> None:

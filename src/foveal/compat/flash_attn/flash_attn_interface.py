@@ -163,8 +163,8 @@ def _lengths(
 ) -> torch.Tensor:
     """A `cache_seqlens` that the host knows, as a tensor."""
     room = room_of(k_cache, block_table)
+    name = "k_cache" if block_table is None else "block_table"
     if is_surely(room > MAX_KEYS):
-        name = "k_cache" if block_table is None else "block_table"
         raise ValueError(f"{name} has room for {room} keys a request; pass at most {MAX_KEYS}")
     if length is None and k is None:
         return repeated(room, q.shape[0], q)
@@ -175,7 +175,6 @@ def _lengths(
         )
     new = k.shape[1] if getattr(k, "ndim", 0) == 4 else 0  # the op refuses any other k
     if is_surely(length < 0) or is_surely(length > room - new):
-        name = "k_cache" if block_table is None else "block_table"
         raise ValueError(
             f"cache_seqlens is {length} and {new} keys are new, but {name} has room for {room} a"
             f" request; pass a length from 0 up that fits, or a larger {name}"

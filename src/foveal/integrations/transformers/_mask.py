@@ -87,8 +87,8 @@ class Mask:
         if device == self.device:
             return self
         if device not in self._made:
-            names = [name for name in ("live", "keep", "offsets") if self._has(name)]
-            moved = {name: getattr(self, name).to(device) for name in names}
+            fields = {"live": self.live, "keep": self.keep, "offsets": self.offsets}
+            moved: Any = {name: x.to(device) for name, x in fields.items() if torch.is_tensor(x)}
             spans = self.spans and (self.spans[0].to(device), self.spans[1].to(device))
             self._made[device] = replace(self, device=device, spans=spans, _made={}, **moved)
         return self._made[device]
@@ -117,9 +117,6 @@ class Mask:
     def columns(self) -> torch.Tensor:
         """The column of each query token's own key."""
         return self._range(self.shape[2]) + (self.live - self.shape[2])
-
-    def _has(self, name: str) -> bool:
-        return isinstance(getattr(self, name), torch.Tensor)
 
     def _range(self, size: int) -> torch.Tensor:
         return torch.arange(size, device=self.device)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from foveal.compat._arguments import check_axes, in_callers_words, unsupported
+from foveal.compat._arguments import check_axes, in_callers_words, refuse, unsupported
 from foveal.compat._flash import DENSE, RAGGED, Lengths, translate
 from foveal.compat.aiter import _mha, _paged
-from foveal.compat.aiter._mha import NO_BIAS, refuse
+from foveal.compat.aiter._mha import NO_BIAS
 from foveal.formats import FP8_DTYPES, HALF_DTYPES
 from foveal.ops.batch import Batch
 from foveal.runtime.checks import check_shape, check_tensor, check_type
@@ -53,15 +53,8 @@ def flash_attn_func(
         `out`, or `(out[, lse][, S_dmask])`. The LSE is a transposed view `[B, H, Sq]`.
     """
     refuse("bias", bias, NO_BIAS)
-    options = (
-        dropout_p,
-        softmax_scale,
-        causal,
-        _mha.window_sides(window_size),
-        0.0,
-        alibi_slopes,
-        sink_ptr,
-    )
+    window = _mha.window_sides(window_size)
+    options = dropout_p, softmax_scale, causal, window, 0.0, alibi_slopes, sink_ptr
     if cu_seqlens_q is None and cu_seqlens_kv is None:
         call = translate(q, k, v, None, *options)
         out, lse = _mha.run(call, return_lse, None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from foveal.compat._arguments import in_callers_words, unsupported
+from foveal.compat._arguments import in_callers_words, refuse, unsupported
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import CODE_DTYPES, encode, largest_of, mxfp4, scale_for
 from foveal.compat.aiter.ops.enum import QuantType
@@ -67,8 +67,7 @@ def dynamic_per_token_scaled_quant(
     """Overwrite `out`, and a scale for each row. `scale_ub` bounds a row's largest magnitude."""
     if shuffle_scale:
         raise unsupported("shuffle_scale", shuffle_scale, "call per_group_quant_hip")
-    if num_rows is not None:
-        raise unsupported("num_rows", num_rows, "pass None, and slices of the tensors")
+    refuse("num_rows", num_rows, "pass None, and slices of the tensors")
     _check_codes(out, input)
     _check_rows("input", input)
     checks.check_output("scales", scales, [torch.float32], input.device)
@@ -93,7 +92,8 @@ def pertoken_quant(
 ) -> _Pair:
     """The codes of `x * x_scale`, and the scales `[..., 1]`, which are found unless given."""
     _check_rows("x", x)
-    _check_dtype(quant_dtype)
+    if quant_dtype not in CODE_DTYPES:
+        raise TypeError(f"quant_dtype is {quant_dtype!r}; pass one of {CODE_DTYPES}")
     x = x.detach().float() if x_scale is None else x.detach().float() * x_scale
     if scale is None:
         scale = scale_for(largest_of(x), quant_dtype, dtypeMax)
@@ -124,8 +124,7 @@ def per_tensor_quant_hip(
     num_rows_factor: int = 1,
 ) -> _Pair:
     """`per_tensor_quant`, through `foveal.quantize` where that has the form."""
-    if num_rows is not None:
-        raise unsupported("num_rows", num_rows, "pass None, and a slice of x")
+    refuse("num_rows", num_rows, "pass None, and a slice of x")
     if scale is not None or quant_dtype not in _FORMAT_OF:
         return per_tensor_quant(x, scale, quant_dtype=quant_dtype)
     result: Any = quantize(x, _FORMAT_OF[quant_dtype])
@@ -226,13 +225,7 @@ def _check_rows(name: str, x: torch.Tensor) -> None:
         raise ValueError(f"{name} has shape []; pass [..., columns]")
 
 
-def _check_dtype(quant_dtype: torch.dtype) -> None:
-    if quant_dtype not in CODE_DTYPES:
-        raise TypeError(f"quant_dtype is {quant_dtype!r}; pass one of {CODE_DTYPES}")
-
-
 def _check_dynamic(scale: object, scale_type: object, made: torch.dtype) -> None:
-    if scale is not None:
-        raise unsupported("scale", scale, "pass None, as this call finds its own")
+    refuse("scale", scale, "pass None, as this call finds its own")
     if scale_type not in (None, made):
         raise unsupported("scale_type", scale_type, f"pass {made}")

@@ -4,7 +4,6 @@ import torch
 
 from foveal.compat._arguments import as_bool, with_unit_stride
 from foveal.compat._indexer import ragged_logits
-from foveal.formats import HALF_DTYPES
 
 __all__ = ["fp8_mqa_logits"]
 
@@ -32,9 +31,5 @@ def fp8_mqa_logits(
     A Q or a KV whose last axis is strided is copied, and so are weights in 16 bits.
     """
     clean_logits = as_bool("clean_logits", clean_logits)
-    if getattr(kv_scales, "ndim", None) == 0:  # callers squeeze a column, also that of one key
-        kv_scales = kv_scales[None]
-    if getattr(weights, "dtype", None) in HALF_DTYPES:
-        weights = weights.float()
     inputs = with_unit_stride(Q), with_unit_stride(KV), kv_scales, weights, cu_starts, cu_ends
     return ragged_logits(inputs, _NAMES, clean_logits)

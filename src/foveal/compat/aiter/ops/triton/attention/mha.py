@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from foveal.compat import _flash
-from foveal.compat._arguments import native_window
+from foveal.compat._arguments import native_window, refuse
 from foveal.compat._flash import Call, Lengths, translate
-from foveal.compat.aiter._mha import NO_BIAS, refuse, run_into
+from foveal.compat.aiter._mha import NO_BIAS, run_into
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
 

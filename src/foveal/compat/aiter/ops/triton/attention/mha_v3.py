@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal.compat import _flash
-from foveal.compat._arguments import in_callers_words, unsupported
+from foveal.compat._arguments import in_callers_words, refuse, unsupported
 from foveal.compat._flash import Call, Lengths, translate
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._codes import encode, scale_for
@@ -47,12 +47,10 @@ def flash_attn_fp8_func(
     Each has one scale for each request and KV head. The result is float32. Gradients are those of
     attention over the quantised values.
     """
-    if qv is not None:
-        raise unsupported("qv", qv, "pass None; for absorbed MLA, call foveal.mla_decode")
+    refuse("qv", qv, "pass None; for absorbed MLA, call foveal.mla_decode")
     if num_splits != 1:
         raise unsupported("num_splits", num_splits, "pass 1, as a request's keys are never split")
-    if pack_gqa is not None:
-        raise unsupported("pack_gqa", pack_gqa, "pass None, as Foveal chooses its own tiles")
+    refuse("pack_gqa", pack_gqa, "pass None, as Foveal chooses its own tiles")
     call = translate(q, k, v, None, 0.0, softmax_scale, causal, window_size, softcap, None)
     return _attend(call, attention_chunk, sm_margin)
 

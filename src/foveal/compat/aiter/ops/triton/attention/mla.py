@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal.compat._arguments import as_bool, in_callers_words, unit_scale, unsupported
+from foveal.compat._arguments import as_bool, in_callers_words, refuse, unit_scale, unsupported
 from foveal.compat.aiter._caches import MLA_NAMES, check_widths, scaled
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.formats.base import HALF_DTYPES
@@ -44,8 +44,7 @@ def mla_decode_fwd(
 ) -> torch.Tensor:
     """`foveal.mla_decode`, written into `out`, which is returned. A descale of None is 1."""
     refuse_layouts(q_scales, shuffled_kv_cache, skip_reduce)
-    if out_scale is not None:
-        raise unsupported("out_scale", out_scale, "pass None, and a 16-bit out")
+    refuse("out_scale", out_scale, "pass None, and a 16-bit out")
     check_widths(q, kv_lora_rank, qk_rope_head_dim)
     check_type("out", out, torch.Tensor, "pass the tensor to write")
     query = _descaled("q", q, "q_descale", q_descale)

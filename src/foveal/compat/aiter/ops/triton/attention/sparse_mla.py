@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from foveal.compat._arguments import check_axes, in_callers_words
+from foveal.compat._arguments import check_axes, in_callers_words, refuse
 from foveal.compat.aiter import dtypes
 from foveal.compat.aiter._caches import MLA_NAMES, check_widths, scaled
-from foveal.compat.aiter._mha import refuse
 from foveal.compat.aiter._paged import refuse_layouts
 from foveal.formats import FLOAT_DTYPES, RECORD, RECORD_BYTES, Quantized
 from foveal.ops.batch import Batch
