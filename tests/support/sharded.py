@@ -147,8 +147,8 @@ def case_ring_traffic_overlap_and_balance():
         check_ring(length)
     assert events == ["start", "attend", "wait"] * LAST + ["attend"]
     assert work == [128] * RANKS
-    shape = {"requests": 2, "length": length, "kv_heads": 2, "size": 128, "value_size": 128}
-    assert sum(sizes) == 2 * documented_bytes("Ring", **shape, rope_size=0, itemsize=2)
+    shape = {"requests": 2, "length": length, "kv_heads": 2, "head_dim": 128, "value_dim": 128}
+    assert sum(sizes) == 2 * documented_bytes("Ring", **shape, rope_dim=0, itemsize=2)
 
 
 def case_one_rank_has_a_bad_shard():
