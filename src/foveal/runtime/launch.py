@@ -38,6 +38,7 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
+BUILD_ERRORS = triton.TritonError, RuntimeError, GluonError  # of a variant that does not compile
 _compiling = threading.Lock()
 
 
@@ -152,7 +153,7 @@ def _outcome(*variant: Any) -> CompiledKernel | Exception:
     """A failure is kept too, or a fallback would try to compile again for every new shape."""
     try:
         return _compile(*variant)
-    except (triton.TritonError, RuntimeError, GluonError) as error:
+    except BUILD_ERRORS as error:
         return error
 
 

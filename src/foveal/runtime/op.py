@@ -4,7 +4,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -200,14 +199,14 @@ class Op(Generic[R]):
             self._writes.check(values)
         return values
 
+    def key_of(self, call: R, backend: str | None, device: Any = None) -> tuple[Any, ...]:
+        """What the calls of one signature have in common."""
+        requested = default_backend() if backend is None else backend
+        return requested, signature_key(self.schema, self.schema.flatten(call), device)
+
     def _signature(self, call: R, backend: str | None, device: Any) -> Signature:
         """That of a valid call. With a `device`, its meta tensors stand for tensors there."""
-        values = self.schema.flatten(call)
-        key = (
-            default_backend() if backend is None else backend,
-            signature_key(self.schema, values, device),
-        )
-        if key not in self._signatures:
+        if (key := self.key_of(call, backend, device)) not in self._signatures:
             if len(self._signatures) >= _MOST_SIGNATURES:
                 del self._signatures[next(iter(self._signatures))]
             self._signatures[key] = self.new_signature(call, device)
@@ -304,7 +303,7 @@ class Op(Generic[R]):
                 goes_through_driver([(x, x.compile(target)) for x in program.launches], target)
 
         _, program, name, reason = self.resolve(call, backend, target, build)
-        plan = Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes)
         if with_segments and self.check_contents:
             self.check_contents(call)
-        return replace(plan, segments=tuple(program.segments(call))) if with_segments else plan
+        found = tuple(program.segments(call)) if with_segments else ()
+        return Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes, found)

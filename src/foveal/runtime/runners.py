@@ -53,10 +53,8 @@ def interpreter_runner(
     launcher = _TritonLauncher([(each, each.kernel) for each in program.launches], errors)
 
     def run(call: Call, values: Sequence[int], addresses: Sequence[Any]) -> None:
-        scratch, flat = (
-            torch.empty(values[-1], dtype=torch.uint8, device=device),
-            schema.flatten(call),
-        )
+        scratch = torch.empty(values[-1], dtype=torch.uint8, device=device)
+        flat = schema.flatten(call)
         with numpy.errstate(all="ignore"):  # kernels rely on log2(0) and the like
             launcher.launch(None, [flat[at] for at in schema.operands], values, scratch)
 

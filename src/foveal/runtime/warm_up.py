@@ -9,14 +9,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import triton
 
 from foveal.runtime import checks
-from foveal.runtime.backends import GluonError
-from foveal.runtime.launch import Variant
+from foveal.runtime.launch import BUILD_ERRORS, Variant
 from foveal.runtime.probe import Request, requests_of
-from foveal.runtime.settings import default_backend
-from foveal.runtime.signatures import Signature, signature_key
+from foveal.runtime.signatures import Signature
 from foveal.runtime.target import target_of
 from foveal.runtime.workers import fill_disk_cache
 
@@ -129,7 +126,7 @@ def _load(variants: Sequence[Variant], advance: Callable[[], None]) -> set[Varia
         try:
             variant.compile()
             _loaded.add(variant)
-        except (triton.TritonError, RuntimeError, GluonError):
+        except BUILD_ERRORS:
             failed.add(variant)
         advance()
     return failed
@@ -188,12 +185,7 @@ class _Probe:
     def _class_of(self, request: Request) -> _ShapeClass:
         (op, call, backend), target = request, target_of(self._device)
         values = op.schema.flatten(call)
-        key = (
-            op,
-            default_backend() if backend is None else backend,
-            signature_key(op.schema, values),
-        )
-        if key not in self._signatures:
+        if (key := (op, op.key_of(call, backend))) not in self._signatures:
             self._signatures[key] = op.new_signature(call, self._device)
             self._signatures[key].most_classes = sys.maxsize
         signature = self._signatures[key]
