@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.runtime.operands import ERRORS
+from foveal.runtime.operands import ERRORS, SCRATCH
 from foveal.runtime.sizes import where
 
 VECTOR_BYTES = 16  # the widest load or store
@@ -126,6 +126,11 @@ def pointer_dtype(x: torch.Tensor) -> torch.dtype:
 def pointer(x: Any, aligned: bool = False) -> Any:
     """The address of the tensor of which x is a view. Like the views below, it is None for None."""
     return None if x is None else Pointer(x.slot, pointer_dtype(x), aligned)
+
+
+def scratch_pointer(dtype: torch.dtype) -> Pointer:
+    """The start of the call's scratch, which is always aligned."""
+    return Pointer(SCRATCH, dtype, aligned=True)
 
 
 def strided(x: Any) -> Any:

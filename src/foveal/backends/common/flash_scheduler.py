@@ -34,9 +34,8 @@ from foveal.backends.common.faults import (
 )
 from foveal.backends.common.paged_kv import entry
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
-from foveal.runtime.arguments import ERROR_WORD, Pointer
+from foveal.runtime.arguments import ERROR_WORD, scratch_pointer
 from foveal.runtime.launch import Launch
-from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import cdiv, minimum
 
 # Scratch holds a header, and then the list, with an entry for each Q tile of one head.
@@ -80,7 +79,7 @@ class FlashSchedule(NamedTuple):
         return 0 if self.scratch is None else cdiv(4 * _ENTRY_WORDS.value * (1 + listed), 128) * 128
 
 
-SCHEDULE_SCRATCH = Pointer(SCRATCH, torch.int32, aligned=True)
+SCHEDULE_SCRATCH = scratch_pointer(torch.int32)
 
 
 class WorkTileInfo(NamedTuple):

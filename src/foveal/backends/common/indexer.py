@@ -173,10 +173,8 @@ def logits_inputs(x: IndexerInputs, target: Target) -> LogitsInputs:
     lengths = None if table is None else strided(x.ends)
     cores = torch.float8_e4m3fn if target.capability >= 89 else _FP8_CORES.get(target.arch)
     pages, is_native = minimum(codes.shape[0], MAX_SLOTS), x.q.dtype == cores
-    if x.q.shape[1] < MIN_FP8_HEADS and target.capability in _SHORT_SUMS:
-        products = "widened" if is_native else "decoded"
-    else:
-        products = "native" if is_native else "decoded"
+    needs_fp16 = x.q.shape[1] < MIN_FP8_HEADS and target.capability in _SHORT_SUMS
+    products = "decoded" if not is_native else "widened" if needs_fp16 else "native"
     constants = *x.q.shape[1:], fp8_flavour(x.q.dtype), products
     return LogitsInputs(
         rows(x.q),

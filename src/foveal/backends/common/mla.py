@@ -18,9 +18,8 @@ from foveal.backends.common.softmax import LOG2_E
 from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
 from foveal.formats import fp8_flavour
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
-from foveal.runtime.arguments import Pointer, View, divisor, pointer, rows, strided
+from foveal.runtime.arguments import View, divisor, pointer, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.operands import SCRATCH
 
 
 class MlaCache(NamedTuple):
@@ -145,7 +144,7 @@ def kernel_arguments(
     )  # fmt: skip
     results = Results(
         rows(x.out), strided(x.lse), View(scale, ()) if format.is_fp8 else None,
-        tl.constexpr(format.is_fp8), Pointer(SCRATCH, torch.float16, aligned=True), tokens, heads,
+        tl.constexpr(format.is_fp8), scratch_pointer(torch.float16), tokens, heads,
         schedule.slots, tl.constexpr(schedule.block_m), rank, rank,
         tl.constexpr(float(x.empty_lse)),
     )  # fmt: skip

@@ -27,9 +27,8 @@ from foveal.backends.common.scores import (
 from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
 from foveal.formats.fp8 import fp8_flavour
 from foveal.ops.paged import PagedAttention
-from foveal.runtime.arguments import Pointer, View, broadcast, pointer, rows, strided
+from foveal.runtime.arguments import View, broadcast, pointer, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import maximum, minimum, next_power_of_2, specialized, where
 from foveal.runtime.target import Target
 
@@ -200,7 +199,7 @@ def kernel_arguments(
     )  # fmt: skip
     results = Results(
         rows(x.out), strided(x.lse), _descale(x.v_scale, 1), tl.constexpr(x.v.itemsize == 1),
-        Pointer(SCRATCH, torch.float16, aligned=True), tokens, heads, schedule.slots,
+        scratch_pointer(torch.float16), tokens, heads, schedule.slots,
         tl.constexpr(schedule.block_m), width, tl.constexpr(head_dim),
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
     )  # fmt: skip

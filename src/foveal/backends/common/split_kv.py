@@ -19,9 +19,8 @@ from foveal.backends.common.paged_kv import Requests
 from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Queries, Tree
 from foveal.ops.batch import MAX_KEYS, MAX_SLOTS, Indices
-from foveal.runtime.arguments import Divisor, Pointer, View, divisor, strided
+from foveal.runtime.arguments import Divisor, View, divisor, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.operands import SCRATCH
 from foveal.runtime.plans import Segment
 from foveal.runtime.sizes import cdiv, maximum, minimum, untraced, where
 
@@ -87,7 +86,7 @@ def requests_of(batch: Indices, cache: torch.Tensor, tokens: int, added: int = 0
     # so the largest size serves for any.
     page_keys = tl.constexpr(MAX_KEYS if batch.is_unpaged else page_size)
     limits = minimum(pages, MAX_SLOTS), batch.most_keys(pages, page_size) - added, tokens
-    flags = Pointer(SCRATCH, torch.uint8, aligned=True)
+    flags = scratch_pointer(torch.uint8)
     fields = *map(strided, batch), batch.size, entries, page_keys, *limits, flags, added or None
     return Requests(*fields)
 

@@ -69,9 +69,8 @@ from foveal.ops.indexer import (
     top_k_levels,
 )
 from foveal.runtime import checks
-from foveal.runtime.arguments import Divisor, Int64, Pointer, View, divisor, rows, strided
+from foveal.runtime.arguments import Divisor, Int64, View, divisor, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, where
 from foveal.runtime.target import Target
 
@@ -270,10 +269,6 @@ def _fill_launch(ranges: RowRanges, logits: LogitsOutput) -> Launch:
     return Launch(fill_logits_kernel, ranges.rows * chunks, arguments, {"num_warps": 4})
 
 
-def _check_pages_launch(inputs: LogitsInputs, ranges: RowRanges, logits: LogitsOutput) -> Launch:
-    return Launch(check_pages_kernel, ranges.rows, (inputs, ranges, logits), {"num_warps": 4})
-
-
 def _num_stages(target: Target) -> int:
     return 3 if target.platform == "cuda" else 2
 
@@ -397,7 +392,7 @@ def _logits_launch(
 
 def _scratch_view(dtype: torch.dtype, width: int) -> View:
     """View scratch as rows of `width` elements, which is a multiple of four."""
-    return View(Pointer(SCRATCH, dtype, aligned=True), (Int64(width, 4),))
+    return View(scratch_pointer(dtype), (Int64(width, 4),))
 
 
 def _slot_table(
@@ -452,7 +447,8 @@ def indexer_logits(
     if ranges.columns:
         launches.append(_logits_launch(x, ranges, logits, target, kernels))
         if x.block_table is not None and x.tokens >= _MIN_Q_TILE_ROWS:
-            launches.append(_check_pages_launch(logits_inputs(x, target), ranges, logits))
+            arguments = logits_inputs(x, target), ranges, logits
+            launches.append(Launch(check_pages_kernel, count, arguments, {"num_warps": 4}))
     return Program(tuple(launches), tiles=lambda: ", ".join(x.kernel.__name__ for x in launches))
 
 
@@ -481,10 +477,8 @@ def select_keys(call: SelectKeys, target: Target, kernels: IndexerKernels = KERN
     )
     view = _scratch_view(torch.float32, call.padded_keys)
     levels = top_k_levels(x.keys, call.selected, kernels.max_chunk, target)
-    logits, used = (
-        LogitsOutput(view, x.keys, tl.constexpr(False)),
-        4 * call.padded_keys * rows_per_pass,
-    )
+    logits = LogitsOutput(view, x.keys, tl.constexpr(False))
+    used = 4 * call.padded_keys * rows_per_pass
     results = _slot_table(x.block_table, x.page_size, total, x.k.shape[0]), rows(call.out)
     launches: list[Launch] = []
     first = 0

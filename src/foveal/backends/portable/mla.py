@@ -271,8 +271,10 @@ def mla_decode_kernel(
             store_out(results, partition.queries, chunk, row[:, None], column, out * factor)
 
 
+_BLOCK_M = 16
+
+
 class PortableMlaConfig(NamedTuple):
-    block_m: int
     block_n: int
     num_warps: int
     num_stages: int  # one more than the KV tiles in shared memory
@@ -284,21 +286,17 @@ def _config(target: Target, format: formats.Format, load: str) -> PortableMlaCon
     if format.is_fp8 and load == "native" and target.shared_bytes >= 227 * 1024:
         # On an H200, at 256 requests of 8192 keys, one CTA of 8 warps on each SM is slower than
         # this: 430 us with BLOCK_N 128, and 510 us with 64.
-        return PortableMlaConfig(block_m=16, block_n=64, num_warps=4, num_stages=3, ctas_per_sm=2)
+        return PortableMlaConfig(block_n=64, num_warps=4, num_stages=3, ctas_per_sm=2)
     if format.is_half and load != "bytes" and target.shared_bytes >= 227 * 1024:
         # On an H200, 64 requests of 8192 keys take 161 us. With BLOCK_N 32 they take 258 us, or 165
         # us with two CTAs of 4 warps on each SM.
-        return PortableMlaConfig(block_m=16, block_n=64, num_warps=8, num_stages=3)
+        return PortableMlaConfig(block_n=64, num_warps=8, num_stages=3)
     if load == "bytes":
-        return PortableMlaConfig(block_m=16, block_n=16, num_warps=4, num_stages=2)
+        return PortableMlaConfig(block_n=16, num_warps=4, num_stages=2)
     if target.platform == "cuda":
-        return PortableMlaConfig(
-            block_m=16, block_n=64 if format.is_fp8 else 32, num_warps=8, num_stages=3
-        )
+        return PortableMlaConfig(block_n=64 if format.is_fp8 else 32, num_warps=8, num_stages=3)
     has_small_codes = format.is_fp8 or format.traits.has_fp4_codes
-    return PortableMlaConfig(
-        block_m=16, block_n=32 if has_small_codes else 16, num_warps=4, num_stages=2
-    )
+    return PortableMlaConfig(block_n=32 if has_small_codes else 16, num_warps=4, num_stages=2)
 
 
 def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
@@ -307,7 +305,7 @@ def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
     load = load_mode(target, cache.format.traits.code == "e4m3fn", cache.data, cache.rope)
     config, pdl = _config(target, cache.format, load), pdl_options(target)
     ctas = min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value)
-    schedule = schedule_of(x, cache, config.block_m, config.block_n, ctas, request_overhead=1)
+    schedule = schedule_of(x, cache, _BLOCK_M, config.block_n, ctas, request_overhead=1)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}

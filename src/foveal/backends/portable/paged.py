@@ -27,19 +27,7 @@ from foveal.backends.common.merge import (
     start_work_range,
     store_out,
 )
-from foveal.backends.common.paged import (
-    PREFILL_BLOCK_M,
-    PagedConfig,
-    PagedInputs,
-    describe_rows,
-    is_loaded,
-    kernel_arguments,
-    load_q,
-    mask_padding,
-    padded_head_dim,
-    program_of,
-    schedule_of,
-)
+from foveal.backends.common.paged import PagedInputs, describe_rows, is_loaded, load_q, mask_padding
 from foveal.backends.common.paged_kv import key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
@@ -147,34 +135,34 @@ def paged_attention_kernel(
             store_out(results, partition.queries, chunk, row[:, None], column, acc_o * factor)
 
 
-def _tile_config(x: PagedAttention, target: Target) -> PagedConfig:
+def _tile_config(x: PagedAttention, target: Target) -> paged.PagedConfig:
     """Choose the tile sizes. Only sm_90 has been timed; on other targets they are chosen to fit.
 
     Timings are from an H200, for requests x keys, with 32 query heads and 8 KV heads of dim 128.
     """
-    block_m, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
+    block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
     if target.platform != "cuda":
-        return PagedConfig(min(block_m, 64), 32 if target.is_gpu else 64, num_stages=2)
+        return paged.PagedConfig(min(block_m, 64), 32 if target.is_gpu else 64, num_stages=2)
     is_roomy = target.shared_bytes >= 227 * 1024
-    if block_m == PREFILL_BLOCK_M:  # four prefills of 2048 tokens take 467 us
+    if block_m == paged.PREFILL_BLOCK_M:  # four prefills of 2048 tokens take 467 us
         block_n = 64 if width <= (128 if is_roomy else 64) else 32
         num_stages = 3 if is_roomy else 2
-        return PagedConfig(block_m if width <= 128 else 64, block_n, num_stages, num_warps=8)
+        return paged.PagedConfig(block_m if width <= 128 else 64, block_n, num_stages, num_warps=8)
     # 64 x 4096 takes 250 us, and 275 with three CTAs on each SM. With 32 rows it takes 338.
     # Tiles of 32 keys, or one CTA on each SM, help some short calls, but cost long ones 1 to 10%.
     block_n = min(max((16384 if is_roomy else 8192) // (width * itemsize), 16), 128)
-    return PagedConfig(block_m, block_n, num_stages=3, ctas_per_sm=2, max_ctas_per_group=8)
+    return paged.PagedConfig(block_m, block_n, num_stages=3, ctas_per_sm=2, max_ctas_per_group=8)
 
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
     x = call.as_pages()
     load = load_mode(target, x.k.dtype == torch.float8_e4m3fn, x.k, x.v)
     config, pdl = _tile_config(x, target), pdl_options(target)
-    schedule = schedule_of(x, config, target)
-    inputs, partition, results = kernel_arguments(x, schedule)
+    schedule = paged.schedule_of(x, config, target)
+    inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
     attend = Launch(paged_attention_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target)
     details = f"{config.num_warps} warps, {config.num_stages} stages"
-    return program_of(schedule, attend, merge, details)
+    return paged.program_of(schedule, attend, merge, details)

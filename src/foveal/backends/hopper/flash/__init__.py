@@ -11,15 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.flash import (
-    heads_view,
-    inputs_of,
-    key_slices,
-    outputs_of,
-    request_rows,
-    schedule_of,
-    written_of,
-)
+from foveal.backends.common import flash
+from foveal.backends.common.flash import request_rows
 from foveal.backends.common.flash_scheduler import prepare_launches
 from foveal.backends.common.merge import pdl_options
 from foveal.backends.common.paged_kv import divide
@@ -31,12 +24,12 @@ from foveal.runtime.arguments import (
     VECTOR_BYTES,
     Divisor,
     Int64,
-    Pointer,
     TensorMap,
     View,
     divisor,
     is_vectorizable,
     live_strides,
+    scratch_pointer,
     tensor_map,
 )
 from foveal.runtime.backends import UnsupportedError
@@ -96,7 +89,7 @@ class HopperConfig(NamedTuple):
 
 
 def _padded_head_dim(x: FlashAttention) -> int:
-    return sum(next_power_of_2(size) for *_, size in key_slices(x))
+    return sum(next_power_of_2(size) for *_, size in flash.key_slices(x))
 
 
 def _fits_twice(x: FlashAttention) -> bool:
@@ -202,7 +195,7 @@ def _widen_launch(source: View, shape: torch.Size, offset: int) -> Launch:
     rows = _WIDEN_ELEMENTS // width
     tiles = cdiv(tokens, rows)
     arguments = (
-        source, Pointer(SCRATCH, torch.float16, aligned=True), Int64(offset // 2, 8), tokens,
+        source, scratch_pointer(torch.float16), Int64(offset // 2, 8), tokens,
         divisor(tiles), divisor(heads), *map(tl.constexpr, (size, width, rows)),
     )  # fmt: skip
     return Launch(widen_kernel, starts * tiles * heads, arguments, {"num_warps": 4})
@@ -251,7 +244,7 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
             # A broadcast axis, whose stride is 0, is widened once and stays broadcast.
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
-                launches.append(_widen_launch(heads_view(x, name), own.shape, used))
+                launches.append(_widen_launch(flash.heads_view(x, name), own.shape, used))
             widened = own.new_empty(own.transpose(1, 2).shape).transpose(1, 2)
             expanded = Operand(
                 SCRATCH, torch.float16, widened.device, tensor.shape, live_strides(widened)
@@ -268,9 +261,9 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
         return Program(())
     _check_support(x)
     config = choose(x, target)
-    schedule = schedule_of(x, BLOCK_M, target.num_sms, is_persistent=True)
+    schedule = flash.schedule_of(x, BLOCK_M, target.num_sms, is_persistent=True)
     wholes, widenings, scratch_bytes = _whole_maps(x, schedule.scratch_bytes)
-    columns, block_n = key_slices(x), config.block_n
+    columns, block_n = flash.key_slices(x), config.block_n
     maps = TensorMaps(
         tuple(_slice_map(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
         tuple(_slice_map(wholes[name], first, size, block_n) for name, first, _, size in columns),
@@ -279,9 +272,9 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     )
     kernel_config, pdl = _kernel_config(config, maps, target), pdl_options(target)
     ctas = minimum(target.num_sms * config.ctas_per_sm, schedule.max_work_tiles)
-    arguments = inputs_of(x, BLOCK_M), schedule, outputs_of(x), maps, kernel_config
+    arguments = flash.inputs_of(x, BLOCK_M), schedule, flash.outputs_of(x), maps, kernel_config
     options = {"num_warps": 4, "maxnreg": config.mean_registers, **pdl}
     attend = Launch(flash_hopper_kernel, ctas, arguments, options)
-    launches = *widenings, *prepare_launches(schedule, pdl, written_of(x)), attend
+    launches = *widenings, *prepare_launches(schedule, pdl, flash.written_of(x)), attend
     tiles = f"{BLOCK_M} rows x {block_n} keys, {kernel_config.k_stages.value} stages, {ctas} CTAs"
     return Program(launches, scratch_bytes, lambda: tiles)

@@ -9,14 +9,6 @@ import math
 import triton.language as tl
 
 from foveal.backends.common import paged
-from foveal.backends.common.paged import (
-    PREFILL_BLOCK_M,
-    PagedConfig,
-    kernel_arguments,
-    padded_head_dim,
-    program_of,
-    schedule_of,
-)
 from foveal.backends.hopper.paged.loads import LoadConfig
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
@@ -36,13 +28,13 @@ _M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge C
 _PACKED_BYTES = 512
 
 
-def _tile_config(x: PagedAttention) -> PagedConfig:
+def _tile_config(x: PagedAttention) -> paged.PagedConfig:
     """Choose the kernel, by its `block_m`, and its other sizes.
 
     Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV heads of dim
     128, unless a comment says otherwise.
     """
-    block_m, width, itemsize = paged.choose_block_m(x), padded_head_dim(x), x.k.itemsize
+    block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
     if block_m > 16:
         # Even at 32 rows a request, m128 takes 266 us for 64 x 4096, where mma.sync takes 334.
         block_n = 128 if width <= 128 else 32 * itemsize
@@ -53,8 +45,8 @@ def _tile_config(x: PagedAttention) -> PagedConfig:
         # loop takes 2.35 us, and the ratio is an estimate.
         costs = (2, 1) if itemsize == 2 else (3, 2)
         has_decode_path = block_n == 128  # each of the eight consumer warps needs 16 keys
-        return PagedConfig(
-            PREFILL_BLOCK_M, block_n, num_stages, costs=costs if has_decode_path else None
+        return paged.PagedConfig(
+            paged.PREFILL_BLOCK_M, block_n, num_stages, costs=costs if has_decode_path else None
         )
     row_bytes = width * itemsize
     if row_bytes < 256:
@@ -66,7 +58,9 @@ def _tile_config(x: PagedAttention) -> PagedConfig:
         num_warps, num_stages = 4, 4 if row_bytes == 256 else 3
     packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes)
     block_n = max(4096 // row_bytes, 16) * num_warps // packed_heads
-    return PagedConfig(block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads)
+    return paged.PagedConfig(
+        block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads
+    )
 
 
 def _copy_bytes(x: PagedAttention) -> int:
@@ -84,14 +78,14 @@ def _copy_bytes(x: PagedAttention) -> int:
 def paged_attention(call: PagedAttention, target: Target) -> Program:
     x = call.as_pages()
     copy_bytes, config = _copy_bytes(x), _tile_config(x)
-    schedule = schedule_of(x, config, target)
-    inputs, partition, results = kernel_arguments(x, schedule)
-    is_m128 = config.block_m == PREFILL_BLOCK_M
+    schedule = paged.schedule_of(x, config, target)
+    inputs, partition, results = paged.kernel_arguments(x, schedule)
+    is_m128 = config.block_m == paged.PREFILL_BLOCK_M
     loads = LoadConfig(
         num_stages=tl.constexpr(config.num_stages),
         copy_bytes=tl.constexpr(copy_bytes),
         copies_q=tl.constexpr(is_m128 and x.q.itemsize == 2 and is_vectorizable(x.q)),
-        q_in_registers=tl.constexpr(is_m128 and padded_head_dim(x) <= 128),
+        q_in_registers=tl.constexpr(is_m128 and paged.padded_head_dim(x) <= 128),
     )
     arguments = inputs, partition, results, loads
     if is_m128:
@@ -106,4 +100,4 @@ def paged_attention(call: PagedAttention, target: Target) -> Program:
         attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=not is_m128)
     acc_scratch = schedule.ctas if is_m128 else 0
-    return program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
+    return paged.program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)

@@ -15,15 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from foveal.backends.common import flash
 from foveal.backends.common.faults import Written
-from foveal.backends.common.flash import (
-    FlashInputs,
-    by_request,
-    inputs_of,
-    key_slices,
-    outputs_of,
-    schedule_of,
-)
 from foveal.backends.common.flash_scheduler import FlashSchedule, prepare_launches
 from foveal.backends.portable.flash import HeadSlice, PortableConfig, slice_of, slices_of
 from foveal.backends.portable.flash_backward.kernels import (
@@ -133,7 +126,7 @@ def _pointer(grads: FlashAttentionBackward, name: str) -> Pointer | None:
 
 
 def _view(x: FlashAttention, grads: FlashAttentionBackward, name: str) -> View:
-    return by_request(x, rows(getattr(grads, f"grad_{name}")))
+    return flash.by_request(x, rows(getattr(grads, f"grad_{name}")))
 
 
 def _padded(tree: Any, width: int) -> Any:
@@ -180,19 +173,19 @@ def _sink_terms(
     return terms, [Launch(add_sink_terms_kernel, x.sinks.shape[0], arguments, _SUM_OPTIONS)]
 
 
-def _inputs(x: FlashAttention, block_m: int) -> FlashInputs:
+def _inputs(x: FlashAttention, block_m: int) -> flash.FlashInputs:
     """Return the inputs, with the whole scale applied to `Q K^T`, since no running max is taken."""
-    inputs = inputs_of(x, block_m)
+    inputs = flash.inputs_of(x, block_m)
     return inputs._replace(scoring=inputs.scoring._replace(is_plain=tl.constexpr(False)))
 
 
 def _transposed(
     x: FlashAttention, block_m: int, head_splits: int, target: Target
-) -> tuple[FlashInputs, FlashSchedule]:
+) -> tuple[flash.FlashInputs, FlashSchedule]:
     """Return the inputs and the schedule for dK and dV, in which keys and tokens swap roles."""
     inputs, (left, right) = _inputs(x, block_m), x.window
     queries = inputs.queries._replace(left=right, right=minimum(left, x.k.shape[-3]))
-    schedule = schedule_of(x, block_m, 2 * target.num_sms)
+    schedule = flash.schedule_of(x, block_m, 2 * target.num_sms)
     return inputs._replace(queries=queries), schedule._replace(
         heads=x.k.shape[-2] * head_splits, group=head_splits,
         rows=schedule.keys, keys=schedule.rows,
@@ -216,13 +209,13 @@ def _key_results(
         size, offset = grad.shape[-1], scratch.take(parts * grad.numel())
         floats = x.k.new_empty((*x.k.shape[:-2], x.k.shape[-2] * head_splits, size))
         strides = tuple(Int64(stride, 8) for stride in floats.stride()[:-1])
-        places[name] = by_request(x, View(_SCRATCH_FLOATS, strides)), offset
+        places[name] = flash.by_request(x, View(_SCRATCH_FLOATS, strides)), offset
         partials = Partials(
             _SCRATCH_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size)
         )
         ctas, arguments = cdiv(grad.numel(), SUM_ELEMENTS.value), (partials, _pointer(grads, name))
         launches.append(Launch(add_partials_kernel, ctas, arguments, _SUM_OPTIONS))
-    columns = [*key_slices(x), ("v", 0, 0, x.v.shape[-1])]
+    columns = [*flash.key_slices(x), ("v", 0, 0, x.v.shape[-1])]
     results = (
         GradientSlice(slice_of(places[name][0], first, size), places[name][1])
         for name, first, _, size in columns
@@ -233,10 +226,10 @@ def _key_results(
 def _query_arguments(
     x: FlashAttention, grads: FlashAttentionBackward
 ) -> tuple[ForwardResults, tuple[GradientSlice, ...]]:
-    outputs, view = outputs_of(x), _view(x, grads, "q")
-    grad_lse = None if grads.grad_lse is None else by_request(x, strided(grads.grad_lse))
+    outputs, view = flash.outputs_of(x), _view(x, grads, "q")
+    grad_lse = None if grads.grad_lse is None else flash.by_request(x, strided(grads.grad_lse))
     saved = ForwardResults(slice_of(outputs.out, 0, x.v.shape[-1]), outputs.lse, grad_lse)
-    slices = (slice_of(view, first, size) for _, _, first, size in key_slices(x))
+    slices = (slice_of(view, first, size) for _, _, first, size in flash.key_slices(x))
     return saved, tuple(GradientSlice(part, tl.constexpr(0)) for part in slices)
 
 
@@ -254,7 +247,7 @@ def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> P
     head_splits = _head_splits(key_ctas, x.group, 2 * target.num_sms)
     operands = MatmulOperands(*slices_of(x), slice_of(_view(x, grads, "out"), 0, x.v.shape[-1]))
     inputs = _inputs(x, config.queries.block_m)
-    by_tokens = schedule_of(x, config.queries.block_m, 2 * target.num_sms)
+    by_tokens = flash.schedule_of(x, config.queries.block_m, 2 * target.num_sms)
     transposed, by_keys = _transposed(x, config.keys.block_m, head_splits, target)
     scratch = _Scratch(by_tokens, by_keys)
     lse_delta = _lse_delta(x, config.keys.block_n, scratch)
