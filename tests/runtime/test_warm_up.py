@@ -90,6 +90,16 @@ def test_real_tensors_count_with_their_alignment_and_are_not_written(monkeypatch
     assert len(asked) == before
 
 
+@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize("mode", [False, True])
+def test_a_step_may_take_views_of_real_tensors_in_either_mode(monkeypatch, is_inference, mode):
+    pretend(monkeypatch, H200)
+    with torch.inference_mode(is_inference):
+        layers = torch.empty(3, 2, 64, 576, dtype=BF16)
+    with torch.inference_mode(mode):
+        assert warm_up(lambda requests: decode(requests, layers[1]), requests=1) == 2
+
+
 def test_a_drop_in(monkeypatch):
     monkeypatch.setenv("FOVEAL_BACKEND", "hopper")
     asked, caches = pretend(monkeypatch), torch.empty(2, 2, 256, 2, 128, dtype=BF16).unbind()

@@ -60,7 +60,8 @@ def _on_meta(x: Any) -> Any:
         return x
     offset = x.data_ptr() % VECTOR_BYTES // x.itemsize
     size = offset + x.untyped_storage().nbytes() // x.itemsize
-    return torch.empty(size, dtype=x.dtype, device=_META).as_strided(x.shape, x.stride(), offset)
+    with torch.inference_mode(x.is_inference()):  # a view of it must be of the same sort as x
+        return x.new_empty(size, device=_META).as_strided(x.shape, x.stride(), offset)
 
 
 class _Diversion(TorchDispatchMode):
