@@ -57,7 +57,7 @@ class Indexer(Format):
         self.values_shape(name, data)
         start = data.data_ptr() % VECTOR_BYTES
         is_aligned = (live_strides(data)[0] | start) % SCALE_BYTES == 0
-        if not (is_aligned and data[:1].is_contiguous()):
+        if data.numel() and not (is_aligned and data[:1].is_contiguous()):
             raise ValueError(
                 f"{name}.data has strides {data.stride()} and starts at byte {start} modulo"
                 f" {VECTOR_BYTES}; pass contiguous pages that start at multiples of {SCALE_BYTES}"
