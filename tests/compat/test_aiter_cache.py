@@ -62,7 +62,7 @@ def test_concat_and_cache_mla(backend, dtype, monkeypatch, capsys):
     expected[[4, 0]] = raw(keys)[[0, 2]]
     assert_same_bytes(call["kv_cache"].view(6, 576), expected)
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"foveal.append_kv: {backend}")
+    assert line.startswith(f"foveal.append_kv: {backend.replace('hopper', 'portable')}")
 
 
 BAD = {

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from support.machine import DEVICE, INTERPRETING
 from support.mla_problems import assert_close, assert_same, random_problem
 from support.mla_variants import ANY_SHAPE, DRAFTS, TREE, WIDE_CAUSAL, WIDE_TREE, each
+
+import foveal
 
 each_tree = each([TREE, WIDE_TREE], [TREE])
 
@@ -102,5 +105,9 @@ def test_nothing_is_read_past_a_tree_that_is_too_small(kernel, variant):
     results = []
     for fill in (False, True):
         around = torch.full((2, 8, 8), fill, device=DEVICE)
-        results.append(problem.decode(kernel, tree_mask=around[:, :4, :4].fill_(True)))
-    assert_same(*results)
+        out = problem.decode(kernel, tree_mask=around[:, :4, :4].fill_(True))[0].cpu()
+        with pytest.raises(ValueError, match="tree_mask: request 1 has more tokens"):
+            foveal.check_errors()
+        assert out[1:].isnan().all() and out[0].isfinite().all()
+        results.append(out[0])
+    assert torch.equal(*results)
