@@ -75,15 +75,13 @@ def _handle(device: int) -> c_int:
     return handle
 
 
-def _bind_missing_context(device: int) -> bool:
+def _bind_missing_context(device: int) -> None:
     """A thread has no context until its first CUDA call that needs one. Any that it has stays."""
     cuda, context = _library(), c_void_p()
     _check(cuda.cuCtxGetCurrent(byref(context)))
-    if context.value:
-        return False
-    _check(cuda.cuDevicePrimaryCtxRetain(byref(context), _handle(device)))
-    _check(cuda.cuCtxSetCurrent(context))
-    return True
+    if not context.value:
+        _check(cuda.cuDevicePrimaryCtxRetain(byref(context), _handle(device)))
+        _check(cuda.cuCtxSetCurrent(context))
 
 
 @functools.cache
@@ -135,17 +133,15 @@ class _Map:
 
     def __init__(self, described: TensorMap, operand: int, sizes: _Sizes) -> None:
         """`operand` is where each call leaves the address of the map's tensor."""
-        self._operand, self._room = c_uint64.from_address(operand), (c_uint64 * 24)()
+        self.operand, self._room = c_uint64.from_address(operand), (c_uint64 * 24)()
         self.address = addressof(self._room) + -addressof(self._room) % 64
         size, rank = described.dtype.itemsize, len(described.box)
         layout = *described.shape[::-1], *described.strides[::-1]
-        first = sizes.append(described.offset, described.span, *layout)
-        self._own = slice(first, len(sizes.needed))
-        self._layout: Sequence[int] = ()
-        self._encoded = -1  # the tensor's address in the encoded map
+        self._first = first = sizes.append(described.offset, described.span, *layout)
+        self._start, self.encoded = c_void_p(), -1  # the tensor's address in the encoded map
         box = *described.box[:-1], described.swizzle // size
-        self._head = c_void_p(self.address), size.bit_length() - 1, rank
-        self._tail = (
+        self._arguments = (
+            c_void_p(self.address), size.bit_length() - 1, rank, self._start,
             c_void_p(sizes.address(first + 2)), c_void_p(sizes.address(first + 2 + rank)),
             (c_uint * rank)(*box[::-1]), (c_uint * rank)(*[1] * rank),
             0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,
@@ -154,18 +150,16 @@ class _Map:
         self._is_misjudged = _driver_version() <= _LAST_MISJUDGING_DRIVER
         self._flags = c_uint64.from_address(self.address + 8)
 
-    def resize(self, values: Sequence[int]) -> None:
-        if (layout := values[self._own]) != self._layout:
-            self._encoded, self._layout = -1, layout
-
-    def update(self) -> None:
-        if (address := self._operand.value) != self._encoded:
-            self._encoded, start = -1, c_void_p(address + self._layout[0])
-            if status := self._encode(*self._head, start, *self._tail):
-                _check(status)
-            if self._is_misjudged and self._layout[1] < _LARGE_MAP_BYTES:
-                self._flags.value &= ~_LARGE_MAP
-            self._encoded = address
+    def encode(self, values: Sequence[int], device: int) -> None:
+        """`values` are those of the sizes, among which the map has its offset and its span."""
+        self.encoded, address = -1, self.operand.value
+        self._start.value = address + values[self._first]
+        if self._encode(*self._arguments):
+            _bind_missing_context(device)
+            _check(self._encode(*self._arguments))
+        if self._is_misjudged and values[self._first + 1] < _LARGE_MAP_BYTES:
+            self._flags.value &= ~_LARGE_MAP
+        self.encoded = address
 
 
 @functools.cache
@@ -215,7 +209,7 @@ class DriverLauncher:
         self._operands = (c_int64 * (layout.size // 8))()
         self._launch = _library().cuLaunchKernelEx
         passed = [_passed_bytes(x) for each, _ in launches for _, x in leaves(each.arguments)]
-        self._sizes = _Sizes(len(launches) + sum(map(len, passed)))
+        self._sizes = _Sizes(1 + len(launches) + sum(map(len, passed)))
         self._kept: list[Any] = []  # the parameters and configs hold only their addresses
         self._maps: list[_Map] = []
         self._configs: list[_Config] = []
@@ -224,7 +218,7 @@ class DriverLauncher:
         self._values: Sequence[int] | None = None  # of the sizes
         self._calls = [self._prepare(*pair) for pair in launches]
         self.sizes = self._sizes.needed
-        self._fill_sizes = struct.Struct(f"{len(self.sizes)}q").pack_into
+        self._fill_sizes = struct.Struct(f"{len(self.sizes) + 1}q").pack_into
 
     def _operand(self, slot: int) -> int:
         return addressof(self._operands) + slot % len(self._operands) * 8
@@ -272,27 +266,21 @@ class DriverLauncher:
             self._fill(self._operands, 0, *operands, self._errors, scratch)
             if values is not self._values:
                 self._values = None  # should this be interrupted
-                self._fill_sizes(self._sizes.block, 0, *values[:-1])
+                self._fill_sizes(self._sizes.block, 0, *values)
                 for config, position in self._grids:
                     config.ctas = values[position]
                 for each in self._maps:
-                    each.resize(values)
+                    each.encoded = -1
                 self._values = values
             if stream != self._stream:
                 self._stream = -1  # likewise
                 for config in self._configs:
                     config.stream = stream
                 self._stream = stream
-            try:
-                self._submit()
-            except RuntimeError:
-                if not _bind_missing_context(self._device):
-                    raise
-                self._submit()  # without a context, nothing has been launched
-
-    def _submit(self) -> None:
-        for each in self._maps:
-            each.update()
-        for arguments, kernel in self._calls:
-            if self._launch(*arguments):  # perhaps in another context than the function's
-                _check(self._launch(arguments[0], kernel, *arguments[2:]))
+            for each in self._maps:
+                if each.encoded != each.operand.value:
+                    each.encode(values, self._device)
+            for arguments, kernel in self._calls:
+                if self._launch(*arguments):  # perhaps not in the function's context, or in none
+                    _bind_missing_context(self._device)
+                    _check(self._launch(arguments[0], kernel, *arguments[2:]))

@@ -64,8 +64,8 @@ def _binary(symbol: str, function: Callable[..., Any], neutral: int | None = Non
     def forward(self: "Size", other: Any) -> Any:
         if type(other) not in (int, bool, Size):
             return NotImplemented
-        if type(other) is int and other == neutral and type(self.value) is int:
-            return self
+        if type(other) is type(self.value) is int and (other == neutral or symbol in "+-*"):
+            return self if other == neutral else _folded(self, symbol, function, other)
         return _apply(f"{{}} {symbol} {{}}", function, self, other)
 
     def reflected(self: "Size", other: Any) -> Any:
@@ -76,13 +76,22 @@ def _binary(symbol: str, function: Callable[..., Any], neutral: int | None = Non
     return forward, reflected
 
 
+def _folded(x: "Size", symbol: str, function: Callable[..., int], constant: int) -> "Size":
+    """A chain of sums and products with constants, as offsets are, becomes one `a * size + b`."""
+    size, a, b = x.affine or (x, 1, 0)
+    a, b = a * constant if symbol == "*" else a, function(b, constant)
+    found = _apply("{}" + f" * {a}" * (a != 1) + f" + {b}" * (b != 0), lambda n: a * n + b, size)
+    found.affine = size, a, b
+    return found
+
+
 class Size:
     """An int or a bool whose `value` is that of the traced call."""
 
-    __slots__ = "name", "trace", "value"
+    __slots__ = "affine", "name", "trace", "value"
 
-    def __init__(self, trace: Trace, name: str, value: Any) -> None:
-        self.trace, self.name, self.value = trace, name, value
+    def __init__(self, trace: Trace, name: str, value: Any, affine: Any = None) -> None:
+        self.trace, self.name, self.value, self.affine = trace, name, value, affine
 
     __add__, __radd__ = _binary("+", operator.add, 0)
     __sub__, __rsub__ = _binary("-", operator.sub, 0)

@@ -7,7 +7,7 @@ import torch
 from foveal.compat._arguments import as_bool, unit_scale, unsupported
 from foveal.formats import FP8_DTYPES, HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.ops.attention import MAX_HEADS, MAX_ROWS, check_query_sizes
-from foveal.ops.batch import Batch, Indices
+from foveal.ops.batch import Indices
 from foveal.runtime.checks import check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # key width -> value width
@@ -36,7 +36,8 @@ def dense_keys(
     if getattr(cache_seqlens, "shape", None) != (requests,):  # the op would regroup the tokens
         check_tensor("cache_seqlens", cache_seqlens, [torch.int32])
         check_shape("cache_seqlens", cache_seqlens, [requests], remedy="give one for each request")
-    return Batch.paged(cache_seqlens, block_table)._indices
+    check_type("block_table", block_table, torch.Tensor, "pass one, or indices")
+    return Indices(kv_lens=cache_seqlens, table=block_table)
 
 
 def decode_indices(indices: torch.Tensor, requests: int, tokens: int, causal: bool) -> torch.Tensor:

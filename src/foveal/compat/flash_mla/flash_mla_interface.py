@@ -117,7 +117,8 @@ def flash_mla_with_kvcache(
         `out` `[B, Sq, H, head_dim_v]`, and the LSE `[B, H, Sq]`, which is a transposed view. A row
         that sees no key is zeros, and its LSE is +inf. The LSE leaves out any sink.
     """
-    _checks.refuse_extras(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+    if not extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None:
+        _checks.refuse_extras(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     _check_plan(tile_scheduler_metadata, num_splits)
     causal = as_bool("causal", causal)
     invariant = as_bool("enable_batch_invariant", enable_batch_invariant)
@@ -146,19 +147,19 @@ def flash_mla_with_kvcache(
     with in_callers_words(_NAMES):
         if indices is None:
             dense = MlaDecode(
-                q, k_cache, rows, batch, scale, lse=lse, q_scale=q_scale, kv_scale=k_scale,
-                format=format, batch_invariant=invariant, causal=causal, empty_lse="inf",
+                q, k_cache, rows, batch, scale, lse, q_scale, k_scale, format,
+                batch_invariant=invariant, causal=causal, empty_lse="inf",
             )  # fmt: skip
             rows, lse = MLA_DECODE(dense, None, is_new)
         else:
             sparse = SparseMla(
-                q, k_cache, rows, indices, scale, lse=lse, q_scale=q_scale, kv_scale=k_scale,
-                format=format, batch_invariant=invariant, lengths=topk_length, sinks=attn_sink,
+                q, k_cache, rows, indices, scale, lse, q_scale, k_scale, format,
+                batch_invariant=invariant, lengths=topk_length, sinks=attn_sink,
                 empty_lse="inf", lse_omits_sinks=True, tokens_per_length=tokens,
             )  # fmt: skip
             rows, lse, _ = SPARSE_MLA(sparse, None, is_new)
-    out = rows.view(shape) if out is None else out
-    return out, lse.view(requests, tokens, heads).transpose(1, 2)
+    out = rows.view(*shape) if out is None else out  # a tuple takes longer to parse
+    return out, lse.as_strided((requests, heads, tokens), (tokens * heads, 1, heads))
 
 
 def flash_mla_sparse_fwd(
