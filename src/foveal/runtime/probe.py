@@ -49,6 +49,9 @@ class Request(NamedTuple):
         found, _, backend, reason = self.op.resolve(self.call, self.backend, target, variants)
         return Choice(backend, reason, found)
 
+    def scratch_bytes(self, target: Target) -> int:
+        return self.op.resolve(self.call, self.backend, target, lambda _: None)[1].scratch_bytes
+
 
 def _on_meta(x: Any) -> Any:
     """A meta tensor's address is its offset in bytes, so it can have a real one's alignment."""

@@ -1,0 +1,79 @@
+"""Foveal as vLLM's `--attention-backend FOVEAL`. vLLM calls `register` through an entry point.
+
+That happens in every vLLM process, so the back ends themselves are imported only when asked for.
+"""
+
+import functools
+import importlib.metadata
+import warnings
+from enum import Enum
+from typing import Any
+
+import torch
+
+_TESTED = "0.36"
+_BACKENDS = {
+    "FOVEAL": f"{__name__}.ModelsBackend",
+    "FOVEAL_GQA": f"{__name__}._gqa.Backend",
+    "FOVEAL_MLA": f"{__name__}._mla.Backend",
+}
+
+
+@functools.cache
+def register() -> None:
+    """Add Foveal's names to vLLM's lists of back ends."""
+    if not (version := importlib.metadata.version("vllm")).startswith(f"{_TESTED}."):
+        warnings.warn(
+            f"--attention-backend FOVEAL is not available: it is written for vLLM {_TESTED}, and"
+            f" this is {version}; pip install 'vllm=={_TESTED}.*'",
+            stacklevel=1,
+        )
+        return
+    from vllm.v1.attention.backends.mla.prefill import registry as prefills
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    for name, path in _BACKENDS.items():
+        register_backend(name, path)
+        _pickle_by_name(AttentionBackendEnum[name])
+    prefills.register_mla_prefill_backend("FOVEAL", f"{__name__}._mla.Prefill")
+    _pickle_by_name(prefills.MLAPrefillBackendEnum["FOVEAL"])
+    torch.nn.modules.module.register_module_module_registration_hook(_refuse_other_backends)
+
+
+def _pickle_by_name(member: Any) -> None:
+    """A spawned engine unpickles its configuration before it loads plugins."""
+    member.__reduce_ex__ = lambda protocol: (_member, (type(member), member.name))
+
+
+def _member(enum: type[Enum], name: str) -> Enum:
+    register()
+    return enum[name]
+
+
+def __getattr__(name: str) -> type:
+    """`FOVEAL` stands for the back end that fits the model, since one class cannot serve both."""
+    if name != "ModelsBackend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from vllm.config import get_current_vllm_config_or_none
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return AttentionBackendEnum["FOVEAL_MLA" if model and model.use_mla else "FOVEAL_GQA"].get_class()
+
+
+def _refuse_other_backends(parent: torch.nn.Module, name: str, layer: Any) -> None:
+    """Some models give their layers a fixed back end, whichever the user asked for."""
+    if not hasattr(type(layer), "get_attn_backend"):
+        return
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = getattr(get_current_vllm_config_or_none(), "attention_config", None)
+    if config is None or config.backend is None or config.backend.name not in _BACKENDS:
+        return
+    backend = layer.get_attn_backend()
+    wanted = {*_BACKENDS, *(x.name for x in config.backend_per_kind.values())}
+    if not backend.is_ssm() and backend.get_name() not in wanted:
+        raise ValueError(
+            f"--attention-backend is {config.backend.name}, but {type(parent).__name__}.{name}"
+            f" always uses {backend.get_name()}; leave out --attention-backend for this model"
+        )

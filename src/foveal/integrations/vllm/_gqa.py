@@ -1,0 +1,273 @@
+"""vLLM's back end for heads of keys and values: decoders, encoders and cross-attention."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import get_dcp_group
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.v1.attention import backend as base
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+from vllm.v1.attention.ops import dcp
+
+import foveal
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.integrations.vllm import _common
+from foveal.integrations.vllm._common import meta, resized, scaled
+
+_ENCODERS = base.AttentionType.ENCODER, base.AttentionType.ENCODER_ONLY
+
+
+@dataclass
+class Metadata:
+    """One step, as views of vLLM's own buffers. Nothing is planned, so a graph follows them."""
+
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor  # under DCP, this rank's keys from before the step
+    block_table: torch.Tensor
+    num_actual_tokens: int
+    max_query_len: int
+    causal: bool
+
+    @functools.cached_property
+    def cached(self) -> foveal.Batch:
+        return foveal.Batch.paged(self.seq_lens, self.block_table, q_indptr=self.query_start_loc)
+
+    @functools.cached_property
+    def new(self) -> foveal.Batch:
+        return foveal.Batch.ragged(self.query_start_loc, q_indptr=self.query_start_loc)
+
+
+class Builder(base.AttentionMetadataBuilder):
+    _cudagraph_support = base.AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:  # fmt: skip
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
+        self.supports_draft_decode_metadata_update = not self._impl.is_sharded
+        if self._impl.is_sharded:
+            requests = vllm_config.scheduler_config.max_num_seqs
+            self._own_lens = torch.zeros(requests, dtype=torch.int32, device=device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+        foveal.check_errors()  # a replayed graph cannot raise them
+        step = common_attn_metadata
+        if isinstance(step.causal, torch.Tensor):
+            raise ValueError(
+                "this model is causal in some requests only, which Foveal does not support; use"
+                " --attention-backend TRITON_ATTN"
+            )
+        lens = self._own_context(step) if self._impl.is_sharded else step.seq_lens
+        return Metadata(
+            step.query_start_loc, lens, step.block_table_tensor, step.num_actual_tokens,
+            step.max_query_len, step.causal,
+        )  # fmt: skip
+
+    def _own_context(self, step: Any) -> torch.Tensor:
+        """How many of each request's earlier keys this rank has, at an address that stays."""
+        earlier = (step.seq_lens - step.query_start_loc.diff()).clamp_(min=0)
+        run = self.vllm_config.parallel_config.cp_kv_cache_interleave_size
+        own = get_dcp_local_seq_lens(earlier, self._impl.dcp_world_size, self._impl.dcp_rank, run)
+        return self._own_lens[: len(own)].copy_(own)
+
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        """vLLM has updated the buffers, and the metadata holds nothing else."""
+
+
+class Impl(base.AttentionImpl):
+    can_return_lse_for_decode = supports_dcp = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = base.AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype, self.attn_type = float(scale), kv_cache_dtype, attn_type
+        self.sliding_window, self.logits_soft_cap, self.sinks = sliding_window, logits_soft_cap, sinks
+        self.alibi_slopes = None
+        if alibi_slopes is not None:
+            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
+        self._is_encoder = attn_type in _ENCODERS
+        self.is_sharded = self.dcp_world_size > 1 and not self._is_encoder
+        self._config = get_current_vllm_config()
+        self._kind = num_heads, attn_type, sliding_window, logits_soft_cap, self.is_sharded
+        self._warm: set[Hashable] = set()
+        _common.report_draft_backend(self._config)
+        if self.is_sharded:
+            unsupported = {
+                "a sliding window": sliding_window is not None,
+                "ALiBi": alibi_slopes is not None,
+                "a shared cache": kv_sharing_target_layer_name is not None,
+                "cross-attention": attn_type != base.AttentionType.DECODER,
+            }
+            for name in filter(unsupported.get, unsupported):
+                raise ValueError(
+                    f"--decode-context-parallel-size is {self.dcp_world_size}, which Foveal does"
+                    f" not support in a layer with {name}; pass 1"
+                )
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return quant_key == kFp8StaticTensorSym and not (self._is_encoder or self.is_sharded)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:  # fmt: skip
+        if not self._is_encoder and kv_cache.numel():
+            tokens = slot_mapping.shape[0]  # a graph's keys are padded, and its slots may not be
+            new = key[:tokens], value[:tokens]
+            foveal.append_kv(self._caches(layer, kv_cache), new, slot_mapping)
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        kv_cache: torch.Tensor,
+        attn_metadata: Metadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        tensors = query, key, value, output
+        if attn_metadata is None:
+            if not kv_cache.numel():
+                self._claim_scratch(layer, tensors, output_scale)
+            return output.fill_(0)
+        # vLLM first runs with a small cache, to measure its graphs.
+        if (seen := (kv_cache.shape, output.dtype, attn_metadata.causal)) not in self._warm:
+            self._warm_up(layer, tensors, output_scale, kv_cache, attn_metadata)
+            self._warm.add(seen)
+        self._attend(layer, kv_cache, attn_metadata, output_scale, *tensors)
+        return output
+
+    def _caches(self, layer: Any, kv_cache: torch.Tensor) -> tuple[Any, Any]:
+        """vLLM's cache is `[pages, KV heads, page size, a key and then its value]`."""
+        k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
+        return scaled(k, layer._k_scale), scaled(v, layer._v_scale)
+
+    def _attend(
+        self, layer: Any, kv_cache: torch.Tensor, step: Metadata, out_scale: torch.Tensor | None,
+        q: Any, k: Any, v: Any, out: Any,
+    ) -> None:  # fmt: skip
+        tokens, causal = step.num_actual_tokens, step.causal and not self._is_encoder
+        q, out, window = q[:tokens], out[:tokens], None
+        if self.sliding_window is not None:
+            window = self.sliding_window - 1, 0 if causal else self.sliding_window - 1
+        options: dict[str, Any] = dict(
+            softmax_scale=self.scale, causal=causal, window=window, softcap=self.logits_soft_cap,
+            alibi_slopes=self.alibi_slopes, sinks=self.sinks,
+        )  # fmt: skip
+        if self._is_encoder:
+            foveal.flash_attention(q, k[:tokens], v[:tokens], step.new, out=out, **options)
+        elif self.is_sharded:
+            new = foveal.flash_attention(q, k[:tokens], v[:tokens], step.new, return_lse=True, **options)
+            foveal.merge_states(*new, *self._attend_to_shards(layer, kv_cache, step, q), out=out)
+        else:
+            foveal.paged_attention(
+                scaled(q, layer._q_scale), *self._caches(layer, kv_cache), step.cached,
+                max_q_len=step.max_query_len, out=scaled(out, out_scale), **options,
+            )  # fmt: skip
+
+    def _attend_to_shards(
+        self, layer: Any, kv_cache: torch.Tensor, step: Metadata, q: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Attend to the keys from before the step, which DCP has dealt to the ranks.
+
+        Every token sees all of them, so no rank needs a causal rule. A warm-up exchanges nothing.
+        """
+        group, heads = get_dcp_group(), self.num_heads
+        q = q.repeat(1, group.world_size, 1) if q.is_meta else group.all_gather(q.contiguous(), dim=1)
+        out, lse = foveal.paged_attention(
+            q, *self._caches(layer, kv_cache), step.cached, softmax_scale=self.scale, causal=False,
+            softcap=self.logits_soft_cap, max_q_len=step.max_query_len, return_lse=True,
+        )  # fmt: skip
+        is_all_to_all = self._config.parallel_config.dcp_comm_backend == "a2a"
+        if q.is_meta:
+            lse = lse[:, :heads]
+            return out[:, :heads].contiguous(), lse.contiguous() if is_all_to_all else lse
+        combine = dcp.dcp_a2a_lse_reduce if is_all_to_all else dcp.cp_lse_ag_out_rs
+        return combine(out, lse, group, return_lse=True)
+
+    def _limits(self) -> dict[str, int]:
+        scheduler = self._config.scheduler_config
+        tokens, requests = scheduler.max_num_batched_tokens, scheduler.max_num_seqs
+        if chunk := self._config.model_config.attention_chunk_size:  # each chunk is a request
+            requests = 2 * requests + tokens // chunk
+        return {"tokens": tokens, "requests": requests, "longest": tokens}
+
+    def _step(
+        self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
+        kv_cache: torch.Tensor, table: torch.Tensor, causal: bool,
+    ) -> _common.Step:  # fmt: skip
+        """The layer's calls at any sizes, on tensors that are laid out like these."""
+
+        def step(tokens: int, requests: int, longest: int) -> None:
+            if longest > tokens:
+                return
+            q, k, v, out = (None if x is None else resized(x, tokens) for x in tensors)
+            if k is not None and v is not None:
+                self.do_kv_cache_update(layer, k, v, kv_cache, meta(tokens, dtype=torch.int64))
+            indices = meta(requests + 1), meta(requests), resized(table, requests)
+            self._attend(layer, kv_cache, Metadata(*indices, tokens, longest, causal), out_scale, q, k, v, out)
+
+        return step
+
+    def _warm_up(
+        self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
+        kv_cache: torch.Tensor, first: Metadata,
+    ) -> None:  # fmt: skip
+        operands = *tensors, first.block_table, kv_cache, layer._k_scale, self.sinks, self.alibi_slopes
+        layouts = (None if x is None else (x.dtype, x.shape[1:], x.stride()) for x in operands)
+        step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
+        kind = self._kind, *layouts, kv_cache.shape, first.causal
+        _common.warm_up(step, self._limits(), kind, tensors[0].device, self._config)
+
+    def _claim_scratch(self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None) -> None:
+        shape = 1, self.num_kv_heads, self._config.cache_config.block_size, 2 * self.head_size
+        cache = meta(*shape, dtype=layer.kv_cache_torch_dtype)
+        step = self._step(layer, tensors, out_scale, cache, meta(1, 1), True)
+        kind = self._kind, shape, cache.dtype
+        _common.claim_scratch(step, self._limits(), kind, tensors[0].device)
+
+
+class Backend(_common.Refusals, base.AttentionBackend):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "FOVEAL_GQA"
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP))
+
+    @classmethod
+    def _yes(cls, *_: Any) -> bool:
+        return True
+
+    supports_attn_type = supports_non_causal = supports_sliding_window = supports_sink = _yes
+    supports_per_head_quant_scales = _yes

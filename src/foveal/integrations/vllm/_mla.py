@@ -1,0 +1,229 @@
+"""vLLM's back ends for dense MLA: absorbed attention over the latent cache, and prefill."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import mla_attention as mla
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.mla.prefill.base import MLADimensions, MLAPrefillBackend
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+import foveal
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.integrations.vllm import _common
+from foveal.integrations.vllm._common import meta, resized, scaled
+from foveal.ops.flash import FLASH_ATTENTION, FlashAttention
+
+# The most new tokens of a request that `mla_decode` takes. From about 170 on, it is fewer
+# operations to expand DeepSeek's keys and values.
+_ABSORBED_TOKENS = 128
+
+Keys = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # whole, or with their RoPE part apart
+
+
+@dataclass
+class Decodes(mla.MLACommonDecodeMetadata):
+    batch: foveal.Batch
+
+
+class Builder(mla.MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = mla.QueryLenSupport.VARLEN
+    # vLLM lowers this to 1 under DCP, where several tokens would need a causal rule across ranks.
+    reorder_batch_threshold = _ABSORBED_TOKENS
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        if vllm_config.parallel_config.decode_context_parallel_size > 1:
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return cls._cudagraph_support
+
+    def _build_decode(
+        self, block_table_tensor: torch.Tensor, seq_lens_device: torch.Tensor,
+        query_start_loc_device: torch.Tensor, dcp_tot_seq_lens_device: torch.Tensor | None,
+        **sizes_on_host: Any,
+    ) -> Decodes:  # fmt: skip
+        foveal.check_errors()  # a replayed graph cannot raise them
+        table, lens = block_table_tensor, seq_lens_device
+        batch = foveal.Batch.paged(lens, table, q_indptr=query_start_loc_device)
+        return Decodes(table, lens, dcp_tot_seq_lens_device, batch)  # type: ignore[call-arg,arg-type]
+
+
+def _prefill(
+    q: torch.Tensor, keys: Keys, v: torch.Tensor, q_indptr: torch.Tensor, kv_indptr: torch.Tensor,
+    scale: float, causal: bool, with_lse: bool, out: torch.Tensor | None = None,
+) -> Any:  # fmt: skip
+    """`flash_attention`, with the LSE in vLLM's `[heads, tokens]`."""
+    k, k_rope = keys if isinstance(keys, tuple) else (keys, None)
+    tokens, heads, _ = q.shape
+    out = q.new_empty((tokens, heads, v.shape[-1])) if out is None else out
+    lse = q.new_empty((heads, tokens), dtype=torch.float32) if with_lse else None
+    FLASH_ATTENTION(
+        FlashAttention(
+            q, k, v, out, scale, None if lse is None else lse.T, right=0 if causal else -1,
+            q_indptr=q_indptr, kv_indptr=kv_indptr, k_rope=k_rope,
+        )
+    )  # fmt: skip
+    return (out, lse) if with_lse else out
+
+
+class Prefill(MLAPrefillBackend):
+    """vLLM gathers and expands the cached keys in chunks, and merges the results."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "FOVEAL"
+
+    @classmethod
+    def supports_mla_dimensions(cls, mla_dimensions: MLADimensions) -> bool:
+        plain, rope = mla_dimensions.qk_nope_head_dim, mla_dimensions.qk_rope_head_dim
+        sizes = plain, plain + rope, mla_dimensions.v_head_dim
+        return all(size % HEAD_STEP == 0 and size <= MAX_HEAD_SIZE for size in sizes)
+
+    def supports_out(self) -> bool:
+        return True
+
+    def run_prefill_new_tokens(
+        self, q: torch.Tensor, k: Keys, v: torch.Tensor, return_softmax_lse: bool,
+        out: torch.Tensor | None = None, output_scale: None = None,
+    ) -> Any:  # fmt: skip
+        starts = self._prefill_metadata.query_start_loc
+        return _prefill(q, k, v, starts, starts, self.scale, True, return_softmax_lse, out)
+
+    def run_prefill_context_chunk(
+        self, chunk: Any, q: torch.Tensor, k: Keys, v: torch.Tensor, out: torch.Tensor | None = None
+    ) -> Any:
+        starts = chunk.query_start_loc, chunk.cu_seq_lens
+        return _prefill(q, k, v, *starts, self.scale, False, True, out)
+
+
+class Impl(mla.MLACommonImpl):
+    can_return_lse_for_decode = supports_dcp = True
+    supports_pcp = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_quant_query_input = False  # a 16-bit query is the more accurate
+        self._config = config = get_current_vllm_config()
+        self._kind = self.num_heads, self.head_size, self.qk_head_dim, self.v_head_dim, self.kv_cache_dtype
+        self._warm_for: torch.Size | None = None
+        self._keeps_rope_apart = False
+        _common.report_draft_backend(config)
+        if config.attention_config.mla_prefill_backend is None:  # the layer chooses it next
+            config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum["FOVEAL"]
+
+    def _cache(self, kv_cache: torch.Tensor, scale: torch.Tensor) -> Any:
+        if self.kv_cache_dtype == "fp8_ds_mla":
+            return foveal.Quantized(kv_cache, None, "fp8_ds_mla")
+        return scaled(kv_cache, scale)
+
+    def do_kv_cache_update(
+        self, kv_c_normed: torch.Tensor, k_pe: torch.Tensor, kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor, kv_cache_dtype: str, k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:  # fmt: skip
+        if kv_cache.numel():
+            slots = slot_mapping.flatten()
+            tokens = slots.shape[0]  # a graph's keys are padded, and its slots may not be
+            rope = k_pe[:tokens].squeeze(1) if self.qk_rope_head_dim else None
+            foveal.append_kv(self._cache(kv_cache, k_scale), kv_c_normed[:tokens], slots, new_rope=rope)
+
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        decodes = attn_metadata.decode
+        self._warm_up(kv_c_and_k_pe_cache, layer._k_scale, decodes.block_table)
+        return self._decode(q, self._cache(kv_c_and_k_pe_cache, layer._k_scale), decodes.batch)
+
+    def _decode(self, query: Any, cache: Any, batch: foveal.Batch) -> Any:
+        q, q_rope = query if isinstance(query, tuple) else (query, None)
+        found = foveal.mla_decode(
+            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope if self.qk_rope_head_dim else None,
+            return_lse=self.need_to_return_lse_for_decode,
+        )  # fmt: skip
+        return found if self.need_to_return_lse_for_decode else (found, None)
+
+    def forward_mha(
+        self, q: torch.Tensor, kv_c_normed: torch.Tensor, k_pe: torch.Tensor,
+        kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, k_scale: torch.Tensor,
+        output: torch.Tensor, output_scale: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
+        cache, prefills = kv_c_and_k_pe_cache, attn_metadata.prefill
+        self._warm_up(cache, k_scale, prefills.block_table)
+        self._keeps_rope_apart = isinstance(prefills.prefill_backend, Prefill)
+        super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
+        self._keeps_rope_apart = False
+
+    def _concat_k_nope_k_pe(self, k_nope: torch.Tensor, k_pe: torch.Tensor) -> Keys:
+        """`flash_attention` reads the RoPE part where it is, which saves a copy of every key."""
+        if self._keeps_rope_apart and self.qk_rope_head_dim:
+            return k_nope, k_pe.squeeze(1)
+        return super()._concat_k_nope_k_pe(k_nope, k_pe)
+
+    def _steps(
+        self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor
+    ) -> list[tuple[_common.Step, dict[str, int]]]:
+        """The layer's calls at any sizes, laid out as vLLM does, and the limits of those sizes."""
+        dtype, heads, scheduler = self._config.model_config.dtype, self.num_heads, self._config.scheduler_config
+        latent, plain, rope = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
+
+        def decode(tokens: int, requests: int) -> None:
+            new, new_rope = meta(tokens, latent, dtype=dtype), meta(tokens, 1, rope, dtype=dtype)
+            slots = meta(tokens, dtype=torch.int64)
+            self.do_kv_cache_update(new, new_rope, kv_cache, slots, self.kv_cache_dtype, scale)
+            q: Any = meta(tokens, heads * self.dcp_world_size, latent + rope, dtype=dtype)
+            if self.dcp_world_size == 1:
+                q_rope = meta(tokens, heads, plain + rope, dtype=dtype)[..., plain:]
+                q = meta(tokens, heads, latent, dtype=dtype), q_rope
+            batch = foveal.Batch.paged(meta(requests), resized(table, requests), q_indptr=meta(requests + 1))
+            self._decode(q, self._cache(kv_cache, scale), batch)
+
+        def prefill(tokens: int, requests: int, keys: int) -> None:
+            q, starts = meta(tokens, heads, plain + rope, dtype=dtype), meta(requests + 1)
+            for count, causal, with_lse in (tokens, True, False), (tokens, True, True), (keys, False, True):
+                expanded = meta(count, heads, plain + self.v_head_dim, dtype=dtype)
+                k, v = expanded.split([plain, self.v_head_dim], -1)
+                k_rope = meta(count, latent + rope, dtype=dtype)[:, latent:]
+                _prefill(q, (k, k_rope) if rope else k, v, starts, starts, self.scale, causal, with_lse)
+
+        limits = {"tokens": scheduler.max_num_batched_tokens, "requests": scheduler.max_num_seqs}
+        steps: list[tuple[_common.Step, dict[str, int]]] = [(decode, limits)]
+        if self._config.attention_config.mla_prefill_backend.name == "FOVEAL":
+            keys = Builder.determine_chunked_prefill_workspace_size(self._config)
+            steps.append((prefill, limits | {"keys": keys}))
+        return steps
+
+    def _warm_up(self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor) -> None:
+        if kv_cache.shape == self._warm_for:  # vLLM first runs with a small cache, for its graphs
+            return
+        kind = self._kind, kv_cache.shape, kv_cache.stride(), table.stride()
+        for step, limits in self._steps(kv_cache, scale, table):
+            _common.warm_up(step, limits, kind, kv_cache.device, self._config)
+        self._warm_for = kv_cache.shape
+
+    def reserve_workspace(self) -> None:
+        config, is_record = self._config, self.kv_cache_dtype == "fp8_ds_mla"
+        dtype = torch.uint8 if self.kv_cache_dtype.startswith("fp8") else config.model_config.dtype
+        width = self.get_fp8_ds_mla_row_bytes() if is_record else self.head_size
+        cache = meta(1, config.cache_config.block_size, width, dtype=dtype)
+        device = next(self.kv_b_proj.parameters()).device
+        for step, limits in self._steps(cache, meta(1, dtype=torch.float32), meta(1, 1)):
+            _common.claim_scratch(step, limits, self._kind, device)
+
+
+class Backend(_common.Refusals, mla.MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar = [*_common.Refusals.supported_kv_cache_dtypes, "fp8_ds_mla"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "FOVEAL_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder

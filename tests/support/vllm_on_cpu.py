@@ -1,0 +1,62 @@
+"""A vLLM platform that runs PyPI's CUDA wheel on the CPU, without its compiled extensions.
+
+vLLM's own Triton kernels are interpreted. The back end is chosen and checked as on a GPU.
+"""
+
+import functools
+
+ENVIRONMENT = {
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",  # or vLLM turns Triton off
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank wants a NUMA node
+}
+
+
+def platform():
+    return f"{__name__}.Platform"
+
+
+@functools.cache
+def __getattr__(name):
+    """vLLM's classes cannot be imported while it looks for its platform."""
+    if name not in ("Platform", "Worker"):
+        raise AttributeError(name)
+    return _platform() if name == "Platform" else _worker()
+
+
+def _platform():
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    class Platform(CpuPlatform):
+        @classmethod
+        def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+            backend, config = selected_backend.get_class(), attn_selector_config._asdict()
+            hopper = DeviceCapability(9, 0)
+            if reasons := backend.validate_configuration(device_capability=hopper, **config):
+                raise ValueError(f"{selected_backend.name}: {reasons}")
+            return ".".join(backend.full_cls_name())
+
+        @classmethod
+        def get_mla_prefill_backend_cls(cls, mla_selector_config):
+            from vllm.config import get_current_vllm_config
+
+            return get_current_vllm_config().attention_config.mla_prefill_backend.get_class()
+
+        @classmethod
+        def check_and_update_config(cls, vllm_config):
+            vllm_config.parallel_config.worker_cls = f"{__name__}.Worker"
+            vllm_config.scheduler_config.async_scheduling = False
+            compilation = vllm_config.compilation_config
+            compilation.cudagraph_capture_sizes, compilation.compile_sizes = [], []
+            compilation.custom_ops = ["none"]  # PyTorch's norms, RoPE and activations
+
+    return Platform
+
+
+def _worker():
+    import torch
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds NUMA nodes, in an extension
+    return CPUWorker
