@@ -3,11 +3,11 @@
 
 ifneq ($(origin PYTHON),undefined)
   READY :=
-  NEWEST_READY :=
+  APART :=
 else
   PYTHON := .venv/bin/python
   READY := .venv/ready
-  NEWEST_READY := .venv/newest-triton/ready
+  APART := .venv/newest-triton/ready .venv/vllm/ready
 endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -23,11 +23,12 @@ docs: $(READY)
 	$(PYTHON) tools/generate_docs.py
 
 # Triton either compiles or interprets for the life of a process, so those are separate runs.
-test: lint wheel $(NEWEST_READY)
+test: lint wheel $(APART)
 	$(PYTEST) -m "$(SELECT)"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
 	PYTHONPATH=.venv/newest-triton $(PYTEST) -m "$(or $(NEWEST_SELECT),smoke)"
+	PYTHONPATH=.venv/vllm $(PYTEST) -m vllm
 endif
 
 test-all:
@@ -40,7 +41,7 @@ ifdef READY
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 else
-	@echo "PYTHON is given, so nothing is installed: skipping the linters and the newest Triton."
+	@echo "PYTHON is given, so nothing is installed: skipping the linters, the newest Triton and vLLM."
 endif
 
 wheel: $(READY)
@@ -57,4 +58,9 @@ endif
 
 .venv/newest-triton/ready: .venv/ready
 	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) triton
+	touch $@
+
+.venv/vllm/ready: .venv/ready tests/vllm.txt
+	.venv/bin/python -m pip install -c constraints.txt -r tests/vllm.txt
+	.venv/bin/python -m pip install -c constraints.txt --upgrade --no-deps --no-compile --target $(@D) vllm
 	touch $@

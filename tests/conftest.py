@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 
 import pytest
@@ -153,5 +154,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM")
     if item.get_closest_marker("compiles") and INTERPRETING:
         pytest.skip("Triton cannot compile under TRITON_INTERPRET=1")

@@ -162,7 +162,7 @@ BAD = {
     r"new\[1\] has shape \[6, 3, 128\]": lambda: {"new": (ones(7, 3, 128), ones(6, 3, 128))},
     r"new\[1\] is a NoneType": lambda: {"new": (ones(7, 3, 128), None)},
     r"new\[0\] has strides": lambda: {"new": [ones(7, 128, 3).mT] * 2},
-    r"slots has shape \[2\]": lambda: {"slots": index([0, 1])},
+    r"slots has shape \[8\]": lambda: {"slots": index([*SLOTS, 1])},
     r"cos has shape \[9, 65\], but a head has 128": lambda: rotation(angles(9, 65)),
     "positions is None": lambda: rotation(angles(9, 8)) | {"positions": None},
     "interleaved is False, but nothing is rotated": lambda: {"interleaved": False},

@@ -47,8 +47,12 @@ OPTIONS = {
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
     # vLLM cannot gather an FP8 latent cache on the CPU, and these chunks are all absorbed.
     "short": dict(max_num_batched_tokens=96),
-    "drafts": dict(speculative_config=dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)),
-    "dcp": dict(tensor_parallel_size=2, decode_context_parallel_size=2, distributed_executor_backend="mp"),
+    "drafts": dict(speculative_config=dict(
+        method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2
+    )),
+    "dcp": dict(
+        tensor_parallel_size=2, decode_context_parallel_size=2, distributed_executor_backend="mp"
+    ),
     "gqa": dict(attention_backend="FOVEAL_GQA"),
 }  # fmt: skip
 PATCHES = {
@@ -69,7 +73,8 @@ def prompts():
         return [draw.randrange(10, 60) for _ in range(count)]
 
     shared = tokens(40)
-    return [tokens(330), tokens(1), shared + tokens(7), tokens(150), shared + tokens(140), tokens(19)]
+    sizes = ([], 330), ([], 1), (shared, 7), ([], 150), (shared, 140), ([], 19)
+    return [prefix + tokens(count) for prefix, count in sizes]
 
 
 @contextlib.contextmanager
@@ -98,9 +103,13 @@ def watched():
 
 def generation_error(llm, model):
     """The mean error of the log-probabilities of the tokens that vLLM chose."""
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=0)
+    sampling = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=0
+    )
     errors = []
-    for result in llm.generate([{"prompt_token_ids": x} for x in prompts()], sampling, use_tqdm=False):
+    for result in llm.generate(
+        [{"prompt_token_ids": x} for x in prompts()], sampling, use_tqdm=False
+    ):
         new = result.outputs[0]
         tokens = torch.tensor([[*result.prompt_token_ids, *new.token_ids]], device=DEVICE)
         expected = model(tokens).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1)
@@ -112,9 +121,13 @@ def generation_error(llm, model):
 def embedding_error(llm, model):
     """The worst relative error of a prompt's first hidden state."""
     some, errors = [x[:100] for x in prompts()], []
-    for x, found in zip(some, llm.embed([{"prompt_token_ids": x} for x in some], use_tqdm=False), strict=True):
+    for x, found in zip(
+        some, llm.embed([{"prompt_token_ids": x} for x in some], use_tqdm=False), strict=True
+    ):
         expected = model(torch.tensor([x], device=DEVICE)).last_hidden_state[0, 0].cpu()
-        errors.append((expected / expected.norm() - torch.tensor(found.outputs.embedding)).norm().item())
+        errors.append(
+            (expected / expected.norm() - torch.tensor(found.outputs.embedding)).norm().item()
+        )
     return max(errors)
 
 
@@ -125,8 +138,8 @@ def run(case, folder):
     auto.from_config(MODELS[name](), dtype=torch.bfloat16).save_pretrained(folder)
     settings = dict(
         attention_backend="FOVEAL", skip_tokenizer_init=True, max_model_len=384, max_num_seqs=4,
-        max_num_batched_tokens=384 if name == "bert" else 160, block_size=16, enforce_eager=not HAS_GPU,
-        kv_cache_memory_bytes=2**25, gpu_memory_utilization=0.05,
+        max_num_batched_tokens=384 if name == "bert" else 160, block_size=16,
+        enforce_eager=not HAS_GPU, kv_cache_memory_bytes=2**25, gpu_memory_utilization=0.05,
         kernel_config=dict(enable_jit_warmup=False, enable_flashinfer_autotune=False),
     )  # fmt: skip
     if name == "bert":  # vLLM wants a tokenizer for embeddings, even of token ids
@@ -145,7 +158,11 @@ def run(case, folder):
             error = (embedding_error if name == "bert" else generation_error)(llm, model.to(DEVICE))
     llm.llm_engine.engine_core.shutdown()
     kernels = sorted({x.kernel.__name__ for x in needed})
-    return {"error": error, "kernels": kernels, "cold": sorted(x.kernel.__name__ for x in needed - warm)}
+    return {
+        "error": error,
+        "kernels": kernels,
+        "cold": sorted(x.kernel.__name__ for x in needed - warm),
+    }
 
 
 if __name__ == "__main__":

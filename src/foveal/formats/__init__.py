@@ -25,6 +25,7 @@ ROPE_REMEDY = "store it like the latent part and in the same scale, as two slice
 HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # the head dims of keys and values that are not MLA's
 
 _BY_DTYPE = {format.named_by: format for format in REGISTRY.values() if format.named_by is not None}
+_FP8_BY_NAME = {format.name: format.dtypes[0] for format in (FP8, FP8_FNUZ)}
 _BYTES = (torch.uint8, torch.int8)
 _E8M0, _is_compiling = torch.float8_e8m0fnu, torch.compiler.is_compiling
 
@@ -40,6 +41,7 @@ class Quantized:
             Kernels read it at every launch.
         format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4". If it is None, the dtype
             of `data` decides, never the device. Records and plain bytes must name their format.
+            FP8 may be plain bytes.
     """
 
     data: torch.Tensor
@@ -95,12 +97,15 @@ def parts_of(
 ) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:
     """The data, scale and format of an argument that may be quantised."""
     if isinstance(x, Quantized):
-        if x.format is not None and not isinstance(x.format, str):
-            named(f"{name}.format", x.format)
-        scale = x.scale
+        data, scale, format = x.data, x.scale, x.format
+        if format is not None:
+            if not isinstance(format, str):
+                named(f"{name}.format", format)
+            if format in _FP8_BY_NAME and getattr(data, "dtype", None) == torch.uint8:
+                data = data.view(_FP8_BY_NAME[format])
         if _is_compiling() and isinstance(scale, torch.Tensor) and scale.dtype == _E8M0:
             scale = scale.view(torch.uint8)  # Inductor fails on an op that takes e8m0.
-        return x.data, scale, x.format
+        return data, scale, format
     checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
     return x, None, None
 
@@ -128,6 +133,11 @@ def head_parts(
     return data, scale
 
 
+def rope_part(x: torch.Tensor | None) -> torch.Tensor | None:
+    """A RoPE part of width 0 is none. Engines pass one for a model without RoPE."""
+    return None if isinstance(x, torch.Tensor) and x.ndim and not x.shape[-1] else x
+
+
 def data_name(name: str, scale: torch.Tensor | None, format: str | None) -> str:
     """The name by which the caller knows an argument's data."""
     return name if scale is None and format is None else f"{name}.data"
@@ -151,10 +161,11 @@ def check_stored(
         found = named(f"{name}.format", format)
         checks.check_tensor(label, data, found.dtypes, device)
     elif getattr(data, "dtype", None) in _BYTES:
-        *names, last = sorted(repr(x.name) for x in REGISTRY.values() if x.dtypes[0] in _BYTES)
+        others = (x.name for x in REGISTRY.values() if x.dtypes[0] in _BYTES)
+        *names, last = sorted(map(repr, (*_FP8_BY_NAME, *others)))
         raise TypeError(
-            f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype, or"
-            f" pass foveal.Quantized(data, scale, format) with {', '.join(names)} or {last}"
+            f"{label} has dtype {data.dtype}, which names no format; pass"
+            f" foveal.Quantized(data, scale, format) with {', '.join(names)} or {last}"
         )
     else:
         checks.check_tensor(label, data, list(_BY_DTYPE), device)
@@ -186,7 +197,10 @@ def check_pair(
     for name, (data, scale) in zip(names, (k, v), strict=True):
         label = data_name(name, scale, None)
         if getattr(data, "dtype", None) in _BYTES:
-            raise TypeError(f"{label} has dtype {data.dtype}; view FP8 bytes as their own dtype")
+            raise TypeError(
+                f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype,"
+                " or pass foveal.Quantized(data, scale, 'fp8')"
+            )
         checks.check_tensor(label, data, (*HALF_DTYPES, *FP8_DTYPES), device)
         found, device = check_stored(name, data, scale, None, has_heads=True), data.device
     if v[0].dtype != k[0].dtype:
@@ -211,5 +225,5 @@ __all__ = [
     "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY", "ROPE", "ROPE_REMEDY",
     "SCALE_BYTES", "Format", "Quantized", "Traits", "attention_format", "check_head_size",
     "check_pair", "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour",
-    "head_parts", "named", "parts_of", "rank_of",
+    "head_parts", "named", "parts_of", "rank_of", "rope_part",
 ]  # fmt: skip

@@ -26,9 +26,16 @@ _TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The checks of slots and of the rotation, which all forms share.
 
 
-def _check_per_token(name: str, x: torch.Tensor, tokens: int, device: torch.device) -> None:
-    checks.check_tensor(name, x, _INDEX_DTYPES, device)
-    checks.check_shape(name, x, [tokens], remedy="pass one for each token")
+def _check_slots(slots: torch.Tensor, tokens: int, device: torch.device) -> None:
+    """There may be fewer slots than tokens: an engine pads the tokens to the size of a graph."""
+    checks.check_tensor("slots", slots, _INDEX_DTYPES, device)
+    if slots.ndim != 1 or slots.shape[0] > tokens:
+        checks.check_shape("slots", slots, [tokens], remedy="pass one for each token")
+
+
+def _with_slots(x: Any, slots: torch.Tensor) -> Any:
+    """The rows of the tokens that have slots."""
+    return None if x is None else x[: slots.shape[0]]
 
 
 def check_tables(cos: Any, sin: Any, device: torch.device, size: int, whole: bool = False) -> None:
@@ -45,12 +52,14 @@ def check_tables(cos: Any, sin: Any, device: torch.device, size: int, whole: boo
     checks.check_shape("sin", sin, cos.shape, remedy="give it the shape of cos")
 
 
-def _check_rotation(x: "Append | AppendPair", size: int, whole: bool = False) -> None:
+def _check_rotation(x: "Append | AppendPair", tokens: int, size: int, whole: bool = False) -> None:
     """Check the arguments of a rotation, if any is given. The slots have been checked."""
     missing = [name for name in ("cos", "sin", "positions") if getattr(x, name) is None]
     if not missing:
         check_tables(x.cos, x.sin, x.slots.device, size, whole)
-        _check_per_token("positions", x.positions, x.slots.shape[0], x.slots.device)
+        checks.check_tensor("positions", x.positions, _INDEX_DTYPES, x.slots.device)
+        if x.positions.ndim != 1 or x.positions.shape[0] != x.slots.shape[0]:
+            checks.check_shape("positions", x.positions, [tokens], remedy="pass one for each token")
     elif len(missing) < 3:
         raise TypeError(f"{missing[0]} is None; pass all of cos, sin and positions, or none")
     elif not x.interleaved:
@@ -130,11 +139,11 @@ def unpack(x: Append) -> tuple[Append, Format]:
 
     kv, scale = found.split("kv", x.kv, x.scale, x.width)
     scale = as_pages(scale) if found.traits.has_scale_rows else scale
+    new, new_rope, positions = (_with_slots(y, x.slots) for y in (x.new, x.new_rope, x.positions))
+    if new.ndim == 2:
+        new, new_rope = new.unsqueeze(1), None if new_rope is None else new_rope.unsqueeze(1)
     x = x._replace(kv=as_pages(kv), scale=scale, kv_rope=as_pages(x.kv_rope))
-    if x.new.ndim == 2:
-        new_rope = None if x.new_rope is None else x.new_rope.unsqueeze(1)
-        x = x._replace(new=x.new.unsqueeze(1), new_rope=new_rope)
-    return x, found
+    return x._replace(new=new, new_rope=new_rope, positions=positions), found
 
 
 def _check_latents(call: Append) -> None:
@@ -158,7 +167,7 @@ def _check_latents(call: Append) -> None:
             f"new has {new.shape[-1]} columns; pass a latent part of 256 or 512, alone or followed"
             f" by a RoPE part of {ROPE}"
         )
-    _check_per_token("slots", call.slots, new.shape[0], device)
+    _check_slots(call.slots, new.shape[0], device)
 
 
 def _check_cache(call: Append, format: Format, label: str) -> None:
@@ -207,8 +216,8 @@ def _check_indexer_keys(call: Append, format: Format) -> None:
     checks.check_shape("new", call.new, ["tokens", size], ["tokens", 1, size], remedy=remedy)
     checks.check_limit("new", call.new.shape[0], MAX_ROWS, "keys")
     checks.check_unit_stride("new", call.new)
-    _check_per_token("slots", call.slots, call.new.shape[0], device)
-    _check_rotation(call, size)
+    _check_slots(call.slots, call.new.shape[0], device)
+    _check_rotation(call, call.new.shape[0], size)
 
 
 def _check(call: Append) -> None:
@@ -224,7 +233,7 @@ def _check(call: Append) -> None:
             f"cos is given, but the {call.width} columns of new have no RoPE part; pass new_rope,"
             " or leave out cos, sin and positions"
         )
-    _check_rotation(call, ROPE, whole=True)
+    _check_rotation(call, call.new.shape[0], ROPE, whole=True)
 
 
 def _check_contents(call: Append) -> None:
@@ -272,7 +281,9 @@ def unpack_pair(x: AppendPair) -> AppendPair:
     if x.slots is None:
         return x
     k_cache, v_cache = (c if c.ndim == 4 else c.unsqueeze(1) for c in (x.k_cache, x.v_cache))
-    return x._replace(k_cache=k_cache, v_cache=v_cache, k=x.k.unsqueeze(1), v=x.v.unsqueeze(1))
+    k, v = (_with_slots(new, x.slots).unsqueeze(1) for new in (x.k, x.v))
+    positions = _with_slots(x.positions, x.slots)
+    return x._replace(k_cache=k_cache, v_cache=v_cache, k=k, v=v, positions=positions)
 
 
 def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.device) -> None:
@@ -293,8 +304,8 @@ def _check_pair(x: AppendPair) -> None:
         checks.check_output(label, data, format.dtypes, device)
     check_new(_NEW[0], x.k, ["tokens", *x.k_cache.shape[-2:]], device)
     check_new(_NEW[1], x.v, list(x.k.shape), device)
-    _check_per_token("slots", x.slots, x.k.shape[0], device)
-    _check_rotation(x, x.k.shape[2])
+    _check_slots(x.slots, x.k.shape[0], device)
+    _check_rotation(x, x.k.shape[0], x.k.shape[2])
 
 
 def token_positions(x: AppendPair, count: int, step: int = 1) -> torch.Tensor:
@@ -385,10 +396,12 @@ def append_kv(
         new: bfloat16, float16 or float32. `(k, v)`, each `[tokens, kv_heads, size]`. Or latent
             keys, `[tokens, width]` or `[tokens, kv_heads, width]`.
         slots: int32 or int64 `[tokens]`, each `page * page_size + offset`. A token whose slot is
-            negative is skipped. One past the cache is an error: see `check_errors`.
+            negative is skipped, and so are the last tokens if there are fewer slots. A slot past
+            the cache is an error: see `check_errors`.
         new_rope: The RoPE part of new latent keys, if `new` holds only the latent part.
         kv_rope: The cache's RoPE part, if `kv` holds only the latent part. It is stored like the
-            data of `kv`, and shares its scale. Not for "fp8_ds_mla".
+            data of `kv`, and shares its scale. Not for "fp8_ds_mla". A RoPE part of width 0 is
+            the same as None.
         cos, sin: Floating-point `[length, pairs]`. With them, the first `2 * pairs` columns of `k`,
             or the 32 pairs of a RoPE part, are rotated in float32.
         positions: int32 or int64 `[tokens]`, the rows of `cos` and `sin`. One outside them is
@@ -400,6 +413,8 @@ def append_kv(
     # Options are part of the call's signature, so their types cannot wait for the op's checks.
     if interleaved is not True:
         checks.check_flag("interleaved", interleaved)
+    if new_rope is not None or kv_rope is not None:
+        new_rope, kv_rope = formats.rope_part(new_rope), formats.rope_part(kv_rope)
     if isinstance(kv, (tuple, list)):
         if not (new_rope is None and kv_rope is None and scale_rule is None):
             kind = "is a pair of keys and values"

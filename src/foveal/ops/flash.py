@@ -15,6 +15,7 @@ from foveal.formats import (
     Quantized,
     check_head_size,
     head_parts,
+    rope_part,
 )
 from foveal.ops import attention
 from foveal.ops.batch import MAX_KEYS, Batch, Indices
@@ -291,21 +292,23 @@ def new_results(
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     k_rope: torch.Tensor | None = None,
+    lse: Any = None,
 ) -> tuple[torch.Tensor, Any]:
-    """Allocate the output unless it is given, and the LSE if the caller or autograd needs it."""
+    """Allocate what is not given: the output, and the LSE if the caller or autograd needs it."""
     if torch.is_grad_enabled() and q.dtype.itemsize > 1:  # FP8 has no gradient
-        for nth, x in enumerate((q, k, k_rope, v, alibi_slopes, sinks, out)):
+        for nth, x in enumerate((q, k, k_rope, v, alibi_slopes, sinks, out, lse)):
             if x is not None and getattr(x, "requires_grad", False):  # the op checks its type
-                if out is not None:
-                    name = ("q", "k", "k_rope", "v", "alibi_slopes", "sinks", "out")[nth]
+                if out is not None or lse is not None:
+                    name = ("q", "k", "k_rope", "v", "alibi_slopes", "sinks", "out", "lse")[nth]
+                    to = "lse" if out is None else "out"
                     raise ValueError(
-                        f"out is given and {name} has requires_grad=True, but autograd cannot"
-                        " follow a write to out; pass out=None, or call under torch.no_grad()"
+                        f"{to} is given and {name} has requires_grad=True, but autograd cannot"
+                        f" follow a write to {to}; pass {to}=None, or call under torch.no_grad()"
                     )
                 with_lse = True
                 break
     if out is not None and not with_lse:
-        return out, None
+        return out, lse
     *rows, size = q.shape or (0,)  # the op refuses a q or a v without axes
     if out is None:
         v_size = v.shape[-1] if v.ndim else size
@@ -313,7 +316,8 @@ def new_results(
             check_head_size("v", v_size)
         dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
         out = new_tensor(q, (*rows, v_size), dtype, attention.check_heads)
-    lse = new_tensor(q, tuple(rows), torch.float32, attention.check_heads) if with_lse else None
+    if with_lse and lse is None:
+        lse = new_tensor(q, tuple(rows), torch.float32, attention.check_heads)
     return out, lse
 
 
@@ -327,6 +331,7 @@ class _Keywords(TypedDict, total=False):
     sinks: torch.Tensor | None
     dropout: float
     out: torch.Tensor | None
+    lse: torch.Tensor | None
     backend: str | None
 
 
@@ -369,6 +374,7 @@ def flash_attention(
     sinks: torch.Tensor | None = None,
     dropout: float = 0.0,
     out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -384,7 +390,8 @@ def flash_attention(
             dtype, with any strides but the last. v's size is its own.
         batch: `Batch.ragged(kv_indptr, q_indptr=q_indptr)`, if the requests' lengths differ.
         k_rope: `[requests, keys, size]` or `[keys, size]`: the last columns of every head's keys,
-            if k lacks them. A plain tensor in k's dtype, which shares its scale.
+            if k lacks them. A plain tensor in k's dtype, which shares its scale. One of size 0
+            is the same as None.
         softmax_scale: Multiplies the scores. Defaults to `size ** -0.5`, with q's size.
         causal: Whether a token is blind to the keys after its own position.
         window, softcap, alibi_slopes, sinks: As for `paged_attention`.
@@ -392,8 +399,9 @@ def flash_attention(
             others are scaled up, and the LSE is that before dropout.
         out: Shaped like q with v's size, and in q's dtype. For FP8: bfloat16 (the default),
             float16 or float32. It may be q itself.
-        return_lse: Also return the natural log-sum-exp of the scores, in float32 and shaped like
-            q without its last axis.
+        lse: Float32, shaped like q without its last axis and with any strides, to which the LSE is
+            written.
+        return_lse: Also return the LSE: the natural log-sum-exp of the scores, shaped like `lse`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
@@ -413,8 +421,10 @@ def flash_attention(
         checks.check_flag("return_lse", return_lse)
     left, right = (-1, -1) if window is None else attention.window_sides(window, causal)
     seed = draw_seed(q.device) if dropout else None
-    is_new = out is None
-    out, lse = new_results(q, v, out, return_lse, k, alibi_slopes, sinks, k_rope)
+    if k_rope is not None:
+        k_rope = rope_part(k_rope)
+    is_new = out is None and lse is None
+    out, lse = new_results(q, v, out, return_lse, k, alibi_slopes, sinks, k_rope, lse)
     call = FlashAttention(
         q, k, v, out, softmax_scale, lse, left, 0 if causal else right, softcap, q_indptr,
         kv_indptr, k_rope, q_scale, k_scale, v_scale, alibi_slopes, sinks, seed, dropout,

@@ -18,6 +18,7 @@ from foveal.formats import (
     format_of,
     parts_of,
     rank_of,
+    rope_part,
 )
 from foveal.ops.attention import (
     check_lse,
@@ -235,15 +236,17 @@ def _check_sizes(q: torch.Tensor) -> None:
 
 
 def _new_results(
-    q: torch.Tensor, q_scale: torch.Tensor | None, out: torch.Tensor | None, with_lse: bool
+    q: torch.Tensor, q_scale: torch.Tensor | None, out: Any, lse: Any, with_lse: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Allocate the output, unless the caller has one, and the LSE if it is wanted."""
+    """Allocate the output, and the LSE if it is wanted, unless the caller has given them."""
     shape = q.shape
     tokens, heads, width = shape if len(shape) == 3 else (0, 0, 0)  # the op refuses other shapes
     if out is None:  # `rank_of` is written out, which saves a call
         dtype = q.dtype if q_scale is None else torch.bfloat16
         out = new_tensor(q, (tokens, heads, width - width % RANKS[0]), dtype, _check_sizes)
-    return out, new_tensor(q, (tokens, heads), torch.float32, _check_sizes) if with_lse else None
+    if with_lse and lse is None:
+        lse = new_tensor(q, (tokens, heads), torch.float32, _check_sizes)
+    return out, lse
 
 
 class _Keywords(TypedDict, total=False):
@@ -254,6 +257,7 @@ class _Keywords(TypedDict, total=False):
     tree_mask: torch.Tensor | None
     batch_invariant: bool
     out: torch.Tensor | None
+    lse: torch.Tensor | None
     backend: str | None
 
 
@@ -291,6 +295,7 @@ def mla_decode(
     tree_mask: torch.Tensor | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -308,20 +313,21 @@ def mla_decode(
         softmax_scale: Multiplies the scores. It has no default, because models do not use
             `576 ** -0.5`: DeepSeek's is `192 ** -0.5` times the YaRN factor.
         q_rope, kv_rope: The RoPE part, if it is apart from the latent part. It is stored like that
-            part, and shares its scale.
+            part, and shares its scale. One of width 0 is the same as None.
         causal: Whether a token is blind to the keys of its request's later tokens.
         tree_mask: Bool `[requests, n, n]`, where n is the tokens of a request, or with a
             `q_indptr` at least those of the largest. It replaces the causal rule:
             token i sees the key of token j if `tree_mask[request, i, j]`.
         batch_invariant: Give each request the same bits in any batch.
         out: `[tokens, heads, rank]` in q's dtype. For an FP8 q: bfloat16 (the default) or float16.
-        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
+        lse: Float32 `[tokens, heads]` with any strides, to which the LSE is written.
+        return_lse: Also return the LSE: the natural log-sum-exp of the scores, shaped like `lse`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
         `out`, or `(out, lse)`. A row that sees no key is zeros, and its LSE is -inf.
     """
-    q_scale = lse = None
+    q_scale = None
     if not isinstance(q, torch.Tensor):
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
@@ -332,8 +338,11 @@ def mla_decode(
         checks.check_flag("batch_invariant", batch_invariant)
         checks.check_flag("return_lse", return_lse)
     softmax_scale = checks.finite_float("softmax_scale", softmax_scale)
-    if (is_new := out is None) or return_lse:
-        out, lse = _new_results(q, q_scale, out, return_lse)
+    if q_rope is not None or kv_rope is not None:
+        q_rope, kv_rope = rope_part(q_rope), rope_part(kv_rope)
+    is_new = out is None and lse is None
+    if out is None or return_lse:
+        out, lse = _new_results(q, q_scale, out, lse, return_lse)
     call = MlaDecode(
         q, kv, out, batch._indices, softmax_scale, lse, q_scale, kv_scale, format, q_rope, kv_rope,
         batch_invariant, causal, tree_mask,
@@ -350,6 +359,7 @@ class _SparseKeywords(TypedDict, total=False):
     sinks: torch.Tensor | None
     batch_invariant: bool
     out: torch.Tensor | None
+    lse: torch.Tensor | None
     backend: str | None
 
 
@@ -387,6 +397,7 @@ def sparse_mla(
     sinks: torch.Tensor | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -410,7 +421,7 @@ def sparse_mla(
         `out` `[tokens, heads, rank]`, or `(out, lse)`. A row that sees no key is zeros, and its LSE
         is -inf, or its sink.
     """
-    q_scale = lse = None
+    q_scale = None
     if not isinstance(q, torch.Tensor):
         q, q_scale = query_parts(q)
     kv, kv_scale, format = parts_of("kv", kv)
@@ -418,8 +429,11 @@ def sparse_mla(
         checks.check_flag("batch_invariant", batch_invariant)
         checks.check_flag("return_lse", return_lse)
     softmax_scale = checks.finite_float("softmax_scale", softmax_scale)
-    if (is_new := out is None) or return_lse:
-        out, lse = _new_results(q, q_scale, out, return_lse)
+    if q_rope is not None or kv_rope is not None:
+        q_rope, kv_rope = rope_part(q_rope), rope_part(kv_rope)
+    is_new = out is None and lse is None
+    if out is None or return_lse:
+        out, lse = _new_results(q, q_scale, out, lse, return_lse)
     call = SparseMla(
         q, kv, out, indices, softmax_scale, lse, q_scale, kv_scale, format, q_rope, kv_rope,
         batch_invariant, lengths, sinks,

@@ -188,6 +188,7 @@ class _Keywords(TypedDict, total=False):
     max_q_len: int | None
     batch_invariant: bool
     out: torch.Tensor | Quantized | None
+    lse: torch.Tensor | None
     backend: str | None
 
 
@@ -231,6 +232,7 @@ def paged_attention(
     max_q_len: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | Quantized | None = None,
+    lse: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -260,14 +262,15 @@ def paged_attention(
         batch_invariant: Give each request the same bits in any batch.
         out: Shaped like q and in its dtype. For an FP8 q: the cache's dtype if that has 16 bits,
             else bfloat16 (the default) or float16. A `Quantized` FP8 one is written in its scale.
-        return_lse: Also return the natural log-sum-exp of the scores, float32 `[tokens, heads]`.
+        lse: Float32 `[tokens, heads]` with any strides, to which the LSE is written.
+        return_lse: Also return the LSE: the natural log-sum-exp of the scores, shaped like `lse`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
     Returns:
         `out` (for FP8, its data), or `(out, lse)`. A row that sees no key is zeros, and its LSE is
         -inf, or its sink. Tokens of no request have no sink.
     """
-    q_scale = out_scale = lse = None
+    q_scale = out_scale = None
     if not isinstance(q, torch.Tensor):
         q, q_scale = attention.query_parts(q)
     (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
@@ -278,7 +281,7 @@ def paged_attention(
         checks.check_flag("causal", causal)
         checks.check_flag("batch_invariant", batch_invariant)
     left, right = (-1, -1) if window is None else attention.window_sides(window, causal)
-    is_new = out is None
+    is_new = out is None and lse is None
     if out is not None:
         out, out_scale = head_parts("out", out)
     elif q_scale is None:
@@ -288,7 +291,7 @@ def paged_attention(
         out = new_tensor(
             q, q.shape, torch.float16 if is_half else torch.bfloat16, attention.check_heads
         )
-    if return_lse is True:
+    if return_lse is True and lse is None:
         lse = new_tensor(q, q.shape[:2], torch.float32, attention.check_heads)
     elif return_lse is not False:
         checks.check_flag("return_lse", return_lse)

@@ -58,7 +58,8 @@ def __getattr__(name: str) -> type:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return AttentionBackendEnum["FOVEAL_MLA" if model and model.use_mla else "FOVEAL_GQA"].get_class()
+    is_mla = model is not None and model.use_mla
+    return AttentionBackendEnum["FOVEAL_MLA" if is_mla else "FOVEAL_GQA"].get_class()
 
 
 def _refuse_other_backends(parent: torch.nn.Module, name: str, layer: Any) -> None:

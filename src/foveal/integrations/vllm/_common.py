@@ -16,8 +16,9 @@ from foveal.runtime.probe import requests_of
 from foveal.runtime.target import target_of
 
 Step = Callable[..., object]
+CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
-_FP8 = current_platform.fp8_dtype()
+_FP8 = "fp8_fnuz" if current_platform.is_fp8_fnuz() else "fp8"
 _MOST_WORKERS = 16
 _logger = init_logger(f"vllm.{__name__}")
 _warm: set[Hashable] = set()
@@ -27,7 +28,7 @@ _scratch_bytes: dict[Hashable, int] = {}
 class Refusals:
     """Mixed into a back end. vLLM lists the reasons for a refusal, and this adds the remedy."""
 
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar = CACHE_DTYPES
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -41,7 +42,8 @@ class Refusals:
             return [*reasons, "use --attention-backend FLASHMLA_SPARSE"]
         if is_mla != cls.is_mla():  # type: ignore[attr-defined]
             return [*reasons, f"use FOVEAL_{'MLA' if is_mla else 'GQA'} for this layer"]
-        return reasons and [*reasons, f"use --attention-backend TRITON_{'MLA' if is_mla else 'ATTN'}"]
+        other = "TRITON_MLA" if is_mla else "TRITON_ATTN"
+        return reasons and [*reasons, f"use --attention-backend {other}"]
 
 
 def report_draft_backend(config: VllmConfig) -> None:
@@ -57,7 +59,7 @@ def report_draft_backend(config: VllmConfig) -> None:
 
 def scaled(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor | foveal.Quantized:
     """An operand that may be FP8, which vLLM stores as uint8."""
-    return foveal.Quantized(x.view(_FP8), scale) if x.itemsize == 1 else x
+    return foveal.Quantized(x, scale, _FP8) if x.itemsize == 1 else x
 
 
 def meta(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:

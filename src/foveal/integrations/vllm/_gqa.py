@@ -45,7 +45,8 @@ class Builder(base.AttentionMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.ALWAYS
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:  # fmt: skip
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
@@ -54,7 +55,9 @@ class Builder(base.AttentionMetadataBuilder):
             requests = vllm_config.scheduler_config.max_num_seqs
             self._own_lens = torch.zeros(requests, dtype=torch.int32, device=device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Metadata:
         foveal.check_errors()  # a replayed graph cannot raise them
         step = common_attn_metadata
         if isinstance(step.causal, torch.Tensor):
@@ -98,8 +101,8 @@ class Impl(base.AttentionImpl):
     ) -> None:
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.attn_type = float(scale), kv_cache_dtype, attn_type
-        self.sliding_window, self.logits_soft_cap, self.sinks = sliding_window, logits_soft_cap, sinks
-        self.alibi_slopes = None
+        self.sliding_window, self.logits_soft_cap = sliding_window, logits_soft_cap
+        self.sinks, self.alibi_slopes = sinks, None
         if alibi_slopes is not None:
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         self._is_encoder = attn_type in _ENCODERS
@@ -125,12 +128,11 @@ class Impl(base.AttentionImpl):
         return quant_key == kFp8StaticTensorSym and not (self._is_encoder or self.is_sharded)
 
     def do_kv_cache_update(
-        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
     ) -> None:  # fmt: skip
         if not self._is_encoder and kv_cache.numel():
-            tokens = slot_mapping.shape[0]  # a graph's keys are padded, and its slots may not be
-            new = key[:tokens], value[:tokens]
-            foveal.append_kv(self._caches(layer, kv_cache), new, slot_mapping)
+            foveal.append_kv(self._caches(layer, kv_cache), (key, value), slot_mapping)
 
     def forward(
         self,
@@ -176,7 +178,9 @@ class Impl(base.AttentionImpl):
         if self._is_encoder:
             foveal.flash_attention(q, k[:tokens], v[:tokens], step.new, out=out, **options)
         elif self.is_sharded:
-            new = foveal.flash_attention(q, k[:tokens], v[:tokens], step.new, return_lse=True, **options)
+            new = foveal.flash_attention(
+                q, k[:tokens], v[:tokens], step.new, return_lse=True, **options
+            )
             foveal.merge_states(*new, *self._attend_to_shards(layer, kv_cache, step, q), out=out)
         else:
             foveal.paged_attention(
@@ -192,7 +196,7 @@ class Impl(base.AttentionImpl):
         Every token sees all of them, so no rank needs a causal rule. A warm-up exchanges nothing.
         """
         group, heads = get_dcp_group(), self.num_heads
-        q = q.repeat(1, group.world_size, 1) if q.is_meta else group.all_gather(q.contiguous(), dim=1)
+        q = q.repeat(1, group.world_size, 1) if q.is_meta else group.all_gather(q.contiguous(), 1)
         out, lse = foveal.paged_attention(
             q, *self._caches(layer, kv_cache), step.cached, softmax_scale=self.scale, causal=False,
             softcap=self.logits_soft_cap, max_q_len=step.max_query_len, return_lse=True,
@@ -224,7 +228,8 @@ class Impl(base.AttentionImpl):
             if k is not None and v is not None:
                 self.do_kv_cache_update(layer, k, v, kv_cache, meta(tokens, dtype=torch.int64))
             indices = meta(requests + 1), meta(requests), resized(table, requests)
-            self._attend(layer, kv_cache, Metadata(*indices, tokens, longest, causal), out_scale, q, k, v, out)
+            metadata = Metadata(*indices, tokens, longest, causal)
+            self._attend(layer, kv_cache, metadata, out_scale, q, k, v, out)
 
         return step
 
@@ -232,13 +237,16 @@ class Impl(base.AttentionImpl):
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
         kv_cache: torch.Tensor, first: Metadata,
     ) -> None:  # fmt: skip
-        operands = *tensors, first.block_table, kv_cache, layer._k_scale, self.sinks, self.alibi_slopes
+        by_head = layer._k_scale, self.sinks, self.alibi_slopes
+        operands = *tensors, first.block_table, kv_cache, *by_head
         layouts = (None if x is None else (x.dtype, x.shape[1:], x.stride()) for x in operands)
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
         kind = self._kind, *layouts, kv_cache.shape, first.causal
         _common.warm_up(step, self._limits(), kind, tensors[0].device, self._config)
 
-    def _claim_scratch(self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None) -> None:
+    def _claim_scratch(
+        self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None
+    ) -> None:
         shape = 1, self.num_kv_heads, self._config.cache_config.block_size, 2 * self.head_size
         cache = meta(*shape, dtype=layer.kv_cache_torch_dtype)
         step = self._step(layer, tensors, out_scale, cache, meta(1, 1), True)

@@ -14,7 +14,6 @@ import foveal
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.integrations.vllm import _common
 from foveal.integrations.vllm._common import meta, resized, scaled
-from foveal.ops.flash import FLASH_ATTENTION, FlashAttention
 
 # The most new tokens of a request that `mla_decode` takes. From about 170 on, it is fewer
 # operations to expand DeepSeek's keys and values.
@@ -48,7 +47,7 @@ class Builder(mla.MLACommonMetadataBuilder):
         foveal.check_errors()  # a replayed graph cannot raise them
         table, lens = block_table_tensor, seq_lens_device
         batch = foveal.Batch.paged(lens, table, q_indptr=query_start_loc_device)
-        return Decodes(table, lens, dcp_tot_seq_lens_device, batch)  # type: ignore[call-arg,arg-type]
+        return Decodes(table, lens, dcp_tot_seq_lens_device, batch)
 
 
 def _prefill(
@@ -57,14 +56,10 @@ def _prefill(
 ) -> Any:  # fmt: skip
     """`flash_attention`, with the LSE in vLLM's `[heads, tokens]`."""
     k, k_rope = keys if isinstance(keys, tuple) else (keys, None)
-    tokens, heads, _ = q.shape
-    out = q.new_empty((tokens, heads, v.shape[-1])) if out is None else out
-    lse = q.new_empty((heads, tokens), dtype=torch.float32) if with_lse else None
-    FLASH_ATTENTION(
-        FlashAttention(
-            q, k, v, out, scale, None if lse is None else lse.T, right=0 if causal else -1,
-            q_indptr=q_indptr, kv_indptr=kv_indptr, k_rope=k_rope,
-        )
+    lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32) if with_lse else None
+    out = foveal.flash_attention(
+        q, k, v, foveal.Batch.ragged(kv_indptr, q_indptr=q_indptr), k_rope=k_rope,
+        softmax_scale=scale, causal=causal, out=out, lse=None if lse is None else lse.T,
     )  # fmt: skip
     return (out, lse) if with_lse else out
 
@@ -107,7 +102,8 @@ class Impl(mla.MLACommonImpl):
         super().__init__(*args, **kwargs)
         self.supports_quant_query_input = False  # a 16-bit query is the more accurate
         self._config = config = get_current_vllm_config()
-        self._kind = self.num_heads, self.head_size, self.qk_head_dim, self.v_head_dim, self.kv_cache_dtype
+        sizes = self.num_heads, self.head_size, self.qk_head_dim, self.v_head_dim
+        self._kind = *sizes, self.kv_cache_dtype
         self._warm_for: torch.Size | None = None
         self._keeps_rope_apart = False
         _common.report_draft_backend(config)
@@ -125,10 +121,8 @@ class Impl(mla.MLACommonImpl):
         skip_scale: bool = False,
     ) -> None:  # fmt: skip
         if kv_cache.numel():
-            slots = slot_mapping.flatten()
-            tokens = slots.shape[0]  # a graph's keys are padded, and its slots may not be
-            rope = k_pe[:tokens].squeeze(1) if self.qk_rope_head_dim else None
-            foveal.append_kv(self._cache(kv_cache, k_scale), kv_c_normed[:tokens], slots, new_rope=rope)
+            cache, slots = self._cache(kv_cache, k_scale), slot_mapping.flatten()
+            foveal.append_kv(cache, kv_c_normed, slots, new_rope=k_pe.squeeze(1))
 
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
@@ -140,7 +134,7 @@ class Impl(mla.MLACommonImpl):
     def _decode(self, query: Any, cache: Any, batch: foveal.Batch) -> Any:
         q, q_rope = query if isinstance(query, tuple) else (query, None)
         found = foveal.mla_decode(
-            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope if self.qk_rope_head_dim else None,
+            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope,
             return_lse=self.need_to_return_lse_for_decode,
         )  # fmt: skip
         return found if self.need_to_return_lse_for_decode else (found, None)
@@ -153,12 +147,14 @@ class Impl(mla.MLACommonImpl):
         cache, prefills = kv_c_and_k_pe_cache, attn_metadata.prefill
         self._warm_up(cache, k_scale, prefills.block_table)
         self._keeps_rope_apart = isinstance(prefills.prefill_backend, Prefill)
-        super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
+        super().forward_mha(
+            q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale
+        )
         self._keeps_rope_apart = False
 
     def _concat_k_nope_k_pe(self, k_nope: torch.Tensor, k_pe: torch.Tensor) -> Keys:
         """`flash_attention` reads the RoPE part where it is, which saves a copy of every key."""
-        if self._keeps_rope_apart and self.qk_rope_head_dim:
+        if self._keeps_rope_apart:
             return k_nope, k_pe.squeeze(1)
         return super()._concat_k_nope_k_pe(k_nope, k_pe)
 
@@ -166,7 +162,8 @@ class Impl(mla.MLACommonImpl):
         self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor
     ) -> list[tuple[_common.Step, dict[str, int]]]:
         """The layer's calls at any sizes, laid out as vLLM does, and the limits of those sizes."""
-        dtype, heads, scheduler = self._config.model_config.dtype, self.num_heads, self._config.scheduler_config
+        dtype, scheduler = self._config.model_config.dtype, self._config.scheduler_config
+        heads = self.num_heads
         latent, plain, rope = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
 
         def decode(tokens: int, requests: int) -> None:
@@ -177,16 +174,19 @@ class Impl(mla.MLACommonImpl):
             if self.dcp_world_size == 1:
                 q_rope = meta(tokens, heads, plain + rope, dtype=dtype)[..., plain:]
                 q = meta(tokens, heads, latent, dtype=dtype), q_rope
-            batch = foveal.Batch.paged(meta(requests), resized(table, requests), q_indptr=meta(requests + 1))
+            batch = foveal.Batch.paged(
+                meta(requests), resized(table, requests), q_indptr=meta(requests + 1)
+            )
             self._decode(q, self._cache(kv_cache, scale), batch)
 
         def prefill(tokens: int, requests: int, keys: int) -> None:
             q, starts = meta(tokens, heads, plain + rope, dtype=dtype), meta(requests + 1)
-            for count, causal, with_lse in (tokens, True, False), (tokens, True, True), (keys, False, True):
+            for causal, with_lse in (True, False), (True, True), (False, True):
+                count = tokens if causal else keys
                 expanded = meta(count, heads, plain + self.v_head_dim, dtype=dtype)
                 k, v = expanded.split([plain, self.v_head_dim], -1)
                 k_rope = meta(count, latent + rope, dtype=dtype)[:, latent:]
-                _prefill(q, (k, k_rope) if rope else k, v, starts, starts, self.scale, causal, with_lse)
+                _prefill(q, (k, k_rope), v, starts, starts, self.scale, causal, with_lse)
 
         limits = {"tokens": scheduler.max_num_batched_tokens, "requests": scheduler.max_num_seqs}
         steps: list[tuple[_common.Step, dict[str, int]]] = [(decode, limits)]
@@ -214,7 +214,7 @@ class Impl(mla.MLACommonImpl):
 
 
 class Backend(_common.Refusals, mla.MLACommonBackend):
-    supported_kv_cache_dtypes: ClassVar = [*_common.Refusals.supported_kv_cache_dtypes, "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar = [*_common.CACHE_DTYPES, "fp8_ds_mla"]
 
     @staticmethod
     def get_name() -> str:
