@@ -56,7 +56,17 @@ def _platform():
 
 def _worker():
     import torch
+    from triton.runtime.interpreter import InterpretedFunction
+    from vllm import _cpu_ops
     from vllm.v1.worker.cpu_worker import CPUWorker
 
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds NUMA nodes, in an extension
+    def gather(cache, out, table, indptr, requests, starts):
+        _cpu_ops.gather_mla_context_cache_cpu(
+            src_cache=cache, dst=out, block_table=table, starts=starts, cu_seq_lens=indptr
+        )
+
+    # The first two are in extensions. DCP needs the last two.
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C_cache_ops.cp_gather_cache = gather
+    InterpretedFunction.constexprs = ()
     return CPUWorker

@@ -51,7 +51,8 @@ OPTIONS = {
         method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2
     )),
     "dcp": dict(
-        tensor_parallel_size=2, decode_context_parallel_size=2, distributed_executor_backend="mp"
+        tensor_parallel_size=2, decode_context_parallel_size=2, distributed_executor_backend="mp",
+        max_num_batched_tokens=24,  # vLLM's merge of the ranks is interpreted, token by token
     ),
     "gqa": dict(attention_backend="FOVEAL_GQA"),
 }  # fmt: skip
@@ -65,7 +66,7 @@ PATCHES = {
 }
 
 
-def prompts():
+def prompts(llm):
     """Long ones come in chunks, beside decodes, and some find their prefix in the cache."""
     draw = random.Random(0)
 
@@ -74,7 +75,8 @@ def prompts():
 
     shared = tokens(40)
     sizes = ([], 330), ([], 1), (shared, 7), ([], 150), (shared, 140), ([], 19)
-    return [prefix + tokens(count) for prefix, count in sizes]
+    longest = 2 * llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens + 10
+    return [(prefix + tokens(count))[:longest] for prefix, count in sizes]
 
 
 @contextlib.contextmanager
@@ -108,7 +110,7 @@ def generation_error(llm, model):
     )
     errors = []
     for result in llm.generate(
-        [{"prompt_token_ids": x} for x in prompts()], sampling, use_tqdm=False
+        [{"prompt_token_ids": x} for x in prompts(llm)], sampling, use_tqdm=False
     ):
         new = result.outputs[0]
         tokens = torch.tensor([[*result.prompt_token_ids, *new.token_ids]], device=DEVICE)
@@ -120,7 +122,7 @@ def generation_error(llm, model):
 
 def embedding_error(llm, model):
     """The worst relative error of a prompt's first hidden state."""
-    some, errors = [x[:100] for x in prompts()], []
+    some, errors = [x[:100] for x in prompts(llm)], []
     for x, found in zip(
         some, llm.embed([{"prompt_token_ids": x} for x in some], use_tqdm=False), strict=True
     ):
