@@ -7,12 +7,13 @@ ifneq ($(origin PYTHON),undefined)
 else
   PYTHON := .venv/bin/python
   READY := .venv/ready
-  APART := .venv/newest-triton/ready .venv/vllm/ready
+  APART := .venv/newest-triton/ready .venv/engines-ready
 endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
 SELECT := not matrix
+INSTALL_APART := .venv/bin/python -m pip install -c constraints.txt --upgrade --no-deps --target
 
 .PHONY: run docs test test-all lint wheel
 
@@ -28,7 +29,6 @@ test: lint wheel $(APART)
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
 	PYTHONPATH=.venv/newest-triton $(PYTEST) -m "$(or $(NEWEST_SELECT),smoke)"
-	PYTHONPATH=.venv/vllm $(PYTEST) -m vllm
 endif
 
 test-all:
@@ -41,7 +41,7 @@ ifdef READY
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 else
-	@echo "PYTHON is given, so nothing is installed: skipping the linters, the newest Triton and vLLM."
+	@echo "PYTHON is given, so nothing is installed: skipping the linters, the newest Triton and the engines."
 endif
 
 wheel: $(READY)
@@ -60,7 +60,8 @@ endif
 	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) triton
 	touch $@
 
-.venv/vllm/ready: .venv/ready tests/vllm.txt
-	.venv/bin/python -m pip install -c constraints.txt -r tests/vllm.txt
-	.venv/bin/python -m pip install -c constraints.txt --upgrade --no-deps --no-compile --target $(@D) vllm
+.venv/engines-ready: .venv/ready tests/engines.txt
+	.venv/bin/python -m pip install -c constraints.txt -r tests/engines.txt
+	$(INSTALL_APART) .venv/vllm vllm
+	$(INSTALL_APART) .venv/sglang sglang torchvision
 	touch $@

@@ -1,9 +1,9 @@
-import importlib.util
 import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import engines
 from support.machine import (
     DEVICE,
     HAS_GPU,
@@ -154,7 +154,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
-        pytest.skip("needs vLLM")
+    if (mark := item.get_closest_marker("engine")) and not engines.is_installed(mark.args[0]):
+        pytest.skip(f"needs {mark.args[0]}")
     if item.get_closest_marker("compiles") and INTERPRETING:
         pytest.skip("Triton cannot compile under TRITON_INTERPRET=1")

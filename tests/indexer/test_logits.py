@@ -209,7 +209,7 @@ def test_more_than_65536_rows(kernel, variant):
 @gpu
 @each([MODEL, SMALL, ODD])
 @pytest.mark.parametrize("spans", [causal_spans, random_spans])
-def test_more_tiles_than_processors(kernel, variant, spans):
+def test_more_tiles_than_sms(kernel, variant, spans):
     problem = random_problem(variant, spans(1100, 6001), 6001)
     problem.ends[192:330] = 0  # whole Q tiles without work
     problem.check(kernel)

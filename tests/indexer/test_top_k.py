@@ -209,7 +209,7 @@ def test_out_past_32_bits(kernel, variant):
 
 @pytest.mark.gpu
 @each([SHORT, MIDDLE])
-def test_more_rows_than_processors(kernel, variant):
+def test_more_rows_than_sms(kernel, variant):
     """They get fewer threads each. They repeat, past 65,536, so that the answer is quick."""
     columns, times = variant.columns, 660 if variant == SHORT else 4
     problem = ranking(

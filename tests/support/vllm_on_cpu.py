@@ -5,6 +5,7 @@ vLLM's own Triton kernels are interpreted. The back end is chosen and checked as
 
 import functools
 
+ENGINE, GROUP = "vllm", "vllm.platform_plugins"
 ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",  # or vLLM turns Triton off

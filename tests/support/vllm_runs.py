@@ -1,47 +1,17 @@
-"""Small random models in a real vLLM, beside transformers. `python -m support.vllm_runs CASE...`
-
-It prints a line of JSON for each case. One process runs several, because vLLM is slow to import.
-"""
+"""Small random models in a real vLLM, beside transformers. `python -m support.vllm_runs CASE...`"""
 
 import contextlib
-import json
-import random
-import sys
-import tempfile
 from unittest import mock
 
 import torch
 import transformers as hf
-import triton
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from foveal.runtime import op, probe, warm_up
-from support.binaries import TARGETS
+from support import engine_runs
 from support.machine import DEVICE, HAS_GPU
 
-VOCABULARY, NEW_TOKENS = 512, 5
-SMALL = dict(
-    vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
-    max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
-)  # fmt: skip
-MODELS = {
-    "llama": lambda: hf.LlamaConfig(**SMALL, num_key_value_heads=1, head_dim=64),
-    "gemma": lambda: hf.Gemma2Config(
-        **SMALL, num_key_value_heads=2, head_dim=128, sliding_window=24,
-        attn_logit_softcapping=2.0, query_pre_attn_scalar=64,
-    ),
-    "bloom": lambda: hf.BloomConfig(
-        vocab_size=VOCABULARY, hidden_size=128, n_layer=2, n_head=4, initializer_range=0.1
-    ),
-    "deepseek": lambda: hf.DeepseekV3Config(
-        **SMALL, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2,
-        scoring_func="sigmoid", topk_method="noaux_tc",
-    ),
-    "bert": lambda: hf.BertConfig(**SMALL),
-    "wide": lambda: hf.LlamaConfig(**SMALL, head_dim=320),
-}  # fmt: skip
 OPTIONS = {
     "fp8": dict(kv_cache_dtype="fp8"),
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
@@ -66,78 +36,30 @@ PATCHES = {
 }
 
 
-def prompts(llm):
-    """Long ones come in chunks, beside decodes, and some find their prefix in the cache."""
-    draw = random.Random(0)
-
-    def tokens(count):
-        return [draw.randrange(10, 60) for _ in range(count)]
-
-    shared = tokens(40)
-    sizes = ([], 330), ([], 1), (shared, 7), ([], 150), (shared, 140), ([], 19)
-    longest = 2 * llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens + 10
-    return [(prefix + tokens(count))[:longest] for prefix, count in sizes]
-
-
-@contextlib.contextmanager
-def watched():
-    """Notes the binaries that an H100 would load in a warm-up, and those that each call needs."""
-    warm, needed, target, call = set(), set(), TARGETS["sm_90"], op.Op.__call__
-
-    def noted(self, record, backend=None, is_new=False):
-        if not op.is_intercepting():
-            values = self.schema.flatten(record)
-            request = probe.Request(self, self.schema.unflatten(probe._on_meta(values)), backend)
-            needed.update(request.choice(target).variants)
-        return call(self, record, backend, is_new)
-
-    with (
-        mock.patch("foveal.integrations.vllm._common._warm", set()),
-        mock.patch.object(op.Op, "__call__", noted),
-        # Its own hash is of the source, which Triton cannot follow into interpreted functions.
-        mock.patch.object(triton.JITFunction, "__hash__", object.__hash__),
-        mock.patch.object(warm_up, "target_of", lambda device: target),
-        mock.patch.object(warm_up, "fill_disk_cache"),
-        mock.patch.object(warm_up, "_load", lambda variants, _: warm.update(variants)),
-    ):
-        yield warm, needed
-
-
-def generation_error(llm, model):
-    """The mean error of the log-probabilities of the tokens that vLLM chose."""
+def answers(llm, prompts):
     sampling = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=0
-    )
-    errors = []
+        temperature=0, max_tokens=engine_runs.NEW_TOKENS, ignore_eos=True, detokenize=False,
+        logprobs=0,
+    )  # fmt: skip
     for result in llm.generate(
-        [{"prompt_token_ids": x} for x in prompts(llm)], sampling, use_tqdm=False
+        [{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False
     ):
         new = result.outputs[0]
-        tokens = torch.tensor([[*result.prompt_token_ids, *new.token_ids]], device=DEVICE)
-        expected = model(tokens).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1)
-        for row, token, found in zip(expected, new.token_ids, new.logprobs, strict=True):
-            errors.append(abs(row[token].item() - found[token].logprob))
-    return sum(errors) / len(errors)
+        found = [x[token].logprob for token, x in zip(new.token_ids, new.logprobs, strict=True)]
+        yield result.prompt_token_ids, new.token_ids, found
 
 
-def embedding_error(llm, model):
+def embedding_error(model, llm, prompts):
     """The worst relative error of a prompt's first hidden state."""
-    some, errors = [x[:100] for x in prompts(llm)], []
-    for x, found in zip(
-        some, llm.embed([{"prompt_token_ids": x} for x in some], use_tqdm=False), strict=True
-    ):
+    results, errors = llm.embed([{"prompt_token_ids": x} for x in prompts], use_tqdm=False), []
+    for x, result in zip(prompts, results, strict=True):
         expected = model(torch.tensor([x], device=DEVICE)).last_hidden_state[0, 0].cpu()
-        errors.append(
-            (expected / expected.norm() - torch.tensor(found.outputs.embedding)).norm().item()
-        )
-    return max(errors)
+        errors.append((expected / expected.norm() - torch.tensor(result.outputs.embedding)).norm())
+    return max(errors).item()
 
 
-def run(case, folder):
-    name, *options = case.split("-")
-    torch.manual_seed(0)
-    auto = hf.AutoModel if name == "bert" else hf.AutoModelForCausalLM
-    auto.from_config(MODELS[name](), dtype=torch.bfloat16).save_pretrained(folder)
+def run(folder, name, *options):
+    model = engine_runs.saved_model(name, folder)
     settings = dict(
         attention_backend="FOVEAL", skip_tokenizer_init=True, max_model_len=384, max_num_seqs=4,
         max_num_batched_tokens=384 if name == "bert" else 160, block_size=16,
@@ -148,31 +70,21 @@ def run(case, folder):
         hf.BertTokenizer().save_pretrained(folder)
         settings["skip_tokenizer_init"] = False
     with contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
         for option in options:
             if option in PATCHES:
                 stack.enter_context(PATCHES[option]())
             else:
                 settings |= OPTIONS[option]
-        warm, needed = (set(), set()) if HAS_GPU else stack.enter_context(watched())
         llm = LLM(folder, **settings)
-        model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        with torch.no_grad():
-            error = (embedding_error if name == "bert" else generation_error)(llm, model.to(DEVICE))
-    llm.llm_engine.engine_core.shutdown()
-    kernels = sorted({x.kernel.__name__ for x in needed})
-    return {
-        "error": error,
-        "kernels": kernels,
-        "cold": sorted(x.kernel.__name__ for x in needed - warm),
-    }
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        if name == "bert":
+            return embedding_error(model, llm, engine_runs.prompts(45))
+        prompts = engine_runs.prompts(settings["max_num_batched_tokens"])
+        return engine_runs.generation_error(model, answers(llm, prompts))
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                result = run(case, folder)
-            except ValueError as error:
-                result = {"refusal": str(error)}
-        print("\nRESULT", json.dumps({case: result}), flush=True)
-        cleanup_dist_env_and_memory()
+    if not HAS_GPU:
+        engine_runs.watch()
+    engine_runs.main(run)

@@ -4,14 +4,13 @@ That happens in every vLLM process, so the back ends themselves are imported onl
 """
 
 import functools
-import importlib.metadata
-import warnings
 from enum import Enum
 from typing import Any
 
 import torch
 
-_TESTED = "0.36"
+from foveal.integrations._engines import is_tested
+
 _BACKENDS = {
     "FOVEAL": f"{__name__}.ModelsBackend",
     "FOVEAL_GQA": f"{__name__}._gqa.Backend",
@@ -22,12 +21,7 @@ _BACKENDS = {
 @functools.cache
 def register() -> None:
     """Add Foveal's names to vLLM's lists of back ends."""
-    if not (version := importlib.metadata.version("vllm")).startswith(f"{_TESTED}."):
-        warnings.warn(
-            f"--attention-backend FOVEAL is not available: it is written for vLLM {_TESTED}, and"
-            f" this is {version}; pip install 'vllm=={_TESTED}.*'",
-            stacklevel=1,
-        )
+    if not is_tested("vllm", "0.36"):
         return
     from vllm.v1.attention.backends.mla.prefill import registry as prefills
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend

@@ -15,8 +15,9 @@ from vllm.v1.attention.ops import dcp
 
 import foveal
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
-from foveal.integrations.vllm._common import meta, resized, scaled
+from foveal.integrations.vllm._common import scaled
 
 _ENCODERS = base.AttentionType.ENCODER, base.AttentionType.ENCODER_ONLY
 
@@ -148,7 +149,7 @@ class Impl(base.AttentionImpl):
     ) -> torch.Tensor:
         tensors = query, key, value, output
         if attn_metadata is None:
-            if not kv_cache.numel():
+            if not kv_cache.numel():  # vLLM profiles its memory without a cache
                 self._claim_scratch(layer, tensors, output_scale)
             return output.fill_(0)
         # vLLM first runs with a small cache, to measure its graphs.
@@ -218,7 +219,7 @@ class Impl(base.AttentionImpl):
     def _step(
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
         kv_cache: torch.Tensor, table: torch.Tensor, causal: bool,
-    ) -> _common.Step:  # fmt: skip
+    ) -> Step:  # fmt: skip
         """The layer's calls at any sizes, on tensors that are laid out like these."""
 
         def step(tokens: int, requests: int, longest: int) -> None:
@@ -239,9 +240,8 @@ class Impl(base.AttentionImpl):
     ) -> None:  # fmt: skip
         by_head = layer._k_scale, self.sinks, self.alibi_slopes
         operands = *tensors, first.block_table, kv_cache, *by_head
-        layouts = (None if x is None else (x.dtype, x.shape[1:], x.stride()) for x in operands)
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
-        kind = self._kind, *layouts, kv_cache.shape, first.causal
+        kind = self._kind, layouts(*operands), kv_cache.shape, first.causal
         _common.warm_up(step, self._limits(), kind, tensors[0].device, self._config)
 
     def _claim_scratch(
@@ -251,7 +251,7 @@ class Impl(base.AttentionImpl):
         cache = meta(*shape, dtype=layer.kv_cache_torch_dtype)
         step = self._step(layer, tensors, out_scale, cache, meta(1, 1), True)
         kind = self._kind, shape, cache.dtype
-        _common.claim_scratch(step, self._limits(), kind, tensors[0].device)
+        claim_scratch(step, self._limits(), kind, tensors[0].device)
 
 
 class Backend(_common.Refusals, base.AttentionBackend):

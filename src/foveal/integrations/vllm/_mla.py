@@ -12,8 +12,9 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import foveal
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.integrations._engines import Step, claim_scratch, meta, resized
 from foveal.integrations.vllm import _common
-from foveal.integrations.vllm._common import meta, resized, scaled
+from foveal.integrations.vllm._common import scaled
 
 # The most new tokens of a request that `mla_decode` takes. From about 170 on, it is fewer
 # operations to expand DeepSeek's keys and values.
@@ -160,7 +161,7 @@ class Impl(mla.MLACommonImpl):
 
     def _steps(
         self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor
-    ) -> list[tuple[_common.Step, dict[str, int]]]:
+    ) -> list[tuple[Step, dict[str, int]]]:
         """The layer's calls at any sizes, laid out as vLLM does, and the limits of those sizes."""
         dtype, scheduler = self._config.model_config.dtype, self._config.scheduler_config
         heads = self.num_heads
@@ -189,7 +190,7 @@ class Impl(mla.MLACommonImpl):
                 _prefill(q, (k, k_rope), v, starts, starts, self.scale, causal, with_lse)
 
         limits = {"tokens": scheduler.max_num_batched_tokens, "requests": scheduler.max_num_seqs}
-        steps: list[tuple[_common.Step, dict[str, int]]] = [(decode, limits)]
+        steps: list[tuple[Step, dict[str, int]]] = [(decode, limits)]
         if self._config.attention_config.mla_prefill_backend.name == "FOVEAL":
             keys = Builder.determine_chunked_prefill_workspace_size(self._config)
             steps.append((prefill, limits | {"keys": keys}))
@@ -210,7 +211,7 @@ class Impl(mla.MLACommonImpl):
         cache = meta(1, config.cache_config.block_size, width, dtype=dtype)
         device = next(self.kv_b_proj.parameters()).device
         for step, limits in self._steps(cache, meta(1, dtype=torch.float32), meta(1, 1)):
-            _common.claim_scratch(step, limits, self._kind, device)
+            claim_scratch(step, limits, self._kind, device)
 
 
 class Backend(_common.Refusals, mla.MLACommonBackend):

@@ -1,0 +1,71 @@
+"""What the engines' back ends share: the check of a version, and the warm-up of a layer."""
+
+import importlib.metadata
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Hashable
+
+import torch
+
+from foveal.runtime.probe import requests_of
+from foveal.runtime.target import target_of
+from foveal.runtime.warm_up import warm_up
+
+Step = Callable[..., object]
+
+_MOST_WORKERS = 16
+_warm: set[Hashable] = set()
+_scratch_bytes: dict[Hashable, int] = {}
+
+
+def is_tested(package: str, series: str) -> bool:
+    """Whether the installed engine is of the series that its back end is written for. If not, warn.
+
+    Raising would break the engine for those who do not use Foveal.
+    """
+    if (version := importlib.metadata.version(package)).startswith(f"{series}."):
+        return True
+    warnings.warn(
+        f"Foveal's attention back end is not available: it is written for {package} {series}, and"
+        f" this is {version}; pip install '{package}=={series}.*'",
+        stacklevel=1,
+    )
+    return False
+
+
+def meta(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def resized(x: torch.Tensor, rows: int) -> torch.Tensor:
+    """A meta tensor that is laid out like `x`, with this many rows."""
+    return torch.empty_strided((rows, *x.shape[1:]), x.stride(), dtype=x.dtype, device="meta")
+
+
+def layouts(*tensors: torch.Tensor | None) -> Hashable:
+    """All of the tensors that selects a binary, but for their numbers of rows."""
+    return tuple(None if x is None else (x.dtype, x.shape[1:], x.stride()) for x in tensors)
+
+
+def warm_up_once(
+    step: Step, limits: dict[str, int], kind: Hashable, device: torch.device, ranks: int, rank: int
+) -> None:
+    """Compile all that `step` can need, unless a layer of the same `kind` has done so.
+
+    The host's cores are shared by `ranks` processes, of which rank 0 shows progress.
+    """
+    if (key := (kind, *limits.values())) not in _warm:
+        workers = max(1, min(len(os.sched_getaffinity(0)) // ranks, _MOST_WORKERS))
+        warm_up(step, limits, device=device, workers=workers, progress=rank == 0)
+        _warm.add(key)
+
+
+def claim_scratch(step: Step, limits: dict[str, int], kind: Hashable, device: torch.device) -> None:
+    """Hold the most scratch of `step`'s calls for a moment, so that a memory profile counts it."""
+    if (key := (kind, *limits.values())) not in _scratch_bytes:
+        corners = itertools.product(*({1, limit} for limit in limits.values()))
+        sizes = [dict(zip(limits, corner, strict=True)) for corner in corners]
+        requests = requests_of(lambda: [step(**x) for x in sizes])[1]
+        _scratch_bytes[key] = max(x.scratch_bytes(target_of(device)) for x in requests)
+    torch.empty(_scratch_bytes[key], dtype=torch.uint8, device=device)

@@ -1,0 +1,105 @@
+"""What the runs of vLLM and SGLang share: small random models, prompts, and a watch on warm-ups."""
+
+import json
+import random
+import sys
+import tempfile
+
+import torch
+import transformers as hf
+import triton
+
+from foveal.runtime import op, probe, warm_up
+from support.binaries import TARGETS
+from support.machine import DEVICE
+
+VOCABULARY, NEW_TOKENS = 512, 5
+SMALL = dict(
+    vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
+    max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
+)  # fmt: skip
+MODELS = {
+    "llama": lambda: hf.LlamaConfig(**SMALL, num_key_value_heads=1, head_dim=64),
+    "gemma": lambda: hf.Gemma2Config(
+        **SMALL, num_key_value_heads=2, head_dim=128, sliding_window=24,
+        attn_logit_softcapping=2.0, query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh",
+        final_logit_softcapping=None,
+    ),
+    "bloom": lambda: hf.BloomConfig(
+        vocab_size=VOCABULARY, hidden_size=128, n_layer=2, n_head=4, initializer_range=0.1
+    ),
+    "deepseek": lambda: hf.DeepseekV3Config(
+        **SMALL, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2, moe_layer_freq=1,
+        scoring_func="sigmoid", topk_method="noaux_tc", rope_parameters=dict(
+            rope_type="yarn", rope_theta=10000.0, factor=2.0, original_max_position_embeddings=256,
+            mscale=1.0, mscale_all_dim=1.0, beta_fast=32.0, beta_slow=1.0,
+        ),
+    ),
+    "bert": lambda: hf.BertConfig(**SMALL),
+    "wide": lambda: hf.LlamaConfig(**SMALL, head_dim=320),
+}  # fmt: skip
+
+
+def saved_model(name, folder):
+    """Saves a model in bfloat16, and returns it in float32 with eager attention."""
+    torch.manual_seed(0)
+    auto = hf.AutoModel if name == "bert" else hf.AutoModelForCausalLM
+    auto.from_config(MODELS[name](), dtype=torch.bfloat16).save_pretrained(folder)
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.to(DEVICE).requires_grad_(False)
+
+
+def prompts(chunk):
+    """Long ones come in chunks, beside decodes, and some find their prefix in the cache."""
+    draw = random.Random(0)
+
+    def tokens(count):
+        return [draw.randrange(10, 60) for _ in range(count)]
+
+    shared = tokens(40)
+    sizes = ([], 330), ([], 1), (shared, 7), ([], 150), (shared, 140), ([], 19)
+    return [(prefix + tokens(count))[: 2 * chunk + 10] for prefix, count in sizes]
+
+
+def generation_error(model, answers):
+    """The mean error of the log-probabilities in (prompt, new tokens, log-probabilities)."""
+    errors = []
+    for prompt, new, found in answers:
+        logits = model(torch.tensor([[*prompt, *new]], device=DEVICE)).logits[0]
+        expected = logits[-NEW_TOKENS - 1 : -1].log_softmax(-1)
+        errors += [
+            abs(x[token].item() - y) for x, token, y in zip(expected, new, found, strict=True)
+        ]
+    return sum(errors) / len(errors)
+
+
+def watch():
+    """From now on, print each binary that a call would need on an H100, and if it is warmed up."""
+    warm, seen, target, call = set(), set(), TARGETS["sm_90"], op.Op.__call__
+
+    def noted(self, record, backend=None, is_new=False):
+        if not op.is_intercepting():
+            values = probe._on_meta(self.schema.flatten(record))
+            request = probe.Request(self, self.schema.unflatten(values), backend)
+            for x in set(request.choice(target).variants) - seen:
+                print("\nBINARY", "warm" if x in warm else "cold", x.kernel.__name__, flush=True)
+                seen.add(x)
+        return call(self, record, backend, is_new)
+
+    op.Op.__call__ = noted
+    # Its own hash is of the source, which Triton cannot follow into interpreted functions.
+    triton.JITFunction.__hash__ = object.__hash__
+    warm_up.target_of = lambda device: target
+    warm_up.fill_disk_cache = lambda *_: None
+    warm_up._load = lambda variants, _: warm.update(variants)
+
+
+def main(run):
+    """Prints a line of JSON for each case. One process runs several, since imports are slow."""
+    for case in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                result = {"error": run(folder, *case.split("-"))}
+            except ValueError as error:
+                result = {"refusal": str(error)}
+        print("\nRESULT", json.dumps({case: result}), flush=True)

@@ -1,0 +1,73 @@
+"""Starts the processes in which the tests run an engine, and reads what they print."""
+
+import importlib.util
+import json
+import os
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+from support.machine import HAS_GPU, ROOT, finish, start_python
+
+_SEALED = {  # an engine reports nothing, and its processes meet on loopback
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+def _apart(engine):
+    """Where `make test` installs an engine, so that nothing else finds it."""
+    return Path(sys.prefix) / engine
+
+
+def is_installed(engine):
+    return _apart(engine).exists() or importlib.util.find_spec(engine) is not None
+
+
+def starter(folder, cpu):
+    """Starts Pythons that have the project's entry points, whether or not it is installed.
+
+    Without a GPU, they also have the platform plugin in the module `cpu`.
+    """
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    if not HAS_GPU:
+        groups[cpu.GROUP] = {"on_cpu": f"{cpu.__name__}:platform"}
+    (info := folder / "plugins-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugins\nVersion: 0\n")
+    with (info / "entry_points.txt").open("w") as file:
+        for group, points in groups.items():
+            print(f"[{group}]", *(f"{k} = {v}" for k, v in points.items()), sep="\n", file=file)
+    path = [
+        ROOT / "src",
+        ROOT / "tests",
+        folder,
+        _apart(cpu.ENGINE),
+        os.environ.get("PYTHONPATH", ""),
+    ]
+    environment = _SEALED | ({} if HAS_GPU else cpu.ENVIRONMENT)
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, path)), "VLLM_CACHE_ROOT": str(folder)}
+    return lambda *args, **more: start_python(*args, **environment, **more)
+
+
+def results_of(process, cases):
+    """Each case's result, and the (warm or cold, kernel) of each binary that they needed."""
+    output = finish(process)
+    found = [json.loads(x) for x in re.findall(r"^RESULT (.*)", output, re.MULTILINE)]
+    results = {case: result for x in found for case, result in x.items()}
+    assert list(results) == list(cases), output[-4000:]
+    return results, re.findall(r"^BINARY (\w+) (\w+)", output, re.MULTILINE)
+
+
+def assert_right(results):
+    """Rounding gives about 0.01, and up to 0.05 over an FP8 cache. Wrong keys give 1 or more."""
+    for case, result in results.items():
+        assert "error" in result, result
+        assert result["error"] < (0.1 if "fp8" in case else 0.025), case
+
+
+def assert_warm(binaries):
+    assert HAS_GPU or {state for state, _ in binaries} == {"warm"}, binaries

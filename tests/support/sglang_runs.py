@@ -1,0 +1,47 @@
+"""Small random models in SGLang, beside transformers: `python -m support.sglang_runs CASE`"""
+
+import os
+
+import sglang
+
+from support import engine_runs
+from support.machine import DEVICE
+
+CHUNK = 64
+OPTIONS = {
+    "fp8": dict(kv_cache_dtype="fp8_e4m3"),
+    "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
+    "pages": dict(page_size=16),
+}
+ENVIRONMENTS = {
+    # Short prefixes are absorbed, longer ones expanded whole, and the longest chunk by chunk.
+    "deepseek": {
+        "SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "60",
+        "SGLANG_MAX_KV_CHUNK_CAPACITY": "130",
+    },
+}
+
+
+def run(folder, name, *options):
+    model = engine_runs.saved_model(name, folder)
+    os.environ.update(ENVIRONMENTS.get(name, {}))
+    settings = dict(
+        model_path=folder, device=DEVICE.type, attention_backend="foveal", skip_tokenizer_init=True,
+        context_length=384, max_running_requests=4, max_total_tokens=4096, host="127.0.0.1",
+        chunked_prefill_size=CHUNK, enable_mixed_chunk=True,
+    )  # fmt: skip
+    for option in options:
+        settings |= OPTIONS[option]
+    prompts = engine_runs.prompts(CHUNK)
+    sampling = dict(temperature=0, max_new_tokens=engine_runs.NEW_TOKENS, ignore_eos=True)
+    with sglang.Engine(**settings) as engine:
+        results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
+    answers = []
+    for prompt, result in zip(prompts, results, strict=True):
+        found, new, _ = zip(*result["meta_info"]["output_token_logprobs"], strict=True)
+        answers.append((prompt, new, found))
+    return engine_runs.generation_error(model, answers)
+
+
+if __name__ == "__main__":
+    engine_runs.main(run)
