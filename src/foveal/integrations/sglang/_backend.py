@@ -7,7 +7,7 @@ import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_server_args
+from sglang.srt.runtime_context import get_parallel, get_schedule
 
 import foveal
 from foveal.integrations._engines import Step, layouts, meta, resized, warm_up_once
@@ -33,6 +33,7 @@ def _indptr(lengths: torch.Tensor) -> torch.Tensor:
 
 class _Backend(AttentionBackend):
     needs_cpu_seq_lens = False
+    skips_prefill_metadata_on_idle_dp_rank = extend_dummy_seqs_capped_by_req_pool = True
 
     def __init__(self, runner: Any) -> None:
         check_engine(runner)
@@ -42,12 +43,15 @@ class _Backend(AttentionBackend):
         if (requests := self.req_to_token_pool.size) > MAX_REQUESTS:
             refuse(f"{requests} requests", f"pass --max-running-requests {MAX_REQUESTS} or fewer")
         self._pages = -(-rows.shape[1] // self._page_size)
-        self._one_each = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
         self._unit_scale = torch.ones(1, device=rows.device)
         chunk = get_schedule().chunked_prefill_size
         whole = max(get_schedule().max_prefill_tokens, rows.shape[1])
         tokens = requests + (chunk if chunk and chunk > 0 else whole)
-        self._limits = {"tokens": tokens, "requests": requests}
+        padding = 2 * get_parallel().tp_size  # SGLang may round a batch up to a multiple of this
+        self._limits = {
+            "tokens": tokens + padding,
+            "requests": min(requests + padding, MAX_REQUESTS),
+        }
         self._warm: set[Hashable] = set()
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -64,10 +68,14 @@ class _Backend(AttentionBackend):
         foveal.check_errors()  # a replayed graph cannot raise them
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self.forward_metadata = None  # its tables are large
         kv_lens = forward_batch.seq_lens.to(torch.int32)
         if forward_batch.forward_mode.is_decode_or_idle():
-            q_indptr, max_q_len = self._one_each[: len(kv_lens) + 1], 1
+            q_indptr = torch.arange(len(kv_lens) + 1, dtype=torch.int32, device=kv_lens.device)
+            max_q_len = 1
         else:
+            if forward_batch.global_num_token_non_padded_cpu == 0:
+                kv_lens = torch.zeros_like(kv_lens)  # an idle rank's request may outgrow the table
             q_indptr = _indptr(forward_batch.extend_seq_lens)
             max_q_len = int(max(1, *forward_batch.extend_seq_lens_cpu))
         table = kv_lens.new_empty((len(kv_lens), self._pages))
@@ -98,10 +106,11 @@ class _Backend(AttentionBackend):
         table = meta(requests, self._pages)
         return foveal.Batch.paged(meta(requests), table, q_indptr=meta(requests + 1))
 
+    @torch.compiler.disable
     def _warm_up(self, step: Step, kind: Hashable, **limits: int) -> None:
         parallel = get_parallel()
-        ranks = max(1, parallel.tp_size * parallel.pp_size // get_server_args().nnodes)
-        device = self._one_each.device
+        ranks = max(1, parallel.tp_size * parallel.pp_size * parallel.dp_size // parallel.nnodes)
+        device = self._unit_scale.device
         warm_up_once(step, self._limits | limits, kind, device, ranks, parallel.tp_rank)
 
 

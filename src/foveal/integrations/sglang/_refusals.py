@@ -20,7 +20,11 @@ def refuse(what: str, remedy: str = "leave out --attention-backend") -> NoReturn
 
 
 def layers_of(runner: Any) -> list[Any]:
-    return [x for x in runner.model.modules() if isinstance(x, RadixAttention)]
+    """The layers that attend to a cache. A hybrid model's linear layers can have the same class."""
+    pools = runner.token_to_kv_pool.layer_router.sub_pools()
+    routed = {number for pool in pools for number in pool.layer_ids}  # none if the pool is plain
+    layers = (x for x in runner.model.modules() if isinstance(x, RadixAttention))
+    return [x for x in layers if not routed or x.layer_id in routed]
 
 
 def check_engine(runner: Any) -> None:
@@ -32,6 +36,8 @@ def check_engine(runner: Any) -> None:
         refuse(f"--kv-cache-dtype {runner.kv_cache_dtype}", "pass auto or fp8_e4m3")
     if _MOST_PAGE_SIZE % runner.page_size:
         refuse(f"--page-size {runner.page_size}", f"pass a power of two up to {_MOST_PAGE_SIZE}")
+    if config.is_multimodal and "Gemma3ForConditionalGeneration" in config.hf_config.architectures:
+        refuse("this model's images, whose spans see both ways", "use --attention-backend triton")
     unsupported = {
         "speculative decoding": runner.spec_algorithm.is_speculative(),
         "context parallelism": parallel.dcp_enabled or parallel.attn_cp_size > 1,

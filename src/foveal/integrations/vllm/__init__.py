@@ -11,6 +11,7 @@ import torch
 
 from foveal.integrations._engines import is_tested
 
+_DRAFTS = "draft_model", "eagle_head", "dflash_head", "dspark_head"
 _BACKENDS = {
     "FOVEAL": f"{__name__}.ModelsBackend",
     "FOVEAL_GQA": f"{__name__}._gqa.Backend",
@@ -48,10 +49,14 @@ def __getattr__(name: str) -> type:
     """`FOVEAL` stands for the back end that fits the model, since one class cannot serve both."""
     if name != "ModelsBackend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from vllm.compilation.backends import model_tag
     from vllm.config import get_current_vllm_config_or_none
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    config = get_current_vllm_config_or_none()
+    model = getattr(config, "model_config", None)
+    if model_tag in _DRAFTS:  # a draft may be built under the main model's configuration
+        model = config.speculative_config.draft_model_config
     is_mla = model is not None and model.use_mla
     return AttentionBackendEnum["FOVEAL_MLA" if is_mla else "FOVEAL_GQA"].get_class()
 

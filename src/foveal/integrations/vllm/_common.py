@@ -40,10 +40,9 @@ class Refusals:
 
 
 def report_draft_backend(config: VllmConfig) -> None:
-    """vLLM chooses a draft model's back end afresh, whatever `--attention-backend` says."""
+    """For these methods vLLM chooses the draft's back end afresh, whatever the flag says."""
     drafts = config.speculative_config
-    has_model = drafts and drafts.draft_model_config not in (None, drafts.target_model_config)
-    if has_model and drafts.attention_backend is None:
+    if drafts and drafts.method in ("dflash", "dspark") and drafts.attention_backend is None:
         _logger.warning_once(
             'The draft model does not use Foveal unless "attention_backend": "FOVEAL" is in'
             " --speculative-config."
@@ -58,5 +57,6 @@ def scaled(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor | foveal
 def warm_up(
     step: Step, limits: dict[str, int], kind: Hashable, device: torch.device, config: VllmConfig
 ) -> None:
-    ranks = config.parallel_config.local_world_size
+    parallel = config.parallel_config
+    ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
     warm_up_once(step, limits, kind, device, ranks, get_world_group().rank)

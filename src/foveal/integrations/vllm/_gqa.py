@@ -152,8 +152,8 @@ class Impl(base.AttentionImpl):
             if not kv_cache.numel():  # vLLM profiles its memory without a cache
                 self._claim_scratch(layer, tensors, output_scale)
             return output.fill_(0)
-        # vLLM first runs with a small cache, to measure its graphs.
-        if (seen := (kv_cache.shape, output.dtype, attn_metadata.causal)) not in self._warm:
+        # vLLM changes the number of pages as it starts, which selects no binary. Strides do.
+        if (seen := (kv_cache.stride(), output.dtype, attn_metadata.causal)) not in self._warm:
             self._warm_up(layer, tensors, output_scale, kv_cache, attn_metadata)
             self._warm.add(seen)
         self._attend(layer, kv_cache, attn_metadata, output_scale, *tensors)
@@ -241,7 +241,7 @@ class Impl(base.AttentionImpl):
         by_head = layer._k_scale, self.sinks, self.alibi_slopes
         operands = *tensors, first.block_table, kv_cache, *by_head
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
-        kind = self._kind, layouts(*operands), kv_cache.shape, first.causal
+        kind = self._kind, layouts(*operands), first.causal
         _common.warm_up(step, self._limits(), kind, tensors[0].device, self._config)
 
     def _claim_scratch(

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import foveal
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
-from foveal.integrations._engines import Step, claim_scratch, meta, resized
+from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
 from foveal.integrations.vllm._common import scaled
 
@@ -105,7 +105,7 @@ class Impl(mla.MLACommonImpl):
         self._config = config = get_current_vllm_config()
         sizes = self.num_heads, self.head_size, self.qk_head_dim, self.v_head_dim
         self._kind = *sizes, self.kv_cache_dtype
-        self._warm_for: torch.Size | None = None
+        self._warm_for: tuple[int, ...] | None = None
         self._keeps_rope_apart = False
         _common.report_draft_backend(config)
         if config.attention_config.mla_prefill_backend is None:  # the layer chooses it next
@@ -197,12 +197,12 @@ class Impl(mla.MLACommonImpl):
         return steps
 
     def _warm_up(self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor) -> None:
-        if kv_cache.shape == self._warm_for:  # vLLM first runs with a small cache, for its graphs
+        if kv_cache.stride() == self._warm_for:  # vLLM changes the number of pages as it starts
             return
-        kind = self._kind, kv_cache.shape, kv_cache.stride(), table.stride()
+        kind = self._kind, layouts(kv_cache, table)
         for step, limits in self._steps(kv_cache, scale, table):
             _common.warm_up(step, limits, kind, kv_cache.device, self._config)
-        self._warm_for = kv_cache.shape
+        self._warm_for = kv_cache.stride()
 
     def reserve_workspace(self) -> None:
         config, is_record = self._config, self.kv_cache_dtype == "fp8_ds_mla"
