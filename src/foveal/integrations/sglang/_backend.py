@@ -32,6 +32,7 @@ def _indptr(lengths: torch.Tensor) -> torch.Tensor:
 
 
 class _Backend(AttentionBackend):
+    forward_metadata: Any
     needs_cpu_seq_lens = False
     skips_prefill_metadata_on_idle_dp_rank = extend_dummy_seqs_capped_by_req_pool = True
 
