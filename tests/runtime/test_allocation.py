@@ -1,6 +1,7 @@
 """Results are allocated as `new_empty` would, though mostly without it."""
 
 import contextlib
+import itertools
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import foveal
 from foveal.bench.host import small_calls
 from foveal.compat.flash_attn import flash_attn_func, flash_attn_with_kvcache
+from foveal.runtime import allocation
 from foveal.runtime.allocation import new_tensor
 
 
@@ -30,6 +32,16 @@ def test_it_is_new_empty(shape, mode):
         like = torch.empty(1, device=DEVICE, requires_grad=True)
         expected = like.new_empty(shape, dtype=torch.bfloat16)
         assert traits(new_tensor(like, shape, torch.bfloat16)) == traits(expected)
+
+
+@pytest.mark.parametrize("rank", range(6))
+def test_the_strides_of_the_short_way_are_those_of_new_empty(monkeypatch, rank):
+    """A tensor passes for one on the current GPU."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(allocation, "current_device", lambda: -1)
+    monkeypatch.setattr(allocation, "empty_on_gpu", lambda shape, strides, dtype: strides)
+    for shape in itertools.product((0, 1, 3), repeat=rank):
+        assert new_tensor(torch.empty(1), shape, torch.bfloat16) == torch.empty(shape).stride()
 
 
 def test_a_subclass_and_the_meta_device_are_kept():

@@ -19,7 +19,7 @@ from foveal.bench.host import small_calls
 from foveal.ops.indexer import TOP_K, TopK
 from foveal.ops.mla import MLA_DECODE, MlaDecode
 from foveal.runtime import launch
-from foveal.runtime.backends import UnsupportedError, choose
+from foveal.runtime.backends import UnsupportedError, choose, implementation
 from foveal.runtime.private import repair_interpreter
 from foveal.runtime.target import INTERPRETER, Target
 
@@ -111,9 +111,23 @@ def test_a_backend_or_return_lse_of_another_type_is_named():
                 call(return_lse="no")
 
 
+@pytest.fixture
+def broken_gluon(monkeypatch, fresh_calls):
+    """The Hopper back end has MLA, but a module of its kernels cannot be imported."""
+    monkeypatch.delitem(sys.modules, "foveal.backends.hopper.mla", raising=False)
+    monkeypatch.setitem(sys.modules, "foveal.backends.hopper.mla.m16", None)
+
+
+def test_a_failed_import_is_not_taken_for_an_op_to_borrow(broken_gluon):
+    find = partial(implementation, family=MLA_DECODE.family, op=MLA_DECODE.name)
+    with pytest.warns(UserWarning, match="Gluon kernels do not build"):
+        assert choose("auto", gpu("sm_90"), False, find)[1] == "portable"
+    with pytest.raises(ValueError, match="Gluon kernels do not build"):
+        choose("hopper", gpu("sm_90"), False, find)
+
+
 @pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
-def test_broken_gluon_falls_back_with_a_warning(monkeypatch, fresh_calls):
-    monkeypatch.setitem(sys.modules, "foveal.backends.hopper.mla", None)
+def test_broken_gluon_falls_back_with_a_warning(broken_gluon):
     problem = random_problem([300])
     with pytest.warns(UserWarning, match="Gluon kernels do not build"):
         assert_same(problem.check("auto"), problem.decode("portable"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.machine import DEVICE
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
@@ -122,7 +123,9 @@ USES = {
 def test_it_gives_what_sdpa_gives(on_reference, use):
     x = normal(1, 6, 2, 16)
     ours(x)  # a prepared call must not be taken for the next
-    torch.testing.assert_close(USES[use](ours, x), USES[use](theirs, x), atol=1e-4, rtol=1e-4)
+    with sdpa_kernel(SDPBackend.MATH):  # on a GPU, its fused backward fails under vmap
+        expected = USES[use](theirs, x)
+    torch.testing.assert_close(USES[use](ours, x), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_autocast_casts_as_for_sdpa(on_reference):

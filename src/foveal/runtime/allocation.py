@@ -33,10 +33,11 @@ def new_tensor(
         # The usual ranks are written out, so that a new shape costs no more than a repeated one.
         if (rank := len(shape)) == 3:
             rows, heads, size = shape
-            strides, shape = (heads * size or 1, size or 1, 1), (rows, heads, size)
+            strides, shape = ((heads or 1) * (size or 1), size or 1, 1), (rows, heads, size)
         elif rank == 4:
             requests, rows, heads, size = shape
-            strides = rows * heads * size or 1, heads * size or 1, size or 1, 1
+            token = (heads or 1) * (size or 1)
+            strides = (rows or 1) * token, token, size or 1, 1
             shape = requests, rows, heads, size
         else:
             strides, shape = (shape[1] or 1, 1) if rank == 2 else _strides(shape), tuple(shape)
