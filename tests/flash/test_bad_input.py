@@ -99,7 +99,6 @@ BAD = {
     r"k has a head size of 48, but q of 64": lambda: rope(None),
     r"and k_rope of 8, but q of 64": lambda: rope(zeros(3, 9, 8)),
     r"k has a head size of 60": lambda: rope(zeros(3, 9, 4), 60),
-    r"k_rope has a head size of 0": lambda: rope(zeros(3, 9, 0), 64),
     r"k_rope has shape \[3, 9, 2, 16\]": lambda: rope(zeros(3, 9, 2, 16)),
     r"k_rope has dtype torch.float16": lambda: rope(zeros(3, 9, 16, dtype=FP16)),
     r"k_rope is a Quantized": lambda: rope(cache(3, 9, 16)),

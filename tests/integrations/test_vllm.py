@@ -19,6 +19,11 @@ def start(tmp_path):
     return starter(tmp_path, vllm_on_cpu)
 
 
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 def run(start, *cases):
     process = start("-m", "support.vllm_runs", *cases, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     return results_of(process, cases)
@@ -34,7 +39,9 @@ def test_models_match_transformers_and_need_no_binary_after_the_warm_up(start, c
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the ranks are CPU processes")
-@pytest.mark.parametrize("case", ["llama-dcp", "deepseek-dcp"])
+@pytest.mark.parametrize(
+    "case", ["llama-dcp", pytest.param("deepseek-dcp", marks=pytest.mark.matrix)]
+)
 def test_two_ranks_share_the_heads_and_the_keys(start, case):
     assert_right(run(start, case)[0])
 
@@ -69,6 +76,9 @@ def test_vllm_serve_answers_a_question(start):
             line = server.stdout.readline()
             assert line and time.monotonic() < deadline, log[-4000:]
             log += line
+        while not is_listening(port):  # which starts just after that line
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
         question = {"role": "user", "content": "What is the capital of France?"}
         body = json.dumps({"messages": [question], "temperature": 0, "max_tokens": 8}).encode()
         url = f"http://127.0.0.1:{port}/v1/chat/completions"

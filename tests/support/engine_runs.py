@@ -74,16 +74,20 @@ def generation_error(model, answers):
 
 
 def watch():
-    """From now on, print each binary that a call would need on an H100, and if it is warmed up."""
-    warm, seen, target, call = set(), set(), TARGETS["sm_90"], op.Op.__call__
+    """From now on, print the binaries that calls would need on an H100, and that warm-ups load."""
+    seen, target, call = set(), TARGETS["sm_90"], op.Op.__call__
+
+    def note(state, variants):
+        for x in variants:
+            if (line := f"BINARY {state} {x.kernel.__name__}:{hash(x)}") not in seen:
+                print(f"\n{line}", flush=True)
+                seen.add(line)
 
     def noted(self, record, backend=None, is_new=False):
         if not op.is_intercepting():
             values = probe._on_meta(self.schema.flatten(record))
             request = probe.Request(self, self.schema.unflatten(values), backend)
-            for x in set(request.choice(target).variants) - seen:
-                print("\nBINARY", "warm" if x in warm else "cold", x.kernel.__name__, flush=True)
-                seen.add(x)
+            note("needed", request.choice(target).variants)
         return call(self, record, backend, is_new)
 
     op.Op.__call__ = noted
@@ -91,7 +95,7 @@ def watch():
     triton.JITFunction.__hash__ = object.__hash__
     warm_up.target_of = lambda device: target
     warm_up.fill_disk_cache = lambda *_: None
-    warm_up._load = lambda variants, _: warm.update(variants)
+    warm_up._load = lambda variants, _: note("loaded", variants)
 
 
 def main(run):

@@ -54,12 +54,12 @@ def starter(folder, cpu):
 
 
 def results_of(process, cases):
-    """Each case's result, and the (warm or cold, kernel) of each binary that they needed."""
+    """Each case's result, and the binaries as ("needed" or "loaded", name)."""
     output = finish(process)
     found = [json.loads(x) for x in re.findall(r"^RESULT (.*)", output, re.MULTILINE)]
     results = {case: result for x in found for case, result in x.items()}
     assert list(results) == list(cases), output[-4000:]
-    return results, re.findall(r"^BINARY (\w+) (\w+)", output, re.MULTILINE)
+    return results, re.findall(r"^BINARY (\w+) (\S+)", output, re.MULTILINE)
 
 
 def assert_right(results):
@@ -70,4 +70,6 @@ def assert_right(results):
 
 
 def assert_warm(binaries):
-    assert HAS_GPU or {state for state, _ in binaries} == {"warm"}, binaries
+    """The order does not count: vLLM's first step appends keys before a layer warms up."""
+    needed, loaded = ({x for state, x in binaries if state == y} for y in ("needed", "loaded"))
+    assert HAS_GPU or (needed and not needed - loaded)
