@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import itertools
-import os
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -10,11 +9,10 @@ import torch
 
 from foveal.runtime.probe import requests_of
 from foveal.runtime.target import target_of
-from foveal.runtime.warm_up import warm_up
+from foveal.runtime.warm_up import default_workers, warm_up
 
 Step = Callable[..., object]
 
-_MOST_WORKERS = 16
 _warm: set[Hashable] = set()
 _scratch_bytes: dict[Hashable, int] = {}
 
@@ -56,8 +54,7 @@ def warm_up_once(
     The host's cores are shared by `ranks` processes, of which rank 0 shows progress.
     """
     if (key := (kind, *limits.values())) not in _warm:
-        workers = max(1, min(len(os.sched_getaffinity(0)) // ranks, _MOST_WORKERS))
-        warm_up(step, limits, device=device, workers=workers, progress=rank == 0)
+        warm_up(step, limits, device=device, workers=default_workers(ranks), progress=rank == 0)
         _warm.add(key)
 
 

@@ -26,6 +26,11 @@ Point = tuple[int, ...]
 T = TypeVar("T", bound=Hashable)
 
 
+def default_workers(ranks: int = 1) -> int:
+    """One for each of a process's share of the cores, if `ranks` processes warm up on the host."""
+    return max(1, min(len(os.sched_getaffinity(0)) // ranks, _USUAL_WORKERS))
+
+
 def warm_up(
     step: Callable[..., object],
     limits: Mapping[str, int],
@@ -56,7 +61,7 @@ def warm_up(
     if not callable(step):
         raise TypeError(f"step is a {type(step).__name__}; pass a function that makes the calls")
     if workers is None:
-        workers = min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
+        workers = default_workers()
     checks.check_count("workers", workers, 1, _MOST_WORKERS)
     checks.check_flag("progress", progress)
     checks.check_type("limits", limits, Mapping, 'pass the largest sizes, as in {"requests": 256}')

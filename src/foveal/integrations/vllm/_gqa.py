@@ -192,7 +192,7 @@ class Impl(base.AttentionImpl):
     def _attend_to_shards(
         self, layer: Any, kv_cache: torch.Tensor, step: Metadata, q: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Attend to the keys from before the step, which DCP has dealt to the ranks.
+        """Attend to the keys from before the step, which DCP shards over the ranks.
 
         Every token sees all of them, so no rank needs a causal rule. A warm-up exchanges nothing.
         """
