@@ -6,9 +6,11 @@ import pytest
 import torch
 from support.machine import DEVICE
 from support.tensors import index
+from support.wild import assert_near, assert_reported
 
 import foveal
 from foveal import Batch, Quantized
+from foveal.ops.batch import Indices
 
 I32, TOKENS, HEADS = torch.int32, 3, 16
 
@@ -113,6 +115,100 @@ def test_autograd_cannot_follow_a_write_to_the_lse():
     call.args[0].requires_grad_()
     with pytest.raises(ValueError, match="lse is given and q has requires_grad=True"):
         call(lse=torch.zeros(TOKENS, HEADS, device=DEVICE))
+
+
+def with_int64_lengths(call, change=lambda name, x: x):
+    """The same call, in which all index tensors but the page numbers are int64."""
+    if call.func is foveal.sparse_mla:
+        return partial(call, lengths=change("lengths", call.keywords["lengths"].long()))
+    fields = call.args[-1]._indices._asdict().items()
+    wide = (x if x is None or name == "table" else change(name, x.long()) for name, x in fields)
+    return partial(call.func, *call.args[:-1], Batch(_indices=Indices(*wide)), **call.keywords)
+
+
+def with_page_list():
+    offsets, tokens = index([0, 2, 3, 4], I32), index([0, 2, 2, 3], I32)
+    batch = Batch.indexed(
+        offsets, index([3, 0, 1, 2], I32), index([6, 5, 64], I32), q_indptr=tokens
+    )
+    call = CALLS["mla_decode"]()
+    return partial(call.func, *call.args[:-1], batch, **call.keywords)
+
+
+LENGTHS = CALLS | {
+    "sparse_mla": lambda: partial(CALLS["sparse_mla"](), lengths=index([64, 3, 0], I32)),
+    "page list": with_page_list,
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_lengths_and_offsets_may_be_int64(backend, name):
+    call = partial(LENGTHS[name](), backend=backend)
+    assert torch.equal(with_int64_lengths(call)(), call())
+
+
+@pytest.mark.parametrize("far", [2**32, -(2**32)])
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [
+        ("paged_attention", "kv_lens"),
+        ("flash_attention", "kv_indptr"),
+        ("flash_attention", "q_indptr"),
+        ("page list", "q_indptr"),
+        ("page list", "last_page_lens"),
+    ],
+)
+def test_an_int64_length_does_not_wrap_to_a_valid_one(kernel, name, argument, far):
+    def change(field, x):
+        x[-1] += far * (field == argument)
+        return x
+
+    call = with_int64_lengths(LENGTHS[name](), change)
+    assert call(backend=kernel)[-1].isnan().all()
+    assert_reported(call.func.__name__, [argument])
+
+
+def test_a_sparse_int64_length_is_clamped(backend):
+    call = partial(CALLS["sparse_mla"](), backend=backend)
+    far = index([2**32 + 3, 3 - 2**32, 2**40], torch.int64)
+    assert torch.equal(call(lengths=far), call(lengths=index([64, 0, 64], I32)))
+
+
+def fp8_flash():
+    call = flash()
+    k, v = (foveal.quantize(x, "fp8") for x in call.args[1:3])
+    return partial(call.func, call.args[0], k, v, call.args[3])
+
+
+def prompt(call, tokens, heads):
+    """The call with more rows, so that it takes its largest Q tile."""
+    q = normal(tokens * TOKENS, heads, call.args[0].shape[2])
+    return partial(call.func, q, *call.args[1:], **call.keywords)
+
+
+SCALED = CALLS | {
+    "flash_attention": fp8_flash,
+    "paged prompt": lambda: prompt(CALLS["paged_attention"](), 5, HEADS),
+    "mla, 64 heads": lambda: prompt(CALLS["mla_decode"](), 1, 64),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_an_fp8_query_may_have_a_scale_for_each_head(backend, name):
+    """Each head must give what it does when all heads have its scale."""
+    call = SCALED[name]()
+    codes, heads = call.args[0].to(torch.float8_e4m3fn), call.args[0].shape[1]
+    values = torch.tensor([0.25, 1.5, -0.75, 0.0, 1.0], device=DEVICE)
+    kind = torch.arange(heads, device=DEVICE) % len(values)
+
+    def attend(scale, backend):
+        return call.func(Quantized(codes, scale), *call.args[1:], **call.keywords, backend=backend)
+
+    found = attend(values[kind].repeat_interleave(2)[::2], backend)
+    for nth, value in enumerate(values):
+        assert_near(found[:, kind == nth], attend(value, "reference")[:, kind == nth].cpu(), 4e-2)
+    with pytest.raises(ValueError, match=r"q\.scale has shape \[5\]"):
+        attend(values, backend)
 
 
 def test_a_rope_part_of_width_0_is_none(on_reference):

@@ -21,7 +21,7 @@ from support.mla_variants import FNUZ
 from support.ops import record_of
 
 import foveal
-from foveal.ops.indexer import INDEXER_LOGITS, TOP_K
+from foveal.ops.indexer import INDEXER_LOGITS, SELECT_KEYS, TOP_K
 
 pytestmark = pytest.mark.compiles
 
@@ -64,6 +64,21 @@ def test_logits(variant, backend, arch):
         code = sass(binary, "-sass")
         assert ("HGMMA" if variant == SMALL else "QGMMA") in code and " HMMA" not in code
         assert ("UTMALDG" in code) == (backend == "hopper")
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch"), [pytest.param(*x, marks=mark(x == PLACES[0])) for x in PLACES]
+)
+def test_unequal_rows(backend, arch):
+    given = random_problem(DECODE, [(0, 5)] * 40, 130).lay_out("cpu")
+    given["q_indptr"] = torch.zeros(21, dtype=torch.int32)
+    calls = {
+        INDEXER_LOGITS: lambda: foveal.indexer_logits(**given),
+        SELECT_KEYS: lambda: foveal.select_keys(**given, count=64),
+    }
+    for op, call in calls.items():
+        names = [x.name for x in build(op, record_of(call), backend, arch, "unequal")]
+        assert {"find_owners_kernel", "q_tile_logits_kernel", "row_logits_kernel"} < set(names)
 
 
 def top_k_cases():

@@ -30,11 +30,16 @@ def query_parts(q: torch.Tensor | Quantized) -> tuple[torch.Tensor, torch.Tensor
 def check_query_type(q: torch.Tensor, q_scale: torch.Tensor | None) -> None:
     if q_scale is not None:
         checks.check_tensor("q.data", q, FP8_DTYPES)
-        checks.check_scale("q.scale", q_scale, q.device)
+        checks.check_tensor("q.scale", q_scale, [torch.float32], q.device)
     elif getattr(q, "dtype", None) in FP8_DTYPES:
         raise TypeError(f"q has dtype {q.dtype} but no scale; pass foveal.Quantized(q, scale)")
     else:
         checks.check_tensor("q", q, HALF_DTYPES)
+
+
+def is_by_query_head(q_scale: torch.Tensor | None, kv_heads: int) -> bool:
+    """Whether a valid scale of q differs among the heads that share a KV head."""
+    return q_scale is not None and q_scale.ndim > 0 and q_scale.shape[-1] > kv_heads
 
 
 def check_query_sizes(q: torch.Tensor) -> None:

@@ -18,8 +18,9 @@ _REMEDY = "pass an int32 tensor on the query's device"
 class Batch:
     """Index tensors that place each request. Make one with `ragged`, `paged` or `indexed`.
 
-    The tensors are int32, on the query's device, with any strides. They are wrapped, not copied,
-    and only kernels read them: update them in place, and a captured CUDA graph follows.
+    Page numbers are int32, and lengths and offsets int32 or int64. The tensors are on the query's
+    device, with any strides. They are wrapped, not copied, and only kernels read them: update them
+    in place, and a captured CUDA graph follows.
 
     Without `q_indptr`, the requests share the query's tokens equally, in order. With it
     (`[requests + 1]`), request i has tokens `q_indptr[i]:q_indptr[i + 1]`, and tokens of no request
@@ -88,6 +89,14 @@ def check_indices(
     checks.check_shape(name, x, shape, remedy=remedy)
 
 
+def check_lengths(
+    name: str, x: torch.Tensor, shape: list[int | str], device: torch.device, remedy: str
+) -> None:
+    """Do `check_indices` for lengths or offsets, which may also be int64."""
+    checks.check_tensor(name, x, [torch.int32, torch.int64], device)
+    checks.check_shape(name, x, shape, remedy=remedy)
+
+
 class Indices(NamedTuple):
     """A Batch's index tensors, as a group in an op's record.
 
@@ -139,24 +148,24 @@ class Indices(NamedTuple):
     ) -> None:
         each, offsets = "give one for each request", "give each request's start, then the end"
         if self.kv_lens is None:
-            check_indices("kv_indptr", self.kv_indptr, ["requests + 1"], device, offsets)
+            check_lengths("kv_indptr", self.kv_indptr, ["requests + 1"], device, offsets)
             if self.size < 0:
                 raise ValueError("kv_indptr has shape [0]; an empty batch has kv_indptr = [0]")
             if self.table is not None:
                 remedy = "flatten it, or use Batch.paged"
                 check_indices("kv_indices", self.table, ["pages"], device, remedy)
         else:
-            check_indices("kv_lens", self.kv_lens, ["requests"], device, each)
+            check_lengths("kv_lens", self.kv_lens, ["requests"], device, each)
             if self.table is not None:
                 remedy = "give a row for each request"
                 check_indices("block_table", self.table, [self.size, "pages"], device, remedy)
         checks.check_limit("batch", self.size, most, "requests")
         if self.last_page_lens is not None:
-            check_indices("last_page_lens", self.last_page_lens, [self.size], device, each)
+            check_lengths("last_page_lens", self.last_page_lens, [self.size], device, each)
         elif self.kv_lens is None and page_size > 1:
             raise ValueError(f"last_page_lens is None, but pages hold {page_size} tokens; {each}")
         if self.q_indptr is not None:
-            check_indices("q_indptr", self.q_indptr, [self.size + 1], device, offsets)
+            check_lengths("q_indptr", self.q_indptr, [self.size + 1], device, offsets)
         elif (tokens % self.size or not tokens) if self.size else tokens:
             raise ValueError(
                 f"q has {tokens} tokens for {self.size} requests; pass as many for each request,"
@@ -182,15 +191,13 @@ class Indices(NamedTuple):
         """
         host = self.on_host()
         if host.q_indptr is not None:
-            _check_range("q_indptr", host.q_indptr, 0, tokens)
-            _check_range("the steps of q_indptr", host.q_indptr.diff(), 0, tokens)
+            check_offsets("q_indptr", host.q_indptr, tokens)
         if host.kv_lens is not None:
             width = 1 if host.is_unpaged else host.table.shape[1]
             _check_range("kv_lens", host.kv_lens, 0, width * page_size)
         else:
             end = pages if host.table is None else len(host.table)
-            _check_range("kv_indptr", host.kv_indptr, 0, end)
-            _check_range("the steps of kv_indptr", host.kv_indptr.diff(), 0, end)
+            check_offsets("kv_indptr", host.kv_indptr, end)
         if host.last_page_lens is not None:
             used = torch.where(host.kv_indptr.diff() > 0, host.last_page_lens, 0)
             _check_range("last_page_lens", used, 0, page_size)
@@ -234,6 +241,12 @@ class Indices(NamedTuple):
 def room_of(cache: torch.Tensor, block_table: torch.Tensor | None) -> int:
     """The keys that a request has room for: in its row of the table, or else in one page."""
     return cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
+def check_offsets(name: str, offsets: torch.Tensor, end: int) -> None:
+    """Check on the host that offsets rise from 0 to at most `end`."""
+    _check_range(name, offsets, 0, end)
+    _check_range(f"the steps of {name}", offsets.diff(), 0, end)
 
 
 def _check_range(name: str, values: torch.Tensor, low: int, high: int) -> None:

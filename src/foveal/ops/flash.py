@@ -206,7 +206,8 @@ def _check_scale(x: FlashAttention, name: str) -> None:
         remedy = "k_rope shares it, so pass one for all heads"
         checks.check_shape("k.scale", scale, [1], [x.requests, 1], remedy=remedy)
     else:
-        shapes = [1], [kv_heads], [x.requests, 1], [x.requests, kv_heads]
+        shapes = [[1], [kv_heads], [x.requests, 1], [x.requests, kv_heads]]
+        shapes += [[x.q.shape[-2]]] * (name == "q")
         remedy = "pass one, or one for each request, each KV head or both"
         checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
 

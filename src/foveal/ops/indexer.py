@@ -15,7 +15,14 @@ from foveal.formats import (
     parts_of,
 )
 from foveal.formats.indexer import page_parts
-from foveal.ops.batch import MAX_SLOTS, check_indices, room_of
+from foveal.ops.batch import (
+    MAX_REQUESTS,
+    MAX_SLOTS,
+    check_indices,
+    check_lengths,
+    check_offsets,
+    room_of,
+)
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -42,6 +49,7 @@ class IndexerInputs(NamedTuple):
     k_scale: OptionalTensor = None  # like k without its last axis; None if k has records
     starts: OptionalTensor = None
     block_table: OptionalTensor = None
+    q_indptr: OptionalTensor = None
 
     @property
     def page_size(self) -> int:
@@ -53,10 +61,10 @@ class IndexerInputs(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """How many rows share their keys: those of a request, or without a table all rows."""
-        return self.q.shape[0] // (
-            1 if self.block_table is None else maximum(self.block_table.shape[0], 1)
-        )
+        """The most rows that share their keys. Only a table without a `q_indptr` limits them."""
+        if self.block_table is None or self.q_indptr is not None:
+            return self.q.shape[0]
+        return self.q.shape[0] // maximum(self.block_table.shape[0], 1)
 
     def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
         """View the codes as [pages, page size, head dim], and the scales as [pages, page size]."""
@@ -88,6 +96,7 @@ class TopK(NamedTuple):
     ends: OptionalTensor = None
     block_table: OptionalTensor = None
     page_size: int = 0
+    q_indptr: OptionalTensor = None
 
 
 class SelectKeys(NamedTuple):
@@ -105,6 +114,11 @@ class SelectKeys(NamedTuple):
         """The scratch of one row, with default chunks, so that a budget suits every back end."""
         levels = top_k_levels(self.inputs.keys, self.selected, DEFAULT_CHUNK, target)
         return 4 * self.padded_keys + levels.row_bytes
+
+
+def owner_bytes(x: IndexerInputs | TopK, rows: int) -> int:
+    """The scratch in which kernels note each row's request."""
+    return 0 if x.q_indptr is None else 4 * rows
 
 
 class TopKLevels(NamedTuple):
@@ -138,32 +152,53 @@ def new_rows(name: str, like: torch.Tensor, columns: int, dtype: torch.dtype) ->
     return new_tensor(like, (rows, columns), dtype)
 
 
-def check_ranges(starts: Any, ends: Any, table: Any, rows: int, device: torch.device) -> None:
-    for name, x in (("starts", starts), ("ends", ends)):
-        if x is not None:
-            check_indices(name, x, [rows], device, "give one for each row")
-    if table is not None:
-        remedy = "give a row for each request"
-        check_indices("block_table", table, ["requests", "pages"], device, remedy)
-        if rows % table.shape[0] if table.shape[0] else rows:
-            raise ValueError(
-                f"block_table has {table.shape[0]} requests for {rows} rows; pass as many rows"
-                " for each request, or repeat a request's pages for each of its rows"
-            )
+def _check_ranges(x: IndexerInputs | TopK, rows: int, device: torch.device) -> None:
+    for name, bounds in (("starts", x.starts), ("ends", x.ends)):
+        if bounds is not None:
+            check_lengths(name, bounds, [rows], device, "give one for each row")
+    if x.block_table is None:
+        if x.q_indptr is not None:
+            raise ValueError("q_indptr is given, but block_table is None; pass both, or neither")
+        return
+    remedy = "give a row for each request"
+    check_indices("block_table", x.block_table, ["requests", "pages"], device, remedy)
+    requests = x.block_table.shape[0]
+    if x.q_indptr is not None:
+        remedy = "give each request's first row, then the end"
+        check_lengths("q_indptr", x.q_indptr, [requests + 1], device, remedy)
+        checks.check_limit("q_indptr", requests, MAX_REQUESTS, "requests")
+    elif rows % requests if requests else rows:
+        raise ValueError(
+            f"block_table has {requests} requests for {rows} rows; pass as many rows for each"
+            " request, or a q_indptr that says whose they are"
+        )
 
 
-def check_pages_read(
-    starts: Any, ends: Any, table: torch.Tensor, shape: tuple[int, ...], page_size: int, pages: int
-) -> None:
-    """Check that each entry that a row's range meets is a page. `shape` is [rows, columns]."""
-    checks.check_host_may_read("block_table", table.device)
-    (rows, columns), table = shape, table.cpu()
+def requests_of_rows(x: IndexerInputs | TopK, rows: int) -> torch.Tensor:
+    """Return each row's request, or -1 if it has none, on the host. Without a table it is 0."""
     row = torch.arange(rows, device="cpu")
-    end = torch.full_like(row, columns) if ends is None else ends.cpu().long().clamp(0, columns)
-    start = 0 * row if starts is None else starts.cpu().clamp_min(0).minimum(end)
-    request, first = row * table.shape[0] // max(rows, 1), start // page_size
-    is_bad = (table < 0) | (table >= pages)
-    bad_before = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0))
+    if x.q_indptr is None:
+        return row * (1 if x.block_table is None else len(x.block_table)) // max(rows, 1)
+    offsets = x.q_indptr.cpu().long().contiguous()
+    check_offsets("q_indptr", offsets, rows)
+    return torch.searchsorted(offsets, row, right=True).remainder(len(offsets)) - 1
+
+
+def _check_pages_read(x: IndexerInputs | TopK, shape: tuple[int, ...], pages: int) -> None:
+    """Check that each entry that a row's range meets is a page. `shape` is [rows, columns].
+
+    Ranges need no check, because kernels clamp them.
+    """
+    if x.block_table is None:
+        return
+    checks.check_host_may_read("block_table", x.block_table.device)
+    (rows, columns), table, page_size = shape, x.block_table.cpu(), x.page_size
+    request = requests_of_rows(x, rows)
+    end = torch.full_like(request, columns) if x.ends is None else x.ends.cpu().long()
+    end = end.clamp(0, columns).where(request >= 0, 0)
+    start = 0 * end if x.starts is None else x.starts.cpu().clamp_min(0).minimum(end)
+    first, is_bad = start // page_size, (table < 0) | (table >= pages)
+    bad_before = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0, 0, 1))  # and a row for -1
     is_met = bad_before[request, -(-end // page_size)] > bad_before[request, first]
     for nth in (is_met & (start < end)).nonzero()[:1, 0].tolist():
         own, at = int(request[nth]), int(first[nth])
@@ -210,7 +245,7 @@ def _check_inputs(x: IndexerInputs) -> None:
     checks.check_tensor("weights", x.weights, [torch.float32], device)
     checks.check_shape("weights", x.weights, q.shape[:2], remedy="give one for each row and head")
     checks.check_type("ends", x.ends, torch.Tensor, "pass where each row's keys end")
-    check_ranges(x.starts, x.ends, x.block_table, q.shape[0], device)
+    _check_ranges(x, q.shape[0], device)
     if x.k_scale is None:
         _check_records(x)
     else:
@@ -243,10 +278,7 @@ def _check_records(x: IndexerInputs) -> None:
 
 
 def _check_pages(x: IndexerInputs, columns: int) -> None:
-    """Check the pages that rows read. Ranges need no check, because kernels clamp them."""
-    if x.block_table is not None:
-        shape = x.q.shape[0], columns
-        check_pages_read(x.starts, x.ends, x.block_table, shape, x.page_size, x.k.shape[0])
+    _check_pages_read(x, (x.q.shape[0], columns), x.k.shape[0])
 
 
 def _check_logits(call: IndexerLogits) -> None:
@@ -256,33 +288,33 @@ def _check_logits(call: IndexerLogits) -> None:
 
 
 def _check_top_k(call: TopK) -> None:
-    logits, out, k, starts, ends, table, page_size = call
+    logits, table, page_size = call.logits, call.block_table, call.page_size
     checks.check_tensor("logits", logits, FLOAT_DTYPES[::-1])
     checks.check_shape("logits", logits, ["rows", "columns"], remedy="flatten the batch axes")
     checks.check_unit_stride("logits", logits)
     checks.check_limit("logits", logits.shape[0], MAX_ROWS, "rows")
     checks.check_limit("logits", logits.shape[1], MAX_COLUMNS, "columns")
-    check_ranges(starts, ends, table, logits.shape[0], logits.device)
+    _check_ranges(call, logits.shape[0], logits.device)
     if table is not None and table.shape[1] * page_size < logits.shape[1]:
         raise ValueError(
             f"block_table has {table.shape[1]} pages of {page_size} for {logits.shape[1]} columns;"
             f" pass logits[:, :{table.shape[1] * page_size}]"
         )
-    checks.check_out("out", out, [logits.shape[0], k], [torch.int32], logits.device)
+    shape = [logits.shape[0], call.selected]
+    checks.check_out("out", call.out, shape, [torch.int32], logits.device)
 
 
 def _check_top_k_contents(call: TopK) -> None:
     """Check that the slots of every page in range fit int32. The cache's size is not known."""
-    logits, _, _, starts, ends, table, page_size = call
-    if table is not None:
-        check_pages_read(starts, ends, table, logits.shape, page_size, MAX_SLOTS // page_size)
+    _check_pages_read(call, call.logits.shape, MAX_SLOTS // max(call.page_size, 1))
 
 
 def _check_select(call: SelectKeys) -> None:
     _check_inputs(x := call.inputs)
     checks.check_out("out", call.out, [x.q.shape[0], call.selected], [torch.int32], x.q.device)
     checks.check_limit("k.data", x.k.shape[0] * x.page_size, MAX_SLOTS, "slots")
-    if call.max_scratch_bytes < (least := call.row_bytes(target_of(x.q.device))):
+    least = call.row_bytes(target_of(x.q.device)) + owner_bytes(x, x.q.shape[0])
+    if call.max_scratch_bytes < least:
         raise ValueError(
             f"max_scratch_bytes is {call.max_scratch_bytes}, too little for one row of {x.keys}"
             f" keys; pass at least {least}"
@@ -315,6 +347,7 @@ def indexer_logits(
     *,
     starts: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
+    q_indptr: torch.Tensor | None = None,
     fill: bool = True,
     out: torch.Tensor | None = None,
     backend: str | None = None,
@@ -327,10 +360,11 @@ def indexer_logits(
         k: `Quantized(codes, scales)` with codes `[keys, size]` like q and a float32 scale for each
             key. With a table the keys are `[pages, page_size]`, or pages of "fp8_indexer" records.
         weights: Float32 `[rows, heads]`, of any sign.
-        ends, starts: Int32 `[rows]`. A row has the keys `starts[row]:ends[row]`, clamped to the
-            keys and to the columns of `out`. The default start is 0.
-        block_table: Int32 `[requests, pages]`, whose requests share the rows equally, in order.
-            Keys are then positions within a row's request.
+        ends, starts: Int32 or int64 `[rows]`. A row has the keys `starts[row]:ends[row]`, clamped
+            to the keys and to the columns of `out`. The default start is 0.
+        block_table: Int32 `[requests, pages]`. Keys are then positions within a row's request.
+        q_indptr: `[requests + 1]`, with a table: request i has rows `q_indptr[i]:q_indptr[i + 1]`,
+            and a row of no request has no keys. Without it, requests share the rows equally.
         fill: Whether columns outside a row's range become -inf. Otherwise they are not written.
         out: `[rows, columns]` in float32 (the default), bfloat16 or float16. By default it has a
             column for each key, and its rows are padded, so it need not be contiguous.
@@ -339,7 +373,7 @@ def indexer_logits(
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
     checks.check_flag("fill", fill)
     data, scale = key_parts(k)
-    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table)
+    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table, q_indptr)
     if is_new := out is None:
         out = new_logits(q, max_keys(data, block_table))
     return INDEXER_LOGITS(IndexerLogits(inputs, out, fill), backend, is_new)
@@ -353,6 +387,7 @@ def top_k(
     starts: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     page_size: int | None = None,
+    q_indptr: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
@@ -363,11 +398,12 @@ def top_k(
     Args:
         logits: `[rows, columns]` in float32, bfloat16 or float16.
         count: From 1 to 8192.
-        ends, starts: Int32 `[rows]`. A row has the columns `starts[row]:ends[row]`, clamped to
-            those of `logits`, and the others may hold anything. The defaults are all columns.
-        block_table, page_size: Int32 `[requests, pages]`, whose requests share the rows equally.
-            With them, column c comes back as `block_table[request, c // page_size] * page_size
-            + c % page_size`, which is what `sparse_mla` takes.
+        ends, starts: Int32 or int64 `[rows]`. A row has the columns `starts[row]:ends[row]`,
+            clamped to those of `logits`, and the others may hold anything. The defaults are all.
+        block_table, page_size: With an int32 `[requests, pages]`, column c comes back as
+            `block_table[request, c // page_size] * page_size + c % page_size`, which is what
+            `sparse_mla` takes.
+        q_indptr: Which rows each request of the table has, as for `indexer_logits`.
         out: Int32 `[rows, count]`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
@@ -384,7 +420,7 @@ def top_k(
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if is_new := out is None:
         out = new_rows("logits", logits, count, torch.int32)
-    call = TopK(logits, out, count, starts, ends, block_table, page_size or 0)
+    call = TopK(logits, out, count, starts, ends, block_table, page_size or 0, q_indptr)
     return TOP_K(call, backend, is_new)
 
 
@@ -397,6 +433,7 @@ def select_keys(
     *,
     starts: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
+    q_indptr: torch.Tensor | None = None,
     max_scratch_bytes: int = _DEFAULT_BYTES,
     out: torch.Tensor | None = None,
     backend: str | None = None,
@@ -404,7 +441,7 @@ def select_keys(
     """`top_k` of `indexer_logits`, with the same result, but without all the logits at once.
 
     Args:
-        q, k, weights, ends, starts, block_table: As for `indexer_logits`.
+        q, k, weights, ends, starts, block_table, q_indptr: As for `indexer_logits`.
         count: How many keys each row selects, from 1 to 8192.
         max_scratch_bytes: The most that the kernels take from PyTorch's allocator, besides `out`.
             The reference refuses the same budgets, but works in float64 and takes more.
@@ -420,7 +457,7 @@ def select_keys(
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     data, scale = key_parts(k)
-    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table)
+    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table, q_indptr)
     if is_new := out is None:
         out = new_rows("q", q, count, torch.int32)
     call = SelectKeys(inputs, out, count, min(max_scratch_bytes, 2**62))

@@ -30,7 +30,7 @@ from foveal.ops.attention import (
     check_tree_mask,
     query_parts,
 )
-from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch, check_indices
+from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch, check_indices, check_lengths
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -180,6 +180,9 @@ def _check_query(
             f" {widths}; pass the absorbed query, {part}"
         )
     check_query_sizes(q)
+    if q_scale is not None and q_scale.numel() != 1:
+        remedy = "pass one scale, or one for each head"
+        checks.check_shape("q.scale", q_scale, [1], [q.shape[1]], remedy=remedy)
     width = q.shape[2]
     if q_rope is None:
         return rank_of(width), width - rank_of(width)
@@ -220,7 +223,7 @@ def _check_sparse(x: SparseMla) -> None:
         raise ValueError(f"tokens_per_length is {sharing}; pass a divisor of the {tokens} tokens")
     if x.lengths is not None:
         remedy = f"give one for each {'token' if sharing == 1 else 'request'}"
-        check_indices("lengths", x.lengths, [tokens // sharing], x.q.device, remedy)
+        check_lengths("lengths", x.lengths, [tokens // sharing], x.q.device, remedy)
     check_slopes_and_sinks(None, x.sinks, x.q, tokens)
     _check_results(x)
     check_lse(x.max_logits, x.q)
@@ -305,8 +308,9 @@ def mla_decode(
     RoPE part of 64 columns or none.
 
     Args:
-        q: `[tokens, heads, width]` in bfloat16, float16, or FP8 with its scale. With a cache that
-            is not FP8, a 16-bit q is float16 for a float16 cache and else bfloat16.
+        q: `[tokens, heads, width]` in bfloat16, float16, or FP8 with one scale or one for each
+            head. With a cache that is not FP8, a 16-bit q is float16 for a float16 cache and else
+            bfloat16.
         kv: The cache, in any format. `[keys, width]` for a ragged batch, else
             `[pages, page_size, width]`; either may have an axis of KV heads before the last.
         batch: Where each request's tokens and keys are.
@@ -411,8 +415,8 @@ def sparse_mla(
             have an axis of one KV head before the last.
         indices: int32 `[tokens, k]`: slots, each `page * page_size + offset`. One that is negative
             or past the cache is ignored, wherever it stands. One that is repeated counts each time.
-        lengths: int32 `[tokens]`. A row's entries from its length on are not read. A length below 0
-            counts as 0, and one above k as k.
+        lengths: int32 or int64 `[tokens]`. A row's entries from its length on are not read. A
+            length below 0 counts as 0, and one above k as k.
         sinks: `[heads]` logits that take part in the softmax, and so in the LSE, but have no value.
             They are not multiplied by the scale.
         batch_invariant: Give each token the same bits in any batch, by never splitting its keys.

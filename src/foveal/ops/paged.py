@@ -125,8 +125,8 @@ def _check_scales(x: PagedAttention) -> None:
     kv_heads = x.k.shape[-2]
     for name in "qkv":
         if (scale := getattr(x, f"{name}_scale")) is not None and scale.numel() != 1:
-            shapes = [1], [kv_heads], [x.batch.size, kv_heads]
-            remedy = "pass one scale, one for each KV head, or one for each request and KV head"
+            shapes = [[1], [kv_heads], [x.batch.size, kv_heads], *[[x.q.shape[1]]] * (name == "q")]
+            remedy = "pass one scale, one for each head, or one for each request and KV head"
             checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
 
 
@@ -242,8 +242,8 @@ def paged_attention(
     `keys - n + i`. Query head h reads KV head `h // (heads // kv_heads)`.
 
     Args:
-        q: `[tokens, heads, head_dim]` in bfloat16, float16, or FP8 with its scale. The head dim is
-            a multiple of 8 up to 256.
+        q: `[tokens, heads, head_dim]` in bfloat16, float16, or FP8 with one scale, or one for each
+            head or KV head. The head dim is a multiple of 8 up to 256.
         k, v: `[pages, page_size, kv_heads, head_dim]`, or `[keys, kv_heads, head_dim]` for a ragged
             batch, with any strides but the last. They are in q's dtype, or in FP8 with one scale or
             one for each KV head.

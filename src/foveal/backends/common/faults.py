@@ -61,8 +61,16 @@ def is_range(start: tl.tensor, stop: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrowed(x: tl.tensor) -> tl.tensor:
+    """Return int64 lengths or offsets as int32. They saturate, so a bad one stays bad."""
+    if x.dtype == tl.int64:
+        x = tl.minimum(tl.maximum(x, -(2**31 - 1)), 2**31 - 1).to(tl.int32)
+    return x
+
+
+@triton.jit
 def _offset(offsets: View, nth: tl.tensor) -> tl.tensor:
-    return tl.load(offsets.ptr + tl.cast(nth, tl.int64) * offsets.stride[0])
+    return narrowed(tl.load(offsets.ptr + tl.cast(nth, tl.int64) * offsets.stride[0]))
 
 
 @triton.jit

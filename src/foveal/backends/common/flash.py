@@ -26,6 +26,7 @@ from foveal.backends.common.scores import (
     visible_stop,
 )
 from foveal.backends.common.softmax import LOG2_E, merge_two, natural_lse, reciprocal
+from foveal.ops.attention import is_by_query_head
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import Divisor, View, broadcast, pointer, rows, strided
 from foveal.runtime.sizes import next_power_of_2
@@ -47,6 +48,7 @@ class FlashInputs(NamedTuple):
     v_scale: Any
     sinks: Any  # View [head], or None
     dropout: Any  # Dropout, or None
+    q_head_scales: Any = None  # View [head], in place of a `q_scale` that differs within a group
 
 
 class FlashOutputs(NamedTuple):
@@ -111,6 +113,9 @@ def qk_descale(inputs: FlashInputs, work: FlashWork) -> tl.tensor:
     descale = 1.0
     if inputs.q_scale is not None:
         descale = _descale(inputs.q_scale, work) * _descale(inputs.k_scale, work)
+    elif inputs.q_head_scales is not None:
+        descale = entry(inputs.q_head_scales, work.q_tile.kv_head, True)
+        descale *= _descale(inputs.k_scale, work)
     return descale
 
 
@@ -218,15 +223,17 @@ def inputs_of(x: FlashAttention, block_m: int) -> FlashInputs:
         tl.constexpr(block_m), tl.constexpr(False), None, Divisor(one), None, one, None, *x.window,
         None, None,
     )  # fmt: skip
+    is_by_head = x.requests > 0 and is_by_query_head(x.q_scale, x.k.shape[-2])
     return FlashInputs(
         queries,
         x.group,
         Scoring(x.softmax_scale, x.softcap, slopes, is_plain),
-        _per_request(x, "q_scale"),
+        None if is_by_head else _per_request(x, "q_scale"),
         _per_request(x, "k_scale"),
         _per_request(x, "v_scale"),
         strided(x.sinks),
         None if x.seed is None else Dropout(pointer(x.seed), x.dropout),
+        strided(x.q_scale) if is_by_head else None,
     )
 
 

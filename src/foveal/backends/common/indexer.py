@@ -12,6 +12,7 @@ import triton.language as tl
 
 from foveal.backends.common.paged_kv import Requests, entry, key_rows
 from foveal.backends.common.ptx import prefetch
+from foveal.backends.common.row_owners import Owners, owner_of
 from foveal.formats.fp8 import fp8_flavour
 from foveal.formats.indexer import SCALE_BYTES
 from foveal.ops.batch import MAX_SLOTS
@@ -39,6 +40,11 @@ class RowRanges(NamedTuple):
     columns: Any
     first: Any
     rows: Any
+    owners: Any = None  # Owners, if the call has a `q_indptr`
+
+    def only(self, kinds: tl.constexpr) -> "RowRanges":
+        """The same, for a kernel that takes only these kinds of rows."""
+        return self._replace(owners=self.owners and self.owners._replace(kinds=kinds.value))
 
 
 def _bounds(x: Any) -> View | None:
@@ -48,9 +54,9 @@ def _bounds(x: Any) -> View | None:
     return strided(x)
 
 
-def ranges_of(x: Any, columns: int, first: int, count: int) -> RowRanges:
+def ranges_of(x: Any, columns: int, first: int, count: int, owners: Owners | None) -> RowRanges:
     """Describe `count` rows from `first` on. x is any record with `starts` and `ends`."""
-    return RowRanges(_bounds(x.starts), _bounds(x.ends), columns, first, count)
+    return RowRanges(_bounds(x.starts), _bounds(x.ends), columns, first, count, owners)
 
 
 @triton.jit
@@ -62,7 +68,19 @@ def range_of(ranges: RowRanges, row: tl.tensor) -> tuple:
         start = tl.maximum(entry(ranges.starts, ranges.first + row, live), 0)
     if ranges.ends is not None:
         end = tl.maximum(tl.minimum(entry(ranges.ends, ranges.first + row, live), end), 0)
+    if ranges.owners is not None:
+        kind = owner_of(ranges.owners, ranges.first + row, live)[1]
+        end = tl.where((kind & ranges.owners.kinds) != 0, end, 0)
     return tl.minimum(start, end), end
+
+
+@triton.jit
+def request_of(ranges: RowRanges, row: tl.tensor, equal_share: tl.tensor) -> tl.tensor:
+    """Return the request of rows. Without a `q_indptr` it is `equal_share`."""
+    request = equal_share
+    if ranges.owners is not None:
+        request = owner_of(ranges.owners, ranges.first + row, row < ranges.rows)[0]
+    return request
 
 
 @triton.jit
@@ -81,7 +99,7 @@ class LogitsInputs(NamedTuple):
     scales: Any  # View [page, key, 1] of float32
     scales_at: Any  # the offset of the first scale from that pointer, in elements
     requests: Any  # Requests, of which the table, the page size and the number of pages are used
-    tokens: Any  # how many consecutive rows share the same keys
+    tokens: Any  # how many consecutive rows share the same keys, without a `q_indptr`
     heads: Any  # constexpr, as are the fields below
     head_dim: Any
     fp8: Any  # the FP8 flavour

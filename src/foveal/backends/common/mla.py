@@ -17,6 +17,7 @@ from foveal.backends.common.scores import QTile, Queries, Tree, row_coords
 from foveal.backends.common.softmax import LOG2_E
 from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
 from foveal.formats import fp8_flavour
+from foveal.ops.attention import is_by_query_head
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 from foveal.runtime.arguments import View, divisor, pointer, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
@@ -43,6 +44,7 @@ class MlaInputs(NamedTuple):
     softmax_scale: Any
     rank: Any  # constexpr: the width of the latent part, and so of the output
     rope_dim: Any  # constexpr: the width of the RoPE part, which may be 0
+    q_head_scales: Any = None  # View [head], in place of a `q_scale` for each head
 
 
 @triton.jit
@@ -136,11 +138,13 @@ def kernel_arguments(
     (tokens, heads, _), format, rank = x.q.shape, cache.format, tl.constexpr(cache.rank)
     scale = rows(cache.scale) if format.traits.scales_apart else pointer(x.kv_scale)
     rope_at = tl.constexpr(format.traits.record_rope_at or format.stored_width(cache.rank))
+    is_by_head = is_by_query_head(x.q_scale, 1)
     inputs = MlaInputs(
-        rows(x.q), rows(x.q_rope), pointer(x.q_scale),
+        rows(x.q), rows(x.q_rope), None if is_by_head else pointer(x.q_scale),
         None if x.q_scale is None else tl.constexpr(fp8_flavour(x.q.dtype)),
         MlaCache(rows(cache.data), rows(cache.rope), scale, format.constexpr, rope_at),
         x.softmax_scale, rank, tl.constexpr(cache.rope_dim),
+        strided(x.q_scale) if is_by_head else None,
     )  # fmt: skip
     results = Results(
         rows(x.out), strided(x.lse), View(scale, ()) if format.is_fp8 else None,

@@ -23,9 +23,11 @@ from foveal.backends.common.scores import (
     kv_head_of,
     row_coords,
     scale_rows,
+    with_head_descales,
 )
 from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
 from foveal.formats.fp8 import fp8_flavour
+from foveal.ops.attention import is_by_query_head
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import View, broadcast, pointer, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
@@ -51,6 +53,7 @@ class PagedInputs(NamedTuple):
     scoring: Any  # Scoring
     width: Any  # constexpr: the head dim, padded to a power of two
     head_dim: Any  # constexpr
+    q_head_scales: Any = None  # View [head], in place of a `q_scale` that differs within a group
 
 
 @triton.constexpr_function
@@ -90,6 +93,9 @@ def describe_rows(
         descale *= head_scale(inputs.q_scale, segment.q_tile.request, kv_head)
     if inputs.k_scale is not None:
         descale *= head_scale(inputs.k_scale, segment.q_tile.request, kv_head)
+    row_descale = with_head_descales(
+        row_descale, inputs.q_head_scales, queries, segment.q_tile, row
+    )
     return scale_rows(inputs.scoring, queries, segment, row, descale, row_descale)
 
 
@@ -186,7 +192,10 @@ def kernel_arguments(
 ) -> tuple[PagedInputs, Partition, Results]:
     """Return the first three arguments of every paged attention kernel."""
     (tokens, heads, head_dim), width = x.q.shape, tl.constexpr(padded_head_dim(x))
-    is_plain = x.softcap is None and x.alibi_slopes is None and x.bias is None
+    q_scale, q_head_scales = x.q_scale, None
+    if is_by_query_head(q_scale, x.k.shape[2]):
+        q_scale, q_head_scales = None, strided(q_scale)
+    is_plain = all(y is None for y in (x.softcap, x.alibi_slopes, x.bias, q_head_scales))
     # Packed heads with descales of their own give a Q tile more than one scale.
     has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
     is_plain = is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
@@ -194,8 +203,9 @@ def kernel_arguments(
         x.softmax_scale, x.softcap, broadcast(x.alibi_slopes, 2), tl.constexpr(is_plain)
     )
     inputs = PagedInputs(
-        rows(x.q), _descale(x.q_scale, 0), _flavour(x.q), rows(x.k), rows(x.v),
+        rows(x.q), _descale(q_scale, 0), _flavour(x.q), rows(x.k), rows(x.v),
         _descale(x.k_scale, 1), _flavour(x.k), scoring, width, tl.constexpr(head_dim),
+        q_head_scales,
     )  # fmt: skip
     results = Results(
         rows(x.out), strided(x.lse), _descale(x.v_scale, 1), tl.constexpr(x.v.itemsize == 1),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common import faults
-from foveal.backends.common.faults import is_range, is_within
+from foveal.backends.common.faults import is_range, is_within, narrowed
 from foveal.ops.batch import MAX_KEYS as _MAX_KEYS
 from foveal.runtime.arguments import Divisor, View
 
@@ -77,8 +77,8 @@ def opaque_zero(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def entry(x: View, index: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Load x[index], or 0 where `live` is false."""
-    return tl.load(x.ptr + index.to(tl.int64) * x.stride[0], live, 0)
+    """Load x[index], or 0 where `live` is false. Integers come as int32."""
+    return narrowed(tl.load(x.ptr + index.to(tl.int64) * x.stride[0], live, 0))
 
 
 @triton.jit

@@ -27,6 +27,7 @@ from foveal.backends.common.paged_kv import (
     opaque_zero,
 )
 from foveal.backends.common.softmax import LOG2_E, Softmax, softmax_finish, tanh
+from foveal.runtime.arguments import View
 
 _LEAST_SCALE = tl.constexpr(2.0**-126)  # the smallest normal float32
 # The bits of a column index that differ between a warp's lanes, in NVIDIA's accumulator layout.
@@ -257,6 +258,17 @@ def mask_scores(
 
 
 # From products to scores.
+
+
+@triton.jit
+def with_head_descales(
+    descale: tl.tensor, scales: View, queries: Queries, q_tile: QTile, row: tl.tensor
+) -> tl.tensor:
+    """Multiply a descale of a Q tile's rows by that of each one's head, unless `scales` is None."""
+    if scales is not None:
+        _, head, live = row_coords(queries, q_tile, row)
+        descale = descale * entry(scales, head, live)
+    return descale
 
 
 @triton.jit

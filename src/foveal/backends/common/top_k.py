@@ -17,7 +17,7 @@ import triton.language as tl
 
 from foveal.backends.common import faults
 from foveal.backends.common.faults import report
-from foveal.backends.common.indexer import RowRanges, range_of
+from foveal.backends.common.indexer import RowRanges, range_of, request_of
 from foveal.backends.common.paged_kv import Requests, divide, has_bad_page
 from foveal.backends.common.ptx import load_shared_half
 from foveal.runtime.arguments import ERROR_WORD, View
@@ -131,7 +131,7 @@ class SlotTable(NamedTuple):
 
     entries: Any  # View [request, page]
     page_size: Any  # Divisor
-    rows: Any  # Divisor: the rows of each request
+    rows: Any  # Divisor: the rows of each request, without a `q_indptr`
     pages: Any  # the number of pages, which bounds a valid entry
     errors: Any = ERROR_WORD
 
@@ -154,10 +154,15 @@ def _row_of(x: Candidates, row: tl.tensor, NTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _slots(table: SlotTable, row: tl.tensor, column: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Translate a row's columns into slots of the cache."""
+def _request(ranges: RowRanges, table: SlotTable, row: tl.tensor) -> tl.tensor:
+    return request_of(ranges, row, divide(ranges.first + row, table.rows)[0])
+
+
+@triton.jit
+def _slots(table: SlotTable, request: tl.tensor, column: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Translate a request's columns into slots of the cache."""
     nth, within = divide(column, table.page_size)
-    at = divide(row, table.rows)[0].to(tl.int64) * table.entries.stride[0]
+    at = request.to(tl.int64) * table.entries.stride[0]
     page = tl.load(table.entries.ptr + at + nth.to(tl.int64) * table.entries.stride[1], live, 0)
     return page * table.page_size.value + within
 
@@ -170,7 +175,7 @@ def _report_bad_pages(
 
     This also brings into the cache the entries that `_slots` loads.
     """
-    request = divide(ranges.first + row, table.rows)[0]
+    request = _request(ranges, table, row)
     start, end = range_of(ranges, row)
     first = divide(start, table.page_size)[0]
     stop = tl.where(start < end, divide(tl.maximum(end - 1, 0), table.page_size)[0] + 1, 0)
@@ -211,7 +216,7 @@ def _translate(
         if level.source.columns is not None:
             column = tl.load(_row_of(level.source, row, 1) + column, live, 0)
         if table is not None:
-            slot = _slots(table, ranges.first + row, column, live & is_last)
+            slot = _slots(table, _request(ranges, table, row), column, live & is_last)
             column = tl.where(is_last, slot, column)
         tl.store(selected + rank, tl.where(live, column, -1), rank < k)
 

@@ -9,6 +9,8 @@ The row kernel balances rows of unequal length on the device. Up to 128 rows for
 has a fixed number of CTAs. Each CTA reads the ranges of the whole set and works out which split of
 which row is its own, so long rows get more CTAs.
 
+With a `q_indptr` both kernels run, each on the requests that suit it: see `common/row_owners.py`.
+
 Two small kernels go with those. One fills the columns outside each row's range with -inf. The other
 checks the block table after the Q tile kernel.
 
@@ -38,6 +40,7 @@ from foveal.backends.common.indexer import (
     range_of,
     ranges_of,
     relu,
+    request_of,
     store_logits,
 )
 from foveal.backends.common.merge import pdl_options
@@ -50,6 +53,16 @@ from foveal.backends.common.paged_kv import (
     tile_pages,
 )
 from foveal.backends.common.ptx import pdl_wait
+from foveal.backends.common.row_owners import (
+    DECODE,
+    FAULTY,
+    MIN_Q_TILE_ROWS,
+    PREFILL,
+    Owners,
+    owner_of,
+    owners_at,
+    owners_launch,
+)
 from foveal.backends.common.top_k import (
     PARTS,
     Candidates,
@@ -66,6 +79,7 @@ from foveal.ops.indexer import (
     SelectKeys,
     TopK,
     TopKLevels,
+    owner_bytes,
     top_k_levels,
 )
 from foveal.runtime import checks
@@ -75,7 +89,7 @@ from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, where
 from foveal.runtime.target import Target
 
 BLOCK_M = tl.constexpr(64)
-_MIN_Q_TILE_ROWS = 16  # If fewer rows share their keys, the row kernel takes them.
+_NO_REQUEST = tl.constexpr(2**30)
 _FILL_COLUMNS = tl.constexpr(4096)  # A CTA of the fill takes this many columns.
 _CHECKED_PAGES = tl.constexpr(1024)  # This many entries of the table are checked at a time.
 _ROW_BLOCK_N = 64
@@ -117,22 +131,19 @@ def _load_keys(inputs: LogitsInputs, page: tl.tensor, key: tl.tensor, live: tl.t
 
 
 @triton.jit
-def q_tile_logits_kernel(
+def _q_tile_logits(
     inputs: LogitsInputs,
     ranges: RowRanges,
     logits: LogitsOutput,
-    kv_tiles: Divisor,
-    q_tiles: Divisor,
+    request: tl.tensor,
+    row: tl.tensor,
+    bounds: tl.tuple,
+    first: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """A CTA takes one Q tile of a request and one KV tile, and loops over the heads."""
-    rest, kv_tile = divide(tl.program_id(0), kv_tiles)
-    request, q_tile = divide(rest, q_tiles)
-    request += ranges.first // inputs.tokens
-    own = request * inputs.tokens - ranges.first  # the request's first row in the launch
-    row = tl.maximum(own, 0) + q_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    start, end = range_of(ranges, tl.where(row < own + inputs.tokens, row, -1))
-    first, key = kv_tile * BLOCK_N, tl.arange(0, BLOCK_N)
+    """Compute a request's KV tile at key `first`, for rows with these starts and ends."""
+    start, end = bounds
+    key = tl.arange(0, BLOCK_N)
     sees = (start < end) & (start < first + BLOCK_N) & (end > first)
     if tl.max(sees.to(tl.int32)) > 0:
         low, high = range_hull(ranges, tl.where(sees, start, end), end, 0)
@@ -154,6 +165,39 @@ def q_tile_logits_kernel(
 
 
 @triton.jit
+def q_tile_logits_kernel(
+    inputs: LogitsInputs,
+    ranges: RowRanges,
+    logits: LogitsOutput,
+    kv_tiles: Divisor,
+    q_tiles: Divisor,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """A CTA takes one Q tile of a request and one KV tile, and loops over the heads.
+
+    With a `q_indptr`, Q tiles ignore the requests' borders, and a CTA takes its requests in turn.
+    """
+    rest, kv_tile = divide(tl.program_id(0), kv_tiles)
+    request, q_tile = divide(rest, q_tiles)
+    request += ranges.first // inputs.tokens
+    own = request * inputs.tokens - ranges.first  # the request's first row in the launch
+    row = tl.maximum(own, 0) + q_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    start, end = range_of(ranges, tl.where(row < own + inputs.tokens, row, -1))
+    first = kv_tile * BLOCK_N
+    if ranges.owners is None:
+        _q_tile_logits(inputs, ranges, logits, request, row, (start, end), first, BLOCK_N)
+    else:
+        owner = tl.where((start < end) & (end > first), request_of(ranges, row, row), _NO_REQUEST)
+        request = tl.min(owner)
+        # Addresses that are hoisted out of this loop would spill.
+        for _ in tl.range(BLOCK_M // MIN_Q_TILE_ROWS + 1, disable_licm=True):
+            if request < _NO_REQUEST:
+                bounds = start, tl.where(owner == request, end, start)
+                _q_tile_logits(inputs, ranges, logits, request, row, bounds, first, BLOCK_N)
+                request = tl.min(tl.where(owner > request, owner, _NO_REQUEST))
+
+
+@triton.jit
 def _report_bad_pages(
     inputs: LogitsInputs, logits: LogitsOutput, request: tl.tensor, span: tl.tuple
 ) -> tl.tensor:
@@ -166,13 +210,17 @@ def _report_bad_pages(
 
 @triton.jit
 def check_pages_kernel(inputs: LogitsInputs, ranges: RowRanges, logits: LogitsOutput) -> None:
-    """Write NaN over each row whose range meets a bad page.
+    """Write NaN over each row whose range meets a bad page, or whose offsets are bad.
 
     The Q tile kernel cannot do that, because each of its CTAs sees only the pages of one KV tile.
     """
     row = tl.program_id(0)
     span = range_of(ranges, row)
-    if _report_bad_pages(inputs, logits, (ranges.first + row) // inputs.tokens, span):
+    request, is_faulty, checked = (ranges.first + row) // inputs.tokens, False, span
+    if ranges.owners is not None:  # A row of bad offsets has no pages to check.
+        request, kind = owner_of(ranges.owners, ranges.first + row, True)
+        is_faulty, checked = kind == FAULTY, (span[0], tl.where(kind == FAULTY, 0, span[1]))
+    if _report_bad_pages(inputs, logits, request, checked) | is_faulty:
         key, nan = tl.arange(0, _CHECKED_PAGES), tl.full([_CHECKED_PAGES], float("nan"), tl.float32)
         for first in range(span[0], span[1], _CHECKED_PAGES):
             store_logits(logits, row, span, first, key, nan, False)
@@ -228,7 +276,7 @@ def row_logits_kernel(
     low = start // BLOCK_N + split * tiles_per_split
     high = tl.where(splits > 0, tl.minimum(low + tiles_per_split, tl.cdiv(end, BLOCK_N)), low)
     if high > low:
-        request = (ranges.first + row) // inputs.tokens
+        request = request_of(ranges, row, (ranges.first + row) // inputs.tokens)
         head, key = tl.arange(0, HEADS), tl.arange(0, BLOCK_N)
         next_page = tile_pages(inputs.requests, request, end, low * BLOCK_N, key)
         q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
@@ -371,23 +419,32 @@ def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Tar
 KERNELS = IndexerKernels(_q_tile_launch, _top_k_launch, DEFAULT_CHUNK, load_width=4)
 
 
-def _logits_launch(
+def _logits_launches(
     x: IndexerInputs,
     ranges: RowRanges,
     logits: LogitsOutput,
     target: Target,
     kernels: IndexerKernels,
-) -> Launch:
-    """Return the launch that computes the logits of the rows in `ranges`.
+) -> list[Launch]:
+    """Return the launches that compute the logits of the rows in `ranges`.
 
     The choice of kernel depends only on the whole call, so no scratch budget changes a logit's
     bits.
     """
-    if x.tokens < _MIN_Q_TILE_ROWS:
-        return _row_launch(logits_inputs(x, target), ranges, logits, target)
-    launch = kernels.logits(x, ranges, logits, target)
-    checks.check_limit("the call", launch.ctas, MAX_GRID, "tiles of logits")
-    return launch
+    found = []
+    if x.tokens >= MIN_Q_TILE_ROWS.value:
+        found.append(kernels.logits(x, ranges.only(PREFILL), logits, target))
+        checks.check_limit("the call", found[0].ctas, MAX_GRID, "tiles of logits")
+    if not found or ranges.owners:
+        found.append(_row_launch(logits_inputs(x, target), ranges.only(DECODE), logits, target))
+    return found
+
+
+def _owners(x: IndexerInputs | TopK, count: int, used: int) -> tuple[Owners | None, list[Launch]]:
+    """Return where the rows' requests are, after `used` bytes of scratch, and what finds them."""
+    if x.q_indptr is None:
+        return None, []
+    return owners_at(used), [owners_launch(x.q_indptr, count, owners_at(used))]
 
 
 def _scratch_view(dtype: torch.dtype, width: int) -> View:
@@ -395,12 +452,11 @@ def _scratch_view(dtype: torch.dtype, width: int) -> View:
     return View(scratch_pointer(dtype), (Int64(width, 4),))
 
 
-def _slot_table(
-    table: torch.Tensor | None, page_size: int, count: int, pages: int
-) -> SlotTable | None:
-    if table is None:
+def _slot_table(x: IndexerInputs | TopK, count: int, pages: int) -> SlotTable | None:
+    if x.block_table is None:
         return None
-    return SlotTable(strided(table), divisor(page_size), divisor(count // table.shape[0]), pages)
+    each = count // x.block_table.shape[0] if x.q_indptr is None else 1
+    return SlotTable(strided(x.block_table), divisor(x.page_size), divisor(each), pages)
 
 
 def _top_k_launches(
@@ -441,15 +497,18 @@ def indexer_logits(
     x, (count, columns) = call.inputs, call.out.shape
     if not call.out.numel():
         return Program(())
-    ranges = ranges_of(x, call.keys, 0, count)
+    owners, launches = _owners(x, count, 0)
+    ranges = ranges_of(x, call.keys, 0, count, owners)
     logits = LogitsOutput(rows(call.out), columns, tl.constexpr(call.is_packed))
-    launches = [_fill_launch(ranges, logits)] if call.fill else []
+    if call.fill:
+        launches.append(_fill_launch(ranges.only(DECODE | PREFILL | FAULTY), logits))
     if ranges.columns:
-        launches.append(_logits_launch(x, ranges, logits, target, kernels))
-        if x.block_table is not None and x.tokens >= _MIN_Q_TILE_ROWS:
-            arguments = logits_inputs(x, target), ranges, logits
+        launches += _logits_launches(x, ranges, logits, target, kernels)
+        if owners or (x.block_table is not None and x.tokens >= MIN_Q_TILE_ROWS.value):
+            arguments = logits_inputs(x, target), ranges.only(PREFILL | FAULTY), logits
             launches.append(Launch(check_pages_kernel, count, arguments, {"num_warps": 4}))
-    return Program(tuple(launches), tiles=lambda: ", ".join(x.kernel.__name__ for x in launches))
+    names = ", ".join(launch.kernel.__name__ for launch in launches)
+    return Program(tuple(launches), owner_bytes(x, count), lambda: names)
 
 
 def top_k(x: TopK, target: Target, kernels: IndexerKernels = KERNELS) -> Program:
@@ -457,13 +516,14 @@ def top_k(x: TopK, target: Target, kernels: IndexerKernels = KERNELS) -> Program
     if not count:
         return Program(())
     levels = top_k_levels(columns, x.selected, kernels.max_chunk, target)
-    table = _slot_table(x.block_table, x.page_size, count, MAX_SLOTS // maximum(x.page_size, 1))
-    launches = _top_k_launches(
-        rows(x.logits), columns % 4 == 0, ranges_of(x, columns, 0, count), levels,
+    table = _slot_table(x, count, MAX_SLOTS // maximum(x.page_size, 1))
+    owners, launches = _owners(x, count, used := count * levels.row_bytes)
+    launches += _top_k_launches(
+        rows(x.logits), columns % 4 == 0, ranges_of(x, columns, 0, count, owners), levels,
         (table, rows(x.out)), 0, target, kernels,
     )  # fmt: skip
-    tiles = f"chunks of {levels.chunk} columns, {len(launches)} levels"
-    return Program(tuple(launches), count * levels.row_bytes, lambda: tiles)
+    tiles = f"chunks of {levels.chunk} columns, {len(levels.widths)} levels"
+    return Program(tuple(launches), used + owner_bytes(x, count), lambda: tiles)
 
 
 def select_keys(call: SelectKeys, target: Target, kernels: IndexerKernels = KERNELS) -> Program:
@@ -471,7 +531,7 @@ def select_keys(call: SelectKeys, target: Target, kernels: IndexerKernels = KERN
     x, total, row_bytes = call.inputs, call.out.shape[0], call.row_bytes(target)
     if not total:
         return Program(())
-    rows_per_pass = minimum(call.max_scratch_bytes // row_bytes, total)
+    rows_per_pass = minimum((call.max_scratch_bytes - owner_bytes(x, total)) // row_bytes, total)
     rows_per_pass -= where(
         (rows_per_pass >= BLOCK_M.value) & (rows_per_pass < total), rows_per_pass % BLOCK_M.value, 0
     )
@@ -479,15 +539,14 @@ def select_keys(call: SelectKeys, target: Target, kernels: IndexerKernels = KERN
     levels = top_k_levels(x.keys, call.selected, kernels.max_chunk, target)
     logits = LogitsOutput(view, x.keys, tl.constexpr(False))
     used = 4 * call.padded_keys * rows_per_pass
-    results = _slot_table(x.block_table, x.page_size, total, x.k.shape[0]), rows(call.out)
-    launches: list[Launch] = []
+    results = _slot_table(x, total, x.k.shape[0]), rows(call.out)
+    owners, launches = _owners(x, total, rows_per_pass * row_bytes)
     first = 0
     while first < total:
-        ranges = ranges_of(x, x.keys, first, minimum(rows_per_pass, total - first))
+        ranges = ranges_of(x, x.keys, first, minimum(rows_per_pass, total - first), owners)
         if x.keys:
-            launches.append(_logits_launch(x, ranges, logits, target, kernels))
+            launches += _logits_launches(x, ranges, logits, target, kernels)
         launches += _top_k_launches(view, True, ranges, levels, results, used, target, kernels)
         first += rows_per_pass
-    return Program(
-        tuple(launches), rows_per_pass * row_bytes, lambda: f"{rows_per_pass} rows at a time"
-    )
+    scratch = rows_per_pass * row_bytes + owner_bytes(x, total)
+    return Program(tuple(launches), scratch, lambda: f"{rows_per_pass} rows at a time")

@@ -38,7 +38,7 @@ from foveal.backends.common.mla import (
 from foveal.backends.common.paged_kv import has_key, key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import mask_scores, row_coords
+from foveal.backends.common.scores import mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.portable.formats import (
     LOADERS,
@@ -259,6 +259,9 @@ def mla_decode_kernel(
         flag_segment_pages(partition, segment, tl.arange(0, 256))  # overlaps the load of Q
         if USE_PDL:
             pdl_launch_dependents()
+        descale = with_head_descales(
+            descale, inputs.q_head_scales, partition.queries, segment.q_tile, row
+        )
         scale = (tl.full(row.shape, 1.0, tl.float32) * descale * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)

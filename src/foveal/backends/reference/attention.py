@@ -21,14 +21,12 @@ class Scoring(NamedTuple):
     bias: torch.Tensor | None = None  # [n, n], added to the scores among its first n tokens
 
 
-def descaled(
-    rows: torch.Tensor, scale: torch.Tensor | None, request: int, shape: tuple[int, int]
-) -> torch.Tensor:
-    """A request's `[tokens, heads, head dim]` in float64. `shape` is `(requests, KV heads)`."""
+def descaled(rows: torch.Tensor, scale: torch.Tensor | None, request: int) -> torch.Tensor:
+    """A request's `[tokens, heads, head dim]` in float64. Neighbouring heads share a scale."""
     if scale is None:
         return rows.double()
-    scale = (scale if scale.numel() > 1 else scale.reshape(())).expand(shape)[request]
-    return rows.double() * scale.double().repeat_interleave(rows.shape[1] // shape[1])[:, None]
+    scale = scale[request] if scale.ndim == 2 and scale.numel() > 1 else scale.flatten()
+    return rows.double() * scale.double().repeat_interleave(rows.shape[1] // len(scale))[:, None]
 
 
 def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -45,15 +45,15 @@ def request_inputs(
     x: FlashAttention, request: int, span: tuple[Any, Any]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Scoring]:
     """Return a request's q, k and v in float64, and its Scoring. `span` is one of `x.spans()`."""
-    (tokens, keys), shape = span, (x.requests, x.k.shape[-2])
+    tokens, keys = span
     k = x.k[keys].double()
     if x.k_rope is not None:
         k = torch.cat([k, x.k_rope[keys].double()[:, None].expand(*k.shape[:2], -1)], -1)
     slopes = None if x.alibi_slopes is None else x.alibi_slopes.expand(x.requests, -1)[request]
     return (
-        descaled(x.q[tokens], x.q_scale, request, shape),
-        descaled(k, x.k_scale, request, shape),
-        descaled(x.v[keys], x.v_scale, request, shape),
+        descaled(x.q[tokens], x.q_scale, request),
+        descaled(k, x.k_scale, request),
+        descaled(x.v[keys], x.v_scale, request),
         Scoring(x.softmax_scale, x.softcap, x.window, slopes, x.sinks),
     )
 

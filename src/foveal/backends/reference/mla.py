@@ -12,7 +12,7 @@ from foveal.runtime.arguments import pointer_dtype
 def _query(x: MlaDecode | SparseMla, rows: slice) -> torch.Tensor:
     """Return some tokens of Q in float64, descaled, and joined with any separate RoPE part."""
     q = torch.cat([part[rows].double() for part in (x.q, x.q_rope) if part is not None], -1)
-    return q if x.q_scale is None else q * x.q_scale.double().reshape(())
+    return q if x.q_scale is None else q * x.q_scale.double().reshape(-1, 1)
 
 
 def _keys(cache: LatentCache, pages: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ from foveal.backends.common.merge import Results, finish_rows, value_scale
 from foveal.backends.common.mla import MlaInputs, score_scale
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import Queries, mask_scores, row_coords
+from foveal.backends.common.scores import Queries, mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
@@ -80,6 +80,7 @@ def _qk_consumer(
         descale = load_q(
             inputs, partition.queries, q_tile, staging, segments, q_smem, config.q_route, BY_ROW
         )
+        descale = with_head_descales(descale, inputs.q_head_scales, partition.queries, q_tile, row)
         scale = (descale * common_scale)[None, :]
         token = row_coords(partition.queries, q_tile, row)[0][None, :]
         for tile in range(segment.first, segment.stop):

@@ -36,7 +36,7 @@ from foveal.backends.common.mla import MlaInputs, score_scale
 from foveal.backends.common.paged_kv import Requests, opaque_zero
 from foveal.backends.common.ptx import keep_branch
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import LANE, mask_scores, row_coords
+from foveal.backends.common.scores import LANE, mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import lazy_softmax, pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order, whole_sectors
@@ -281,6 +281,10 @@ def _qk_consumer(
         descale = load_q(
             inputs, partition.queries, segment.q_tile, (), step, q_smem, config.q_route, BY_ROW
         )
+        descale = with_head_descales(
+            descale, inputs.q_head_scales, partition.queries, segment.q_tile,
+            gl.arange(0, BLOCK_M, BY_ROW),
+        )  # fmt: skip
         scale = (descale * common_scale)[:, None]
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
