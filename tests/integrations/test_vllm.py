@@ -7,9 +7,11 @@ import time
 import urllib.request
 
 import pytest
-from support import vllm_on_cpu
+from support import engine_runs, vllm_on_cpu
 from support.engines import assert_right, assert_warm, results_of, starter
-from support.machine import HAS_GPU
+from support.machine import HAS_GPU, finish
+
+from foveal.bench.result import load
 
 pytestmark = pytest.mark.engine("vllm")
 
@@ -29,9 +31,25 @@ def run(start, *cases):
     return results_of(process, cases)
 
 
-@pytest.mark.parametrize(
-    "cases", ["llama-drafts gemma-fp8 bloom", "deepseek deepseek-fp8-short bert"]
-)
+SLOW_ON_CPU = [] if HAS_GPU else [pytest.mark.matrix]
+CASES = [
+    "llama-drafts gemma-fp8 bloom",
+    "deepseek deepseek-fp8-short bert",
+    pytest.param("sparse llama-fp8out", marks=SLOW_ON_CPU),
+    *(
+        pytest.param(cases, marks=pytest.mark.gpu)
+        for cases in (
+            "llama oss",
+            "deepseek-fp8 deepseek-drafts deepseek-fp8records",
+            "roomy sparse-fp8records sparse-drafts",
+            "llama-inductor",
+            "deepseek-inductor",
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("cases", CASES)
 def test_models_match_transformers_and_need_no_binary_after_the_warm_up(start, cases):
     results, binaries = run(start, *cases.split())
     assert_right(results)
@@ -40,7 +58,7 @@ def test_models_match_transformers_and_need_no_binary_after_the_warm_up(start, c
 
 @pytest.mark.skipif(HAS_GPU, reason="the ranks are CPU processes")
 @pytest.mark.parametrize(
-    "case", ["llama-dcp", pytest.param("deepseek-dcp", marks=pytest.mark.matrix)]
+    "case", ["llama-dcp", pytest.param("deepseek-dcp-drafts", marks=pytest.mark.matrix)]
 )
 def test_two_ranks_share_the_heads_and_the_keys(start, case):
     assert_right(run(start, case)[0])
@@ -52,10 +70,32 @@ def test_a_refusal_says_why_and_what_to_use(start):
         "llama-e5m2": "kv_cache_dtype not supported.*TRITON_ATTN",
         "llama-invariant": "batch invariance not supported.*TRITON_ATTN",
         "deepseek-gqa": "use FOVEAL_MLA",
+        "sparse-mla": "use FOVEAL_MLA_SPARSE",
         "gemma-fixed": "Gemma2Attention.attn always uses TRITON_ATTN; leave out",
     }
     for case, result in run(start, *expected)[0].items():
         assert re.search(expected[case], result.get("refusal", "")), result
+
+
+@pytest.mark.parametrize("only", [pytest.param(not HAS_GPU, marks=SLOW_ON_CPU)])
+def test_bench_engine_times_a_model_and_records_its_calls(start, tmp_path, only):
+    """A CPU has no default back end to compare with."""
+    engine_runs.saved_model("llama", model := tmp_path / "model")
+    settings = {
+        "enforce_eager": True, "kv_cache_memory_bytes": 2**25, "gpu_memory_utilization": 0.05,
+        "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+    }  # fmt: skip
+    flags = "--batch 2 --keys 40 --new-tokens 3 --runs 2 --record" + " --only foveal" * only
+    saved = tmp_path / "saved.json"
+    files = model, "--json", saved, "--settings", json.dumps(settings)
+    table = finish(start("-m", "foveal", "bench", "engine", *map(str, files), *flags.split()))
+    found = load(saved)
+    assert "rollouts: between tokens, ms" in table and len(found["engines"]) == 2 - only
+    assert found["engines"]["foveal"]["backends"] == ["FOVEAL_GQA"]
+    for engine in found["engines"].values():
+        assert list(engine["workloads"]) == ["chat", "prompts", "rollouts", "decode"]
+        assert all(x > 0 for figures in engine["workloads"].values() for x in figures.values())
+    assert "40:40 40:40" in [call["lengths"] for call in found["calls"]]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="downloads a model, which a GPU host may be unable to")

@@ -152,8 +152,8 @@ def test_a_matcher_accepts_its_own_class_only(fresh_calls):
         return TopK(logits, torch.zeros(4, 2, dtype=torch.int32), selected, ends=ends)
 
     TOP_K(record(x := torch.zeros(4, 8)), "reference")
-    match, again = TOP_K._latest, record(torch.ones(4, 8))
-    assert match(again, "reference")[2] == (again.logits.data_ptr(), again.out.data_ptr(), 0, 0, 0)
+    match, again = partial(TOP_K._latest, is_new=False), record(torch.ones(4, 8))
+    assert match(again, "reference")[2] == (again.logits.data_ptr(), again.out.data_ptr(), *[0] * 4)
     for other in (x[:3], x.T.contiguous().T, x.int(), x.to("meta"), None, 3):
         assert match(record(other), "reference") is None
     for other in record(x, torch.ones(4, dtype=torch.int32)), record(x, selected=1):

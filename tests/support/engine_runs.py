@@ -1,23 +1,35 @@
 """What the runs of vLLM and SGLang share: small random models, prompts, and a watch on warm-ups."""
 
+import contextlib
 import json
 import random
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import transformers as hf
 import triton
 
-from foveal.runtime import op, probe, warm_up
+from foveal.runtime import launch, op, probe, warm_up
 from support.binaries import TARGETS
-from support.machine import DEVICE
+from support.machine import DEVICE, HAS_GPU
 
 VOCABULARY, NEW_TOKENS = 512, 5
 SMALL = dict(
     vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
     max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
 )  # fmt: skip
+
+
+def _sparse(top_k):
+    return hf.DeepseekV32Config(
+        **SMALL, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2, moe_layer_freq=1,
+        scoring_func="sigmoid", topk_method="noaux_tc", index_topk=top_k,
+        index_n_heads=32 if HAS_GPU else 4,
+    )  # fmt: skip
+
+
 MODELS = {
     "llama": lambda: hf.LlamaConfig(**SMALL, num_key_value_heads=1, head_dim=64),
     "gemma": lambda: hf.Gemma2Config(
@@ -34,6 +46,11 @@ MODELS = {
             rope_type="yarn", rope_theta=10000.0, factor=2.0, original_max_position_embeddings=256,
             mscale=1.0, mscale_all_dim=1.0, beta_fast=32.0, beta_slow=1.0,
         ),
+    ),
+    "sparse": lambda: _sparse(32),
+    "roomy": lambda: _sparse(192),  # vLLM gives a prompt within the top-k to dense prefill
+    "oss": lambda: hf.GptOssConfig(
+        **SMALL, num_key_value_heads=2, sliding_window=24, num_local_experts=4
     ),
     "bert": lambda: hf.BertConfig(**SMALL),
     "wide": lambda: hf.LlamaConfig(**SMALL, head_dim=320),
@@ -96,6 +113,19 @@ def watch():
     warm_up.target_of = lambda device: target
     warm_up.fill_disk_cache = lambda *_: None
     warm_up._load = lambda variants, _: note("loaded", variants)
+
+
+@contextlib.contextmanager
+def serving():
+    """Print each binary that is built or loaded from now on as needed. A CPU has none."""
+    original = launch._compile
+
+    def noted(kernel, *others):
+        print(f"\nBINARY needed {kernel.__name__}", flush=True)
+        return original(kernel, *others)
+
+    with mock.patch.object(launch, "_compile", noted):
+        yield
 
 
 def main(run):

@@ -63,13 +63,17 @@ def results_of(process, cases):
 
 
 def assert_right(results):
-    """Rounding gives about 0.01, and up to 0.05 over an FP8 cache. Wrong keys give 1 or more."""
+    """Rounding gives about 0.01, and up to 0.05 with FP8. Wrong keys give 1 or more.
+
+    An FP8 indexer swaps keys that nearly tie, which gives up to 0.1. Ignoring it gives 0.5.
+    """
     for case, result in results.items():
         assert "error" in result, result
-        assert result["error"] < (0.1 if "fp8" in case else 0.025), case
+        has_fp8 = "fp8" in case or "roomy" in case
+        assert result["error"] < (0.15 if "sparse" in case else 0.1 if has_fp8 else 0.025), case
 
 
 def assert_warm(binaries):
     """The order does not count: vLLM's first step appends keys before a layer warms up."""
     needed, loaded = ({x for state, x in binaries if state == y} for y in ("needed", "loaded"))
-    assert HAS_GPU or (needed and not needed - loaded)
+    assert (needed or HAS_GPU) and not needed - loaded

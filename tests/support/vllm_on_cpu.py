@@ -55,6 +55,26 @@ def _platform():
     return Platform
 
 
+def _round_as_a_gpu_does():
+    """The interpreter's own conversions to bfloat16 and FP8 are off by a level or more."""
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    from foveal.runtime.private import repair_interpreter
+
+    repair_interpreter()
+    original = interpreter._convert_float
+
+    def convert(data, source, result, rounding):
+        if (source, result) != (tl.float32, tl.float8e4nv):
+            return original(data, source, result, rounding)
+        codes = torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return codes.view(torch.uint8).numpy()
+
+    interpreter._convert_float = convert
+
+
 def _worker():
     import torch
     from triton.runtime.interpreter import InterpretedFunction
@@ -70,4 +90,5 @@ def _worker():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C_cache_ops.cp_gather_cache = gather
     InterpretedFunction.constexprs = ()
+    _round_as_a_gpu_does()
     return CPUWorker

@@ -24,9 +24,29 @@ OPTIONS = {
         tensor_parallel_size=2, decode_context_parallel_size=2, distributed_executor_backend="mp",
         max_num_batched_tokens=24,  # vLLM's merge of the ranks is interpreted, token by token
     ),
+    "fp8records": dict(kv_cache_dtype="fp8_ds_mla"),
+    "inductor": dict(compilation_config=None),  # vLLM's default
     "gqa": dict(attention_backend="FOVEAL_GQA"),
+    "mla": dict(attention_backend="FOVEAL_MLA"),
 }  # fmt: skip
+
+
+def fused_fp8_output():
+    """As after vLLM's fusion, layers write FP8 in a scale. Here that is then undone."""
+    from foveal.integrations.vllm._gqa import Impl
+
+    forward, scale = Impl.forward, torch.tensor(0.02, device=DEVICE)
+
+    def through_fp8(*args, output, **keywords):
+        codes = torch.zeros_like(output, dtype=torch.float8_e4m3fn)
+        forward(*args, **keywords | {"output": codes, "output_scale": scale})
+        return output.copy_(codes.float() * scale)
+
+    return mock.patch.object(Impl, "forward", through_fp8)
+
+
 PATCHES = {
+    "fp8out": fused_fp8_output,
     "invariant": lambda: mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True, create=True),
     # As some models do, the layers take a back end of their own.
     "fixed": lambda: mock.patch(
@@ -66,9 +86,15 @@ def run(folder, name, *options):
         enforce_eager=not HAS_GPU, kv_cache_memory_bytes=2**25, gpu_memory_utilization=0.05,
         kernel_config=dict(enable_jit_warmup=False, enable_flashinfer_autotune=False),
     )  # fmt: skip
+    if HAS_GPU:  # the fullest graphs that the back end allows, without Inductor
+        settings["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL"}
     if name == "bert":  # vLLM wants a tokenizer for embeddings, even of token ids
         hf.BertTokenizer().save_pretrained(folder)
         settings["skip_tokenizer_init"] = False
+    if name == "sparse" and not HAS_GPU:  # the GPU's model class, with its kernels interpreted
+        model_class = "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"
+        settings["model_class_overrides"] = {"DeepseekV32ForCausalLM": model_class}
+        settings["max_num_batched_tokens"] = 24
     with contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
         for option in options:
@@ -78,6 +104,7 @@ def run(folder, name, *options):
                 settings |= OPTIONS[option]
         llm = LLM(folder, **settings)
         stack.callback(llm.llm_engine.engine_core.shutdown)
+        stack.enter_context(engine_runs.serving())
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
         prompts = engine_runs.prompts(settings["max_num_batched_tokens"])

@@ -104,8 +104,24 @@ def without_modes(case: Case) -> Case:
     return case._replace(**dict.fromkeys(modes, False))
 
 
+def recorded_lengths(requests: Sequence[tuple[int, int]]) -> str:
+    """A case's `lengths` for requests with these numbers of tokens and keys."""
+    return " ".join(f"{tokens}:{keys}" for tokens, keys in requests)
+
+
+def recorded_requests(lengths: str) -> list[tuple[int, int]]:
+    """The inverse, which is empty for the kinds in LENGTHS."""
+    pairs = (request.split(":") for request in lengths.split() if lengths not in LENGTHS)
+    return [(int(tokens), int(keys)) for tokens, keys in pairs]
+
+
 def spread(batch: int, keys: int, lengths: str) -> list[int]:
-    """Lengths that add up to `batch * keys`. Log-uniform ones span a factor of 256."""
+    """The recorded lengths, or some that add up to `batch * keys`.
+
+    Log-uniform ones span a factor of 256.
+    """
+    if recorded := recorded_requests(lengths):
+        return [length for _, length in recorded]
     weights = [1.0] * batch
     if lengths == "one-long":
         weights[0] = max(batch - 1, 1)
@@ -134,7 +150,7 @@ def window_sides(window: int) -> tuple[int, int] | None:
 
 def mode_names(lengths: str, spaced: bool, batch_invariant: bool = False) -> list[str]:
     """The last parts of a table's title, from the fields that the families share."""
-    names = [f"{lengths} lengths"] * (lengths != "equal")
+    names = [f"{lengths if lengths in LENGTHS else 'recorded'} lengths"] * (lengths != "equal")
     return names + ["spaced"] * spaced + ["batch-invariant"] * batch_invariant
 
 

@@ -39,6 +39,7 @@ from foveal.bench.family import (
     normal,
     numbers,
     peer_window,
+    recorded_requests,
     spread,
     varied,
     window_sides,
@@ -83,6 +84,8 @@ class Case(NamedTuple):
     @property
     def shape(self) -> str:
         tokens = f", {self.tokens} tokens" * (self.tokens > 1)
+        if recorded_requests(self.lengths):
+            tokens = f", {self.total_tokens} tokens in all"
         chunks = f", {self.chunks} chunks of {self.chunk_tokens}" * (self.chunks > 0)
         return f"{self.batch} x {self.keys}{tokens}{chunks}"
 
@@ -106,20 +109,20 @@ class Case(NamedTuple):
 
     @property
     def total_tokens(self) -> int:
-        return self.chunks * self.chunk_tokens + (self.batch - self.chunks) * self.tokens
+        return sum(request.tokens for request in self.requests())
 
     @property
     def most_tokens(self) -> int:
-        return max(self.chunk_tokens, self.tokens if self.batch > self.chunks else 0)
+        return max(request.tokens for request in self.requests())
 
     @property
     def longest(self) -> int:
         return max(request.keys for request in self.requests())
 
     def requests(self) -> list[Request]:
-        found = []
+        found, recorded = [], recorded_requests(self.lengths)
         for nth, keys in enumerate(spread(self.batch, self.keys, self.lengths)):
-            tokens = self.tokens
+            tokens = recorded[nth][0] if recorded else self.tokens
             if nth < self.chunks:
                 tokens, keys = self.chunk_tokens, keys + self.chunk_tokens
             first_key = max(keys - tokens - self.window + 1, 0) if self.window else 0

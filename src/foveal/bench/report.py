@@ -13,6 +13,9 @@ from rich.table import Table as RichTable
 from foveal.bench import FAMILIES
 from foveal.bench.family import Case, Family
 from foveal.bench.result import (
+    DEFAULT,
+    ENGINE,
+    FOVEAL,
     HOST,
     NEW_SHAPE,
     SWEEP,
@@ -171,7 +174,46 @@ def _host_times(times: dict[str, float]) -> Table:
     return Table("Host time of one eager call", ["call", "us", *map(str.strip, forms)], lines)
 
 
+_START_FIGURES = {
+    "start_s": "start-up, s",
+    "warm_up_s": "Foveal's warm-up within that, s",
+    "first_requests_s": "the first requests, s",
+}
+_WORKLOAD_FIGURES = {
+    "tokens_s": "tokens/s",
+    "first_token_ms": "first token, ms",
+    "between_tokens_ms": "between tokens, ms",
+}
+
+
+def _engine_figures(engine: Row) -> dict[str, float]:
+    found = {
+        f"{name}: {title}": figures[key]
+        for name, figures in engine["workloads"].items()
+        for key, title in _WORKLOAD_FIGURES.items()
+        if key in figures
+    }
+    return found | {title: engine[key] for key, title in _START_FIGURES.items()}
+
+
+def _engines(result: Result) -> Table:
+    """A ratio above 1 means that Foveal is faster, whether the figure is a rate or a time."""
+    engines, lines = result["engines"], []
+    figures = {name: _engine_figures(engine) for name, engine in engines.items()}
+    for title in dict.fromkeys(title for some in figures.values() for title in some):
+        ours, theirs = (figures.get(name, {}).get(title) for name in (FOVEAL, DEFAULT))
+        power = 1 if title.endswith("/s") else -1
+        texts = [_rate(some[title]) if title in some else "-" for some in figures.values()]
+        lines.append(
+            [title, *texts, f"{(ours / theirs) ** power:.2f}x" if ours and theirs else "-"]
+        )
+    header = [", ".join(map(str, x["backends"])) or name for name, x in engines.items()]
+    return Table(f"{result['model']} in vLLM", ["figure", *header, "ratio"], lines)
+
+
 def tables(result: Result) -> list[Table]:
+    if result["benchmark"] == ENGINE:
+        return [_engines(result)]
     if result["benchmark"] == SWEEP:
         return sweep_tables(result)
     if result["benchmark"] == HOST:
@@ -243,8 +285,8 @@ def _plot_rates(result: Result, path: Path) -> None:
 
 
 def plot(result: Result, path: Path) -> None:
-    if result["benchmark"] == HOST:
-        raise ValueError(f"--plot is {path}, but the host's times have no chart; drop it")
+    if (name := result["benchmark"]) in (HOST, ENGINE):
+        raise ValueError(f"--plot is {path}, but the {name}'s times have no chart; drop it")
     with replacing(path) as new:
         (plot_sweep if result["benchmark"] == SWEEP else _plot_rates)(result, new)
 

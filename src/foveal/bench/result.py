@@ -16,12 +16,14 @@ import triton
 
 import foveal
 from foveal.bench import FAMILIES
-from foveal.bench.family import Case, Family
+from foveal.bench.family import Case, Family, recorded_requests
 from foveal.runtime.target import target_of
 
 SCHEMA = 3  # users keep these files: a new schema needs a migration in `load`
 SWEEP = "sweep"  # a benchmark whose rows name their families
 HOST = "host"  # a benchmark that has `host_us` and no rows
+ENGINE = "engine"  # a benchmark that has `engines` and no rows
+DEFAULT, FOVEAL = "default", "foveal"  # the names of its engines
 WITH_OUT, NEW_SHAPE = " with out=", " with a new shape"  # these end a name in `host_us`
 _MOST_BYTES = 64 << 20  # the largest file that is read; a row takes about 1 kB
 _NUMBER = int | float
@@ -37,6 +39,10 @@ _TIMED_FIELDS = {
     "error": _NUMBER | None,
     "correct": bool,
     "checked": int,
+}
+_ENGINE_FIELDS = {
+    "backends": list,
+    **dict.fromkeys(("start_s", "warm_up_s", "first_requests_s"), _NUMBER),
 }
 
 Result = dict[str, Any]
@@ -57,10 +63,13 @@ def new_result(benchmark: str, device: torch.device) -> Result:
 
 
 def family_of(result: Result, row: Row) -> Family:
-    return FAMILIES[row["family"] if result["benchmark"] == SWEEP else result["benchmark"]]
+    return FAMILIES[
+        row["family"] if result["benchmark"] in (SWEEP, ENGINE) else result["benchmark"]
+    ]
 
 
 def case_of(result: Result, row: Row) -> Case:
+    """That of a row, or of one of an engine's recorded `calls`."""
     case_type = family_of(result, row).case_type
     return case_type._make(row[name] for name in case_type._fields)
 
@@ -96,8 +105,26 @@ def _is_whole_row(result: Result, row: Row) -> bool:
     )
 
 
+def _is_whole_engine(found: dict[str, Any]) -> bool:
+    figures = [x for workload in found["workloads"].values() for x in workload.values()]
+    return _has_fields(found, _ENGINE_FIELDS) and all(isinstance(x, _NUMBER) for x in figures)
+
+
+def _is_whole_call(result: Result, call: Row) -> bool:
+    fields = get_type_hints(family_of(result, call).case_type)
+    return _has_fields(call, fields) and len(recorded_requests(call["lengths"])) == call["batch"]
+
+
 def _is_whole(result: Result) -> bool:
     rows, host_us = result["rows"], result["host_us"]
+    if result["benchmark"] == ENGINE:
+        return (
+            _has_fields(result, _FIELDS | {"model": str, "engines": dict})
+            and bool(result["engines"])
+            and not rows
+            and all(map(_is_whole_engine, result["engines"].values()))
+            and all(_is_whole_call(result, call) for call in result.get("calls", ()))
+        )
     return (
         _has_fields(result, _FIELDS)
         and bool(host_us if result["benchmark"] == HOST else rows)
@@ -124,11 +151,11 @@ def load(path: Path) -> Result:
     if schema in (1, 2):
         raise ValueError(f"{path} has schema {schema}, which no release wrote; run the bench again")
     name = result.get("benchmark") if isinstance(schema, int) else None
-    if isinstance(name, str) and name not in (*FAMILIES, SWEEP, HOST):
+    if isinstance(name, str) and name not in (*FAMILIES, SWEEP, HOST, ENGINE):
         raise ValueError(
             f"{path} is of `bench {name}`, which is unknown; upgrade Foveal to read it"
         )
-    with contextlib.suppress(AttributeError, KeyError, TypeError, ArithmeticError):
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, ArithmeticError):
         if schema == SCHEMA and _is_whole(result):
             return result
     raise ValueError(f"{path} is not a benchmark result; {remedy}")

@@ -23,7 +23,16 @@ from foveal.bench.family import (
     numbers,
     switch,
 )
-from foveal.bench.result import CHART_STARTS, HOST, has_contents, is_chart, is_same, is_writable
+from foveal.bench.result import (
+    CHART_STARTS,
+    ENGINE,
+    HOST,
+    has_contents,
+    is_chart,
+    is_same,
+    is_writable,
+)
+from foveal.cli import bench_engine
 from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
 from foveal.runtime import settings
 from foveal.runtime.backends import BACKENDS
@@ -77,6 +86,10 @@ def _groups(family: Family, args: argparse.Namespace) -> Mapping[str, Sequence[G
     return {name: grids for name, grids in family.groups.items() if name in wanted}
 
 
+def _rivals(family: Family) -> tuple[str, ...]:
+    return tuple(peer.name for peer in family.peers if not peer.only_moves_bytes)
+
+
 def _swept_jobs(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job]:
     for flag in "--batch", "--keys", "--full", "--group", *_variant_flags(family):
         if flag != "--backend" and _is_given(args, flag):
@@ -87,9 +100,8 @@ def _swept_jobs(family: Family, args: argparse.Namespace, has_gpu: bool) -> list
         cases = [
             family.without_gpu(x._replace(batch=min(x.batch, _CPU_BATCH), keys=keys)) for x in cases
         ]
-    rivals = tuple(peer.name for peer in family.peers if not peer.only_moves_bytes)
     return [
-        Job(cases[number - 1], backend, peers=rivals, number=number)
+        Job(cases[number - 1], backend, peers=_rivals(family), number=number)
         for backend in vars(args).get("backend") or [settings.default_backend()]
         for number in args.sweep or range(1, len(cases) + 1)
     ]
@@ -118,6 +130,22 @@ def jobs_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> list[Job
     for job in jobs:
         family.check(job.case)
     return list(dict.fromkeys(jobs))
+
+
+def _replayed_tasks(path: Path) -> list[Task]:
+    """A recording is replayed as a sweep, whose cases are its calls."""
+    saved, tasks = result.load(path), []
+    if not (calls := saved.get("calls") if saved["benchmark"] == ENGINE else None):
+        raise ValueError(f"--replay is {path}, which has no calls; run bench engine with --record")
+    for name in dict.fromkeys(call["family"] for call in calls):
+        family, backend = FAMILIES[name], settings.default_backend()
+        cases = [result.case_of(saved, call) for call in calls if call["family"] == name]
+        jobs = [
+            Job(case, backend, if_it_fits=True, peers=_rivals(family), number=number)
+            for number, case in enumerate(cases, 1)
+        ]
+        tasks.append(Task(family, jobs, [peer for peer in family.peers if not peer.flag]))
+    return tasks
 
 
 def task_of(family: Family, args: argparse.Namespace, has_gpu: bool) -> Task:
@@ -159,13 +187,19 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sweep", action="store_true", dest="all_sweep", help="the sweeps of all the families"
     )
+    about = "the calls that bench engine --record saved"
+    parser.add_argument("--replay", type=Path, dest="all_replay", metavar="FILE", help=about)
     for flag, keywords in _FILE_FLAGS.items():
         parser.add_argument(flag, dest=f"all_{flag[2:]}", **keywords)
     families = parser.add_subparsers(dest="benchmark")
     for name, family in FAMILIES.items():
         _add_flags(families.add_parser(name, help=family.title, allow_abbrev=False), family)
     times = families.add_parser(HOST, help="the host's time for one eager call of each op")
-    times.add_argument("--json", **_FILE_FLAGS["--json"])
+    about = "a whole model in vLLM, beside its default back end"
+    engine = families.add_parser(ENGINE, help=about, allow_abbrev=False)
+    bench_engine.add_arguments(engine)
+    for other in times, engine:
+        other.add_argument("--json", **_FILE_FLAGS["--json"])
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -175,15 +209,18 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _settle_bench(args: argparse.Namespace) -> None:
-    """Apply the flags given without a family, which belong to the sweep of all families."""
-    given = {name: getattr(args, f"all_{name}") for name in ("sweep", "json", "plot")}
+    """Apply the flags given without a family, which belong to a replay or the whole sweep."""
+    given = {name: getattr(args, f"all_{name}") for name in ("sweep", "replay", "json", "plot")}
+    if given["replay"] and (other := args.benchmark or "--sweep" * given["sweep"]):
+        raise ValueError(f"--replay chooses the cases itself; drop it or {other}")
     if args.benchmark:
         for name in filter(given.get, given):
             raise ValueError(f"--{name} comes before {args.benchmark}; pass it after")
-    elif given["sweep"]:
+    elif given["sweep"] or given["replay"]:
         vars(args).update(given, sweep=[])
     else:
-        raise ValueError(f"bench has nothing to run; pass --sweep, or one of {(*FAMILIES, HOST)}")
+        names = *FAMILIES, HOST, ENGINE
+        raise ValueError(f"bench has nothing to run; pass --sweep, --replay, or one of {names}")
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -192,6 +229,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
     for name, other in ("--json", saved), ("the result to show", vars(args).get("file")):
         if chart and other and is_same(chart, other):
             raise ValueError(f"--plot is {chart}, the same file as {name}; name another")
+    if saved and (replayed := vars(args).get("replay")) and is_same(saved, replayed):
+        raise ValueError(f"--json is {saved}, the same file as --replay; name another")
     remedy = "name another file, or delete that one"
     if saved and has_contents(saved):
         try:
@@ -206,6 +245,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _tasks(args: argparse.Namespace, has_gpu: bool) -> list[Task]:
+    if args.all_replay:
+        return _replayed_tasks(args.all_replay)
     swept = [family for family in FAMILIES.values() if family.sweep]
     families = [FAMILIES[args.benchmark]] if args.benchmark else swept
     return [task_of(family, args, has_gpu) for family in families]
@@ -213,7 +254,7 @@ def _tasks(args: argparse.Namespace, has_gpu: bool) -> list[Task]:
 
 def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
     has_gpu, notes = target_of(device).is_gpu, Console(stderr=True, highlight=False)
-    tasks = [] if args.benchmark == HOST else _tasks(args, has_gpu)
+    tasks = [] if args.benchmark in (HOST, ENGINE) else _tasks(args, has_gpu)
     if not has_gpu:
         notes.print(_NO_GPU)
 
@@ -221,9 +262,13 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
         if args.json:
             result.save(found, args.json)
 
-    if args.benchmark != HOST:
+    if args.benchmark not in (HOST, ENGINE):
         return measure.run(tasks, device, notes, keep)
-    keep(found := host.run(device))
+    keep(
+        found := host.run(device)
+        if args.benchmark == HOST
+        else bench_engine.run(args, device, notes)
+    )
     return found
 
 

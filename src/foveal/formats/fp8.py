@@ -9,6 +9,7 @@ import torch
 
 from foveal.formats.base import LEAST_SCALE, Format, Traits, decode_e8m0, e8m0_scale
 from foveal.runtime import checks
+from foveal.runtime.allocation import new_tensor
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
@@ -57,8 +58,7 @@ class Fp8(Format):
         self.named_by = dtype
 
     def allocate(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`x` must be contiguous."""
-        return torch.empty_like(x, dtype=self.dtypes[0]), x.new_empty(1, dtype=torch.float32)
+        return new_tensor(x, x.shape, self.dtypes[0]), new_tensor(x, (1,), torch.float32)
 
     def check(self, name: str, data: torch.Tensor, scale: Any, has_heads: bool) -> None:
         heads = data.shape[-2] if has_heads and data.ndim > 1 else 1

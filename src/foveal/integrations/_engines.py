@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import time
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -13,7 +14,7 @@ from foveal.runtime.warm_up import default_workers, warm_up
 
 Step = Callable[..., object]
 
-_warm: set[Hashable] = set()
+_warm: dict[Hashable, float] = {}  # the seconds that each warm-up took
 _scratch_bytes: dict[Hashable, int] = {}
 
 
@@ -54,8 +55,14 @@ def warm_up_once(
     The host's cores are shared by `ranks` processes, of which rank 0 shows progress.
     """
     if (key := (kind, *limits.values())) not in _warm:
+        start = time.perf_counter()
         warm_up(step, limits, device=device, workers=default_workers(ranks), progress=rank == 0)
-        _warm.add(key)
+        _warm[key] = time.perf_counter() - start
+
+
+def warm_up_seconds() -> float:
+    """The time that this process has spent on warm-ups."""
+    return sum(_warm.values())
 
 
 def claim_scratch(step: Step, limits: dict[str, int], kind: Hashable, device: torch.device) -> None:

@@ -73,7 +73,8 @@ def merge_states(
         `(out, lse)`. A row that is empty in both states is zeros, and its LSE is -inf.
     """
     checks.check_type("out_a", out_a, torch.Tensor, "pass an attention output")
+    shape = tuple(out_a.shape)  # which is sliced faster than a `torch.Size`
     if is_new := out is None:
-        out = new_tensor(out_a, out_a.shape, out_a.dtype, _check_first)
-    lse = new_tensor(out_a, out_a.shape[:2], torch.float32, _check_first)
+        out = new_tensor(out_a, shape, out_a.dtype, _check_first)
+    lse = new_tensor(out_a, shape[:2], torch.float32, _check_first)
     return MERGE_STATES(MergeStates(out_a, lse_a, out_b, lse_b, out, lse), backend, is_new)

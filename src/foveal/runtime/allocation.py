@@ -6,7 +6,7 @@ import torch
 
 from foveal.runtime.private import current_device, dispatch_mode_count, empty_on_gpu, is_tracing
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling  # other compilers have a dispatch mode
 _LARGE = 2**24  # elements
 
 
@@ -40,7 +40,8 @@ def new_tensor(
             strides = (rows or 1) * token, token, size or 1, 1
             shape = requests, rows, heads, size
         else:
-            strides, shape = (shape[1] or 1, 1) if rank == 2 else _strides(shape), tuple(shape)
+            strides = (shape[1] or 1, 1) if rank == 2 else (1,) if rank == 1 else _strides(shape)
+            shape = tuple(shape)
         if check and rank and (shape[0] or 1) * strides[0] >= _LARGE:
             check(like)
         is_plain = like.is_cuda and type(like) is torch.Tensor

@@ -1,9 +1,10 @@
 """An op: its way through or past PyTorch's dispatcher, to a back end's kernels."""
 
+import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -26,7 +27,10 @@ from foveal.runtime.writes import Writes
 
 _MOST_SIGNATURES = 1024  # of an op, after which each new one replaces the oldest
 _RECENT = 32  # matchers that are tried in turn, for a model whose layers differ
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_dynamo_compiling = (
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+)
 
 R = TypeVar("R", bound=tuple[Any, ...])
 T = TypeVar("T")
@@ -84,6 +88,7 @@ class Op(Generic[R]):
         self._number = enrol(self.public_name, labels or {})
         self._writes = Writes(schema.names, schema.written, in_place, labels)
         self._results = attrgetter(*(schema.names[at] for at in schema.results or [0]))
+        self._writes_no_input = schema.written == schema.results
         self._lock = threading.RLock()
         self.forget()
         self._writing = register(name + "_" * bool(schema.results), schema, False, self._run)
@@ -96,7 +101,7 @@ class Op(Generic[R]):
     def forget(self) -> None:
         """Drop all that has been prepared."""
         self._signatures: dict[tuple[Any, ...], Signature] = {}
-        self._latest: Matcher = lambda call, backend: None
+        self._latest: Matcher = lambda *_: None
         self._recent: deque[Matcher] = deque(maxlen=_RECENT)
 
     def __call__(self, call: R, backend: str | None = None, is_new: bool = False) -> Any:
@@ -105,11 +110,30 @@ class Op(Generic[R]):
         If each `is_new`, no one else has it, and another tensor may come back in its place.
         """
         # PyTorch's dispatcher would cost more than all the rest, so only these calls take it.
-        if _is_compiling() or is_intercepting() or self._run(call, backend, True) is NotImplemented:
+        if (
+            _is_dynamo_compiling()
+            or is_intercepting()
+            or self._run(call, backend, True, is_new and self._writes_no_input) is NotImplemented
+        ):
             values = self._dispatch(call, backend, is_new)
             found = [values[at] for at in self.schema.results or [0]]
             return tuple(found) if len(found) > 1 else found[0]
         return self._results(call)
+
+    @contextlib.contextmanager
+    def observed(self, observe: Callable[[R], None]) -> Iterator[None]:
+        """Show `observe` the record of each call that goes past the dispatcher, before it runs."""
+        run = self._run
+
+        def observed_run(call: R, *others: Any) -> Any:
+            observe(call)
+            return run(call, *others)
+
+        vars(self)["_run"] = observed_run
+        try:
+            yield
+        finally:
+            del vars(self)["_run"]
 
     def _dispatch(self, call: R, backend: str | None, is_new: bool) -> list[Any]:
         """Call through the dispatcher, and return the flattened values with the results."""
@@ -146,11 +170,17 @@ class Op(Generic[R]):
             with private.without_dispatch_modes():
                 self._writing(*args, backend)
 
-    def _run(self, call: R, backend: str | None, may_decline: bool = False) -> Any:
-        """If it `may_decline`, it returns NotImplemented for a call that needs the dispatcher."""
+    def _run(
+        self, call: R, backend: str | None, may_decline: bool = False, is_new: bool = False
+    ) -> Any:
+        """If it `may_decline`, it returns NotImplemented for a call that needs the dispatcher.
+
+        If all that it writes `is_new`, that can overlap nothing, and autograd has not saved it.
+        """
         self.check_errors()
         asked = read_backend() if backend is None else backend
-        if (found := self._latest(call, asked) or self._match_recent(call, asked)) is None:
+        found = self._latest(call, asked, is_new) or self._match_recent(call, asked, is_new)
+        if found is None:
             if may_decline and _needs_dispatcher(self.schema.flatten(call)):
                 return NotImplemented
             found = self._look_up(call, backend, asked)
@@ -162,12 +192,13 @@ class Op(Generic[R]):
         if (log := read_log()) not in OFF:
             print(self.plan(call, backend, log in PLAN), file=sys.stderr)
         run(call, values, operands)
-        increment_version(written(call))  # autograd does not see a kernel's writes
+        if not is_new:  # autograd does not see a kernel's writes
+            increment_version(written(call))
         return None
 
-    def _match_recent(self, call: R, asked: object) -> Any:
+    def _match_recent(self, call: R, asked: object, is_new: bool) -> Any:
         for match in tuple(self._recent):
-            if match is not self._latest and (found := match(call, asked)):
+            if match is not self._latest and (found := match(call, asked, is_new)):
                 self._latest = match
                 return found
         return None

@@ -24,9 +24,10 @@ _MOST_CLASSES = 256  # beyond those of a warm-up, after which a signature starts
 _MOST_CLEARED = 1024  # placements of interleaved tensors that a signature remembers
 _INDEX_DTYPES = torch.int32, torch.int64
 
-# Takes a call and the back end asked for. Returns None, or a class's `prepared`, the values of its
-# `sizes`, the call's operands, and whether a tensor requires a gradient.
-Matcher = Callable[[Call, object], tuple[Any, tuple[int, ...], tuple[Any, ...], bool] | None]
+# Takes a call, the back end asked for, and whether all that it writes is new. Returns None, or a
+# class's `prepared`, the values of its `sizes`, the call's operands, and whether a tensor requires
+# a gradient.
+Matcher = Callable[[Call, object, bool], tuple[Any, tuple[int, ...], tuple[Any, ...], bool] | None]
 # Takes a call whose tensors are Operands. Returns what it has prepared, and the sizes for that.
 Prepare = Callable[[Call], tuple[Any, Sequence[int]]]
 
@@ -188,11 +189,12 @@ class Signature:
             for at in schema.operands
         )
         safe = [f"(a{at} or not n{at})" for at in tensors]  # a storage may have been freed
-        safe += [self._is_apart_code(pair, inputs) for pair in self._writes.pairs(tensors)]
+        apart = [self._is_apart_code(pair, inputs) for pair in self._writes.pairs(tensors)]
+        safe.append(f"(is_new or {' and '.join(apart) or True})")
         return [
             "def make(backend, fits, requires_grad):",
             " latest = (None,)",
-            " def match(call, asked):",
+            " def match(call, asked, is_new):",
             "  nonlocal latest",
             f"  {pattern}, = call",
             f"  if not ({' and '.join(tests)} and fits({', '.join(f'x{at}' for at in tensors)})):",

@@ -16,7 +16,13 @@ _BACKENDS = {
     "FOVEAL": f"{__name__}.ModelsBackend",
     "FOVEAL_GQA": f"{__name__}._gqa.Backend",
     "FOVEAL_MLA": f"{__name__}._mla.Backend",
+    "FOVEAL_MLA_SPARSE": f"{__name__}._sparse.Backend",
 }
+WITHOUT_FLAG = "leave out --attention-backend for this model"
+
+
+def name_for(is_mla: bool, is_sparse: bool) -> str:
+    return "FOVEAL_GQA" if not is_mla else "FOVEAL_MLA_SPARSE" if is_sparse else "FOVEAL_MLA"
 
 
 @functools.cache
@@ -32,7 +38,7 @@ def register() -> None:
         _pickle_by_name(AttentionBackendEnum[name])
     prefills.register_mla_prefill_backend("FOVEAL", f"{__name__}._mla.Prefill")
     _pickle_by_name(prefills.MLAPrefillBackendEnum["FOVEAL"])
-    torch.nn.modules.module.register_module_module_registration_hook(_refuse_other_backends)
+    torch.nn.modules.module.register_module_module_registration_hook(_meet_layer)
 
 
 def _pickle_by_name(member: Any) -> None:
@@ -46,7 +52,7 @@ def _member(enum: type[Enum], name: str) -> Enum:
 
 
 def __getattr__(name: str) -> type:
-    """`FOVEAL` stands for the back end that fits the model, since one class cannot serve both."""
+    """`FOVEAL` stands for the back end that fits the model, since one class cannot serve all."""
     if name != "ModelsBackend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from vllm.compilation.backends import model_tag
@@ -58,22 +64,31 @@ def __getattr__(name: str) -> type:
     if model_tag in _DRAFTS:  # a draft may be built under the main model's configuration
         model = config.speculative_config.draft_model_config
     is_mla = model is not None and model.use_mla
-    return AttentionBackendEnum["FOVEAL_MLA" if is_mla else "FOVEAL_GQA"].get_class()
+    return AttentionBackendEnum[name_for(is_mla, _is_sparse(model))].get_class()
 
 
-def _refuse_other_backends(parent: torch.nn.Module, name: str, layer: Any) -> None:
-    """Some models give their layers a fixed back end, whichever the user asked for."""
+def _is_sparse(model: Any) -> bool:
+    return model is not None and hasattr(model.hf_text_config, "index_topk")
+
+
+def _meet_layer(parent: torch.nn.Module, name: str, layer: Any) -> None:
+    """Adopt a sparse model's layer. Refuse one whose back end is fixed, whatever the flag says."""
     if not hasattr(type(layer), "get_attn_backend"):
         return
     from vllm.config import get_current_vllm_config_or_none
 
-    config = getattr(get_current_vllm_config_or_none(), "attention_config", None)
+    engine = get_current_vllm_config_or_none()
+    config = getattr(engine, "attention_config", None)
     if config is None or config.backend is None or config.backend.name not in _BACKENDS:
         return
+    if _is_sparse(engine.model_config):
+        from foveal.integrations.vllm._sparse import adopt
+
+        adopt(parent, name, layer)
     backend = layer.get_attn_backend()
     wanted = {*_BACKENDS, *(x.name for x in config.backend_per_kind.values())}
     if not backend.is_ssm() and backend.get_name() not in wanted:
         raise ValueError(
             f"--attention-backend is {config.backend.name}, but {type(parent).__name__}.{name}"
-            f" always uses {backend.get_name()}; leave out --attention-backend for this model"
+            f" always uses {backend.get_name()}; {WITHOUT_FLAG}"
         )

@@ -11,9 +11,15 @@ from vllm.platforms import current_platform
 
 import foveal
 from foveal.integrations._engines import Step, warm_up_once
+from foveal.integrations.vllm import name_for
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
+_OTHERS = {
+    "FOVEAL_GQA": "TRITON_ATTN",
+    "FOVEAL_MLA": "TRITON_MLA",
+    "FOVEAL_MLA_SPARSE": "FLASHMLA_SPARSE",
+}
 _FP8 = "fp8_fnuz" if current_platform.is_fp8_fnuz() else "fp8"
 _logger = init_logger(f"vllm.{__name__}")
 
@@ -30,13 +36,10 @@ class Refusals:
     @classmethod
     def validate_configuration(cls, **config: Any) -> list[str]:
         reasons = super().validate_configuration(**config)  # type: ignore[misc]
-        is_mla = config["use_mla"]
-        if config["use_sparse"]:
-            return [*reasons, "use --attention-backend FLASHMLA_SPARSE"]
-        if is_mla != cls.is_mla():  # type: ignore[attr-defined]
-            return [*reasons, f"use FOVEAL_{'MLA' if is_mla else 'GQA'} for this layer"]
-        other = "TRITON_MLA" if is_mla else "TRITON_ATTN"
-        return reasons and [*reasons, f"use --attention-backend {other}"]
+        right = name_for(config["use_mla"], config["use_sparse"])
+        if right != cls.get_name():  # type: ignore[attr-defined]
+            return [*reasons, f"use {right} for this layer"]
+        return reasons and [*reasons, f"use --attention-backend {_OTHERS[right]}"]
 
 
 def report_draft_backend(config: VllmConfig) -> None:

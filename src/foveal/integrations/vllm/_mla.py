@@ -1,14 +1,17 @@
 """vLLM's back ends for dense MLA: absorbed attention over the latent cache, and prefill."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dcp_group
 from vllm.model_executor.layers.attention import mla_attention as mla
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 from vllm.v1.attention.backends.mla.prefill.base import MLADimensions, MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 import foveal
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
@@ -18,7 +21,7 @@ from foveal.integrations.vllm._common import scaled
 
 # The most new tokens of a request that `mla_decode` takes. From about 170 on, it is fewer
 # operations to expand DeepSeek's keys and values.
-_ABSORBED_TOKENS = 128
+ABSORBED_TOKENS = 128
 
 Keys = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # whole, or with their RoPE part apart
 
@@ -26,29 +29,49 @@ Keys = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # whole, or with their 
 @dataclass
 class Decodes(mla.MLACommonDecodeMetadata):
     batch: foveal.Batch
+    tree_mask: torch.Tensor | None  # the causal rule among this rank's keys, under DCP
 
 
 class Builder(mla.MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = mla.QueryLenSupport.VARLEN
-    # vLLM lowers this to 1 under DCP, where several tokens would need a causal rule across ranks.
-    reorder_batch_threshold = _ABSORBED_TOKENS
 
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        if vllm_config.parallel_config.decode_context_parallel_size > 1:
-            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-        return cls._cudagraph_support
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        is_sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
+        self.reorder_batch_threshold = 1 if is_sharded else ABSORBED_TOKENS  # vLLM adds drafts
+        super().__init__(
+            kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
+        )
+        self._masks, size = None, self.reorder_batch_threshold
+        if self.dcp_world_size > 1 and size > 1:
+            shape = vllm_config.scheduler_config.max_num_seqs, size, size
+            self._masks = torch.zeros(shape, dtype=torch.bool, device=device)
+
+    def _causal_masks(
+        self, own_keys: torch.Tensor, all_keys: torch.Tensor, starts: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Which of a rank's last keys each token sees. It has only some of the tokens' own keys."""
+        if self._masks is None:
+            return None
+        tokens, nth = starts.diff(), torch.arange(self._masks.shape[1], device=self.device)
+        ends = ((all_keys - tokens)[:, None] + nth + 1).clamp_(min=0)
+        ranks = self.dcp_world_size, get_dcp_group().rank_in_group
+        own_ends = get_dcp_local_seq_lens(ends, *ranks, self.cp_kv_cache_interleave_size)
+        position = (own_keys - tokens)[:, None, None] + nth
+        return torch.lt(position, own_ends[:, :, None], out=self._masks[: len(tokens)])
 
     def _build_decode(
         self, block_table_tensor: torch.Tensor, seq_lens_device: torch.Tensor,
-        query_start_loc_device: torch.Tensor, dcp_tot_seq_lens_device: torch.Tensor | None,
+        query_start_loc_device: torch.Tensor, dcp_tot_seq_lens_device: Any,
         **sizes_on_host: Any,
     ) -> Decodes:  # fmt: skip
         foveal.check_errors()  # a replayed graph cannot raise them
         table, lens = block_table_tensor, seq_lens_device
         batch = foveal.Batch.paged(lens, table, q_indptr=query_start_loc_device)
-        return Decodes(table, lens, dcp_tot_seq_lens_device, batch)
+        masks = self._causal_masks(lens, dcp_tot_seq_lens_device, query_start_loc_device)
+        return Decodes(table, lens, dcp_tot_seq_lens_device, batch, masks)
 
 
 def _prefill(
@@ -104,7 +127,7 @@ class Impl(mla.MLACommonImpl):
         self.supports_quant_query_input = False  # a 16-bit query is the more accurate
         self._config = config = get_current_vllm_config()
         sizes = self.num_heads, self.head_size, self.qk_head_dim, self.v_head_dim
-        self._kind = *sizes, self.kv_cache_dtype
+        self._kind: tuple[Any, ...] = *sizes, self.kv_cache_dtype
         self._warm_for: tuple[int, ...] | None = None
         self._keeps_rope_apart = False
         _common.report_draft_backend(config)
@@ -130,12 +153,13 @@ class Impl(mla.MLACommonImpl):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         decodes = attn_metadata.decode
         self._warm_up(kv_c_and_k_pe_cache, layer._k_scale, decodes.block_table)
-        return self._decode(q, self._cache(kv_c_and_k_pe_cache, layer._k_scale), decodes.batch)
+        cache = self._cache(kv_c_and_k_pe_cache, layer._k_scale)
+        return self._decode(q, cache, decodes.batch, decodes.tree_mask)
 
-    def _decode(self, query: Any, cache: Any, batch: foveal.Batch) -> Any:
+    def _decode(self, query: Any, cache: Any, batch: foveal.Batch, tree_mask: Any) -> Any:
         q, q_rope = query if isinstance(query, tuple) else (query, None)
         found = foveal.mla_decode(
-            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope,
+            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope, tree_mask=tree_mask,
             return_lse=self.need_to_return_lse_for_decode,
         )  # fmt: skip
         return found if self.need_to_return_lse_for_decode else (found, None)
@@ -159,26 +183,43 @@ class Impl(mla.MLACommonImpl):
             return k_nope, k_pe.squeeze(1)
         return super()._concat_k_nope_k_pe(k_nope, k_pe)
 
+    def _limits(self) -> dict[str, int]:
+        scheduler = self._config.scheduler_config
+        return {"tokens": scheduler.max_num_batched_tokens, "requests": scheduler.max_num_seqs}
+
+    def _any_query(self, tokens: int) -> Any:
+        """An absorbed query of meta tensors, laid out as vLLM does. DCP joins its parts."""
+        new = partial(meta, tokens, dtype=self._config.model_config.dtype)
+        if self.dcp_world_size > 1:
+            return new(self.num_heads * self.dcp_world_size, self.head_size)
+        rope = new(self.num_heads, self.qk_head_dim)[..., self.qk_nope_head_dim :]
+        return new(self.num_heads, self.kv_lora_rank), rope
+
+    def _absorbed_steps(
+        self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor
+    ) -> list[tuple[Step, dict[str, int]]]:
+        most = max_decode_query_len(self._config) if self.dcp_world_size > 1 else 1
+
+        def decode(tokens: int, requests: int) -> None:
+            new = partial(meta, tokens, dtype=self._config.model_config.dtype)
+            keys = new(self.kv_lora_rank), new(1, self.qk_rope_head_dim)
+            slots = meta(tokens, dtype=torch.int64)
+            self.do_kv_cache_update(*keys, kv_cache, slots, self.kv_cache_dtype, scale)
+            batch = foveal.Batch.paged(
+                meta(requests), resized(table, requests), q_indptr=meta(requests + 1)
+            )
+            masks = meta(requests, most, most, dtype=torch.bool) if most > 1 else None
+            if masks is None or tokens <= requests * most:
+                self._decode(self._any_query(tokens), self._cache(kv_cache, scale), batch, masks)
+
+        return [(decode, self._limits())]
+
     def _steps(
         self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor
     ) -> list[tuple[Step, dict[str, int]]]:
         """The layer's calls at any sizes, laid out as vLLM does, and the limits of those sizes."""
-        dtype, scheduler = self._config.model_config.dtype, self._config.scheduler_config
-        heads = self.num_heads
+        dtype, heads = self._config.model_config.dtype, self.num_heads
         latent, plain, rope = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
-
-        def decode(tokens: int, requests: int) -> None:
-            new, new_rope = meta(tokens, latent, dtype=dtype), meta(tokens, 1, rope, dtype=dtype)
-            slots = meta(tokens, dtype=torch.int64)
-            self.do_kv_cache_update(new, new_rope, kv_cache, slots, self.kv_cache_dtype, scale)
-            q: Any = meta(tokens, heads * self.dcp_world_size, latent + rope, dtype=dtype)
-            if self.dcp_world_size == 1:
-                q_rope = meta(tokens, heads, plain + rope, dtype=dtype)[..., plain:]
-                q = meta(tokens, heads, latent, dtype=dtype), q_rope
-            batch = foveal.Batch.paged(
-                meta(requests), resized(table, requests), q_indptr=meta(requests + 1)
-            )
-            self._decode(q, self._cache(kv_cache, scale), batch)
 
         def prefill(tokens: int, requests: int, keys: int) -> None:
             q, starts = meta(tokens, heads, plain + rope, dtype=dtype), meta(requests + 1)
@@ -189,11 +230,10 @@ class Impl(mla.MLACommonImpl):
                 k_rope = meta(count, latent + rope, dtype=dtype)[:, latent:]
                 _prefill(q, (k, k_rope), v, starts, starts, self.scale, causal, with_lse)
 
-        limits = {"tokens": scheduler.max_num_batched_tokens, "requests": scheduler.max_num_seqs}
-        steps: list[tuple[Step, dict[str, int]]] = [(decode, limits)]
+        steps = self._absorbed_steps(kv_cache, scale, table)
         if self._config.attention_config.mla_prefill_backend.name == "FOVEAL":
             keys = Builder.determine_chunked_prefill_workspace_size(self._config)
-            steps.append((prefill, limits | {"keys": keys}))
+            steps.append((prefill, self._limits() | {"keys": keys}))
         return steps
 
     def _warm_up(self, kv_cache: torch.Tensor, scale: torch.Tensor, table: torch.Tensor) -> None:
