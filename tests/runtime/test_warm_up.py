@@ -133,8 +133,9 @@ def test_any_other_kernel_that_does_not_build_raises(monkeypatch):
         warm_up(merge, tokens=2)
 
 
-def test_what_dead_workers_leave_is_compiled_here(monkeypatch):
+def test_what_dead_workers_leave_is_compiled_here(monkeypatch, tmp_path):
     asked = pretend(monkeypatch)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sys, "executable", "false")
     with pytest.warns(UserWarning, match="2 of foveal.warm_up's 2 workers ended early"):
         count = foveal.warm_up(decode, {"requests": 2}, device=CPU, workers=2, progress=False)
@@ -153,7 +154,8 @@ def test_workers_fill_the_disk_cache(monkeypatch, tmp_path, capsys):
     count = foveal.warm_up(step, {"tokens": 1}, device=CPU, workers=2)
     assert count == len(asked) > 1 and hits == [True] * count
     assert re.search(rf"Compiling.* {count}/{count}", capsys.readouterr().err)
-    monkeypatch.setattr(workers, "_start", None)  # the second time, none is needed
+    monkeypatch.setattr(workers, "_start", None)  # a later process needs none
+    pretend(monkeypatch, compiler=launch._compile)
     assert foveal.warm_up(step, {"tokens": 1}, device=CPU, workers=2) == count
 
 

@@ -42,6 +42,14 @@ BUILD_ERRORS = triton.TritonError, RuntimeError, GluonError  # of a variant that
 _compiling = threading.Lock()
 
 
+class _NotOnDisk(Exception):
+    pass
+
+
+def _refuse_to_build(*_: object, **__: object) -> None:
+    raise _NotOnDisk
+
+
 class Variant(NamedTuple):
     """All that selects a binary."""
 
@@ -59,6 +67,17 @@ class Variant(NamedTuple):
         if isinstance(outcome, Exception):
             raise outcome.with_traceback(None)
         return outcome
+
+    def is_on_disk(self) -> bool:
+        """Whether Triton's disk cache has the binary, so that `compile` would only load it."""
+        try:
+            with _compiler_guard(self.kernel):
+                settle_key(self.kernel)
+            with _compiling:
+                _compile(*self, only_loads=True)
+        except (_NotOnDisk, *BUILD_ERRORS):
+            return False
+        return True
 
 
 class Launch(NamedTuple):
@@ -158,7 +177,11 @@ def _outcome(*variant: Any) -> CompiledKernel | Exception:
 
 
 def _compile(
-    kernel: Any, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...], target: Target
+    kernel: Any,
+    arguments: tuple[Any, ...],
+    options: tuple[tuple[str, Any], ...],
+    target: Target,
+    only_loads: bool = False,
 ) -> CompiledKernel:
     signature = dict(zip(kernel.arg_names, map_leaves(_type_name, arguments), strict=True))
     constants, attributes = {}, {}
@@ -176,4 +199,7 @@ def _compile(
     settings = {"enable_fp_fusion": True, **dict(options)}
     with _compiler_guard(kernel):
         source_type = gluon_source_type() if kernel.is_gluon() else ASTSource
-        return triton.compile(source_type(kernel, signature, constants, attributes), gpu, settings)
+        source = source_type(kernel, signature, constants, attributes)
+        if only_loads:  # Triton asks for the IR only if its cache misses
+            source.make_ir = _refuse_to_build
+        return triton.compile(source, gpu, settings)

@@ -77,8 +77,13 @@ def _feed(worker: Any, jobs: Iterator[bytes], advance: Callable[[], None]) -> bo
 
 
 def fill_disk_cache(variants: Sequence[Variant], workers: int, advance: Callable[[], None]) -> None:
-    """What a worker fails to build is left out."""
-    jobs, count = iter([_pickled(variant) for variant in variants]), min(workers, len(variants))
+    """What a worker fails to build is left out. So is a single binary, which needs no worker."""
+    missing = [variant for variant in variants if not variant.is_on_disk()]
+    for _ in range(len(variants) - len(missing)):
+        advance()
+    if (count := min(workers, len(missing))) < 2:
+        return
+    jobs = iter([_pickled(variant) for variant in missing])
     with ThreadPoolExecutor(count) as threads, contextlib.ExitStack() as stack:
         feeds = []
         for _ in range(count):
