@@ -39,9 +39,9 @@ CASES = [
     *(
         pytest.param(cases, marks=pytest.mark.gpu)
         for cases in (
-            "llama oss",
+            "llama-eager oss",
             "deepseek-fp8 deepseek-drafts deepseek-fp8records",
-            "roomy sparse-fp8records sparse-drafts",
+            "sparse-fp8records sparse-drafts",
             "llama-inductor",
             "deepseek-inductor",
         )

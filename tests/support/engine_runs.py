@@ -20,16 +20,6 @@ SMALL = dict(
     vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
     max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
 )  # fmt: skip
-
-
-def _sparse(top_k):
-    return hf.DeepseekV32Config(
-        **SMALL, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2, moe_layer_freq=1,
-        scoring_func="sigmoid", topk_method="noaux_tc", index_topk=top_k,
-        index_n_heads=32 if HAS_GPU else 4,
-    )  # fmt: skip
-
-
 MODELS = {
     "llama": lambda: hf.LlamaConfig(**SMALL, num_key_value_heads=1, head_dim=64),
     "gemma": lambda: hf.Gemma2Config(
@@ -47,8 +37,12 @@ MODELS = {
             mscale=1.0, mscale_all_dim=1.0, beta_fast=32.0, beta_slow=1.0,
         ),
     ),
-    "sparse": lambda: _sparse(32),
-    "roomy": lambda: _sparse(192),  # vLLM gives a prompt within the top-k to dense prefill
+    # Some prompts are longer than its top-k. On a GPU, others take vLLM's dense prefill.
+    "sparse": lambda: hf.DeepseekV32Config(
+        **SMALL, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2, moe_layer_freq=1,
+        scoring_func="sigmoid", topk_method="noaux_tc", index_topk=192 if HAS_GPU else 32,
+        index_n_heads=32 if HAS_GPU else 4,
+    ),
     "oss": lambda: hf.GptOssConfig(
         **SMALL, num_key_value_heads=2, sliding_window=24, num_local_experts=4
     ),
@@ -120,9 +114,9 @@ def serving():
     """Print each binary that is built or loaded from now on as needed. A CPU has none."""
     original = launch._compile
 
-    def noted(kernel, *others):
+    def noted(kernel, *others, **keywords):
         print(f"\nBINARY needed {kernel.__name__}", flush=True)
-        return original(kernel, *others)
+        return original(kernel, *others, **keywords)
 
     with mock.patch.object(launch, "_compile", noted):
         yield

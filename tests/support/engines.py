@@ -65,12 +65,13 @@ def results_of(process, cases):
 def assert_right(results):
     """Rounding gives about 0.01, and up to 0.05 with FP8. Wrong keys give 1 or more.
 
-    An FP8 indexer swaps keys that nearly tie, which gives up to 0.1. Ignoring it gives 0.5.
+    An FP8 indexer swaps keys that nearly tie. That gives up to 0.03 with the GPU's top-k, where
+    dense attention gives 0.1. With the CPU's, they are 0.1 and 0.5.
     """
     for case, result in results.items():
         assert "error" in result, result
-        has_fp8 = "fp8" in case or "roomy" in case
-        assert result["error"] < (0.15 if "sparse" in case else 0.1 if has_fp8 else 0.025), case
+        usual = 0.025 if "sparse" not in case else 0.05 if HAS_GPU else 0.15
+        assert result["error"] < (0.1 if "fp8" in case else usual), case
 
 
 def assert_warm(binaries):

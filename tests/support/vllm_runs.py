@@ -17,7 +17,7 @@ OPTIONS = {
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
     # vLLM cannot gather an FP8 latent cache on the CPU, and these chunks are all absorbed.
     "short": dict(max_num_batched_tokens=96),
-    "drafts": dict(speculative_config=dict(
+    "drafts": dict(disable_log_stats=False, speculative_config=dict(
         method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2
     )),
     "dcp": dict(
@@ -25,6 +25,7 @@ OPTIONS = {
         max_num_batched_tokens=24,  # vLLM's merge of the ranks is interpreted, token by token
     ),
     "fp8records": dict(kv_cache_dtype="fp8_ds_mla"),
+    "eager": dict(enforce_eager=True, compilation_config=None),
     "inductor": dict(compilation_config=None),  # vLLM's default
     "gqa": dict(attention_backend="FOVEAL_GQA"),
     "mla": dict(attention_backend="FOVEAL_MLA"),
@@ -56,10 +57,10 @@ PATCHES = {
 }
 
 
-def answers(llm, prompts):
+def answers(llm, prompts, allowed=None):
     sampling = SamplingParams(
         temperature=0, max_tokens=engine_runs.NEW_TOKENS, ignore_eos=True, detokenize=False,
-        logprobs=0,
+        logprobs=0, allowed_token_ids=allowed,
     )  # fmt: skip
     for result in llm.generate(
         [{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False
@@ -67,6 +68,16 @@ def answers(llm, prompts):
         new = result.outputs[0]
         found = [x[token].logprob for token, x in zip(new.token_ids, new.logprobs, strict=True)]
         yield result.prompt_token_ids, new.token_ids, found
+
+
+def error_with_drafts(model, llm, prompts):
+    """Only two tokens may follow, and the prompts have all their pairs, so n-grams often match."""
+    prompts = [x + [10, 10, 11, 11, 10, 11, 10, 10] for x in prompts]
+    error = engine_runs.generation_error(model, answers(llm, prompts, [10, 11]))
+    counts = {x.name: getattr(x, "value", 0) for x in llm.get_metrics()}
+    accepted, drafted = (counts[f"vllm:spec_decode_num_{x}_tokens"] for x in ("accepted", "draft"))
+    assert 0 < accepted < drafted
+    return error
 
 
 def embedding_error(model, llm, prompts):
@@ -108,6 +119,8 @@ def run(folder, name, *options):
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
         prompts = engine_runs.prompts(settings["max_num_batched_tokens"])
+        if "drafts" in options:
+            return error_with_drafts(model, llm, prompts)
         return engine_runs.generation_error(model, answers(llm, prompts))
 
 

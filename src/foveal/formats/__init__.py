@@ -211,8 +211,12 @@ def check_pair(
     return found
 
 
+def is_head_size(size: int) -> bool:
+    return not size % HEAD_STEP and 0 < size <= MAX_HEAD_SIZE
+
+
 def check_head_size(name: str, size: int) -> None:
-    if size % HEAD_STEP or not 0 < size <= MAX_HEAD_SIZE:
+    if not is_head_size(size):
         raise ValueError(
             f"{name} has a head size of {size}; pass a multiple of {HEAD_STEP} up to"
             f" {MAX_HEAD_SIZE}, padded with zeros if need be"
@@ -225,5 +229,5 @@ __all__ = [
     "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY", "ROPE", "ROPE_REMEDY",
     "SCALE_BYTES", "Format", "Quantized", "Traits", "attention_format", "check_head_size",
     "check_pair", "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour",
-    "head_parts", "named", "parts_of", "rank_of", "rope_part",
+    "head_parts", "is_head_size", "named", "parts_of", "rank_of", "rope_part",
 ]  # fmt: skip

@@ -191,8 +191,9 @@ def _check_shapes(x: FlashAttention) -> None:
         raise ValueError(f"{found}, but q of {size}; pass keys as wide as the queries")
     for name in ("k", "k_rope", "v"):
         if (part := getattr(x, name)) is not None:
-            check_head_size(name, part.shape[-1])
             checks.check_unit_stride(name, part)
+    for name in ("k", "v"):  # that of k_rope follows from those of q and k
+        check_head_size(name, getattr(x, name).shape[-1])
 
 
 def _check_scale(x: FlashAttention, name: str) -> None:

@@ -351,6 +351,8 @@ def _largest(x: FlashAttention, target: Target) -> PortableConfig:
         return PortableConfig(16 if is_wide and is_amd else 32, 16, num_warps, 1)
     if x.seed is not None or x.q.itemsize == 1:  # Philox and FP8 decoding take registers
         return PortableConfig(64, 32, num_warps, 1 if is_wide and is_amd else 2)
+    if is_amd and not (x.is_plain or is_wide):  # with more keys, LLVM aborts on Triton 3.9
+        return PortableConfig(128, 32, 4, 2, 1)
     if is_amd:  # AITER's tuning for 192/128 on gfx942, whose 64 KB have no room for a third stage
         return PortableConfig(64, 32, 4, 1, 1) if is_wide else PortableConfig(128, 64, 4, 2, 1)
     if is_wide and target.capability < 90:  # two warps share each row's accumulator

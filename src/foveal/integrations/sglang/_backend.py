@@ -1,7 +1,9 @@
 """SGLang's back ends for heads of keys and values, and for dense MLA."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
@@ -12,11 +14,18 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 import foveal
 from foveal.integrations._engines import Step, layouts, meta, resized, warm_up_once
 from foveal.integrations.sglang import NAME
-from foveal.integrations.sglang._refusals import check_engine, check_keywords, layers_of, refuse
+from foveal.integrations.sglang._refusals import (
+    check_engine,
+    check_keywords,
+    is_absorbed,
+    layers_of,
+    refuse,
+)
 from foveal.ops.batch import MAX_REQUESTS
 
 
-class Metadata(NamedTuple):
+@dataclass
+class Metadata:
     """One step. A graph computes it anew from SGLang's buffers at each replay."""
 
     q_indptr: torch.Tensor
@@ -25,6 +34,10 @@ class Metadata(NamedTuple):
     cached: foveal.Batch
     in_window_pool: Any  # the batch of layers with a window, if they have pages of their own
     window_slots: Any
+
+    @cached_property
+    def kv_indptr(self) -> torch.Tensor:
+        return _indptr(self.kv_lens)
 
 
 def _indptr(lengths: torch.Tensor) -> torch.Tensor:
@@ -70,7 +83,7 @@ class _Backend(AttentionBackend):
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self.forward_metadata = None  # its tables are large
-        kv_lens = forward_batch.seq_lens.to(torch.int32)
+        kv_lens = forward_batch.seq_lens.to(torch.int32)  # one dtype, so one set of binaries
         if forward_batch.forward_mode.is_decode_or_idle():
             q_indptr = torch.arange(len(kv_lens) + 1, dtype=torch.int32, device=kv_lens.device)
             max_q_len = 1
@@ -115,6 +128,21 @@ class _Backend(AttentionBackend):
         warm_up_once(step, self._limits | limits, kind, device, ranks, parallel.tp_rank)
 
 
+def _grouped(
+    layer: Any, caches: Any, sinks: Any, batch: foveal.Batch, longest: int, out: Any, q: Any,
+    slots: Any, *new: Any,
+) -> torch.Tensor:  # fmt: skip
+    """Append any `new` keys and values, and attend."""
+    if new:
+        foveal.append_kv(caches, new, slots)
+    window = layer.sliding_window_size
+    return foveal.paged_attention(
+        q, caches[0], caches[1], batch, softmax_scale=layer.scaling, softcap=layer.logit_cap,
+        window=(window, 0) if window is not None and window >= 0 else None, sinks=sinks,
+        max_q_len=longest, out=out,
+    )  # fmt: skip
+
+
 class GqaBackend(_Backend):
     def forward_extend(
         self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Any,
@@ -126,36 +154,26 @@ class GqaBackend(_Backend):
         batch, slots = step.cached, forward_batch.out_cache_loc
         if not stored.owner:
             batch, slots = step.in_window_pool, step.window_slots[: len(slots)]
-        k_cache, v_cache = map(self._paged, stored.kv(), (layer.k_scale, layer.v_scale))
-        caches = k_cache, v_cache
+        caches = tuple(map(self._paged, stored.kv(), (layer.k_scale, layer.v_scale)))
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         new = (k, v) if save_kv_cache and k is not None and v is not None else ()
-        window = layer.sliding_window_size
-        options: dict[str, Any] = dict(
-            softmax_scale=layer.scaling, softcap=layer.logit_cap, sinks=sinks,
-            window=(window, 0) if window is not None and window >= 0 else None,
-        )  # fmt: skip
-
-        def attend(
-            q: Any, new: Any, slots: Any, batch: foveal.Batch, longest: int, out: Any
-        ) -> Any:
-            if new:
-                foveal.append_kv(caches, new, slots)
-            return foveal.paged_attention(q, *caches, batch, max_q_len=longest, out=out, **options)
-
         if (seen := (layer.layer_id, len(new))) not in self._warm:
-
-            def at_sizes(tokens: int, requests: int, longest: int) -> None:
-                if longest <= tokens:
-                    rows, *others = (resized(x, tokens) for x in (q, slots, *new))
-                    attend(rows, others[1:], others[0], self._any_batch(requests), longest, None)
-
-            kind = layouts(q, *new, slots, sinks, *stored.kv()), len(stored.key()), window
-            self._warm_up(at_sizes, (kind, layer.logit_cap), longest=self._limits["tokens"])
+            kind = layouts(q, *new, slots, sinks, *stored.kv()), len(stored.key())
+            options = layer.sliding_window_size, layer.logit_cap
+            at_sizes = partial(self._at_sizes, layer, caches, sinks, (q, slots, *new))
+            self._warm_up(at_sizes, (kind, options), longest=self._limits["tokens"])
             self._warm.add(seen)
         out = forward_batch._attn_output
         out = None if out is None else out.view(q.shape)
-        return attend(q, new, slots, batch, step.max_q_len, out).flatten(1)
+        return _grouped(layer, caches, sinks, batch, step.max_q_len, out, q, slots, *new).flatten(1)
+
+    def _at_sizes(
+        self, layer: Any, caches: Any, sinks: Any, tensors: tuple[torch.Tensor, ...], tokens: int,
+        requests: int, longest: int,
+    ) -> None:  # fmt: skip
+        if longest <= tokens:
+            rows = (resized(x, tokens) for x in tensors)
+            _grouped(layer, caches, sinks, self._any_batch(requests), longest, None, *rows)
 
     forward_decode = forward_extend
 
@@ -185,7 +203,7 @@ class MlaBackend(_Backend):
         most_keys = max(envs.SGLANG_MAX_KV_CHUNK_CAPACITY.get(), self._limits["tokens"])
         for layer in layers_of(runner):
             kind = layer.tp_q_head_num, layer.qk_head_dim, layer.v_head_dim, runner.kv_cache_dtype
-            if self._is_absorbed(layer):
+            if is_absorbed(layer):
                 self._warm_up(self._absorbed_step(layer), kind)
             else:
                 self._warm_up(self._expanded_step(layer), kind, keys=most_keys)
@@ -196,22 +214,18 @@ class MlaBackend(_Backend):
     ) -> Any:  # fmt: skip
         check_keywords(keywords)
         step, q = self.forward_metadata, q.view(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        if self._is_absorbed(layer):
+        if is_absorbed(layer):
             slots = forward_batch.out_cache_loc if save_kv_cache else None
             return self._absorbed(layer, q, k, slots, step.cached).flatten(1)
         kv_indptr, is_prefix = step.q_indptr, bool(forward_batch.attn_attend_prefix_cache)
         if is_prefix:
             kv_indptr = forward_batch.prefix_chunk_cu_seq_lens[forward_batch.prefix_chunk_idx]
         elif forward_batch.mha_one_shot:
-            kv_indptr = _indptr(step.kv_lens)
+            kv_indptr = step.kv_indptr
         with_lse = bool(forward_batch.mha_return_lse)
         return _expanded(layer, q, k, v, step.q_indptr, kv_indptr, not is_prefix, with_lse)
 
     forward_decode = forward_extend
-
-    def _is_absorbed(self, layer: Any) -> bool:
-        width = self.kv_layers.layer(layer.layer_id).key().shape[-1]
-        return layer.tp_k_head_num == 1 and layer.qk_head_dim == width
 
     def _absorbed(
         self, layer: Any, q: torch.Tensor, k: torch.Tensor, slots: torch.Tensor | None,

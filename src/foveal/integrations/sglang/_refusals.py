@@ -9,7 +9,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from foveal.formats import FP8_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, is_head_size
 from foveal.formats.base import RANKS, ROPE
 
 _MOST_PAGE_SIZE = 4096  # SGLang's kernel for block tables takes its divisors
@@ -55,13 +55,18 @@ def check_engine(runner: Any) -> None:
             refuse(f"{what}, which layer {layer.layer_id} has")
 
 
+def is_absorbed(layer: Any) -> bool:
+    """Whether an MLA layer attends to the latent cache, and not to expanded keys."""
+    rope = layer.qk_head_dim - layer.v_head_dim
+    return layer.tp_k_head_num == 1 and layer.v_head_dim in RANKS and rope in (0, ROPE)
+
+
 def _unsupported_in(layer: Any, is_mla: bool) -> Iterator[str]:
     sizes = layer.qk_head_dim, layer.v_head_dim
-    is_absorbed = is_mla and sizes[1] in RANKS and sizes[0] - sizes[1] in (0, ROPE)
-    fits = all(x % HEAD_STEP == 0 and x <= MAX_HEAD_SIZE for x in sizes)
+    fits = all(map(is_head_size, sizes)) and (is_mla or sizes[0] == sizes[1])
     cap, has_window = layer.logit_cap and layer.logit_capping_method, layer.sliding_window_size > 0
     unsupported = {
-        f"head dims of {sizes}": not (is_absorbed or (fits and (is_mla or sizes[0] == sizes[1]))),
+        f"head dims of {sizes}": not (fits or (is_mla and is_absorbed(layer))),
         "cross-attention": layer.is_cross_attention,
         f"{layer.attn_type.value} attention": layer.attn_type != AttentionType.DECODER,
         "MLA with a window or softcap": is_mla and (has_window or cap),

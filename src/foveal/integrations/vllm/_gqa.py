@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops import dcp
 
 import foveal
-from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import is_head_size
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
 from foveal.integrations.vllm._common import scaled
@@ -125,6 +125,18 @@ class Impl(base.AttentionImpl):
                     f" not support in a layer with {name}; pass 1"
                 )
 
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Warm up an encoder, which vLLM's own warm-up may not run."""
+        if not self._is_encoder:
+            return
+        heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
+        q, k, v = meta(1, sum(heads), self.head_size, dtype=act_dtype).split(heads, 1)
+        tensors = q, k, v, meta(*q.shape, dtype=act_dtype)
+        step = self._step(None, tensors, None, meta(0), meta(1, 1), False)
+        kind = self._kind, layouts(*tensors, self.sinks, self.alibi_slopes)
+        device = torch.device(self._config.device_config.device)
+        _common.warm_up(step, self._limits(), kind, device, self._config)
+
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return quant_key == kFp8StaticTensorSym and not (self._is_encoder or self.is_sharded)
 
@@ -153,7 +165,8 @@ class Impl(base.AttentionImpl):
                 self._claim_scratch(layer, tensors, output_scale)
             return output.fill_(0)
         # vLLM changes the number of pages as it starts, which selects no binary. Strides do.
-        if (seen := (kv_cache.stride(), output.dtype, attn_metadata.causal)) not in self._warm:
+        seen = kv_cache.stride(), output.dtype, attn_metadata.causal
+        if not self._is_encoder and seen not in self._warm:
             self._warm_up(layer, tensors, output_scale, kv_cache, attn_metadata)
             self._warm.add(seen)
         self._attend(layer, kv_cache, attn_metadata, output_scale, *tensors)
@@ -270,8 +283,8 @@ class Backend(_common.Refusals, base.AttentionBackend):
         return Builder
 
     @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(HEAD_STEP, MAX_HEAD_SIZE + 1, HEAD_STEP))
+    def supports_head_size(cls, head_size: int) -> bool:
+        return is_head_size(head_size)
 
     @classmethod
     def _yes(cls, *_: Any) -> bool:

@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 import foveal
-from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import is_head_size
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
 from foveal.integrations.vllm._common import scaled
@@ -99,7 +99,7 @@ class Prefill(MLAPrefillBackend):
     def supports_mla_dimensions(cls, mla_dimensions: MLADimensions) -> bool:
         plain, rope = mla_dimensions.qk_nope_head_dim, mla_dimensions.qk_rope_head_dim
         sizes = plain, plain + rope, mla_dimensions.v_head_dim
-        return all(size % HEAD_STEP == 0 and size <= MAX_HEAD_SIZE for size in sizes)
+        return all(map(is_head_size, sizes))
 
     def supports_out(self) -> bool:
         return True
