@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
@@ -17,7 +17,7 @@ from foveal.bench.report import (
     rival_names,
     sweep_tables,
 )
-from foveal.bench.result import Result, Row
+from foveal.bench.result import DEFAULT, ENGINE, FOVEAL, Result, Row
 
 _FP8 = {"group": "fp8", "page_size": 64, "query": "bf16", "lengths": "equal", "spaced": False}
 # Each line of an overview summarises the rows that have these fields. A set allows any member.
@@ -146,6 +146,40 @@ def headline(*cards: dict[str, Result]) -> str:
     ]
     devices = [", ".join(dict.fromkeys(card[name]["device"] for name in LINES)) for card in cards]
     return Table("", ["family", "case", *devices], lines).markdown("---")
+
+
+_ENGINE_COLUMNS = {
+    "tokens_s": "tokens/s",
+    "first_token_ms": "first token, ms",
+    "between_tokens_ms": "between tokens, ms",
+}
+
+
+def _engine_runs(found: dict[str, Result]) -> Iterator[tuple[list[str], Row, Row]]:
+    """Each engine result's model, cache and default back end, with the figures of both engines."""
+    for one in found.values():
+        if one["benchmark"] == ENGINE:
+            theirs, ours = one["engines"][DEFAULT], one["engines"][FOVEAL]
+            cache = one["settings"].get("kv_cache_dtype", "bf16")
+            yield [f"`{one['model']}`", cache, *theirs["backends"]], theirs, ours
+
+
+def engine_parts(found: dict[str, Result]) -> dict[str, str]:
+    """A cell has the default back end's figure, and then Foveal's."""
+    rates, starts, header = [], [], ["model", "cache", "default"]
+    for names, theirs, ours in _engine_runs(found):
+        for workload, own in ours["workloads"].items():
+            other = theirs["workloads"][workload]
+            digits = {key: 1 if own[key] < 100 else 0 for key in _ENGINE_COLUMNS}
+            pairs = (f"{other[key]:.{n}f}; {own[key]:.{n}f}" for key, n in digits.items())
+            rates.append([*names, workload, *pairs, f"{own['tokens_s'] / other['tokens_s']:.2f}x"])
+        first = f"{theirs['first_requests_s']:.2f}; {ours['first_requests_s']:.2f}"
+        starts.append([*names, first, f"{ours['warm_up_s']:.0f}"])
+    tables = {
+        "engine-rates": ([*header, "workload", *_ENGINE_COLUMNS.values(), "ratio"], rates),
+        "engine-starts": ([*header, "first requests, s", "Foveal's warm-up, s"], starts),
+    }
+    return {name: Table("", *table).markdown("---") for name, table in tables.items()}
 
 
 def parts(found: dict[str, Result]) -> dict[str, str]:
