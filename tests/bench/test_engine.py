@@ -98,8 +98,12 @@ def test_resizing_keeps_a_workloads_kind():
 def test_bad_requests_are_refused_before_an_engine_starts(saved, tmp_path, capsys):
     before, found = saved.read_bytes(), json.loads(saved.read_text())
     (bare := tmp_path / "bare.json").write_text(json.dumps(found | {"calls": []}))
-    found["calls"][0]["lengths"] = "1:x"
-    (broken := tmp_path / "broken.json").write_text(json.dumps(found))
+    for damage in {"lengths": "1:x"}, {"cache": "int3"}, {"lengths": "equal", "batch": 0}:
+        broken = found | {"calls": [found["calls"][0] | damage]}
+        (tmp_path / "broken.json").write_text(json.dumps(broken))
+        assert main(["bench", "--replay", str(tmp_path / "broken.json")]) == 2
+        assert "is not a benchmark result" in capsys.readouterr().err
+    ranks = '--settings={"tensor_parallel_size": 2}'
     wrong = {
         "pass --json FILE too": ["engine", "m", "--record"],
         "--cache is fp8": [
@@ -110,7 +114,8 @@ def test_bad_requests_are_refused_before_an_engine_starts(saved, tmp_path, capsy
             '--settings={"kv_cache_dtype": "auto"}',
         ],
         "has no calls": ["--replay", bare],
-        "is not a benchmark result": ["--replay", broken],
+        "sees only one process": ["engine", "m", "--record", "--json", saved, ranks],
+        "no workload decodes": ["engine", "m", "--workload", "prompts", "--new-tokens", 9],
         "the same file as --replay": ["--replay", saved, "--json", saved],
         "drop it or --sweep": ["--replay", saved, "--sweep"],
         "drop it or paged": ["--replay", saved, "paged"],
@@ -118,7 +123,10 @@ def test_bad_requests_are_refused_before_an_engine_starts(saved, tmp_path, capsy
     for message, flags in wrong.items():
         assert main(["bench", *map(str, flags)]) == 2
         assert message in capsys.readouterr().err
-    for settings, message in ("[1]", "not a JSON object"), ('{"model": "x"}', "leave it out"):
+    for settings, message in (
+        ("[1]", "not a JSON object"),
+        ('{"attention_backend": "x"}', "leave it out"),
+    ):
         with pytest.raises(SystemExit):
             main(["bench", "engine", "m", "--settings", settings])
         assert message in capsys.readouterr().err

@@ -131,8 +131,12 @@ def cache(*shape, dtype=FN):
 BAD = {
     "^sm_scale is nan": {"sm_scale": float("nan")},
     "^causal is a NoneType": {"causal": None},
-    "^qo_indptr has dtype torch.int64.*pass qo_indptr.to": {"qo_indptr": torch.arange(2)},
+    "^qo_indptr has dtype torch.float32.*pass qo_indptr.to": {"qo_indptr": torch.arange(2.0)},
     "^kv_scale is a float": {"kv_scale": 1.0},
+    "^q_scale has shape": {
+        "q": torch.empty(1, 16, 576, dtype=FN, device=DEVICE),
+        "q_scale": torch.ones(16, device=DEVICE),
+    },
     "^logit_cap is 30": {"logit_cap": 30.0},
     "^g_kv_indptr is a NoneType": {"cp_world_size": 2, "max_seqlen_q": 2},
     "^cp_rank is 2": {"cp_world_size": 2, "cp_rank": 2},

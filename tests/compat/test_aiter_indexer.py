@@ -278,7 +278,7 @@ BAD = {
     r"indices has shape \[5, 8\], expected \[5, 4\]": lambda: {"k": 4},
     "stable is a int": lambda: {"stable": 2048},
     "rowStarts is a NoneType": lambda: {"rowStarts": None},
-    "rowEnds has dtype torch.int64": lambda: {"rowEnds": index(ENDS).long()},
+    "rowEnds has dtype torch.int16": lambda: {"rowEnds": index(ENDS).short()},
     r"values has shape \[5, 4\]": lambda: {"values": factors(5, 4)},
     "values has dtype torch.int32": lambda: {"values": factors(5, K).int()},
 }

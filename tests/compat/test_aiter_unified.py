@@ -218,7 +218,7 @@ BAD = {
     "cu_seqlens_q is a NoneType": lambda c: {"cu_seqlens_q": None},
     "v is a NoneType": lambda c: {"v": None},
     r"cu_seqlens_q has shape \[5\]": lambda c: {"cu_seqlens_q": c["cu_seqlens_q"][1:]},
-    "seqused_k has dtype torch.int64": lambda c: {"seqused_k": c["seqused_k"].long()},
+    "seqused_k has dtype torch.int16": lambda c: {"seqused_k": c["seqused_k"].short()},
     "k has 2 KV heads, and q has 5": lambda c: {"q": c["q"][:, :5]},
     r"v has shape \[25, 16, 2, 64\]": lambda c: {"v": c["v"][..., :64]},
     "k has dtype torch.uint8": lambda c: {"k": c["k"].to(FN).view(torch.uint8)},

@@ -253,7 +253,7 @@ def test_one_op_with_the_launches_of_the_native_calls(options, launches, monkeyp
     for op in (_kvcache.ATTEND_ONLY, _kvcache.APPEND_AND_ATTEND):
         monkeypatch.setitem(vars(op), "_run", lambda *arguments: seen.append(arguments))
     flash_attn_with_kvcache(**call | {"cache_seqlens": 5})
-    ((record, _, _),) = seen
+    ((record, *_),) = seen
     assert record.kv_lens.stride() == (0,)  # a view, which no kernel had to fill
     program = op.program(record, "portable", TARGETS["sm_90"])
     assert len(program.launches) == launches

@@ -177,7 +177,7 @@ BAD_BACKWARD = {
     r"dk has shape \[30, 4, 64\]": lambda c: {"dk": torch.empty_like(c["q"])},
     "dv has shape .* may overlap": lambda c: {"dv": c["v"][:1].expand_as(c["v"])},
     "v has shape .* the keys and heads of k": lambda c: {"v": c["v"][1:]},
-    "cu_seqlens_k has dtype": lambda c: {"cu_seqlens_k": c["cu_seqlens_k"].long()},
+    "cu_seqlens_k has dtype": lambda c: {"cu_seqlens_k": c["cu_seqlens_k"].short()},
 }
 
 

@@ -269,7 +269,7 @@ BAD = {
     "dropout_p is 0.1.*block_table": lambda: paged(ragged(dropout_p=0.1)),
     r"k has shape .*expected \[pages": lambda: ragged(block_table=index([[0]] * 4)),
     "block_table has dtype": lambda: paged(ragged()) | {"block_table": index([[0]] * 4).long()},
-    "cu_seqlens_k has dtype": lambda: paged(ragged()) | {"cu_seqlens_k": index([0] * 5).long()},
+    "cu_seqlens_k has dtype": lambda: paged(ragged()) | {"cu_seqlens_k": index([0] * 5).short()},
 }
 
 
@@ -285,8 +285,8 @@ def test_errors_use_the_callers_names(message):
 def test_errors_of_the_packed_forms():
     _, operands = square("flash_attn_varlen_qkvpacked_func")
     qkv, cu_seqlens, most = operands.values()
-    with pytest.raises(TypeError, match=r"cu_seqlens has dtype torch\.int64"):
-        flash_attn.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens.long(), most)
+    with pytest.raises(TypeError, match=r"cu_seqlens has dtype torch\.int16"):
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens.short(), most)
     with pytest.raises(ValueError, match=r"kv has shape \[1, 23, 3, 2, 64\].*stack\(\[k, v\]"):
         flash_attn.flash_attn_kvpacked_func(qkv[None, :, 0], qkv[None])
 

@@ -159,7 +159,7 @@ BAD = {f"^{name} is (given|a tensor)": {name: index([0])} for name in SPARSE.spl
     "^q has 2048 heads": {"q": empty(1, 1, 1, 576).expand(2**30, 1, 2048, -1)},
     "^block_table is a NoneType": {"block_table": None},
     "^cache_seqlens is a NoneType": {"cache_seqlens": None},
-    "^cache_seqlens has dtype torch.int64": {"cache_seqlens": index([5, 9]).long()},
+    "^cache_seqlens has dtype torch.int16": {"cache_seqlens": index([5, 9]).short()},
     r"^cache_seqlens has shape \[4\]": {
         "cache_seqlens": index([1] * 4),
         "block_table": index([[0]] * 4),
@@ -177,3 +177,10 @@ def test_refuses(message):
     with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
         flash_mla_with_kvcache(**call)
     assert (call["out"] == 7).all()
+
+
+def test_a_descale_for_each_request_is_not_taken_as_one_for_each_head():
+    q, kv = empty(16, 1, 16, 576, dtype=FN), empty(1, 64, 1, 576, dtype=FN)
+    batch, ones = (index([[0]] * 16), index([1] * 16)), torch.ones(16, device=DEVICE)
+    with pytest.raises(ValueError, match=r"descale_q has shape \[16\]"):
+        flash_mla_with_kvcache(q, kv, *batch, 512, get_mla_metadata()[0], descale_q=ones)

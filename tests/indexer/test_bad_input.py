@@ -51,7 +51,7 @@ def assert_both_refuse(variant, *case):
 
 
 RANGES = [
-    ("ends", lambda x: x.long(), TypeError, "ends has dtype"),
+    ("ends", lambda x: x.short(), TypeError, "ends has dtype"),
     ("ends", lambda x: x[:3], ValueError, "ends has shape"),
     ("ends", lambda x: x[:, None], ValueError, "ends has shape"),
     ("ends", lambda x: x.tolist(), TypeError, "ends is a list"),

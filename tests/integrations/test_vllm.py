@@ -71,6 +71,7 @@ def test_a_refusal_says_why_and_what_to_use(start):
         "llama-invariant": "batch invariance not supported.*TRITON_ATTN",
         "deepseek-gqa": "use FOVEAL_MLA",
         "sparse-mla": "use FOVEAL_MLA_SPARSE",
+        "sparse-logits": "indexer_logits_dtype is 'bfloat16'",
         "gemma-fixed": "Gemma2Attention.attn always uses TRITON_ATTN; leave out",
     }
     for case, result in run(start, *expected)[0].items():

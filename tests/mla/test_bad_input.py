@@ -88,8 +88,8 @@ BAD = {
         "kv": Quantized(zeros(4, 8, 576, dtype=FN), scalar(1).double())
     },
     r"batch is a tuple": lambda: {"batch": (index(LENS), index(TABLE))},
-    r"kv_lens has dtype torch.int64": lambda: {
-        "batch": Batch.paged(index(LENS).long(), index(TABLE))
+    r"kv_lens has dtype torch.int16": lambda: {
+        "batch": Batch.paged(index(LENS).short(), index(TABLE))
     },
     r"kv_lens is a list": lambda: {"batch": Batch.paged(LENS, index(TABLE))},
     r"kv_lens is on meta": lambda: {"batch": Batch.paged(index(LENS, "meta"), index(TABLE))},

@@ -35,7 +35,7 @@ BAD = {
     r"q has dtype torch.float32": lambda: {"q": floats(2, 8, 64)},
     r"q has dtype torch.float16, but the cache is bf16": lambda: {"q": zeros(2, 8, 64).half()},
     r"q has dtype torch.float8_e4m3fn but no scale": lambda: {"q": zeros(2, 8, 64, dtype=FN)},
-    r"q.scale has shape \[8\]": lambda: {"q": Quantized(zeros(2, 8, 64, dtype=FN), floats(8))},
+    r"q.scale has shape \[4\]": lambda: {"q": Quantized(zeros(2, 8, 64, dtype=FN), floats(4))},
     r"q has shape \[2, 1, 8, 64\]": lambda: {"q": zeros(2, 1, 8, 64)},
     r"q has shape \[\]": lambda: {"q": zeros()},
     r"q has strides": lambda: {"q": zeros(2, 64, 8).mT},
@@ -69,8 +69,8 @@ BAD = {
     },
     r"v is on meta": lambda: {"v": zeros(*SHAPE, device="meta")},
     r"batch is a tuple": lambda: {"batch": (LENS, TABLE)},
-    r"kv_lens has dtype torch.int64": lambda: {
-        "batch": Batch.paged(index(LENS).long(), index(TABLE))
+    r"kv_lens has dtype torch.int16": lambda: {
+        "batch": Batch.paged(index(LENS).short(), index(TABLE))
     },
     r"block_table has shape \[1, 2\]": lambda: {
         "batch": Batch.paged(index(LENS), index(TABLE[:1]))

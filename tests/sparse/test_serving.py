@@ -169,7 +169,7 @@ BAD = {
     "^indices is on meta": {"indices": index([[0], [1]], "meta")},
     "^indices has 1048577 entries": {"indices": index([[0]]).expand(2, 2**20 + 1)},
     "^lengths is a int": {"lengths": 1},
-    "^lengths has dtype torch.int64": {"lengths": index([1, 1]).long()},
+    "^lengths has dtype torch.int16": {"lengths": index([1, 1]).short()},
     r"^lengths has shape \[1\]": {"lengths": index([1])},
     r"^sinks has shape \[15\]": {"sinks": empty(15)},
     r"^kv has shape \[9, 512\]": {"kv": empty(9, 512)},

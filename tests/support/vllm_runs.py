@@ -28,6 +28,7 @@ OPTIONS = {
     "eager": dict(enforce_eager=True, compilation_config=None),
     "inductor": dict(compilation_config=None),  # vLLM's default
     "gqa": dict(attention_backend="FOVEAL_GQA"),
+    "logits": dict(attention_config=dict(indexer_logits_dtype="bfloat16")),
     "mla": dict(attention_backend="FOVEAL_MLA"),
 }  # fmt: skip
 

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ WORKLOADS = {
     "rollouts": Workload(8, 8192, 8192, 128, samples=16, is_cached=True),
     "decode": Workload(64, 16384, 16384, 128, is_cached=True, is_decode_only=True),
 }
+_PROCESS = "foveal.bench.engine_process"
 OWN_TOKENS = 8  # that a request adds to a cached prompt
 
 # Models with dummy weights, which need no download. A small vocabulary keeps the sampler out of it.
@@ -93,7 +94,7 @@ def _run(job: Job, folder: Path, console: Console) -> Any:
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that all requests arrive before the first step
         "VLLM_NO_USAGE_STATS": "1",
     }
-    command = sys.executable, "-P", "-m", "foveal.bench.engine_process", task, answer
+    command = sys.executable, "-P", "-m", _PROCESS, task, answer
     if subprocess.run(command, env=environment, stdout=2, check=False).returncode:
         raise ValueError(f"vLLM with {name} failed, for the reason above; mend MODEL or the flags")
     return json.loads(answer.read_text())
@@ -102,6 +103,7 @@ def _run(job: Job, folder: Path, console: Console) -> Any:
 def _settings(model: str, folder: Path, workloads: Sequence[Workload]) -> dict[str, Any]:
     settings = {
         "model": model,
+        "worker_extension_cls": f"{_PROCESS}.WorkerExtension",
         "skip_tokenizer_init": True,
         "disable_log_stats": False,  # the requests' times come with the statistics
         "enable_prefix_caching": True,
@@ -120,9 +122,17 @@ def _medians(runs: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def run(
-    model: str, job: Job, engines: Sequence[str], device: torch.device, console: Console
+    model: str,
+    job: Job,
+    engines: Sequence[str],
+    device: torch.device,
+    console: Console,
+    keep: Callable[[Result], None],
 ) -> Result:
-    """`job.settings` are the user's, which replace ours. If it `records`, one more engine does."""
+    """`job.settings` are the user's, which replace ours. If it `records`, one more engine does.
+
+    `keep` gets the result after each engine, so one that fails does not lose the others.
+    """
     if importlib.util.find_spec("vllm") is None:
         raise ValueError("bench engine needs vLLM; pip install 'vllm==0.36.*'")
     result = new_result(ENGINE, device)
@@ -136,8 +146,14 @@ def run(
             found = _run(job._replace(settings=settings[name], records=False), folder, console)
             result["versions"]["vllm"] = found.pop("version")
             found["workloads"] = {key: _medians(runs) for key, runs in found["workloads"].items()}
+            if not found["workloads"]:
+                raise ValueError("the cache holds none of the workloads; lower --batch or --keys")
             result["engines"][name] = found
+            keep(result)
         if job.records:  # graphs would hide the calls
             eager = settings[FOVEAL] | {"enforce_eager": True}
             result["calls"] = _run(job._replace(settings=eager, runs=1), folder, console)
+            if not result["calls"]:
+                raise ValueError("no call of this model can be replayed; drop --record")
+            keep(result)
     return result

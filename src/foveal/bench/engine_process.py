@@ -64,10 +64,19 @@ class _Client:
         for _ in range(count):
             yield [x + self.draw(OWN_TOKENS) for x in cached for _ in range(workload.samples)]
 
-    def backends(self) -> list[str]:
-        layers = self.config.compilation_config.static_forward_context.values()
+    def describe(self) -> dict[str, Any]:
+        return self._llm.collective_rpc("describe_attention")[0]
+
+
+class WorkerExtension:
+    """vLLM mixes this into its workers, which may be other processes, and which have the layers."""
+
+    vllm_config: Any
+
+    def describe_attention(self) -> dict[str, Any]:
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
         names = {x.get_attn_backend().get_name() for x in layers if hasattr(x, "get_attn_backend")}
-        return sorted(names)
+        return {"backends": sorted(names), "warm_up_s": round(warm_up_seconds(), 1)}
 
 
 def _figures(
@@ -109,17 +118,14 @@ def _timed(client: _Client, job: Job, start_s: float) -> dict[str, Any]:
     first = [client.draw(min(length, longest)) for length in _FIRST_LENGTHS]
     return {
         "version": vllm.__version__,
-        "backends": client.backends(),
+        **client.describe(),
         "start_s": round(start_s, 1),
-        "warm_up_s": round(warm_up_seconds(), 1),
         "first_requests_s": round(client.generate(first, _FIRST_NEW_TOKENS)[0], 3),
         "workloads": _each_run(client, job, run),
     }
 
 
 def _recorded(client: _Client, job: Job) -> list[dict[str, Any]]:
-    if (ranks := client.config.parallel_config.world_size) > 1:
-        raise ValueError(f"--record sees only one process, and there are {ranks}; use one GPU")
     recorder = calls.Recorder()
 
     def run(workload: Workload, prompts: Prompts) -> None:

@@ -112,7 +112,10 @@ def _is_whole_engine(found: dict[str, Any]) -> bool:
 
 def _is_whole_call(result: Result, call: Row) -> bool:
     fields = get_type_hints(family_of(result, call).case_type)
-    return _has_fields(call, fields) and len(recorded_requests(call["lengths"])) == call["batch"]
+    requests = recorded_requests(call["lengths"])
+    is_sound = len(requests) == call["batch"] and min(map(min, requests)) > 0
+    # A case that names an unknown format, or has a size of 0, cannot count its bytes.
+    return _has_fields(call, fields) and is_sound and case_of(result, call).needed_bytes() > 0
 
 
 def _is_whole(result: Result) -> bool:

@@ -140,6 +140,8 @@ def _replayed_tasks(path: Path) -> list[Task]:
     for name in dict.fromkeys(call["family"] for call in calls):
         family, backend = FAMILIES[name], settings.default_backend()
         cases = [result.case_of(saved, call) for call in calls if call["family"] == name]
+        for case in cases:
+            family.check(case)
         jobs = [
             Job(case, backend, if_it_fits=True, peers=_rivals(family), number=number)
             for number, case in enumerate(cases, 1)
@@ -262,13 +264,11 @@ def _bench(args: argparse.Namespace, device: torch.device) -> result.Result:
         if args.json:
             result.save(found, args.json)
 
-    if args.benchmark not in (HOST, ENGINE):
+    if args.benchmark == ENGINE:
+        return bench_engine.run(args, device, notes, keep)
+    if args.benchmark != HOST:
         return measure.run(tasks, device, notes, keep)
-    keep(
-        found := host.run(device)
-        if args.benchmark == HOST
-        else bench_engine.run(args, device, notes)
-    )
+    keep(found := host.run(device))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,14 @@ from foveal.bench.result import DEFAULT, FOVEAL, Result
 from foveal.ops.batch import MAX_REQUESTS
 
 _MOST_KEYS, _MOST_NEW_TOKENS, _MOST_RUNS = 2**24, 2**16, 100
-_FIXED = "model", "disable_log_stats", "enable_prefix_caching"  # the measurement relies on these
+# The measurement relies on these.
+_FIXED = (
+    "model",
+    "attention_backend",
+    "worker_extension_cls",
+    "disable_log_stats",
+    "enable_prefix_caching",
+)
 
 
 def _settings(text: str) -> dict[str, Any]:
@@ -48,17 +56,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, **keywords)
 
 
-def run(args: argparse.Namespace, device: torch.device, console: Console) -> Result:
+def run(
+    args: argparse.Namespace, device: torch.device, console: Console, keep: Callable[[Result], None]
+) -> Result:
     if args.record and not args.json:
         raise ValueError("--record saves the calls with the result; pass --json FILE too")
     settings = dict(args.settings or {})
     if args.cache and settings.setdefault("kv_cache_dtype", args.cache) != args.cache:
         raise ValueError(f"--cache is {args.cache}, but --settings has another; pass only one")
+    for name, size in settings.items():
+        if args.record and name.endswith("_parallel_size") and size != 1:
+            raise ValueError(f"{name} is {size}, but --record sees only one process; pass 1")
     workloads = {
         name: engine.WORKLOADS[name].resized(args.batch, args.keys, args.new_tokens)
         for name in args.workload or engine.WORKLOADS
     }
+    if args.new_tokens and all(x.new_tokens == 1 for x in workloads.values()):
+        raise ValueError(f"--new-tokens is {args.new_tokens}, but no workload decodes; drop it")
     job = engine.Job(settings, workloads, args.runs, args.record)
     return engine.run(
-        args.model, job, [args.only] if args.only else [DEFAULT, FOVEAL], device, console
+        args.model, job, [args.only] if args.only else [DEFAULT, FOVEAL], device, console, keep
     )

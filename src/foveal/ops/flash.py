@@ -210,6 +210,7 @@ def _check_scale(x: FlashAttention, name: str) -> None:
         shapes = [[1], [kv_heads], [x.requests, 1], [x.requests, kv_heads]]
         shapes += [[x.q.shape[-2]]] * (name == "q")
         remedy = "pass one, or one for each request, each KV head or both"
+        remedy += ", or one for each head" * (name == "q")
         checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
 
 

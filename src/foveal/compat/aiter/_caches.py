@@ -7,7 +7,7 @@ import torch
 from foveal.compat._arguments import check_axes, unsupported
 from foveal.compat.aiter import dtypes
 from foveal.formats import FP8_DTYPES, HALF_DTYPES, SCALE_BYTES, Quantized
-from foveal.runtime.checks import check_shape, check_tensor, check_type
+from foveal.runtime.checks import check_scale, check_shape, check_tensor, check_type
 
 _CACHE_DTYPES = {
     "auto": HALF_DTYPES,
@@ -55,6 +55,8 @@ def scaled(
         raise TypeError(
             f"{scale_name} is None, but {name} has dtype {dtype}; pass its float32 scale"
         )
+    if name == "q" and isinstance(scale, torch.Tensor) and scale.numel() > 1:
+        check_scale(scale_name, scale, x.device)  # the op would take one for each head
     return Quantized(x, scale)
 
 

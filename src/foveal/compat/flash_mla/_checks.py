@@ -8,7 +8,7 @@ from foveal.compat._arguments import as_bool, unit_scale, unsupported
 from foveal.formats import FP8_DTYPES, HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
 from foveal.ops.attention import MAX_HEADS, MAX_ROWS, check_query_sizes
 from foveal.ops.batch import Indices
-from foveal.runtime.checks import check_shape, check_tensor, check_type
+from foveal.runtime.checks import check_scale, check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # key width -> value width
 _EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
@@ -117,6 +117,8 @@ def cache_format(
 
 def descale(name: str, scale: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:
     if q.itemsize == 1:
+        if isinstance(scale, torch.Tensor) and scale.numel() > 1:  # the op takes one for each head
+            check_scale(name, scale, q.device)
         return unit_scale(q) if scale is None else scale
     if scale is not None:
         raise ValueError(f"{name} is given, but q has dtype {q.dtype}; pass it only with an FP8 q")

@@ -75,6 +75,14 @@ class Impl(_mla.Impl):
         **kwargs: Any,
     ) -> None:  # fmt: skip
         super().__init__(*args, **kwargs)
+        attention, kernels = self._config.attention_config, self._config.kernel_config
+        for name, value, served in (
+            ("indexer_kv_dtype", attention.indexer_kv_dtype, ("auto", "fp8", "fp8_e4m3")),
+            ("indexer_logits_dtype", attention.indexer_logits_dtype, ("auto", "float32")),
+            ("sparse_indexer_topk_backend", kernels.sparse_indexer_topk_backend, ("auto",)),
+        ):
+            if value not in served:
+                raise ValueError(f"{name} is {value!r}, which Foveal's indexer lacks; pass 'auto'")
         self._count = topk_indices_buffer.shape[1]
         self._kind = *self._kind, self._count, self.indexer and self.indexer.n_head
 
