@@ -101,7 +101,7 @@ def test_a_triton_peer_is_called_beforehand_and_may_fail():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "pass --sweep, or one of"),
+        ("", "pass --sweep, --replay, or one of"),
         ("--sweep paged", "--sweep comes before paged; pass it after"),
         ("--json x.json paged", "--json comes before paged"),
         ("paged --sweep --batch 3", "--sweep chooses the cases itself; drop it or --batch"),

@@ -102,8 +102,9 @@ def test_wide_copies_and_tensor_cores(variant, backend, copy, product):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-def test_the_table_has_every_rung(arch):
-    kinds, sizes = [(BF16, ""), (BF16, "dropout"), (FN, ""), (FP32, "")], (8, 128, 136, 192, 256)
+def test_the_table_has_every_tile_config(arch):
+    kinds = (BF16, ""), (BF16, "dropout"), (BF16, "softcap"), (FN, ""), (FP32, "")
+    sizes = 8, 128, 136, 192, 256
     found = {
         tiles_of(Variant(size, v_size, dtype, features=features, halved=halved), arch)
         for (dtype, features), size, v_size, halved in itertools.product(

@@ -4,7 +4,7 @@ It has two ops. `APPEND` writes one cache, of MLA's latent keys or of the indexe
 `APPEND_PAIR` writes a cache of keys and a cache of values.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -431,8 +431,9 @@ def append_kv(
     data, scale, format = parts_of("kv", kv)
     if scale_rule is not None:
         checks.check_type("scale_rule", scale_rule, str, "pass the name of a rule")
+    rows: Any = new  # the op refuses anything but a tensor
     call = Append(
-        data, cast(torch.Tensor, new), slots, scale, kv_rope, new_rope, cos, sin, positions,
+        data, rows, slots, scale, kv_rope, new_rope, cos, sin, positions,
         interleaved, format, scale_rule,
     )  # fmt: skip
     APPEND(call, backend)
