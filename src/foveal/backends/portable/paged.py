@@ -142,7 +142,9 @@ def _tile_config(x: PagedAttention, target: Target) -> paged.PagedConfig:
     """
     block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
     if target.platform != "cuda":
-        return paged.PagedConfig(min(block_m, 64), 32 if target.is_gpu else 64, num_stages=2)
+        # Triton 3.6 cannot always pipeline the load of a tree mask for AMD.
+        num_stages = 2 if x.tree_mask is None and x.bias is None else 1
+        return paged.PagedConfig(min(block_m, 64), 32 if target.is_gpu else 64, num_stages)
     is_roomy = target.shared_bytes >= 227 * 1024
     if block_m == paged.PREFILL_BLOCK_M:  # four prefills of 2048 tokens take 467 us
         block_n = 64 if width <= (128 if is_roomy else 64) else 32
