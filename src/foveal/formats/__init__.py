@@ -103,7 +103,7 @@ def parts_of(
                 named(f"{name}.format", format)
             if format in _FP8_BY_NAME and getattr(data, "dtype", None) == torch.uint8:
                 data = data.view(_FP8_BY_NAME[format])
-        if _is_compiling() and isinstance(scale, torch.Tensor) and scale.dtype == _E8M0:
+        if isinstance(scale, torch.Tensor) and scale.dtype == _E8M0 and _is_compiling():
             scale = scale.view(torch.uint8)  # Inductor fails on an op that takes e8m0.
         return data, scale, format
     checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")
