@@ -8,6 +8,7 @@ from typing import Any
 
 from foveal.bench import FAMILIES
 from foveal.bench.report import (
+    WORKLOAD_FIGURES,
     Table,
     best_peer,
     best_ratio,
@@ -148,13 +149,6 @@ def headline(*cards: dict[str, Result]) -> str:
     return Table("", ["family", "case", *devices], lines).markdown("---")
 
 
-_ENGINE_COLUMNS = {
-    "tokens_s": "tokens/s",
-    "first_token_ms": "first token, ms",
-    "between_tokens_ms": "between tokens, ms",
-}
-
-
 def _engine_runs(found: dict[str, Result]) -> Iterator[tuple[list[str], Row, Row]]:
     """Each engine result's model, cache and default back end, with the figures of both engines."""
     for one in found.values():
@@ -170,13 +164,13 @@ def engine_parts(found: dict[str, Result]) -> dict[str, str]:
     for names, theirs, ours in _engine_runs(found):
         for workload, own in ours["workloads"].items():
             other = theirs["workloads"][workload]
-            digits = {key: 1 if own[key] < 100 else 0 for key in _ENGINE_COLUMNS}
+            digits = {key: 1 if own[key] < 100 else 0 for key in WORKLOAD_FIGURES}
             pairs = (f"{other[key]:.{n}f}; {own[key]:.{n}f}" for key, n in digits.items())
             rates.append([*names, workload, *pairs, f"{own['tokens_s'] / other['tokens_s']:.2f}x"])
         first = f"{theirs['first_requests_s']:.2f}; {ours['first_requests_s']:.2f}"
         starts.append([*names, first, f"{ours['warm_up_s']:.0f}"])
     tables = {
-        "engine-rates": ([*header, "workload", *_ENGINE_COLUMNS.values(), "ratio"], rates),
+        "engine-rates": ([*header, "workload", *WORKLOAD_FIGURES.values(), "ratio"], rates),
         "engine-starts": ([*header, "first requests, s", "Foveal's warm-up, s"], starts),
     }
     return {name: Table("", *table).markdown("---") for name, table in tables.items()}

@@ -46,7 +46,7 @@ def test_workers_get_the_binaries_of_the_real_calls(fails, monkeypatch, recwarn)
     cases = [Case(2, 40, 4, 2, 16, tokens=tokens) for tokens in (1, 30)]
     pretend(monkeypatch, compiler=compiler)
     monkeypatch.setattr(measure, "target_of", lambda _: H200)
-    monkeypatch.setattr(measure, "_workers", lambda: 2)
+    monkeypatch.setattr(measure, "default_workers", lambda: 2)
     monkeypatch.setattr(measure, "fill_disk_cache", lambda some, *_: built.extend(some))
     task = Task(family, [Job(case, "auto") for case in cases], [])
     (served,) = measure.with_backends([task], CPU, Console(quiet=True))

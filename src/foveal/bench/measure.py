@@ -35,9 +35,9 @@ from foveal.bench.result import SWEEP, Result, Row, new_result
 from foveal.runtime.launch import Variant
 from foveal.runtime.probe import Request, requests_of
 from foveal.runtime.target import target_of
+from foveal.runtime.warm_up import default_workers
 from foveal.runtime.workers import fill_disk_cache
 
-_MOST_WORKERS = 16  # each imports PyTorch
 _CPU = torch.device("cpu")
 
 
@@ -66,10 +66,6 @@ def that_fit(jobs: Sequence[Job], device: torch.device, console: Console) -> lis
     return found
 
 
-def _workers() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-
-
 def requests_for(family: Family, job: Job, device: torch.device) -> list[Request]:
     """All the op calls that a job's row makes, at full size. The timed call comes first."""
     op, on_meta = partial(family.op, backend=job.backend), family.runs_on_meta
@@ -84,12 +80,12 @@ def requests_for(family: Family, job: Job, device: torch.device) -> list[Request
 
 def _compile(variants: Sequence[Variant], console: Console) -> None:
     """Compile into Triton's disk cache in worker processes, unless there is just one binary."""
-    if min(_workers(), len(variants)) > 1:
+    if min(default_workers(), len(variants)) > 1:
         if not console.is_terminal:
             note(console, f"Compiling {len(variants)} binaries, unless they are in Triton's cache.")
         with Progress(console=console, transient=True) as bars:
             bar = bars.add_task("Compiling", total=len(variants))
-            fill_disk_cache(variants, _workers(), partial(bars.advance, bar))
+            fill_disk_cache(variants, default_workers(), partial(bars.advance, bar))
 
 
 def with_backends(tasks: Sequence[Task], device: torch.device, console: Console) -> list[Task]:
@@ -112,7 +108,7 @@ def with_backends(tasks: Sequence[Task], device: torch.device, console: Console)
 
 def compile_peers(task: Task, device: torch.device) -> None:
     """Make the Triton peers' first calls in threads, since Triton's compiler releases the GIL."""
-    room = _free_bytes(device) // (2 * _workers())
+    room = _free_bytes(device) // (2 * default_workers())
 
     def call(peer: Peer, case: Case) -> None:
         with contextlib.suppress(Exception):  # the error recurs in its row, and is reported there
@@ -125,7 +121,7 @@ def compile_peers(task: Task, device: torch.device) -> None:
         if peer.is_triton and job.wants(peer.name) and (case := peer.nearest(job.case))
         if case.needed_bytes() <= room
     )
-    with ThreadPoolExecutor(_workers()) as threads:
+    with ThreadPoolExecutor(default_workers()) as threads:
         list(threads.map(lambda pair: call(*pair), calls))
 
 

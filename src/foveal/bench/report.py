@@ -179,7 +179,7 @@ _START_FIGURES = {
     "warm_up_s": "Foveal's warm-up within that, s",
     "first_requests_s": "the first requests, s",
 }
-_WORKLOAD_FIGURES = {
+WORKLOAD_FIGURES = {
     "tokens_s": "tokens/s",
     "first_token_ms": "first token, ms",
     "between_tokens_ms": "between tokens, ms",
@@ -190,7 +190,7 @@ def _engine_figures(engine: Row) -> dict[str, float]:
     found = {
         f"{name}: {title}": figures[key]
         for name, figures in engine["workloads"].items()
-        for key, title in _WORKLOAD_FIGURES.items()
+        for key, title in WORKLOAD_FIGURES.items()
         if key in figures
     }
     return found | {title: engine[key] for key, title in _START_FIGURES.items()}
