@@ -27,7 +27,7 @@ HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # the head dims of keys and values that are n
 _BY_DTYPE = {format.named_by: format for format in REGISTRY.values() if format.named_by is not None}
 _FP8_BY_NAME = {format.name: format.dtypes[0] for format in (FP8, FP8_FNUZ)}
 _BYTES = (torch.uint8, torch.int8)
-_E8M0, _is_compiling = torch.float8_e8m0fnu, torch.compiler.is_compiling
+_UINT8, _E8M0, _is_compiling = torch.uint8, torch.float8_e8m0fnu, torch.compiler.is_compiling
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -101,9 +101,10 @@ def parts_of(
         if format is not None:
             if not isinstance(format, str):
                 named(f"{name}.format", format)
-            if format in _FP8_BY_NAME and getattr(data, "dtype", None) == torch.uint8:
-                data = data.view(_FP8_BY_NAME[format])
-        if isinstance(scale, torch.Tensor) and scale.dtype == _E8M0 and _is_compiling():
+            if format in _FP8_BY_NAME:
+                is_bytes = getattr(data, "dtype", None) is _UINT8
+                return data.view(_FP8_BY_NAME[format]) if is_bytes else data, scale, format
+        if isinstance(scale, torch.Tensor) and scale.dtype is _E8M0 and _is_compiling():
             scale = scale.view(torch.uint8)  # Inductor fails on an op that takes e8m0.
         return data, scale, format
     checks.check_type(name, x, torch.Tensor, "pass a tensor, or foveal.Quantized(data, scale)")

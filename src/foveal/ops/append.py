@@ -415,7 +415,7 @@ def append_kv(
         checks.check_flag("interleaved", interleaved)
     if new_rope is not None or kv_rope is not None:
         new_rope, kv_rope = formats.rope_part(new_rope), formats.rope_part(kv_rope)
-    if isinstance(kv, (tuple, list)):
+    if type(kv) is not Quantized and isinstance(kv, (tuple, list)):
         if not (new_rope is None and kv_rope is None and scale_rule is None):
             kind = "is a pair of keys and values"
             _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
