@@ -583,5 +583,7 @@ def merge_launch(partition: Partition, results: Results, target: Target) -> Laun
     """Return the launch of the merge that follows a portable attention kernel."""
     pdl = pdl_options(target)
     arguments = partition, results, tl.constexpr(bool(pdl))
-    options = {"num_warps": WARPS.value, **pdl}
+    # Fusing a product into the first shuffle of a sum gives each lane other last bits. In a sum
+    # across warps, Triton 3.9 has all those lanes store to one address, where any of them may win.
+    options = {"num_warps": WARPS.value, "enable_fp_fusion": False, **pdl}
     return Launch(merge_partials_kernel, num_merge_ctas(partition, results), arguments, options)
