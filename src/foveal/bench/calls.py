@@ -46,6 +46,7 @@ def _paged(call: PagedAttention) -> Case | None:
     return paged.Case(
         **_sizes(requests), heads=heads, kv_heads=kv_heads, head_size=size, page_size=page_size,
         cache=cache, layout="NHD" if x.k.stride(1) >= x.k.stride(2) else "HND", window=x.left + 1,
+        fp8_query=x.q.itemsize == 1,
     )  # fmt: skip
 
 
@@ -58,7 +59,7 @@ def _mla(x: MlaDecode) -> Case | None:
     query = next(name for name, dtype in mla.QUERIES.items() if dtype == x.q.dtype)
     return mla.Case(
         **_sizes(requests), page_size=page_size, query=query, heads=heads, tokens=requests[0][0],
-        cache=cache.format.name, lse=x.lse is not None,
+        cache=cache.format.name, lse=x.lse is not None, q_indptr=x.batch.q_indptr is not None,
     )  # fmt: skip
 
 

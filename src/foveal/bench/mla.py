@@ -56,9 +56,11 @@ class Case(NamedTuple):
     cache: str = "fp8"
     batch_invariant: bool = False
     lse: bool = False
+    q_indptr: bool = False  # as an engine passes; otherwise the tokens are divided equally
 
     def __str__(self) -> str:
         parts = [self.shape, f"{self.heads} heads x {self.tokens}", self.cache]
+        parts += ["q_indptr"] * self.q_indptr
         return ", ".join(parts + ["invariant"] * self.batch_invariant + ["LSE"] * self.lse)
 
     @property
@@ -72,6 +74,7 @@ class Case(NamedTuple):
     def variant(self, is_basic: bool) -> list[str]:
         parts = [] if is_basic else [f"{self.cache} cache"]
         parts += f"page {self.page_size}" if self.page_size else "contiguous", f"{self.query} query"
+        parts += ["q_indptr"] * self.q_indptr
         return parts + mode_names(self.lengths, self.spaced, self.batch_invariant)
 
     @property
@@ -175,6 +178,7 @@ class Inputs(NamedTuple):
     pages: torch.Tensor
     kv_lens: torch.Tensor | None = None  # this and `table` are only for a block table
     table: torch.Tensor | None = None
+    q_indptr: torch.Tensor | None = None
 
     @property
     def cache(self) -> torch.Tensor | Quantized:
@@ -183,10 +187,10 @@ class Inputs(NamedTuple):
 
     def _batch(self) -> Batch:
         if self.kv_lens is not None and self.table is not None:
-            return Batch.paged(self.kv_lens, self.table)
+            return Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr)
         if self.case.page_size:
-            return Batch.indexed(self.kv_indptr, self.pages)
-        return Batch.ragged(self.kv_indptr)
+            return Batch.indexed(self.kv_indptr, self.pages, q_indptr=self.q_indptr)
+        return Batch.ragged(self.kv_indptr, q_indptr=self.q_indptr)
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -229,6 +233,8 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
         q, q_scale = quantized.data, quantized.scale
     indptr = index([0, *itertools.accumulate(pages)])
     x = Inputs(case, q.to(QUERIES[case.query]), q_scale, *kv, indptr, order)
+    if case.q_indptr:
+        x = x._replace(q_indptr=index(range(0, len(q) + 1, case.tokens)))
     if case.page_size > 1:
         table = torch.nn.utils.rnn.pad_sequence(list(order.split(pages)), batch_first=True)
         return x._replace(kv_lens=index(lengths), table=table)
@@ -265,8 +271,9 @@ def _nearest(cache: str, case: Case) -> Case | None:
     if FORMATS[case.cache].is_half != FORMATS[cache].is_half:
         return None
     return case._replace(
-        page_size=_PAGE_SIZE, query=cache, cache=cache, batch_invariant=False, lse=False
-    )
+        page_size=_PAGE_SIZE, query=cache, cache=cache, batch_invariant=False, lse=False,
+        q_indptr=False,
+    )  # fmt: skip
 
 
 def _flashmla_fp8(x: Inputs) -> Attend:
@@ -336,6 +343,7 @@ _FLAGS = {
     "--cache": choices(tuple(FORMATS), "default: fp8"),
     "--query": choices(tuple(QUERIES), "default: bf16, or fp16 for an fp16 cache"),
     "--lse": switch("return_lse=True"),
+    "--q-indptr": switch("give the batch a q_indptr, as an engine does"),
     **INVARIANT_FLAG,
 }
 
@@ -351,7 +359,8 @@ def _queries(args: argparse.Namespace, cache: str) -> list[str]:
 def _variants(args: argparse.Namespace) -> list[Case]:
     return [
         Case(
-            1, 1, lengths, page, query, args.spaced, heads, tokens, cache, args.invariant, args.lse
+            1, 1, lengths, page, query, args.spaced, heads, tokens, cache, args.invariant, args.lse,
+            args.q_indptr,
         )
         for cache in args.cache or ["fp8"]
         for lengths, query, page, heads, tokens in itertools.product(
@@ -361,7 +370,7 @@ def _variants(args: argparse.Namespace) -> list[Case]:
             args.heads or [16],
             args.tokens or [1],
         )
-    ]
+    ]  # fmt: skip
 
 
 FAMILY = Family(

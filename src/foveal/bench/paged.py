@@ -41,6 +41,7 @@ from foveal.bench.family import (
     peer_window,
     recorded_requests,
     spread,
+    switch,
     varied,
     window_sides,
     with_scale,
@@ -52,6 +53,7 @@ from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
 
 CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
 CHUNK_TOKENS = 1024
+_Q_SCALE = 1.5
 
 
 class Request(NamedTuple):
@@ -76,9 +78,10 @@ class Case(NamedTuple):
     window: int = 0  # the keys that a token sees, with its own; 0 for all
     batch_invariant: bool = False
     spaced: bool = False
+    fp8_query: bool = False
 
     def __str__(self) -> str:
-        parts = [self.shape, self.queries, self.cache]
+        parts = [self.shape, self.queries, self.cache, *["fp8 query"] * self.fp8_query]
         return ", ".join(parts + ["invariant"] * self.batch_invariant)
 
     @property
@@ -95,12 +98,17 @@ class Case(NamedTuple):
 
     def variant(self, is_basic: bool) -> list[str]:
         parts = [f"{self.cache} cache", f"page {self.page_size}"]
+        parts += ["fp8 query"] * self.fp8_query
         parts += [self.layout] * (self.layout != "NHD")
         parts += [f"window {self.window}"] * (self.window > 0)
         return parts + mode_names(self.lengths, self.spaced, self.batch_invariant)
 
     @property
     def query(self) -> str:
+        return "fp8" if self.fp8_query else self.out
+
+    @property
+    def out(self) -> str:
         return "fp16" if self.cache == "fp16" else "bf16"
 
     @property
@@ -140,7 +148,8 @@ class Case(NamedTuple):
 
     def least_bytes(self) -> int:
         keys = sum(x.keys - x.first_key for x in self.requests())
-        return self._bytes(keys, self.cache_dtype.itemsize, 2)
+        saved = self.total_tokens * self.heads * self.head_size * self.fp8_query
+        return self._bytes(keys, self.cache_dtype.itemsize, 2) - saved
 
     def needed_bytes(self) -> int:
         """The check holds one request in float64, twice over, and outputs in float32.
@@ -160,7 +169,7 @@ class Case(NamedTuple):
     def baselines(self) -> dict[str, "Case"]:
         found = {}
         if self.cache == "fp8":
-            found["our bf16"] = self._replace(cache="bf16")
+            found["our bf16"] = self._replace(cache="bf16", fp8_query=False)
         if self.batch_invariant:
             found["default mode"] = self._replace(batch_invariant=False)
         return found
@@ -237,6 +246,7 @@ class Inputs(NamedTuple):
     q: torch.Tensor
     k: torch.Tensor  # [pages, page size, KV heads, size] in either layout
     v: torch.Tensor
+    q_scale: torch.Tensor | None
     k_scale: torch.Tensor | None
     v_scale: torch.Tensor | None
     q_indptr: torch.Tensor
@@ -245,7 +255,7 @@ class Inputs(NamedTuple):
 
     def keywords(self) -> dict[str, Any]:
         return {
-            "q": self.q,
+            "q": with_scale(self.q, self.q_scale),
             "k": with_scale(self.k, self.k_scale),
             "v": with_scale(self.v, self.v_scale),
             "batch": Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr),
@@ -255,7 +265,7 @@ class Inputs(NamedTuple):
         }
 
     def new_out(self) -> torch.Tensor:
-        return torch.full_like(self.q, torch.nan)
+        return torch.full_like(self.q, torch.nan, dtype=FORMATS[self.case.out].dtypes[0])
 
 
 def _cache(case: Case, pages: int, generator: torch.Generator) -> torch.Tensor:
@@ -284,6 +294,7 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
         normal(q_shape, FORMATS[case.query].dtypes[0], generator),
         _cache(case, len(order), generator),
         _cache(case, len(order), generator),
+        torch.tensor([_Q_SCALE], device=device) if case.fp8_query else None,
         torch.tensor([0.5], device=device) if case.cache == "fp8" else None,
         torch.tensor([2.0], device=device) if case.cache == "fp8" else None,
         index([0, *itertools.accumulate(request.tokens for request in requests)]),
@@ -303,7 +314,7 @@ def expected(x: Inputs) -> Expected:
         for run in sampled_tokens(tokens):
             start = starts[nth] + run.start
             end = max(keys - tokens + run.stop - span.start * case.page_size, 0)
-            q = x.q[start : start + len(run)].double()
+            q = x.q[start : start + len(run)].double() * (_Q_SCALE if case.fp8_query else 1)
             found = attention(q, k[:end], v[:end], case.head_size**-0.5, window=case.window)
             runs.append((start, *found))
     return Expected.of(runs, len(sampled), BOUNDS[case.query])
@@ -318,11 +329,15 @@ _FLASHINFER_WORKSPACE = 512 << 20
 
 
 def _nearest(case: Case) -> Case:
-    return case._replace(batch_invariant=False)
+    return case._replace(batch_invariant=False, fp8_query=False)
 
 
 def _nearest_in_16_bits(case: Case) -> Case | None:
     return None if case.cache == "fp8" else _nearest(case)
+
+
+def _nearest_in_one_type(case: Case) -> Case:
+    return case._replace(batch_invariant=False, fp8_query=case.cache == "fp8")
 
 
 def _fa3(x: Inputs) -> Attend:
@@ -334,10 +349,12 @@ def _fa3(x: Inputs) -> Attend:
         qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=True,
         window_size=window,
     )  # fmt: skip
+    scales = {"q_descale": x.q_scale, "k_descale": x.k_scale, "v_descale": x.v_scale}
+    descales = {n: y.expand(case.batch, case.kv_heads) for n, y in scales.items() if y is not None}
     return partial(
         fa.flash_attn_varlen_func, x.q, x.k, x.v, case.most_tokens, x.q_indptr, longest,
         seqused_k=x.kv_lens, causal=True, window_size=window, block_table=x.table,
-        scheduler_metadata=plan, fa_version=3,
+        scheduler_metadata=plan, fa_version=3, **descales,
     )  # fmt: skip
 
 
@@ -388,7 +405,7 @@ def _flashinfer(copies: Sequence[Inputs]) -> list[Attend]:
 
 
 PEERS = (
-    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_16_bits, each(_fa3)),
+    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_one_type, each(_fa3)),
     Peer(
         "vLLM Triton", "its kernel", _VLLM_MODULE, _nearest, _vllm_triton, arch=None,
         is_triton=True,
@@ -412,7 +429,8 @@ _FLAGS = {
     "--chunks": numbers(0, MAX_REQUESTS, "requests of the batch that are prefills; default: 0"),
     "--chunk-tokens": numbers(1, MAX_KEYS, f"that each adds to its keys; default: {CHUNK_TOKENS}"),
     "--page-size": numbers(1, MAX_KEYS, "default: 16"),
-    "--cache": choices(CACHES, "fp8 has a bf16 query; default: bf16"),
+    "--cache": choices(CACHES, "default: bf16"),
+    "--fp8-query": switch("in place of a 16-bit one, which FA3 cannot have over an FP8 cache"),
     "--layout": choices(LAYOUTS, "of a page; default: NHD"),
     "--window": numbers(0, MAX_KEYS, "keys that a token sees, with its own; default: 0, for all"),
     **INVARIANT_FLAG,
@@ -425,8 +443,9 @@ def _variants(args: argparse.Namespace) -> list[Case]:
             f"--chunk-tokens is {args.chunk_tokens[0]}, but there are no chunks; pass --chunks too"
         )
     plain = Case(
-        1, 1, chunk_tokens=CHUNK_TOKENS, batch_invariant=args.invariant, spaced=args.spaced
-    )
+        1, 1, chunk_tokens=CHUNK_TOKENS, batch_invariant=args.invariant, spaced=args.spaced,
+        fp8_query=args.fp8_query,
+    )  # fmt: skip
     return [case if case.chunks else case._replace(chunk_tokens=0) for case in varied(plain, args)]
 
 

@@ -34,6 +34,7 @@ _FIELDS = {
     "host_us": dict,
     "rows": list,
 }
+_OPTIONAL_FLAGS = "fp8_query", "q_indptr"  # a case that lacks one has it off
 _TIMED_FIELDS = {
     **dict.fromkeys(("us", "gb_s", "tflop_s"), _NUMBER),
     "error": _NUMBER | None,
@@ -71,7 +72,7 @@ def family_of(result: Result, row: Row) -> Family:
 def case_of(result: Result, row: Row) -> Case:
     """That of a row, or of one of an engine's recorded `calls`."""
     case_type = family_of(result, row).case_type
-    return case_type._make(row[name] for name in case_type._fields)
+    return case_type(**{name: row[name] for name in case_type._fields if name in row})
 
 
 def rivals(row: Row) -> dict[str, Row]:
@@ -93,7 +94,8 @@ def save(result: Result, path: Path) -> None:
 
 
 def _has_fields(found: dict[str, Any], types: dict[str, Any]) -> bool:
-    return all(name in found and isinstance(found[name], kind) for name, kind in types.items())
+    given = dict.fromkeys(_OPTIONAL_FLAGS, False) | found
+    return all(name in given and isinstance(given[name], kind) for name, kind in types.items())
 
 
 def _is_whole_row(result: Result, row: Row) -> bool:
