@@ -10,6 +10,7 @@ from support.indexer_rankings import ranking
 from support.indexer_variants import (
     DECODE,
     HOPPER_EDGES,
+    HOPPER_ROWS,
     MODEL,
     SHORT,
     SMALL,
@@ -41,9 +42,9 @@ def build_logits(variant, backend, arch):
 
 def logits_cases():
     """Each FP8 flavour is multiplied as it is on some targets, and decoded on the others."""
-    smoke = [(MODEL, "hopper"), (SMALL, "hopper"), (MODEL, "portable"), (DECODE, "portable")]
+    smoke = [(SMALL, "hopper"), *itertools.product((MODEL, DECODE), ("hopper", "portable"))]
     variants = [*VARIANTS, MODEL._replace(dtype=FNUZ), DECODE._replace(cache="codes", dtype=FNUZ)]
-    variants = dict.fromkeys(variants + HOPPER_EDGES)
+    variants = dict.fromkeys(variants + HOPPER_EDGES + HOPPER_ROWS)
     for (backend, arch), variant in itertools.product(PLACES, variants):
         if backend == "portable" or variant.on_hopper:
             marks = mark((variant, backend) in smoke and arch == "sm_90")
@@ -56,7 +57,7 @@ def test_logits(variant, backend, arch):
     name, binary = build_logits(variant, backend, arch)
     kind = "q_tile" if variant.has_q_tiles else "row"
     if backend == "hopper":
-        kind = "few" if variant.heads < 32 else "many"
+        kind = "hopper_row" if kind == "row" else "few" if variant.heads < 32 else "many"
     assert name.startswith(kind)
     if kind == "many":
         assert_no_idle_barrier(binary)
@@ -78,7 +79,8 @@ def test_unequal_rows(backend, arch):
     }
     for op, call in calls.items():
         names = [x.name for x in build(op, record_of(call), backend, arch, "unequal")]
-        assert {"find_owners_kernel", "q_tile_logits_kernel", "row_logits_kernel"} < set(names)
+        by_row = "hopper_" * (backend == "hopper") + "row_logits_kernel"
+        assert {"find_owners_kernel", "q_tile_logits_kernel", by_row} < set(names)
 
 
 def top_k_cases():

@@ -135,7 +135,7 @@ def test_every_code_is_exact_and_nan_stays_in_its_column(backend, variant):
     foveal.indexer_logits(**problem.lay_out(), fill=False, out=out, backend=backend)
     values = code.byte().view(variant.dtype).float()
     expected = (signs[:, None] * values).clamp_min(0) * variant.heads / 2
-    torch.testing.assert_close(out.float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(out.cpu(), expected.to(out.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @each([MODEL, DECODE] + [SMALL] * HAS_GPU, [DECODE])

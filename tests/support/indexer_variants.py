@@ -46,8 +46,11 @@ class Variant(NamedTuple):
     @property
     def on_hopper(self):
         """Whether the Hopper back end has a kernel of its own for it."""
+        if not self.has_q_tiles:
+            has_tiles = self.is_paged and self.page_size % 64 == 0 and self.gap % 16 == 0
+            return has_tiles and self.dtype == FN and 32 <= self.heads <= 64
         is_plain = not self.is_paged and self.dtype == FN and self.gap % 16 == 0
-        return self.has_q_tiles and is_plain and not min(8, 512 // self.size) < self.heads < 32
+        return is_plain and not min(8, 512 // self.size) < self.heads < 32
 
 
 BLOCKS = [
@@ -72,6 +75,11 @@ ROWS = [
     ODD_RECORDS := Variant(3, 32, 3, "records", 3, out=FP16, gap=4),
     FEW := Variant(4, 64, 4),
 ]
+HOPPER_ROWS = [
+    Variant(33, 32, 1, "codes", 128, out=BF16, gap=16),
+    Variant(32, 64, 3, "records", 64),
+]
+ROWS += HOPPER_ROWS * HAS_GPU
 VARIANTS = BLOCKS + ROWS
 
 

@@ -21,6 +21,7 @@ from foveal.runtime.operands import ERRORS, SCRATCH
 from foveal.runtime.sizes import where
 
 VECTOR_BYTES = 16  # the widest load or store
+MAX_MAP_STRIDE = 2**40 - 1  # bytes, in a tensor map
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +112,12 @@ def is_aligned(x: torch.Tensor, multiple: int) -> bool:
 
 def is_vectorizable(x: torch.Tensor) -> bool:
     return is_aligned(x, VECTOR_BYTES)
+
+
+def fits_tensor_map(x: torch.Tensor) -> bool:
+    """Whether TMA can read a tensor: its rows are aligned at both ends, and not too far apart."""
+    is_near = all(step * x.itemsize <= MAX_MAP_STRIDE for step in live_strides(x))
+    return is_near and is_vectorizable(x) and x.shape[-1] * x.itemsize % VECTOR_BYTES == 0
 
 
 def live_strides(x: torch.Tensor) -> tuple[int, ...]:

@@ -11,7 +11,8 @@ the stage and the phase follow.
 
 `producer_commit` is for `cp.async`. A producer that uses TMA calls `mbarrier.expect` on the stage's
 "full" mbarrier instead, before its copies. In a warp-specialised kernel, `barrier()` joins only the
-warps of the calling partition.
+warps of the calling partition. Consumers whose warps must not wait for each other get their "empty"
+mbarriers from warp_barriers.py.
 
 Never make an mbarrier that nothing waits on. The compiler gives its memory to another buffer
 without invalidating it, and the hardware may later write the barrier's cached state over that
@@ -24,6 +25,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from foveal.backends.hopper import warp_barriers
 
 # These Gluon functions were renamed in Triton 3.7 and 3.8.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -40,7 +43,7 @@ class Pipeline(NamedTuple):
     """A pipeline's mbarriers, one of each kind for each stage. The kernel allocates the buffers."""
 
     full: Any
-    empty: Any
+    empty: Any  # mbarriers, or the address of a set from warp_barriers.py
 
 
 @gluon.jit
@@ -70,6 +73,11 @@ def stage_of(mbarriers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tens
 
 
 @gluon.jit
+def _parity(mbarriers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
+    return (step.to(gl.uint32) // mbarriers.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
 def arrive(mbarriers: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
     """Arrive once on a stage's mbarrier, after all the calling warps have reached this point."""
     barrier()
@@ -81,22 +89,29 @@ def wait(
     mbarriers: gl.shared_memory_descriptor, step: gl.tensor, pred: gl.tensor = True
 ) -> gl.tensor:
     """Wait for a step's mbarrier, and return its stage. A false `pred` skips the wait."""
-    stage, phase = stage_of(mbarriers, step), step.to(gl.uint32) // mbarriers.shape[0]
-    mbarrier.wait(mbarriers.index(stage), (phase & 1).to(gl.int32), pred)
+    stage = stage_of(mbarriers, step)
+    mbarrier.wait(mbarriers.index(stage), _parity(mbarriers, step), pred)
     return stage
 
 
 @gluon.jit
 def make_pipeline(
-    STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
+    STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr, at: gl.tensor = None
 ) -> Pipeline:
     """Make a pipeline whose stages take this many arrivals to become full and to become empty.
 
     PRODUCERS counts each thread that calls `producer_commit`, and each set of warps that calls
     `arrive` or `mbarrier.expect` on `full`. CONSUMERS counts each set of warps that calls
-    `consumer_release`.
+    `consumer_release`. With `at`, from `warp_barriers.allocate`, it counts each warp, and those do
+    not wait for each other.
     """
-    return Pipeline(make_mbarriers(STAGES, PRODUCERS), make_mbarriers(STAGES, CONSUMERS))
+    full = make_mbarriers(STAGES, PRODUCERS)
+    if at is None:
+        pipe = Pipeline(full, make_mbarriers(STAGES, CONSUMERS))
+    else:
+        warp_barriers.init(at, STAGES, CONSUMERS)
+        pipe = Pipeline(full, at)
+    return pipe
 
 
 @gluon.jit
@@ -104,7 +119,12 @@ def producer_acquire(pipe: Pipeline, step: gl.tensor) -> gl.tensor:
     """Wait until the consumers have released the step's stage from its last use, and return it."""
     # This waits for the phase of `step - STAGES`, which has the parity of `step + STAGES`. On a new
     # mbarrier that parity counts as complete, so the first use of each stage does not wait.
-    return wait(pipe.empty, step + pipe.empty.shape[0])
+    if len(pipe.empty.shape):
+        stage = wait(pipe.empty, step + pipe.empty.shape[0])
+    else:
+        stage = stage_of(pipe.full, step)
+        warp_barriers.wait(pipe.empty, stage, _parity(pipe.full, step) ^ 1)
+    return stage
 
 
 @gluon.jit
@@ -122,7 +142,10 @@ def consumer_wait(pipe: Pipeline, step: gl.tensor, pred: gl.tensor = True) -> gl
 @gluon.jit
 def consumer_release(pipe: Pipeline, stage: gl.tensor) -> None:
     """Give a stage back to the producer."""
-    arrive(pipe.empty, stage)
+    if len(pipe.empty.shape):
+        arrive(pipe.empty, stage)
+    else:
+        warp_barriers.arrive(pipe.empty, stage)
 
 
 # Messages of int32 scalars from one set of warps to others, such as their next work tile.
@@ -140,6 +163,12 @@ class Channel(NamedTuple):
 
     pipe: Any
     words: Any  # [stage, word]
+
+
+@gluon.jit
+def pick(x: gl.tensor, index: gl.tensor, nth: gl.tensor) -> gl.tensor:
+    """Return the element of x whose `index` is `nth`."""
+    return gl.sum(gl.where(index == nth, x, 0), 0)
 
 
 @gluon.jit
@@ -161,7 +190,7 @@ def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tupl
     found, nth = words.load(LAYOUT), gl.arange(0, SIZE, LAYOUT)
     scalars: gl.tuple = ()
     for i in gl.static_range(COUNT):
-        scalars = scalars + (gl.sum(gl.where(nth == i, found, 0), 0),)
+        scalars = scalars + (pick(found, nth, i),)
     return scalars
 
 
@@ -186,10 +215,10 @@ def collect(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def make_channel(WORDS: gl.constexpr, CONSUMERS: gl.constexpr) -> Channel:
+def make_channel(WORDS: gl.constexpr, CONSUMERS: gl.constexpr, at: gl.tensor = None) -> Channel:
     """Make a channel for messages of up to WORDS scalars, each of which all CONSUMERS receive."""
     words = gl.allocate_shared_memory(gl.int32, [2, WORDS], _PLAIN)
-    return Channel(make_pipeline(2, 1, CONSUMERS), words)
+    return Channel(make_pipeline(2, 1, CONSUMERS, at), words)
 
 
 @gluon.jit

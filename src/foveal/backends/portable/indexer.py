@@ -92,11 +92,11 @@ BLOCK_M = tl.constexpr(64)
 _NO_REQUEST = tl.constexpr(2**30)
 _FILL_COLUMNS = tl.constexpr(4096)  # A CTA of the fill takes this many columns.
 _CHECKED_PAGES = tl.constexpr(1024)  # This many entries of the table are checked at a time.
-_ROW_BLOCK_N = 64
+ROW_BLOCK_N = 64
 # This many CTAs of the row kernel fit an SM of an H200. There 64 rows of 8192 keys take 22.6 us,
 # and 26 us if the grid is sized for 8.
 _ROW_CTAS_PER_SM = 6
-_SET_ROWS = tl.constexpr(128)  # the most rows in a row set
+SET_ROWS = tl.constexpr(128)  # the most rows in a row set
 
 
 class RowCtas(NamedTuple):
@@ -198,11 +198,11 @@ def q_tile_logits_kernel(
 
 
 @triton.jit
-def _report_bad_pages(
-    inputs: LogitsInputs, logits: LogitsOutput, request: tl.tensor, span: tl.tuple
+def report_bad_pages(
+    inputs: LogitsInputs, logits: LogitsOutput, request: tl.tensor, span: tl.tuple, iota: tl.tensor
 ) -> tl.tensor:
     """Report a bad page in a row's range of keys, and return whether there is one."""
-    flags = has_bad_page(inputs.requests, request, span[0], span[1], tl.arange(0, _CHECKED_PAGES))
+    flags = has_bad_page(inputs.requests, request, span[0], span[1], iota)
     found = tl.max(flags.to(tl.int32), 0)
     report(logits.errors, found * faults.BLOCK_TABLE, request)
     return found > 0
@@ -220,7 +220,7 @@ def check_pages_kernel(inputs: LogitsInputs, ranges: RowRanges, logits: LogitsOu
     if ranges.owners is not None:  # A row of bad offsets has no pages to check.
         request, kind = owner_of(ranges.owners, ranges.first + row, True)
         is_faulty, checked = kind == FAULTY, (span[0], tl.where(kind == FAULTY, 0, span[1]))
-    if _report_bad_pages(inputs, logits, request, checked) | is_faulty:
+    if report_bad_pages(inputs, logits, request, checked, tl.arange(0, _CHECKED_PAGES)) | is_faulty:
         key, nan = tl.arange(0, _CHECKED_PAGES), tl.full([_CHECKED_PAGES], float("nan"), tl.float32)
         for first in range(span[0], span[1], _CHECKED_PAGES):
             store_logits(logits, row, span, first, key, nan, False)
@@ -234,10 +234,14 @@ def _kv_tiles_of(ranges: RowRanges, row: tl.tensor, BLOCK_N: tl.constexpr) -> tl
 
 
 @triton.jit
-def _find_split(ranges: RowRanges, row_ctas: RowCtas, BLOCK_N: tl.constexpr) -> tuple:
-    """Return this CTA's row, its split, and the row's number of splits, or 0 for an idle CTA."""
+def find_split(
+    ranges: RowRanges, row_ctas: RowCtas, nth: tl.tensor, BLOCK_N: tl.constexpr
+) -> tuple:
+    """Return this CTA's row, the row's start and end, and its own range of KV tiles, if any.
+
+    `nth` is arange(SET_ROWS).
+    """
     row_set, rank = divide(tl.program_id(0), row_ctas.ctas)
-    nth = tl.arange(0, _SET_ROWS)
     kv_tiles = _kv_tiles_of(
         ranges, tl.where(nth < row_ctas.rows, row_set * row_ctas.rows + nth, -1), BLOCK_N
     )
@@ -245,10 +249,15 @@ def _find_split(ranges: RowRanges, row_ctas: RowCtas, BLOCK_N: tl.constexpr) -> 
     splits = tl.cdiv(kv_tiles, tiles_per_split).to(tl.int32)
     split = rank - (tl.cumsum(splits, 0) - splits)
     # The three results are packed, so that one reduction picks them all.
-    found = (splits.to(tl.int64) << 32) + (split * _SET_ROWS + nth)
+    found = (splits.to(tl.int64) << 32) + (split * SET_ROWS + nth)
     found = tl.sum(tl.where((split >= 0) & (split < splits), found, 0), 0)
-    low = found.to(tl.int32)
-    return row_set * row_ctas.rows + low % _SET_ROWS, low // _SET_ROWS, (found >> 32).to(tl.int32)
+    own, count = found.to(tl.int32), (found >> 32).to(tl.int32)
+    row = row_set * row_ctas.rows + own % SET_ROWS
+    start, end = range_of(ranges, row)
+    each = tl.cdiv(tl.cdiv(end, BLOCK_N) - start // BLOCK_N, tl.maximum(count, 1))
+    low = start // BLOCK_N + own // SET_ROWS * each
+    high = tl.where(count > 0, tl.minimum(low + each, tl.cdiv(end, BLOCK_N)), low)
+    return row, start, end, low, high
 
 
 @triton.jit
@@ -270,11 +279,7 @@ def row_logits_kernel(
     """
     if USE_PDL:
         pdl_wait()
-    row, split, splits = _find_split(ranges, row_ctas, BLOCK_N)
-    start, end = range_of(ranges, row)
-    tiles_per_split = tl.cdiv(tl.cdiv(end, BLOCK_N) - start // BLOCK_N, tl.maximum(splits, 1))
-    low = start // BLOCK_N + split * tiles_per_split
-    high = tl.where(splits > 0, tl.minimum(low + tiles_per_split, tl.cdiv(end, BLOCK_N)), low)
+    row, start, end, low, high = find_split(ranges, row_ctas, tl.arange(0, SET_ROWS), BLOCK_N)
     if high > low:
         request = request_of(ranges, row, (ranges.first + row) // inputs.tokens)
         head, key = tl.arange(0, HEADS), tl.arange(0, BLOCK_N)
@@ -282,7 +287,8 @@ def row_logits_kernel(
         q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
         weights = load_weights(inputs, ranges.first + row, head, head < inputs.heads)
         if inputs.requests.table is not None:
-            has_fault = _report_bad_pages(inputs, logits, request, (start, end))
+            iota = tl.arange(0, _CHECKED_PAGES)
+            has_fault = report_bad_pages(inputs, logits, request, (start, end), iota)
             weights = tl.where(has_fault, float("nan"), weights)
         for kv_tile in range(low, high):
             # Pages are looked up a tile ahead, or the pipeliner spends half its stages on them.
@@ -335,19 +341,24 @@ def _q_tile_launch(
     return Launch(q_tile_logits_kernel, requests * q_tiles * kv_tiles, arguments, options)
 
 
-def _row_launch(
-    inputs: LogitsInputs, ranges: RowRanges, logits: LogitsOutput, target: Target
-) -> Launch:
-    row_sets = cdiv(ranges.rows, _SET_ROWS.value)
+def row_grid(ranges: RowRanges, target: Target) -> tuple[int, RowCtas]:
+    """Return the row kernel's number of CTAs, and how they share the rows."""
+    row_sets = cdiv(ranges.rows, SET_ROWS.value)
     rows = cdiv(ranges.rows, row_sets)
     splits = maximum(_ROW_CTAS_PER_SM * target.num_sms // row_sets - rows, rows)
-    ctas = minimum(splits + rows, rows * cdiv(ranges.columns, _ROW_BLOCK_N))
-    pdl = pdl_options(target)
-    constants = _ROW_BLOCK_N, max(next_power_of_2(inputs.heads.value), 16), bool(pdl)
-    row_ctas = RowCtas(rows, divisor(ctas), splits)
+    ctas = minimum(splits + rows, rows * cdiv(ranges.columns, ROW_BLOCK_N))
+    return row_sets * ctas, RowCtas(rows, divisor(ctas), splits)
+
+
+def _row_launch(
+    x: IndexerInputs, ranges: RowRanges, logits: LogitsOutput, target: Target
+) -> Launch:
+    inputs, pdl = logits_inputs(x, target), pdl_options(target)
+    constants = ROW_BLOCK_N, max(next_power_of_2(inputs.heads.value), 16), bool(pdl)
+    ctas, row_ctas = row_grid(ranges, target)
     arguments = inputs, ranges, logits, row_ctas, *map(tl.constexpr, constants)
     options = {"num_warps": 4, "num_stages": _num_stages(target), **pdl}
-    return Launch(row_logits_kernel, row_sets * ctas, arguments, options)
+    return Launch(row_logits_kernel, ctas, arguments, options)
 
 
 # The top-k. `common/top_k.py` explains the levels and the threshold search.
@@ -406,6 +417,7 @@ class IndexerKernels(NamedTuple):
     """The kernels that another back end may replace."""
 
     logits: Callable[[IndexerInputs, RowRanges, LogitsOutput, Target], Launch]  # for Q tiles
+    row_logits: Callable[[IndexerInputs, RowRanges, LogitsOutput, Target], Launch]
     top_k: Callable[[int, int, tuple[Any, ...], Target], Launch]  # takes chunk, CTAs and arguments
     max_chunk: int
     load_width: int  # The top-k loads 1 or 4 columns at a time, if the rows are padded to that.
@@ -416,7 +428,7 @@ def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Tar
     return Launch(top_k_kernel, ctas, arguments, {"num_warps": num_warps})
 
 
-KERNELS = IndexerKernels(_q_tile_launch, _top_k_launch, DEFAULT_CHUNK, load_width=4)
+KERNELS = IndexerKernels(_q_tile_launch, _row_launch, _top_k_launch, DEFAULT_CHUNK, load_width=4)
 
 
 def _logits_launches(
@@ -436,7 +448,7 @@ def _logits_launches(
         found.append(kernels.logits(x, ranges.only(PREFILL), logits, target))
         checks.check_limit("the call", found[0].ctas, MAX_GRID, "tiles of logits")
     if not found or ranges.owners:
-        found.append(_row_launch(logits_inputs(x, target), ranges.only(DECODE), logits, target))
+        found.append(kernels.row_logits(x, ranges.only(DECODE), logits, target))
     return found
 
 

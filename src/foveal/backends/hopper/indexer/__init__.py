@@ -1,13 +1,14 @@
 """The indexer on Hopper: which kernel takes a call, and its grid.
 
 The portable back end plans the launches of all three ops. This one swaps in its own top-k, and its
-own logits for Q tiles over keys that are not paged.
+own logits for Q tiles over keys that are not paged, and for decodes over pages of 64 keys or more.
 """
 
 from functools import partial
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from foveal.backends.common.indexer import MIN_FP8_HEADS, LogitsOutput, RowRanges, logits_inputs
 from foveal.backends.hopper.indexer.logits import (
@@ -20,12 +21,19 @@ from foveal.backends.hopper.indexer.logits import (
     few_heads_logits_kernel,
     many_heads_logits_kernel,
 )
+from foveal.backends.hopper.indexer.row_logits import hopper_row_logits_kernel
 from foveal.backends.hopper.indexer.top_k import hopper_top_k_kernel
 from foveal.backends.portable import indexer as portable
 from foveal.ops.indexer import IndexerInputs
-from foveal.runtime.arguments import TensorMap, divisor, is_vectorizable, tensor_map
+from foveal.runtime.arguments import (
+    TensorMap,
+    divisor,
+    fits_tensor_map,
+    is_vectorizable,
+    tensor_map,
+)
 from foveal.runtime.launch import Launch
-from foveal.runtime.sizes import cdiv, minimum, untraced
+from foveal.runtime.sizes import cdiv, minimum, next_power_of_2, untraced
 from foveal.runtime.target import Target
 
 # The relative time of a work tile by its number of KV tiles. That of two is an estimate.
@@ -97,6 +105,22 @@ def _logits_launch(
     )
 
 
+def _row_launch(
+    x: IndexerInputs, ranges: RowRanges, logits: LogitsOutput, target: Target
+) -> Launch:
+    codes, heads = x.pages()[0], x.q.shape[1]
+    has_tiles = x.block_table is not None and x.page_size % portable.ROW_BLOCK_N == 0
+    has_kernel = x.q.dtype == torch.float8_e4m3fn and MIN_FP8_HEADS <= heads <= 64
+    if not (has_tiles and has_kernel and codes.numel() and fits_tensor_map(codes)):
+        return portable.KERNELS.row_logits(x, ranges, logits, target)
+    ctas, row_ctas = portable.row_grid(ranges, target)
+    keys = _input_map(codes.view(x.q.dtype), (1, portable.ROW_BLOCK_N))
+    padded_heads = tl.constexpr(next_power_of_2(heads))
+    arguments = logits_inputs(x, target), ranges, logits, row_ctas, keys, padded_heads
+    options = {"num_warps": 4, "maxnreg": 80, "launch_pdl": True}
+    return Launch(hopper_row_logits_kernel, ctas, arguments, options)
+
+
 def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Target) -> Launch:
     # A thread holds 64 scores, or 32 if there are SMs to spare. On an H200, 64 rows of 8192 take
     # 8.6 us with 8 warps and 9.2 with 16, and rows of 32768 take 18 us with 16 and 25 with 8.
@@ -109,7 +133,9 @@ def _top_k_launch(chunk: int, ctas: int, arguments: tuple[Any, ...], target: Tar
 
 # Chunks of 16384 would let two CTAs share an SM, but rows of 32768 would then need a second level,
 # and take 1.3 to 1.7 times as long.
-_KERNELS = portable.IndexerKernels(_logits_launch, _top_k_launch, max_chunk=32768, load_width=1)
+_KERNELS = portable.IndexerKernels(
+    _logits_launch, _row_launch, _top_k_launch, max_chunk=32768, load_width=1
+)
 indexer_logits = partial(portable.indexer_logits, kernels=_KERNELS)
 top_k = partial(portable.top_k, kernels=_KERNELS)
 select_keys = partial(portable.select_keys, kernels=_KERNELS)

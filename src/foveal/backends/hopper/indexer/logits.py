@@ -59,6 +59,7 @@ from foveal.backends.hopper.pipeline import (
     get_scalars,
     make_channel,
     make_rows,
+    pick,
     put_scalars,
     reinterpret,
     send,
@@ -354,12 +355,6 @@ def _load_work_tile(
 
 
 @gluon.jit
-def _pick(x: gl.tensor, index: gl.tensor, nth: gl.tensor) -> gl.tensor:
-    """Return the element of x whose `index` is `nth`."""
-    return gl.sum(gl.where(index == nth, x, 0), 0)
-
-
-@gluon.jit
 def _producer(
     inputs: LogitsInputs,
     ranges: RowRanges,
@@ -396,11 +391,11 @@ def _producer(
             )
             counts = gl.cdiv(gl.maximum(highs - lows, 0), keys)
             for nth in range(SCANNED):
-                count = _pick(counts, q_tile, nth)
+                count = pick(counts, q_tile, nth)
                 while ahead < count:
-                    low = _pick(lows, q_tile, nth) + ahead * keys
-                    high = gl.minimum(_pick(highs, q_tile, nth), low + keys)
-                    common = _pick(starts, q_tile, nth), _pick(ends, q_tile, nth)
+                    low = pick(lows, q_tile, nth) + ahead * keys
+                    high = gl.minimum(pick(highs, q_tile, nth), low + keys)
+                    common = pick(starts, q_tile, nth), pick(ends, q_tile, nth)
                     work_tile = (first + nth * BLOCK_M, low, high) + common
                     _load_work_tile(inputs, ranges, maps, pipes, work_tile, sent)
                     ahead, sent = ahead + gl.num_programs(0), sent + 1
