@@ -5,6 +5,7 @@ import torch
 from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import FP8_CORES_BOUND
 from support.tensors import index
+from torch.nn.functional import pad
 
 import foveal
 from foveal import Batch, Quantized
@@ -77,6 +78,40 @@ def test_flash_attention_with_modified_scores(kernel):
     options = {"softcap": 300.0, "alibi_slopes": torch.full((4,), 0.01, device=DEVICE)}
     expected = flash("reference", q, k, v, **options)
     assert worst_row(flash(kernel, q, k, v, **options), expected) <= 8e-3
+
+
+def paged(backend, q, k, v, **options):
+    """The last of the keys are those of the tokens."""
+    pages = -(-len(k) // 16)
+    k, v = (pad(x, (0, 0, 0, 0, 0, -len(x) % 16)).unflatten(0, (pages, 16)) for x in (k, v))
+    table = torch.arange(pages, dtype=torch.int32, device=DEVICE)[None]
+    batch = Batch.paged(index([options.pop("keys")], torch.int32), table)
+    return foveal.paged_attention(*map(coded, (q, k, v)), batch, backend=backend, **options)
+
+
+@each_shape
+@pytest.mark.parametrize(
+    ("keys", "window"), [(TOKENS, None), *[(100, None), (TOKENS, (200, 0))] * HAS_GPU], ids=str
+)
+def test_paged_attention(kernel, shape, keys, window):
+    """A request may end within its first KV tile, and a small window takes the short loop."""
+    for size in SIZES:
+        q, k, v = torch.randn(3, keys, 4, 128, device=DEVICE)
+        shape(q, k, size)
+        found, expected = (
+            paged(x, q, k, v, keys=keys, window=window) for x in (kernel, "reference")
+        )
+        assert worst_row(found, expected) <= FP8_CORES_BOUND
+
+
+@pytest.mark.gpu
+def test_an_lse_keeps_paged_attention_off_the_fp8_tensor_cores(kernel):
+    q, k, v = torch.randn(3, 2048, 4, 128, device=DEVICE)
+    expected = paged("reference", 2 * q, k, v, keys=2048)
+    exact, _ = paged(kernel, 2 * q, k, v, keys=2048, return_lse=True)
+    assert worst_row(exact, expected) <= 8e-3
+    changed = (paged(kernel, 2 * q, k, v, keys=2048) != exact).float().mean()
+    assert (changed > 0.05) == (kernel == "hopper")
 
 
 def mla(backend, q, kv, is_sparse=False, **options):

@@ -145,7 +145,7 @@ def test_a_wrong_max_q_len_changes_only_the_tiles(backend, variant):
         for max_q_len in (None, 0, 1, 8, 90, 10**6):
             problem.assert_close(problem.attend(backend, arguments, max_q_len=max_q_len), expected)
             tiles.add(problem.plan(backend, arguments, max_q_len=max_q_len).tiles)
-    assert len(tiles) >= {"hopper": 2, "portable": 3, "reference": 1}[backend]  # its configs
+    assert len(tiles) >= {"hopper": 3, "portable": 3, "reference": 1}[backend]  # its configs
 
 
 @each([*PLAIN, TREES[2], INVARIANT[0]], [])

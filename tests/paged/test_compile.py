@@ -21,6 +21,8 @@ from support.paged_variants import (
     FP8_DECODE,
     FP8_PREFILL,
     INVARIANT,
+    M128_SHAPES,
+    M128_WINDOWS,
     PLAIN,
     PREFILL,
     TINY_HEADS,
@@ -46,11 +48,12 @@ SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]
 USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
 
 
-def build_attention(variant, backend, arch, only=ATTENTION):
-    problem = random_problem([5] * 3, variant, device="cpu")
+def build_attention(variant, backend, arch, only=ATTENTION, loop="long"):
+    problem = random_problem([5] * 3, variant, device="cpu", window=M128_WINDOWS[loop])
     record = record_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
     with with_block_m(variant.rows):
-        (binary,) = build(PAGED_ATTENTION, record, backend, arch, variant, only)
+        name = variant if loop == "long" else f"{variant}-{loop}"
+        (binary,) = build(PAGED_ATTENTION, record, backend, arch, name, only)
     return binary
 
 
@@ -59,9 +62,18 @@ def build_attention(variant, backend, arch, only=ATTENTION):
 )
 def test_attention(variant, backend, arch):
     attend = build_attention(variant, backend, arch)
-    if backend == "hopper" and variant.rows > 16:
+    if backend == "hopper" and variant.rows == 128:
         assert_no_idle_barrier(attend)
         assert_query_stays_in_registers(attend)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("loop", M128_WINDOWS)
+@pytest.mark.parametrize("variant", M128_SHAPES, ids=str)
+def test_every_shape_of_the_m128_kernel(variant, loop):
+    attend = build_attention(variant, "hopper", "sm_90", loop=loop)
+    assert_no_idle_barrier(attend)
+    assert_query_stays_in_registers(attend)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +88,7 @@ def test_merge(variant, backend, arch):
 def test_wide_copies_and_tensor_cores(variant, backend):
     code = sass(build_attention(variant, backend, "sm_90"), "-sass")
     assert "LDGSTS.E.BYPASS.128" in code
+    assert ("UTMALDG" in code) == ((variant, backend) == (PREFILL, "hopper"))
     if variant == DECODE:
         assert "HMMA.16816.F32" in code
     else:

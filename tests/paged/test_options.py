@@ -4,12 +4,24 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.machine import DEVICE, HAS_GPU, INTERPRETING
+from support.machine import DEVICE, HAS_GPU, INTERPRETING, IS_HOPPER
 from support.mla_problems import assert_same
 from support.mla_variants import each
 from support.modifiers import assert_follows, modifier_changes
 from support.paged_problems import random_problem
-from support.paged_variants import DECODE, INVARIANT, MODIFIED, PLAIN, PREFILL, TREES, VARIANTS
+from support.paged_variants import (
+    DECODE,
+    FP8_PRODUCTS,
+    INVARIANT,
+    M128_SHAPES,
+    M128_WINDOWS,
+    MODIFIED,
+    PLAIN,
+    PREFILL,
+    SMALL_HEADS,
+    TREES,
+    VARIANTS,
+)
 
 LENGTHS = [2500, 700, 3, 90, 131] if HAS_GPU else [140] if INTERPRETING else [300, 70, 3]
 
@@ -29,13 +41,22 @@ def test_not_causal(backend, variant, window):
     random_problem(LENGTHS, variant, causal=False, window=window).check(backend)
 
 
-@each([*PLAIN, TREES[2], INVARIANT[0]], [])
+@each([*PLAIN, TREES[2], INVARIANT[0], FP8_PRODUCTS, SMALL_HEADS], [])
 def test_window_within_a_long_chunk(backend, variant):
     """Each Q tile has its own first key. The second request has more tokens than keys."""
     tokens = 700 if HAS_GPU else 150
     lengths, right = [tokens + 300, tokens // 2], 0 if variant.has("tree") else 40
     problem = random_problem(lengths, variant, [tokens], causal=not right, window=(130, right))
     problem.check(backend)
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("backend", ["hopper"])
+@pytest.mark.parametrize("loop", M128_WINDOWS)
+@pytest.mark.parametrize("variant", M128_SHAPES, ids=str)
+def test_every_shape_of_the_m128_kernel(backend, variant, loop):
+    lengths, tokens = [9000, 700, 3, 90, 1310], [300, 1, 3, 90, 17]
+    random_problem(lengths, variant, tokens, window=M128_WINDOWS[loop]).check(backend)
 
 
 @each(PLAIN, [])

@@ -48,7 +48,7 @@ def sizes(program):
 )
 def test_the_ladder_reaches_each_rung(name, tokens, rows):
     program, _ = llama(name, tokens, [4096] * len(tokens), max_q_len=max(tokens))
-    assert sizes(program)[1] == (128 if name == "hopper" and rows == 32 else rows)
+    assert sizes(program)[1] == rows
 
 
 @each_kernel

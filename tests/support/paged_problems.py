@@ -15,9 +15,10 @@ import foveal
 from foveal.backends.common import paged as heuristics
 from foveal.ops.paged import PAGED_ATTENTION
 from support.cache_bytes import scalar
-from support.machine import DEVICE
+from support.machine import DEVICE, IS_HOPPER
 from support.mla_problems import (
     BOUNDS,
+    FP8_CORES_BOUND,
     WILD,
     assert_lse_close,
     assert_rows_close,
@@ -227,14 +228,15 @@ class Problem:
     def assert_close(self, result, expected=None):
         """FP8 may be off by half a step between its codes, on top of bfloat16's bound."""
         (out, *lse), (exact, exact_lse) = result, expected or self.expected()
+        bound = FP8_CORES_BOUND if IS_HOPPER and self.variant.has_fp8_products else None
         if self.variant.fp8_out:
             codes, exact = out.view(FN).double(), (exact / self.out_scale).clamp(-448, 448)
             half_step = (codes.abs().clamp_min(2**-6).log2() + 1e-6).floor().exp2() / 16
             nearest = codes + (exact - codes).clamp(-half_step, half_step)
-            assert_rows_close(nearest, exact, BOUNDS[BF16])
+            assert_rows_close(nearest, exact, bound or BOUNDS[BF16])
         else:
             assert out.dtype == (self.q.dtype if self.q.itemsize == 2 else BF16)
-            assert_rows_close(out, exact)
+            assert_rows_close(out, exact, bound)
         assert len(lse) == self.variant.has("lse")
         if lse:
             assert_lse_close(lse[0], exact_lse)

@@ -50,6 +50,12 @@ class Variant(NamedTuple):
         return self.group * self.kv_heads
 
     @property
+    def has_fp8_products(self):
+        """Whether Hopper runs its `Q K^T` on the FP8 tensor cores."""
+        is_plain = not any(map(self.has, ("lse", "softcap", "slopes"))) and not self.invariant
+        return self.rows == 128 and self.query == self.cache == FN and is_plain
+
+    @property
     def on_hopper(self):
         return self.cache != FNUZ and not self.offset
 
@@ -92,10 +98,21 @@ BOTH_KERNELS = [
     WIDE_HEADS := Variant(128, "paged", 544, 256, FP16, FP16, "lse softcap", group=1),
     FP8_PREFILL := Variant(128, "paged", 64, 128, BF16, FN, "", group=32, layout="HND"),
     Variant(128, "paged", 3, 256, FN, FN, "sinks", fp8_out=True, q_indptr=False, group=12),
+    FP8_PRODUCTS := Variant(128, "paged", 16, 128, FN, FN, "", per_head=True),
+    SMALL_HEADS := Variant(128, "paged", 16, 64, features="sinks", group=8),
+    Variant(128, "indexed", 48, 48, FP16, FN, "", group=5, layout="joined"),
 ]
 PORTABLE_ONLY = [
     FNUZ_CACHE := Variant(16, "paged", 16, 128, FNUZ, FNUZ, per_head=True),
     UNALIGNED := Variant(128, "paged", 64, 64, offset=1),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
-MEMCHECKED = [DECODE, *TREES, PREFILL, TINY_HEADS, MODIFIED[2], INVARIANT[1]]
+# Hopper's m128 kernel has other warps, registers and stages for each of these, and for each loop.
+M128_SHAPES = [
+    Variant(128, "paged", page_size, size, query, cache, "")
+    for size in (48, 128, 256)
+    for query, cache in ((BF16, BF16), (BF16, FN), (FN, FN))
+    for page_size in (16, 1)
+]
+M128_WINDOWS = {"long": None, "short": (100, 0)}
+MEMCHECKED = [DECODE, *TREES, PREFILL, TINY_HEADS, MODIFIED[2], INVARIANT[1], FP8_PRODUCTS]

@@ -61,6 +61,12 @@ class PagedAttention(NamedTuple):
         right = 0 if self.causal and self.tree_mask is None else self.right
         return attention.bounded_window(self.left, right, self.q.shape[0])
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a KV head's visible scores are just its products times one scale."""
+        has_terms = any(x is not None for x in (self.softcap, self.alibi_slopes, self.bias))
+        return not (has_terms or attention.is_by_query_head(self.q_scale, self.k.shape[-2]))
+
     def as_pages(self) -> "PagedAttention":
         """Return the same call, with caches of `[pages, page_size, KV heads, head dim]`."""
         k, v = self.batch.as_pages(self.k), self.batch.as_pages(self.v)

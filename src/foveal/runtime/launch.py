@@ -25,6 +25,7 @@ from foveal.runtime.arguments import (
 from foveal.runtime.backends import GluonError, gluon_guard
 from foveal.runtime.plans import Segment
 from foveal.runtime.private import gluon_source_type, settle_key
+from foveal.runtime.ptx_edits import editing_ptx
 from foveal.runtime.sizes import Size, specialized
 from foveal.runtime.target import Target
 
@@ -202,4 +203,5 @@ def _compile(
         source = source_type(kernel, signature, constants, attributes)
         if only_loads:  # Triton asks for the IR only if its cache misses
             source.make_ir = _refuse_to_build
-        return triton.compile(source, gpu, settings)
+        with editing_ptx() if kernel.is_gluon() else nullcontext():
+            return triton.compile(source, gpu, settings)

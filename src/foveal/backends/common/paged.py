@@ -195,10 +195,9 @@ def kernel_arguments(
     q_scale, q_head_scales = x.q_scale, None
     if is_by_query_head(q_scale, x.k.shape[2]):
         q_scale, q_head_scales = None, strided(q_scale)
-    is_plain = all(y is None for y in (x.softcap, x.alibi_slopes, x.bias, q_head_scales))
     # Packed heads with descales of their own give a Q tile more than one scale.
     has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
-    is_plain = is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
+    is_plain = x.is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
     scoring = Scoring(
         x.softmax_scale, x.softcap, broadcast(x.alibi_slopes, 2), tl.constexpr(is_plain)
     )

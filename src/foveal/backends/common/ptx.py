@@ -8,6 +8,10 @@ with the predecessor's work. It calls `pdl_wait` before it uses anything that th
 import triton
 import triton.language as tl
 
+from foveal.runtime.ptx_edits import APART
+
+_APART, _TOGETHER = (tl.constexpr(f"mov.pred {APART}, {value};") for value in (1, 0))
+
 
 @triton.jit
 def _instruction(TEXT: tl.constexpr) -> None:
@@ -49,6 +53,15 @@ def pdl_launch_dependents() -> None:
 
 
 @triton.jit
+def pdl_fence_and_launch() -> None:
+    """Do the fence of `pdl_wait_and_fence` and then `pdl_launch_dependents`, in a warp with time.
+
+    That keeps the fence, which takes about 1 us, out of the kernel's prologue.
+    """
+    _instruction("griddepcontrol.wait; fence.release.gpu; griddepcontrol.launch_dependents;")
+
+
+@triton.jit
 def _clock() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.uint32, False, 1)
 
@@ -75,23 +88,54 @@ def per_thread(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """Return int32 values unchanged, but so that nothing computed from them leaves this loop.
+
+    Adding an `opaque_zero` does less: from Triton 3.8 on, LLVM regroups a sum to hoist the rest.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
+
+
+@triton.jit
 def keep_branch() -> None:
     """Keep the compiler from turning the enclosing branch into selects, which always run."""
     _instruction("")
 
 
-@triton.constexpr_function
-def _on_barrier(operation: str, number: int, threads: int) -> str:
-    return f"bar.{operation} {number}, {threads};"
-
-
 @triton.jit
-def named_barrier(OPERATION: tl.constexpr, NUMBER: tl.constexpr, THREADS: tl.constexpr) -> None:
+def named_barrier(OPERATION: tl.constexpr, number: tl.tensor, THREADS: tl.constexpr) -> None:
     """Emit `bar.sync` or `bar.arrive`, for an OPERATION of "sync" or "arrive".
 
     Triton uses the low barrier numbers itself, one for each partition of warps.
     """
-    _instruction(_on_barrier(OPERATION, NUMBER, THREADS))
+    TEXT: tl.constexpr = _on_barrier(OPERATION, THREADS)
+    tl.inline_asm_elementwise(TEXT, "=r,r,~{memory}", [number], tl.int32, False, 1)
+
+
+@triton.constexpr_function
+def _on_barrier(operation: str, threads: int) -> str:
+    return f"bar.{operation} $1, {threads}; // $0"
+
+
+@triton.jit
+def run_apart(IS_APART: tl.constexpr) -> None:
+    """From here on, skip Triton's barriers among the launch's warps, or obey them again.
+
+    While they are skipped, those warps must write no shared memory, nor reduce across warps.
+    """
+    _instruction(_APART if IS_APART else _TOGETHER)
+
+
+@triton.jit
+def warpgroup_index() -> tl.tensor:
+    """Return a scalar that differs between warpgroups. Only code that runs apart may use it.
+
+    The shuffle tells ptxas that it is the same within a warp.
+    """
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 x; mov.b32 x, %tid.x; shr.u32 x, x, 7; shfl.sync.idx.b32 $0, x, 0, 31, -1; }",
+        "=r", [], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -487,8 +487,8 @@ def find_work_range(partition: Partition, scans: tl.tuple, cta: tl.tensor) -> Wo
 
 
 @triton.jit
-def next_segment(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexpr = True) -> tuple:
-    """Return this CTA's segment at the cursor, and the cursor after it.
+def enter_request(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexpr) -> Request:
+    """Return the request at the cursor.
 
     If FLAGS_FAULTS, a request with a fault sets the CTA's fault flag. Where several warpgroups walk
     the same range, only one of them does that.
@@ -496,6 +496,18 @@ def next_segment(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexp
     request = request_at(partition, cursor.request)
     if FLAGS_FAULTS and partition.requests.fault_flags is not None:
         tl.store(partition.requests.fault_flags + tl.program_id(0), FAULT_FLAG, request.fault != 0)
+    return request
+
+
+@triton.jit
+def next_segment(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexpr = True) -> tuple:
+    """Return this CTA's segment at the cursor, and the cursor after it."""
+    return segment_in(partition, cursor, enter_request(partition, cursor, FLAGS_FAULTS))
+
+
+@triton.jit
+def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
+    """Do `next_segment` for a caller that has the request at the cursor."""
     work = work_tile_at(partition, cursor, request, tl.program_id(0))
     first = work.at
     if partition.request_slots is None:

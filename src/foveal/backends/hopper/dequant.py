@@ -118,22 +118,30 @@ def value_order(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _four_columns(columns: int, warps: int) -> gl.DistributedLinearLayout:
-    second = [[0, columns // 4]] * (warps // 8)
+def own_rows_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
+    """Return a layout in which a thread has its accumulator's rows, eight columns at a time."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, n] for n in _doublings(32, columns))]
+    lanes, warps = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]], [[n, 0] for n in _doublings(16, rows)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, columns])
+
+
+@gluon.constexpr_function
+def _four_columns(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
+    second = [[0, columns // 4]] * (16 * warps > rows)
     registers = [[0, 1], [0, 2], [8, 0], *([0, n] for n in _doublings(16, columns))]
     registers = [step for step in registers if step not in second]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    rows = [[16, 0], [32, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, rows + second, [], [64, columns])
+    by_row = [[n, 0] for n in _doublings(16, rows)]
+    return gl.DistributedLinearLayout(registers, lanes, by_row + second, [], [rows, columns])
 
 
 @gluon.jit
 def whole_sectors(acc: gl.tensor) -> gl.tensor:
-    """Exchange a 64-row accumulator's values between lanes, so that stores fill whole sectors.
+    """Exchange an accumulator's values between lanes, so that stores fill whole sectors.
 
-    With eight warps, the last four must hold the second and the fourth quarter of the columns.
+    With eight warps for 64 rows, the last four must hold the columns' second and fourth quarter.
     """
-    return gl.convert_layout(acc, _four_columns(acc.shape[1], gl.num_warps()))
+    return gl.convert_layout(acc, _four_columns(acc.shape[0], acc.shape[1], gl.num_warps()))
 
 
 # FP8 keys and values are decoded to float16.

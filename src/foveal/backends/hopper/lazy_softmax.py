@@ -35,7 +35,6 @@ _FP16_LEVEL = gl.constexpr(13)  # the level for float16 keys and values, which l
 # The FP8 fallback.
 SAMPLE = gl.constexpr(16)  # the keys that `sampled_limit` checks
 _MOST_SAMPLED_ERROR = gl.constexpr(0.07)  # summed over a thread's four scores of a row, log2 units
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 _STEP = gl.constexpr(32)  # the columns of the head dim that are converted at a time
 
 
@@ -68,6 +67,21 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _halves(x: gl.tensor) -> tuple:
+    return gl.split(x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1))
+
+
+@gluon.jit
+def _pieces(x: gl.tensor, COLUMNS: gl.constexpr) -> tuple:
+    """Cut a tensor into pieces of COLUMNS columns, which is at least 8."""
+    found: gl.tuple = (x,)
+    if x.shape[1] > COLUMNS:
+        low, high = _halves(x)
+        found = _pieces(low, COLUMNS) + _pieces(high, COLUMNS)
+    return found
+
+
+@gluon.jit
 def some_columns(x: gl.tensor, FIRST: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
     """Return x[:, FIRST : FIRST + COLUMNS].
 
@@ -75,8 +89,7 @@ def some_columns(x: gl.tensor, FIRST: gl.constexpr, COLUMNS: gl.constexpr) -> gl
     """
     HALF: gl.constexpr = x.shape[1] // 2
     if x.shape[1] > COLUMNS:
-        halves = gl.split(x.reshape(x.shape[0], 2, HALF).permute(0, 2, 1))
-        found = some_columns(halves[FIRST // HALF], FIRST % HALF, COLUMNS)
+        found = some_columns(_halves(x)[FIRST // HALF], FIRST % HALF, COLUMNS)
     else:
         found = x
     return found
@@ -96,8 +109,16 @@ def reduce_row_max(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def thread_sums(x: gl.tensor) -> gl.tensor:
-    """Return the [row, 4] sums of each thread's own columns, which takes no shuffle."""
-    return gl.sum(gl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 1), 2)
+    """Return the [row, 4] sums of each thread's own columns, which takes no shuffle.
+
+    The columns are added in order. From Triton 3.8 on, `gl.sum` adds them as a tree, whose partial
+    sums would spill.
+    """
+    pieces = _pieces(x, 8)
+    total = pieces[0]
+    for nth in gl.static_range(1, len(pieces)):
+        total += pieces[nth]
+    return gl.sum(total.reshape(x.shape[0], 4, 2), 2)
 
 
 @gluon.jit
@@ -177,15 +198,19 @@ def _probs(scores: gl.tensor, scale: gl.tensor, bias: gl.tensor, LEVEL: gl.const
     A thread's sum bounds its probabilities, so the test needs no max over the scores.
     """
     probs = gl.exp2(gl.fma(scores, scale[:, None], bias[:, None]))
-    sums = thread_sums(probs)
-    is_over = ~(sums <= _MAX_PROB)  # or NaN
-    # At this level, eight scores equal to the running max would already fail that test. So it
+    # At float16's level, eight scores equal to the running max would already fail that test. So it
     # is applied to sums of four probabilities instead.
     if LEVEL == _FP16_LEVEL:
-        fours = gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 16, 2, 4, 2), 4), 2)
-        sums = gl.convert_layout(gl.sum(fours, 1), sums.type.layout, assert_trivial=True)
-        most = gl.convert_layout(gl.max(fours, 1), sums.type.layout, assert_trivial=True)
+        pieces = _pieces(probs, 16)
+        sums = thread_sums(pieces[0])
+        most = sums
+        for nth in gl.static_range(1, len(pieces)):
+            four = thread_sums(pieces[nth])
+            sums, most = sums + four, gl.maximum(most, four)
         is_over = (most > _MAX_PROB) | (sums != sums)
+    else:
+        sums = thread_sums(probs)
+        is_over = ~(sums <= _MAX_PROB)  # or NaN
     return _pack(probs, LEVEL), sums, is_over
 
 
@@ -293,9 +318,10 @@ def _add_part(
 ) -> gl.tensor:
     """Add `Q K^T` over one head-dim slice, converting FP8 to float16 in registers."""
     COLUMNS: gl.constexpr = q.shape[1]
+    MMA: gl.constexpr = acc.type.layout
     for first in gl.static_range(0, COLUMNS, _STEP):
-        a = q.slice(first, _STEP, 1).load(gl.DotOperandLayout(0, _MMA, 4))
-        b = keys.slice(first, _STEP, 1).permute((1, 0)).load(gl.DotOperandLayout(1, _MMA, 4))
+        a = q.slice(first, _STEP, 1).load(gl.DotOperandLayout(0, MMA, 4))
+        b = keys.slice(first, _STEP, 1).permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 4))
         acc = mma_v2(a.to(gl.float16), b.to(gl.float16), acc)
     return acc
 
@@ -305,10 +331,11 @@ def exact_products(q: gl.tuple, keys: gl.tuple) -> gl.tensor:
     """Return `Q K^T` with float32 sums. `q` and `keys` are FP8 head-dim slices in shared memory."""
     BLOCK_N: gl.constexpr = keys[0].shape[0]
     ROWS: gl.constexpr = q[0].shape[0]
-    acc = gl.zeros([ROWS, BLOCK_N], gl.float32, _MMA)
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
+    acc = gl.zeros([ROWS, BLOCK_N], gl.float32, MMA)
     for nth in gl.static_range(len(q)):
         acc = _add_part(acc, q[nth], keys[nth])
-    return gl.convert_layout(acc, mma_layout(4, BLOCK_N), assert_trivial=True)
+    return gl.convert_layout(acc, mma_layout(gl.num_warps(), BLOCK_N), assert_trivial=True)
 
 
 @gluon.jit

@@ -14,7 +14,12 @@ FlashAttention-3 its softmax never overlaps its own `P V`. Flash attention and p
     wait_last_pv      returns the accumulator
 
 A Q tile with few KV tiles would run each of those about once, and stall on the instruction cache.
-`serial_tile` is the alternative: it does all of one KV tile, and takes no turns.
+`short_loop` is the alternative: it does all of one KV tile at a time, and takes no turns.
+
+Both warpgroups run the same instructions, as one partition of eight warps. With a copy of the code
+for each, a short Q tile waits for the instruction cache two thirds of the time. They `run_apart`,
+without Triton's barriers. So they only read shared memory, and each warp releases its stages by
+itself, through warp_barriers.py.
 
 Throughout, `step` is a KV tile's step in the K and V pipelines, and `first` is the position of its
 first key. The "first" KV tile is the one visited first, which in flash attention has the highest
@@ -27,12 +32,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from foveal.backends.common.ptx import named_barrier
+from foveal.backends.common.paged_kv import MAX_KEYS
+from foveal.backends.common.ptx import named_barrier, pinned, run_apart, warpgroup_index
 from foveal.backends.common.scores import (
     LANE,
     Queries,
@@ -46,11 +51,14 @@ from foveal.backends.common.scores import (
 )
 from foveal.backends.hopper import lazy_softmax, pipeline
 from foveal.backends.hopper.dequant import mma_layout
-from foveal.backends.hopper.pipeline import barrier, reinterpret
+from foveal.backends.hopper.pipeline import reinterpret
 
-WARPGROUPS, ROWS = gl.constexpr(2), gl.constexpr(64)  # the consumers, and the rows of each
+BLOCK_M, WARPS = gl.constexpr(128), gl.constexpr(8)  # the rows of a Q tile, and the consumer warps
+ROWS = gl.constexpr(64)  # of a warpgroup
 MEAN_REGISTERS = 168  # for each thread at launch, with a producer warpgroup beside the consumers
-_FIRST_BARRIER = gl.constexpr(14)  # the ping-pong uses the last two named barriers
+OTHER_SHARED_BYTES = 3072  # what a CTA needs beside its stages
+SHORT_WINDOW = 256  # the largest `left + right` under which the short loop is the faster one
+_FIRST_BARRIER = gl.constexpr(14)  # the turns use named barriers 14 and 15, and joins 12 and 13
 
 
 class Tiles(NamedTuple):
@@ -66,8 +74,11 @@ class PingPong(NamedTuple):
 
     k: Tiles
     v: Tiles  # has one slice
-    warpgroup: Any  # constexpr: 0 or 1
+    warpgroup: Any  # 0 or 1
     needs_fence: Any  # constexpr: threads and not TMA fill the stages, so wgmma needs a proxy fence
+    # constexpr: the most columns of one wgmma in `P V`. Its accumulator must fit in the registers
+    # that a thread has at launch, or ptxas refuses it.
+    wgmma_columns: Any
 
 
 class Scorer(NamedTuple):
@@ -124,7 +135,7 @@ def _masked(
             # `product_scale` is 1 unless the scale is not positive, and then `rows.stop` is 0.
             if rows.stop <= 0:
                 scores *= rows.product_scale[:, None]
-        token, own = rows.token[:, None], first + (key & LANE)
+        token, own = pinned(rows.token)[:, None], pinned(first) + (key & LANE)
         start = visible_start(queries, span.keys, span.q_tile.tokens, token, span.low) - own
         stop = visible_stop(queries, span.keys, span.q_tile.tokens, token) - own
         seen = _bits_from(gl.minimum(start, stop)) - _bits_from(stop)
@@ -171,9 +182,9 @@ def _slice_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_me
 
 @gluon.jit
 def query_at(pingpong: PingPong, tiles: Tiles, index: gl.tensor, LOADS: gl.constexpr) -> tuple:
-    """Return a warpgroup's slices of Q: in registers if LOADS is set, or else in shared memory."""
+    """Return the slices of Q: in registers if LOADS is set, or else in shared memory."""
     BITS: gl.constexpr = tiles.slices[0].dtype.primitive_bitwidth
-    PRODUCTS: gl.constexpr = mma_layout(4, pingpong.k.slices[0].shape[-2], BITS)
+    PRODUCTS: gl.constexpr = mma_layout(WARPS, pingpong.k.slices[0].shape[-2], BITS)
     q: gl.tuple = ()
     for nth in gl.static_range(len(tiles.slices)):
         part = _slice_at(tiles, nth, index)
@@ -201,15 +212,16 @@ def _head_dim(slices: Any) -> int:
 def zero_acc(pingpong: PingPong) -> gl.tensor:
     """Return an output accumulator of zeros."""
     HEAD_DIM_V: gl.constexpr = pingpong.v.slices[0].shape[-1]
-    return gl.zeros([ROWS, HEAD_DIM_V], gl.float32, mma_layout(4, HEAD_DIM_V))
+    LAYOUT: gl.constexpr = mma_layout(WARPS, min(HEAD_DIM_V, pingpong.wgmma_columns))
+    return gl.zeros([BLOCK_M, HEAD_DIM_V], gl.float32, LAYOUT)
 
 
 @gluon.jit
 def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     """Issue `Q K^T` for the keys in a stage, without waiting for it."""
     BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
-    LAYOUT: gl.constexpr = mma_layout(4, BLOCK_N, q[0].dtype.primitive_bitwidth)
-    products = gl.zeros([ROWS, BLOCK_N], gl.float32, LAYOUT)
+    LAYOUT: gl.constexpr = mma_layout(WARPS, BLOCK_N, q[0].dtype.primitive_bitwidth)
+    products = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, LAYOUT)
     for nth in gl.static_range(len(q)):
         keys = _slice_at(pingpong.k, nth, stage).permute((1, 0))
         products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
@@ -220,7 +232,8 @@ def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
 def _issue_pv(pingpong: PingPong, loop: LoopState, stage: gl.tensor) -> gl.tensor:
     """Issue `acc_o += P V` for the values in a stage, without waiting for it."""
     values = _slice_at(pingpong.v, 0, stage)
-    probs = lazy_softmax.operand(loop.probs, values.dtype, mma_layout(4, values.shape[1]))
+    LAYOUT: gl.constexpr = loop.acc_o.type.layout
+    probs = lazy_softmax.operand(loop.probs, values.dtype, LAYOUT)
     return warpgroup_mma(probs, values, loop.acc_o, is_async=True)
 
 
@@ -229,7 +242,9 @@ def _issue_pv(pingpong: PingPong, loop: LoopState, stage: gl.tensor) -> gl.tenso
 
 @gluon.jit
 def _scores(scorer: Scorer, products: gl.tensor, first: gl.tensor) -> gl.tensor:
-    products = gl.convert_layout(products, mma_layout(4, products.shape[1]), assert_trivial=True)
+    products = gl.convert_layout(
+        products, mma_layout(WARPS, products.shape[1]), assert_trivial=True
+    )
     return warpgroup_scores(
         products, scorer.scoring, scorer.queries, scorer.span, scorer.rows, first
     )
@@ -243,22 +258,29 @@ def _exact_scores(scorer: Scorer, q: gl.tuple, keys: gl.tuple, first: gl.tensor)
 
 @gluon.jit
 def _limit(
-    pingpong: PingPong, scorer: Scorer, q: gl.tuple, products: gl.tensor, stage: gl.tensor
+    pingpong: PingPong,
+    scorer: Scorer,
+    q: gl.tuple,
+    products: gl.tensor,
+    first: gl.tensor,
+    stage: gl.tensor,
 ) -> gl.tensor:
     """Return `LazySoftmax.limit`, judged from a Q tile's first KV tile.
 
-    The limit is unused unless Q and K are FP8, which they are only in flash attention. Its KV tiles
-    may begin with padding, so the sample is the last keys of the tile.
+    The limit is unused unless Q and K are FP8. A KV tile may begin with padding, so the sample is
+    its last keys. Where those are padding, the Q tile has no other KV tile, and takes the fallback.
     """
     BLOCK_N: gl.constexpr = products.shape[1]
     limit = gl.to_tensor(0.0)
     if q[0].dtype.is_fp8():
-        products = gl.convert_layout(products, mma_layout(4, BLOCK_N), assert_trivial=True)
+        products = gl.convert_layout(products, mma_layout(WARPS, BLOCK_N), assert_trivial=True)
         limit = lazy_softmax.sampled_limit(
             q, _keys_at(pingpong, stage), products,
             (scorer.rows.product_scale * scorer.rows.exp_scale)[:, None],
             BLOCK_N - lazy_softmax.SAMPLE, _head_dim(q.type),
         )  # fmt: skip
+        if scorer.stride > 0:
+            limit = gl.where(first + BLOCK_N > scorer.span.keys, -1.0, limit)
     return limit
 
 
@@ -297,25 +319,30 @@ def take_turn(pingpong: PingPong) -> None:
     """Wait until the other warpgroup has issued its matmuls."""
     if pingpong.needs_fence:
         fence_async_shared()
-    named_barrier("sync", _FIRST_BARRIER + pingpong.warpgroup, 128 * WARPGROUPS)
+    named_barrier("sync", _FIRST_BARRIER + pingpong.warpgroup, 32 * WARPS)
 
 
 @gluon.jit
 def pass_turn(pingpong: PingPong) -> None:
-    """Let the other warpgroup issue. Warpgroup 1 also calls this at its start, so 0 goes first."""
-    named_barrier("arrive", _FIRST_BARRIER + 1 - pingpong.warpgroup, 128 * WARPGROUPS)
+    """Let the other warpgroup issue."""
+    named_barrier("arrive", _FIRST_BARRIER + 1 - pingpong.warpgroup, 32 * WARPS)
 
 
 @gluon.jit
-def _release_stages(pingpong: PingPong, step: gl.tensor, pred: gl.tensor) -> None:
-    """Release the V stage of `step` and the K stage of `step + 1`.
+def join_warpgroup(warpgroup: gl.tensor) -> None:
+    """Wait for the other warps of this warpgroup."""
+    named_barrier("sync", _FIRST_BARRIER - 2 + warpgroup, 128)
 
-    One thread arrives for the whole warpgroup. So all four warps must have passed a barrier, such
-    as that of `take_turn`, since they finished reading the stages.
-    """
-    values, keys = pingpong.v.pipe.empty, pingpong.k.pipe.empty
-    mbarrier.arrive(values.index(pipeline.stage_of(values, step)), pred=pred)
-    mbarrier.arrive(keys.index(pipeline.stage_of(keys, step + 1)), pred=pred)
+
+@gluon.jit
+def start_pingpong(IS_SHORT: gl.constexpr) -> gl.tensor:
+    """Return this warpgroup's index, and give warpgroup 0 the first turn."""
+    run_apart(True)
+    warpgroup = warpgroup_index()
+    if not IS_SHORT:
+        if warpgroup == 1:
+            named_barrier("arrive", _FIRST_BARRIER + 1 - warpgroup, 32 * WARPS)
+    return warpgroup
 
 
 @gluon.jit
@@ -345,7 +372,8 @@ def first_tile(
     stage = pipeline.stage_of(pingpong.k.pipe.full, step)
     if not q[0].dtype.is_fp8():
         pipeline.consumer_release(pingpong.k.pipe, stage)
-    limit, scores = _limit(pingpong, scorer, q, products, stage), _scores(scorer, products, first)
+    limit = _limit(pingpong, scorer, q, products, first, stage)
+    scores = _scores(scorer, products, first)
     state = lazy_softmax.begin(scores, scorer.rows.exp_scale, limit, LEVEL)
     state, probs = _step(pingpong, scorer, q, (state, zero_acc(pingpong)), scores, first, stage)[:2]
     if q[0].dtype.is_fp8():
@@ -366,11 +394,9 @@ def later_tiles(
     """Run the main loop over the `count` KV tiles after that of `step`. `count` is at least 1.
 
     `first` is the position of the first of them. With three stages or more (AHEAD), a warpgroup
-    releases the previous turn's stages and waits for the next turn's while its matmuls run, which
-    is worth 3% on an H200. With two, it releases the stages as soon as its matmuls have ended.
+    waits for the next turn's stages while its matmuls run, which is worth 3% on an H200.
     """
     AHEAD: gl.constexpr = pingpong.v.pipe.full.shape[0] > 2
-    gl.static_assert(AHEAD or not q[0].dtype.is_fp8())  # `_step` may read FP8 keys again
     if AHEAD:
         values = pipeline.consumer_wait(pingpong.v.pipe, step)
         keys = pipeline.consumer_wait(pingpong.k.pipe, step + 1)
@@ -382,20 +408,18 @@ def later_tiles(
         pv, qk = _issue_pv(pingpong, loop, values), _issue_qk(pingpong, q, keys)
         pass_turn(pingpong)
         if AHEAD:  # the matmuls are running
-            _release_stages(pingpong, step - 1, nth > 0)
             values = pipeline.consumer_wait(pingpong.v.pipe, step + 1)
             keys = pipeline.consumer_wait(pingpong.k.pipe, step + 2, nth + 1 < count)
         acc_o, products = warpgroup_mma_wait(0, deps=[pv, qk])
-        if not AHEAD:
-            barrier()
-            _release_stages(pingpong, step, True)
         at, stage = first + nth * scorer.stride, pipeline.stage_of(pingpong.k.pipe.full, step + 1)
+        pipeline.consumer_release(pingpong.v.pipe, pipeline.stage_of(pingpong.v.pipe.full, step))
+        if not q[0].dtype.is_fp8():
+            pipeline.consumer_release(pingpong.k.pipe, stage)
         scores = _scores(scorer, products, at)
         state, probs, acc_o = _step(pingpong, scorer, q, (loop.softmax, acc_o), scores, at, stage)
+        if q[0].dtype.is_fp8():  # `_step` may have read the keys again
+            pipeline.consumer_release(pingpong.k.pipe, stage)
         loop, step = LoopState(state, probs, acc_o), step + 1
-    if AHEAD:
-        barrier()
-        _release_stages(pingpong, step - 1, True)
     return loop
 
 
@@ -418,15 +442,15 @@ def finish(pingpong: PingPong, state: lazy_softmax.LazySoftmax, rows: Rows) -> t
 
 
 @gluon.jit
-def wait_last_pv(pingpong: PingPong, loop: LoopState, pv: gl.tensor, step: gl.tensor) -> gl.tensor:
+def wait_last_pv(pingpong: PingPong, pv: gl.tensor, step: gl.tensor) -> gl.tensor:
     """Wait for `pv` from `issue_last_pv`, release its stage, and return the accumulator."""
-    acc_o = warpgroup_mma_wait(0, deps=[pv, loop.probs])[0]
+    acc_o = warpgroup_mma_wait(0, deps=[pv])
     pipeline.consumer_release(pingpong.v.pipe, pipeline.stage_of(pingpong.v.pipe.full, step))
     return acc_o
 
 
 @gluon.jit
-def serial_tile(
+def _serial_tile(
     pingpong: PingPong,
     scorer: Scorer,
     q: gl.tuple,
@@ -447,10 +471,49 @@ def serial_tile(
     state, products = loop[0], warpgroup_mma_wait(0, deps=[_issue_qk(pingpong, q, stages[0])])
     limit = state.limit
     if not has_begun:
-        limit = _limit(pingpong, scorer, q, products, stages[0])
+        limit = _limit(pingpong, scorer, q, products, first, stages[0])
     scores = _scores(scorer, products, first)
     if not has_begun:
         state = lazy_softmax.begin(scores, scorer.rows.exp_scale, limit, LEVEL)
     state, probs, acc_o = _step(pingpong, scorer, q, (state, loop[1]), scores, first, stages[0])
     pv = _issue_pv(pingpong, LoopState(state, probs, acc_o), stages[1])
-    return state, warpgroup_mma_wait(0, deps=[pv, probs])[0]
+    return state, warpgroup_mma_wait(0, deps=[pv])
+
+
+@gluon.jit
+def short_loop(
+    pingpong: PingPong,
+    scorer: Scorer,
+    q: gl.tuple,
+    tokens: gl.tuple,
+    first: gl.tensor,
+    count: gl.tensor,
+    step: gl.tensor,
+) -> tuple:
+    """Attend to `count` KV tiles from that of `step` on, and return the softmax and accumulator.
+
+    With a sliding window of 128 keys, instruction cache misses would be 40% of the long loop's
+    stalls. This loop has one body and half the code. It skips the KV tiles that the mask hides from
+    all the warpgroup's `tokens`, which are its first and its last. It has no accumulator flush.
+    """
+    BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
+    keys, size = scorer.span.keys, scorer.span.q_tile.tokens
+    start = visible_start(scorer.queries, keys, size, gl.maximum(tokens[0], 0), scorer.span.low)
+    stop = visible_stop(scorer.queries, keys, size, tokens[1])
+    start = gl.where((tokens[1] >= 0) & (stop > start), start, MAX_KEYS + BLOCK_N)
+    no_scores = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, mma_layout(WARPS, BLOCK_N))
+    loop, has_begun = (lazy_softmax.unseen(no_scores), zero_acc(pingpong)), False
+    for nth in range(count):
+        stages = (
+            pipeline.consumer_wait(pingpong.k.pipe, step + nth),
+            pipeline.consumer_wait(pingpong.v.pipe, step + nth),
+        )
+        at = first + nth * scorer.stride
+        if (at < stop) & (at + BLOCK_N > start):
+            if pingpong.needs_fence:
+                fence_async_shared()
+            loop = _serial_tile(pingpong, scorer, q, loop, at, stages, has_begun)
+            has_begun = True
+        pipeline.consumer_release(pingpong.k.pipe, stages[0])
+        pipeline.consumer_release(pingpong.v.pipe, stages[1])
+    return loop

@@ -124,13 +124,14 @@ def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
 def acc_scratch_ptrs(
     results: Results, acc_o: gl.tensor, NTH: gl.constexpr, zero: gl.tensor
 ) -> gl.tensor:
-    """Return pointers to the float32 scratch for the NTH of this CTA's two accumulators.
+    """Return pointers to the float32 scratch for the NTH part of this CTA's accumulator.
 
     A kernel flushes `acc_o` there every FLUSH_INTERVAL keys. `zero` is an `opaque_zero`.
     """
+    PARTS: gl.constexpr = results.block_m * results.width // acc_o.numel
     outer = gl.arange(0, acc_o.shape[0], gl.SliceLayout(1, acc_o.type.layout)) + zero
     inner = gl.arange(0, acc_o.shape[1], gl.SliceLayout(0, acc_o.type.layout))
-    first = acc_scratch_base(results) + (2 * gl.program_id(0) + NTH) * acc_o.numel
+    first = acc_scratch_base(results) + (PARTS * gl.program_id(0) + NTH) * acc_o.numel
     return (first + outer * acc_o.shape[1])[:, None] + inner[None, :]
 
 

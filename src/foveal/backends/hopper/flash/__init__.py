@@ -17,17 +17,19 @@ from foveal.backends.common.flash_scheduler import prepare_launches
 from foveal.backends.common.merge import pdl_options
 from foveal.backends.common.paged_kv import divide
 from foveal.backends.common.softmax import FLUSH_INTERVAL
+from foveal.backends.hopper import pingpong
 from foveal.backends.hopper.flash.kernel import KernelConfig, TensorMaps, flash_hopper_kernel
-from foveal.backends.hopper.pingpong import MEAN_REGISTERS, ROWS, WARPGROUPS
+from foveal.backends.hopper.pingpong import MEAN_REGISTERS, OTHER_SHARED_BYTES, SHORT_WINDOW
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import (
+    MAX_MAP_STRIDE,
     VECTOR_BYTES,
     Divisor,
     Int64,
     TensorMap,
     View,
     divisor,
-    is_vectorizable,
+    fits_tensor_map,
     live_strides,
     scratch_pointer,
     tensor_map,
@@ -37,8 +39,6 @@ from foveal.runtime.launch import Launch, Program
 from foveal.runtime.operands import SCRATCH, Operand
 from foveal.runtime.sizes import cdiv, minimum, next_power_of_2
 from foveal.runtime.target import Target
-
-_MAX_STRIDE = 2**40 - 1  # bytes, in a tensor map
 
 
 def _operands(x: FlashAttention) -> dict[str, torch.Tensor]:
@@ -58,10 +58,9 @@ def _check_support(x: FlashAttention) -> None:
     if x.seed is not None:
         raise UnsupportedError("it has no dropout")
     for name, tensor in _operands(x).items():
-        if any(step * tensor.itemsize > _MAX_STRIDE for step in live_strides(tensor)):
-            raise UnsupportedError(f"{name} has a stride of more than {_MAX_STRIDE} bytes")
-        is_whole = tensor.shape[-1] * tensor.itemsize % VECTOR_BYTES == 0
-        if not (is_vectorizable(tensor) and is_whole) and tensor.numel():
+        if any(step * tensor.itemsize > MAX_MAP_STRIDE for step in live_strides(tensor)):
+            raise UnsupportedError(f"{name} has a stride of more than {MAX_MAP_STRIDE} bytes")
+        if not fits_tensor_map(tensor) and tensor.numel():
             raise UnsupportedError(
                 f"the rows of {name} are not aligned to {VECTOR_BYTES} bytes at both ends"
             )
@@ -70,14 +69,13 @@ def _check_support(x: FlashAttention) -> None:
 # The tile config.
 
 
-BLOCK_M = WARPGROUPS.value * ROWS.value
-_OTHER_SHARED_BYTES = 2048  # what a CTA needs beside the stages
+BLOCK_M = pingpong.BLOCK_M.value
 _ARRAY_REGISTERS = 192  # what a consumer thread can spare for Q, the scores, P and the accumulator
-# The short loop serves a batch whose mean number of keys, or whose window's `left + right`, is at
-# most this. At a head dim of 128 it takes 2 to 24% less time there, but 22% more at 4096 keys. The
+# The short loop serves a batch whose mean number of keys is at most this, and a small window.
+# At a head dim of 128 it takes 2 to 24% less time there, but 22% more at 4096 keys. The
 # host knows only the mean, so a long prompt among many short ones gets the slower loop. That costs
 # 11% if one request of 32 has half of 16,000 keys. A kernel with both loops is no faster.
-_SHORT_MEAN_KEYS, _SHORT_WINDOW = 512, 256
+_SHORT_MEAN_KEYS = 512
 
 
 class HopperConfig(NamedTuple):
@@ -105,7 +103,7 @@ def _prefers_short(x: FlashAttention, target: Target) -> bool:
     work_tiles = x.q.shape[-2] * cdiv(x.q.shape[:-2].numel(), BLOCK_M)
     fills_twice = _fits_twice(x) and work_tiles >= 4 * target.num_sms
     is_brief = x.k.shape[:-2].numel() <= _SHORT_MEAN_KEYS * x.requests
-    return fills_twice | is_brief | (sum(x.window) <= _SHORT_WINDOW)
+    return fills_twice | is_brief | (sum(x.window) <= SHORT_WINDOW)
 
 
 def choose(x: FlashAttention, target: Target) -> HopperConfig:
@@ -131,13 +129,13 @@ def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> Ke
     Q in shared memory, because at a head dim of 64 ptxas would wrongly overwrite Q's registers with
     P. An FP8 Q stays there too, since `exact_products` reads it there.
     """
-    # The bytes of one box of each operand. A box of Q has one warpgroup's rows.
+    # The bytes of one box of each operand.
     q, k, v = (
         sum(each.box[2] * each.box[3] * each.dtype.itemsize for each in slices)
         for slices in maps[:3]
     )
     # A consumer thread's registers for Q, for the scores with P, and for the accumulator.
-    arrays = q // 512 + config.block_n * 3 // 4 + maps.v[0].box[3] // 2
+    arrays = q // 1024 + config.block_n * 3 // 4 + maps.v[0].box[3] // 2
     is_fp8 = maps.q[0].dtype.itemsize == 1
     q_in_registers = not (config.is_short or is_fp8) and arrays <= _ARRAY_REGISTERS
     # The stages of Q, K and V, best first.
@@ -145,11 +143,11 @@ def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> Ke
         choices = [(1, 3, 3), (1, 2, 2)]
     else:
         choices = [(2, 3, 3), (1, 3, 3), (2, 2, 2), (1, 2, 2)]
-    producer_registers = (WARPGROUPS.value + 1) * config.mean_registers - 2 * config.registers
-    others = q_in_registers, config.is_short, config.registers, producer_registers
-    room = target.shared_bytes // config.ctas_per_sm - _OTHER_SHARED_BYTES
+    producer_registers = 3 * config.mean_registers - 2 * config.registers
+    others = q_in_registers, config.is_short, producer_registers
+    room = target.shared_bytes // config.ctas_per_sm - OTHER_SHARED_BYTES
     for stages in [(2, 4, 4)] * config.is_short + choices:
-        if WARPGROUPS.value * q * stages[0] + k * stages[1] + v * stages[2] <= room:
+        if q * stages[0] + k * stages[1] + v * stages[2] <= room:
             return KernelConfig(*map(tl.constexpr, (*stages, *others)))
     raise UnsupportedError("its shared memory is too small for these head sizes")
 
@@ -265,7 +263,7 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     wholes, widenings, scratch_bytes = _whole_maps(x, schedule.scratch_bytes)
     columns, block_n = flash.key_slices(x), config.block_n
     maps = TensorMaps(
-        tuple(_slice_map(wholes["q"], first, size, ROWS.value) for _, _, first, size in columns),
+        tuple(_slice_map(wholes["q"], first, size, BLOCK_M) for _, _, first, size in columns),
         tuple(_slice_map(wholes[name], first, size, block_n) for name, first, _, size in columns),
         (_slice_map(wholes["v"], 0, x.v.shape[-1], block_n),),
         tl.constexpr(x.k_rope is not None),
@@ -273,7 +271,7 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     kernel_config, pdl = _kernel_config(config, maps, target), pdl_options(target)
     ctas = minimum(target.num_sms * config.ctas_per_sm, schedule.max_work_tiles)
     arguments = flash.inputs_of(x, BLOCK_M), schedule, flash.outputs_of(x), maps, kernel_config
-    options = {"num_warps": 4, "maxnreg": config.mean_registers, **pdl}
+    options = {"num_warps": pingpong.WARPS.value, "maxnreg": config.mean_registers, **pdl}
     attend = Launch(flash_hopper_kernel, ctas, arguments, options)
     launches = *widenings, *prepare_launches(schedule, pdl, flash.written_of(x)), attend
     tiles = f"{BLOCK_M} rows x {block_n} keys, {kernel_config.k_stages.value} stages, {ctas} CTAs"

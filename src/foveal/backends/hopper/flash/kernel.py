@@ -44,16 +44,16 @@ from foveal.backends.common.flash_scheduler import (
     tile_info_in,
     work_counter,
 )
-from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.ptx import pdl_wait
-from foveal.backends.common.scores import QTile, Queries, visible_start, visible_stop
+from foveal.backends.common.ptx import pdl_wait, pinned
+from foveal.backends.common.scores import QTile
 from foveal.backends.common.softmax import FLUSH_INTERVAL, reciprocal
-from foveal.backends.hopper import lazy_softmax, pipeline
+from foveal.backends.hopper import lazy_softmax, pipeline, warp_barriers
 from foveal.backends.hopper.dequant import mma_layout, whole_sectors
 from foveal.backends.hopper.lazy_softmax import as_rows, by_row
 from foveal.backends.hopper.pingpong import (
+    BLOCK_M,
     ROWS,
-    WARPGROUPS,
+    WARPS,
     LoopState,
     PingPong,
     Scorer,
@@ -63,11 +63,10 @@ from foveal.backends.hopper.pingpong import (
     issue_first_qk,
     issue_last_pv,
     later_tiles,
-    pass_turn,
     query_at,
-    serial_tile,
+    short_loop,
+    start_pingpong,
     wait_last_pv,
-    zero_acc,
 )
 from foveal.backends.hopper.pipeline import Channel, make_channel, receive, send, tma_load
 
@@ -92,8 +91,7 @@ class KernelConfig(NamedTuple):
     v_stages: Any
     q_in_registers: Any
     is_short: Any  # the consumers run the short loop
-    consumer_registers: Any  # for each thread
-    producer_registers: Any
+    producer_registers: Any  # for each thread
 
 
 class Pipelines(NamedTuple):
@@ -101,34 +99,35 @@ class Pipelines(NamedTuple):
 
     wants_work: Any  # an mbarrier, by which the KV producer asks for the next work tile
     work: Channel  # carries FlashWork; one with `q_tile.tokens` of 0 tells its receivers to exit
-    q: Tiles  # a stage has a TMA box for each consumer warpgroup
+    q: Tiles
     k: Tiles
     v: Tiles
 
 
 @gluon.jit
-def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, BOXES: gl.constexpr) -> Tiles:
-    """Allocate one operand's pipeline, with BOXES TMA boxes of each slice in a stage."""
+def _make_tiles(maps: gl.tuple, STAGES: gl.constexpr, at: gl.tensor) -> Tiles:
+    """Allocate one operand's pipeline, with a TMA box of each slice in a stage."""
     slices: gl.tuple = ()
     for nth in gl.static_range(len(maps)):
         slices = slices + (
             gl.allocate_shared_memory(
                 maps[nth].dtype,
-                [STAGES * BOXES, 1, 1, maps[nth].block_shape[2], maps[nth].block_shape[3]],
+                [STAGES, 1, 1, maps[nth].block_shape[2], maps[nth].block_shape[3]],
                 maps[nth].layout,
             ),
         )
-    return Tiles(pipeline.make_pipeline(STAGES, 1, WARPGROUPS), slices)
+    return Tiles(pipeline.make_pipeline(STAGES, 1, WARPS, at), slices)
 
 
 @gluon.jit
 def _make_pipelines(maps: TensorMaps, config: KernelConfig) -> Pipelines:
+    at = warp_barriers.allocate(4)
     return Pipelines(
         pipeline.make_mbarriers(1, 1),
-        make_channel(16, WARPGROUPS + 1),
-        _make_tiles(maps.q, config.q_stages, WARPGROUPS),
-        _make_tiles(maps.k, config.k_stages, 1),
-        _make_tiles(maps.v, config.v_stages, 1),
+        make_channel(16, WARPS + 1, at[0]),
+        _make_tiles(maps.q, config.q_stages, at[1]),
+        _make_tiles(maps.k, config.k_stages, at[2]),
+        _make_tiles(maps.v, config.v_stages, at[3]),
     )
 
 
@@ -164,16 +163,12 @@ def _load_stage(
     tiles: Tiles, maps: gl.tuple, step: gl.tensor, at: gl.tuple, HAS_K_ROPE: gl.constexpr = False
 ) -> None:
     """Acquire a stage, and issue its TMA loads. `at` is the start, the head and the first token."""
-    BOXES: gl.constexpr = tiles.slices[0].shape[0] // tiles.pipe.full.shape[0]
     stage = pipeline.producer_acquire(tiles.pipe, step)
     full = tiles.pipe.full.index(stage)
-    mbarrier.expect(full, BOXES * _bytes_of(maps.type))
-    for which in gl.static_range(BOXES):
-        for nth in gl.static_range(len(maps)):
-            head = 0 if HAS_K_ROPE and nth == len(maps) - 1 else at[1]
-            token = at[2] + which * maps[nth].block_shape[2]
-            box = tiles.slices[nth].index(stage * BOXES + which)
-            tma_load(maps[nth], [at[0], head, token, 0], full, box)
+    mbarrier.expect(full, _bytes_of(maps.type))
+    for nth in gl.static_range(len(maps)):
+        head = 0 if HAS_K_ROPE and nth == len(maps) - 1 else at[1]
+        tma_load(maps[nth], [at[0], head, at[2], 0], full, tiles.slices[nth].index(stage))
 
 
 class _Cursor(NamedTuple):
@@ -271,19 +266,17 @@ def _kv_producer(maps: TensorMaps, pipes: Pipelines) -> None:
 
 
 @gluon.jit
-def _acc_coords(q_tile: QTile, acc_o: gl.tensor, first: gl.tensor) -> tuple:
-    """Return the tokens and columns of an accumulator that starts at the Q tile's row `first`."""
-    row = gl.arange(0, acc_o.shape[0], gl.SliceLayout(1, acc_o.type.layout)) + first
+def _acc_coords(q_tile: QTile, acc_o: gl.tensor) -> tuple:
+    """Return the tokens and columns of an accumulator."""
+    row = pinned(gl.arange(0, BLOCK_M, gl.SliceLayout(1, acc_o.type.layout)))
     return q_tile.row + row, gl.arange(0, acc_o.shape[1], gl.SliceLayout(0, acc_o.type.layout))
 
 
 @gluon.jit
-def _store_acc(
-    outputs: FlashOutputs, q_tile: QTile, acc_o: gl.tensor, factor: gl.tensor, first: gl.tensor
-) -> None:
+def _store_acc(outputs: FlashOutputs, q_tile: QTile, acc_o: gl.tensor, factor: gl.tensor) -> None:
     """Scale each row of the accumulator by its `factor`, and store it in `out`."""
     out = whole_sectors((acc_o * by_row(factor, acc_o)).to(outputs.out.ptr.dtype.element_ty))
-    token, column = _acc_coords(q_tile, out, first)
+    token, column = _acc_coords(q_tile, out)
     store_out(outputs, q_tile, token, column, out)
 
 
@@ -312,7 +305,7 @@ def _attend_tiles(
         norm = as_rows(before.row_max, loop.acc_o)  # a placeholder, which only gives `norm` a type
         if tile > work.first + 1:
             norm = as_rows(finish(pingpong, before, scorer.rows)[0], loop.acc_o)
-            at = _acc_coords(work.q_tile, loop.acc_o, pingpong.warpgroup * ROWS + opaque_zero(tile))
+            at = _acc_coords(work.q_tile, loop.acc_o)
             flush_acc(outputs, work.q_tile, at, loop.acc_o, norm)
             rounded = (loop.acc_o * norm[:, None]).to(outputs.out.ptr.dtype.element_ty)
             acc_o = loop.acc_o - rounded.to(gl.float32) * reciprocal(norm)[:, None]
@@ -324,9 +317,7 @@ def _attend_tiles(
             row_scale = as_rows(
                 lazy_softmax.row_scale_since(before.row_max, loop.softmax), loop.acc_o
             )
-            at = _acc_coords(
-                work.q_tile, loop.acc_o, pingpong.warpgroup * ROWS + opaque_zero(count)
-            )
+            at = _acc_coords(work.q_tile, loop.acc_o)
             flushed = load_flushed(outputs, work.q_tile, at, norm, row_scale)
             loop = LoopState(loop.softmax, loop.probs, loop.acc_o + flushed)
     return loop
@@ -342,20 +333,16 @@ def _long_consumer(
 ) -> None:
     """Consume work tiles in ping-pong with the other warpgroup."""
     BLOCK_N: gl.constexpr = pipes.k.slices[0].shape[-2]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(4, BLOCK_N))
-    if pingpong.warpgroup == 1:
-        pass_turn(pingpong)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(WARPS, BLOCK_N))
     work_step, step = 0, 0
     work = _receive_work(pipes, work_step)
     while work.q_tile.tokens > 0:
         stage = pipeline.consumer_wait(pipes.q.pipe, work_step)
-        box = stage * WARPGROUPS + pingpong.warpgroup
-        q = query_at(pingpong, pipes.q, box, config.q_in_registers)
+        q = query_at(pingpong, pipes.q, pinned(stage), config.q_in_registers)
         qk = issue_first_qk(pingpong, q, step)
         if config.q_in_registers:
             pipeline.consumer_release(pipes.q.pipe, stage)
-        first_row = pingpong.warpgroup * ROWS + opaque_zero(step)
-        rows = describe_rows(inputs, work, first_row + gl.arange(0, ROWS, BY_ROW))
+        rows = describe_rows(inputs, work, pinned(gl.arange(0, BLOCK_M, BY_ROW)))
         loop = _attend_tiles(
             outputs, pingpong, Scorer(inputs.scoring, inputs.queries, work, rows, -BLOCK_N),
             q, qk, step,
@@ -367,85 +354,50 @@ def _long_consumer(
         norm, log2_sum = finish(pingpong, loop.softmax, rows)
         factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
         upcoming = _receive_work(pipes, work_step)
-        acc_o = wait_last_pv(pingpong, loop, pv, step - 1)
-        _store_acc(outputs, work.q_tile, acc_o, factor, first_row)
+        acc_o = wait_last_pv(pingpong, pv, step - 1)
+        _store_acc(outputs, work.q_tile, acc_o, factor)
         work = upcoming
-
-
-@gluon.jit
-def _visible_keys(queries: Queries, work: FlashWork, WARPGROUP: gl.constexpr) -> tuple:
-    """Return the range of positions that a warpgroup's rows see.
-
-    If they see none, the range starts at the request's end, so that it overlaps no KV tile.
-    """
-    tokens, row = work.q_tile.tokens, work.q_tile.row + WARPGROUP * ROWS
-    start = visible_start(queries, work.keys, tokens, gl.maximum(row, 0), work.low)
-    stop = visible_stop(queries, work.keys, tokens, row + ROWS - 1)
-    return gl.where((row + ROWS > 0) & (stop > start), start, work.keys), stop
 
 
 @gluon.jit
 def _short_consumer(
     inputs: FlashInputs, outputs: FlashOutputs, pipes: Pipelines, pingpong: PingPong
 ) -> None:
-    """Consume work tiles that see few keys, without ping-pong or an accumulator flush.
-
-    The long loop has separate code for the first `Q K^T`, the steady state and the last `P V`, and
-    such a work tile would run each part about once. With a sliding window of 128 keys, instruction
-    cache misses would be 40% of the stalls. This loop has one body and half the code, and a
-    warpgroup skips the KV tiles that the mask hides from all its rows.
-    """
+    """Consume work tiles that see few keys, without ping-pong or an accumulator flush."""
     BLOCK_N: gl.constexpr = pipes.k.slices[0].shape[-2]
-    PRODUCTS: gl.constexpr = mma_layout(4, BLOCK_N)
+    PRODUCTS: gl.constexpr = mma_layout(WARPS, BLOCK_N)
     work_step, step = 0, 0
     work = _receive_work(pipes, work_step)
     while work.q_tile.tokens > 0:
         stage = pipeline.consumer_wait(pipes.q.pipe, work_step)
-        q = query_at(pingpong, pipes.q, stage * WARPGROUPS + pingpong.warpgroup, False)
-        first_row = pingpong.warpgroup * ROWS + opaque_zero(step)
-        row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCTS))
-        rows = describe_rows(inputs, work, row)
-        start, stop = _visible_keys(inputs.queries, work, pingpong.warpgroup)
-        loop = (
-            lazy_softmax.unseen(gl.zeros([ROWS, BLOCK_N], gl.float32, PRODUCTS)),
-            zero_acc(pingpong),
-        )
-        has_begun = False
-        for tile in range(work.first, work.stop):
-            stages = (
-                pipeline.consumer_wait(pipes.k.pipe, step),
-                pipeline.consumer_wait(pipes.v.pipe, step),
-            )
-            first = tile_start(work, tile, BLOCK_N)
-            if (first < stop) & (first + BLOCK_N > start):
-                loop = serial_tile(
-                    pingpong, Scorer(inputs.scoring, inputs.queries, work, rows, -BLOCK_N), q, loop,
-                    first, stages, has_begun,
-                )  # fmt: skip
-                has_begun = True
-            pipeline.consumer_release(pipes.k.pipe, stages[0])
-            pipeline.consumer_release(pipes.v.pipe, stages[1])
-            step += 1
+        q = query_at(pingpong, pipes.q, stage, False)
+        row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, PRODUCTS))
+        rows = describe_rows(inputs, work, pinned(row))
+        token, count = work.q_tile.row + pingpong.warpgroup * ROWS, work.stop - work.first
+        loop = short_loop(
+            pingpong, Scorer(inputs.scoring, inputs.queries, work, rows, -BLOCK_N), q,
+            (token, token + ROWS - 1), tile_start(work, work.first, BLOCK_N), count, step,
+        )  # fmt: skip
+        step += count
         pipeline.consumer_release(pipes.q.pipe, stage)
         norm, log2_sum = finish(pingpong, loop[0], rows)
         factor = finish_rows(inputs, outputs, work, rows.token, norm, log2_sum)
-        _store_acc(outputs, work.q_tile, loop[1], factor, first_row)
+        _store_acc(outputs, work.q_tile, loop[1], factor)
         work_step += 1
         work = _receive_work(pipes, work_step)
 
 
 @gluon.jit
-def _consumer(
-    inputs: FlashInputs,
-    outputs: FlashOutputs,
-    pipes: Pipelines,
-    config: KernelConfig,
-    pingpong: PingPong,
+def _consumers(
+    inputs: FlashInputs, outputs: FlashOutputs, pipes: Pipelines, config: KernelConfig
 ) -> None:
+    warpgroup = start_pingpong(config.is_short)
     if config.is_short:
-        _short_consumer(inputs, outputs, pipes, pingpong)
+        _short_consumer(inputs, outputs, pipes, PingPong(pipes.k, pipes.v, warpgroup, False, 256))
     else:
-        _long_consumer(inputs, outputs, pipes, config, pingpong)
+        _long_consumer(
+            inputs, outputs, pipes, config, PingPong(pipes.k, pipes.v, warpgroup, False, 256)
+        )
 
 
 @gluon.jit
@@ -458,14 +410,13 @@ def flash_hopper_kernel(
 ) -> None:
     pipes = _make_pipelines(maps, config)
     # The lists of warps and registers leave out the first partition, which runs on the launch's
-    # four warps and gets the registers that remain.
+    # eight warps and gets the registers that remain.
     gl.warp_specialize(
         [
-            (_consumer, (inputs, outputs, pipes, config, PingPong(pipes.k, pipes.v, 0, False))),
-            (_consumer, (inputs, outputs, pipes, config, PingPong(pipes.k, pipes.v, 1, False))),
+            (_consumers, (inputs, outputs, pipes, config)),
             (_scheduler_and_q_producer, (inputs, schedule, maps, pipes)),
             (_kv_producer, (maps, pipes)),
         ],
-        [4, 1, 1],
-        [config.consumer_registers, config.producer_registers, config.producer_registers],
+        [1, 1],
+        [config.producer_registers, config.producer_registers],
     )

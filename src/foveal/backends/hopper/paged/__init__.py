@@ -1,66 +1,35 @@
 """Paged attention on Hopper: the choice of kernel and tile config, and the launches.
 
-m16.py serves decodes and m128.py everything else. Both copy K and V with loads.py, and are followed
-by the merge kernel.
+m16.py serves decodes and drafts, and m128.py everything else. Both are followed by the merge.
 """
 
 import math
+from typing import Any
 
+import torch
 import triton.language as tl
 
 from foveal.backends.common import paged
-from foveal.backends.hopper.paged.loads import LoadConfig
+from foveal.backends.common.scheduler import DECODE_ROWS
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
-from foveal.backends.hopper.pingpong import MEAN_REGISTERS
+from foveal.backends.hopper.paged.producers import M128Config
+from foveal.backends.hopper.pingpong import OTHER_SHARED_BYTES, SHORT_WINDOW, WARPS
 from foveal.backends.hopper.split_kv import merge_launch
 from foveal.formats import HEAD_STEP
 from foveal.formats.fp8 import FP8_FNUZ
 from foveal.ops.paged import PagedAttention
-from foveal.runtime.arguments import VECTOR_BYTES, is_aligned, is_vectorizable
+from foveal.runtime.arguments import (
+    VECTOR_BYTES,
+    TensorMap,
+    fits_tensor_map,
+    is_aligned,
+    is_vectorizable,
+    tensor_map,
+)
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
-
-_M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge CTA fits beside it
-# Memory delivers less when a CTA reads only a short piece of each token's keys: on an H200, 2.5
-# TB/s for 64 bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
-_PACKED_BYTES = 512
-
-
-def _tile_config(x: PagedAttention) -> paged.PagedConfig:
-    """Choose the kernel, by its `block_m`, and its other sizes.
-
-    Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV heads of dim
-    128, unless a comment says otherwise.
-    """
-    block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
-    if block_m > 16:
-        # Even at 32 rows a request, m128 takes 266 us for 64 x 4096, where mma.sync takes 334.
-        block_n = 128 if width <= 128 else 32 * itemsize
-        if x.softcap is not None or x.alibi_slopes is not None:  # their terms need registers too
-            block_n = min(block_n, 64)
-        num_stages = 3 if width <= 128 and itemsize == 2 else 2
-        # A KV tile takes 2.1 us in the main loop, and 1.0 us on the decode path. With FP8 the main
-        # loop takes 2.35 us, and the ratio is an estimate.
-        costs = (2, 1) if itemsize == 2 else (3, 2)
-        has_decode_path = block_n == 128  # each of the eight consumer warps needs 16 keys
-        return paged.PagedConfig(
-            paged.PREFILL_BLOCK_M, block_n, num_stages, costs=costs if has_decode_path else None
-        )
-    row_bytes = width * itemsize
-    if row_bytes < 256:
-        # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
-        # 122 and 143.
-        num_warps, num_stages = 8, 3
-    else:
-        # 1 x 2048 takes 8.4 us, and 9.2 with 8 warps. 64 x 4096 takes 248, and 254 with 3 stages.
-        num_warps, num_stages = 4, 4 if row_bytes == 256 else 3
-    packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes)
-    block_n = max(4096 // row_bytes, 16) * num_warps // packed_heads
-    return paged.PagedConfig(
-        block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads
-    )
 
 
 def _copy_bytes(x: PagedAttention) -> int:
@@ -75,29 +44,136 @@ def _copy_bytes(x: PagedAttention) -> int:
     return VECTOR_BYTES if is_whole and is_vectorizable(x.k) and is_vectorizable(x.v) else least
 
 
-def paged_attention(call: PagedAttention, target: Target) -> Program:
-    x = call.as_pages()
-    copy_bytes, config = _copy_bytes(x), _tile_config(x)
+# The m16 kernel. Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV
+# heads of dim 128, unless a comment says otherwise.
+
+_M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge CTA fits beside it
+# Memory delivers less when a CTA reads only a short piece of each token's keys: 2.5 TB/s for 64
+# bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
+_PACKED_BYTES = 512
+
+
+def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
+    row_bytes, row_blocks = paged.padded_head_dim(x) * x.k.itemsize, block_m // DECODE_ROWS.value
+    if row_bytes < 256:
+        # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
+        # 122 and 143.
+        num_warps, num_stages = 8, 3
+    else:
+        # 1 x 2048 takes 8.4 us, and 9.2 with 8 warps. 64 x 4096 takes 248, and 254 with 3 stages.
+        num_warps, num_stages = 4 if row_blocks == 1 else 8, 4 if row_bytes == 256 else 3
+    sharers = num_warps // row_blocks
+    packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes, sharers)
+    warp_keys = max(4096 // row_bytes, 16)
+    block_n = warp_keys * sharers // packed_heads
+    if row_blocks > 1:  # its KV tiles have fewer keys, so it takes 64 KB of stages for K
+        num_stages = min(65536 // (block_n * packed_heads * row_bytes), 6)
+    return paged.PagedConfig(
+        block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads
+    )
+
+
+def _m16_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Target) -> Program:
+    config = _m16_config(x, block_m)
     schedule = paged.schedule_of(x, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
-    is_m128 = config.block_m == paged.PREFILL_BLOCK_M
-    loads = LoadConfig(
-        num_stages=tl.constexpr(config.num_stages),
-        copy_bytes=tl.constexpr(copy_bytes),
-        copies_q=tl.constexpr(is_m128 and x.q.itemsize == 2 and is_vectorizable(x.q)),
-        q_in_registers=tl.constexpr(is_m128 and paged.padded_head_dim(x) <= 128),
+    arguments = inputs, partition, results, *map(tl.constexpr, (config.num_stages, copy_bytes))
+    registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
+    options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
+    attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
+    merge = merge_launch(partition, results, target, has_room=True)
+    return paged.program_of(schedule, attend, merge, f"{config.num_stages} stages")
+
+
+# The m128 kernel.
+
+_LEAST_BOX, _MOST_BOX = 16, 64  # the keys of a TMA box
+
+
+def _tensor_maps(x: PagedAttention, block_n: int) -> tuple[TensorMap, ...]:
+    """Return the maps [page, KV head, key, column] of K and V, or none if TMA cannot serve."""
+    keys = min(block_n, _MOST_BOX)
+    if not x.batch.is_unpaged:
+        keys = math.gcd(keys, x.k.shape[1])
+    if keys < _LEAST_BOX or not (x.k.numel() and fits_tensor_map(x.k) and fits_tensor_map(x.v)):
+        return ()
+    box = 1, 1, keys, min(paged.padded_head_dim(x), 128 // x.k.itemsize)
+    caches: list[Any] = [cache.transpose(1, 2) for cache in (x.k, x.v)]
+    return tuple(tensor_map(y.slot, y.dtype, box, y.shape, y.stride()) for y in caches)
+
+
+def _is_qk_in_fp8(x: PagedAttention) -> bool:
+    """FP8 sums are too coarse for an LSE, and their fallback needs plain scores."""
+    are_fp8 = x.q.dtype == x.k.dtype == torch.float8_e4m3fn
+    is_copied = is_vectorizable(x.q) and x.q.shape[2] % VECTOR_BYTES == 0
+    return bool(are_fp8 and is_copied and x.lse is None and x.is_plain and not x.batch_invariant)
+
+
+def _registers(has_helper: bool, ctas_per_sm: int) -> tuple[int, int, int]:
+    """Return the registers of a consumer's thread, of a producer's and of the helper's."""
+    if ctas_per_sm == 2:
+        return (96, 32, 32) if has_helper else (104, 32, 0)
+    return (216, 40, 40) if has_helper else (232, 40, 0)
+
+
+def _stages(x: PagedAttention, block_n: int, uses_tma: bool, room: int) -> tuple[int, ...]:
+    """Return the stages of Q, K, V and codes: the best that fit in `room` bytes."""
+    width, qk_in_fp8 = paged.padded_head_dim(x), _is_qk_in_fp8(x)
+    converted = 0 if x.k.itemsize == 2 else 1 if qk_in_fp8 else 2
+    qk_bytes = width * (1 if qk_in_fp8 else 2)
+    q_bytes, codes_bytes = paged.PREFILL_BLOCK_M * qk_bytes, converted * block_n * width
+    sizes = q_bytes, block_n * qk_bytes, block_n * width * 2, codes_bytes
+    choices = [(2, 4, 4, 4), (2, 4, 3, 4), (1, 4, 3, 3), (1, 3, 3, 3), (1, 3, 3, 2), (1, 2, 2, 2)]
+    for *stages, codes in choices:
+        stages.append(codes if uses_tma else 2)
+        if sum(count * size for count, size in zip(stages, sizes, strict=True)) <= room:
+            return tuple(stages)
+    raise UnsupportedError("its shared memory is too small for this head dim")
+
+
+def _block_n(x: PagedAttention, is_short: bool) -> int:
+    if paged.padded_head_dim(x) > 128:
+        return 32 if x.k.itemsize == 1 and not _is_qk_in_fp8(x) else 64
+    has_terms = x.softcap is not None or x.alibi_slopes is not None  # these need registers too
+    return 64 if is_short or has_terms else 128
+
+
+def _m128_program(x: PagedAttention, copy_bytes: int, target: Target) -> Program:
+    width, is_fp8, qk_in_fp8 = paged.padded_head_dim(x), x.k.itemsize == 1, _is_qk_in_fp8(x)
+    is_short = bool(not x.batch_invariant and sum(x.window) <= SHORT_WINDOW)
+    block_n = _block_n(x, is_short)
+    maps = _tensor_maps(x, block_n)
+    has_helper = is_fp8 or not maps
+    fits_twice = is_short and width == 64 and x.is_plain and x.tree_mask is None and bool(maps)
+    # With only 32 registers, a helper that converts both K and V is too slow for two CTAs to pay.
+    ctas_per_sm = 2 if fits_twice and (qk_in_fp8 or not is_fp8) else 1
+    stages = _stages(
+        x, block_n, bool(maps), target.shared_bytes // ctas_per_sm - OTHER_SHARED_BYTES
     )
-    arguments = inputs, partition, results, loads
-    if is_m128:
-        # The CTAs share nothing, but clusters of two are placed so that decodes get more of the
-        # memory's bandwidth. On an H200 a mixed batch takes 444 us, and 457 to 500 without them.
-        paired = schedule.ctas % 2 == 0
-        options = {"num_warps": 4, "launch_pdl": True, "maxnreg": MEAN_REGISTERS}
-        attend = Launch(paged_m128_kernel, schedule.ctas, arguments, options, paired)
-    else:
-        registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
-        options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
-        attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
-    merge = merge_launch(partition, results, target, has_room=not is_m128)
-    acc_scratch = schedule.ctas if is_m128 else 0
-    return paged.program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
+    consumer, *others = _registers(has_helper, ctas_per_sm)
+    copies_q = qk_in_fp8 or (x.q.itemsize == 2 and is_vectorizable(x.q))
+    q_in_registers = not (has_helper or is_short) and stages[0] == 1 and width <= 128
+    config = *stages, copy_bytes, copies_q, q_in_registers, qk_in_fp8, is_short, *others
+
+    # The cost of a KV tile in the main loop and on the decode path, where each warp needs 16 keys.
+    costs = None if block_n < 128 else (1, 1) if qk_in_fp8 else (3, 2)
+    tiles = paged.PagedConfig(paged.PREFILL_BLOCK_M, block_n, stages[1], ctas_per_sm, costs=costs)
+    schedule = paged.schedule_of(x, tiles, target)
+    inputs, partition, results = paged.kernel_arguments(x, schedule)
+    arguments = inputs, partition, results, M128Config._make(map(tl.constexpr, config)), maps
+    registers = (2 * consumer + sum(others)) // (4 if has_helper else 3)
+    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": registers}
+    # The CTAs share nothing, but clusters of two are placed so that decodes get more of the
+    # memory's bandwidth. On an H200 a mixed batch takes 444 us, and 457 to 500 without them.
+    attend = Launch(paged_m128_kernel, schedule.ctas, arguments, options, schedule.ctas % 2 == 0)
+    merge = merge_launch(partition, results, target, has_room=False)
+    details = f"{tiles.num_stages} stages, {'TMA' if maps else 'cp.async'}"
+    return paged.program_of(schedule, attend, merge, details, schedule.ctas)
+
+
+def paged_attention(call: PagedAttention, target: Target) -> Program:
+    x = call.as_pages()
+    copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x)
+    if block_m == paged.PREFILL_BLOCK_M:
+        return _m128_program(x, copy_bytes, target)
+    return _m16_program(x, block_m, copy_bytes, target)

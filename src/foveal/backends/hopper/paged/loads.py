@@ -1,5 +1,7 @@
 """Copies of K and V tiles from their pages into shared memory, for both of Hopper's paged kernels.
 
+The m128 kernel uses them only where TMA cannot read the cache.
+
 The copies use `cp.async`, which unlike TMA can gather rows from any pages and fill others with
 zeros. A thread copies neighbouring keys, so with pages of 16 it looks up only one page for each KV
 tile. Those of its keys that always share a page are called a stretch, and there is one lookup for
@@ -11,7 +13,6 @@ its request, `buffer` holds all stages of K or of V, and BYTES is the size of on
 """
 
 import math
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -23,15 +24,6 @@ from foveal.backends.hopper.pipeline import async_load, make_rows
 from foveal.runtime.arguments import View
 
 _PREFETCH_INTERVAL = gl.constexpr(16)  # the KV tiles between two prefetches of the page table
-
-
-class LoadConfig(NamedTuple):
-    """Constexprs that say how a kernel loads its operands. The last two are only for m128."""
-
-    num_stages: Any  # of K, and of V
-    copy_bytes: Any  # the size of one `cp.async` from the cache
-    copies_q: Any  # Q has 16 bits and is aligned, so the producer can copy it with `cp.async`
-    q_in_registers: Any  # the consumers keep Q in registers, and not in shared memory
 
 
 @gluon.jit
@@ -76,13 +68,22 @@ def _by_stretch(layout: gl.BlockedLayout, stretch: int) -> gl.SliceLayout:
 
 @gluon.jit
 def _stretch_starts(
-    requests: Requests, buffer: gl.shared_memory_descriptor, tile: gl.tensor, BYTES: gl.constexpr
+    requests: Requests,
+    buffer: gl.shared_memory_descriptor,
+    tile: gl.tensor,
+    BYTES: gl.constexpr,
+    SPREAD: gl.constexpr = False,
 ) -> gl.tensor:
-    """Return the position of the first key of each stretch of a KV tile."""
+    """Return the position of the first key of each stretch of a KV tile.
+
+    A thread has those that it copies, or with SPREAD, only one.
+    """
     BLOCK_N: gl.constexpr = buffer.shape[1]
     LAYOUT: gl.constexpr = _copy_layout(BLOCK_N, buffer.shape[2], BYTES, gl.num_warps())
     STRETCH: gl.constexpr = _stretch_keys(LAYOUT, requests.page_size)
-    nth = gl.arange(0, BLOCK_N // STRETCH, gl.SliceLayout(1, _by_stretch(LAYOUT, STRETCH)))
+    OWN: gl.constexpr = gl.SliceLayout(1, _by_stretch(LAYOUT, STRETCH))
+    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    nth = gl.arange(0, BLOCK_N // STRETCH, ONE_EACH if SPREAD else OWN)
     return tile * BLOCK_N + nth * STRETCH
 
 
@@ -96,10 +97,19 @@ def look_up_pages(
     buffer: gl.shared_memory_descriptor,
     tile: gl.tensor,
     BYTES: gl.constexpr,
+    SPREAD: gl.constexpr = False,
 ) -> gl.tensor:
-    """Return the page of each stretch of a KV tile."""
-    position = _stretch_starts(requests, buffer, tile, BYTES)
+    """Return the page of each stretch of a KV tile. SPREAD saves registers with small pages."""
+    position = _stretch_starts(requests, buffer, tile, BYTES, SPREAD)
     return page_of(requests, segment.start, position, position < segment.keys)
+
+
+@gluon.jit
+def share_pages(
+    requests: Requests, buffer: gl.shared_memory_descriptor, pages: gl.tensor, BYTES: gl.constexpr
+) -> gl.tensor:
+    """Pass pages that were looked up with SPREAD to the threads that copy from them."""
+    return gl.convert_layout(pages, _stretch_starts(requests, buffer, 0, BYTES).type.layout)
 
 
 @gluon.jit
@@ -141,10 +151,11 @@ def flag_tile_pages(
     tile: gl.tensor,
     pages: gl.tensor,
     BYTES: gl.constexpr,
+    SPREAD: gl.constexpr = False,
 ) -> None:
     """Set the fault flag if one of a KV tile's `pages` is bad. Those before a window may be."""
     STRETCH: gl.constexpr = buffer.shape[1] // pages.shape[0]
-    is_needed = _stretch_starts(requests, buffer, tile, BYTES) + STRETCH > segment.low
+    is_needed = _stretch_starts(requests, buffer, tile, BYTES, SPREAD) + STRETCH > segment.low
     flag_bad_pages(requests, pages, is_needed)
 
 

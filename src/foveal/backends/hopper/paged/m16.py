@@ -1,11 +1,11 @@
-"""Paged attention for Q tiles of 16 rows a KV head: the decode kernel, which is bound by memory.
+"""Paged attention for Q tiles of 16 or 32 rows a KV head: the decode kernel, bound by memory.
 
 There is no warp specialisation. All of a CTA's 4 or 8 warps copy K and V with `cp.async` into a
 multi-stage buffer, and all of them compute. They use mma.sync, since wgmma would pad to 64 rows.
 
 A KV tile spans `packed_heads` neighbouring KV heads, so that the CTA reads long pieces of memory.
-Each warp takes one of those heads. Where there are more warps than heads, a head's warps each take
-a split of the tile's keys. A warp has its own softmax and accumulator, so no result crosses warps
+Each warp takes a block of 16 rows of one of those heads. Where there are more warps than blocks,
+they split the tile's keys. A warp has its own softmax and accumulator, so no result crosses warps
 until the segment ends, when the splits are merged by their LSEs. For each segment the warps call:
 
     begin_segment    loads Q into registers
@@ -29,7 +29,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
 from foveal.backends.common.merge import Results, finish_rows, store_out
-from foveal.backends.common.paged import PagedInputs, describe_rows, load_q
+from foveal.backends.common.paged import PREFILL_BLOCK_M, PagedInputs, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
@@ -43,7 +43,6 @@ from foveal.backends.common.softmax import (
 )
 from foveal.backends.hopper.lazy_softmax import by_row, reduce_row_max
 from foveal.backends.hopper.paged.loads import (
-    LoadConfig,
     copy_kv_tile,
     flag_tile_pages,
     look_up_pages,
@@ -100,16 +99,25 @@ def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
     return mma_v2(_batched(a, 0), b, _batched(acc)).reshape(acc.shape)
 
 
+@gluon.constexpr_function
+def _row_blocks(block_m: int, packed_heads: int) -> int:
+    """Return the blocks of 16 rows of each packed head. The decode path of m128.py has only one."""
+    rows = block_m // packed_heads
+    return 1 if rows == PREFILL_BLOCK_M else rows // DECODE_ROWS.value
+
+
 @gluon.jit
 def _load_parts(
-    tile: gl.shared_memory_descriptor, HEADS: gl.constexpr, TRANSPOSE: gl.constexpr
+    tile: gl.shared_memory_descriptor, queries: Queries, TRANSPOSE: gl.constexpr
 ) -> tuple:
-    """Load each warp's [key, column] share of a tile of HEADS packed heads, as a B operand.
+    """Load each warp's [key, column] share of a tile, as a B operand of one part, or two for FP8.
 
-    Warp w gets head `w % HEADS` and split `w // HEADS`. The result has one part, or two for FP8.
+    The warps are numbered as [split, row block, packed head].
     """
     WARPS: gl.constexpr = gl.num_warps()
-    SPLITS: gl.constexpr = WARPS // HEADS
+    HEADS: gl.constexpr = queries.packed_heads
+    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
+    SPLITS: gl.constexpr = WARPS // (BLOCKS * HEADS)
     KEYS: gl.constexpr = tile.shape[0] // SPLITS
     COLUMNS: gl.constexpr = tile.shape[1] // HEADS
     LAYOUT: gl.constexpr = _mma_layout(WARPS, 1)
@@ -118,9 +126,12 @@ def _load_parts(
         like = gl.zeros([WARPS, COLUMNS, KEYS], gl.int16, LAYOUT).permute(0, 2, 1)
     else:
         like = gl.zeros([WARPS, KEYS, COLUMNS], gl.int16, LAYOUT)
-    like = like.reshape(SPLITS, HEADS, KEYS, COLUMNS).permute(0, 2, 1, 3).reshape(tile.shape)
-    x = tile.load(like.type.layout).reshape(SPLITS, KEYS, HEADS, COLUMNS).permute(0, 2, 1, 3)
-    x = x.reshape(WARPS, KEYS, COLUMNS)
+    every = like.reshape(SPLITS, BLOCKS, HEADS, KEYS, COLUMNS)
+    like = gl.zeros([SPLITS, HEADS, KEYS, COLUMNS], gl.int16, gl.SliceLayout(1, every.type.layout))
+    x = tile.load(like.permute(0, 2, 1, 3).reshape(tile.shape).type.layout)
+    x = x.reshape(SPLITS, KEYS, HEADS, COLUMNS).permute(0, 2, 1, 3)
+    x = gl.expand_dims(gl.convert_layout(x, like.type.layout, assert_trivial=True), 1)
+    x = gl.broadcast(x, every)[0].reshape(WARPS, KEYS, COLUMNS)
     if TRANSPOSE:
         x = x.permute(0, 2, 1)
     x = gl.convert_layout(x, LAYOUT, assert_trivial=True)
@@ -133,7 +144,10 @@ def _load_parts(
 @gluon.jit
 def _q_tile_row(queries: Queries, row: gl.tensor) -> gl.tensor:
     """Map an index of [warp x row] to a row of the Q tile, in which packed heads alternate."""
-    return row % DECODE_ROWS * queries.packed_heads + row // DECODE_ROWS % queries.packed_heads
+    HEADS: gl.constexpr = queries.packed_heads
+    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
+    warp = row // DECODE_ROWS
+    return (warp // HEADS % BLOCKS * DECODE_ROWS + row % DECODE_ROWS) * HEADS + warp % HEADS
 
 
 @gluon.jit
@@ -148,11 +162,18 @@ def _indices(like: gl.tensor) -> tuple:
 
 @gluon.jit
 def begin_segment(
-    inputs: PagedInputs, partition: Partition, segment: Segment, keys: gl.shared_memory_descriptor
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    keys: gl.shared_memory_descriptor,
+    values: gl.shared_memory_descriptor,
 ) -> tuple:
-    """Return the WarpQuery and an empty WarpState. Only the shape and type of `keys` are used."""
+    """Return the WarpQuery and an empty WarpState, for tiles of the types of these."""
     PARTS: gl.constexpr = 2 if keys.dtype == gl.int16 else 1
-    no_scores = _zeros(keys.shape[0] * partition.queries.packed_heads // gl.num_warps())
+    V_PARTS: gl.constexpr = 2 if values.dtype == gl.int16 else 1
+    HEADS: gl.constexpr = partition.queries.packed_heads
+    BLOCKS: gl.constexpr = _row_blocks(partition.queries.block_m, HEADS)
+    no_scores = _zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps())
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
     row, column = _indices(interleave_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
@@ -163,7 +184,7 @@ def begin_segment(
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
-    acc_o = (_zeros(inputs.width // PARTS),) * PARTS
+    acc_o = (_zeros(inputs.width // V_PARTS),) * V_PARTS
     return WarpQuery(unzip(q, PARTS), rows), WarpState(softmax, acc_o)
 
 
@@ -179,12 +200,13 @@ def qk_step(
     """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCK_N: gl.constexpr = keys.shape[0]
-    WARP_KEYS: gl.constexpr = BLOCK_N * HEADS // gl.num_warps()
-    parts, products = _load_parts(keys, HEADS, True), _zeros(WARP_KEYS)
+    SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
+    WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
+    parts, products = _load_parts(keys, partition.queries, True), _zeros(WARP_KEYS)
     for nth in gl.static_range(len(parts)):
         products = _dot(q.parts[nth], parts[nth], products)
     row, key = _indices(products)
-    key += row // (DECODE_ROWS * HEADS) * WARP_KEYS
+    key += row // (DECODE_ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
         products, inputs.scoring, partition.queries, segment, q.rows, first, key, BLOCK_N
     )
@@ -206,7 +228,7 @@ def pv_step(
         state.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
     )
     probs = cast_probs(probs, q.parts[0].dtype)
-    parts = _load_parts(values, partition.queries.packed_heads, False)
+    parts = _load_parts(values, partition.queries, False)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
         pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
@@ -294,7 +316,7 @@ def _attend_segment(
         _issue_copies(inputs, partition, segment, kv, nth, segment.first + nth, ahead[nth], BYTES)
     pdl_launch_dependents()
     next_pages = ahead[STAGES - 1]
-    q, state = begin_segment(inputs, partition, segment, kv[0].index(0))
+    q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1])
     stage = 0
     for tile in range(segment.first, segment.stop):
         pages = next_pages
@@ -315,10 +337,15 @@ def _attend_segment(
 
 @gluon.jit
 def paged_m16_kernel(
-    inputs: PagedInputs, partition: Partition, results: Results, loads: LoadConfig
+    inputs: PagedInputs,
+    partition: Partition,
+    results: Results,
+    STAGES: gl.constexpr,
+    BYTES: gl.constexpr,
 ) -> None:
-    SPLITS: gl.constexpr = gl.num_warps() // partition.queries.packed_heads
-    BLOCK_M: gl.constexpr = results.block_m  # 16 rows for each packed head
+    """STAGES is that of K and of V, and BYTES the size of one `cp.async`."""
+    BLOCK_M: gl.constexpr = results.block_m
+    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // BLOCK_M
     LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
     pdl_wait_and_fence()
@@ -326,9 +353,7 @@ def paged_m16_kernel(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
-            outs, log2_sums = _attend_segment(
-                inputs, partition, segment, loads.num_stages, loads.copy_bytes
-            )
+            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES)
             # These conversions bring the warps' results together, through shared memory.
             outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
             log2_sums = gl.convert_layout(

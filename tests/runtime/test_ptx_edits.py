@@ -1,0 +1,50 @@
+"""The edits of Triton's PTX touch only the kernels that ask for them, and only what they should."""
+
+import pytest
+import triton
+
+from foveal.runtime.ptx_edits import APART, edited, editing_ptx
+
+START, ASKS = "// %bb.0:\n", f"\tmov.pred {APART}, 1;\n"
+BARRIER, OTHER_BARRIER = "\tbar.sync 0, 256;\n", "\tbar.sync 2, 32;\n"
+
+
+def copies(count):
+    text = "\t// begin inline asm\n\tmov.b32 %r{}, %r{};\n\t// end inline asm\n"
+    return "".join(text.format(10 + nth, 20 + nth) for nth in range(count))
+
+
+def test_other_kernels_stay_as_they_are():
+    ptx = f"{START}{BARRIER}{copies(4)}\twgmma.fence;\n"
+    assert edited(ptx) == ptx
+
+
+def test_only_the_barrier_of_the_launch_s_warps_is_skipped():
+    found = edited(START + ASKS + BARRIER + OTHER_BARRIER)
+    assert found.index(f".reg .pred {APART};") < found.index(ASKS)
+    assert found.endswith(f"\t@!{APART} bar.sync 0, 256;\n{OTHER_BARRIER}")
+
+
+@pytest.mark.parametrize("ptx", [START + ASKS + OTHER_BARRIER, ASKS + BARRIER])
+def test_unknown_ptx_is_refused(ptx):
+    with pytest.raises(RuntimeError, match="unknown way"):
+        edited(ptx)
+
+
+def test_a_wgmma_reads_the_sources_of_its_copies():
+    head, product = START + ASKS + BARRIER, "\twgmma.fence;\n\twgmma {%r10, %r13}, %r100;\n"
+    assert edited(head + copies(4) + product) == edited(head) + product.replace(
+        "%r10, %r13", "%r20, %r23"
+    )
+    assert edited(head + copies(4) + "\tret;\n").endswith(copies(4) + "\tret;\n")
+
+
+def test_a_user_s_hook_runs_and_is_put_back():
+    knobs, seen = triton.knobs.runtime, []
+    stages = {"ptx": lambda: START + ASKS + BARRIER}
+    with knobs.scope():
+        knobs.add_stages_inspection_hook = hook = lambda *arguments: seen.append(arguments)
+        with editing_ptx():
+            knobs.add_stages_inspection_hook(None, stages)
+        assert knobs.add_stages_inspection_hook is hook
+    assert seen == [(None, stages)] and f"@!{APART}" in stages["ptx"]()
