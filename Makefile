@@ -7,7 +7,7 @@ ifneq ($(origin PYTHON),undefined)
 else
   PYTHON := .venv/bin/python
   READY := .venv/ready
-  APART := .venv/newest-triton/ready .venv/engines-ready
+  APART := .venv/newest-triton/ready .venv/vllm-triton/ready .venv/engines-ready
 endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -29,6 +29,7 @@ test: lint wheel $(APART)
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
 	PYTHONPATH=.venv/newest-triton $(PYTEST) -m "$(or $(NEWEST_SELECT),smoke)"
+	PYTHONPATH=.venv/vllm-triton $(PYTEST) -m smoke
 endif
 
 test-all:
@@ -41,7 +42,7 @@ ifdef READY
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 else
-	@echo "PYTHON is given, so nothing is installed: skipping the linters, the newest Triton and the engines."
+	@echo "PYTHON is given, so nothing is installed: skipping the linters, the other Tritons and the engines."
 endif
 
 wheel: $(READY)
@@ -58,6 +59,11 @@ endif
 
 .venv/newest-triton/ready: .venv/ready
 	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) triton
+	touch $@
+
+# The release that vLLM pins.
+.venv/vllm-triton/ready: .venv/ready
+	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) "triton==3.8.*"
 	touch $@
 
 .venv/engines-ready: .venv/ready tests/engines.txt
