@@ -45,6 +45,11 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "Decodes, FP8 cache": {"group": "fp8"},
         "2 prefill chunks and 62 decodes": {"group": "mixed"},
         "Prompts of 2048 and 8192 tokens": {"group": "prefill"},
+        "Short prompts, a long chunk and a window": {"group": "chunks"},
+        "Chunks, FP8 cache and query": {"group": "fp8-chunks", "fp8_query": True},
+        "Chunks, FP8 cache and a bf16 query": {"group": "fp8-chunks", "fp8_query": False},
+        "4 draft tokens, bf16": {"group": "drafts", "cache": "bf16"},
+        "4 draft tokens, FP8 cache and query": {"group": "drafts", "cache": "fp8"},
         "Batch-invariant": {"group": "invariant"},
     },
     "prefill": {
@@ -135,7 +140,8 @@ def memory(found: Result) -> str:
 
 def _lead(found: Result, line: str) -> str:
     rows = contested(found, rows_by_line(found)[line])
-    return f"{statistics.geometric_mean(map(best_ratio, rows)):.2f}x {best_peers(rows)}"
+    ratios = list(map(best_ratio, rows))
+    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f}x) {best_peers(rows)}"
 
 
 def headline(*cards: dict[str, Result]) -> str:

@@ -42,6 +42,8 @@ def attend(q, k, v, q_indptr, kv_lens, table, left):
 
 def fa3(q, k, v, most, q_indptr, longest, seqused_k, block_table, window_size, **others):
     assert (most, longest) == (q_indptr.diff().max(), seqused_k.max()) and others["causal"]
+    if q.itemsize == 1:
+        q, k, v = map(foveal.Quantized, (q, k, v), (others[f"{x}_descale"][0] for x in "qkv"))
     return attend(q, k, v, q_indptr, seqused_k, block_table, window_size[0])
 
 
@@ -106,7 +108,7 @@ def jobs(text):
 
 def test_published_cases():
     counts = [len(jobs(f"--group {name}")) for name in GROUPS]
-    assert counts == [10, 18, 2, 5, 2, 2, 6] and len(jobs("--full")) == sum(counts)
+    assert counts == [10, 18, 2, 5, 2, 4, 7, 8, 2, 6] and len(jobs("--full")) == sum(counts)
     mixed = jobs("--group mixed")[0].case
     assert [x[:2] for x in mixed.requests()] == [(1024, 5120)] * 2 + [(1, 4096)] * 62
     assert [job.case.requests()[0][:2] for job in jobs("--group prefill")] == [
@@ -191,7 +193,8 @@ def test_peers_get_the_same_problem(bench, hopper):
 def test_flashinfer_needs_its_flag_and_a_case(bench, hopper, capsys):
     assert list(bench(TINY)["rows"][0]["peers"]) == ["FA3", "vLLM Triton"]
     peers = bench(f"{TINY} --cache fp8 --flashinfer")["rows"][0]["peers"]
-    assert list(peers) == ["vLLM Triton"] and peers["vLLM Triton"]["correct"]
+    assert list(peers) == ["FA3", "vLLM Triton"] and all(x["correct"] for x in peers.values())
+    assert [x["fp8_query"] for x in peers.values()] == [True, False]
     assert "despite --flashinfer" in capsys.readouterr().err
 
 
@@ -255,7 +258,8 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     assert main(["report", str(tmp_path / "paged.json"), "--markdown"]) == 0
     peers = ["to FA3", "to vLLM Triton"]
     assert [table.header[6:] for table in report.tables(found)] == [
-        *[peers] * 3, ["to our bf16"], peers, [*peers, "to default mode"], peers,
+        *[peers] * 3, ["to our bf16"], peers, *[["to FA3"]] * 2, *[["to FA3", "to our bf16"]] * 3,
+        ["to FA3"], ["to FA3", "to our bf16"], [*peers, "to default mode"], peers,
     ]  # fmt: skip
     assert "x our bf16 |" in result_pages.overview(found)
     assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)

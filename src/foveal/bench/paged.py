@@ -191,12 +191,28 @@ def _and_portable(*grids: Grid) -> list[Grid]:
     return [*grids, *(grid._replace(backend="portable") for grid in grids)]
 
 
+def _beside_fa3(*cases: Case, **fields: Any) -> list[Grid]:
+    return [Grid([x._replace(**fields)], (x.batch,), (x.keys,), peers=("FA3",)) for x in cases]
+
+
+_CHUNK, _WINDOWED = Case(1, 32768, tokens=2048), Case(2, 4096, 64, 8, 64, 4096, window=128)
+_PROMPTS = _CHUNK, Case(4, 2048, tokens=2048), _MIXED._replace(batch=64, keys=4096)
+_DRAFTS = (  # of 32, 32, 48 and 64 rows
+    Case(8, 8192, 8, 1, tokens=4),
+    Case(64, 4096, 64, 8, tokens=4),
+    Case(16, 9000, 24, 2, tokens=4),
+    Case(32, 16384, 16, 1, tokens=4),
+)
 GROUPS = {
     "decode": _and_portable(*_decodes("bf16")),
     "short": _and_portable(Grid([_variant()], (1, 4, 16), (512, 2048, 4096))),
     "mixed": _and_portable(Grid([_MIXED], (64,), (4096,))),
     "fp8": [grid._replace(peers=()) for grid in _decodes("fp8")],
     "prefill": [Grid([_variant(tokens=n)], (batch,), (n,)) for batch, n in ((4, 2048), (1, 8192))],
+    "chunks": _beside_fa3(Case(3, 100, tokens=100), Case(16, 300, tokens=300), _CHUNK, _WINDOWED),
+    "fp8-chunks": _beside_fa3(*_PROMPTS, cache="fp8", fp8_query=True)
+    + _beside_fa3(*_PROMPTS, _WINDOWED, cache="fp8"),
+    "drafts": _beside_fa3(*_DRAFTS) + _beside_fa3(*_DRAFTS, cache="fp8", fp8_query=True),
     "invariant": [
         Grid([case._replace(batch_invariant=True) for case in (_variant(), _MIXED)], (64,), (4096,))
     ],
