@@ -53,6 +53,21 @@ def test_a_sweep_asks_for_nothing_new(monkeypatch, place, flags, count):
     assert asked[before:] == []
 
 
+def test_the_command_covers_any_window(monkeypatch):
+    asked = pretend(monkeypatch, H200)
+    flags = (
+        "warm-up paged --heads 8 --kv-heads 8 --page-size 16 --requests 2 --tokens 64 --keys 512"
+    )
+    step, limits = step_of(_parser().parse_args(flags.split()), CPU)
+    before = warm_up(step, **limits)
+    q, k = torch.empty(64, 8, 128, dtype=BF16), torch.empty(9, 16, 8, 128, dtype=BF16)
+    lengths, table, starts = (torch.zeros(shape).int() for shape in (2, (2, 32), 3))
+    for left in 0, 256, 257, 4095:
+        batch = foveal.Batch.paged(lengths, table, q_indptr=starts)
+        foveal.paged_attention(q, k, k, batch, window=(left, 0))
+    assert len(asked) == before
+
+
 def test_the_search_finds_a_class_of_one_size_and_goes_on_from_there():
     def needs(point):
         rows, columns = point

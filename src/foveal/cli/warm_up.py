@@ -64,7 +64,8 @@ class Model:
         for count, batch in self._batches(requests, tokens, keys):
             q = self._empty(count, flags.heads, flags.head_size)
             options = scores | self._options
-            foveal.paged_attention(q, *kv, batch, max_q_len=longest, **options)
+            for window in None, (127, 0):  # a small window may have binaries of its own
+                foveal.paged_attention(q, *kv, batch, window=window, max_q_len=longest, **options)
         k = self._expanded(min(requests * keys, MAX_KEYS), *head)
         q = self._empty(tokens, flags.heads, flags.head_size)
         foveal.merge_states(*self._prefill(requests, q, k, **scores) * 2)
