@@ -1,5 +1,7 @@
 """The bounds hold where the FP8 tensor cores alone would break them."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.machine import DEVICE, HAS_GPU
@@ -102,6 +104,21 @@ def test_paged_attention(kernel, shape, keys, window):
             paged(x, q, k, v, keys=keys, window=window) for x in (kernel, "reference")
         )
         assert worst_row(found, expected) <= FP8_CORES_BOUND
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("left", [200, 328])
+def test_junk_before_a_window_is_not_sampled(kernel, left):
+    """The first token's window starts at position 123 or 251, within the keys of the sample."""
+    unseen = 123 if left == 200 else 251
+    keys = unseen + left + 100
+    q, k, v = torch.randn(3, keys, 4, 128, device=DEVICE)
+    cancelling(q, k, 112)
+    attend = partial(paged, q=q[-100:], v=v, keys=keys, window=(left, 0))
+    clean = attend(kernel, k=k)
+    assert worst_row(clean, attend("reference", k=k)) <= FP8_CORES_BOUND
+    k[:unseen] = torch.nan
+    assert torch.equal(attend(kernel, k=k), clean)
 
 
 @pytest.mark.gpu

@@ -198,6 +198,15 @@ def visible_start(
 
 
 @triton.jit
+def first_own_key(queries: Queries, span: Span) -> tl.tensor:
+    """Return the position from which memory surely holds the request's keys, and not junk."""
+    first = span.low
+    if queries.first_keys is None:
+        first = visible_start(queries, span.keys, span.q_tile.tokens, 0, 0)
+    return first
+
+
+@triton.jit
 def visible_stop(
     queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor
 ) -> tl.tensor:

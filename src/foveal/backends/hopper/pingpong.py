@@ -44,6 +44,7 @@ from foveal.backends.common.scores import (
     Rows,
     Scoring,
     Span,
+    first_own_key,
     tile_scores,
     unmasked_scores,
     visible_start,
@@ -268,7 +269,7 @@ def _limit(
     """Return `LazySoftmax.limit`, judged from a Q tile's first KV tile.
 
     The limit is unused unless Q and K are FP8. A KV tile may begin with padding, so the sample is
-    its last keys. Where those are padding, the Q tile has no other KV tile, and takes the fallback.
+    its last keys. In a page those too may not be the request's, and then the fallback is taken.
     """
     BLOCK_N: gl.constexpr = products.shape[1]
     limit = gl.to_tensor(0.0)
@@ -280,7 +281,9 @@ def _limit(
             BLOCK_N - lazy_softmax.SAMPLE, _head_dim(q.type),
         )  # fmt: skip
         if scorer.stride > 0:
-            limit = gl.where(first + BLOCK_N > scorer.span.keys, -1.0, limit)
+            stop, own = first + BLOCK_N, first_own_key(scorer.queries, scorer.span)
+            has_junk = (stop > scorer.span.keys) | (stop - lazy_softmax.SAMPLE < own)
+            limit = gl.where(has_junk, -1.0, limit)
     return limit
 
 

@@ -1,7 +1,7 @@
 """The indexer on Hopper: which kernel takes a call, and its grid.
 
 The portable back end plans the launches of all three ops. This one swaps in its own top-k, and its
-own logits for Q tiles over keys that are not paged, and for decodes over pages of 64 keys or more.
+own logits for Q tiles over keys that are not paged, and for decodes over pages of whole KV tiles.
 """
 
 from functools import partial

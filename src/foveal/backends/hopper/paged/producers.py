@@ -45,7 +45,7 @@ from foveal.backends.common.scheduler import (
     enter_request,
     segment_in,
 )
-from foveal.backends.common.scores import QTile, live_rows, row_coords, visible_start
+from foveal.backends.common.scores import QTile, first_own_key, live_rows, row_coords
 from foveal.backends.hopper import pipeline, warp_barriers
 from foveal.backends.hopper.dequant import widen_pairs
 from foveal.backends.hopper.paged.loads import (
@@ -376,9 +376,7 @@ def _load_tile(
     else:
         pipe = operand.tiles.pipe
     buffer, first = (operand.codes + operand.tiles.slices)[0], tile * partition.block_n
-    own = segment.low  # the first key that is sure to be the request's own
-    if partition.queries.first_keys is None:
-        own = visible_start(partition.queries, segment.keys, segment.q_tile.tokens, 0, 0)
+    own = first_own_key(partition.queries, segment)
     lane = gl.arange(0, 32, _LANES) - (tile - segment.first) * BOXES % 32
     stage = pipeline.producer_acquire(pipe, step)
     full, at = pipe.full.index(stage), (stage, segment.q_tile.kv_head, first)
