@@ -128,10 +128,13 @@ def test_a_call_takes_its_planned_scratch_and_copies_nothing(kernel, variant):
 
 
 def run_time_changes(variant, tokens):
-    """Problems that differ in their ratio, heads, batch size, lengths, table width and masks."""
+    """Problems that differ in their ratio, heads, batch size, lengths, table width and masks.
+
+    The windows are too large for Hopper's short loop, which has binaries of its own.
+    """
     for group in range(1, 17):
         size, length = (1, 16, 17, 3)[group % 4], (273, 16, 1, 64, 5)[group % 5]
-        masks = [{}, {"causal": False}, {"window": (group, 0)}][group % 3]
+        masks = [{}, {"causal": False}, {"window": (256 + group, 0)}][group % 3]
         layout = ("NHD", "HND", "joined")[group // 3 % 3]
         other = variant.with_heads(group, 1 + group % 5)._replace(layout=layout)
         yield random_problem([length] * size, other, [tokens], **masks)

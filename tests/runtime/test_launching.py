@@ -36,7 +36,7 @@ def launches_of(name, backend, target=H200):
 def test_hopper_is_reported_only_if_its_kernels_run(name):
     choice = request_of(name)._replace(backend="hopper").choice(H200)
     assert (choice.backend == "hopper") == any(x.kernel.is_gluon() for x in choice.variants)
-    assert choice.backend == "portable" or name != "indexer_logits"
+    assert choice.backend == "portable" or not name.startswith("append_kv")
 
 
 @pytest.mark.parametrize("error", [AttributeError, TypeError])
