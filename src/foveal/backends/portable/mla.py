@@ -275,6 +275,9 @@ def mla_decode_kernel(
 
 
 _BLOCK_M = 16
+# Triton 3.8 passes half of a decoded FP8 tile through shared memory. With 64 keys the kernel would
+# spill, and not fit on sm_89 or sm_120.
+_SHARES_DECODED_KEYS = triton.__version__.startswith("3.8.")
 
 
 class PortableMlaConfig(NamedTuple):
@@ -286,6 +289,8 @@ class PortableMlaConfig(NamedTuple):
 
 def _config(target: Target, format: formats.Format, load: str) -> PortableMlaConfig:
     """Only the first two configs have been timed. The others are chosen to fit their targets."""
+    if _SHARES_DECODED_KEYS and format.is_fp8 and load != "bytes" and target.platform == "cuda":
+        return PortableMlaConfig(block_n=32, num_warps=8, num_stages=3)
     if format.is_fp8 and load == "native" and target.shared_bytes >= 227 * 1024:
         # On an H200, at 256 requests of 8192 keys, one CTA of 8 warps on each SM is slower than
         # this: 430 us with BLOCK_N 128, and 510 us with 64.
