@@ -1,4 +1,4 @@
-"""The edits of Triton's PTX touch only the kernels that ask for them, and only what they should."""
+"""The edits of Triton's PTX touch only what they should."""
 
 import pytest
 import triton
@@ -14,8 +14,20 @@ def copies(count):
     return "".join(text.format(10 + nth, 20 + nth) for nth in range(count))
 
 
-def test_other_kernels_stay_as_they_are():
-    ptx = f"{START}{BARRIER}{copies(4)}\twgmma.fence;\n"
+def test_other_kernels_keep_their_barriers():
+    assert edited(START + BARRIER) == START + BARRIER
+
+
+def test_a_barrier_that_is_repeated_after_arithmetic_goes():
+    between = "\t.loc 1 2 3\n\tadd.s32 %r1, %r2, 8;\n"
+    assert edited(BARRIER + between + BARRIER) == between + BARRIER
+
+
+@pytest.mark.parametrize(
+    "between", ["\tst.shared.b32 [%r1], %r2;\n", "$L__BB0_1:\n", "\t@%p1 bra $L__BB0_1;\n"]
+)
+def test_barriers_around_an_access_or_a_jump_stay(between):
+    ptx = BARRIER + between + BARRIER + OTHER_BARRIER
     assert edited(ptx) == ptx
 
 

@@ -1,4 +1,4 @@
-"""Two edits of the PTX that Triton generates, for kernels whose warpgroups run in ping-pong.
+"""Three edits of the PTX that Triton generates for Gluon kernels.
 
 Barriers
     Triton takes a partition's warps to run in step, and joins them around its mbarrier waits and
@@ -9,8 +9,13 @@ Barriers
 
 Copies of operands
     From version 3.8 on, Triton copies a wgmma's register operand just before it, in case the
-    operand is overwritten while that wgmma is still in flight. The ping-pong waits for all its
-    wgmmas first. There the copies only cost registers, and up to 6% of the time, so they go.
+    operand is overwritten while that wgmma is still in flight. Triton 3.6 does not, so the kernels
+    keep each operand until they have waited for its wgmma. The copies then only cost registers and
+    time, up to 6% in the ping-pong, so they go.
+
+Repeated barriers
+    Newer Tritons put a barrier before an mbarrier's arrival, even if the kernel has just had one.
+    Of two equal barriers with only arithmetic between them, the first goes.
 """
 
 import contextlib
@@ -20,14 +25,18 @@ from typing import Any
 
 import triton
 
-# A kernel's key in Triton's cache covers this name, but not the edits. So change it with them.
 APART = "warpgroups_apart_1"
+# Change this with the edits, since it stands for them in the keys of Triton's cache. Triton 3.6
+# does not ask for it, so a change to the barriers' edit also needs a new name for APART.
+_KEY = "foveal-ptx-3"
 _BARRIER = re.compile(r"\b(bar|barrier)\.sync(\.aligned)?\s+0, \d+;")
 _FIRST_INSTRUCTION = re.compile(r"^// %bb\.0:.*\n", re.MULTILINE)
 _COPY = re.compile(
     r"\t// begin inline asm\n(?:\t\.loc.*\n)?\tmov\.b32 (%r\d+), (%r\d+);\s*// end .*\n"
 )
 _COPIES = re.compile(rf"(?:{_COPY.pattern}){{4,}}(?=\twgmma\.fence)")
+_NO_ACCESS = r"(?:\t(?:\.loc|add\.|setp\.).*\n|\$L__tmp\d+:\n)"  # a line without memory or a jump
+_REPEATED = re.compile(rf"(\t(?:bar|barrier)\.sync.*;\n)(?={_NO_ACCESS}*\1)")
 
 
 def _without_copies(ptx: str) -> str:
@@ -37,16 +46,19 @@ def _without_copies(ptx: str) -> str:
     return re.sub(r"%r\d+", lambda name: sources.get(name[0], name[0]), _COPIES.sub("", ptx))
 
 
-def edited(ptx: str) -> str:
-    """Return a kernel's PTX with the edits, or as it is if it does not use APART."""
-    if APART not in ptx:
-        return ptx
+def _with_skipped_barriers(ptx: str) -> str:
     ptx, barriers = _BARRIER.subn(rf"@!{APART} \g<0>", ptx)
     declaration = f"\t.reg .pred {APART};\n\tmov.pred {APART}, 0;\n"
     ptx, starts = _FIRST_INSTRUCTION.subn(rf"\g<0>{declaration}", ptx, count=1)
     if not (barriers and starts):
         raise RuntimeError("its barriers are written in an unknown way")
-    return _without_copies(ptx)
+    return ptx
+
+
+def edited(ptx: str) -> str:
+    """Return a kernel's PTX with the edits."""
+    ptx = _REPEATED.sub("", ptx)
+    return _without_copies(_with_skipped_barriers(ptx) if APART in ptx else ptx)
 
 
 @contextlib.contextmanager
@@ -56,10 +68,11 @@ def editing_ptx() -> Iterator[None]:
     users = knobs.add_stages_inspection_hook
 
     def hook(*arguments: Any) -> Any:
-        if arguments and (make_ptx := arguments[1].get("ptx")):
+        if not arguments:  # it is asked for its part of the binary's key, and that part's hash
+            return tuple(part + _KEY for part in (users() if users else ("", "")))
+        if make_ptx := arguments[1].get("ptx"):
             arguments[1]["ptx"] = lambda *given: edited(make_ptx(*given))
-        # Without arguments, it is asked for its part of the binary's key in the cache.
-        return users(*arguments) if users else ("", "")
+        return users(*arguments) if users else None
 
     knobs.add_stages_inspection_hook = hook
     try:
