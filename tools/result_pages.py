@@ -26,6 +26,9 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
     "mla-decode": {
         "16 heads, FP8 cache": _FP8,
         "16 heads, FP8, pages of 1": _FP8 | {"page_size": 1},
+        "16 heads, FP8, a `q_indptr`": {"group": "q-indptr", "page_size": 64},
+        "16 heads, FP8, a `q_indptr` and a page list": {"group": "q-indptr", "page_size": 1},
+        "That at odd sizes": {"group": "odd"},
         "16 heads, FP8, an FP8 query": _FP8 | {"query": "fp8"},
         "16 heads, FP8, spaced calls": _FP8 | {"spaced": True},
         "16 heads, FP8, skewed lengths": _FP8 | {"lengths": {"one-long", "log-uniform"}},
@@ -36,6 +39,7 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "8 heads x 4 tokens, FP8 cache and query": {"group": "drafts"},
         "16 to 128 heads, all in bf16 or all in FP8": {"group": "heads"},
         "128 heads x 1 and 2 tokens, FP8 cache and query": {"group": "wide", "cache": "fp8"},
+        "64 and 128 rows, FP8 cache and a bf16 query": {"group": "bf16-query"},
         "128 heads x 1 and 2 tokens, bf16": {"group": "wide", "cache": "bf16"},
     },
     "paged": {

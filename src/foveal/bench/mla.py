@@ -126,6 +126,7 @@ _DRAFTS = [_variant(query="fp8", heads=8, tokens=4, lse=lse) for lse in (False, 
 _BF16_AND_FP8 = _variant(cache="bf16"), _variant(query="fp8")
 _WIDE = [case._replace(heads=128, tokens=n) for case in _BF16_AND_FP8 for n in (1, 2)]
 _HEADS = [case._replace(heads=n) for case in _BF16_AND_FP8 for n in (16, 32, 64, 128)]
+_ENGINE = [_variant(page_size=n, q_indptr=True) for n in (64, 1)]
 GROUPS = {
     "fp8": [Grid(_FP8), Grid([_variant()], backend="portable")],
     **{cache: [Grid([_variant(cache=cache)])] for cache in ("bf16", MXFP4.name, RECORD.name)},
@@ -133,6 +134,12 @@ GROUPS = {
     "drafts": [Grid(_DRAFTS, (64,), (80000,))],
     "wide": [Grid(_WIDE, (128,), (4096, 8192))],
     "heads": [Grid(_HEADS, (128,), (4096,))],
+    "q-indptr": [Grid(_ENGINE)],
+    "odd": [Grid(_ENGINE[1:], (1, 7, 45), (3000, 20000))],
+    "bf16-query": [
+        Grid([_variant(tokens=4, q_indptr=True)], (32,), (8192,)),
+        Grid([_variant(heads=128, q_indptr=True)], (64,), (8192,)),
+    ],
 }
 
 

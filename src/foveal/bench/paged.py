@@ -207,7 +207,7 @@ GROUPS = {
     "decode": _and_portable(*_decodes("bf16")),
     "short": _and_portable(Grid([_variant()], (1, 4, 16), (512, 2048, 4096))),
     "mixed": _and_portable(Grid([_MIXED], (64,), (4096,))),
-    "fp8": [grid._replace(peers=()) for grid in _decodes("fp8")],
+    "fp8": [grid._replace(peers=("FA3",)) for grid in _decodes("fp8")],
     "prefill": [Grid([_variant(tokens=n)], (batch,), (n,)) for batch, n in ((4, 2048), (1, 8192))],
     "chunks": _beside_fa3(Case(3, 100, tokens=100), Case(16, 300, tokens=300), _CHUNK, _WINDOWED),
     "fp8-chunks": _beside_fa3(*_PROMPTS, cache="fp8", fp8_query=True)
