@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.cache_bytes import scalar
 from support.mla_problems import index, random_problem
-from support.mla_variants import ANY_SHAPE, BF16, FN, FP16, PAGE_LIST, RAGGED, WIDE_TREE, Variant
+from support.mla_variants import BF16, FN, FP16, ONE_TOKEN, PAGE_LIST, RAGGED, WIDE_TREE, Variant
 from support.tensors import cache, mask, raw, zeros
 
 import foveal
@@ -215,8 +215,8 @@ BAD_CONTENTS = [
     (RAGGED, 1, 2, 79, "kv_indptr: entry 2 is 79; pass a value from 0 to 78"),
     (PAGE_LIST, 3, 2, 78, "request 0's pages in kv_indices: entry 1 is 78"),
     (Variant("indexed", 4), 4, 1, 70, "last_page_lens: entry 1 is 70"),
-    (ANY_SHAPE[0], 0, 2, 0, "the steps of q_indptr: entry 1 is -1"),
-    (ANY_SHAPE[0], 0, 2, 3, "q_indptr: entry 2 is 3"),
+    (ONE_TOKEN[0], 0, 2, 0, "the steps of q_indptr: entry 1 is -1"),
+    (ONE_TOKEN[0], 0, 2, 3, "q_indptr: entry 2 is 3"),
     (WIDE_TREE, 0, 1, 18, r"tree_mask has shape \[2, 17, 17\], but request 0 has 18 tokens"),
 ]
 

@@ -19,6 +19,7 @@ from support.mla_variants import (
     HALF,
     INVARIANT,
     KINDS,
+    ONE_TOKEN,
     PACKED,
     PACKED_INVARIANT,
     PAGE_LIST,
@@ -40,7 +41,10 @@ def serving(backend, variant):
     return "auto" if backend == "hopper" and not variant.on_hopper else backend
 
 
-@each(VARIANTS, [x for x in VARIANTS if x not in (*ANY_SHAPE[1:], WIDE_CAUSAL, WIDE_INVARIANT)])
+@each(
+    VARIANTS,
+    [x for x in VARIANTS if x not in (*ANY_SHAPE[1:], *ONE_TOKEN[1:], WIDE_CAUSAL, WIDE_INVARIANT)],
+)
 def test_variant_is_right_and_ignores_memory_it_does_not_own(backend, variant):
     lengths = [13, 0, 65, 1, 600, 64] + [9000, 129] * HAS_GPU
     if INTERPRETING:
@@ -70,8 +74,8 @@ def shapes_like(variant):
     return [shape for shape in shapes if shape.config == variant.config]
 
 
-def test_four_variants_serve_every_real_shape():
-    assert sum(len(shapes_like(variant)) for variant in ANY_SHAPE) == len(HEADS) * len(TOKENS)
+def test_seven_variants_serve_every_real_shape():
+    assert sum(len(shapes_like(x)) for x in ANY_SHAPE + ONE_TOKEN) == len(HEADS) * len(TOKENS)
 
 
 def check_shape(backend, variant):
@@ -79,7 +83,7 @@ def check_shape(backend, variant):
     random_problem(lengths, variant, tokens=[variant.tokens] * len(lengths)).check(backend)
 
 
-@each(ANY_SHAPE, ANY_SHAPE[:3])
+@each(ANY_SHAPE + ONE_TOKEN, ANY_SHAPE[:3])
 def test_every_real_shape(backend, variant):
     for shape in shapes_like(variant)[:: 6 if INTERPRETING else 1]:
         check_shape(backend, shape)
@@ -92,12 +96,26 @@ def test_other_heads_and_tokens(backend, variant):
         check_shape(serving(backend, variant), shape)
 
 
-@each([ANY_SHAPE[0], PACKED_INVARIANT], ANY_SHAPE[:1])
+@each([ANY_SHAPE[0], ONE_TOKEN[0], PACKED_INVARIANT], ANY_SHAPE[:1])
 def test_one_long_prompt_among_single_tokens(backend, variant):
     """The kernel is chosen for the mean request, so the prompt takes many sweeps."""
     tokens = [1, 40, 0, 1] if INTERPRETING else [1, 100, *[0] * 101]
     lengths = [30, 70, 5, 0] if INTERPRETING else [300, 700, *[5] * 101]
     random_problem(lengths, variant, tokens=tokens).check(backend)
+
+
+@each(ONE_TOKEN, ONE_TOKEN[:1])
+def test_several_tokens_among_empty_requests(backend, variant):
+    """With no more tokens than requests, each token is a Q tile that ends at its own key.
+
+    The first request's tokens straddle a KV tile's edge, and some of the fourth's see no key.
+    """
+    tokens, lengths = [3, 0, 0, 3, 1, 0, 0, 0], [65, 9, 0, 2, 140, 0, 70, 1]
+    problem = random_problem(lengths, variant, tokens=tokens)
+    problem.check(backend)
+    if backend != "reference":
+        segments = problem.plan(backend).segments
+        assert {len(x.rows) for x in segments} == {variant.heads}
 
 
 @each([RAGGED, DRAFTS], [RAGGED])

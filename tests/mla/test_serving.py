@@ -16,6 +16,7 @@ from support.mla_problems import assert_close, assert_same, random_problem
 from support.mla_variants import (
     ANY_SHAPE,
     KINDS,
+    ONE_TOKEN,
     PAGED,
     RAGGED,
     TILE_CONFIGS,
@@ -51,12 +52,12 @@ def test_graph_follows_lengths_tables_and_scales(kernel, variant):
         assert_same(result, problem.results(kernel))
 
 
-@each([ANY_SHAPE[3], WIDE_TREE])
+@each([ANY_SHAPE[3], WIDE_TREE, ONE_TOKEN[0]])
 def test_graph_follows_token_counts(kernel, variant):
-    first, *others = (
-        random_problem([3000, 70, 9], variant, tokens=tokens)
-        for tokens in ([17, 0, 1], [6, 6, 6], [0, 1, 17], [1, 16, 1])
-    )
+    counts = [17, 0, 1], [6, 6, 6], [0, 1, 17], [1, 16, 1]
+    if variant in ONE_TOKEN:
+        counts = [1, 1, 1], [3, 0, 0], [0, 1, 2]
+    first, *others = (random_problem([3000, 70, 9], variant, tokens=tokens) for tokens in counts)
     arguments = first.lay_out()
     graph, result = capture(lambda: first.decode(kernel, arguments))
     for problem in others:

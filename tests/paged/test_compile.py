@@ -11,6 +11,7 @@ from support.binaries import (
     compile_cases,
     merge_cases,
     sass,
+    usage,
 )
 from support.ops import record_of
 from support.paged_problems import random_problem, with_block_m
@@ -21,6 +22,7 @@ from support.paged_variants import (
     FP8_DECODE,
     FP8_PREFILL,
     INVARIANT,
+    LONG_DRAFTS,
     M128_SHAPES,
     M128_WINDOWS,
     PLAIN,
@@ -36,11 +38,9 @@ pytestmark = pytest.mark.compiles
 
 USUAL = {
     ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, *INVARIANT[:2], TINY_HEADS],
-    ("portable", "sm_90"): PLAIN,
-    ("portable", "sm_89"): PLAIN,
-    ("portable", "sm_80"): PLAIN,
+    **{("portable", arch): [DECODE, DRAFTS, PREFILL] for arch in ("sm_90", "sm_89", "sm_80")},
     ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL, *TREES],
-    ("portable", "gfx950"): [*PLAIN, *TREES],
+    ("portable", "gfx950"): [DECODE, DRAFTS, PREFILL, *TREES],
     ("portable", "sm_100"): [DECODE, PREFILL],
     ("portable", "sm_120"): [DECODE, PREFILL],
 }
@@ -62,7 +62,7 @@ def build_attention(variant, backend, arch, only=ATTENTION, loop="long"):
 )
 def test_attention(variant, backend, arch):
     attend = build_attention(variant, backend, arch)
-    if backend == "hopper" and variant.rows == 128:
+    if backend == "hopper" and variant.rows >= 64:
         assert_no_idle_barrier(attend)
         assert_query_stays_in_registers(attend)
 
@@ -81,6 +81,12 @@ def test_every_shape_of_the_m128_kernel(variant, loop):
 )
 def test_merge(variant, backend, arch):
     assert build_attention(variant, backend, arch, MERGE).name == "merge_partials_kernel"
+
+
+def test_the_merge_fits_beside_one_consumer():
+    both = [build_attention(LONG_DRAFTS, "hopper", "sm_90", x) for x in (ATTENTION, MERGE)]
+    assert sum(usage(x, "REG") * 32 * x.metadata.num_warps for x in both) <= 65536
+    assert sum(x.metadata.shared + usage(x, "SHARED") + 1024 for x in both) <= 228 * 1024
 
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])

@@ -59,7 +59,7 @@ class Variant(NamedTuple):
         """What the heads and a mean request's tokens decide about the binaries."""
         rows = self.group * self.tokens
         block_m = next((n for n in (16, 32) if (self.group if self.invariant else rows) <= n), 64)
-        is_single = self.tokens == 1 and rows <= block_m and not self.q_indptr
+        is_single = self.tokens == 1 and rows <= block_m and not (self.q_indptr and self.invariant)
         return block_m, rows > 16, rows > block_m, is_single and self.kv_heads == 1
 
 
@@ -82,12 +82,17 @@ TILE_CONFIGS = [
     Variant("paged", 16, cache=MXFP4, heads=96, apart="kv"),
     INVARIANT := Variant(invariant=True),
 ]
-# Between them, these have the binaries for any heads and tokens.
-ANY_SHAPE = [Variant("paged", 1, q_indptr=True, heads=heads) for heads in (1, 32, 64, 128)]
+# Between them, these and ONE_TOKEN have the binaries for any heads and tokens.
+ANY_SHAPE = [
+    Variant("paged", 1, q_indptr=True, heads=heads, tokens=tokens)
+    for heads, tokens in ((1, 2), (16, 2), (32, 2), (128, 1))
+]
+ONE_TOKEN = [Variant("paged", 1, q_indptr=True, heads=heads) for heads in (5, 32, 64)]
 VARIANTS = [
     *KINDS,
     *TILE_CONFIGS,
     *ANY_SHAPE,
+    *ONE_TOKEN,
     FP16_QUERY := Variant(query=FP16),
     Variant("ragged", 1, FP16, offset=16),
     Variant("indexed", 1, FN, q_indptr=True),

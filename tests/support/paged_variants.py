@@ -37,7 +37,7 @@ class Variant(NamedTuple):
 
     def with_heads(self, group, kv_heads):
         """Take about this many KV heads, but keep the power of two that m16 packs them by."""
-        if self.rows != 128:
+        if self.rows not in (64, 128):
             power = self.kv_heads & -self.kv_heads
             kv_heads = power * (kv_heads // power | 1)
         return self._replace(group=group, kv_heads=kv_heads)
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
     def has_fp8_products(self):
         """Whether Hopper runs its `Q K^T` on the FP8 tensor cores."""
         is_plain = not any(map(self.has, ("lse", "softcap", "slopes"))) and not self.invariant
-        return self.rows == 128 and self.query == self.cache == FN and is_plain
+        return self.rows in (64, 128) and self.query == self.cache == FN and is_plain
 
     @property
     def on_hopper(self):
@@ -67,6 +67,7 @@ _ALL = f"{_MODIFIERS} tree"
 PLAIN = [
     DECODE := Variant(16, "paged", 16, 128),
     DRAFTS := Variant(32, "paged", 16, 128, group=7, layout="HND"),
+    LONG_DRAFTS := Variant(64, "paged", 16, 128, group=5),
     PREFILL := Variant(128, "paged", 16, 128, group=3, layout="joined"),
 ]
 ANY_BLOCK_M = PREFILL._replace(rows=None)
@@ -101,6 +102,9 @@ BOTH_KERNELS = [
     FP8_PRODUCTS := Variant(128, "paged", 16, 128, FN, FN, "", per_head=True),
     SMALL_HEADS := Variant(128, "paged", 16, 64, features="sinks", group=8),
     Variant(128, "indexed", 48, 48, FP16, FN, "", group=5, layout="joined"),
+    # One consumer warpgroup. The portable kernel has no binaries of its own for these.
+    *(x._replace(rows=64) for x in (TREES[2], WIDE_HEADS, FP8_PREFILL)),
+    FP8_DRAFTS := FP8_PRODUCTS._replace(rows=64),
 ]
 PORTABLE_ONLY = [
     FNUZ_CACHE := Variant(16, "paged", 16, 128, FNUZ, FNUZ, per_head=True),
@@ -109,10 +113,20 @@ PORTABLE_ONLY = [
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
 # Hopper's m128 kernel has other warps, registers and stages for each of these, and for each loop.
 M128_SHAPES = [
-    Variant(128, "paged", page_size, size, query, cache, "")
+    Variant(rows, "paged", page_size, size, query, cache, "")
+    for rows in (128, 64)
     for size in (48, 128, 256)
     for query, cache in ((BF16, BF16), (BF16, FN), (FN, FN))
     for page_size in (16, 1)
 ]
 M128_WINDOWS = {"long": None, "short": (100, 0)}
-MEMCHECKED = [DECODE, *TREES, PREFILL, TINY_HEADS, MODIFIED[2], INVARIANT[1], FP8_PRODUCTS]
+MEMCHECKED = [
+    DECODE,
+    *TREES,
+    PREFILL,
+    TINY_HEADS,
+    MODIFIED[2],
+    INVARIANT[1],
+    FP8_PRODUCTS,
+    FP8_DRAFTS,
+]

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
 from foveal.runtime.operands import ERRORS, SCRATCH
 from foveal.runtime.sizes import where
@@ -114,10 +115,15 @@ def is_vectorizable(x: torch.Tensor) -> bool:
     return is_aligned(x, VECTOR_BYTES)
 
 
+def has_vector_rows(x: torch.Tensor) -> bool:
+    """Whether the rows along the last axis are aligned at both ends."""
+    return is_vectorizable(x) and x.shape[-1] * x.itemsize % VECTOR_BYTES == 0
+
+
 def fits_tensor_map(x: torch.Tensor) -> bool:
-    """Whether TMA can read a tensor: its rows are aligned at both ends, and not too far apart."""
+    """Whether TMA can read a tensor, whose rows must also not be too far apart."""
     is_near = all(step * x.itemsize <= MAX_MAP_STRIDE for step in live_strides(x))
-    return is_near and is_vectorizable(x) and x.shape[-1] * x.itemsize % VECTOR_BYTES == 0
+    return is_near and has_vector_rows(x)
 
 
 def live_strides(x: torch.Tensor) -> tuple[int, ...]:
@@ -143,6 +149,14 @@ def scratch_pointer(dtype: torch.dtype) -> Pointer:
 def strided(x: Any) -> Any:
     """A View with any strides and any alignment."""
     return None if x is None else View(pointer(x), tuple(map(Int64, x.stride())))
+
+
+def indices(x: Any) -> Any:
+    """Like `strided`, but a last stride of 1 selects a binary, whose prologue is shorter."""
+    view = strided(x)
+    if x is not None and x.stride()[-1] == 1:
+        view = view._replace(stride=(*view.stride[:-1], tl.constexpr(1)))
+    return view
 
 
 def broadcast(x: Any, axes: int) -> Any:

@@ -154,7 +154,9 @@ def choose_block_m(x: PagedAttention) -> int:
     has_few_drafts = (draft_rows > 0) & (draft_rows <= 2 * workload.requests)
     if (largest <= 16) | ((workload.group <= 16) & (largest <= 64) & has_few_drafts):
         return 16
-    return 32 if padded_head_dim(x) <= 128 and largest <= 32 else PREFILL_BLOCK_M
+    if padded_head_dim(x) <= 128 and largest <= 32:
+        return 32
+    return 64 if largest <= 64 else PREFILL_BLOCK_M
 
 
 def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Schedule:

@@ -103,6 +103,20 @@ def keep_branch() -> None:
 
 
 @triton.jit
+def wait_for_wgmmas(PENDING: tl.constexpr) -> None:
+    """Wait until at most PENDING groups of wgmmas are in flight, to free their operands.
+
+    From Triton 3.8 on, Gluon's own wait also joins the warpgroups of a partition at a barrier.
+    """
+    _instruction(_wgmma_wait(PENDING))
+
+
+@triton.constexpr_function
+def _wgmma_wait(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
+
+
+@triton.jit
 def named_barrier(OPERATION: tl.constexpr, number: tl.tensor, THREADS: tl.constexpr) -> None:
     """Emit `bar.sync` or `bar.arrive`, for an OPERATION of "sync" or "arrive".
 

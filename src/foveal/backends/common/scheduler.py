@@ -30,6 +30,11 @@ Causal folding
     Under a sliding window, the Q tiles at a prompt's start count as if their window were full. For
     a prompt of two windows in a mixed batch, the busiest CTA then has 1.2 times the mean.
 
+Q tiles of one token
+    An engine's decode step has a q_indptr, but hardly ever two tokens in a request. So if a causal
+    batch has no more tokens than requests, each token is a Q tile of its own, and its segments end
+    at its last key. The kernel then needs no row's token, just as without a q_indptr.
+
 Batch-invariant chunks
     In the batch-invariant mode, a work tile is cut into chunks whose size depends only on its own
     request. A chunk belongs to the range in which it starts, and has its own slot in scratch, so
@@ -144,7 +149,7 @@ class Segment(NamedTuple):
 
     q_tile: QTile
     start: tl.tensor  # from `key_span`
-    keys: tl.tensor  # the request's number of keys
+    keys: tl.tensor  # the request's number of keys, up to the Q tile's if that is a single token
     low: tl.tensor  # no row of the Q tile sees a key before this position
     first: tl.tensor  # the KV tiles are range(first, stop), which may be empty
     stop: tl.tensor
@@ -209,10 +214,13 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
     fault = tl.where((fault == 0) & (tokens > 0), key_fault, fault)
     sweeps, q_tiles, cost = request * 0 + 1, request * 0 + 1, request * 0 + 1
     is_folded = request < 0
+    if partition.requests.q_indptr is not None or not partition.queries.single:
+        keys = tl.where(tokens > 0, keys, 0)
     if partition.queries.single:
+        if not partition.has_one_q_tile:
+            sweeps, q_tiles = tl.maximum(tokens, 1), tokens
         tiles = (tl.maximum(keys - 1, 0).to(tl.uint32) // partition.block_n).to(tl.int32) + 1
     else:
-        keys = tl.where(tokens > 0, keys, 0)
         low = first_key(partition.requests, partition.queries, request)
         if not partition.has_one_q_tile:
             q_tiles = q_tiles_per_kv_head(partition.queries, tokens)
@@ -281,6 +289,7 @@ def work_tile_at(
     if not partition.has_one_q_tile:
         if at >= length:
             kv_head, at = at // length * partition.ctas_per_group.value, at % length
+    if not partition.has_one_q_tile and not partition.queries.single:
         kv_head += divide(cta, partition.ctas_per_group)[1]
         rounded_up = request.q_tiles + request.is_folded.to(tl.int32)
         per_head = rounded_up >> request.is_folded.to(tl.int32)  # Q tiles, or pairs of them
@@ -288,13 +297,18 @@ def work_tile_at(
             kv_head, nth = kv_head // per_head, kv_head % per_head
         if request.is_folded:
             back = request.q_tiles - 1 - nth
-            q_tile = _q_tile(partition, cursor, request, kv_head, back)
-            first, stop, _ = kv_tiles_of(partition, request, q_tile)
+            from_back = _q_tile(partition, cursor, request, kv_head, back)
+            first, stop, _ = kv_tiles_of(partition, request, from_back)
             fold = tl.minimum(tl.maximum(stop - first, 1) * request.cost, length - 1)
             nth = tl.where(at < fold, back, tl.where(nth == back, request.q_tiles, nth))
             offset = tl.where(at < fold, at, at - fold)
             at, length = offset, tl.where(at < fold, fold, length - fold)
-    return WorkTile(_q_tile(partition, cursor, request, kv_head, nth), at, length)
+    if partition.queries.single:  # `kv_head` has counted the sweeps, of which each token has one
+        token, tokens = request.token + kv_head, tl.minimum(request.tokens, 1)
+        q_tile = QTile(cursor.request, token, tokens, cta * 0, cta * 0)
+    else:
+        q_tile = _q_tile(partition, cursor, request, kv_head, nth)
+    return WorkTile(q_tile, at, length)
 
 
 @triton.constexpr_function
@@ -487,22 +501,18 @@ def find_work_range(partition: Partition, scans: tl.tuple, cta: tl.tensor) -> Wo
 
 
 @triton.jit
-def enter_request(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexpr) -> Request:
-    """Return the request at the cursor.
-
-    If FLAGS_FAULTS, a request with a fault sets the CTA's fault flag. Where several warpgroups walk
-    the same range, only one of them does that.
-    """
+def enter_request(partition: Partition, cursor: Cursor) -> Request:
+    """Return the request at the cursor. One with a fault sets the CTA's fault flag."""
     request = request_at(partition, cursor.request)
-    if FLAGS_FAULTS and partition.requests.fault_flags is not None:
+    if partition.requests.fault_flags is not None:
         tl.store(partition.requests.fault_flags + tl.program_id(0), FAULT_FLAG, request.fault != 0)
     return request
 
 
 @triton.jit
-def next_segment(partition: Partition, cursor: Cursor, FLAGS_FAULTS: tl.constexpr = True) -> tuple:
+def next_segment(partition: Partition, cursor: Cursor) -> tuple:
     """Return this CTA's segment at the cursor, and the cursor after it."""
-    return segment_in(partition, cursor, enter_request(partition, cursor, FLAGS_FAULTS))
+    return segment_in(partition, cursor, enter_request(partition, cursor))
 
 
 @triton.jit
@@ -520,14 +530,15 @@ def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
         slot = tl.where(count == 1, -1, chunk_slot(partition, work.q_tile, count) + (first >> bits))
         chunks = ((stop - first - 1) >> bits) + 1
     cursor, low = _advance(partition, cursor, request, stop - first), first * 0
+    keys = request.keys
     if not partition.queries.single:
         begin, end, low = kv_tiles_of(partition, request, work.q_tile)
         first = tl.minimum(begin + first // request.cost, end)
         stop = tl.where(stop == work.length, end, tl.minimum(begin + stop // request.cost, end))
-    segment = Segment(
-        work.q_tile, request.start, request.keys, low, first, stop, slot, chunks, bits
-    )
-    return segment, cursor
+    elif not partition.has_one_q_tile:
+        later = request.token + request.tokens - (work.q_tile.token + work.q_tile.tokens)
+        keys = tl.maximum(keys - later, 0)
+    return Segment(work.q_tile, request.start, keys, low, first, stop, slot, chunks, bits), cursor
 
 
 @triton.jit

@@ -45,7 +45,7 @@ class Queries(NamedTuple):
     """How a call's queries are tiled, and which keys they see."""
 
     block_m: Any  # constexpr: the rows of a Q tile
-    single: Any  # constexpr: every request is one token and one Q tile, which saves arithmetic
+    single: Any  # constexpr: every Q tile is one token, which saves arithmetic
     tokens: Any  # the tokens of each request, or None with a q_indptr
     group: Any  # Divisor: the query heads of each KV head
     kv_heads: Any  # Divisor

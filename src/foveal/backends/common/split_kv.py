@@ -19,7 +19,7 @@ from foveal.backends.common.paged_kv import Requests
 from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import Queries, Tree
 from foveal.ops.batch import MAX_KEYS, MAX_SLOTS, Indices
-from foveal.runtime.arguments import Divisor, View, divisor, scratch_pointer, strided
+from foveal.runtime.arguments import Divisor, View, divisor, indices, scratch_pointer
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.plans import Segment
 from foveal.runtime.sizes import cdiv, maximum, minimum, untraced, where
@@ -87,7 +87,7 @@ def requests_of(batch: Indices, cache: torch.Tensor, tokens: int, added: int = 0
     page_keys = tl.constexpr(MAX_KEYS if batch.is_unpaged else page_size)
     limits = minimum(pages, MAX_SLOTS), batch.most_keys(pages, page_size) - added, tokens
     flags = scratch_pointer(torch.uint8)
-    fields = *map(strided, batch), batch.size, entries, page_keys, *limits, flags, added or None
+    fields = *map(indices, batch), batch.size, entries, page_keys, *limits, flags, added or None
     return Requests(*fields)
 
 
@@ -105,13 +105,25 @@ class Schedule(NamedTuple):
     round_robin: bool | None = None  # as in Partition
     request_overhead: int = 0  # as in Partition
 
+    @property
+    def is_single(self) -> bool:
+        """Whether every Q tile is one token, with all its heads."""
+        x = self.workload
+        if not self.specialized or (x.is_ragged and (x.invariant or x.right is None)):
+            return False
+        return bool((x.kv_heads == 1) & (x.mean_tokens == 1) & (x.group <= self.block_m))
+
+    @property
+    def q_tile_rows(self) -> int:
+        return self.workload.group if self.is_single else self.block_m
+
     def q_tiles(self, tokens: int) -> int:
         """Return the Q tiles for each KV head of a request with this many tokens."""
-        return cdiv(tokens * self.workload.group, self.block_m)
+        return cdiv(tokens * self.workload.group, self.q_tile_rows)
 
     @property
     def q_tile_tokens(self) -> int:
-        return cdiv(self.block_m, self.workload.group)
+        return cdiv(self.q_tile_rows, self.workload.group)
 
     @property
     def ctas_per_group(self) -> int:
@@ -169,7 +181,7 @@ class Schedule(NamedTuple):
             and workload.kv_heads == 1
             and self.q_tiles(workload.mean_tokens) == 1
         )
-        single = has_one_q_tile and bool(workload.mean_tokens == 1)
+        single = self.is_single
         kv_heads, ctas_per_group = (
             Divisor(tl.constexpr(1)) if self.specialized and n == 1 else divisor(n)
             for n in (workload.kv_heads, self.ctas_per_group)
@@ -251,8 +263,8 @@ def _keys_seen(schedule: Schedule, extent: Extent, first: int, last: int) -> ran
 
 
 def _q_tile_rows(schedule: Schedule, extent: Extent, q_tile: int) -> range:
-    first = q_tile * schedule.block_m
-    return range(extent.tokens * schedule.workload.group)[first : first + schedule.block_m]
+    first = q_tile * schedule.q_tile_rows
+    return range(extent.tokens * schedule.workload.group)[first : first + schedule.q_tile_rows]
 
 
 def _q_tile_keys(schedule: Schedule, extent: Extent, q_tile: int) -> range:
@@ -283,7 +295,8 @@ def _request_at(schedule: Schedule, nth: int, extent: Extent) -> _Request:
         for per_head in (q_tiles, cdiv(q_tiles, 2))
     )
     is_folded = folded * pair < sweeps * tiles
-    if schedule.block_m < scheduler.PREFILL_ROWS.value * workload.packed_heads:
+    is_small = schedule.block_m < scheduler.PREFILL_ROWS.value * workload.packed_heads
+    if is_small or schedule.is_single:
         is_folded, tiles = False, tiles_seen(0, tokens)
     elif workload.invariant:  # fold only what is never cut into chunks
         is_folded &= 2 * q_tiles * workload.kv_heads > scheduler.MAX_CHUNKS.value

@@ -19,7 +19,7 @@ A Q tile with few KV tiles would run each of those about once, and stall on the 
 Both warpgroups run the same instructions, as one partition of eight warps. With a copy of the code
 for each, a short Q tile waits for the instruction cache two thirds of the time. They `run_apart`,
 without Triton's barriers. So they only read shared memory, and each warp releases its stages by
-itself, through warp_barriers.py.
+itself, through warp_barriers.py. A partition of four warps runs these loops alone, without turns.
 
 Throughout, `step` is a KV tile's step in the K and V pipelines, and `first` is the position of its
 first key. The "first" KV tile is the one visited first, which in flash attention has the highest
@@ -185,7 +185,7 @@ def _slice_at(tiles: Tiles, NTH: gl.constexpr, index: gl.tensor) -> gl.shared_me
 def query_at(pingpong: PingPong, tiles: Tiles, index: gl.tensor, LOADS: gl.constexpr) -> tuple:
     """Return the slices of Q: in registers if LOADS is set, or else in shared memory."""
     BITS: gl.constexpr = tiles.slices[0].dtype.primitive_bitwidth
-    PRODUCTS: gl.constexpr = mma_layout(WARPS, pingpong.k.slices[0].shape[-2], BITS)
+    PRODUCTS: gl.constexpr = mma_layout(gl.num_warps(), pingpong.k.slices[0].shape[-2], BITS)
     q: gl.tuple = ()
     for nth in gl.static_range(len(tiles.slices)):
         part = _slice_at(tiles, nth, index)
@@ -213,16 +213,16 @@ def _head_dim(slices: Any) -> int:
 def zero_acc(pingpong: PingPong) -> gl.tensor:
     """Return an output accumulator of zeros."""
     HEAD_DIM_V: gl.constexpr = pingpong.v.slices[0].shape[-1]
-    LAYOUT: gl.constexpr = mma_layout(WARPS, min(HEAD_DIM_V, pingpong.wgmma_columns))
-    return gl.zeros([BLOCK_M, HEAD_DIM_V], gl.float32, LAYOUT)
+    LAYOUT: gl.constexpr = mma_layout(gl.num_warps(), min(HEAD_DIM_V, pingpong.wgmma_columns))
+    return gl.zeros([16 * gl.num_warps(), HEAD_DIM_V], gl.float32, LAYOUT)
 
 
 @gluon.jit
 def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     """Issue `Q K^T` for the keys in a stage, without waiting for it."""
     BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
-    LAYOUT: gl.constexpr = mma_layout(WARPS, BLOCK_N, q[0].dtype.primitive_bitwidth)
-    products = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, LAYOUT)
+    LAYOUT: gl.constexpr = mma_layout(gl.num_warps(), BLOCK_N, q[0].dtype.primitive_bitwidth)
+    products = gl.zeros([16 * gl.num_warps(), BLOCK_N], gl.float32, LAYOUT)
     for nth in gl.static_range(len(q)):
         keys = _slice_at(pingpong.k, nth, stage).permute((1, 0))
         products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
@@ -244,7 +244,7 @@ def _issue_pv(pingpong: PingPong, loop: LoopState, stage: gl.tensor) -> gl.tenso
 @gluon.jit
 def _scores(scorer: Scorer, products: gl.tensor, first: gl.tensor) -> gl.tensor:
     products = gl.convert_layout(
-        products, mma_layout(WARPS, products.shape[1]), assert_trivial=True
+        products, mma_layout(gl.num_warps(), products.shape[1]), assert_trivial=True
     )
     return warpgroup_scores(
         products, scorer.scoring, scorer.queries, scorer.span, scorer.rows, first
@@ -274,7 +274,9 @@ def _limit(
     BLOCK_N: gl.constexpr = products.shape[1]
     limit = gl.to_tensor(0.0)
     if q[0].dtype.is_fp8():
-        products = gl.convert_layout(products, mma_layout(WARPS, BLOCK_N), assert_trivial=True)
+        products = gl.convert_layout(
+            products, mma_layout(gl.num_warps(), BLOCK_N), assert_trivial=True
+        )
         limit = lazy_softmax.sampled_limit(
             q, _keys_at(pingpong, stage), products,
             (scorer.rows.product_scale * scorer.rows.exp_scale)[:, None],
@@ -322,13 +324,15 @@ def take_turn(pingpong: PingPong) -> None:
     """Wait until the other warpgroup has issued its matmuls."""
     if pingpong.needs_fence:
         fence_async_shared()
-    named_barrier("sync", _FIRST_BARRIER + pingpong.warpgroup, 32 * WARPS)
+    if gl.num_warps() == WARPS:
+        named_barrier("sync", _FIRST_BARRIER + pingpong.warpgroup, 32 * WARPS)
 
 
 @gluon.jit
-def pass_turn(pingpong: PingPong) -> None:
+def pass_turn(warpgroup: gl.tensor) -> None:
     """Let the other warpgroup issue."""
-    named_barrier("arrive", _FIRST_BARRIER + 1 - pingpong.warpgroup, 32 * WARPS)
+    if gl.num_warps() == WARPS:
+        named_barrier("arrive", _FIRST_BARRIER + 1 - warpgroup, 32 * WARPS)
 
 
 @gluon.jit
@@ -344,7 +348,7 @@ def start_pingpong(IS_SHORT: gl.constexpr) -> gl.tensor:
     warpgroup = warpgroup_index()
     if not IS_SHORT:
         if warpgroup == 1:
-            named_barrier("arrive", _FIRST_BARRIER + 1 - warpgroup, 32 * WARPS)
+            pass_turn(warpgroup)
     return warpgroup
 
 
@@ -354,7 +358,7 @@ def issue_first_qk(pingpong: PingPong, q: gl.tuple, step: gl.tensor) -> gl.tenso
     stage = pipeline.consumer_wait(pingpong.k.pipe, step)
     take_turn(pingpong)
     qk = _issue_qk(pingpong, q, stage)
-    pass_turn(pingpong)
+    pass_turn(pingpong.warpgroup)
     return qk
 
 
@@ -409,7 +413,7 @@ def later_tiles(
             keys = pipeline.consumer_wait(pingpong.k.pipe, step + 1)
         take_turn(pingpong)
         pv, qk = _issue_pv(pingpong, loop, values), _issue_qk(pingpong, q, keys)
-        pass_turn(pingpong)
+        pass_turn(pingpong.warpgroup)
         if AHEAD:  # the matmuls are running
             values = pipeline.consumer_wait(pingpong.v.pipe, step + 1)
             keys = pipeline.consumer_wait(pingpong.k.pipe, step + 2, nth + 1 < count)
@@ -504,7 +508,9 @@ def short_loop(
     start = visible_start(scorer.queries, keys, size, gl.maximum(tokens[0], 0), scorer.span.low)
     stop = visible_stop(scorer.queries, keys, size, tokens[1])
     start = gl.where((tokens[1] >= 0) & (stop > start), start, MAX_KEYS + BLOCK_N)
-    no_scores = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, mma_layout(WARPS, BLOCK_N))
+    no_scores = gl.zeros(
+        [16 * gl.num_warps(), BLOCK_N], gl.float32, mma_layout(gl.num_warps(), BLOCK_N)
+    )
     loop, has_begun = (lazy_softmax.unseen(no_scores), zero_acc(pingpong)), False
     for nth in range(count):
         stages = (

@@ -151,13 +151,6 @@ def consumer_release(pipe: Pipeline, stage: gl.tensor) -> None:
 # Messages of int32 scalars from one set of warps to others, such as their next work tile.
 
 
-class Mailbox(NamedTuple):
-    """Carries a single message of up to four scalars."""
-
-    sent: Any  # mbarrier
-    words: Any
-
-
 class Channel(NamedTuple):
     """Carries any number of messages. The sender may be two messages ahead of the receivers."""
 
@@ -192,26 +185,6 @@ def get_scalars(words: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> tupl
     for i in gl.static_range(COUNT):
         scalars = scalars + (pick(found, nth, i),)
     return scalars
-
-
-@gluon.jit
-def make_mailbox() -> Mailbox:
-    words = gl.allocate_shared_memory(gl.int32, [4], _PLAIN)
-    return Mailbox(make_mbarriers(1, 1), words)
-
-
-@gluon.jit
-def post(mailbox: Mailbox, scalars: gl.tuple) -> None:
-    """Send a mailbox's message."""
-    put_scalars(mailbox.words, scalars)
-    arrive(mailbox.sent, 0)
-
-
-@gluon.jit
-def collect(mailbox: Mailbox, COUNT: gl.constexpr) -> tuple:
-    """Wait for a mailbox's message, and return its COUNT scalars."""
-    wait(mailbox.sent, gl.to_tensor(0))
-    return get_scalars(mailbox.words, COUNT)
 
 
 @gluon.jit

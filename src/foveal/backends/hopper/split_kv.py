@@ -85,7 +85,10 @@ def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
 
 @gluon.jit
 def _scans(EACH: gl.constexpr) -> tuple:
-    """Return the `scans` of `find_work_range`, in which a thread has 2 and EACH lengths."""
+    """Return the `scans` of `find_work_range`, in which a thread has 2 and EACH lengths.
+
+    Each warp does the short scan by itself, which needs no barrier.
+    """
     few = gl.arange(0, _SHORT_SCAN, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
     return few, gl.arange(0, SCAN, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
 
@@ -94,17 +97,13 @@ def _scans(EACH: gl.constexpr) -> tuple:
 def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
     """Begin a Hopper attention kernel: initialise its fault flag, and return its first cursor.
 
-    Where it adds no work, each warp scans all the lengths by itself, which needs no barrier.
-
     HAS_ROOM says that a merge CTA fits on the SM beside this one. If over two thirds of the CTA
     groups then have work, each CTA starts the merge here. Idle CTAs wait until the merge is placed
     before they exit, or eight of its CTAs would pile onto each of their SMs. On an H200, MLA decode
     of one request of 8192 keys takes 8.3 us with that wait, and 11.5 us without.
     """
-    EACH: gl.constexpr = SCAN // (32 if partition.queries.single else 32 * gl.num_warps())
-    if HAS_ROOM:
-        work_range = find_work_range(partition, _scans(EACH), gl.program_id(0))
-    elif partition.requests.size <= _SHORT_SCAN:  # aranges made before the branch would spill
+    EACH: gl.constexpr = SCAN // (32 * gl.num_warps())
+    if partition.requests.size <= _SHORT_SCAN:  # aranges made before the branch would spill
         work_range = find_work_range(partition, _scans(EACH)[:1], gl.program_id(0))
     else:
         work_range = find_work_range(partition, _scans(EACH)[1:], gl.program_id(0))

@@ -141,6 +141,8 @@ def _tile_config(x: PagedAttention, target: Target) -> paged.PagedConfig:
     Timings are from an H200, for requests x keys, with 32 query heads and 8 KV heads of dim 128.
     """
     block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
+    if block_m == 64:  # it has only one config for more than 32 rows
+        block_m = paged.PREFILL_BLOCK_M
     if target.platform != "cuda":
         # Triton 3.6 cannot always pipeline the load of a tree mask for AMD.
         num_stages = 2 if x.tree_mask is None and x.bias is None else 1

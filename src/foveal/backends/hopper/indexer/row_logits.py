@@ -132,4 +132,4 @@ def hopper_row_logits_kernel(
             )  # fmt: skip
             acc = as_rows(gl.sum(thread_sums(relu(products) * weights[None, :]), 1), products)
             store_logits(logits, row, (start, end), tile * _BLOCK_N, key, acc * scales, False)
-            pages = pages[1], pages[2], pages[3], page
+            pages = pages[1:] + (page,)

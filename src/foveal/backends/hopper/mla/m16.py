@@ -27,7 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from foveal.backends.common.merge import Results, finish_rows, value_scale
 from foveal.backends.common.mla import MlaInputs, score_scale
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at
 from foveal.backends.common.scores import Queries, mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
@@ -43,9 +43,9 @@ from foveal.backends.hopper.mla.producer import (
     make_produced,
     make_shared_q,
     producer,
-    receive_work_range,
 )
 from foveal.backends.hopper.pipeline import barrier
+from foveal.backends.hopper.segments import has_segment, read_segment, release_segment
 from foveal.backends.hopper.split_kv import store_q_tile
 
 
@@ -71,11 +71,12 @@ def _qk_consumer(
     q_smem = make_shared_q(inputs, BLOCK_M, False)
     staging, kv = shared.produced.q_staging, shared.produced.kv
     key = gl.arange(0, BLOCK_N, BY_KEY)[:, None]
-    cursor = receive_work_range(shared.produced)
+    channel, segments, step = shared.produced.segments, gl.to_tensor(0), 0
+    goes_on = has_segment(channel, segments)
     common_scale = score_scale(inputs)
-    segments, step = 0, 0
-    while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+    while goes_on:
+        segment = read_segment(partition, channel, segments)
+        release_segment(channel, segments)
         q_tile, row = segment.q_tile, gl.arange(0, BLOCK_M, BY_ROW) + opaque_zero(step)
         descale = load_q(
             inputs, partition.queries, q_tile, staging, segments, q_smem, config.q_route, BY_ROW
@@ -99,6 +100,7 @@ def _qk_consumer(
             pipeline.arrive(shared.scores_full, stage)
             step += 1
         segments += 1
+        goes_on = has_segment(channel, segments)
 
 
 @gluon.jit
@@ -240,11 +242,11 @@ def _pv_consumer(
         gl.allocate_shared_memory(TYPE, [BLOCK_N, BLOCK_M], ROW_MAJOR),
         gl.allocate_shared_memory(gl.float32, [BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
-    cursor = receive_work_range(shared.produced)
+    channel, segments, step = shared.produced.segments, gl.to_tensor(0), 0
+    goes_on = has_segment(channel, segments)
     scale = value_scale(results)
-    step = 0
-    while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+    while goes_on:
+        segment = read_segment(partition, channel, segments)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             acc_o = (gl.zeros([results.width // HALVES, BLOCK_M], gl.float32, ACC_O),) * HALVES
@@ -256,9 +258,13 @@ def _pv_consumer(
                 stage = pipeline.wait(shared.scores_full, step)
                 state, acc_o = _pv_tile(FORMAT, shared, stage, softmax_smem, state, acc_o)
                 step += 1
+            chunk = chunk_at(partition, read_segment(partition, channel, segments), nth)
             _epilogue(
                 partition, results, chunk, state, acc_o, softmax_smem, scale, opaque_zero(step)
             )
+        release_segment(channel, segments)
+        segments += 1
+        goes_on = has_segment(channel, segments)
 
 
 @gluon.jit

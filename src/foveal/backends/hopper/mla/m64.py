@@ -34,8 +34,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from foveal.backends.common.merge import Results, finish_rows, value_scale
 from foveal.backends.common.mla import MlaInputs, score_scale
 from foveal.backends.common.paged_kv import Requests, opaque_zero
-from foveal.backends.common.ptx import keep_branch
-from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
+from foveal.backends.common.ptx import keep_branch, wait_for_wgmmas
+from foveal.backends.common.scheduler import Partition, Segment, chunk_at
 from foveal.backends.common.scores import LANE, mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import lazy_softmax, pipeline
@@ -60,9 +60,9 @@ from foveal.backends.hopper.mla.producer import (
     make_produced,
     make_shared_q,
     producer,
-    receive_work_range,
 )
 from foveal.backends.hopper.pipeline import barrier, make_rows
+from foveal.backends.hopper.segments import has_segment, read_segment, release_segment
 from foveal.backends.hopper.split_kv import acc_scratch_ptrs, store_q_tile
 
 BLOCK_M = gl.constexpr(64)
@@ -273,11 +273,11 @@ def _qk_consumer(
     if not IS_DIRECT:
         LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
         transposed = (gl.allocate_shared_memory(gl.float32, [1, BLOCK_N, BLOCK_M], LAYOUT),)
-    cursor = receive_work_range(shared.produced)
+    channel, segments, step, probs_step = shared.produced.segments, gl.to_tensor(0), 0, 0
+    goes_on = has_segment(channel, segments)
     common_scale, out_scale = score_scale(inputs), value_scale(results)
-    step, probs_step = 0, 0
-    while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+    while goes_on:
+        segment = read_segment(partition, channel, segments)
         descale = load_q(
             inputs, partition.queries, segment.q_tile, (), step, q_smem, config.q_route, BY_ROW
         )
@@ -291,6 +291,7 @@ def _qk_consumer(
             norm, log2_sum, max_logits, step, probs_step = _qk_chunk(
                 inputs, partition, shared, chunk, q_smem, transposed, scale, step, probs_step
             )
+            chunk = chunk_at(partition, read_segment(partition, channel, segments), nth)
             row = gl.arange(0, BLOCK_M, BY_ROW) + opaque_zero(step)
             factor = finish_rows(
                 results, partition.queries, chunk, row, norm, log2_sum, out_scale, max_logits
@@ -299,6 +300,9 @@ def _qk_consumer(
             shared.row_scales.index(probs_stage).store(factor)
             pipeline.arrive(shared.probs_pipe.full, probs_stage)
             probs_step += 1
+        release_segment(channel, segments)
+        segments += 1
+        goes_on = has_segment(channel, segments)
 
 
 @gluon.jit
@@ -350,7 +354,7 @@ def _add_pv_codes(
             operands = (decode_values(FORMAT, codes, half, MMA),) + operands
             accs = accs[1], warpgroup_mma(operands[0], some_probs, accs[0], is_async=True)
             if len(operands) > 1:
-                warpgroup_mma_wait(1, deps=[operands[1]])
+                wait_for_wgmmas(1)
     done = warpgroup_mma_wait(0, deps=[accs[0], accs[1], operands[0]])
     return done[0], done[1]
 
@@ -438,16 +442,17 @@ def _pv_consumer(
     inputs: MlaInputs, partition: Partition, results: Results, shared: M64Shared
 ) -> None:
     """Run the PV consumer: accumulate each chunk, and store it as a final or partial result."""
-    cursor = receive_work_range(shared.produced)
-    step, probs_step = 0, 0
-    while cursor.left > 0:
-        segment, cursor = next_segment(partition, cursor, False)
+    channel, segments, step, probs_step = shared.produced.segments, gl.to_tensor(0), 0, 0
+    while has_segment(channel, segments):
+        segment = read_segment(partition, channel, segments)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             out, step, probs_step = _pv_chunk(
                 inputs.cache.format, results, shared, chunk.stop - chunk.first, step, probs_step
             )
             store_q_tile(results, partition.queries, chunk, out, opaque_zero(step))
+        release_segment(channel, segments)
+        segments += 1
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """The producer warpgroup of both MLA kernels, and the loading of Q into shared memory.
 
-The producer finds the CTA's work range, posts it to the two consumers, and then copies each KV tile
+The producer finds the CTA's segments, sends each to the two consumers, and copies its KV tiles
 into a pipeline of stages in shared memory. One tile serves as both K and V, because MLA's values
 are the latent part of its keys. The copies are cp.async and not TMA, since cp.async can gather rows
 from any pages or slots, and fills absent rows with zeros.
@@ -41,24 +41,23 @@ from foveal.backends.common.ptx import (
     per_thread,
     prefetch,
 )
-from foveal.backends.common.scheduler import Cursor, Partition, Segment, next_segment
+from foveal.backends.common.scheduler import Partition, Segment, next_segment
 from foveal.backends.common.scores import QTile, Queries
 from foveal.backends.hopper import dequant, pipeline
 from foveal.backends.hopper.dequant import permuted_columns, query_as_keys
 from foveal.backends.hopper.pipeline import (
-    Mailbox,
+    Channel,
     async_load,
     barrier,
-    collect,
     copy_layout,
     copy_range,
     copy_rows,
     is_short,
-    make_mailbox,
+    make_channel,
     make_rows,
-    post,
     reinterpret,
 )
+from foveal.backends.hopper.segments import WORDS, send_end, send_segment
 from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, prefetch_slots
 
 BLOCK_N = gl.constexpr(64)
@@ -104,7 +103,7 @@ class KvStages(NamedTuple):
 class Produced(NamedTuple):
     """All that the producer passes to the consumers."""
 
-    work_range: Mailbox  # holds the Cursor at which the work range starts
+    segments: Channel
     q_staging: Any  # from `make_q_staging`
     kv: KvStages
 
@@ -151,7 +150,7 @@ def make_produced(inputs: MlaInputs, requests: Requests, config: MlaKernelConfig
         slots = (gl.allocate_shared_memory(gl.int32, [STAGES, 2 * BLOCK_N], _UNSWIZZLED),)
     latent = make_rows(STAGES, BLOCK_N, inputs.rank // PACK, TYPE)
     kv = KvStages(pipes, latent, rope, scales, descales, slots)
-    return Produced(make_mailbox(), make_q_staging(inputs, config.q_route), kv)
+    return Produced(make_channel(WORDS, 2), make_q_staging(inputs, config.q_route), kv)
 
 
 @gluon.jit
@@ -202,7 +201,7 @@ def producer(
     """Run the producer warpgroup.
 
     Only this warpgroup waits for the previous kernel (PDL). That is safe because no consumer
-    touches global memory before it has received the work range.
+    touches global memory before it has received a message.
     """
     if partition.requests.pool is None:
         prefetch_indices(partition.requests, partition.ctas)
@@ -214,11 +213,11 @@ def producer(
         prefetch(inputs.cache.scale)
     pdl_wait_and_fence()
     cursor = find_own_work_range(partition, config.has_room)
-    post(produced.work_range, cursor)
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         next_pages = _look_up_pages(partition.requests, segment, segment.first)
+        send_segment(produced.segments, segments, segment)
         _produce_q(inputs, partition.queries, segment.q_tile, produced.q_staging, segments)
         # A lookup that goes to memory stalls the copies, so the next row is prefetched.
         if partition.requests.pool is not None:
@@ -232,6 +231,7 @@ def producer(
             step += 1
         segments += 1
     pdl_launch_dependents()  # not sooner: the merge's launch slows a kernel that is starting
+    send_end(produced.segments, segments)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -384,13 +384,6 @@ def _copy_slots(
 
 
 # What the consumers call.
-
-
-@gluon.jit
-def receive_work_range(produced: Produced) -> Cursor:
-    """Wait in a consumer for the cursor at which the CTA's work range starts."""
-    request, tile, left = collect(produced.work_range, 3)
-    return Cursor(request, tile, left)
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """Paged attention on Hopper: the choice of kernel and tile config, and the launches.
 
-m16.py serves decodes and drafts, and m128.py everything else. Both are followed by the merge.
+m16.py serves up to 32 rows a KV head, and m128.py everything else. Both are followed by the merge.
 """
 
 import math
@@ -14,7 +14,7 @@ from foveal.backends.common.scheduler import DECODE_ROWS
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.paged.producers import M128Config
-from foveal.backends.hopper.pingpong import OTHER_SHARED_BYTES, SHORT_WINDOW, WARPS
+from foveal.backends.hopper.pingpong import OTHER_SHARED_BYTES, ROWS, SHORT_WINDOW
 from foveal.backends.hopper.split_kv import merge_launch
 from foveal.formats import HEAD_STEP
 from foveal.formats.fp8 import FP8_FNUZ
@@ -23,6 +23,7 @@ from foveal.runtime.arguments import (
     VECTOR_BYTES,
     TensorMap,
     fits_tensor_map,
+    has_vector_rows,
     is_aligned,
     is_vectorizable,
     tensor_map,
@@ -40,8 +41,7 @@ def _copy_bytes(x: PagedAttention) -> int:
     for name, cache in (("k", x.k), ("v", x.v)):
         if not is_aligned(cache, least):
             raise UnsupportedError(f"{name} has rows that are not aligned to {least} bytes")
-    is_whole = x.q.shape[2] * x.k.itemsize % VECTOR_BYTES == 0
-    return VECTOR_BYTES if is_whole and is_vectorizable(x.k) and is_vectorizable(x.v) else least
+    return VECTOR_BYTES if has_vector_rows(x.k) and has_vector_rows(x.v) else least
 
 
 # The m16 kernel. Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV
@@ -88,6 +88,7 @@ def _m16_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Targe
 # The m128 kernel.
 
 _LEAST_BOX, _MOST_BOX = 16, 64  # the keys of a TMA box
+_MERGE_SHARED_BYTES = 2048  # that a CTA of the merge takes, with what the driver reserves
 
 
 def _tensor_maps(x: PagedAttention, block_n: int) -> tuple[TensorMap, ...]:
@@ -105,23 +106,27 @@ def _tensor_maps(x: PagedAttention, block_n: int) -> tuple[TensorMap, ...]:
 def _is_qk_in_fp8(x: PagedAttention) -> bool:
     """FP8 sums are too coarse for an LSE, and their fallback needs plain scores."""
     are_fp8 = x.q.dtype == x.k.dtype == torch.float8_e4m3fn
-    is_copied = is_vectorizable(x.q) and x.q.shape[2] % VECTOR_BYTES == 0
-    return bool(are_fp8 and is_copied and x.lse is None and x.is_plain and not x.batch_invariant)
+    is_allowed = x.lse is None and x.is_plain and not x.batch_invariant
+    return bool(are_fp8 and is_allowed and has_vector_rows(x.q))
 
 
-def _registers(has_helper: bool, ctas_per_sm: int) -> tuple[int, int, int]:
+def _registers(consumers: int, has_helper: bool, ctas_per_sm: int) -> tuple[int, int, int]:
     """Return the registers of a consumer's thread, of a producer's and of the helper's."""
+    if consumers == 1:
+        return (232, 96, 104) if has_helper else (232, 104, 0)
     if ctas_per_sm == 2:
         return (96, 32, 32) if has_helper else (104, 32, 0)
     return (216, 40, 40) if has_helper else (232, 40, 0)
 
 
-def _stages(x: PagedAttention, block_n: int, uses_tma: bool, room: int) -> tuple[int, ...]:
+def _stages(
+    x: PagedAttention, block_m: int, block_n: int, qk_in_fp8: bool, uses_tma: bool, room: int
+) -> tuple[int, ...]:
     """Return the stages of Q, K, V and codes: the best that fit in `room` bytes."""
-    width, qk_in_fp8 = paged.padded_head_dim(x), _is_qk_in_fp8(x)
+    width = paged.padded_head_dim(x)
     converted = 0 if x.k.itemsize == 2 else 1 if qk_in_fp8 else 2
     qk_bytes = width * (1 if qk_in_fp8 else 2)
-    q_bytes, codes_bytes = paged.PREFILL_BLOCK_M * qk_bytes, converted * block_n * width
+    q_bytes, codes_bytes = block_m * qk_bytes, converted * block_n * width
     sizes = q_bytes, block_n * qk_bytes, block_n * width * 2, codes_bytes
     choices = [(2, 4, 4, 4), (2, 4, 3, 4), (1, 4, 3, 3), (1, 3, 3, 3), (1, 3, 3, 2), (1, 2, 2, 2)]
     for *stages, codes in choices:
@@ -131,42 +136,45 @@ def _stages(x: PagedAttention, block_n: int, uses_tma: bool, room: int) -> tuple
     raise UnsupportedError("its shared memory is too small for this head dim")
 
 
-def _block_n(x: PagedAttention, is_short: bool) -> int:
+def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool) -> int:
     if paged.padded_head_dim(x) > 128:
-        return 32 if x.k.itemsize == 1 and not _is_qk_in_fp8(x) else 64
+        return 32 if x.k.itemsize == 1 and not qk_in_fp8 else 64
     has_terms = x.softcap is not None or x.alibi_slopes is not None  # these need registers too
-    return 64 if is_short or has_terms else 128
+    # Memory bounds one consumer over 16-bit keys, and smaller tiles start sooner and divide better.
+    is_waiting = consumers == 1 and x.k.itemsize == 2
+    return 64 if is_short or has_terms or is_waiting else 128
 
 
-def _m128_program(x: PagedAttention, copy_bytes: int, target: Target) -> Program:
+def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Target) -> Program:
     width, is_fp8, qk_in_fp8 = paged.padded_head_dim(x), x.k.itemsize == 1, _is_qk_in_fp8(x)
     is_short = bool(not x.batch_invariant and sum(x.window) <= SHORT_WINDOW)
-    block_n = _block_n(x, is_short)
+    consumers = block_m // ROWS.value
+    block_n = _block_n(x, consumers, is_short, qk_in_fp8)
     maps = _tensor_maps(x, block_n)
     has_helper = is_fp8 or not maps
     fits_twice = is_short and width == 64 and x.is_plain and x.tree_mask is None and bool(maps)
     # With only 32 registers, a helper that converts both K and V is too slow for two CTAs to pay.
-    ctas_per_sm = 2 if fits_twice and (qk_in_fp8 or not is_fp8) else 1
-    stages = _stages(
-        x, block_n, bool(maps), target.shared_bytes // ctas_per_sm - OTHER_SHARED_BYTES
-    )
-    consumer, *others = _registers(has_helper, ctas_per_sm)
+    ctas_per_sm = 2 if consumers == 2 and fits_twice and (qk_in_fp8 or not is_fp8) else 1
+    has_room = consumers == 1
+    room = target.shared_bytes // ctas_per_sm - OTHER_SHARED_BYTES - has_room * _MERGE_SHARED_BYTES
+    stages = _stages(x, block_m, block_n, qk_in_fp8, bool(maps), room)
+    consumer, *others = _registers(consumers, has_helper, ctas_per_sm)
     copies_q = qk_in_fp8 or (x.q.itemsize == 2 and is_vectorizable(x.q))
     q_in_registers = not (has_helper or is_short) and stages[0] == 1 and width <= 128
     config = *stages, copy_bytes, copies_q, q_in_registers, qk_in_fp8, is_short, *others
 
     # The cost of a KV tile in the main loop and on the decode path, where each warp needs 16 keys.
-    costs = None if block_n < 128 else (1, 1) if qk_in_fp8 else (3, 2)
-    tiles = paged.PagedConfig(paged.PREFILL_BLOCK_M, block_n, stages[1], ctas_per_sm, costs=costs)
+    costs = None if block_n < 128 or consumers == 1 else (1, 1) if qk_in_fp8 else (3, 2)
+    tiles = paged.PagedConfig(block_m, block_n, stages[1], ctas_per_sm, costs=costs)
     schedule = paged.schedule_of(x, tiles, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, M128Config._make(map(tl.constexpr, config)), maps
-    registers = (2 * consumer + sum(others)) // (4 if has_helper else 3)
-    options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": registers}
+    registers = (consumers * consumer + sum(others)) // (consumers + 1 + has_helper)
+    options = {"num_warps": 4 * consumers, "launch_pdl": True, "maxnreg": registers}
     # The CTAs share nothing, but clusters of two are placed so that decodes get more of the
     # memory's bandwidth. On an H200 a mixed batch takes 444 us, and 457 to 500 without them.
     attend = Launch(paged_m128_kernel, schedule.ctas, arguments, options, schedule.ctas % 2 == 0)
-    merge = merge_launch(partition, results, target, has_room=False)
+    merge = merge_launch(partition, results, target, has_room)
     details = f"{tiles.num_stages} stages, {'TMA' if maps else 'cp.async'}"
     return paged.program_of(schedule, attend, merge, details, schedule.ctas)
 
@@ -174,6 +182,8 @@ def _m128_program(x: PagedAttention, copy_bytes: int, target: Target) -> Program
 def paged_attention(call: PagedAttention, target: Target) -> Program:
     x = call.as_pages()
     copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x)
-    if block_m == paged.PREFILL_BLOCK_M:
-        return _m128_program(x, copy_bytes, target)
-    return _m16_program(x, block_m, copy_bytes, target)
+    # With 64 query heads and 4 tokens, 64 x 4096 takes 150 us on the FP8 cores, and 178 on m16.
+    if block_m == 32 and paged.padded_head_dim(x) == 128 and _is_qk_in_fp8(x) and x.k.shape[2] > 1:
+        block_m = ROWS.value
+    program = _m16_program if block_m < ROWS.value else _m128_program
+    return program(x, block_m, copy_bytes, target)

@@ -1,8 +1,12 @@
-"""Paged attention for Q tiles of 128 rows: the kernel for prefills and mixed batches.
+"""Paged attention for Q tiles of 128 or 64 rows: the kernel for prefills and mixed batches.
 
 Two consumer warpgroups have 64 rows each. They run flash attention's loops from pingpong.py: the
 ping-pong, or the short loop under a small window. The warps of producers.py send them segments, and
 fill their pipelines of Q, K and V.
+
+Q tiles of 64 rows
+    Drafts of up to 64 rows are bound by memory, and have only one consumer warpgroup. The other's
+    registers are left to a CTA of the merge, which then finds its work while attention runs.
 
 The decode path
     On wgmma, a consumer would compute 64 rows for a decode, and a KV tile would take longer than
@@ -37,12 +41,10 @@ from foveal.backends.hopper.paged.producers import (
     is_decode,
     make_storage,
     q_producer,
-    receive_segment,
     scheduler,
     tma_producer,
 )
 from foveal.backends.hopper.pingpong import (
-    BLOCK_M,
     ROWS,
     WARPS,
     LoopState,
@@ -62,6 +64,7 @@ from foveal.backends.hopper.pingpong import (
     wait_last_pv,
     zero_acc,
 )
+from foveal.backends.hopper.segments import receive_segment
 from foveal.backends.hopper.split_kv import (
     acc_scratch_ptrs,
     find_own_work_range,
@@ -205,7 +208,7 @@ def _sit_out(pingpong: PingPong, count: gl.tensor, step: gl.tensor, IS_SHORT: gl
     for each in range(step, step + count):
         if not IS_SHORT:
             take_turn(pingpong)
-            pass_turn(pingpong)
+            pass_turn(pingpong.warpgroup)
         pipeline.consumer_release(k, pipeline.consumer_wait(k, each))
         pipeline.consumer_release(v, pipeline.consumer_wait(v, each))
 
@@ -219,7 +222,7 @@ def _store_chunk(
     norm: gl.tensor,
     log2_sum: gl.tensor,
 ) -> None:
-    row = pinned(gl.arange(0, BLOCK_M, norm.type.layout))
+    row = pinned(gl.arange(0, norm.shape[0], norm.type.layout))
     acc_o *= by_row(finish_rows(results, queries, chunk, row, norm, log2_sum), acc_o)
     zero = pinned(gl.to_tensor(0))
     if results.out_scale is None and chunk.slot < 0:  # rounded first, half as much changes lanes
@@ -243,8 +246,9 @@ def _prepare_q(
     If the producer has not copied Q, this loads it. A copied bfloat16 Q over an FP8 cache is
     converted to float16 in place. Either way a warp writes only its own rows.
     """
+    BLOCK_M: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = own_rows_layout(BLOCK_M, inputs.width)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(WARPS, partition.block_n))
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(gl.num_warps(), partition.block_n))
     STORED: gl.constexpr = inputs.q.ptr.dtype.element_ty
     row_descale = gl.full([BLOCK_M], 1.0, gl.float32, BY_ROW)
     if not IS_COPIED or (STORED.is_bf16() and buffer.dtype.is_fp16()):
@@ -311,7 +315,7 @@ def _consumers(
     COLUMNS: gl.constexpr = 128 if config.helper_registers > 0 else 256
     warpgroup = start_pingpong(config.is_short)
     received, q_step, step = 0, 0, 0
-    segment = receive_segment(smem, received)
+    segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
         if partition.costs is not None and is_decode(partition, segment):
             _consume_decode(inputs, partition, results, smem, segment, step)
@@ -325,7 +329,7 @@ def _consumers(
                 q_stage, step,
             )  # fmt: skip
         received, step = received + 1, step + segment.stop - segment.first
-        segment = receive_segment(smem, received)
+        segment = receive_segment(smem.segments, received)
 
 
 @gluon.jit
@@ -340,7 +344,7 @@ def paged_m128_kernel(
     NEEDS_FENCE: gl.constexpr = len(maps) == 0 and len(smem.k.codes) == 0
     FEW: gl.constexpr = config.producer_registers
     # The lists of warps and registers leave out the first partition, which runs on the launch's
-    # eight warps and gets the registers that remain.
+    # warps and gets the registers that remain.
     if config.helper_registers > 0:
         gl.warp_specialize(
             [

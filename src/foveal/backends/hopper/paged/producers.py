@@ -55,8 +55,9 @@ from foveal.backends.hopper.paged.loads import (
     make_kv_buffer,
     share_pages,
 )
-from foveal.backends.hopper.pingpong import BLOCK_M, ROWS, WARPS, Tiles
+from foveal.backends.hopper.pingpong import ROWS, WARPS, Tiles
 from foveal.backends.hopper.pipeline import pick, reinterpret
+from foveal.backends.hopper.segments import WORDS, receive_segment, send_end, send_segment
 
 # The merge is started, through PDL, at this step at the latest. If that waited for the end of the
 # work range, a mixed batch would take 6% longer on an H200.
@@ -89,7 +90,7 @@ class Operand(NamedTuple):
 
 
 class PagedStorage(NamedTuple):
-    segments: pipeline.Channel  # a segment with no chunks ends the work range
+    segments: pipeline.Channel
     q: Tiles  # [stage, row, column]
     k: Operand
     v: Operand
@@ -117,7 +118,7 @@ def _make_operand(
         if ARRIVALS > 0:
             full, empty = pipeline.make_pipeline(config.code_stages, ARRIVALS, 1)
             code_pipe = full, empty
-    tiles = Tiles(pipeline.make_pipeline(STAGES, PRODUCERS, WARPS, at), (buffer,))
+    tiles = Tiles(pipeline.make_pipeline(STAGES, PRODUCERS, gl.num_warps(), at), (buffer,))
     return Operand(tiles, codes, code_pipe)
 
 
@@ -128,12 +129,12 @@ def make_storage(
     V_TYPE: gl.constexpr = mma_type(inputs.k.ptr.dtype)
     K_TYPE: gl.constexpr = gl.float8e4nv if config.qk_in_fp8 else V_TYPE
     BOXES: gl.constexpr = partition.block_n // maps[0].block_shape[2] if len(maps) else 0
-    RECEIVERS: gl.constexpr = WARPS + 1 + len(maps) + 4 * min(config.helper_registers, 1)
+    RECEIVERS: gl.constexpr = gl.num_warps() + 1 + len(maps) + 4 * min(config.helper_registers, 1)
     at = warp_barriers.allocate(4)
-    q = pipeline.make_rows(config.q_stages, BLOCK_M, inputs.width, K_TYPE)
+    q = pipeline.make_rows(config.q_stages, partition.queries.block_m, inputs.width, K_TYPE)
     return PagedStorage(
-        pipeline.make_channel(16, RECEIVERS, at[0]),
-        Tiles(pipeline.make_pipeline(config.q_stages, 1, WARPS, at[1]), (q,)),
+        pipeline.make_channel(WORDS, RECEIVERS, at[0]),
+        Tiles(pipeline.make_pipeline(config.q_stages, 1, gl.num_warps(), at[1]), (q,)),
         _make_operand(inputs, partition, config, K_TYPE, config.k_stages, min(BOXES, 1), at[2]),
         _make_operand(inputs, partition, config, V_TYPE, config.v_stages, BOXES, at[3]),
         gl.allocate_shared_memory(
@@ -162,21 +163,12 @@ def as_pairs(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor
 def scheduler(partition: Partition, smem: PagedStorage, cursor: Cursor) -> None:
     sent = 0
     while cursor.left > 0:
-        nth, request = cursor.request, enter_request(partition, cursor, True)
+        nth, request = cursor.request, enter_request(partition, cursor)
         while (cursor.left > 0) & (cursor.request == nth):
             x, cursor = segment_in(partition, cursor, request)
-            q_tile = nth, x.q_tile.token, x.q_tile.tokens, x.q_tile.kv_head, x.q_tile.row
-            span = x.start, x.keys, x.low, x.first, x.stop, x.slot, x.chunk_bits
-            pipeline.send(smem.segments, sent, (x.chunks,) + q_tile + span)
+            send_segment(smem.segments, sent, x)
             sent += 1
-    pipeline.send(smem.segments, sent, (sent * 0,))
-
-
-@gluon.jit
-def receive_segment(smem: PagedStorage, nth: gl.tensor) -> Segment:
-    x = pipeline.receive(smem.segments, nth, 13)
-    q_tile = QTile(x[1], x[2], x[3], x[4], x[5])
-    return Segment(q_tile, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
+    send_end(smem.segments, sent)
 
 
 @gluon.jit
@@ -259,10 +251,10 @@ def q_producer(
     """Copy each Q tile. Without `copies_q` the consumers load it, and this keeps them in step."""
     buffer = smem.q.slices[0]
     received, q_step = 0, 0
-    segment = receive_segment(smem, received)
+    segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
         if (segment.stop > segment.first) & ~is_decode(partition, segment):
-            count = gl.minimum(live_rows(partition.queries, segment.q_tile), BLOCK_M)
+            count = gl.minimum(live_rows(partition.queries, segment.q_tile), buffer.shape[1])
             if config.q_stages == 1 and not config.q_in_registers:  # the stage is released late
                 for first in range(0, count, 32):
                     row = gl.minimum(first + gl.arange(0, 32, _LANES), count - 1)
@@ -279,7 +271,7 @@ def q_producer(
             pipeline.arrive(smem.q.pipe.full, stage)
             q_step += 1
         received += 1
-        segment = receive_segment(smem, received)
+        segment = receive_segment(smem.segments, received)
 
 
 # K and V by TMA. Their maps are [page, KV head, key, column], and no box crosses a page.
@@ -411,7 +403,7 @@ def tma_producer(
         BOX: gl.constexpr = maps[0].block_shape[2]
         TILES: gl.constexpr = 32 * BOX // BLOCK_N
         received, step = 0, 0
-        segment = receive_segment(smem, received)
+        segment = receive_segment(smem.segments, received)
         while segment.chunks > 0:
             ahead = _look_up_boxes(partition.requests, segment, segment.first * BLOCK_N, BOX)
             pages = ahead
@@ -427,7 +419,7 @@ def tma_producer(
                     pdl_fence_and_launch()
                 step += 1
             received += 1
-            segment = receive_segment(smem, received)
+            segment = receive_segment(smem.segments, received)
         if not IS_V and step <= _PDL_STEP:
             pdl_fence_and_launch()
 
@@ -465,14 +457,14 @@ def _convert(operand: Operand, step: gl.tensor) -> None:
 @gluon.jit
 def _convert_segments(smem: PagedStorage) -> None:
     received, step = 0, 0
-    segment = receive_segment(smem, received)
+    segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
         for _ in range(segment.first, segment.stop):
             _convert(smem.k, step)
             _convert(smem.v, step)
             step += 1
         received += 1
-        segment = receive_segment(smem, received)
+        segment = receive_segment(smem.segments, received)
 
 
 @gluon.jit
@@ -512,7 +504,7 @@ def _copy_segments(
 ) -> None:
     like = as_pairs((smem.v.codes + smem.v.tiles.slices)[0])
     received, step = 0, 0
-    segment = receive_segment(smem, received)
+    segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
         ahead = look_up_pages(partition.requests, segment, like, segment.first, BYTES, True)
         for tile in range(segment.first, segment.stop):
@@ -529,7 +521,7 @@ def _copy_segments(
                 _convert(smem.k, step - 1)
                 _convert(smem.v, step - 1)
         received += 1
-        segment = receive_segment(smem, received)
+        segment = receive_segment(smem.segments, received)
     pdl_fence_and_launch()
     async_copy.commit_group()
     async_copy.wait_group(0)
