@@ -190,6 +190,44 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
     assert found == planned
 
 
+@triton.jit
+def record_tokens(partition, records):
+    cursor = find_work_range(partition, portable_scans(), tl.program_id(0)).cursor
+    while cursor.left > 0:
+        x, cursor = next_segment(partition, cursor)
+        if live_rows(partition.queries, x.q_tile) > 0:
+            at = tl.load(records)
+            fields = tl.program_id(0), x.q_tile.token, x.slot, x.first, x.stop, x.keys
+            for field in tl.static_range(6):
+                tl.store(records + at + 1 + field, fields[field])
+            tl.store(records, at + 6)
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize("block_m", [16, 64])
+def test_q_tiles_of_one_token_are_those_of_the_mirror(block_m):
+    tokens, lengths = [3, 0, 0, 3, 1, 0, 0], [65, 9, 0, 2, 300, 0, 70]
+    workload = Workload(len(tokens), sum(tokens), True, 5, 1, 300, False, right=0)
+    schedule = Schedule(workload, block_m, 16, 9, request_overhead=1)
+    indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
+    requests = requests_of(Indices(*described(indices, 1)), torch.empty(sum(lengths), 1), 7)
+    partition, records = schedule.for_kernel(requests._replace(fault_flags=None), None), [0] * 999
+    launch = Launch(record_tokens, 9, (partition, Pointer(0, torch.int32)), {})
+    record_tokens[(9,)](*launch.filled((records := index(records), *indices)))
+    chunks = records[1 : 1 + records[0]].view(-1, 6).tolist()
+    found = [(*x, range(16 * first, min(16 * stop, keys))) for *x, first, stop, keys in chunks]
+    assert schedule.is_single and found == [
+        (
+            x.cta,
+            offsets(tokens)[x.request] + x.rows[0] // 5,
+            -1 if x.slot is None else x.slot,
+            x.keys,
+        )
+        for x in segments(schedule, map(Extent, tokens, lengths))
+    ]
+
+
 @pytest.mark.parametrize(("size", "is_split"), [(128, False), (66, False), (100, True), (4, True)])
 def test_tall_blocks_take_equal_requests_whole_if_that_costs_little(size, is_split):
     schedule = Schedule(

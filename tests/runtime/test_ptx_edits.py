@@ -51,6 +51,12 @@ def test_a_wgmma_reads_the_sources_of_its_copies():
     assert edited(head + copies(4) + "\tret;\n").endswith(copies(4) + "\tret;\n")
 
 
+@pytest.mark.parametrize("barrier", ["\tbarrier.sync \t1;\n", "\tbar.sync %r1, 256; // %r2\n"])
+def test_barriers_that_other_code_arrives_at_stay(barrier):
+    """An empty partition has the first twice in a row. The second is a turn of the ping-pong."""
+    assert edited(2 * barrier) == 2 * barrier
+
+
 def test_a_user_s_hook_runs_and_is_put_back():
     knobs, seen = triton.knobs.runtime, []
     stages = {"ptx": lambda: START + ASKS + BARRIER}

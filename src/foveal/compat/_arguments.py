@@ -130,7 +130,8 @@ def repeated(value: int, count: int, like: torch.Tensor) -> torch.Tensor:
         numbers = _constant(like, size, lambda: torch.arange(size, dtype=torch.int32, device="cpu"))
         if numbers is not None:
             return numbers.as_strided((count,), (0,), value)
-    return like.new_full((count,), value, dtype=torch.int32)
+    # The same stride selects the same binary, which a warm-up needs.
+    return like.new_full((1,), value, dtype=torch.int32).as_strided((count,), (0,))
 
 
 def token_ends(lengths: torch.Tensor, tokens: int) -> torch.Tensor:

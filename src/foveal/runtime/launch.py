@@ -25,7 +25,7 @@ from foveal.runtime.arguments import (
 from foveal.runtime.backends import GluonError, gluon_guard
 from foveal.runtime.plans import Segment
 from foveal.runtime.private import gluon_source_type, settle_key
-from foveal.runtime.ptx_edits import editing_ptx
+from foveal.runtime.ptx_edits import CACHE_KEY, editing_ptx
 from foveal.runtime.sizes import Size, specialized
 from foveal.runtime.target import Target
 
@@ -203,5 +203,9 @@ def _compile(
         source = source_type(kernel, signature, constants, attributes)
         if only_loads:  # Triton asks for the IR only if its cache misses
             source.make_ir = _refuse_to_build
-        with editing_ptx() if kernel.is_gluon() else nullcontext():
+        if not kernel.is_gluon():
+            return triton.compile(source, gpu, settings)
+        key = source.hash() + CACHE_KEY
+        source.hash = lambda: key
+        with editing_ptx():
             return triton.compile(source, gpu, settings)

@@ -9,13 +9,14 @@ Barriers
 
 Copies of operands
     From version 3.8 on, Triton copies a wgmma's register operand just before it, in case the
-    operand is overwritten while that wgmma is still in flight. Triton 3.6 does not, so the kernels
-    keep each operand until they have waited for its wgmma. The copies then only cost registers and
-    time, up to 6% in the ping-pong, so they go.
+    operand is overwritten while that wgmma is still in flight. Triton 3.6 does not, and ptxas
+    keeps an operand's registers until the wait for its wgmma. So the copies only cost registers and
+    time, up to 6% in the ping-pong, and they go.
 
 Repeated barriers
     Newer Tritons put a barrier before an mbarrier's arrival, even if the kernel has just had one.
-    Of two equal barriers with only arithmetic between them, the first goes.
+    Of two equal barriers of one partition with only arithmetic between them, the first goes. The
+    barrier that starts and ends all partitions stays, since its warps arrive from different code.
 """
 
 import contextlib
@@ -26,9 +27,7 @@ from typing import Any
 import triton
 
 APART = "warpgroups_apart_1"
-# Change this with the edits, since it stands for them in the keys of Triton's cache. Triton 3.6
-# does not ask for it, so a change to the barriers' edit also needs a new name for APART.
-_KEY = "foveal-ptx-3"
+CACHE_KEY = "ptx-edits-1"  # for Triton's cache, so change it with the edits
 _BARRIER = re.compile(r"\b(bar|barrier)\.sync(\.aligned)?\s+0, \d+;")
 _FIRST_INSTRUCTION = re.compile(r"^// %bb\.0:.*\n", re.MULTILINE)
 _COPY = re.compile(
@@ -36,7 +35,7 @@ _COPY = re.compile(
 )
 _COPIES = re.compile(rf"(?:{_COPY.pattern}){{4,}}(?=\twgmma\.fence)")
 _NO_ACCESS = r"(?:\t(?:\.loc|add\.|setp\.).*\n|\$L__tmp\d+:\n)"  # a line without memory or a jump
-_REPEATED = re.compile(rf"(\t(?:bar|barrier)\.sync.*;\n)(?={_NO_ACCESS}*\1)")
+_REPEATED = re.compile(rf"(\tbar\.sync\s+\d+, \d+;\n)(?={_NO_ACCESS}*\1)")
 
 
 def _without_copies(ptx: str) -> str:
@@ -68,11 +67,10 @@ def editing_ptx() -> Iterator[None]:
     users = knobs.add_stages_inspection_hook
 
     def hook(*arguments: Any) -> Any:
-        if not arguments:  # it is asked for its part of the binary's key, and that part's hash
-            return tuple(part + _KEY for part in (users() if users else ("", "")))
-        if make_ptx := arguments[1].get("ptx"):
+        if arguments and (make_ptx := arguments[1].get("ptx")):
             arguments[1]["ptx"] = lambda *given: edited(make_ptx(*given))
-        return users(*arguments) if users else None
+        # Without arguments, it is asked for its part of the binary's key in the cache.
+        return users(*arguments) if users else ("", "")
 
     knobs.add_stages_inspection_hook = hook
     try:

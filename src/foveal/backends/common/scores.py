@@ -60,7 +60,10 @@ class Queries(NamedTuple):
 
 
 class QTile(NamedTuple):
-    """Up to `block_m` rows of one request and one KV head."""
+    """Up to `block_m` rows of one request and one KV head.
+
+    Where Q tiles are `single` tokens, each has `token` and `tokens` as if it were a whole request.
+    """
 
     request: tl.tensor
     token: tl.tensor  # the index of the request's first token, in q and the output

@@ -7,9 +7,9 @@ once, at a few nanoseconds an instruction.
 The GPU places the merge's CTAs on the emptiest SMs, up to eight on each, where they then take
 several times as long. There are two ways to spread them out:
 
-- An attention CTA with 16-row Q tiles leaves an eighth of its SM's registers free, so one merge CTA
-  fits beside it. `find_own_work_range` then starts the merge early, through PDL.
-- After larger Q tiles, `merge_launch` gives the merge's CTAs shared memory that they do not use.
+- With small Q tiles, an attention CTA leaves an eighth of its SM's registers free, so one merge CTA
+  fits beside it. In the m16 kernels, `find_own_work_range` then starts the merge early, by PDL.
+- After other kernels, `merge_launch` gives the merge's CTAs shared memory that they do not use.
 
 The merge's launch slows a kernel that is still starting. So unless `find_own_work_range` starts the
 merge, the attention kernel calls `pdl_launch_dependents` itself, once its copies are under way.

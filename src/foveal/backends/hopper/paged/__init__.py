@@ -1,6 +1,6 @@
 """Paged attention on Hopper: the choice of kernel and tile config, and the launches.
 
-m16.py serves up to 32 rows a KV head, and m128.py everything else. Both are followed by the merge.
+m16.py serves decodes and short drafts, and m128.py everything else. Both are followed by the merge.
 """
 
 import math
