@@ -113,7 +113,7 @@ def test_several_tokens_among_empty_requests(backend, variant):
     tokens, lengths = [3, 0, 0, 3, 1, 0, 0, 0], [65, 9, 0, 2, 140, 0, 70, 1]
     problem = random_problem(lengths, variant, tokens=tokens)
     problem.check(backend)
-    if backend != "reference":
+    if backend == "hopper" or (backend == "portable" and variant.heads <= 16):  # its BLOCK_M
         segments = problem.plan(backend).segments
         assert {len(x.rows) for x in segments} == {variant.heads}
 
