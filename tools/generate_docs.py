@@ -213,7 +213,7 @@ def generated() -> dict[Path, str]:
     """The text that each page, and the chart, should have."""
     h200, h100 = results_of("h200"), results_of("h100")
     parts = result_pages.parts(h200) | {
-        **result_pages.engine_parts(h100),
+        **result_pages.engine_parts(h200),
         "headline": result_pages.headline(h200, h100),
         "support": support_table(),
         "api": api_reference(),

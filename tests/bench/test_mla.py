@@ -182,6 +182,7 @@ def test_published_cases_make_the_manual(bench, use_peers, tmp_path, monkeypatch
     assert ratios == {
         *((group, "to FlashMLA", "to FA3") for group in ("bf16", "wide", "heads")),
         *((group, "to FlashMLA") for group in ("drafts", "wide", "heads")),
+        *((group, "to FlashMLA") for group in ("q-indptr", "odd", "bf16-query")),
         *((group, "to FlashMLA", "to our FP8") for group in ("mxfp4", "fp8_ds_mla")),
         ("invariant", "to FlashMLA", "to default mode"),
     }

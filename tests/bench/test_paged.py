@@ -256,10 +256,10 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     groups = {name: quick(grids) for name, grids in GROUPS.items()}
     found = bench(f"--full --batch 3 --keys 20 --plot {tmp_path / 'chart.svg'}", groups=groups)
     assert main(["report", str(tmp_path / "paged.json"), "--markdown"]) == 0
-    peers = ["to FA3", "to vLLM Triton"]
+    peers, over_fp8 = ["to FA3", "to vLLM Triton"], ["to FA3", "to our bf16"]
     assert [table.header[6:] for table in report.tables(found)] == [
-        *[peers] * 3, ["to our bf16"], peers, *[["to FA3"]] * 2, *[["to FA3", "to our bf16"]] * 3,
-        ["to FA3"], ["to FA3", "to our bf16"], [*peers, "to default mode"], peers,
+        *[peers] * 3, over_fp8, peers, *[["to FA3"]] * 2, *[over_fp8] * 3,
+        ["to FA3"], over_fp8, [*peers, "to default mode"], peers,
     ]  # fmt: skip
     assert "x our bf16 |" in result_pages.overview(found)
     assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)
