@@ -114,6 +114,8 @@ OPERATIONS = [
     lambda a, b: sizes.cdiv(a, b) if b else a,
     lambda a, b: a % b if b else sizes.next_power_of_2(a),
     lambda a, b: sizes.where(a > 3, a, -b),
+    lambda a, b: a * b if a == b else a - b if a != 4 else sizes.where(a - b, a, 7),
+    lambda a, b: sizes.where(a * 3, b, a) if a * 2 else sizes.where(a, 1, b) + a,
     lambda a, b: len(range(a % 3)) + b,
 ]
 
@@ -175,7 +177,7 @@ def test_the_decision_tree_computes_what_the_traced_code_does(seed):
     names = {"select": lambda x, y: None}
     for x, y in ((draw.randint(0, 9), draw.randint(0, 9)) for _ in range(80)):
         if names["select"](x, y) is None:
-            trace = Trace(graph, {})
+            trace = Trace(graph)
             found = run(Size(trace, "x", x), Size(trace, "y", y))
             branches.append(finished(trace, found))
             names = dict(graph.objects)

@@ -49,6 +49,7 @@ class FakeDriver:
         return SCRATCH_ADDRESS
 
     def _encode(self, place, kind, rank, start, shape, strides, *_):
+        place, shape, strides = (ctypes.cast(x, ctypes.c_void_p) for x in (place, shape, strides))
         layout = _words(shape.value, rank)[::-1], _words(strides.value, rank - 1)[::-1]
         self._maps[place.value] = start.value or 0, *layout
         return 0

@@ -25,7 +25,7 @@ def native_window(window_size: Any, causal: bool) -> tuple[int, int]:
             window_size = tuple(window_size)
     if type(window_size) is tuple and len(window_size) == 2:
         left, right = window_size
-        if is_int(left) and is_int(right):
+        if type(left) is type(right) is int or (is_int(left) and is_int(right)):
             return -1 if left < 0 else left, -1 if right < 0 or causal is True else right
         left, right = as_number(left), as_number(right)
         if is_int(left) and is_int(right):
@@ -98,8 +98,8 @@ def as_hint(value: Any) -> int | None:
 
 def with_unit_stride(x: Any) -> Any:
     """Copy a tensor whose last axis is strided. Leave anything else to the op's checks."""
-    is_strided = isinstance(x, torch.Tensor) and x.ndim and x.shape[-1] > 1 and x.stride(-1) != 1
-    return x.contiguous() if is_strided else x
+    strides = x.stride() if isinstance(x, torch.Tensor) else ()
+    return x.contiguous() if strides and strides[-1] != 1 and x.shape[-1] > 1 else x
 
 
 def overwrite(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ value can cause a compilation by being 1 or a multiple of 16:
 Any int here may be a symbolic `Size`, and the tensors that these functions take are `Operand`s.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ import torch
 import triton.language as tl
 
 from foveal.runtime.operands import ERRORS, SCRATCH
-from foveal.runtime.sizes import where
+from foveal.runtime.sizes import untraced, where
 
 VECTOR_BYTES = 16  # the widest load or store
 MAX_MAP_STRIDE = 2**40 - 1  # bytes, in a tensor map
@@ -100,8 +101,15 @@ class Divisor(NamedTuple):
 
 def divisor(value: int) -> Divisor:
     """A run-time value, for dividends below 2**31."""
+    factor, shift = _reciprocal(value)
+    return Divisor(value, Int64(factor), shift)
+
+
+@untraced
+@functools.lru_cache(maxsize=4096)
+def _reciprocal(value: int) -> tuple[int, int]:
     shift = 31 + (value - 1).bit_length()
-    return Divisor(value, Int64(-(-(1 << shift) // value)), shift)
+    return -(-(1 << shift) // value), shift
 
 
 def is_aligned(x: torch.Tensor, multiple: int) -> bool:

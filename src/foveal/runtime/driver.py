@@ -140,10 +140,10 @@ class _Map:
         self._first = first = sizes.append(described.offset, described.span, *layout)
         self._start, self.encoded = c_void_p(), -1  # the tensor's address in the encoded map
         box = *described.box[:-1], described.swizzle // size
-        self._arguments = (
-            c_void_p(self.address), size.bit_length() - 1, rank, self._start,
-            c_void_p(sizes.address(first + 2)), c_void_p(sizes.address(first + 2 + rank)),
-            (c_uint * rank)(*box[::-1]), (c_uint * rank)(*[1] * rank),
+        self._arguments = (  # ctypes passes what `byref` returns with no conversion
+            byref(self._room, self.address - addressof(self._room)), size.bit_length() - 1, rank,
+            self._start, *(byref(sizes.block, 8 * (first + 2 + at)) for at in (0, rank)),
+            byref((c_uint * rank)(*box[::-1])), byref((c_uint * rank)(*[1] * rank)),
             0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,
         )  # fmt: skip
         self._encode = _library().cuTensorMapEncodeTiled

@@ -40,12 +40,13 @@ REGISTERED: dict[object, "Op[Any]"] = {}
 def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
     """For autograd, a transform, torch.jit.trace or a subclass. No matcher accepts such calls."""
     plain = torch.Tensor.__torch_dispatch__
+    tensors = [x for x in tensors if isinstance(x, torch.Tensor)]
     return (
         autograd.needs_gradient(tensors)
         or private.is_transforming()
         or torch.jit.is_tracing()
-        or any(isinstance(x, torch.Tensor) and private.is_legacy_batched(x) for x in tensors)
-        or any(getattr(type(x), "__torch_dispatch__", plain) is not plain for x in tensors)
+        or any(map(private.is_legacy_batched, tensors))
+        or any(type(x).__torch_dispatch__ is not plain for x in tensors)
     )
 
 

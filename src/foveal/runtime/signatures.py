@@ -8,6 +8,7 @@ launch. A signature's classes are compiled into one Python function, its matcher
 a call, checks it, and computes its kernels' arguments.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -121,6 +122,9 @@ class Signature:
         self._graph, self._branches, self._inputs = Graph(), list[Branch](), list[Place]()
         self._code: dict[str, Any] = {"select": lambda _: None}
         self._matchers: dict[tuple[Any, ...], Matcher] = {}
+        self._varying_axes: dict[tuple[int, str], set[int]] = defaultdict(set)
+        for at, kind, axis in self.varying:
+            self._varying_axes[at, kind].add(axis)
 
     def make_room_for(self, other: "Signature") -> None:
         """Get ready for all the classes that a warm-up has found with another signature."""
@@ -145,7 +149,7 @@ class Signature:
         """Trace a valid call for which `find` has found no class, and return what it then finds."""
         if len(self._branches) >= self.most_classes:
             self._forget()
-        trace = Trace(self._graph, {})
+        trace = Trace(self._graph)
         sizes = {
             place: Size(trace, place.name, n) if place in self.varying else n
             for place, n in _sizes_of(self._schema, values)
@@ -248,10 +252,8 @@ class Signature:
 
         def constants(nth: int, kind: str, sizes: Sequence[int]) -> list[int | None]:
             fields = [at for at, first in zip(self._tensors, firsts, strict=True) if first == nth]
-            return [
-                None if all(Place(at, kind, axis) in self.varying for at in fields) else size
-                for axis, size in enumerate(sizes)
-            ]
+            axes = set.intersection(*(self._varying_axes[at, kind] for at in fields))
+            return [None if axis in axes else size for axis, size in enumerate(sizes)]
 
         fits = private.tensor_guards(
             [tensors[nth] for nth in distinct],

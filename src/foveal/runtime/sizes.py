@@ -10,10 +10,14 @@ Any code is traced correctly. But every branch multiplies the classes, and `len`
 
 import functools
 import operator
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+_VARIABLE = re.compile(r"\bv\d+\b")
+_LONGEST_INLINED = 200  # characters, since Python limits how deeply parentheses nest
 
 
 class Graph:
@@ -53,9 +57,13 @@ class Graph:
         return list(lines.values()), list(read)
 
 
-class Trace(NamedTuple):
-    graph: Graph
-    guards: dict[str, bool]  # the truth of each variable that was branched on, in that order
+class Trace:
+    """One run of host code. What its guards have shown shortens the expressions that follow."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.guards: dict[str, bool] = {}  # of each variable that was branched on, in that order
+        self.equal: dict[str, Any] = {}  # the size or the plain value that a variable equals
 
 
 def _binary(symbol: str, function: Callable[..., Any], neutral: int | None = None) -> Any:
@@ -81,17 +89,32 @@ def _folded(x: "Size", symbol: str, function: Callable[..., int], constant: int)
     size, a, b = x.affine or (x, 1, 0)
     a, b = a * constant if symbol == "*" else a, function(b, constant)
     found = _apply("{}" + f" * {a}" * (a != 1) + f" + {b}" * (b != 0), lambda n: a * n + b, size)
-    found.affine = size, a, b
+    if type(found) is Size:
+        found.affine = size, a, b
     return found
+
+
+def _comparison(symbol: str, function: Callable[..., bool]) -> Any:
+    """`==` or `!=`, whose result keeps its two sides."""
+    compare = _binary(symbol, function)[0]
+
+    def compared(self: "Size", other: Any) -> Any:
+        if type(found := compare(self, other)) is Size:
+            found.sides = self, other
+        return found
+
+    return compared
 
 
 class Size:
     """An int or a bool whose `value` is that of the traced call."""
 
-    __slots__ = "affine", "name", "trace", "value"
+    __slots__ = "affine", "name", "sides", "trace", "value"
 
-    def __init__(self, trace: Trace, name: str, value: Any, affine: Any = None) -> None:
-        self.trace, self.name, self.value, self.affine = trace, name, value, affine
+    def __init__(self, trace: Trace, name: str, value: Any) -> None:
+        self.trace, self.name, self.value = trace, name, value
+        self.affine: Any = None  # (size, a, b), if it is a * size + b
+        self.sides: Any = None  # the sizes whose equality it tests
 
     __add__, __radd__ = _binary("+", operator.add, 0)
     __sub__, __rsub__ = _binary("-", operator.sub, 0)
@@ -102,7 +125,7 @@ class Size:
     __rshift__, __rrshift__ = _binary(">>", operator.rshift, 0)
     __and__, __rand__ = _binary("&", operator.and_)
     __or__, __ror__ = _binary("|", operator.or_, 0)
-    __eq__, __ne__ = _binary("==", operator.eq)[0], _binary("!=", operator.ne)[0]
+    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
     __lt__, __le__ = _binary("<", operator.lt)[0], _binary("<=", operator.le)[0]
     __gt__, __ge__ = _binary(">", operator.gt)[0], _binary(">=", operator.ge)[0]
 
@@ -113,7 +136,13 @@ class Size:
         return _apply("{}.bit_length()", int.bit_length, self)
 
     def __bool__(self) -> bool:
-        return self.trace.guards.setdefault(self.name, bool(self.value))
+        if type(x := _condition(self)) is Size:
+            x.trace.guards[x.name] = bool(x.value)
+            if type(x.value) is bool or not x.value:
+                x.trace.equal[x.name] = x.value
+            if x.sides:
+                _equate(*map(_simplest, x.sides))
+        return bool(self.value)
 
     def __index__(self) -> int:
         return int(specialized(self))
@@ -132,9 +161,36 @@ def code_of(x: Any) -> str:
     return x.name if type(x) is Size else repr(x)
 
 
+def _value(x: Any) -> Any:
+    return x.value if type(x) is Size else x
+
+
+def _simplest(x: Any) -> Any:
+    while type(x) is Size and x.name in x.trace.equal:
+        x = x.trace.equal[x.name]
+    return x
+
+
+def _condition(x: Any) -> Any:
+    """What is true when x is. That is a plain value if a guard has decided it."""
+    if type(x) is Size and x.affine and x.affine[1] and not x.affine[2]:
+        x = x.affine[0]
+    x = _simplest(x)
+    return x.trace.guards.get(x.name, x) if type(x) is Size else x
+
+
+def _equate(x: Any, y: Any) -> None:
+    """If a guard has found two ints equal, one stands for both from here on."""
+    x, y = (x, y) if type(x) is Size else (y, x)
+    are_equal = type(_value(x)) is type(_value(y)) is int and _value(x) == _value(y)
+    if are_equal and code_of(x) != code_of(y):
+        x.trace.equal[x.name] = y
+
+
 def _apply(template: str, function: Callable[..., Any], *operands: Any) -> Any:
-    sizes = [x for x in operands if type(x) is Size]
-    value = function(*(x.value if type(x) is Size else x for x in operands))
+    operands, value = tuple(map(_simplest, operands)), function(*map(_value, operands))
+    if not (sizes := [x for x in operands if type(x) is Size]):
+        return value
     code, trace = template.format(*map(code_of, operands)), sizes[0].trace
     return Size(trace, trace.graph.variable(code, [x.name for x in sizes]), value)
 
@@ -172,8 +228,9 @@ def maximum(a: int, b: int) -> int:
     return max(a, b)
 
 
-@_inlined("{1} if {0} else {2}")
 def where(condition: int, a: int, b: int) -> int:
+    if type(condition := _condition(condition)) is Size:
+        return _apply("{1} if {0} else {2}", lambda c, a, b: a if c else b, condition, a, b)
     return a if condition else b
 
 
@@ -198,7 +255,7 @@ def untraced(function: F) -> F:
             return function(*operands)
         name, places = sizes[0].trace.graph.name_of(function), ", ".join(["{}"] * len(operands))
         found = _apply(f"{name}({places})", function, *operands)
-        if not isinstance(found.value, tuple):
+        if type(found) is not Size or not isinstance(found.value, tuple):
             return found
         return tuple(_apply("{}[{}]", operator.getitem, found, n) for n in range(len(found.value)))
 
@@ -211,6 +268,20 @@ class Branch(NamedTuple):
     guards: Sequence[tuple[str, bool]]
     result: str  # code
     operands: Sequence[str]  # the variables in that code
+
+
+def _without_temporaries(lines: Sequence[str]) -> list[str]:
+    """Write each short expression that is used once in the place of its variable."""
+    uses, found = Counter(_VARIABLE.findall(" ".join(lines))), []
+    waiting: dict[str, str] = {}
+    for line in lines:
+        line = _VARIABLE.sub(lambda name: waiting.get(name[0], name[0]), line)
+        name, _, code = line.strip().partition(" = ")
+        if uses[name] == 2 and len(code) < _LONGEST_INLINED:
+            waiting[name] = f"({code})"
+        else:
+            found.append(line)
+    return found
 
 
 def finished(trace: Trace, results: Sequence[Any], prefix: str = "") -> Branch:
@@ -228,11 +299,8 @@ def finished(trace: Trace, results: Sequence[Any], prefix: str = "") -> Branch:
     flat = [y for x in results for y in (x if type(x) is tuple else (x,))]
     lines, read = graph.statements([x.name for x in flat if type(x) is Size], known)
     call, names = f"({', '.join(read)})", dict[str, Any]()
-    exec(
-        "\n ".join([f"def f{call}:", *lines, f"return {code(tuple(results))}"]),
-        graph.objects,
-        names,
-    )
+    body = _without_temporaries([*lines, f"return {code(tuple(results))}"])
+    exec("\n ".join([f"def f{call}:", *body]), graph.objects, names)
     return Branch(list(trace.guards.items()), f"{prefix}{graph.name_of(names['f'])}{call}", read)
 
 
@@ -271,4 +339,4 @@ def decision_tree(graph: Graph, branches: Sequence[Branch]) -> tuple[list[str], 
         lines.append(f"{indent}return {latest.result}")
 
     emit(branches, 0, set(), "")
-    return lines, list(inputs)
+    return _without_temporaries(lines), list(inputs)
