@@ -119,14 +119,14 @@ CALLS = {
 }
 PARTS = 4
 
-# The two back ends share the kernels of these.
 BACKWARD_CALLS = """
-import torch
-from support.flash_backward_problems import DENSE, FLOAT_MODIFIED, SHARED, Problem
-for variant in DENSE, SHARED, FLOAT_MODIFIED:
+import sys, torch
+from support.flash_backward_problems import DENSE, FLOAT_MODIFIED, ON_HOPPER, SHARED, Problem
+backend = sys.argv[1]
+for variant in ON_HOPPER if backend == "hopper" else (DENSE, SHARED, FLOAT_MODIFIED):
     others = [(5, 0), (0, 3), (70, 13)] * variant.has("ragged")
     for sizes in ([(1, 1)], [(130, 257), *others]):
-        Problem(variant, sizes).gradients("portable")
+        Problem(variant, sizes).gradients(backend)
 torch.cuda.synchronize()
 """
 # Each append writes the first slot and the last.
@@ -180,9 +180,13 @@ def test_no_access_outside_any_tensor(kernel, calls, part):
 
 
 @needs_sanitizer
-@pytest.mark.parametrize("calls", [BACKWARD_CALLS, CACHE_CALLS], ids=["backward", "cache"])
-def test_no_access_outside_any_tensor_by_shared_kernels(calls):
-    assert_no_access_outside(calls)
+def test_no_access_outside_any_tensor_by_the_backward_pass(kernel):
+    assert_no_access_outside(BACKWARD_CALLS, kernel)
+
+
+@needs_sanitizer
+def test_no_access_outside_any_tensor_by_shared_kernels():
+    assert_no_access_outside(CACHE_CALLS)
 
 
 RACE_CALLS = """

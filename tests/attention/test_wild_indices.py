@@ -24,7 +24,7 @@ def test_attention_over_a_cache(kernel, case):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_flash_attention(kernel, backward):
+def test_flash_attention(kernel, backward, fresh_calls):
     assert_some_are_bad([wild.try_flash(kernel, seed, backward=backward) for seed in SEEDS])
 
 

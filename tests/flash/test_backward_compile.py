@@ -6,22 +6,26 @@ from unittest import mock
 
 import pytest
 import torch
-from support.binaries import TARGETS, build, sass
+from support.binaries import TARGETS, assert_no_idle_barrier, build, sass
 from support.flash_backward_problems import (
     DENSE,
     FP32,
     MLA,
+    ON_HOPPER,
     SHARED,
     VARIANTS,
     Problem,
     Variant,
     fixed_head_splits,
+    hopper_at_any_length,
 )
 from support.machine import IS_TUNED_TRITON
 from support.mla_variants import BF16
 
 import foveal
+from foveal.backends.hopper.warp_barriers import STATIC_BYTES
 from foveal.backends.portable import flash_backward
+from foveal.backends.portable.flash_backward import arguments
 from foveal.ops.flash import FLASH_ATTENTION_BACKWARD
 
 compiles = pytest.mark.compiles
@@ -48,12 +52,12 @@ def config_of(variant, arch):
     return flash_backward.choose(forward, TARGETS[arch])
 
 
-def build_backward(variant, arch):
+def build_backward(variant, arch, backend="portable"):
     """Build all but the prepare kernel, which the forward pass's tests cover."""
     record = small(variant)
-    without_prepare = mock.patch.object(flash_backward, "prepare_launches", return_value=())
+    without_prepare = mock.patch.object(arguments, "prepare_launches", return_value=())
     with fixed_head_splits(variant), without_prepare:
-        return build(FLASH_ATTENTION_BACKWARD, record, "portable", arch, variant)
+        return build(FLASH_ATTENTION_BACKWARD, record, backend, arch, variant)
 
 
 def one_for_each_config(arch):
@@ -103,8 +107,28 @@ def test_the_loops_take_the_fast_paths_on_sm_90(variant):
             assert loop.count("MUFU.EX2") == config.block_n // 2, "P is computed twice"
 
 
+@compiles
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(x, marks=pytest.mark.smoke if x == DENSE else pytest.mark.matrix)
+        for x in ON_HOPPER
+    ],
+    ids=str,
+)
+def test_hopper_keeps_a_matmul_in_flight(variant):
+    with hopper_at_any_length():
+        binary = build_backward(variant, "sm_90", "hopper")[1]
+    assert binary.name == "flash_backward_kernel"
+    assert binary.metadata.shared + STATIC_BYTES <= TARGETS["sm_90"].shared_bytes
+    loop = main_loop(sass(binary, "-sass"))
+    assert re.findall(r"DEPBAR.LE gsb0, 0x(\d)", loop) == ["1", "1", "1", "0"]
+    assert loop.count("BAR.SYNC") == 1 and not re.search(r"\b(LDL|STL|LDG)\b", loop)
+    assert_no_idle_barrier(binary)
+
+
 @pytest.mark.parametrize("arch", TARGETS)
-def test_the_table_has_every_rung(arch):
+def test_the_table_has_every_config(arch):
     kinds = [(BF16, ""), (BF16, "dropout"), (FP32, "")]
     shapes = [(8, 8, 0), (128, 128, 0), (192, 128, 0), (64, 256, 0), (256, 256, 0), (256, 8, 120)]
     found = {
@@ -115,11 +139,11 @@ def test_the_table_has_every_rung(arch):
     assert all(configs.queries.block_m % configs.keys.block_n == 0 for configs in found)
 
 
-def program_for(tokens, kv_heads):
+def program_for(tokens, kv_heads, backend="portable", **options):
     """Return the program for one request with 32 heads of 128, on sm_90."""
     q, k = (torch.empty(1, tokens, n, 128, dtype=BF16, device="meta") for n in (32, kv_heads))
-    record = backward_record({"q": q.requires_grad_(), "k": k, "v": k})
-    return FLASH_ATTENTION_BACKWARD.program(record, "portable", TARGETS["sm_90"])
+    record = backward_record({"q": q.requires_grad_(), "k": k, "v": k, **options})
+    return FLASH_ATTENTION_BACKWARD.program(record, backend, TARGETS["sm_90"])
 
 
 @pytest.mark.parametrize(("kv_heads", "shares"), [(32, 1), (8, 2), (1, 16)])
@@ -131,3 +155,15 @@ def test_few_kv_heads_still_fill_the_device(kv_heads, shares):
 
 def test_long_requests_need_no_partial_sums():
     assert program_for(160_000, 1).scratch_bytes <= 2 * 4 * 32 * (160_000 + 128)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "is_own"),
+    [(256, {}, True), (255, {}, False), (4096, {"softcap": 30.0}, False)],
+    ids=str,
+)
+def test_hopper_takes_long_and_plain_requests(tokens, options, is_own):
+    program = program_for(tokens, 32, "hopper", **options)
+    names = {launch.kernel.__name__ for launch in program.launches}
+    assert ("flash_backward_kernel" in names) == is_own
+    assert program.scratch_bytes <= (tokens + 64) * 32 * (9 + 4 * 128 * is_own)

@@ -8,6 +8,7 @@ from support.flash_backward_problems import (
     DENSE,
     MLA,
     MODIFIED,
+    NARROW,
     SHARED,
     WIDE,
     Problem,
@@ -42,7 +43,7 @@ def assert_right(problem, found):
     problem.assert_close({name: x.cpu().view_as(problem.leaves[name]) for name, x in found.items()})
 
 
-@each([DENSE, MLA, MODIFIED])
+@each([DENSE, MLA, MODIFIED, NARROW])
 def test_junk_stays_in_its_request(kernel, variant):
     """A Q tile or a KV tile that reaches into a neighbour must drop it, for 0 * NaN is NaN."""
     sizes = [(70, 150), (131, 77), (9, 200)] if variant.has("ragged") else [(70, 150)] * 3
@@ -57,7 +58,7 @@ def test_junk_stays_in_its_request(kernel, variant):
         assert torch.equal(found[name][rows], expected[name][rows]), name
 
 
-@each([MLA, MODIFIED])
+@each([MLA, MODIFIED, NARROW])
 @pytest.mark.parametrize("causal", [True, False])
 def test_lengths_either_side_of_each_edge(kernel, variant, causal):
     edges = [edge + step for edge in (32, 64, 128) for step in (-1, 0, 1)]
@@ -104,7 +105,7 @@ def test_a_key_sums_over_131072_tokens(kernel, variant):
     assert_right(problem, {"q": each_copy[:, 0], **{x: found[x] / copies for x in "kv"}})
 
 
-@each([MLA])
+@each([MLA, NARROW])
 def test_ragged_inputs_and_output_gradient_past_32_bits(kernel, variant):
     """The first request's last rows lie there, and the second starts there."""
     problem, step = Problem(variant, [(129, 129), (2, 2)]), 2**25 + 16
@@ -118,7 +119,7 @@ def test_ragged_inputs_and_output_gradient_past_32_bits(kernel, variant):
     assert all(map(torch.equal, found.values(), expected.values()))
 
 
-@each([MLA, MODIFIED])
+@each([MLA, MODIFIED, NARROW])
 def test_graph_follows_lengths(kernel, variant):
     first = Problem(variant, [(0, 0), (0, 299), (260, 1)])
     (given, grads), larger = laid_out(first), Problem(variant, [(300, 300)] * 4)
@@ -162,8 +163,8 @@ def test_ratios_and_sizes_never_compile_and_nothing_waits_for_the_device(kernel,
 
 
 @pytest.mark.parametrize("variant", [DENSE, MLA, SHARED], ids=str)
-def test_every_run_gives_the_same_bits(variant):
-    gradients = partial(Problem(variant, [(2000, 2000)] * 2).gradients, "portable")
+def test_every_run_gives_the_same_bits(kernel, variant):
+    gradients = partial(Problem(variant, [(2000, 2000)] * 2).gradients, kernel)
     first = gradients()
     for _ in range(3):
         assert all(map(torch.equal, gradients().values(), first.values()))

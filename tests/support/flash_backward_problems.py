@@ -1,5 +1,6 @@
 """Problems for flash attention's gradients, checked by float64 autograd of plain attention."""
 
+import contextlib
 from typing import NamedTuple
 from unittest import mock
 
@@ -7,12 +8,12 @@ import pytest
 import torch
 
 import foveal
-from foveal.backends.portable import flash_backward
+from foveal.backends.portable.flash_backward import arguments
 from foveal.backends.reference.flash import kept
 from foveal.ops.flash import FLASH_ATTENTION_BACKWARD, draw_seed
 from support import plain_attention
 from support.flash_problems import dirty_results
-from support.machine import DEVICE
+from support.machine import DEVICE, IS_HOPPER
 from support.mla_problems import BOUNDS, offsets
 from support.mla_variants import BF16, FP16
 
@@ -54,9 +55,27 @@ VARIANTS = [
 ]
 
 
+# Those for which hopper has a kernel of its own.
+ON_HOPPER = [
+    DENSE,
+    RAGGED := Variant(128, 128, BF16, "ragged lse sinks", group=4, kv_heads=2, head_splits=2),
+    NARROW := Variant(64, 64, FP16, "ragged", group=3, kv_heads=2),
+    PADDED := Variant(96, 40, FP16, "lse", kv_heads=3),
+    Variant(56, 80),
+]
+
+
+def hopper_at_any_length():
+    """Tests use `fresh_calls`, so that no call is cached under this."""
+    return mock.patch("foveal.backends.hopper.flash_backward._LEAST_LENGTH", 0)
+
+
+@contextlib.contextmanager
 def fixed_head_splits(variant):
-    """Give any batch the variant's head splits. Tests use `fresh_calls`, so none is cached."""
-    return mock.patch.object(flash_backward, "_head_splits", return_value=variant.head_splits)
+    """Give any batch the variant's head splits, and on hopper the kernel of long requests."""
+    splits = mock.patch.object(arguments, "_head_splits", return_value=variant.head_splits)
+    with splits, hopper_at_any_length() if IS_HOPPER else contextlib.nullcontext():
+        yield
 
 
 class Problem:

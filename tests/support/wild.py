@@ -15,6 +15,7 @@ import foveal
 from foveal import Batch, Quantized
 from foveal.compat.flash_attn import flash_attn_with_kvcache
 from foveal.ops.batch import Indices
+from support.flash_backward_problems import DENSE, fixed_head_splits
 from support.machine import DEVICE, HAS_GPU
 
 BF16, FN, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
@@ -220,7 +221,8 @@ def try_flash(backend, seed, guard=4096, backward=False):
     names |= {"kv_indptr"} if None in key_ranges else set()
     assert_reported("flash_attention", names)
     if backward:
-        grads = torch.autograd.grad(out, placed, torch.ones_like(out))
+        with fixed_head_splits(DENSE):
+            grads = torch.autograd.grad(out, placed, torch.ones_like(out))
         assert_reported("flash_attention", names)
         assert all(x.isnan().all() if names else x.isfinite().all() for x in grads)
     arena.assert_intact()

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ctypes import addressof, byref, c_int, c_int64, c_uint, c_uint64, c_void_p
 from typing import Any
 
+import torch
 from triton.compiler import CompiledKernel
 
 from foveal.runtime.arguments import Float, Int64, Pointer, TensorMap, leaves
@@ -22,6 +23,7 @@ from foveal.runtime.sizes import Size
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _MOST_PADDED_BYTES = 96 * 1024  # that a launch's `least_shared` gets
 _PROMOTE_128_BYTES = 2  # a CUtensorMapL2promotion
+_FLOAT32 = 7  # a CUtensorMapDataType, for additions. Other types travel as unsigned integers.
 # Drivers up to CUDA 13.1 set this bit of a map's second word by its shape alone, which overstates
 # the size if axes overlap. With it, a copy from a smaller tensor can fault.
 _LARGE_MAP, _LARGE_MAP_BYTES, _LAST_MISJUDGING_DRIVER = 1 << 21, 2**17, 13010
@@ -139,9 +141,10 @@ class _Map:
         layout = *described.shape[::-1], *described.strides[::-1]
         self._first = first = sizes.append(described.offset, described.span, *layout)
         self._start, self.encoded = c_void_p(), -1  # the tensor's address in the encoded map
+        kind = _FLOAT32 if described.dtype == torch.float32 else size.bit_length() - 1
         box = *described.box[:-1], described.swizzle // size
         self._arguments = (  # ctypes passes what `byref` returns with no conversion
-            byref(self._room, self.address - addressof(self._room)), size.bit_length() - 1, rank,
+            byref(self._room, self.address - addressof(self._room)), kind, rank,
             self._start, *(byref(sizes.block, 8 * (first + 2 + at)) for at in (0, rank)),
             byref((c_uint * rank)(*box[::-1])), byref((c_uint * rank)(*[1] * rank)),
             0, described.swizzle.bit_length() - 5, _PROMOTE_128_BYTES, 0,

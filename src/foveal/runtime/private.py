@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton._C.libtriton import ir
 from triton.runtime import jit
 
 __all__ = [
@@ -111,6 +112,14 @@ def gluon_source_type() -> Any:
     from triton.experimental.gluon._runtime import GluonASTSource
 
     return GluonASTSource
+
+
+@tl.core.builtin
+def tma_add(tensor_map: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+    """Gluon's `tma.async_atomic_add`, for Triton 3.6, whose compiler has it but not its API."""
+    coordinates = _semantic._convert_to_ir_values(at, require_i64=False)
+    kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, tensor_map.handle, coordinates, source.handle)
 
 
 _patching = threading.Lock()

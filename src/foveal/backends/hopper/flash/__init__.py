@@ -202,7 +202,7 @@ def _widen_launch(source: View, shape: torch.Size, offset: int) -> Launch:
 # The tensor maps and the launch.
 
 
-def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
+def whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
     """Return an operand's tensor map [start, head, token, column], as yet without a box.
 
     In a ragged batch, `start` is the request's offset, and has the same stride as `token`. Tiles
@@ -220,7 +220,7 @@ def _whole_map(x: FlashAttention, tensor: Any, offset: int = 0) -> TensorMap:
     return replace(found, shape=shape, strides=strides)
 
 
-def _slice_map(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
+def slice_map(whole: TensorMap, first: int, size: int, tokens: int) -> TensorMap:
     """Return the map of `size` columns from `first` on, with a box of so many tokens."""
     itemsize = whole.dtype.itemsize
     return replace(
@@ -247,10 +247,10 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
             expanded = Operand(
                 SCRATCH, torch.float16, widened.device, tensor.shape, live_strides(widened)
             )
-            wholes[name] = _whole_map(x, expanded, used)
+            wholes[name] = whole_map(x, expanded, used)
             used += cdiv(2 * widened.numel(), 128) * 128
         else:
-            wholes[name] = _whole_map(x, tensor)
+            wholes[name] = whole_map(x, tensor)
     return wholes, launches, used
 
 
@@ -263,9 +263,9 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     wholes, widenings, scratch_bytes = _whole_maps(x, schedule.scratch_bytes)
     columns, block_n = flash.key_slices(x), config.block_n
     maps = TensorMaps(
-        tuple(_slice_map(wholes["q"], first, size, BLOCK_M) for _, _, first, size in columns),
-        tuple(_slice_map(wholes[name], first, size, block_n) for name, first, _, size in columns),
-        (_slice_map(wholes["v"], 0, x.v.shape[-1], block_n),),
+        tuple(slice_map(wholes["q"], first, size, BLOCK_M) for _, _, first, size in columns),
+        tuple(slice_map(wholes[name], first, size, block_n) for name, first, _, size in columns),
+        (slice_map(wholes["v"], 0, x.v.shape[-1], block_n),),
         tl.constexpr(x.k_rope is not None),
     )
     kernel_config, pdl = _kernel_config(config, maps, target), pdl_options(target)

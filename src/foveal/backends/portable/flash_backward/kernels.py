@@ -61,36 +61,34 @@ class GradientSlice(NamedTuple):
 
 
 @triton.jit
-def _lse_delta_end(
+def lse_delta_end(
     lse_delta: LseDelta, request: tl.tensor, start: tl.tensor, tokens: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
-    """Return the pointer just past a request's last token. The caller adds `shift` or `delta`."""
+    """Return the index just past a request's last token, in either array of LseDelta."""
     tiles = (
         start * lse_delta.start_stride // lse_delta.block_n
         + request
         + tl.cdiv(tokens, lse_delta.block_n)
     )
-    return (
-        lse_delta.scratch
-        + head.to(tl.int64) * lse_delta.head_stride
-        + tiles.to(tl.int64) * lse_delta.block_n
-    )
+    return head.to(tl.int64) * lse_delta.head_stride + tiles.to(tl.int64) * lse_delta.block_n
 
 
 @triton.jit
-def _recompute_probs(
+def recompute_probs(
     products: tl.tensor,
     shift: tl.tensor,
     inputs: FlashInputs,
     work: FlashWork,
     rows: Rows,
     first: tl.tensor,
+    column: tl.tensor,
+    ceiling: tl.tensor = 0.0,
 ) -> tl.tensor:
-    """Return P before dropout, for the columns from position `first` on."""
+    """Return P before dropout, for the positions `first + column`. It is at most 2**ceiling."""
     BLOCK_N: tl.constexpr = products.shape[1]
-    scoring, column = inputs.scoring, tl.arange(0, BLOCK_N)[None, :]
+    scoring = inputs.scoring
     if scoring.softcap is None:  # one fused multiply-add, which a mask's branch would cut in two
-        ones = tl.full(rows.product_scale.shape, 1.0, tl.float32)
+        ones = rows.exp_scale
         scaled = Rows(rows.token, ones, ones, rows.slope, rows.start, rows.stop)
         shifted = products * rows.product_scale[:, None] - shift
         scores = tile_scores(shifted, scoring, inputs.queries, work, scaled, first, column, BLOCK_N)
@@ -98,7 +96,7 @@ def _recompute_probs(
         scores = tile_scores(products, scoring, inputs.queries, work, rows, first, column, BLOCK_N)
         scores -= shift
     # The LSE's rounding error may be many octaves, but no probability is more than 1.
-    return tl.exp2(tl.minimum(scores, 0.0, tl.PropagateNan.ALL))
+    return tl.exp2(tl.minimum(scores, ceiling, tl.PropagateNan.ALL))
 
 
 @triton.jit
@@ -146,6 +144,24 @@ def _accumulate(accs: tl.tuple, left: tl.tensor, slices: tl.tuple) -> tuple:
 
 
 @triton.jit
+def store_gradient(
+    result: GradientSlice,
+    values: tl.tensor,
+    start: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+) -> None:
+    """Store a [row, column] tile, without negative rows and padding columns."""
+    live = row[:, None] >= 0
+    if result.head_slice.size < values.shape[1]:
+        live &= column[None, :] < result.head_slice.size
+    pointers = request_rows(result.head_slice.view, start, row[:, None], head)
+    pointers += result.offset + result.head_slice.first + column[None, :]
+    tl.store(pointers, values.to(pointers.dtype.element_ty), live)
+
+
+@triton.jit
 def _store_accs(
     results: tl.tuple,
     accs: tl.tuple,
@@ -154,14 +170,9 @@ def _store_accs(
     row: tl.tensor,
     head: tl.tensor,
 ) -> None:
-    """Store the accumulators times `factor`, without negative rows and padding columns."""
     for nth in tl.static_range(len(accs)):
-        column, live = tl.arange(0, accs[nth].shape[1])[None, :], row[:, None] >= 0
-        if results[nth].head_slice.size < accs[nth].shape[1]:
-            live &= column < results[nth].head_slice.size
-        pointers = request_rows(results[nth].head_slice.view, start, row[:, None], head)
-        pointers += results[nth].offset + results[nth].head_slice.first + column
-        tl.store(pointers, (accs[nth] * factor).to(pointers.dtype.element_ty), live)
+        column = tl.arange(0, accs[nth].shape[1])
+        store_gradient(results[nth], accs[nth] * factor, start, row, head, column)
 
 
 # dQ. A CTA keeps a Q tile and loops over its KV tiles, as in the forward kernel.
@@ -183,7 +194,7 @@ class SinkTerms(NamedTuple):
 
 
 @triton.jit
-def _store_lse_delta(
+def store_lse_delta(
     saved: ForwardResults,
     lse_delta: LseDelta,
     work: FlashWork,
@@ -201,9 +212,8 @@ def _store_lse_delta(
     # The incoming gradients of a row that sees no key may be NaN, and must not spread.
     is_idle = (tl.abs(lse) == float("inf")) | ~work.is_request
     shift, delta = tl.where(is_idle, float("inf"), lse * LOG2_E), tl.where(is_idle, 0.0, delta)
-    pointers = _lse_delta_end(lse_delta, q_tile.request, start, q_tile.tokens, head) + (
-        token - q_tile.tokens
-    )
+    end = lse_delta_end(lse_delta, q_tile.request, start, q_tile.tokens, head)
+    pointers = lse_delta.scratch + end + (token - q_tile.tokens)
     has_room = work.is_request & (
         token >= q_tile.tokens - tl.cdiv(q_tile.tokens, lse_delta.block_n) * lse_delta.block_n
     )
@@ -213,7 +223,7 @@ def _store_lse_delta(
 
 
 @triton.jit
-def _store_sink_terms(
+def store_sink_terms(
     terms: SinkTerms,
     sinks: View,
     q_tile: QTile,
@@ -247,9 +257,9 @@ def query_gradients_kernel(
         start, head = work.q_tile.token, work.q_tile.kv_head
         q = load_slices(operands.q, start, rows.token, head)
         grad_out = load_slice(operands.grad_out, start, rows.token, head)
-        shift, delta = _store_lse_delta(saved, lse_delta, work, rows.token, grad_out)
+        shift, delta = store_lse_delta(saved, lse_delta, work, rows.token, grad_out)
         if sink_terms is not None:
-            _store_sink_terms(sink_terms, inputs.sinks, work.q_tile, rows.token, shift, delta)
+            store_sink_terms(sink_terms, inputs.sinks, work.q_tile, rows.token, shift, delta)
         accs = _zero_accs(results, BLOCK_M)
         for tile in range(work.first, work.stop):
             first = tile_start(work, tile, BLOCK_N)
@@ -257,7 +267,8 @@ def query_gradients_kernel(
             keys = load_slices(operands.k, work.key_start, key, work.kv_head)
             values = load_slice(operands.v, work.key_start, key, work.kv_head)
             products, grad_probs = products_of(q, keys), products_of((grad_out,), (values,))
-            probs = _recompute_probs(products, shift[:, None], inputs, work, rows, first)
+            column = tl.arange(0, BLOCK_N)[None, :]
+            probs = recompute_probs(products, shift[:, None], inputs, work, rows, first, column)
             is_kept = None
             if inputs.dropout is not None:
                 is_kept = kept_tile(
@@ -283,7 +294,7 @@ def query_gradients_kernel(
 
 
 @triton.jit
-def _key_work(
+def key_work(
     inputs: FlashInputs, info: WorkTileInfo, head: tl.tensor, BLOCK_N: tl.constexpr
 ) -> FlashWork:
     """Return a KV tile's work for one query head.
@@ -314,7 +325,7 @@ def _add_head(
     BLOCK_M: tl.constexpr = values.shape[0]
     q_tile, start, head = work.q_tile, work.key_start, work.q_tile.kv_head
     rows = describe_rows(inputs, work, tl.arange(0, BLOCK_M))
-    end = _lse_delta_end(lse_delta, q_tile.request, start, work.keys, head)
+    end = lse_delta.scratch + lse_delta_end(lse_delta, q_tile.request, start, work.keys, head)
     for tile in range(work.first, work.stop):
         first = tile_start(work, tile, BLOCK_N)
         token = first + tl.arange(0, BLOCK_N)
@@ -324,7 +335,8 @@ def _add_head(
         products, grad_probs = products_of(keys, q), products_of((values,), (grad_out,))
         shift = tl.load(pointers + lse_delta.shift + tl.arange(0, BLOCK_N))
         delta = tl.load(pointers + lse_delta.delta + tl.arange(0, BLOCK_N))
-        probs = _recompute_probs(products, shift[None, :], inputs, work, rows, first)
+        column = tl.arange(0, BLOCK_N)[None, :]
+        probs = recompute_probs(products, shift[None, :], inputs, work, rows, first, column)
         dropped, is_kept = probs, None
         if inputs.dropout is not None:
             behind = q_tile.row - q_tile.tokens
@@ -359,13 +371,13 @@ def key_gradients_kernel(
     info = tile_info_at(schedule, tl.program_id(0))
     if info.is_live:
         heads = inputs.group // schedule.group
-        work = _key_work(inputs, info, info.head * heads, BLOCK_N)
+        work = key_work(inputs, info, info.head * heads, BLOCK_N)
         start, key = work.q_tile.token, work.q_tile.row + tl.arange(0, BLOCK_M)
         keys = load_slices(operands.k, start, key, work.kv_head)
         values = load_slice(operands.v, start, key, work.kv_head)
         acc_dk, acc_dv = _zero_accs(key_results, BLOCK_M), _zero_accs(value_results, BLOCK_M)
         for nth in range(heads):
-            own = _key_work(inputs, info, info.head * heads + nth, BLOCK_N)
+            own = key_work(inputs, info, info.head * heads + nth, BLOCK_N)
             acc_dk, acc_dv = _add_head(
                 inputs, own, operands, lse_delta, keys, values, acc_dk, acc_dv, BLOCK_N
             )
