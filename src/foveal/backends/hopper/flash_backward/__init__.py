@@ -28,7 +28,7 @@ from foveal.ops.flash import FlashAttention, FlashAttentionBackward
 from foveal.runtime.arguments import TensorMap, fits_tensor_map, tensor_map
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.operands import SCRATCH
-from foveal.runtime.sizes import cdiv, minimum, next_power_of_2, specialized
+from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, specialized
 from foveal.runtime.target import Target
 
 _TOKENS = dq_sums.TOKENS.value
@@ -59,15 +59,20 @@ def _is_long(x: FlashAttention) -> bool:
     return bool((x.requests > 0) & (rows >= _LEAST_LENGTH * x.requests))
 
 
-def _l2_swizzle(x: FlashAttention, width: int, target: Target) -> int:
-    """Return the work tiles of a section of heads.
+def _waves(keys: int) -> int:
+    """Long work tiles of many heads end unevenly, and can afford partial sums of dK and dV."""
+    return minimum(maximum(keys // 1500, 2), 8)
+
+
+def _l2_swizzle(keys: int, heads: int, width: int, target: Target) -> int:
+    """Return the work tiles of a section of the schedule, if each has so many `heads`.
 
     In a larger section, a KV tile starts longer after the one before it, and waits for it less. But
-    less stays in the L2 cache. One work tile for each SM is 7% faster than two at 1024 keys, and
-    12% slower at 16,384, where four gain another 4%.
+    less stays in the L2 cache. With one head, a work tile for each SM is 7% faster than two at 1024
+    keys, and 12% slower at 16,384, where four gain another 4%.
     """
-    keys = minimum(x.k.shape[:-2].numel() // x.requests, 16384)
-    return target.num_sms * (4096 + keys) // 4096 * (128 // width)
+    tiles = target.num_sms * (4096 + minimum(keys, 16384)) // 4096
+    return maximum(tiles // heads, minimum(tiles, 2 * target.num_sms)) * (128 // width)
 
 
 def _maps(grads: FlashAttentionBackward, dq: DqSums, rows: int) -> TensorMaps:
@@ -89,7 +94,8 @@ def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> P
     if not (_has_kernel(grads) and _is_long(x)):
         return portable.flash_attention_backward(grads, target)
     whole_head, width = [("k", 0, 0, x.k.shape[-1])], _width(x.k.shape[-1])
-    tiling = Tiling(_TOKENS, KEYS.value, _TOKENS, whole_head, is_persistent=True)
+    keys = x.k.shape[:-2].numel() // x.requests  # of a mean request
+    tiling = Tiling(_TOKENS, KEYS.value, _TOKENS, whole_head, True, _waves(keys))
     backward = backward_of(grads, tiling, target)
     scratch, rows = backward.scratch, x.q.shape[-2] * backward.lse_delta.head_stride.value
     arrays = scratch.take(rows // _TOKENS), scratch.take(rows * width)
@@ -101,9 +107,9 @@ def flash_attention_backward(grads: FlashAttentionBackward, target: Target) -> P
     finish = Launch(finish_dq_kernel, ctas, (inputs, schedule, dq, grad_q), _SMALL_OPTIONS)
 
     inputs, schedule, results, prepare_keys = backward.by_keys
-    schedule = schedule._replace(l2_swizzle=_l2_swizzle(x, width, target))
     period = minimum(cdiv(sum(x.window) + KEYS.value, _TOKENS), 2**24)
     steps = Steps(x.group // schedule.group, period)
+    schedule = schedule._replace(l2_swizzle=_l2_swizzle(keys, steps.heads, width, target))
     stages = 2 if width == 128 else 4
     config = KernelConfig(tl.constexpr(stages), tl.constexpr(_PRODUCER_REGISTERS))
     ctas = minimum(target.num_sms, schedule.max_work_tiles)

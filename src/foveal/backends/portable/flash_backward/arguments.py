@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     step_tokens: int  # that this second pass takes at a time
     slices: Slices
     is_persistent: bool = False  # its CTAs share a work counter
+    waves: int = 2  # the work tiles for each SM that it should have, if need be by splitting heads
 
 
 class Pass(NamedTuple):
@@ -185,7 +186,7 @@ def _written(results: tuple[GradientSlice, ...], heads: int) -> tuple[Written, .
 def backward_of(grads: FlashAttentionBackward, tiling: Tiling, target: Target) -> Backward:
     x = grads.forward
     key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), tiling.kv_tile)
-    head_splits = _head_splits(key_ctas, x.group, 2 * target.num_sms)
+    head_splits = _head_splits(key_ctas, x.group, tiling.waves * target.num_sms)
     by_tokens = flash.schedule_of(x, tiling.q_tile, 2 * target.num_sms)
     transposed, by_keys = _transposed(x, tiling.kv_tile, head_splits, target)
     if tiling.is_persistent:
