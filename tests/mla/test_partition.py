@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from support.machine import INTERPRETING
 from support.mla_problems import index, offsets
 
-from foveal.backends.common.scheduler import chunk_at, find_work_range, next_segment, portable_scans
+from foveal.backends.common.scheduler import (
+    SmallWork,
+    chunk_at,
+    find_work_range,
+    next_segment,
+    portable_scans,
+)
 from foveal.backends.common.scores import live_rows
 from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, segments
 from foveal.ops.batch import MAX_KEYS, Indices
@@ -101,6 +107,7 @@ class Case(NamedTuple):
     mode: str = "plain"  # or "costs", or "invariant"
     packed_heads: int = 1  # `kv_heads` counts these
     request_overhead: int = 0
+    small_work: SmallWork | None = None
 
 
 def either(*values):
@@ -121,6 +128,7 @@ CASES = st.builds(
     mode=either("plain", "costs", "invariant"),
     packed_heads=either(1, 1, 2),
     request_overhead=either(0, 1, 4, 50),
+    small_work=either(None, SmallWork(2, 6), SmallWork(3, 30)),
 )
 
 
@@ -146,6 +154,10 @@ CASES = st.builds(
         packed_heads=4,
     )
 )
+# Some work tiles are cut and others are not, and some ranges lie wholly within one of those.
+@example(Case([(96, 100, 0), (20, 20, 0), (1, 300, 0)], mode="costs", small_work=SmallWork(2, 6)))
+@example(Case([(40, 40, 0), (0, 9, 0), (9, 200, 0)], ctas=29, left=99, small_work=SmallWork(3, 7)))
+@example(Case([(80, 80, 0)] * 2, ctas=7, small_work=SmallWork(2, 6)))  # in whole sweeps
 # Some work ranges lie wholly within a request overhead.
 @example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], ctas=9, request_overhead=9))
 @example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", request_overhead=7))
@@ -161,6 +173,8 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
     block_m, costs = case.block_m * case.packed_heads, (3, 2) if case.mode == "costs" else None
     schedule = Schedule(workload, block_m, tile, case.ctas, case.max_ctas_per_group, costs, False)
     schedule = schedule._replace(request_overhead=case.request_overhead)
+    if case.block_m == 64 and case.mode != "invariant":
+        schedule = schedule._replace(small_work=case.small_work)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
     requests = requests_of(
@@ -259,3 +273,22 @@ def test_invariant_chunks_fit_their_slots(heads, most):
     for keys in {most, most // 2 + 1, *(2**n for n in range(most.bit_length()))}:
         slots = [x.slot for x in segments(schedule, [Extent(1, keys)]) if x.slot is not None]
         assert sorted(slots) == list(range(len(slots))) and len(slots) <= schedule.slots
+
+
+def prompts_schedule(lengths):
+    workload = Workload(len(lengths), sum(lengths), True, 8, 8, max(lengths), False, right=0)
+    return Schedule(workload, 128, 128, 132, 4, (3, 2), False, small_work=SmallWork(2, 6))
+
+
+def test_short_prompts_beside_long_ones_get_fewer_kv_tiles():
+    lengths, work = [2294, 311, 1650, 702, 2100, 1135], collections.Counter()
+    for x in segments(prompts_schedule(lengths), [Extent(n, n) for n in lengths]):
+        work[x.cta] += triton.cdiv(len(x.keys), 128) + 2
+    assert max(work.values()) <= 1.1 * work.total() / 132
+
+
+@pytest.mark.parametrize("lengths", [[100, 200, 70], [300] * 16, [1000]], ids=str)
+def test_prompts_that_a_merge_would_slow_are_not_cut(lengths):
+    found = segments(prompts_schedule(lengths), [Extent(n, n) for n in lengths])
+    assert all(x.slot is None for x in found)
+    assert sum(len(x.rows) for x in found) == 64 * sum(lengths)

@@ -51,6 +51,7 @@ from foveal.backends.common.scheduler import (
     chunk_slot,
     chunks_of,
     find_work_range,
+    is_whole,
     partial_slot,
     portable_scans,
     request_at,
@@ -381,10 +382,12 @@ def _find_work(partition: Partition, results: Results, scans: tl.tuple) -> _Merg
     ROWS: tl.constexpr = results.block_m // partition.queries.packed_heads
     PER_CTA: tl.constexpr = _merge_ctas_per_cta(ROWS, results.width)
     cta, ctas_per_group = tl.program_id(0) // PER_CTA, partition.ctas_per_group.value
-    cursor, share, starts_in_overhead, _, _ = find_work_range(partition, scans, cta)
+    cursor, share, has_no_merge, _, _ = find_work_range(partition, scans, cta)
     cta_group, cta_rank = divide(cta, partition.ctas_per_group)
     request, share = request_at(partition, cursor.request), tl.maximum(share, 1)
     work_tile = work_tile_at(partition, cursor, request, cta)
+    if partition.small_work is not None:
+        has_no_merge |= is_whole(partition, request, work_tile)
     begin = cta_group * share - work_tile.at
     first, last = begin // share, (begin + work_tile.length - 1) // share
     leader = first + (first * share < begin).to(tl.int32)
@@ -394,7 +397,7 @@ def _find_work(partition: Partition, results: Results, scans: tl.tuple) -> _Merg
         partial_slot(first * ctas_per_group + cta_rank, zero),
         partial_slot(zero + ctas_per_group, zero),
         partial_slot(zero, zero + 1),
-        tl.where((cursor.left > 0) & ~starts_in_overhead, last + 1 - first, 0),
+        tl.where((cursor.left > 0) & ~has_no_merge, last + 1 - first, 0),
         (cta_group - leader) * PER_CTA + tl.program_id(0) % PER_CTA,
         (last + 1 - leader) * PER_CTA,
     )

@@ -13,7 +13,7 @@ import triton.language as tl
 from foveal.backends.common.codec import widen_query
 from foveal.backends.common.merge import Results
 from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
-from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment
+from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, SmallWork
 from foveal.backends.common.scores import (
     QTile,
     Queries,
@@ -121,6 +121,7 @@ class PagedConfig(NamedTuple):
     max_ctas_per_group: int = 4
     packed_heads: int = 1  # the KV heads that one tile spans
     costs: tuple[int, int] | None = None  # as in Partition, for a kernel with a decode path
+    small_work: SmallWork | None = None  # as in Partition; it replaces the request overhead
 
 
 def padded_head_dim(x: PagedAttention) -> int:
@@ -160,7 +161,7 @@ def choose_block_m(x: PagedAttention) -> int:
 
 
 def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Schedule:
-    costs = None if x.batch_invariant else config.costs
+    costs, small_work = (None, None) if x.batch_invariant else (config.costs, config.small_work)
     overhead = _PREFILL_OVERHEAD if config.block_m == PREFILL_BLOCK_M else _DECODE_OVERHEAD
     return Schedule(
         workload_of(x).with_packed_heads(config.packed_heads),
@@ -170,7 +171,8 @@ def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Sched
         config.max_ctas_per_group,
         costs,
         specialized=False,
-        request_overhead=overhead * (costs[0] if costs else 1),
+        request_overhead=0 if small_work else overhead * (costs[0] if costs else 1),
+        small_work=small_work,
     )
 
 

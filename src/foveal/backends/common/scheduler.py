@@ -23,6 +23,11 @@ Request overhead
     gets fewer KV tiles. The kernels use one to three KV tiles; on an H100, nearby values are no
     better in the mean. Requests of equal work have no overhead, since all their ranges are alike.
 
+Small work tiles
+    A prompt has thousands of work tiles, so a kernel for prompts counts that time for each of them
+    instead: a work tile ends with some places that have no KV tile. And a work tile that is shorter
+    than a merge is never cut. It belongs to the range in which it starts.
+
 Causal folding
     Under a causal mask, a request's last Q tile sees more keys than its first. With large Q tiles
     a sweep is then folded: a CTA takes the nth Q tile from the end and then the nth from the
@@ -82,6 +87,13 @@ SPARE_PART, SPARE_TILES = tl.constexpr(32), tl.constexpr(8)
 _LOW_BITS, _MOST_HIGH, _SATURATED = tl.constexpr(13), tl.constexpr(2**17), tl.constexpr(3 << 29)
 
 
+class SmallWork(NamedTuple):
+    """How the scheduler treats small work tiles. Both are counted in KV tiles."""
+
+    overhead: Any  # that every work tile has beside its own
+    longest_whole: Any  # with that overhead, a work tile of this many is not cut
+
+
 class Partition(NamedTuple):
     """The scheduler's arguments. The attention kernel and the merge get the same ones."""
 
@@ -98,6 +110,7 @@ class Partition(NamedTuple):
     has_one_q_tile: Any  # constexpr: each request is one Q tile, which saves arithmetic
     request_overhead: Any  # the cost that the sequence has between two requests
     round_robin: Any = None  # 1 or 0, or None for a kernel that has no round-robin mode
+    small_work: Any = None  # SmallWork, for Q tiles that may be folded, in the default mode
 
 
 class Cursor(NamedTuple):
@@ -231,6 +244,9 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
             tiles = tl.maximum(stop - first, 1)
         else:
             tiles, pair = _lengths(partition, keys, tokens, low)
+            if partition.small_work is not None:
+                tiles += partition.small_work.overhead
+                pair += 2 * partition.small_work.overhead
             folded = _sweeps(partition, (q_tiles + 1) >> 1)
             is_folded = folded * pair < sweeps * tiles
             if partition.request_slots is not None:  # fold only what is never cut into chunks
@@ -299,7 +315,10 @@ def work_tile_at(
             back = request.q_tiles - 1 - nth
             from_back = _q_tile(partition, cursor, request, kv_head, back)
             first, stop, _ = kv_tiles_of(partition, request, from_back)
-            fold = tl.minimum(tl.maximum(stop - first, 1) * request.cost, length - 1)
+            tiles = tl.maximum(stop - first, 1)
+            if partition.small_work is not None:
+                tiles += partition.small_work.overhead
+            fold = tl.minimum(tiles * request.cost, length - 1)
             nth = tl.where(at < fold, back, tl.where(nth == back, request.q_tiles, nth))
             offset = tl.where(at < fold, at, at - fold)
             at, length = offset, tl.where(at < fold, fold, length - fold)
@@ -309,6 +328,12 @@ def work_tile_at(
     else:
         q_tile = _q_tile(partition, cursor, request, kv_head, nth)
     return WorkTile(q_tile, at, length)
+
+
+@triton.jit
+def is_whole(partition: Partition, request: Request, work_tile: WorkTile) -> tl.tensor:
+    """Return whether a work tile is too small to be cut, in a Partition with `small_work`."""
+    return work_tile.length <= partition.small_work.longest_whole * request.cost
 
 
 @triton.constexpr_function
@@ -378,10 +403,17 @@ def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.t
     """Return the length of a full work range.
 
     The partial results of a large Q tile cost as much as several KV tiles. So if all requests have
-    equal work, the ranges grow by up to 3% where they then hold whole requests.
+    equal work, the ranges grow by up to 3% where they then hold whole requests. With
+    `small_work` they grow to whole sweeps instead, by up to what a cut costs.
     """
     share = divide(total + (partition.cta_groups.value - 1), partition.cta_groups)[0]
-    if partition.queries.block_m >= PREFILL_ROWS and partition.request_slots is None:
+    if partition.small_work is not None:
+        if are_equal:
+            request = request_at(partition, total * 0)
+            whole = tl.cdiv(share, request.length) * request.length
+            is_near = whole - share <= partition.small_work.longest_whole * request.cost
+            share = tl.where(is_near, whole, share)
+    elif partition.queries.block_m >= PREFILL_ROWS and partition.request_slots is None:
         size = tl.maximum(partition.requests.size, 1)
         each = total // size
         whole = each * divide(size + (partition.cta_groups.value - 1), partition.cta_groups)[0]
@@ -524,6 +556,12 @@ def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
         stop = tl.minimum(work.length, first + cursor.left)
         slot = tl.where(stop - first == work.length, -1, partial_slot(tl.program_id(0), first == 0))
         bits, chunks = first * 0, first * 0 + 1
+        if partition.small_work is not None:
+            if is_whole(partition, request, work):  # if it is under way, this CTA gets no rows
+                nth, token, tokens, kv_head, row = work.q_tile
+                row = tl.where(first > 0, request.q_tiles * partition.queries.block_m, row)
+                work = WorkTile(QTile(nth, token, tokens, kv_head, row), first, work.length)
+                stop, slot = work.length, first * 0 - 1
     else:
         bits, count = chunks_of(partition, request)
         stop = _chunk_end(work, bits, first + cursor.left)

@@ -16,7 +16,7 @@ import triton.language as tl
 from foveal.backends.common import scheduler
 from foveal.backends.common.merge import scratch_bytes
 from foveal.backends.common.paged_kv import Requests
-from foveal.backends.common.scheduler import Partition
+from foveal.backends.common.scheduler import Partition, SmallWork
 from foveal.backends.common.scores import Queries, Tree
 from foveal.ops.batch import MAX_KEYS, MAX_SLOTS, Indices
 from foveal.runtime.arguments import Divisor, View, divisor, indices, scratch_pointer
@@ -104,6 +104,7 @@ class Schedule(NamedTuple):
     specialized: bool = True  # counts of 1 and `right` become constexprs, which saves instructions
     round_robin: bool | None = None  # as in Partition
     request_overhead: int = 0  # as in Partition
+    small_work: SmallWork | None = None  # as in Partition
 
     @property
     def is_single(self) -> bool:
@@ -218,6 +219,7 @@ class Schedule(NamedTuple):
             has_one_q_tile=tl.constexpr(has_one_q_tile),
             request_overhead=self.request_overhead,
             round_robin=None if self.round_robin is None else int(self.round_robin),
+            small_work=self.small_work,
         )
 
 
@@ -290,6 +292,8 @@ def _request_at(schedule: Schedule, nth: int, extent: Extent) -> _Request:
     tiles, pair = max(head, tail), head + tail
     if workload.left is not None:
         tiles, pair = max(tiles, middle), max(pair, 2 * middle)
+    if schedule.small_work:
+        tiles, pair = tiles + schedule.small_work.overhead, pair + 2 * schedule.small_work.overhead
     sweeps, folded = (
         max(cdiv(per_head * workload.kv_heads, schedule.ctas_per_group), 1)
         for per_head in (q_tiles, cdiv(q_tiles, 2))
@@ -317,17 +321,21 @@ def _work_tiles(schedule: Schedule, request: _Request) -> Iterator[_WorkTile]:
         fold, back = 0, q_tiles - 1 - front
         if request.is_folded:
             tiles = _kv_tiles(schedule, _q_tile_keys(schedule, request.extent, back))
+            tiles += schedule.small_work.overhead if schedule.small_work else 0
             fold = min(tiles * request.cost, length - 1)
             yield _WorkTile(cta_rank, kv_head, back, sweep * length, fold)
         if not (fold and front == back):
             yield _WorkTile(cta_rank, kv_head, front, sweep * length + fold, length - fold)
 
 
-def _share(schedule: Schedule, total: int, are_equal: bool) -> int:
-    """Return the length of a work range. It may grow a little to hold equal requests whole."""
+def _share(schedule: Schedule, total: int, are_equal: bool, first: _Request) -> int:
+    """Return the length of a work range. It may grow a little to hold equal work whole."""
     groups, size = schedule.cta_groups, max(schedule.workload.requests, 1)
     share, whole = cdiv(total, groups), total // size * cdiv(size, groups)
     spare = min(share // scheduler.SPARE_PART.value, scheduler.SPARE_TILES.value)
+    if schedule.small_work:
+        whole = cdiv(share, first.length) * first.length
+        spare = schedule.small_work.longest_whole * first.cost
     may_grow = schedule.block_m >= scheduler.PREFILL_ROWS.value and not schedule.workload.invariant
     return whole if may_grow and are_equal and whole - share <= spare else share
 
@@ -356,6 +364,8 @@ def _cut(
     packed = workload.packed_heads
     size = _chunk_tiles(schedule, request) if workload.invariant else share
     cuts = range(0 if workload.invariant else -begin % share, work.length, size)
+    if schedule.small_work and work.length <= schedule.small_work.longest_whole * request.cost:
+        cuts = range(0)
     rows = _q_tile_rows(schedule, request.extent, work.q_tile)
     head_rows = range(rows.start // packed, rows.stop // packed)
     seen = _q_tile_keys(schedule, request.extent, work.q_tile)
@@ -376,11 +386,13 @@ def _cut(
 def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
     """Return what `scheduler.next_segment` finds, in its order, except segments without rows."""
     requests = [_request_at(schedule, nth, extent) for nth, extent in enumerate(batch)]
+    if not requests:
+        return []
     tiles = [x.length * x.sweeps for x in requests]
     are_equal = len(set(tiles)) <= 1
     overhead = 0 if are_equal or sum(tiles) <= schedule.cta_groups else schedule.request_overhead
     starts = list(itertools.accumulate((count + overhead for count in tiles), initial=0))
-    share = _share(schedule, starts[-1] - overhead, are_equal)
+    share = _share(schedule, starts[-1] - overhead, are_equal, requests[0])
     if schedule.round_robin:  # each request is placed as if it began its group's work range
         share = scheduler.ENDLESS.value
         starts = [x.nth % schedule.cta_groups * share for x in requests]

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from foveal.backends.common import paged
-from foveal.backends.common.scheduler import DECODE_ROWS
+from foveal.backends.common.scheduler import DECODE_ROWS, SmallWork
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.paged.producers import M128Config
@@ -145,6 +145,15 @@ def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool)
     return 64 if is_short or has_terms or is_waiting else 128
 
 
+def _small_work(block_n: int, is_fp8: bool) -> SmallWork:
+    """A work tile's prologue and epilogue take as long as 256 keys, and a merge as four KV tiles.
+
+    Six prompts of unequal lengths take 427 us with that overhead, and 566 without.
+    """
+    overhead = 256 // block_n + is_fp8
+    return SmallWork(overhead, overhead + 4)
+
+
 def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Target) -> Program:
     width, is_fp8, qk_in_fp8 = paged.padded_head_dim(x), x.k.itemsize == 1, _is_qk_in_fp8(x)
     is_short = bool(not x.batch_invariant and sum(x.window) <= SHORT_WINDOW)
@@ -165,7 +174,10 @@ def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Targ
 
     # The cost of a KV tile in the main loop and on the decode path, where each warp needs 16 keys.
     costs = None if block_n < 128 or consumers == 1 else (1, 1) if qk_in_fp8 else (3, 2)
-    tiles = paged.PagedConfig(block_m, block_n, stages[1], ctas_per_sm, costs=costs)
+    small_work = _small_work(block_n, is_fp8) if consumers == 2 else None
+    tiles = paged.PagedConfig(
+        block_m, block_n, stages[1], ctas_per_sm, costs=costs, small_work=small_work
+    )
     schedule = paged.schedule_of(x, tiles, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, M128Config._make(map(tl.constexpr, config)), maps
