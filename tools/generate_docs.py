@@ -128,7 +128,7 @@ def _query(format: str, *shape: int) -> torch.Tensor:
 
 
 def _gradients(backend: str) -> None:
-    q = _query("bf16", 1, 64, 8, 128).requires_grad_()
+    q = _query("bf16", 1, 256, 2, 128).requires_grad_()
     foveal.flash_attention(q, q, q, backend=backend).sum().backward()
 
 

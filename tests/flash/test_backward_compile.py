@@ -19,7 +19,7 @@ from support.flash_backward_problems import (
     fixed_head_splits,
     hopper_at_any_length,
 )
-from support.machine import IS_TUNED_TRITON
+from support.machine import IS_TRITON_3_6
 from support.mla_variants import BF16
 
 import foveal
@@ -102,7 +102,7 @@ def test_the_loops_take_the_fast_paths_on_sm_90(variant):
         loop = main_loop(sass(binary, "-sass"))
         assert "LDGSTS.E.BYPASS.128" in loop and " HMMA" not in loop
         assert loop.count("WARPGROUP.ARRIVE") < loop.count("HGMMA"), "wgmmas are serialised"
-        if IS_TUNED_TRITON:
+        if IS_TRITON_3_6:
             assert not re.search(r"\b(LDL|STL|LDG)\b", loop)
             assert loop.count("MUFU.EX2") == config.block_n // 2, "P is computed twice"
 
@@ -152,6 +152,11 @@ def test_few_kv_heads_still_fill_the_device(kv_heads, shares):
     launches = program_for(4096, kv_heads).launches
     assert launches[1].ctas == 4096 // 128 * kv_heads * shares
     assert len(launches) == (2 if shares == 1 else 4)
+
+
+@pytest.mark.parametrize(("group", "splits"), [(8, 4), (7, 1), (71, 1)])
+def test_long_work_tiles_are_split_only_for_bounded_scratch(group, splits):
+    assert arguments._head_splits(512, group, 2 * 132, 8 * 132) == splits
 
 
 def test_long_requests_need_no_partial_sums():

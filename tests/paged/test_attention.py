@@ -112,7 +112,7 @@ def test_batch_without_work(backend, variant, lengths, padding):
 @each(VARIANTS, [])
 def test_split_and_unsplit(kernel, variant):
     """Alone, a request is split. Among enough copies, it lies within one work range."""
-    problem = random_problem([400], variant, [2])
+    problem = random_problem([1000 if HAS_GPU else 400], variant, [2])
     expected = problem.expected()
     assert any(x.slot is not None for x in problem.plan(kernel).segments)
     problem.assert_close(problem.attend(kernel), expected)

@@ -46,7 +46,7 @@ def sizes(program):
 @pytest.mark.parametrize(
     ("tokens", "rows"), [([1] * 8, 16), ([8] * 8, 32), ([2048], 128), ([512] + [1] * 30, 128)]
 )
-def test_the_ladder_reaches_each_rung(name, tokens, rows):
+def test_the_choice_reaches_each_block_m(name, tokens, rows):
     program, _ = llama(name, tokens, [4096] * len(tokens), max_q_len=max(tokens))
     assert sizes(program)[1] == rows
 
@@ -66,6 +66,7 @@ def test_segments_cover_each_visible_key_once_and_none_before_the_window(name, v
 
 BATCHES = {
     "square prefill": ([4096], [4096]),
+    "unequal prompts": ([2294, 311, 1650, 702, 2100, 1135],) * 2,
     "chunk": ([512], [16_384]),
     "mixed": ([2048, 512] + [1] * 62, [2048, 8192] + [500 + 250 * n for n in range(62)]),
     "one long decode among short ones": ([1] * 33, [120_000] + [300] * 32),
@@ -77,15 +78,16 @@ BATCHES = {
 @pytest.mark.parametrize("batch", BATCHES)
 def test_work_is_balanced(name, batch, window, request):
     """In Hopper's m128 kernel, a KV tile costs less if its request has at most 16 rows."""
-    if (name, batch) == ("hopper", "mixed") and window:
+    if batch == "unequal prompts" and window:
         reason = "Q tiles whose window is not yet full count as full: 1.2 times the mean"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     program, segments = llama(name, *BATCHES[batch], window=window)
     (ctas, _, block_n), work = sizes(program), collections.Counter()
     prefill_cost, decode_cost = program.launches[0].arguments[1].costs or (1, 1)
     packed_heads = int(program.launches[0].arguments[1].queries.packed_heads)
+    overhead = getattr(program.launches[0].arguments[1].small_work, "overhead", 0)
     for x in segments:
-        tiles = (cdiv(x.keys.stop, block_n) - x.keys.start // block_n) / packed_heads
+        tiles = (cdiv(x.keys.stop, block_n) - x.keys.start // block_n) / packed_heads + overhead
         work[x.cta] += tiles * (1 if len(x.rows) > 16 else int(decode_cost) / int(prefill_cost))
     assert ctas % 132 == 0
     assert max(work.values()) <= 1.15 * work.total() / ctas + 2

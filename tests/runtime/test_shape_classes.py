@@ -183,3 +183,13 @@ def test_the_decision_tree_computes_what_the_traced_code_does(seed):
             names = dict(graph.objects)
             exec("\n ".join(["def select(x, y):", *decision_tree(graph, branches)[0]]), names)
         assert names["select"](x, y) == tuple(run(x, y))
+
+
+@pytest.mark.parametrize("mixed", [sizes.maximum, lambda flag, b: sizes.where(b, b, flag)])
+def test_a_choice_between_a_bool_and_an_int_is_an_int(mixed):
+    trace = Trace(Graph())
+    chosen = mixed(Size(trace, "a", 3) > 1, Size(trace, "b", 0))
+    assert chosen
+    body = decision_tree(trace.graph, [finished(trace, [chosen * 7])])[0]
+    exec("\n ".join(["def select(a, b):", *body]), names := dict(trace.graph.objects))
+    assert names["select"](3, 5) == (35,)

@@ -14,7 +14,7 @@ from support.binaries import (
     sass,
 )
 from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
-from support.machine import IS_TUNED_TRITON
+from support.machine import IS_TRITON_3_6
 from support.ops import binaries_of, record_of
 from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
@@ -46,7 +46,7 @@ def assert_builds(call, variant, backend, arch):
         assert_no_barrier_for_some_warps(attend)
         code = sass(attend, "-sass")
         is_serialised = code.count("WARPGROUP.ARRIVE") >= code.count("GMMA.")
-        if is_serialised and not IS_TUNED_TRITON and str(variant) in SERIALISED_LATER:
+        if is_serialised and not IS_TRITON_3_6 and str(variant) in SERIALISED_LATER:
             pytest.xfail("ptxas serialises its wgmmas after Triton 3.6")
         assert not is_serialised, "ptxas has serialised wgmma"
 

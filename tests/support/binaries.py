@@ -12,7 +12,7 @@ import triton
 
 from foveal.runtime import driver
 from foveal.runtime.target import Target
-from support.machine import IS_TUNED_TRITON, ROOT
+from support.machine import IS_TRITON_3_6, ROOT
 
 TARGETS = {
     "sm_80": Target("cuda", "sm_80", 108, 163 * 1024),
@@ -52,7 +52,7 @@ def spilled_bytes(binary):
 def spill_budget(binary, arch, variant):
     """Kernels at their register limit have their own, since a few spills beat a smaller tile."""
     budgets = SPILLS.get(f"{binary.name} {arch} {variant}", [USUAL_SPILLS] * 2)
-    return budgets[not IS_TUNED_TRITON]
+    return budgets[not IS_TRITON_3_6]
 
 
 def build(op, record, backend, arch, variant=None, only=ALL):

@@ -15,7 +15,7 @@ INTERPRETING = bool(triton.knobs.runtime.interpret)
 INTERPRETER_WORKS = Version(triton.__version__) >= Version("3.7.1") or (
     Version(numpy.__version__) < Version("2.4")
 )
-IS_TUNED_TRITON = triton.__version__.startswith("3.6.")  # others allocate registers differently
+IS_TRITON_3_6 = triton.__version__.startswith("3.6.")  # others allocate registers differently
 HAS_GPU = torch.cuda.is_available() and not INTERPRETING
 IS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

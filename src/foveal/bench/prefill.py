@@ -162,7 +162,7 @@ GROUPS = {
     "portable": _grids([_PLAIN], (FLASH,), backend="portable"),
     "portable-mla": _grids([_MLA], (CUDNN,), backend="portable"),
     "memory": [Grid([_MLA], (1,), (16384, 163840), if_it_fits=True, peers=(FA3,))],
-    "backward": _grids([_variant(backward=True)], (FLASH, CUDNN), backend="portable"),
+    "backward": _grids([_variant(backward=True)], (CUDNN, FLASH)),
 }
 
 

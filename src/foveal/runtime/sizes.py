@@ -218,19 +218,25 @@ def _inlined(template: str) -> Callable[[F], F]:
     return decorate
 
 
+def _select(condition: int, a: int, b: int) -> int:
+    """Its type must not depend on the values, since a guard fixes the value of a bool."""
+    found = a if condition else b
+    return found if type(a) is type(b) else int(found)
+
+
 @_inlined("{0} if {0} < {1} else {1}")
 def minimum(a: int, b: int) -> int:
-    return min(a, b)
+    return _select(a < b, a, b)
 
 
 @_inlined("{0} if {0} > {1} else {1}")
 def maximum(a: int, b: int) -> int:
-    return max(a, b)
+    return _select(a > b, a, b)
 
 
 def where(condition: int, a: int, b: int) -> int:
     if type(condition := _condition(condition)) is Size:
-        return _apply("{1} if {0} else {2}", lambda c, a, b: a if c else b, condition, a, b)
+        return _apply("{1} if {0} else {2}", _select, condition, a, b)
     return a if condition else b
 
 

@@ -24,16 +24,17 @@ Request overhead
     better in the mean. Requests of equal work have no overhead, since all their ranges are alike.
 
 Small work tiles
-    A prompt has thousands of work tiles, so a kernel for prompts counts that time for each of them
-    instead: a work tile ends with some places that have no KV tile. And a work tile that is shorter
-    than a merge is never cut. It belongs to the range in which it starts.
+    A prompt has thousands of work tiles, and each has a prologue and an epilogue. So a kernel with
+    `small_work` has no request overhead, but counts every work tile as a few KV tiles longer than
+    it is. A work tile that costs less to compute than to merge is never cut: the range in which it
+    starts computes all of it, and any later range that finds it under way passes over it.
 
 Causal folding
     Under a causal mask, a request's last Q tile sees more keys than its first. With large Q tiles
     a sweep is then folded: a CTA takes the nth Q tile from the end and then the nth from the
     start. All such pairs are equally long, so a place in the sequence still follows by division.
     Under a sliding window, the Q tiles at a prompt's start count as if their window were full. For
-    a prompt of two windows in a mixed batch, the busiest CTA then has 1.2 times the mean.
+    prompts of one or two windows, the busiest CTA then has 1.2 times the mean.
 
 Q tiles of one token
     An engine's decode step has a q_indptr, but hardly ever two tokens in a request. So if a causal

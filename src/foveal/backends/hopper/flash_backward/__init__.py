@@ -35,8 +35,8 @@ _TOKENS = dq_sums.TOKENS.value
 _WIDTHS = 64, 128  # the padded head dims that the kernel has
 _PRODUCER_REGISTERS = 24
 _SMALL_OPTIONS = {"num_warps": 4}
-# With fewer tokens or keys in a mean request, dQ's way through scratch costs what the two matmuls
-# fewer save. The padding of each request's sums to whole tiles would also outgrow the job.
+# The tokens and the keys of a mean request. Scratch pads each request's dQ to whole Q tiles,
+# which would outgrow the job with shorter ones. At this length, portable takes 1.15 times as long.
 _LEAST_LENGTH = 256
 
 
@@ -60,7 +60,7 @@ def _is_long(x: FlashAttention) -> bool:
 
 
 def _waves(keys: int) -> int:
-    """Long work tiles of many heads end unevenly, and can afford partial sums of dK and dV."""
+    """Return the work tiles to have for each SM. A few long ones would end unevenly."""
     return minimum(maximum(keys // 1500, 2), 8)
 
 
@@ -68,8 +68,8 @@ def _l2_swizzle(keys: int, heads: int, width: int, target: Target) -> int:
     """Return the work tiles of a section of the schedule, if each has so many `heads`.
 
     In a larger section, a KV tile starts longer after the one before it, and waits for it less. But
-    less stays in the L2 cache. With one head, a work tile for each SM is 7% faster than two at 1024
-    keys, and 12% slower at 16,384, where four gain another 4%.
+    less stays in the L2 cache. With one head, the best size is one work tile for each SM at 1024
+    keys, two at 4096 and four at 16,384. Half or twice that takes up to 12% longer.
     """
     tiles = target.num_sms * (4096 + minimum(keys, 16384)) // 4096
     return maximum(tiles // heads, minimum(tiles, 2 * target.num_sms)) * (128 // width)

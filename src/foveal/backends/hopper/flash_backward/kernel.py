@@ -8,14 +8,15 @@
 A work tile is 128 keys, and a step is 64 tokens of one query head that see them. As in
 FlashAttention-3, a step has five matmuls, and holds its scores transposed:
 
-    S = K Q^T    dP = V dO^T    dV += P dO    dK += dS Q    dQ = dS^T K
+    S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q    dQ = dS K
 
 Only the last needs both warpgroups' dS, which they pass through shared memory. Each then computes
 half of dQ's columns. While a consumer works on one matmul's result, it has the next in flight.
 
 The steps go from the request's last tokens to its first, with the heads changing fastest. So all KV
 tiles pass the Q tiles in one order, and a Q tile and its sum stay in the L2 cache from one to the
-next. Under a window they keep that order by starting at a multiple of a period, and wrapping round.
+next. Under a window, each KV tile has another range of Q tiles. It starts at the one whose number
+is a multiple of the range's length and wraps round, so that neighbours still share each step's.
 
 Keys and tokens swap roles in a FlashWork, as in the portable kernel for dK and dV.
 """
@@ -76,7 +77,7 @@ class TensorMaps(NamedTuple):
 
 class Steps(NamedTuple):
     heads: Any  # the query heads of a work tile: those of its KV head, or an equal part of them
-    period: Any  # how many Q tiles see a KV tile under the window, if the request is long
+    period: Any  # about how many Q tiles see a KV tile under the window, if the request is long
 
 
 class KernelConfig(NamedTuple):
@@ -227,7 +228,11 @@ def _dq_writer(
     steps: Steps,
     STAGE: gl.constexpr,
 ) -> None:
-    """Add the terms that come in one stage. A turn has three round trips, too long for one warp."""
+    """Add the terms that come in one stage.
+
+    The semaphore's load, the addition and the release each go to the L2 cache and back. Together
+    they can take longer than a step, so one warp would not keep up.
+    """
     pipeline.arrive(smem.dq_pipe.full, STAGE)
     work_step, step = 0, 0
     info = _receive(smem, work_step)

@@ -57,7 +57,7 @@ def _load_tile(
     page: gl.tensor,
     tile: gl.tensor,
 ) -> None:
-    """Start loading a KV tile and its scales. In registers, those would be waited for too soon."""
+    """Start loading a KV tile and its scales. A load into registers would stall the loop."""
     full, first = stages.full.index(stage), tile * _BLOCK_N
     at = (first.to(gl.uint32) % inputs.requests.page_size).to(gl.int32)
     mbarrier.expect(full, source.block_type.nbytes)

@@ -148,7 +148,8 @@ def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool)
 def _small_work(block_n: int, is_fp8: bool) -> SmallWork:
     """A work tile's prologue and epilogue take as long as 256 keys, and a merge as four KV tiles.
 
-    Six prompts of unequal lengths take 427 us with that overhead, and 566 without.
+    Over FP8 the prologue takes a KV tile more. On an H200, six prompts of unequal lengths with 64
+    heads take 427 us with this overhead, and 566 without.
     """
     overhead = 256 // block_n + is_fp8
     return SmallWork(overhead, overhead + 4)

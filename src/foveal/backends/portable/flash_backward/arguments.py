@@ -64,12 +64,16 @@ class Backward(NamedTuple):
 
 
 @untraced
-def _head_splits(ctas: int, group: int, wanted: int) -> int:
-    """Return among how many CTAs to split a KV tile's query heads, to have `wanted` CTAs in all.
+def _head_splits(ctas: int, group: int, needed: int, wanted: int) -> int:
+    """Return among how many CTAs to split a KV tile's query heads, to have `needed` CTAs in all.
 
-    More than one leaves partial sums in scratch, so this is the smallest number that will do.
+    More than one leaves partial sums in scratch, so this is the smallest number that will do. It
+    reaches `wanted` too, if that takes at most twice as many.
     """
-    return next((n for n in range(1, group) if group % n == 0 and n * ctas >= wanted), group)
+    divisors = [n for n in range(1, group + 1) if group % n == 0]
+    enough = next((n for n in divisors if n * ctas >= needed), group)
+    more = next((n for n in divisors if n * ctas >= wanted), group)
+    return more if more * ctas <= 2 * wanted else enough
 
 
 def _pointer(grads: FlashAttentionBackward, name: str) -> Pointer | None:
@@ -186,7 +190,7 @@ def _written(results: tuple[GradientSlice, ...], heads: int) -> tuple[Written, .
 def backward_of(grads: FlashAttentionBackward, tiling: Tiling, target: Target) -> Backward:
     x = grads.forward
     key_ctas = x.k.shape[-2] * cdiv(x.k.shape[:-2].numel(), tiling.kv_tile)
-    head_splits = _head_splits(key_ctas, x.group, tiling.waves * target.num_sms)
+    head_splits = _head_splits(key_ctas, x.group, 2 * target.num_sms, tiling.waves * target.num_sms)
     by_tokens = flash.schedule_of(x, tiling.q_tile, 2 * target.num_sms)
     transposed, by_keys = _transposed(x, tiling.kv_tile, head_splits, target)
     if tiling.is_persistent:

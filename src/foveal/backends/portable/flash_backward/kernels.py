@@ -40,7 +40,7 @@ class MatmulOperands(NamedTuple):
 
 
 class LseDelta(NamedTuple):
-    """The LSE and delta of each row, which the dQ kernel leaves in scratch for the second kernel.
+    """The LSE and delta of each row, which the pass over Q tiles leaves for that over keys.
 
     Each request is padded at its front to whole tiles, so that loads are aligned and need no mask.
     """
