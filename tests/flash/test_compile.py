@@ -80,7 +80,7 @@ def test_attention(variant, backend, arch):
 @pytest.mark.parametrize(
     "variant", [pytest.param(x, marks=[pytest.mark.matrix] * (x != MLA)) for x in FLUSHED], ids=str
 )
-def test_portable_with_laps(variant):
+def test_portable_with_an_accumulator_flush(variant):
     binary = build_attention(variant, "portable", "sm_90", FLUSH_INTERVAL.value + 1)
     assert binary is not build_attention(variant, "portable", "sm_90") or variant.dtype == FP32
 
@@ -157,7 +157,7 @@ def test_which_calls_take_the_short_loop(shape, window, is_short, ctas):
     assert (launch.arguments[-1].is_short.value, launch.ctas) == (is_short, ctas)
 
 
-def test_a_ragged_batch_that_might_need_laps_takes_the_long_loop():
+def test_a_ragged_batch_that_might_need_a_flush_takes_the_long_loop():
     """Its mean is short, but the host cannot know that no request has all the keys."""
     q = torch.empty(128, dtype=BF16).expand(FLUSH_INTERVAL.value + 1, 16, 128)
     starts = torch.zeros(1000, dtype=torch.int32)

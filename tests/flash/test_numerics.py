@@ -150,7 +150,7 @@ def test_long_sum_of_equal_values(kernel, variant):
 
 
 @each(FLUSHED, [FLOAT])
-def test_needles_in_several_laps(kernel, variant, early_flushes):
+def test_needles_in_several_flush_intervals(kernel, variant, early_flushes):
     """All that came before each must decay, also what has been flushed."""
     profile = torch.zeros(1, LONG, device=DEVICE)
     profile[0, [40, LONG // 3, LONG * 2 // 3, -40]] = profile.new_tensor([1.125, 1, 1, 1.125])
