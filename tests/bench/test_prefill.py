@@ -267,7 +267,7 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path, monkeypatch):
         [FA3, CUDNN], [FA3], [FA3], [FA3, "our bf16"], [FLASH], [CUDNN], [FA3], [CUDNN, FLASH],
     ]  # fmt: skip
     assert tables[0].lines[-1] == ["least", *[""] * 5, "2.00x", "3.00x"]
-    line = "| Backward, 32 x 128, on `portable` | 2.00x SDPA cuDNN, 3.00x SDPA flash | 2.00x"
+    line = "| Backward, 32 x 128 | 2.00x SDPA cuDNN, 3.00x SDPA flash | 2.00x"
     assert line in result_pages.overview(found) and "| 65 | 7 | 7 |" in result_pages.memory(found)
     assert "| 2 x 192/128, k_rope 64 | 1 x 65 |" in report.markdown(found)
 

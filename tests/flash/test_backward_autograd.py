@@ -144,8 +144,7 @@ def test_the_back_end_of_the_backward_pass(backend, monkeypatch, capsys):
     monkeypatch.setenv("FOVEAL_BACKEND", backend)
     monkeypatch.setenv("FOVEAL_LOG", "1")
     Problem(DENSE, [(5, 7)]).gradients(None)
-    served = "reference" if backend == "reference" else "portable"
-    assert f"foveal.flash_attention (backward): {served} " in capsys.readouterr().err
+    assert f"foveal.flash_attention (backward): {backend} " in capsys.readouterr().err
 
 
 def test_meta_tensors_have_gradients():
@@ -179,4 +178,6 @@ def test_memory_is_linear_in_the_length():
             lambda: torch.autograd.grad(foveal.flash_attention(**given).sum(), leaves)
         )
 
-    assert peak(32768) <= 8.5 * peak(4096)
+    # Autograd's own thread may free a tensor of one call during the next, which would hide memory.
+    with torch.autograd.set_multithreading_enabled(False):
+        assert peak(32768) <= 8.5 * peak(4096)

@@ -173,3 +173,9 @@ def test_hopper_takes_long_and_plain_requests(tokens, options, is_own):
     names = {launch.kernel.__name__ for launch in program.launches}
     assert ("flash_backward_kernel" in names) == is_own
     assert program.scratch_bytes <= (tokens + 64) * 32 * (9 + 4 * 128 * is_own)
+
+
+@pytest.mark.parametrize("kv_heads", [32, 8, 1])
+def test_hopper_s_scratch_grows_no_faster_than_the_length(kv_heads):
+    short, long = (program_for(n, kv_heads, "hopper").scratch_bytes for n in (4096, 32768))
+    assert long <= 8 * short
