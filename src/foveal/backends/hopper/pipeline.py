@@ -27,12 +27,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from foveal.backends.hopper import warp_barriers
+from foveal.runtime import private
 
-# These Gluon functions were renamed in Triton 3.7 and 3.8.
+# These Gluon functions were renamed or added in Triton 3.7 and 3.8.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_add = getattr(tma, "async_atomic_add", None) or private.tma_add
 _Shared = gl.shared_memory_descriptor
 reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
 

@@ -69,7 +69,7 @@ def _l2_swizzle(keys: int, heads: int, width: int, target: Target) -> int:
 
     In a larger section, a KV tile starts longer after the one before it, and waits for it less. But
     less stays in the L2 cache. With one head, the best size is one work tile for each SM at 1024
-    keys, two at 4096 and four at 16,384. Half or twice that takes up to 12% longer.
+    keys, two at 4096 and four at 16,384. Larger sections than four were not timed.
     """
     tiles = target.num_sms * (4096 + minimum(keys, 16384)) // 4096
     return maximum(tiles // heads, minimum(tiles, 2 * target.num_sms)) * (128 // width)

@@ -47,7 +47,7 @@ from foveal.backends.hopper import pipeline, warp_barriers
 from foveal.backends.hopper.dequant import as_operand, mma_layout, whole_sectors
 from foveal.backends.hopper.flash_backward import dq_sums
 from foveal.backends.hopper.flash_backward.dq_sums import TOKENS, DqSums
-from foveal.backends.hopper.pipeline import Channel, Pipeline, make_rows, reinterpret
+from foveal.backends.hopper.pipeline import Channel, Pipeline, make_rows, reinterpret, tma_add
 from foveal.backends.portable.flash_backward.kernels import (
     GradientSlice,
     key_work,
@@ -55,9 +55,6 @@ from foveal.backends.portable.flash_backward.kernels import (
     recompute_probs,
     store_gradient,
 )
-from foveal.runtime import private
-
-tma_add = getattr(tma, "async_atomic_add", None) or private.tma_add
 
 KEYS, WARPS = gl.constexpr(128), gl.constexpr(8)  # of a work tile, and the consumers' warps
 _WRITERS = gl.constexpr(2)

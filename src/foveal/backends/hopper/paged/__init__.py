@@ -148,7 +148,7 @@ def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool)
 def _small_work(block_n: int, is_fp8: bool) -> SmallWork:
     """A work tile's prologue and epilogue take as long as 256 keys, and a merge as four KV tiles.
 
-    Over FP8 the prologue takes a KV tile more. On an H200, six prompts of unequal lengths with 64
+    Over FP8, counting a KV tile more is faster. On an H200, six prompts of unequal lengths with 64
     heads take 427 us with this overhead, and 566 without.
     """
     overhead = 256 // block_n + is_fp8

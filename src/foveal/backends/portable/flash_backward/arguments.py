@@ -27,7 +27,7 @@ from foveal.runtime.operands import SCRATCH
 from foveal.runtime.sizes import cdiv, maximum, minimum, untraced
 from foveal.runtime.target import Target
 
-SCRATCH_FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
+_SCRATCH_FLOATS = Pointer(SCRATCH, torch.float32, aligned=True)
 _ALIGNMENT = 32  # floats, for each array in scratch
 _SUM_OPTIONS: dict[str, Any] = {"num_warps": 4}
 
@@ -103,7 +103,7 @@ def _lse_delta(x: FlashAttention, block_n: int, scratch: Scratch) -> LseDelta:
     shift, delta = (scratch.take(x.q.shape[-2] * each) for _ in range(2))
     start_stride = 1 if x.is_ragged else x.q.shape[1]
     return LseDelta(
-        SCRATCH_FLOATS, shift, delta, Int64(each, block_n), start_stride, tl.constexpr(block_n)
+        _SCRATCH_FLOATS, shift, delta, Int64(each, block_n), start_stride, tl.constexpr(block_n)
     )
 
 
@@ -115,7 +115,7 @@ def _sink_terms(
         return None, []
     tokens = x.q.shape[:-2].numel()
     strides = Int64(1 if x.is_ragged else x.q.shape[1]), tl.constexpr(1), Int64(tokens)
-    terms = SinkTerms(View(SCRATCH_FLOATS, strides), scratch.take(x.lse.numel()))
+    terms = SinkTerms(View(_SCRATCH_FLOATS, strides), scratch.take(x.lse.numel()))
     arguments = terms, tokens, _pointer(grads, "sinks")
     return terms, [Launch(add_sink_terms_kernel, x.sinks.shape[0], arguments, _SUM_OPTIONS)]
 
@@ -155,9 +155,9 @@ def _key_results(
         size, offset = grad.shape[-1], scratch.take(parts * grad.numel())
         floats = x.k.new_empty((*x.k.shape[:-2], x.k.shape[-2] * head_splits, size))
         strides = tuple(Int64(stride, 8) for stride in floats.stride()[:-1])
-        places[name] = flash.by_request(x, View(SCRATCH_FLOATS, strides)), offset
+        places[name] = flash.by_request(x, View(_SCRATCH_FLOATS, strides)), offset
         partials = Partials(
-            SCRATCH_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size)
+            _SCRATCH_FLOATS, offset, Int64(grad.numel() // size), parts, tl.constexpr(size)
         )
         ctas, arguments = cdiv(grad.numel(), SUM_ELEMENTS.value), (partials, _pointer(grads, name))
         launches.append(Launch(add_partials_kernel, ctas, arguments, _SUM_OPTIONS))
