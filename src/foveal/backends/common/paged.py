@@ -36,8 +36,6 @@ from foveal.runtime.target import Target
 
 PREFILL_BLOCK_M = 128
 _LEAST_WIDTH = 64
-# The time to load a segment's Q tile and to store its result, in KV tiles.
-_PREFILL_OVERHEAD, _DECODE_OVERHEAD = 2, 1
 
 
 class PagedInputs(NamedTuple):
@@ -122,6 +120,9 @@ class PagedConfig(NamedTuple):
     packed_heads: int = 1  # the KV heads that one tile spans
     costs: tuple[int, int] | None = None  # as in Partition, for a kernel with a decode path
     small_work: SmallWork | None = None  # as in Partition; it replaces the request overhead
+    # The time to load a segment's Q tile and to store its result, in KV tiles. Large Q tiles take
+    # twice this.
+    request_overhead: int = 1
 
 
 def padded_head_dim(x: PagedAttention) -> int:
@@ -162,7 +163,7 @@ def choose_block_m(x: PagedAttention) -> int:
 
 def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Schedule:
     costs, small_work = (None, None) if x.batch_invariant else (config.costs, config.small_work)
-    overhead = _PREFILL_OVERHEAD if config.block_m == PREFILL_BLOCK_M else _DECODE_OVERHEAD
+    overhead = config.request_overhead * (2 if config.block_m == PREFILL_BLOCK_M else 1)
     return Schedule(
         workload_of(x).with_packed_heads(config.packed_heads),
         config.block_m * config.packed_heads,

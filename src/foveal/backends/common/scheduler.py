@@ -33,6 +33,7 @@ Causal folding
     Under a causal mask, a request's last Q tile sees more keys than its first. With large Q tiles
     a sweep is then folded: a CTA takes the nth Q tile from the end and then the nth from the
     start. All such pairs are equally long, so a place in the sequence still follows by division.
+    With `small_work`, a batch that may have a CTA for each Q tile is not folded.
     Under a sliding window, the Q tiles at a prompt's start count as if their window were full. For
     prompts of one or two windows, the busiest CTA then has 1.2 times the mean.
 
@@ -250,6 +251,9 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
                 pair += 2 * partition.small_work.overhead
             folded = _sweeps(partition, (q_tiles + 1) >> 1)
             is_folded = folded * pair < sweeps * tiles
+            if partition.small_work is not None:  # pairs of a few Q tiles would leave CTAs idle
+                most = tl.minimum(sweeps, MAX_CTAS + 1) * partition.requests.size
+                is_folded &= most > partition.cta_groups.value
             if partition.request_slots is not None:  # fold only what is never cut into chunks
                 is_folded &= 2 * q_tiles * partition.queries.kv_heads.value > MAX_CHUNKS
             tiles, sweeps = tl.where(is_folded, pair, tiles), tl.where(is_folded, folded, sweeps)

@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 
 from foveal.backends.common import scheduler
-from foveal.backends.common.merge import scratch_bytes
+from foveal.backends.common.merge import WORK_WORDS, scratch_bytes
 from foveal.backends.common.paged_kv import Requests
 from foveal.backends.common.scheduler import Partition, SmallWork
 from foveal.backends.common.scores import Queries, Tree
@@ -299,6 +299,8 @@ def _request_at(schedule: Schedule, nth: int, extent: Extent) -> _Request:
         for per_head in (q_tiles, cdiv(q_tiles, 2))
     )
     is_folded = folded * pair < sweeps * tiles
+    if schedule.small_work:
+        is_folded &= sweeps * workload.requests > schedule.cta_groups
     is_small = schedule.block_m < scheduler.PREFILL_ROWS.value * workload.packed_heads
     if is_small or schedule.is_single:
         is_folded, tiles = False, tiles_seen(0, tokens)
@@ -425,9 +427,10 @@ def split_program(
     # Round-robin launches no merge. It is still compiled, so that no later batch waits for that.
     if schedule.round_robin:
         launches = launches[0], launches[1]._replace(ctas=0)
+    merge_work = 4 * WORK_WORDS.value * schedule.ctas if schedule.small_work else 0
     return Program(
         launches,
-        scratch_bytes(launches[0].arguments[2], acc_scratch),
+        scratch_bytes(launches[0].arguments[2], acc_scratch) + merge_work,
         lambda: f"{schedule}, {details}",
         lambda call: segments(schedule, extents(call)),
     )

@@ -123,12 +123,14 @@ def thread_sums(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def any_in_warp(flags: gl.tensor) -> gl.tensor:
-    """Return whether any flag of this warp is set. Each thread must hold two of the `flags`.
+    """Return whether any flag of this warp is set. A thread holds one or two of the `flags`.
 
     The result is a scalar that differs between warps, so no barrier may depend on it. Gluon's own
     reduction would cross warps, through shared memory. Instead, two inline statements share a PTX
     scope: the first votes, and the second reads the vote as a scalar.
     """
+    if flags.numel == 32 * gl.num_warps():
+        flags = gl.join(flags, flags)
     gl.inline_asm_elementwise(
         "{ .reg .pred found; .reg .b32 either; or.b32 either, $2, $3; setp.ne.b32 found, either, 0;"
         " vote.sync.any.pred found, found, -1; // $0 $1",
@@ -170,12 +172,15 @@ def _pack(x: gl.tensor, LEVEL: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def operand(probs: gl.tensor, TYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
-    """Unpack the probabilities that `step` returns, as the A operand of wgmma."""
+    """Unpack the probabilities that `step` returns, as wgmma's A operand unless MMA is None."""
     even, odd = gl.inline_asm_elementwise(
         "mov.b32 {$0, $1}, $2;", "=h,=h,r", [probs], (gl.int16, gl.int16), True, 1
     )
     halves = gl.join(even, odd).reshape(probs.shape[0], 2 * probs.shape[1])
-    return as_operand(halves.to(TYPE, bitcast=True), MMA)
+    halves = halves.to(TYPE, bitcast=True)
+    if MMA is not None:
+        halves = as_operand(halves, MMA)
+    return halves
 
 
 @gluon.jit

@@ -210,19 +210,24 @@ def _head_dim(slices: Any) -> int:
 
 
 @gluon.jit
+def _zeros(COLUMNS: gl.constexpr, EACH: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
+    """Return an accumulator for wgmmas of EACH columns, with inputs of BITS bits."""
+    LAYOUT: gl.constexpr = mma_layout(gl.num_warps(), EACH, BITS)
+    return gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, LAYOUT)
+
+
+@gluon.jit
 def zero_acc(pingpong: PingPong) -> gl.tensor:
     """Return an output accumulator of zeros."""
     HEAD_DIM_V: gl.constexpr = pingpong.v.slices[0].shape[-1]
-    LAYOUT: gl.constexpr = mma_layout(gl.num_warps(), min(HEAD_DIM_V, pingpong.wgmma_columns))
-    return gl.zeros([16 * gl.num_warps(), HEAD_DIM_V], gl.float32, LAYOUT)
+    return _zeros(HEAD_DIM_V, min(HEAD_DIM_V, pingpong.wgmma_columns))
 
 
 @gluon.jit
 def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     """Issue `Q K^T` for the keys in a stage, without waiting for it."""
     BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
-    LAYOUT: gl.constexpr = mma_layout(gl.num_warps(), BLOCK_N, q[0].dtype.primitive_bitwidth)
-    products = gl.zeros([16 * gl.num_warps(), BLOCK_N], gl.float32, LAYOUT)
+    products = _zeros(BLOCK_N, BLOCK_N, q[0].dtype.primitive_bitwidth)
     for nth in gl.static_range(len(q)):
         keys = _slice_at(pingpong.k, nth, stage).permute((1, 0))
         products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
@@ -508,10 +513,7 @@ def short_loop(
     start = visible_start(scorer.queries, keys, size, gl.maximum(tokens[0], 0), scorer.span.low)
     stop = visible_stop(scorer.queries, keys, size, tokens[1])
     start = gl.where((tokens[1] >= 0) & (stop > start), start, MAX_KEYS + BLOCK_N)
-    no_scores = gl.zeros(
-        [16 * gl.num_warps(), BLOCK_N], gl.float32, mma_layout(gl.num_warps(), BLOCK_N)
-    )
-    loop, has_begun = (lazy_softmax.unseen(no_scores), zero_acc(pingpong)), False
+    loop, has_begun = (lazy_softmax.unseen(_zeros(BLOCK_N, BLOCK_N)), zero_acc(pingpong)), False
     for nth in range(count):
         stages = (
             pipeline.consumer_wait(pingpong.k.pipe, step + nth),

@@ -35,10 +35,14 @@ def send_end(channel: Channel, nth: gl.tensor) -> None:
 
 
 @gluon.jit
+def _unpack(x: gl.tuple, q_tile: QTile, chunks: gl.tensor) -> Segment:
+    return Segment(q_tile, x[6], x[7], x[8], x[9], x[10], x[11], chunks, x[12])
+
+
+@gluon.jit
 def receive_segment(channel: Channel, nth: gl.tensor) -> Segment:
     x = pipeline.receive(channel, nth, _FIELDS)
-    q_tile = QTile(x[1], x[2], x[3], x[4], x[5])
-    return Segment(q_tile, x[6], x[7], x[8], x[9], x[10], x[11], x[0], x[12])
+    return _unpack(x, QTile(x[1], x[2], x[3], x[4], x[5]), x[0])
 
 
 @gluon.jit
@@ -59,8 +63,7 @@ def read_segment(partition: Partition, channel: Channel, nth: gl.tensor) -> Segm
         tokens = zero + 1
     if partition.request_slots is None:
         chunks = zero + 1
-    q_tile = QTile(x[1], x[2], tokens, kv_head, row)
-    return Segment(q_tile, x[6], x[7], x[8], x[9], x[10], x[11], chunks, x[12])
+    return _unpack(x, QTile(x[1], x[2], tokens, kv_head, row), chunks)
 
 
 @gluon.jit

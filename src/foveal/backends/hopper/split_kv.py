@@ -9,7 +9,7 @@ several times as long. There are two ways to spread them out:
 
 - With small Q tiles, an attention CTA leaves an eighth of its SM's registers free, so one merge CTA
   fits beside it. In the m16 kernels, `find_own_work_range` then starts the merge early, by PDL.
-- After other kernels, `merge_launch` gives the merge's CTAs shared memory that they do not use.
+- After most other kernels, `merge_launch` gives its CTAs shared memory that they do not use.
 
 The merge's launch slows a kernel that is still starting. So unless `find_own_work_range` starts the
 merge, the attention kernel calls `pdl_launch_dependents` itself, once its copies are under way.
@@ -29,7 +29,7 @@ from foveal.backends.common.merge import (
 )
 from foveal.backends.common.paged_kv import Requests, table_entry
 from foveal.backends.common.ptx import linger, pdl_launch_dependents, prefetch
-from foveal.backends.common.scheduler import SCAN, Cursor, Partition, Segment, find_work_range
+from foveal.backends.common.scheduler import SCAN, Partition, Segment, WorkRange, find_work_range
 from foveal.backends.common.scores import Queries
 from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import cdiv, maximum
@@ -94,8 +94,8 @@ def _scans(EACH: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
-    """Begin a Hopper attention kernel: initialise its fault flag, and return its first cursor.
+def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> WorkRange:
+    """Begin a Hopper attention kernel: initialise its fault flag, and return its work range.
 
     HAS_ROOM says that a merge CTA fits on the SM beside this one. If over two thirds of the CTA
     groups then have work, each CTA starts the merge here. Idle CTAs wait until the merge is placed
@@ -113,7 +113,7 @@ def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> Cursor:
             pdl_launch_dependents()
             if work_range.cursor.left <= 0:
                 linger(_PLACING_CYCLES)
-    return work_range.cursor
+    return work_range
 
 
 # The attention kernel's accumulator flush and epilogue.
@@ -185,11 +185,13 @@ def merge_launch(partition: Partition, results: Results, target: Target, has_roo
 
     `has_room` says that a merge CTA fits beside an attention CTA. If not, eight merge CTAs would
     pile onto each of the SMs that finish first. They then ask for enough shared memory to spread
-    out, which saves up to a tenth of a 30 us call on an H200.
+    out, which saves up to a tenth of a 30 us call on an H200. That does not pay with `small_work`,
+    where they have no work to find: a mixed batch then takes 425 us, and 385 without.
     """
     ctas = num_merge_ctas(partition, results)
     resident = maximum(cdiv(ctas, target.num_sms), _LEAST_RESIDENT)
-    shared = 0 if has_room else (target.shared_bytes // 1024 // resident - 1) * 1024
+    spreads = not has_room and partition.small_work is None
+    shared = (target.shared_bytes // 1024 // resident - 1) * 1024 if spreads else 0
     options = {"num_warps": WARPS.value, "launch_pdl": True, "maxnreg": REGISTERS}
     arguments = partition, results
     return Launch(merge_partials_kernel, ctas, arguments, options, least_shared=maximum(shared, 0))

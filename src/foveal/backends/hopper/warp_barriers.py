@@ -32,16 +32,20 @@ def allocate(SETS: gl.constexpr) -> tuple:
     return found
 
 
+@gluon.constexpr_function
+def _initialising(stages: int, warps: int) -> str:
+    each = (f" mbarrier.init.shared::cta.b64 [$1+{8 * nth}], {warps};" for nth in range(stages))
+    return (
+        "{ .reg .pred p; .reg .b32 x; mov.b32 x, %tid.x; setp.ne.u32 p, x, 0; @p bra done;"
+        f"{''.join(each)} done: }} // $0"
+    )
+
+
 @gluon.jit
 def init(address: gl.tensor, STAGES: gl.constexpr, WARPS: gl.constexpr) -> None:
-    """Initialise the first STAGES mbarriers of a set, each with a thread of its own."""
+    """Initialise the first STAGES mbarriers of a set."""
     gl.static_assert(8 * STAGES <= _SET_BYTES)
-    _emit(
-        "{ .reg .pred p; .reg .b32 x, n; mov.b32 x, %tid.x; and.b32 n, $2, 255;"
-        " setp.lt.u32 p, x, n; shr.u32 n, $2, 8; mad.lo.u32 x, x, 8, $1;"
-        " @p mbarrier.init.shared::cta.b64 [x], n; } // $0",
-        address, WARPS * 256 + STAGES,
-    )  # fmt: skip
+    _emit(_initialising(STAGES, WARPS), address, 0)
 
 
 @gluon.jit

@@ -96,6 +96,9 @@ ROW_BLOCK_N = 64
 # This many CTAs of the row kernel fit an SM of an H200. There 64 rows of 8192 keys take 22.6 us,
 # and 26 us if the grid is sized for 8.
 _ROW_CTAS_PER_SM = 6
+# With many rows, a row has too few CTAs to load the SMs evenly, so long ones get two waves.
+# 168 rows of 35,888 keys then take 206 us on an H200, and 221 in one wave.
+_LONG_ROW = 16384
 SET_ROWS = tl.constexpr(128)  # the most rows in a row set
 
 
@@ -345,7 +348,8 @@ def row_grid(ranges: RowRanges, target: Target) -> tuple[int, RowCtas]:
     """Return the row kernel's number of CTAs, and how they share the rows."""
     row_sets = cdiv(ranges.rows, SET_ROWS.value)
     rows = cdiv(ranges.rows, row_sets)
-    splits = maximum(_ROW_CTAS_PER_SM * target.num_sms // row_sets - rows, rows)
+    waves = where((row_sets > 1) & (ranges.columns >= _LONG_ROW), 2, 1)
+    splits = maximum(waves * _ROW_CTAS_PER_SM * target.num_sms // row_sets - rows, rows)
     ctas = minimum(splits + rows, rows * cdiv(ranges.columns, ROW_BLOCK_N))
     return row_sets * ctas, RowCtas(rows, divisor(ctas), splits)
 

@@ -52,7 +52,9 @@ def _registers(
         return (40, 120, 176) if is_sparse and block_m == 32 else (32, 128, 176)
     if block_m == 32:
         return (64, 96, 176) if format.has_fp4_codes else (40, 104, 184)
-    return (56, 104, 176) if is_direct or format.has_fp4_codes else (40, 120, 176)
+    if is_direct or format.has_fp4_codes:
+        return 56, 104, 176
+    return (40, 120, 176) if is_sparse else (32, 112, 184)
 
 
 def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
@@ -78,10 +80,9 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
     staged_itemsize = 2 * x.q.itemsize if q_route == "staged" else 0
     q_bytes = block_m * head_dim * ((1 if qk_in_fp8 else 2) + staged_itemsize)
     scores_bytes, probs_bytes = 4 * block_m * block_n, 2 * block_m * block_n
-    # This leaves room for a third stage of records, without which they take 1.4 times as long.
-    reuses_rope = is_m64 and bool(cache.rope_dim > 0) and (format.is_half or traits.rope_in_bf16)
+    reuses_rope = is_m64 and bool(cache.rope_dim > 0) and format.is_half
     if is_m64:
-        others = (0 if reuses_rope else 2 * probs_bytes) + (0 if is_direct else scores_bytes)
+        others = 0 if reuses_rope else 2 * probs_bytes if is_direct else probs_bytes + scores_bytes
         max_stages = (_SHARED_BYTES - q_bytes - others) // kv_bytes
     else:
         others = probs_bytes + 32 * int(cache.rank) * format.is_half  # for `_store_transposed`
@@ -95,8 +96,9 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
 
     producer, qk, pv = _registers(block_m, traits, is_direct, is_sparse)
     warpgroups = [producer, qk] + [pv] * (cache.rank // 256)
+    num_stages = min(max_stages, num_stages)
     kernel = MlaKernelConfig(
-        num_stages=min(max_stages, num_stages),
+        num_stages=num_stages,
         in_flight=in_flight,
         num_slices=2 if is_m64 and format.is_half else 1,
         q_route=q_route,
@@ -105,6 +107,7 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
         qk_registers=qk,
         pv_registers=pv,
         has_room=block_m == 16,
+        score_stages=int(not is_direct) if is_m64 else num_stages,
     )
     return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))
 

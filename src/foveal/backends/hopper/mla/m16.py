@@ -3,120 +3,63 @@
 One persistent CTA runs on each SM, with three roles:
 
     producer      4 warps        copies each KV tile (producer.py)
-    QK consumer   4 warps        S^T = K Q^T, scaled and masked
+    QK consumer   4 warps        S^T = K Q^T, scaled and masked (transposed_qk.py)
     PV consumer   4 or 8 warps   the online softmax, O^T += V^T P^T, and the epilogue
 
 KV tiles flow through the producer's pipeline. The QK consumer waits for a stage, stores the scores
-beside it, and signals `scores_full`. The PV consumer waits for that signal and releases the stage,
-which frees the keys and the scores together.
+beside it, and signals that they are there. The PV consumer waits for that signal and releases the
+stage, which frees the keys and the scores together.
 
-Both matmuls are transposed, so the rows of Q are wgmma's N axis and need no padding to 64. Each
-role's time for a tile is the latency of one instruction stream, so the work is divided to make
-those equal. With the softmax in the QK consumer, an H200 reads FP8 15% slower.
+Both matmuls are transposed, so the rows of Q are wgmma's N axis and need no padding to 64.
 
 Over FP8 on an H200, the copies and the arithmetic are both at their limit. At 256 requests of 8192
 keys the copies alone take 292 us, the arithmetic alone 285 us, and both together 293 us.
 """
-
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from foveal.backends.common.merge import Results, finish_rows, value_scale
-from foveal.backends.common.mla import MlaInputs, score_scale
+from foveal.backends.common.mla import MlaInputs
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at
-from foveal.backends.common.scores import Queries, mask_scores, row_coords, with_head_descales
+from foveal.backends.common.scores import Queries
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
-from foveal.backends.hopper.mla.matmuls import load_value_codes, qk_transposed
+from foveal.backends.hopper.mla.matmuls import load_value_codes
 from foveal.backends.hopper.mla.producer import (
     BLOCK_N,
+    KvStages,
     MlaKernelConfig,
     Produced,
     descale_keys,
-    is_selected,
-    load_q,
     make_produced,
-    make_shared_q,
     producer,
+)
+from foveal.backends.hopper.mla.transposed_qk import (
+    ScoreStages,
+    make_score_stages,
+    qk_consumer,
 )
 from foveal.backends.hopper.pipeline import barrier
 from foveal.backends.hopper.segments import has_segment, read_segment, release_segment
 from foveal.backends.hopper.split_kv import store_q_tile
 
 
-class M16Shared(NamedTuple):
-    """The shared memory that joins the three roles."""
-
-    produced: Produced
-    # The scores go from the QK to the PV consumer in step with the keys, whose pipeline also frees
-    # these stages.
-    scores: Any  # [stage, key, row]
-    scores_full: Any  # an mbarrier for each stage
-
-
-@gluon.jit
-def _qk_consumer(
-    inputs: MlaInputs, partition: Partition, shared: M16Shared, config: MlaKernelConfig
-) -> None:
-    """Run the QK consumer, which loads each Q tile and passes on masked scores in log2 units."""
-    BLOCK_M: gl.constexpr = partition.queries.block_m
-    SCORES: gl.constexpr = mma_layout(4, BLOCK_M)  # [key, row]
-    BY_ROW: gl.constexpr = gl.SliceLayout(0, SCORES)
-    BY_KEY: gl.constexpr = gl.SliceLayout(1, SCORES)
-    q_smem = make_shared_q(inputs, BLOCK_M, False)
-    staging, kv = shared.produced.q_staging, shared.produced.kv
-    key = gl.arange(0, BLOCK_N, BY_KEY)[:, None]
-    channel, segments, step = shared.produced.segments, gl.to_tensor(0), 0
-    goes_on = has_segment(channel, segments)
-    common_scale = score_scale(inputs)
-    while goes_on:
-        segment = read_segment(partition, channel, segments)
-        release_segment(channel, segments)
-        q_tile, row = segment.q_tile, gl.arange(0, BLOCK_M, BY_ROW) + opaque_zero(step)
-        descale = load_q(
-            inputs, partition.queries, q_tile, staging, segments, q_smem, config.q_route, BY_ROW
-        )
-        descale = with_head_descales(descale, inputs.q_head_scales, partition.queries, q_tile, row)
-        scale = (descale * common_scale)[None, :]
-        token = row_coords(partition.queries, q_tile, row)[0][None, :]
-        for tile in range(segment.first, segment.stop):
-            stage = pipeline.consumer_wait(kv.pipes[0], step)
-            if len(kv.slots):
-                left = segment.keys - tile * BLOCK_N
-                live = is_selected(partition.requests, kv, stage, left, 0, BLOCK_N, BY_KEY)
-            scores = qk_transposed(inputs, kv, step, q_smem) * scale
-            if partition.requests.pool is None:
-                scores = mask_scores(
-                    scores, partition.queries, q_tile, segment.keys, token, tile * BLOCK_N, key
-                )
-            else:
-                scores = gl.where(live[:, None], scores, -float("inf"))
-            shared.scores.index(stage).store(scores)
-            pipeline.arrive(shared.scores_full, stage)
-            step += 1
-        segments += 1
-        goes_on = has_segment(channel, segments)
-
-
 @gluon.jit
 def _softmax_tile(
-    shared: M16Shared, stage: gl.tensor, state: Softmax, softmax_smem: gl.tuple
+    kv: KvStages, stages: ScoreStages, stage: gl.tensor, state: Softmax, softmax_smem: gl.tuple
 ) -> Softmax:
     """Take one step of the online softmax.
 
     The probabilities and the accumulator's row scales go to `softmax_smem`, which other warps may
     read after a barrier.
     """
-    scores = shared.scores.index(stage).load(state.row_sum.type.layout)
+    scores = stages.buffer.index(stage).load(state.row_sum.type.layout)
     state, probs, row_scale = softmax_step(state, scores, gl.max(scores, 0), 0)
-    softmax_smem[0].store(
-        descale_keys(cast_probs(probs, softmax_smem[0].dtype), shared.produced.kv, stage, 0)
-    )
+    softmax_smem[0].store(descale_keys(cast_probs(probs, softmax_smem[0].dtype), kv, stage, 0))
     softmax_smem[1].store(row_scale)
     fence_async_shared()
     return state
@@ -137,7 +80,8 @@ def _add_pv(
 @gluon.jit
 def _pv_tile(
     FORMAT: gl.constexpr,
-    shared: M16Shared,
+    kv: KvStages,
+    stages: ScoreStages,
     stage: gl.tensor,
     softmax_smem: gl.tuple,
     state: Softmax,
@@ -149,9 +93,9 @@ def _pv_tile(
     as the codes are in registers, and the release is also the barrier that the softmax needs.
     """
     ACC_O: gl.constexpr = acc_o[0].type.layout
-    probs, kv = softmax_smem[0], shared.produced.kv
+    probs = softmax_smem[0]
     if FORMAT.is_half:
-        state = _softmax_tile(shared, stage, state, softmax_smem)
+        state = _softmax_tile(kv, stages, stage, state, softmax_smem)
         barrier()
         row_scale = softmax_smem[1].load(gl.SliceLayout(0, ACC_O))[None, :]
         acc_o = (_add_pv(acc_o[0], row_scale, kv.latent.index(stage).permute((1, 0)), probs),)
@@ -165,7 +109,7 @@ def _pv_tile(
         low = decode_values(FORMAT, codes, 0, ACC_O)
         if DECODES_BOTH:
             high = decode_values(FORMAT, codes, 1, ACC_O)
-        state = _softmax_tile(shared, stage, state, softmax_smem)
+        state = _softmax_tile(kv, stages, stage, state, softmax_smem)
         if RELOADS:
             barrier()
         else:
@@ -228,7 +172,11 @@ def _epilogue(
 
 @gluon.jit
 def _pv_consumer(
-    inputs: MlaInputs, partition: Partition, results: Results, shared: M16Shared
+    inputs: MlaInputs,
+    partition: Partition,
+    results: Results,
+    produced: Produced,
+    stages: ScoreStages,
 ) -> None:
     """Run the PV consumer, of which each warp owns 64 columns of the output."""
     BLOCK_M: gl.constexpr = results.block_m
@@ -242,7 +190,7 @@ def _pv_consumer(
         gl.allocate_shared_memory(TYPE, [BLOCK_N, BLOCK_M], ROW_MAJOR),
         gl.allocate_shared_memory(gl.float32, [BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
-    channel, segments, step = shared.produced.segments, gl.to_tensor(0), 0
+    channel, segments, step = produced.segments, gl.to_tensor(0), 0
     goes_on = has_segment(channel, segments)
     scale = value_scale(results)
     while goes_on:
@@ -255,8 +203,10 @@ def _pv_consumer(
                 gl.zeros([BLOCK_N, BLOCK_M], gl.float32, SOFTMAX),
             )
             for _ in range(chunk.first, chunk.stop):
-                stage = pipeline.wait(shared.scores_full, step)
-                state, acc_o = _pv_tile(FORMAT, shared, stage, softmax_smem, state, acc_o)
+                stage = pipeline.wait(stages.full, step)
+                state, acc_o = _pv_tile(
+                    FORMAT, produced.kv, stages, stage, softmax_smem, state, acc_o
+                )
                 step += 1
             chunk = chunk_at(partition, read_segment(partition, channel, segments), nth)
             _epilogue(
@@ -271,17 +221,13 @@ def _pv_consumer(
 def mla_m16_kernel(
     inputs: MlaInputs, partition: Partition, results: Results, config: MlaKernelConfig
 ) -> None:
-    BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [0, 1])
-    scores = gl.allocate_shared_memory(
-        gl.float32, [config.num_stages, BLOCK_N, results.block_m], BY_ROW
-    )
+    stages = make_score_stages(config, results.block_m)
     produced = make_produced(inputs, partition.requests, config)
-    shared = M16Shared(produced, scores, pipeline.make_mbarriers(config.num_stages, 1))
     gl.warp_specialize(
         [
-            (producer, (inputs, partition, results.tokens, shared.produced, config)),
-            (_qk_consumer, (inputs, partition, shared, config)),
-            (_pv_consumer, (inputs, partition, results, shared)),
+            (producer, (inputs, partition, results.tokens, produced, config)),
+            (qk_consumer, (inputs, partition, produced, stages, config)),
+            (_pv_consumer, (inputs, partition, results, produced, stages)),
         ],
         [4, results.width // 64],
         [config.qk_registers, config.pv_registers],

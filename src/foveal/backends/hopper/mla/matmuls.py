@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from foveal.backends.common.mla import MlaInputs
 from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.ptx import pinned
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import (
     decode_keys,
@@ -195,7 +196,9 @@ def _qk_records(
             elif nth > 0:
                 acc_group = warpgroup_mma_wait(0, deps=[acc_group, operands[nth - 1]])[0]
             if nth > 0:
-                acc_s += scale * acc_group
+                # LLVM would move this sum behind the later matmuls, and hold all its terms.
+                total = (acc_s + scale * acc_group).to(gl.int32, bitcast=True)
+                acc_s = pinned(total).to(gl.float32, bitcast=True)
             acc_group, scale = zeros, kv.scales[0].index(stage).slice(nth // EACH, 1, 1).load(MMA)
         q = q_smem.parts[0].index(zero).slice(nth * SLICE, SLICE, 1).permute((1, 0))
         acc_group = warpgroup_mma(

@@ -81,6 +81,7 @@ class MlaKernelConfig(NamedTuple):
     qk_registers: Any  # of each thread
     pv_registers: Any
     has_room: Any  # the registers leave room for a CTA of the merge on the same SM
+    score_stages: Any  # of a transposed `Q K^T`, as in transposed_qk.py; otherwise 0
 
 
 class KvStages(NamedTuple):
@@ -212,7 +213,7 @@ def producer(
     if inputs.cache.format.scale_per_tensor:
         prefetch(inputs.cache.scale)
     pdl_wait_and_fence()
-    cursor = find_own_work_range(partition, config.has_room)
+    cursor = find_own_work_range(partition, config.has_room).cursor
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)

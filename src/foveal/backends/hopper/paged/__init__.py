@@ -51,6 +51,9 @@ _M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge C
 # Memory delivers less when a CTA reads only a short piece of each token's keys: 2.5 TB/s for 64
 # bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
 _PACKED_BYTES = 512
+# The m16 kernel's loads start afresh in each segment. With 32/2 heads of dim 256, nine requests of
+# about 1500 keys take 17.3 us, and 19.1 with an overhead of 1.
+_M16_OVERHEAD = 3
 
 
 def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
@@ -69,7 +72,12 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     if row_blocks > 1:  # its KV tiles have fewer keys, so it takes 64 KB of stages for K
         num_stages = min(65536 // (block_n * packed_heads * row_bytes), 6)
     return paged.PagedConfig(
-        block_m, block_n, num_stages, num_warps=num_warps, packed_heads=packed_heads
+        block_m,
+        block_n,
+        num_stages,
+        num_warps=num_warps,
+        packed_heads=packed_heads,
+        request_overhead=_M16_OVERHEAD,
     )
 
 

@@ -337,10 +337,10 @@ def paged_m128_kernel(
     inputs: PagedInputs, partition: Partition, results: Results, config: M128Config, maps: gl.tuple
 ) -> None:
     """`maps` has the tensor maps of K and V, or nothing if the helper copies them."""
-    smem = make_storage(inputs, partition, config, maps)
     prefetch_indices(partition.requests, partition.ctas)
+    smem = make_storage(inputs, partition, config, maps)
     pdl_wait()
-    cursor = find_own_work_range(partition, HAS_ROOM=False)
+    work_range = find_own_work_range(partition, HAS_ROOM=False)
     NEEDS_FENCE: gl.constexpr = len(maps) == 0 and len(smem.k.codes) == 0
     FEW: gl.constexpr = config.producer_registers
     # The lists of warps and registers leave out the first partition, which runs on the launch's
@@ -350,7 +350,7 @@ def paged_m128_kernel(
             [
                 (_consumers, (inputs, partition, results, smem, config, NEEDS_FENCE)),
                 (helper, (inputs, partition, smem, config)),
-                (scheduler, (partition, smem, cursor)),
+                (scheduler, (partition, results, smem, work_range)),
                 (q_producer, (inputs, partition, smem, config)),
                 (tma_producer, (inputs, partition, smem, maps, gl.constexpr(0))),
                 (tma_producer, (inputs, partition, smem, maps, gl.constexpr(1))),
@@ -362,7 +362,7 @@ def paged_m128_kernel(
         gl.warp_specialize(
             [
                 (_consumers, (inputs, partition, results, smem, config, NEEDS_FENCE)),
-                (scheduler, (partition, smem, cursor)),
+                (scheduler, (partition, results, smem, work_range)),
                 (q_producer, (inputs, partition, smem, config)),
                 (tma_producer, (inputs, partition, smem, maps, gl.constexpr(0))),
                 (tma_producer, (inputs, partition, smem, maps, gl.constexpr(1))),

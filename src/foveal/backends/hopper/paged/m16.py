@@ -349,7 +349,7 @@ def paged_m16_kernel(
     LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
     pdl_wait_and_fence()
-    cursor = find_own_work_range(partition, HAS_ROOM=True)
+    cursor = find_own_work_range(partition, HAS_ROOM=True).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:

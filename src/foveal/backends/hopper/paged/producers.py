@@ -26,6 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
+from foveal.backends.common.merge import Results, leave_merge_work
 from foveal.backends.common.paged import PagedInputs, mma_type
 from foveal.backends.common.paged_kv import (
     Requests,
@@ -39,9 +40,9 @@ from foveal.backends.common.paged_kv import (
 from foveal.backends.common.ptx import pdl_fence_and_launch, pinned, prefetch
 from foveal.backends.common.scheduler import (
     DECODE_ROWS,
-    Cursor,
     Partition,
     Segment,
+    WorkRange,
     enter_request,
     segment_in,
 )
@@ -160,8 +161,10 @@ def as_pairs(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor
 
 
 @gluon.jit
-def scheduler(partition: Partition, smem: PagedStorage, cursor: Cursor) -> None:
-    sent = 0
+def scheduler(
+    partition: Partition, results: Results, smem: PagedStorage, work_range: WorkRange
+) -> None:
+    sent, cursor = 0, work_range.cursor
     while cursor.left > 0:
         nth, request = cursor.request, enter_request(partition, cursor)
         while (cursor.left > 0) & (cursor.request == nth):
@@ -169,6 +172,8 @@ def scheduler(partition: Partition, smem: PagedStorage, cursor: Cursor) -> None:
             send_segment(smem.segments, sent, x)
             sent += 1
     send_end(smem.segments, sent)
+    if partition.small_work is not None:
+        leave_merge_work(partition, results, work_range)
 
 
 @gluon.jit
@@ -264,9 +269,11 @@ def q_producer(
             stage = pipeline.producer_acquire(smem.q.pipe, q_step)
             if config.copies_q:
                 for nth in range(gl.cdiv(count, ROWS) * (ROWS // 32)):
+                    own = nth * 32 + gl.arange(0, 32, _LANES)  # a lane finds one row's address
                     piece = nth * 32 + _piece_range(32, buffer.dtype)
-                    rows, live = _q_rows(inputs, partition, segment.q_tile, piece)
-                    _copy_piece(inputs, buffer, stage, nth, rows, live)
+                    rows = _q_rows(inputs, partition, segment.q_tile, own)[0]
+                    rows = gl.multiple_of(gl.convert_layout(rows, piece.type.layout), 16)
+                    _copy_piece(inputs, buffer, stage, nth, rows, piece < count)
                 _wait_for_pieces()
             pipeline.arrive(smem.q.pipe.full, stage)
             q_step += 1
