@@ -51,6 +51,14 @@ def test_among_requests_of_other_token_counts(backend, variant, tokens):
     assert_invariant(backend, crowd(variant, [tokens, *others]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [WIDE_INVARIANT.cache, INVARIANT.cache], ids=str)
+def test_a_cta_without_rows_passes_over_several_chunks(kernel, cache):
+    """CTA groups have two CTAs, and a request of one token has only one Q tile."""
+    variant = WIDE_INVARIANT._replace(heads=64, cache=cache)
+    random_problem([4096] * 64, variant, tokens=[1, 3] * 32).check(kernel)
+
+
 @each(ALL, [])
 def test_every_request_of_a_batch_has_its_lone_bits(backend, variant):
     """They lie either side of the lengths at which the chunks may grow."""

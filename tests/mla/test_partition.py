@@ -158,6 +158,7 @@ CASES = st.builds(
 @example(Case([(96, 100, 0), (20, 20, 0), (1, 300, 0)], mode="costs", small_work=SmallWork(2, 6)))
 @example(Case([(40, 40, 0), (0, 9, 0), (9, 200, 0)], ctas=29, left=99, small_work=SmallWork(3, 7)))
 @example(Case([(80, 80, 0)] * 2, ctas=7, small_work=SmallWork(2, 6)))  # in whole sweeps
+@example(Case([(80, 80, 0)], ctas=5, small_work=SmallWork(2, 6)))  # one wave, so not folded
 # Some work ranges lie wholly within a request overhead.
 @example(Case([(1, 16, 0)] * 3 + [(1, 200, 0)], ctas=9, request_overhead=9))
 @example(Case([(1, 20, 0), (1, 900, 0), (1, 300, 0)], mode="invariant", request_overhead=7))
@@ -292,3 +293,9 @@ def test_prompts_that_a_merge_would_slow_are_not_cut(lengths):
     found = segments(prompts_schedule(lengths), [Extent(n, n) for n in lengths])
     assert all(x.slot is None for x in found)
     assert sum(len(x.rows) for x in found) == 64 * sum(lengths)
+
+
+@pytest.mark.parametrize("length", [100, 250])
+def test_a_prompt_of_one_wave_has_a_cta_for_each_q_tile(length):
+    found = segments(prompts_schedule([length]), [Extent(length, length)])
+    assert len({x.cta for x in found}) == len(found) == 8 * triton.cdiv(8 * length, 128)

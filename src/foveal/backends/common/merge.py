@@ -4,7 +4,7 @@ A segment that covers a whole work tile stores its result in the output. Any oth
 result in a slot of scratch: its normalised output in float16, and its LSE in float32. The merge
 kernel, which FlashAttention calls combine, weights those by their LSEs. It is a launch of its own,
 so no CTA ever waits for another and scratch needs no initial value. It finds the partial results by
-running the scheduler again.
+running the scheduler again, unless the attention kernel has done that for it.
 
 PDL
     On sm_90 and later the merge may start while attention runs. It reads the lengths and finds its
@@ -432,7 +432,8 @@ def leave_merge_work(partition: Partition, results: Results, own: WorkRange) -> 
 @triton.jit
 def _load_work(partition: Partition, results: Results) -> _MergeWork:
     """Return this CTA's part of what `leave_merge_work` has stored. Attention must be done."""
-    PER_CTA: tl.constexpr = _merge_ctas_per_cta(results.block_m, results.width)
+    ROWS: tl.constexpr = results.block_m // partition.queries.packed_heads
+    PER_CTA: tl.constexpr = _merge_ctas_per_cta(ROWS, results.width)
     x: tl.tuple = ()
     for nth in tl.static_range(WORK_WORDS):
         x = x + (tl.load(_work_words(partition, results, tl.program_id(0) // PER_CTA) + nth),)

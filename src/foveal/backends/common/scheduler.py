@@ -20,8 +20,8 @@ Stream-K
 Request overhead
     Each further segment costs time to load its Q tile and to store its result. The sequence
     therefore has a `request_overhead` between every two requests, and a range of short requests
-    gets fewer KV tiles. The kernels use one to three KV tiles; on an H100, nearby values are no
-    better in the mean. Requests of equal work have no overhead, since all their ranges are alike.
+    gets fewer KV tiles. The kernels use one to three KV tiles. Requests of equal work have no
+    overhead, since all their ranges are alike.
 
 Small work tiles
     A prompt has thousands of work tiles, and each has a prologue and an epilogue. So a kernel with
@@ -33,7 +33,7 @@ Causal folding
     Under a causal mask, a request's last Q tile sees more keys than its first. With large Q tiles
     a sweep is then folded: a CTA takes the nth Q tile from the end and then the nth from the
     start. All such pairs are equally long, so a place in the sequence still follows by division.
-    With `small_work`, a batch that may have a CTA for each Q tile is not folded.
+    With `small_work`, a request is not folded if a batch of its like has a CTA for each Q tile.
     Under a sliding window, the Q tiles at a prompt's start count as if their window were full. For
     prompts of one or two windows, the busiest CTA then has 1.2 times the mean.
 

@@ -427,7 +427,9 @@ def split_program(
     # Round-robin launches no merge. It is still compiled, so that no later batch waits for that.
     if schedule.round_robin:
         launches = launches[0], launches[1]._replace(ctas=0)
-    merge_work = 4 * WORK_WORDS.value * schedule.ctas if schedule.small_work else 0
+    merge_work = 0
+    if schedule.small_work:  # that work follows an accumulator for each CTA
+        acc_scratch, merge_work = schedule.ctas, 4 * WORK_WORDS.value * schedule.ctas
     return Program(
         launches,
         scratch_bytes(launches[0].arguments[2], acc_scratch) + merge_work,

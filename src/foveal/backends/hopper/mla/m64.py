@@ -138,6 +138,12 @@ def _issue_pv_codes(
     return accs[0], accs[1], operands[0]
 
 
+@gluon.constexpr_function
+def _level(probs: gl.dtype) -> int:
+    """Return the lazy softmax's LEVEL, for keys that are decoded to the probabilities' type."""
+    return lazy_softmax.level_for(probs, probs)
+
+
 @gluon.jit
 def _thread_max(scores: gl.tensor) -> gl.tensor:
     """Return the [row, 4] maxima of each thread's own scores, which takes no shuffle."""
@@ -156,14 +162,13 @@ def _take_scores(shared: M64Shared, state: gl.tuple, scores: gl.tensor, step: gl
 
     `state` is the LazySoftmax, and the `_thread_max` so far, which sparse MLA returns.
     """
-    LEVEL: gl.constexpr = lazy_softmax.level_for(
-        shared.probs.buffer.dtype, shared.probs.buffer.dtype
-    )
     stages, kv, zero = shared.scores[0], shared.produced.kv, opaque_zero(step)
     largest, ones = state[1], gl.zeros_like(state[0].row_max) + 1
     if len(kv.slots):
         largest = gl.maximum(largest, _thread_max(scores))
-    softmax, packed, row_scale = lazy_softmax.step(state[0], scores, ones, ones[:, None], LEVEL)
+    softmax, packed, row_scale = lazy_softmax.step(
+        state[0], scores, ones, ones[:, None], _level(shared.probs.buffer.dtype)
+    )
     probs = lazy_softmax.operand(packed, shared.probs.buffer.dtype, None)
     probs = gl.convert_layout(probs, _pv_scores(gl.num_warps()), assert_trivial=True)
     shared.probs.buffer.index(zero).store(
@@ -277,10 +282,9 @@ def _normalize(
 ) -> tuple:
     """Multiply a chunk's accumulator by the factors that `finish_rows` gives the softmax's role."""
     if len(shared.scores):
-        LEVEL: gl.constexpr = lazy_softmax.level_for(
-            shared.probs.buffer.dtype, shared.probs.buffer.dtype
+        norm, log2_sum = lazy_softmax.finish(
+            state[0], gl.zeros_like(state[0].row_max) + 1, _level(shared.probs.buffer.dtype)
         )
-        norm, log2_sum = lazy_softmax.finish(state[0], gl.zeros_like(state[0].row_max) + 1, LEVEL)
         largest = gl.convert_layout(gl.max(state[1], 1), norm.type.layout, assert_trivial=True)
         zero = opaque_zero(probs_step)
         row = gl.arange(0, BLOCK_M, norm.type.layout) + zero
@@ -308,7 +312,7 @@ def _pv_consumer(
             tiles = chunk.stop - chunk.first
             state, acc_o = _pv_chunk(FORMAT, results, shared, tiles, step, probs_step)
             chunk = chunk_at(partition, read_segment(partition, channel, segments), nth)
-            tiles = chunk.stop - chunk.first
+            tiles = gl.maximum(chunk.stop - chunk.first, 0)  # a Q tile without rows has none
             low, high = _normalize(
                 partition, results, shared, chunk, state, acc_o, 1 if FORMAT.is_half else 0,
                 probs_step + tiles,

@@ -113,7 +113,7 @@ class SharedQ(NamedTuple):
     """A Q tile in shared memory. Index its parts with `opaque_zero`, so no address is hoisted."""
 
     parts: Any  # [1, row, column]: the latent part, and any RoPE part
-    descales: Any  # [row]; written only if bfloat16 is converted to float16
+    descales: Any  # [row]: those of a conversion to float16, which the QK consumer may overwrite
 
 
 @gluon.jit
