@@ -101,10 +101,15 @@ def test_scratch_does_not_grow_with_the_context_or_the_batch(name, tokens):
     assert len({program.scratch_bytes for program in programs}) == 1
 
 
-@pytest.mark.parametrize(("tokens", "resident"), [(1, 228), (40, 3)])
-def test_the_merge_spreads_out_only_where_it_has_no_room_beside_attention(tokens, resident):
-    """An SM has 228 KB of shared memory, and each CTA takes 1 KB besides its own."""
-    merge = llama("hopper", [tokens] * 4, [5000] * 4)[0].launches[-1]
+@pytest.mark.parametrize(
+    ("tokens", "invariant", "resident"), [(1, False, 228), (40, True, 3), (40, False, 228)]
+)
+def test_the_merge_spreads_out_only_to_find_its_work_after_attention(tokens, invariant, resident):
+    """An SM has 228 KB of shared memory, and each CTA takes 1 KB besides its own.
+
+    The m128 kernel leaves a merge no room beside it, but in the default mode it finds its work.
+    """
+    merge = llama("hopper", [tokens] * 4, [5000] * 4, batch_invariant=invariant)[0].launches[-1]
     assert 228 * 1024 // (merge.least_shared + 1024) == resident
 
 
