@@ -113,6 +113,22 @@ def test_the_merge_spreads_out_only_to_find_its_work_after_attention(tokens, inv
     assert 228 * 1024 // (merge.least_shared + 1024) == resident
 
 
+@pytest.mark.parametrize(
+    ("tokens", "group"), [([123] + [1] * 30, 8), ([2048] + [1] * 30, 4), ([2048], 4)]
+)
+def test_cta_groups_span_the_kv_heads_where_decodes_outweigh_prompts(tokens, group):
+    program, segments = llama("hopper", tokens, [4096] * len(tokens), max_q_len=max(tokens))
+    assert f"in groups of {group}," in program.tiles()
+    assert all(x.cta % group == x.kv_head % group for x in segments if x.request)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_heads", [12, 32, 40])
+def test_cta_groups_of_many_kv_heads(kernel, kv_heads):
+    variant = PREFILL._replace(group=1, kv_heads=kv_heads)
+    random_problem([900, 0, 3000, 65, 1, 700], variant, [150, 1, 1, 2, 1, 1]).check(kernel)
+
+
 @each_kernel
 def test_invariant_scratch_has_a_limit(name):
     batches = [2**17], [2**20], [2**24]

@@ -27,6 +27,7 @@ from foveal.runtime.sizes import cdiv, maximum, minimum, untraced, where
 # Round-robin is used if its last wave wastes at most 1 / _IDLE_PART of the SMs' time. Requests that
 # may differ in length also need _LEAST_WAVES waves, over which they average out.
 _IDLE_PART, _LEAST_WAVES = 32, 16
+_MOST_SPANNED_HEADS = 32
 
 
 class Workload(NamedTuple):
@@ -69,6 +70,14 @@ def _ctas_per_group(q_tiles: int, kv_heads: int, most: int) -> int:
     return cdiv(q_tiles * kv_heads, sweeps)
 
 
+@untraced
+@functools.lru_cache(256)
+def _spanned_heads(kv_heads: int, ctas: int) -> int:
+    """Return the most KV heads that a CTA group can span, while few CTAs are left in no group."""
+    sizes = range(1, min(_MOST_SPANNED_HEADS, ctas) + 1)
+    return max(n for n in sizes if kv_heads % n == 0 and ctas % n * _IDLE_PART <= ctas)
+
+
 def _most_chunks(keys: int) -> int:
     """Return the most batch-invariant chunks of a Q tile, in any request of up to `keys` keys."""
     found = 0
@@ -105,6 +114,8 @@ class Schedule(NamedTuple):
     round_robin: bool | None = None  # as in Partition
     request_overhead: int = 0  # as in Partition
     small_work: SmallWork | None = None  # as in Partition
+    # Where requests have one Q tile on average, a group may pass its limit to span the KV heads.
+    spans_heads: bool = False
 
     @property
     def is_single(self) -> bool:
@@ -132,7 +143,11 @@ class Schedule(NamedTuple):
         workload, most = self.workload, max(min(self.max_ctas_per_group, self.ctas // 2), 1)
         # In a mixed batch, groups are sized for the decodes, which would otherwise leave CTAs idle.
         tokens = where(workload.most_tokens > workload.mean_tokens, 1, workload.mean_tokens)
-        return _ctas_per_group(self.q_tiles(tokens), workload.kv_heads, most)
+        size = _ctas_per_group(self.q_tiles(tokens), workload.kv_heads, most)
+        if not self.spans_heads:
+            return size
+        spanning = maximum(_spanned_heads(workload.kv_heads, self.ctas), size)
+        return where(self.q_tiles(workload.mean_tokens) == 1, spanning, size)
 
     @property
     def cta_groups(self) -> int:

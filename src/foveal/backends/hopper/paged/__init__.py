@@ -187,7 +187,10 @@ def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Targ
     tiles = paged.PagedConfig(
         block_m, block_n, stages[1], ctas_per_sm, costs=costs, small_work=small_work
     )
-    schedule = paged.schedule_of(x, tiles, target)
+    # Memory bounds decodes over 16-bit keys, and delivers most when a token's heads are all read at
+    # once. With 32/32 heads of dim 96, a short chunk among ten decodes takes 136 us on an H200, and
+    # 189 in groups of four. With 32/8 heads of dim 128, 198 requests take 265 and 285.
+    schedule = paged.schedule_of(x, tiles, target)._replace(spans_heads=not is_fp8)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, M128Config._make(map(tl.constexpr, config)), maps
     registers = (consumers * consumer + sum(others)) // (consumers + 1 + has_helper)
