@@ -14,7 +14,6 @@ from support.binaries import (
     sass,
 )
 from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
-from support.machine import IS_TRITON_3_6
 from support.ops import binaries_of, record_of
 from support.sparse_problems import random_problem
 from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
@@ -23,7 +22,6 @@ from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from foveal.ops.mla import SPARSE_MLA
 
 pytestmark = pytest.mark.compiles
-SERIALISED_LATER = "fp8_ds_mla-32-page_size=61-lengths", "mxfp4-48-sinks"
 
 USUAL = {
     ("hopper", "sm_90"): [WIDE, RECORDS, WIDE_FP8],
@@ -45,10 +43,7 @@ def assert_builds(call, variant, backend, arch):
         assert_no_idle_barrier(attend)
         assert_no_barrier_for_some_warps(attend)
         code = sass(attend, "-sass")
-        is_serialised = code.count("WARPGROUP.ARRIVE") >= code.count("GMMA.")
-        if is_serialised and not IS_TRITON_3_6 and str(variant) in SERIALISED_LATER:
-            pytest.xfail("ptxas serialises its wgmmas after Triton 3.6")
-        assert not is_serialised, "ptxas has serialised wgmma"
+        assert code.count("WARPGROUP.ARRIVE") < code.count("GMMA."), "ptxas has serialised wgmma"
 
 
 @pytest.mark.parametrize(
