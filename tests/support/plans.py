@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from foveal.backends.common import merge, split_kv
-from foveal.backends.common.merge import HEADER_BYTES
+from foveal.backends.common import split_kv
+from foveal.backends.common.results import HEADER_BYTES, scratch_bytes
 from support.machine import DEVICE
 from support.mla_problems import assert_lse_close
 
@@ -42,7 +42,7 @@ def assert_covers(problem, segments):
 
 def plan_and_layout(problem, backend, arguments):
     """The plan of a call that is not yet prepared, and the `Results` that its kernels get."""
-    with mock.patch.object(split_kv, "scratch_bytes", wraps=merge.scratch_bytes) as spy:
+    with mock.patch.object(split_kv, "scratch_bytes", wraps=scratch_bytes) as spy:
         return problem.plan(backend, arguments), spy.call_args.args[0]
 
 

@@ -1,8 +1,6 @@
-"""The results of split-KV attention: the epilogue, the merge kernel, and fault reporting.
+"""The merge kernel of split-KV attention, which FlashAttention calls combine.
 
-A segment that covers a whole work tile stores its result in the output. Any other stores a partial
-result in a slot of scratch: its normalised output in float16, and its LSE in float32. The merge
-kernel, which FlashAttention calls combine, weights those by their LSEs. It is a launch of its own,
+It weights the partial results in scratch (see results.py) by their LSEs. It is a launch of its own,
 so no CTA ever waits for another and scratch needs no initial value. It finds the partial results by
 running the scheduler again, unless the attention kernel has done that for it.
 
@@ -11,20 +9,6 @@ PDL
     work meanwhile, and waits only just before its first load from scratch. A kernel with
     `small_work` leaves it no room for that, and its work takes the longest to find. So there each
     attention CTA calls `leave_merge_work`, which saves about 1.5 us on an H200.
-
-Fault flags
-    The attention kernel treats a request with bad lengths as empty, and a bad page as zeros. A CTA
-    that meets either sets its fault flag, a byte at the start of scratch. Every CTA of the merge
-    reads all flags, which is all that a sound call pays. If one is set, the last CTA to finish goes
-    through the batch, reports each fault, and overwrites the rows of those requests with NaN.
-
-Scratch holds, in this order:
-
-    uint8    [HEADER_BYTES]           the fault flags, and a counter of finished merge CTAs
-    float16  [slots, block_m, width]  partial outputs
-    float32  [slots, block_m, 2]      each row's LSE in log2 units, and its descale
-    float32  [n, block_m, width]      flushed accumulators, for the kernels that need them
-    int32    [ctas, WORK_WORDS]       from `leave_merge_work`; n is then the number of CTAs
 """
 
 from typing import Any, NamedTuple
@@ -32,25 +16,24 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from foveal.backends.common import faults
-from foveal.backends.common.codec import encode_fp8, fp16_descale
-from foveal.backends.common.faults import Written, is_within, poison_requests, poison_rows, report
-from foveal.backends.common.paged_kv import (
-    FAULT_FLAG,
-    Requests,
-    divide,
-    entry,
-    has_bad_page,
-    head_rows,
-    head_scale,
-)
+from foveal.backends.common.fault_flags import read_fault_flags, report_faults
+from foveal.backends.common.faults import is_within
+from foveal.backends.common.paged_kv import Requests, divide, entry, head_rows
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
+from foveal.backends.common.results import (
+    PARTIAL_DESCALE,
+    Results,
+    acc_scratch_base,
+    add_sinks,
+    partial_lse,
+    partial_out,
+    store_final,
+    value_scale,
+)
 from foveal.backends.common.scheduler import (
     MAX_CHUNKS,
     MAX_CTAS,
-    Cursor,
     Partition,
-    Segment,
     WorkRange,
     chunk_slot,
     chunks_of,
@@ -61,62 +44,16 @@ from foveal.backends.common.scheduler import (
     request_at,
     work_tile_at,
 )
-from foveal.backends.common.scores import (
-    QTile,
-    Queries,
-    first_key,
-    kv_head_of,
-    live_rows,
-    row_coords,
-    visible_start,
-)
-from foveal.backends.common.softmax import (
-    LN_2,
-    LOG2_E,
-    merge_two,
-    merge_weights,
-    natural_lse,
-    reciprocal,
-)
-from foveal.runtime.arguments import ERROR_WORD
+from foveal.backends.common.scores import QTile, kv_head_of, live_rows, row_coords
+from foveal.backends.common.softmax import merge_weights, natural_lse, reciprocal
 from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import maximum, minimum
 from foveal.runtime.target import Target
 
-# With FP8 values, a partial output is a weighted mean of codes, which are at most 448. This fixed
-# descale keeps it clear of float16's subnormals. Other values have no such bound, so each of their
-# rows stores a descale of its own.
-PARTIAL_DESCALE = tl.constexpr(2.0**-7)
-HEADER_BYTES = tl.constexpr(1024)
 WORK_WORDS = tl.constexpr(11)  # the scalars of a _MergeWork
 WARPS = tl.constexpr(4)  # of a merge CTA
 _VALUES = tl.constexpr(8192)  # what a merge CTA loads at once, which is about its share of scratch
 _MAX_BITS = tl.constexpr(MAX_CTAS.value.bit_length() - 1)
-_TOO_LONG = tl.constexpr(2)  # the value of a fault flag when the whole batch is refused
-_EACH_BYTE = tl.constexpr(0x01010101)
-
-
-class Results(NamedTuple):
-    """The outputs of a split-KV call, and its scratch."""
-
-    out: Any  # View [tokens, heads, columns]
-    lse: Any  # View [tokens, heads], or None
-    scale: Any  # View of the values' float32 descales, as `head_scale` takes it, or None
-    is_fp8: Any  # constexpr: the values are FP8 codes
-    scratch: Any  # float16 pointer
-    tokens: Any
-    heads: Any
-    slots: Any  # the number of partial results that scratch has room for
-    block_m: Any  # constexpr: the rows of a slot
-    width: Any  # constexpr: the columns of a slot, a power of two
-    columns: Any  # constexpr: the head dim of `out`
-    empty_lse: Any  # constexpr: the LSE of a row that sees no key
-    sinks: Any = None  # View [heads] of attention sinks: logits that take weight and have no value
-    out_scale: Any = None  # float32 pointer to the descale of an FP8 `out`
-    out_fp8: Any = None  # constexpr: the FP8 flavour of `out`
-    lse_omits_sinks: Any = None  # constexpr: True, or None
-    max_logits: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
-    errors: Any = ERROR_WORD
 
 
 class _MergeWork(NamedTuple):
@@ -138,237 +75,6 @@ class _FaultFlags(NamedTuple):
     iota: tl.tensor  # for `read_fault_flags`
     words: tl.tensor
     are_read: tl.tensor
-
-
-# The layout of scratch.
-
-
-def scratch_bytes(results: Results, acc_scratch: int = 0) -> int:
-    """Return the size of scratch, with room for `acc_scratch` float32 accumulators of a Q tile."""
-    width = results.width.value
-    used = results.block_m.value * (results.slots * (2 * width + 8) + acc_scratch * 4 * width)
-    return HEADER_BYTES.value + used
-
-
-@triton.jit
-def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
-    """Return a pointer to a slot's [row, column] partial output."""
-    first = results.scratch + HEADER_BYTES // 2
-    return first + slot.to(tl.int64) * (results.block_m * results.width)
-
-
-@triton.jit
-def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
-    """Return a pointer to a slot's [row, 2] LSEs and descales."""
-    first = partial_out(results, results.slots).to(tl.pointer_type(tl.float32))
-    return first + slot * (2 * results.block_m)
-
-
-@triton.jit
-def acc_scratch_base(results: Results) -> tl.tensor:
-    """Return a pointer to the flushed accumulators."""
-    return partial_lse(results, results.slots)
-
-
-# The attention kernel's epilogue.
-
-
-@triton.jit
-def value_scale(
-    results: Results, request: tl.tensor = None, kv_head: tl.tensor = None
-) -> tl.tensor:
-    """Load the values' descale, or return 1 if they have none."""
-    scale = 1.0
-    if results.scale is not None:
-        scale = head_scale(results.scale, request, kv_head)
-    return scale
-
-
-@triton.jit
-def add_sinks(results: Results, head: tl.tensor, live: tl.tensor, log2_sum: tl.tensor) -> tuple:
-    """Return the share of a row's weight that its sink leaves to the keys, and the LSE to store."""
-    share = 1.0
-    if results.sinks is not None:
-        sink = entry(results.sinks, head, live).to(tl.float32) * LOG2_E
-        share, with_sinks = merge_two(log2_sum, sink)
-        if results.lse_omits_sinks is None:
-            log2_sum = with_sinks
-    return share, log2_sum
-
-
-@triton.jit
-def finish_rows(
-    results: Results,
-    queries: Queries,
-    segment: Segment,
-    row: tl.tensor,
-    norm: tl.tensor,
-    log2_sum: tl.tensor,
-    scale: tl.tensor = None,
-    max_logit: tl.tensor = None,
-) -> tl.tensor:
-    """Store a segment's LSE, and return the factor by which to multiply its accumulator.
-
-    `norm` and `log2_sum` come from the softmax. `scale` is the `value_scale`, if the caller has
-    already loaded it. `max_logit` is in log2 units, and is needed only for `results.max_logits`.
-    """
-    token, head, live = row_coords(queries, segment.q_tile, row)
-    token += segment.q_tile.token
-    if results.scale is not None:  # the merge descales partial results, and adds their sinks
-        if scale is None:
-            scale = value_scale(
-                results, segment.q_tile.request, kv_head_of(queries, segment.q_tile, row)
-            )
-        norm *= tl.where(segment.slot >= 0, 1 / PARTIAL_DESCALE if results.is_fp8 else 1.0, scale)
-    if segment.slot >= 0:
-        tl.store(partial_lse(results, segment.slot) + 2 * row, log2_sum, live)
-    else:
-        share, with_sinks = add_sinks(results, head, live, log2_sum)
-        norm *= share
-        if results.lse is not None:
-            lse = natural_lse(with_sinks, results.empty_lse)
-            tl.store(head_rows(results.lse, token, head), lse, live)
-    if results.max_logits is not None:
-        tl.store(head_rows(results.max_logits, token, head), max_logit * LN_2, live)
-    return norm
-
-
-@triton.jit
-def store_final(
-    results: Results, rows: tl.tensor, column: tl.tensor, values: tl.tensor, live: tl.tensor
-) -> None:
-    """Store float32 values in the output's type. `rows` are `head_rows` of the output."""
-    if results.columns < results.width:
-        live &= column < results.columns
-    if results.out_scale is not None:
-        values = encode_fp8(values / tl.load(results.out_scale), results.out_fp8)
-    tl.store(rows + column, values.to(rows.dtype.element_ty), live)
-
-
-@triton.jit
-def store_out(
-    results: Results,
-    queries: Queries,
-    segment: Segment,
-    row: tl.tensor,
-    column: tl.tensor,
-    values: tl.tensor,
-) -> None:
-    """Store a segment's normalised [row, column] `values`, in its scratch slot or in the output.
-
-    `row` counts within the Q tile. It and `column` broadcast to the values.
-    """
-    if segment.slot >= 0:
-        is_live, partial = row < live_rows(queries, segment.q_tile), values
-        if not results.is_fp8:
-            descale, quant_scale = fp16_descale(tl.max(tl.abs(values), 1, keep_dims=True))
-            tl.store(partial_lse(results, segment.slot) + (2 * row + 1), descale, is_live)
-            partial = values * quant_scale
-        pointers = partial_out(results, segment.slot) + (row * results.width + column)
-        # Without the hint, the stream of keys would evict this from the L2 cache before the merge.
-        tl.store(pointers, partial.to(tl.float16), is_live, eviction_policy="evict_last")
-    else:
-        token, head, live = row_coords(queries, segment.q_tile, row)
-        rows = head_rows(results.out, segment.q_tile.token + token, head)
-        store_final(results, rows, column, values, live)
-
-
-# Fault flags: the attention kernel sets them, and the merge kernel acts on them.
-
-
-@triton.jit
-def init_fault_flag(partition: Partition, is_too_long: tl.tensor, iota: tl.tensor) -> None:
-    """Give this attention CTA's fault flag its first value, since scratch is uninitialised.
-
-    The last CTA also clears the bytes after the flags, as far as `iota` reaches. They hold the
-    merge's counter.
-    """
-    if partition.requests.fault_flags is not None:
-        is_own = (iota == 0) | (tl.program_id(0) == partition.ctas - 1)
-        first = tl.where(is_too_long & (iota == 0), _TOO_LONG, 0)
-        tl.store(partition.requests.fault_flags + tl.program_id(0) + iota, first, is_own)
-    tl.debug_barrier()  # also the barrier that `pdl_wait_and_fence` needs
-
-
-@triton.jit
-def start_work_range(partition: Partition) -> Cursor:
-    """Begin a portable attention kernel: initialise its fault flag, and return its first cursor."""
-    work_range = find_work_range(partition, portable_scans(), tl.program_id(0))
-    init_fault_flag(partition, work_range.is_too_long, portable_scans()[0])
-    return work_range.cursor
-
-
-@triton.jit
-def flag_segment_pages(partition: Partition, segment: Segment, iota: tl.tensor) -> None:
-    """Set the fault flag if a segment has a bad page, for kernels without `flag_bad_pages`."""
-    if partition.requests.fault_flags is not None and partition.requests.table is not None:
-        first = tl.maximum(segment.first * partition.block_n, segment.low)
-        stop = tl.minimum(segment.stop * partition.block_n, segment.keys)
-        is_bad = has_bad_page(partition.requests, segment.start, first, stop, iota)
-        tl.store(partition.requests.fault_flags + tl.program_id(0) + iota * 0, FAULT_FLAG, is_bad)
-
-
-@triton.jit
-def read_fault_flags(partition: Partition, iota: tl.tensor) -> tl.tensor:
-    """Return all fault flags, ORed into int32 words shaped like `iota`. Attention must be done."""
-    WORDS: tl.constexpr = (partition.ctas + 3) // 4
-    words, found = partition.requests.fault_flags.to(tl.pointer_type(tl.int32)), iota * 0
-    for first in tl.static_range(0, WORDS, iota.shape[0]):
-        found |= tl.load(words + first + iota, first + iota < WORDS, 0)
-    return found
-
-
-@triton.jit
-def _finished(partition: Partition) -> tl.tensor:
-    """Return a pointer to the count of merge CTAs that have seen a fault flag and finished."""
-    after_flags = partition.requests.fault_flags + (partition.ctas + 3) // 4 * 4
-    return after_flags.to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def _fault_of(partition: Partition, nth: tl.tensor, iota: tl.tensor) -> tl.tensor:
-    """Return a request's Fault, or 0. This also checks every page that its tokens see."""
-    request = request_at(partition, nth)
-    fault = request.fault
-    if partition.requests.table is not None:
-        low = first_key(partition.requests, partition.queries, nth)
-        low = visible_start(partition.queries, request.keys, request.tokens, nth * 0, low)
-        is_bad = has_bad_page(partition.requests, request.start, low, request.keys, iota)
-        PAGES: tl.constexpr = (
-            faults.BLOCK_TABLE if partition.requests.kv_indptr is None else faults.KV_INDICES
-        )
-        fault = tl.where((fault == 0) & (tl.max(is_bad.to(tl.int32), 0) > 0), PAGES, fault)
-    return fault
-
-
-@triton.jit
-def report_faults(
-    partition: Partition, results: Results, flags: tl.tensor, iota: tl.tensor
-) -> None:
-    """End a merge CTA. If a flag is set, the last CTA reports the faults and writes the NaN rows.
-
-    `flags` come from `read_fault_flags`.
-    """
-    if tl.max((flags != 0).to(tl.int32), 0) > 0:
-        tl.debug_barrier()  # so that the atomic releases the stores of all threads
-        if tl.atomic_add(_finished(partition), 1, sem="acq_rel") == tl.num_programs(0) - 1:
-            NAN: tl.constexpr = 0x80 if results.out_fp8 == "e4m3fnuz" else 0x7F
-            out = Written(results.out, results.heads, results.columns, 0, NAN)
-            written = (out,)
-            if results.lse is not None:
-                written = out, Written(results.lse, results.heads, 1, 0, 0)  # type: ignore[assignment]
-            zero = tl.program_id(0) * 0
-            if tl.max(flags & (_TOO_LONG * _EACH_BYTE), 0) > 0:
-                report(results.errors, zero + faults.BATCH, zero)
-                poison_rows(written, zero, results.tokens, iota)
-            else:
-                poison_requests(
-                    partition.requests.q_indptr, partition.requests.size, zero + results.tokens,
-                    _fault_of, partition, written, results.errors, iota,
-                )  # fmt: skip
-
-
-# The merge kernel.
 
 
 @triton.constexpr_function

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.merge import Results
 from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
+from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.scores import QTile, Queries, Tree, row_coords
 from foveal.backends.common.softmax import LOG2_E

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.codec import widen_query
-from foveal.backends.common.merge import Results
 from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
+from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, SmallWork
 from foveal.backends.common.scores import (
     QTile,

@@ -44,7 +44,7 @@ class Requests(NamedTuple):
     pages: Any = None  # the number of pages in the cache; None with a pool
     room: Any = None  # the largest valid value in `kv_lens`
     tokens: Any = None  # the number of tokens in q
-    fault_flags: Any = None  # pointer to one byte for each CTA (see merge.py), or None
+    fault_flags: Any = None  # pointer to one byte for each CTA (see fault_flags.py), or None
     added: Any = None  # the number of keys that each request has beyond its `kv_lens`
     pool: Any = None  # the number of slots in the cache; an entry outside them selects nothing
     pool_page: Any = None  # Divisor: the slots in a page, or None if all slots are evenly spaced

@@ -14,8 +14,9 @@ import torch
 import triton.language as tl
 
 from foveal.backends.common import scheduler
-from foveal.backends.common.merge import WORK_WORDS, scratch_bytes
+from foveal.backends.common.merge import WORK_WORDS
 from foveal.backends.common.paged_kv import Requests
+from foveal.backends.common.results import scratch_bytes
 from foveal.backends.common.scheduler import Partition, SmallWork
 from foveal.backends.common.scores import Queries, Tree
 from foveal.ops.batch import MAX_KEYS, MAX_SLOTS, Indices

@@ -1,8 +1,8 @@
 """The Gluon side of split-KV: an attention kernel's prologue and epilogue, and the merge kernel.
 
-The logic is in common/scheduler.py and common/merge.py. This module gives it layouts, and decides
-when and where the merge's CTAs run. That matters because a short call is bound by code that runs
-once, at a few nanoseconds an instruction.
+The logic is in scheduler.py, results.py and merge.py of common/. This module gives it layouts, and
+decides when and where the merge's CTAs run. That matters because a short call is bound by code that
+runs once, at a few nanoseconds an instruction.
 
 The GPU places the merge's CTAs on the emptiest SMs, up to eight on each, where they then take
 several times as long. There are two ways to spread them out:
@@ -18,17 +18,11 @@ merge, the attention kernel calls `pdl_launch_dependents` itself, once its copie
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal.backends.common.merge import (
-    WARPS,
-    Results,
-    acc_scratch_base,
-    init_fault_flag,
-    merge_partials,
-    num_merge_ctas,
-    store_out,
-)
+from foveal.backends.common.fault_flags import init_fault_flag
+from foveal.backends.common.merge import WARPS, merge_partials, num_merge_ctas
 from foveal.backends.common.paged_kv import Requests, table_entry
 from foveal.backends.common.ptx import linger, pdl_launch_dependents, prefetch
+from foveal.backends.common.results import Results, acc_scratch_base, store_out
 from foveal.backends.common.scheduler import SCAN, Partition, Segment, WorkRange, find_work_range
 from foveal.backends.common.scores import Queries
 from foveal.runtime.launch import Launch

@@ -16,16 +16,8 @@ import triton.language as tl
 
 from foveal import formats
 from foveal.backends.common.codec import interleave_parts, load_mode, unzip, widen_query
-from foveal.backends.common.merge import (
-    Results,
-    finish_rows,
-    flag_segment_pages,
-    merge_launch,
-    pdl_options,
-    start_work_range,
-    store_out,
-    value_scale,
-)
+from foveal.backends.common.fault_flags import flag_segment_pages, start_work_range
+from foveal.backends.common.merge import merge_launch, pdl_options
 from foveal.backends.common.mla import (
     MlaInputs,
     kernel_arguments,
@@ -37,6 +29,7 @@ from foveal.backends.common.mla import (
 )
 from foveal.backends.common.paged_kv import has_key, key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.results import Results, finish_rows, store_out, value_scale
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step

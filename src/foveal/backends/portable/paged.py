@@ -18,18 +18,12 @@ from foveal.backends.common.codec import (
     load_pairs,
     unzip,
 )
-from foveal.backends.common.merge import (
-    Results,
-    finish_rows,
-    flag_segment_pages,
-    merge_launch,
-    pdl_options,
-    start_work_range,
-    store_out,
-)
+from foveal.backends.common.fault_flags import flag_segment_pages, start_work_range
+from foveal.backends.common.merge import merge_launch, pdl_options
 from foveal.backends.common.paged import PagedInputs, describe_rows, is_loaded, load_q, mask_padding
 from foveal.backends.common.paged_kv import key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import Rows, finish, tile_scores
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_step

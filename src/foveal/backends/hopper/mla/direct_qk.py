@@ -12,10 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
 )
 
-from foveal.backends.common.merge import Results, finish_rows, value_scale
 from foveal.backends.common.mla import MlaInputs, score_scale
 from foveal.backends.common.paged_kv import Requests, opaque_zero
 from foveal.backends.common.ptx import keep_branch
+from foveal.backends.common.results import Results, finish_rows, value_scale
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at
 from foveal.backends.common.scores import LANE, mask_scores, row_coords, with_head_descales
 from foveal.backends.hopper import lazy_softmax, pipeline

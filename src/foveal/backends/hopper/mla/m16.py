@@ -20,9 +20,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from foveal.backends.common.merge import Results, finish_rows, value_scale
 from foveal.backends.common.mla import MlaInputs
 from foveal.backends.common.paged_kv import opaque_zero
+from foveal.backends.common.results import Results, finish_rows, value_scale
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at
 from foveal.backends.common.scores import Queries
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step

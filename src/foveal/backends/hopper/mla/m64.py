@@ -31,10 +31,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal.backends.common.merge import Results, finish_rows
 from foveal.backends.common.mla import MlaInputs
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import wait_for_wgmmas
+from foveal.backends.common.results import Results, finish_rows
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import lazy_softmax, pipeline

@@ -22,10 +22,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from foveal.backends.common.codec import widen_query
-from foveal.backends.common.merge import Results, acc_scratch_base, finish_rows
 from foveal.backends.common.paged import PagedInputs, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_wait, pinned, run_apart
+from foveal.backends.common.results import Results, acc_scratch_base, finish_rows
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, chunk_at
 from foveal.backends.common.scores import Queries, Rows, live_rows, row_coords
 from foveal.backends.common.softmax import FLUSH_INTERVAL

@@ -28,10 +28,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
-from foveal.backends.common.merge import Results, finish_rows, store_out
 from foveal.backends.common.paged import PREFILL_BLOCK_M, PagedInputs, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
 from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (

@@ -26,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from foveal.backends.common.merge import Results, leave_merge_work
+from foveal.backends.common.merge import leave_merge_work
 from foveal.backends.common.paged import PagedInputs, mma_type
 from foveal.backends.common.paged_kv import (
     Requests,
@@ -38,6 +38,7 @@ from foveal.backends.common.paged_kv import (
     page_of,
 )
 from foveal.backends.common.ptx import pdl_fence_and_launch, pinned, prefetch
+from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import (
     DECODE_ROWS,
     Partition,
