@@ -31,9 +31,9 @@ def mark(is_smoke):
     return pytest.mark.smoke if is_smoke else pytest.mark.matrix
 
 
-def build_logits(variant, backend, arch):
+def build_logits(variant, backend, arch, keys=130):
     """Build all of a call's kernels, and return the name and the binary of that of the logits."""
-    problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, 130)
+    problem = random_problem(variant, [(0, 5)] * 2 * variant.tokens, keys)
     given, (_, out) = problem.lay_out("cpu"), problem.new_out(device="cpu")
     record = record_of(lambda: foveal.indexer_logits(**given, out=out))
     kernel = INDEXER_LOGITS.program(record, backend, TARGETS[arch]).launches[1].kernel
@@ -60,6 +60,9 @@ def test_logits(variant, backend, arch):
         kind = "hopper_row" if kind == "row" else "few" if variant.heads < 32 else "many"
     assert name.startswith(kind)
     if kind == "many":
+        wide = build_logits(variant, backend, arch, keys=26_000)[1]
+        assert wide.metadata.shared > binary.metadata.shared
+        assert_no_idle_barrier(wide)
         assert_no_idle_barrier(binary)
     if arch == "sm_90" and variant in (MODEL, SMALL, DECODE):
         code = sass(binary, "-sass")

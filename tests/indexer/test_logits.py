@@ -92,6 +92,16 @@ def test_blocks_either_side_of_tile_edges(backend, variant):
     problem.check(backend, fill=False)
 
 
+@gpu
+@each([x for x in (MODEL, *HOPPER_EDGES) if x.heads >= 32], [])
+def test_both_widths_of_the_kv_tiles_give_the_same_bits(variant):
+    """Hopper halves its KV tiles for a call that then fits one wave, as with the narrow `out`."""
+    spans = [(0, 128), (1, 384), (128, 383), (127, 385), (129, 769), (384, 768)]
+    problem = random_problem(variant, [x for x in spans for _ in range(64)][:-1], 8000)
+    wide, narrow = (problem.check("auto", columns=count) for count in (8000, 800))
+    assert_same_bits(wide[:, :800], narrow)
+
+
 @each([SMALL, ODD, DECODE, ODD_RECORDS] + [MODEL] * HAS_GPU, [ODD_RECORDS])
 @pytest.mark.parametrize("columns", [1, 67, 4096, 8200])
 @each_fill

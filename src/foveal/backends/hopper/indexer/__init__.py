@@ -16,7 +16,6 @@ from foveal.backends.hopper.indexer.logits import (
     CONSUMERS,
     CTA_KEYS,
     FEW_N,
-    MANY_N,
     WorkTileWidths,
     few_heads_logits_kernel,
     many_heads_logits_kernel,
@@ -56,14 +55,22 @@ def _out_maps(ranges: RowRanges, logits: LogitsOutput) -> tuple[TensorMap, ...]:
     return (tensor_map(out.slot, out.dtype, box, shape, [row_stride]),)
 
 
+def _many_heads_block_n(q_tiles: int, columns: int, num_sms: int) -> int:
+    """Halve the KV tiles if the call still fits one wave, since a consumer takes the heads in turn.
+
+    On an H200, 95 rows of 5525 keys then take 20 us and not 27.
+    """
+    return 64 if q_tiles * cdiv(columns, CONSUMERS.value * 64) <= num_sms else 128
+
+
 @untraced
-def _work_tile_widths(q_tiles: int, kv_tiles: int, num_sms: int) -> tuple[int, int]:
+def _work_tile_widths(q_tiles: int, kv_tiles: int, block_n: int, num_sms: int) -> tuple[int, int]:
     """Return the fields of WorkTileWidths.
 
     Work tiles have three KV tiles. If that would leave SMs idle in the last wave, the KV tiles of
     that wave go singly or in pairs, whichever ends soonest.
     """
-    consumers, block_n = CONSUMERS.value, MANY_N.value
+    consumers = CONSUMERS.value
     if (waves := q_tiles * (kv_tiles // consumers) // num_sms) > _MAX_WAVES_WITH_TAIL:
         return kv_tiles * block_n, consumers * block_n
     bulk = waves * num_sms // q_tiles * consumers
@@ -95,8 +102,9 @@ def _logits_launch(
         options = {"num_warps": 4, "maxnreg": registers, "launch_pdl": True}
         arguments = inputs, ranges, logits, maps, divisor(ctas_per_q_tile)
         return Launch(few_heads_logits_kernel, q_tiles * ctas_per_q_tile, arguments, options)
-    kv_tiles, maps = cdiv(ranges.columns, MANY_N.value), (q_map, _input_map(x.k, (MANY_N.value,)))
-    widths = WorkTileWidths(*_work_tile_widths(q_tiles, kv_tiles, target.num_sms))
+    block_n = _many_heads_block_n(q_tiles, ranges.columns, target.num_sms)
+    kv_tiles, maps = cdiv(ranges.columns, block_n), (q_map, _input_map(x.k, (block_n,)))
+    widths = WorkTileWidths(*_work_tile_widths(q_tiles, kv_tiles, block_n, target.num_sms))
     return Launch(
         many_heads_logits_kernel,
         minimum(target.num_sms, q_tiles * kv_tiles),

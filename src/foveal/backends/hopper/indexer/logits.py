@@ -296,7 +296,6 @@ def few_heads_logits_kernel(
 
 # The kernel for many heads.
 
-MANY_N = gl.constexpr(128)  # its BLOCK_N
 CONSUMERS = gl.constexpr(3)  # warpgroups
 _Q_STAGES = gl.constexpr(3)
 
@@ -332,16 +331,17 @@ def _load_work_tile(
     sent: gl.tensor,
 ) -> None:
     """Send a work tile to the consumers with its KV tiles, and then stream its Q tile."""
+    BLOCK_N: gl.constexpr = pipes.keys.shape[1]
     STEPS: gl.constexpr = (inputs.heads + _Q_HEADS - 1) // _Q_HEADS
     stage = pipeline.producer_acquire(pipes.work.pipe, sent)
     put_scalars(pipes.work.words.index(stage), work_tile)
     full = pipes.work.pipe.full.index(stage)
     barrier()
-    mbarrier.expect(full, CONSUMERS * MANY_N * inputs.head_dim)
+    mbarrier.expect(full, CONSUMERS * BLOCK_N * inputs.head_dim)
     for nth in gl.static_range(CONSUMERS):
         tma_load(
             maps[1],
-            [work_tile[1] + nth * MANY_N, 0],
+            [work_tile[1] + nth * BLOCK_N, 0],
             full,
             pipes.keys.index(stage * CONSUMERS + nth),
         )
@@ -368,6 +368,7 @@ def _producer(
     row, its first key, the end of its keys that any row sees, and the start and the end of the keys
     that all rows see. A first row of -1 tells the consumers to stop.
     """
+    BLOCK_N: gl.constexpr = pipes.keys.shape[1]
     # The ranges of this many Q tiles fit the producer's registers.
     SCANNED: gl.constexpr = 8 if ranges.starts is None else 4
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [SCANNED, 32 // SCANNED], [1, 1], [1, 0])
@@ -378,12 +379,12 @@ def _producer(
     pdl_launch_dependents()
     has_tail = (widths.bulk < ranges.columns).to(gl.int32)
     for is_tail in range((widths.bulk == 0).to(gl.int32), 1 + has_tail):
-        keys = gl.where(is_tail > 0, widths.tail, CONSUMERS * MANY_N)
+        keys = gl.where(is_tail > 0, widths.tail, CONSUMERS * BLOCK_N)
         for first in range(0, ranges.rows, SCANNED * BLOCK_M):
             start, end = range_of(ranges, first + q_tile[:, None] * BLOCK_M + within)
             lows, highs = range_hull(ranges, start, end, 1)
             starts, ends = gl.max(start, 1), gl.min(end, 1)  # All rows see these keys.
-            lows = lows // MANY_N * MANY_N
+            lows = lows // BLOCK_N * BLOCK_N
             middles = lows + gl.minimum(highs - lows, widths.bulk)
             lows, highs = (
                 gl.where(is_tail > 0, middles, lows),
@@ -406,8 +407,9 @@ def _producer(
 @gluon.jit
 def _qk_fp8(q: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor) -> gl.tensor:
     """Return one head's `Q K^T`, with both operands in shared memory."""
+    BLOCK_N: gl.constexpr = keys.shape[0]
     rows = reinterpret(q, q.dtype, [BLOCK_M, keys.shape[1]], keys.layout)
-    zeros = gl.zeros([BLOCK_M, MANY_N], gl.float32, mma_layout(4, MANY_N, 8))
+    zeros = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, mma_layout(4, BLOCK_N, 8))
     return warpgroup_mma(rows, keys.permute((1, 0)), zeros, use_acc=False)
 
 
@@ -422,7 +424,8 @@ def _sum_many_heads(
 ) -> gl.tensor:
     """Return the weighted sum of `relu(Q K^T)` over the heads, as the Q pipeline delivers them."""
     STEPS: gl.constexpr = (inputs.heads + _Q_HEADS - 1) // _Q_HEADS
-    acc = gl.zeros([BLOCK_M, MANY_N], gl.float32, mma_layout(4, MANY_N, 8))
+    BLOCK_N: gl.constexpr = keys.shape[0]
+    acc = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, mma_layout(4, BLOCK_N, 8))
     # The opaque bound keeps this a loop. If it is unrolled, ptxas serialises the wgmmas.
     for step in range(STEPS + opaque_zero(received)):
         weights = _load_head_weights(inputs, ranges, first_row, step * _Q_HEADS)
@@ -436,10 +439,12 @@ def _sum_many_heads(
 
 
 @gluon.jit
-def _is_seen(ranges: RowRanges, first_row: gl.tensor, first: gl.tensor) -> gl.tensor:
-    """Return whether any row of the Q tile sees the KV tile that starts at key `first`."""
+def _is_seen(
+    ranges: RowRanges, first_row: gl.tensor, first: gl.tensor, stop: gl.tensor
+) -> gl.tensor:
+    """Return whether any row of the Q tile sees a key in `range(first, stop)`."""
     start, end = _q_tile_ranges(ranges, first_row)
-    return gl.max(((start < end) & (start < first + MANY_N) & (end > first)).to(gl.int32), 0) > 0
+    return gl.max(((start < end) & (start < stop) & (end > first)).to(gl.int32), 0) > 0
 
 
 @gluon.jit
@@ -451,21 +456,22 @@ def _consumer(
     WARPGROUP: gl.constexpr,
 ) -> None:
     """Compute and store the logits of this warpgroup's KV tile in each work tile."""
+    BLOCK_N: gl.constexpr = pipes.keys.shape[1]
     STEPS: gl.constexpr = (inputs.heads + _Q_HEADS - 1) // _Q_HEADS
     received = 0
     stage = pipeline.consumer_wait(pipes.work.pipe, received)
     work_tile = get_scalars(pipes.work.words.index(stage), 5)
     while work_tile[0] >= 0:
-        first = gl.multiple_of(work_tile[1] + WARPGROUP * MANY_N, MANY_N)
+        first = gl.multiple_of(work_tile[1] + WARPGROUP * BLOCK_N, BLOCK_N)
         is_full, is_seen = (
-            (work_tile[3] <= first) & (work_tile[4] >= first + MANY_N),
+            (work_tile[3] <= first) & (work_tile[4] >= first + BLOCK_N),
             first < work_tile[2],
         )
         if ranges.starts is not None:  # The tile may lie in a gap between the rows' ranges.
             if is_seen & ~is_full:
-                is_seen = _is_seen(ranges, work_tile[0], first)
+                is_seen = _is_seen(ranges, work_tile[0], first, first + BLOCK_N)
         if is_seen:
-            key = first + gl.arange(0, MANY_N, gl.BlockedLayout([1], [32], [4], [0]))
+            key = first + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [4], [0]))
             scales = load_scales(inputs, key, key, key < work_tile[2])
             keys = pipes.keys.index(stage * CONSUMERS + WARPGROUP)
             acc = _sum_many_heads(inputs, ranges, pipes, keys, work_tile[0], received)
@@ -490,17 +496,18 @@ def many_heads_logits_kernel(
     maps: gl.tuple,
     widths: WorkTileWidths,
 ) -> None:
-    """`maps` describe q as [head, row, head dim], and the keys."""
+    """`maps` describe q as [head, row, head dim], and the keys, whose box is a KV tile."""
+    BLOCK_N: gl.constexpr = maps[1].block_shape[0]
     pipes = LogitsPipes(
         make_channel(8, CONSUMERS),
         gl.allocate_shared_memory(
-            maps[1].dtype, [2 * CONSUMERS, MANY_N, inputs.head_dim], maps[1].layout
+            maps[1].dtype, [2 * CONSUMERS, BLOCK_N, inputs.head_dim], maps[1].layout
         ),
         pipeline.make_pipeline(_Q_STAGES, 1, CONSUMERS),
         gl.allocate_shared_memory(
             maps[0].dtype, [_Q_STAGES * _Q_HEADS, 1, BLOCK_M, inputs.head_dim], maps[0].layout
         ),
-        gl.allocate_shared_memory(gl.float32, [CONSUMERS, MANY_N], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [CONSUMERS, BLOCK_N], _PLAIN),
     )
     gl.warp_specialize(
         [
