@@ -81,6 +81,7 @@ class MlaKernelConfig(NamedTuple):
     qk_registers: Any  # of each thread
     pv_registers: Any
     has_room: Any  # the registers leave room for a CTA of the merge on the same SM
+    prefetches_table: Any  # into the L2 cache, ahead of the lookups
     score_stages: Any  # of a transposed `Q K^T`, as in transposed_qk.py; otherwise 0
 
 
@@ -229,6 +230,8 @@ def producer(
                 inputs, partition.requests, segment, tile, pages, produced.kv, step, config
             )
             flag_bad_pages(partition.requests, pages[1])
+            if config.prefetches_table:
+                _prefetch_table(partition.requests, segment, tile)
             step += 1
         segments += 1
     pdl_launch_dependents()  # not sooner: the merge's launch slows a kernel that is starting
@@ -295,6 +298,18 @@ def _look_up_pages(requests: Requests, segment: Segment, tile: gl.tensor) -> tup
         tile_pages(requests, segment.start, segment.keys, first, copy_range(BLOCK_N, False)),
         tile_pages(requests, segment.start, segment.keys, first, copy_range(BLOCK_N, True)),
     )
+
+
+@gluon.jit
+def _prefetch_table(requests: Requests, segment: Segment, tile: gl.tensor) -> None:
+    """Every eight KV tiles, prefetch into L2 the table's entries for sixteen later ones.
+
+    With small pages, each lookup would otherwise go to memory, and queue behind the keys.
+    """
+    if (tile - segment.first) % 8 == 0:
+        position = gl.minimum((tile + 2) * BLOCK_N + 8 * gl.arange(0, 128, _LINE), segment.keys - 1)
+        nth = gl.maximum(position, 0).to(gl.uint32) // requests.page_size
+        prefetch(table_entry(requests, segment.start, nth))
 
 
 @gluon.jit
