@@ -76,6 +76,8 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
         block_n,
         num_stages,
         num_warps=num_warps,
+        # With 16/8 heads of dim 256, three short requests take 12.8 us, and 15.0 in groups of four.
+        max_ctas_per_group=8,
         packed_heads=packed_heads,
         request_overhead=_M16_OVERHEAD,
     )
