@@ -47,6 +47,7 @@ _SECTIONS = {  # each name, or module, with the page that explains it
     },
     "Batches and caches": {
         "foveal.Batch": "../guide/serving.md#batches",
+        "foveal.share_prefixes": "../guide/shared-prefixes.md",
         "foveal.Quantized": "quantization.md",
         "foveal.quantize": "quantization.md#quantize",
         "foveal.dequantize": "quantization.md#dequantize",
@@ -163,6 +164,7 @@ def _calls() -> dict[tuple[str, str], Call]:
         ("indexer_logits", INDEXER.name),
         ("select_keys", INDEXER.name),
         ("top_k", "float32"),
+        ("share_prefixes", "any"),
         ("merge_states", "bf16"),
     ):
         found[f"`{op}`", name] = small[op]

@@ -18,6 +18,7 @@ from foveal.ops.indexer import indexer_logits, select_keys, top_k
 from foveal.ops.merge_states import merge_states
 from foveal.ops.mla import mla_decode, sparse_mla
 from foveal.ops.paged import paged_attention
+from foveal.ops.prefixes import share_prefixes
 from foveal.ops.quantize import dequantize, quantize
 from foveal.runtime.errors import check_errors
 from foveal.runtime.plans import Plan
@@ -42,6 +43,7 @@ __all__ = [
     "plan",
     "quantize",
     "select_keys",
+    "share_prefixes",
     "sparse_mla",
     "top_k",
     "warm_up",

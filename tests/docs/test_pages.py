@@ -128,4 +128,5 @@ def test_nothing_but_the_api_is_on_show():
     assert shown(foveal.Batch) == {"indexed", "paged", "ragged"}
     assert shown(foveal.Quantized) == {"data", "format", "scale"}
     fields = {"op", "backend", "reason", "tiles", "scratch_bytes", "segments"}
+    fields |= {"groups", "saved_bytes"}
     assert shown(foveal.Plan("", "", "")) == fields

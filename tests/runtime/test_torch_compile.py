@@ -14,6 +14,7 @@ import foveal
 from foveal.bench.host import small_calls
 from foveal.compat._alarms import REPORT_FLAGS
 from foveal.compat.flash_attn import flash_attn_with_kvcache
+from foveal.ops.prefixes import HEADER_WORDS
 from foveal.runtime.op import REGISTERED
 
 COMPILER = "inductor" if HAS_GPU else "aot_eager"
@@ -36,6 +37,9 @@ def calls(requests):
         "dequantize, mxfp4": partial(foveal.dequantize, packed),
         "append_kv, mxfp4": partial(foveal.append_kv, packed, latents[:, 0].clone(), slots),
         "flash_attention, gradients": partial(foveal.flash_attention, *prompts),
+        "paged_attention, shared": partial(
+            foveal.paged_attention, q, *caches, found["share_prefixes"]()
+        ),
         "kvcache": kvcache,
         "kvcache, appending": partial(kvcache, *(x[:, None].clone() for x in new)),
     }
@@ -44,6 +48,8 @@ def calls(requests):
 def tensors(x):
     if isinstance(x, foveal.Quantized):
         return tensors((x.data, x.scale))
+    if isinstance(x, foveal.Batch):  # of its words, the header is written whatever it finds
+        return [] if x._prefixes is None else [x._prefixes[:HEADER_WORDS]]
     if isinstance(x, tuple | list):
         return [tensor for item in x for tensor in tensors(item)]
     return [x] if isinstance(x, torch.Tensor) else []
@@ -84,6 +90,8 @@ NAMES = [
     *(f"dequantize, {form}" for form in ("fp8", "indexer")),
     *(f"append_kv, {form}" for form in ("latent", "pair", "indexer")),
     "flash_attention, ragged",
+    "share_prefixes",
+    "paged_attention, shared",
 ]
 MORE = ["flash_attention, dense", "quantize, records", "dequantize, mxfp4", "append_kv, mxfp4"]
 each_call = pytest.mark.parametrize(

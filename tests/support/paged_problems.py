@@ -35,7 +35,11 @@ from support.paged_variants import Variant
 @contextlib.contextmanager
 def with_block_m(rows):
     """Give every batch Q tiles of this many rows, so that it tests a known binary."""
-    choice = heuristics.choose_block_m if rows is None else lambda *_: rows
+    usual = heuristics.choose_block_m
+
+    def choice(x, workload):
+        return usual(x, workload) if rows is None or workload.pass_over == "groups" else rows
+
     with (
         cached_apart(PAGED_ATTENTION, rows),
         mock.patch.object(heuristics, "choose_block_m", choice),

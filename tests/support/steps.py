@@ -45,6 +45,11 @@ def steps(device):
         q, (k, v) = new(tokens, 8, 128), new(pages, 2, PAGE, 2, 128).unbind(1)
         return partial(foveal.paged_attention, q, k, v, paged(requests, pages), **options)
 
+    def shared(step, *sizes):
+        call = step(*sizes)
+        batch = foveal.share_prefixes(call.args[-1], PAGE, backend="reference")
+        return partial(call.func, *call.args[:-1], batch, **call.keywords)
+
     def kvcache(tokens, requests, pages):
         q, k, v = (new(requests, 1, heads, 128) for heads in (8, 2, 2))
         caches = (new(pages, PAGE, 2, 128) for _ in "kv")
@@ -90,6 +95,9 @@ def steps(device):
         "flash_mla_with_kvcache": flash_mla,
         "paged_attention": gqa,
         "paged_attention, window": partial(gqa, window=(127, 0), return_lse=True),
+        "share_prefixes": lambda t, r, p: partial(foveal.share_prefixes, paged(r, p), PAGE),
+        "paged_attention, shared": partial(shared, gqa),
+        "mla_decode, shared": partial(shared, mla),
         "flash_attn_with_kvcache": kvcache,
         "flash_attention, ragged": ragged,
         "flash_attention, fp8": partial(ragged, make=fp8),

@@ -4,6 +4,6 @@ Each op family has a module that describes its cases, inputs, check and peers as
 `measure` runs a family, `result` saves and loads what it found, and `report` shows that.
 """
 
-from foveal.bench import layers, mla, paged, prefill, sparse
+from foveal.bench import layers, mla, paged, prefill, prefixes, sparse
 
-FAMILIES = {module.FAMILY.name: module.FAMILY for module in (mla, paged, prefill, sparse, layers)}
+FAMILIES = {x.FAMILY.name: x.FAMILY for x in (mla, paged, prefixes, prefill, sparse, layers)}

@@ -53,6 +53,7 @@ def small_calls(device: torch.device, requests: int = 2) -> dict[str, partial[An
         "paged_attention": partial(
             foveal.paged_attention, normal(requests, 8, 128), *caches, mixed, max_q_len=1
         ),
+        "share_prefixes": partial(foveal.share_prefixes, mixed, 16),
         "flash_attention, dense": partial(foveal.flash_attention, *prompts),
         "flash_attention, ragged": partial(foveal.flash_attention, *ragged, prompt_batch),
         "indexer_logits": partial(foveal.indexer_logits, *indexer, block_table=table),

@@ -283,7 +283,7 @@ def _nearest(cache: str, case: Case) -> Case | None:
     )  # fmt: skip
 
 
-def _flashmla_fp8(x: Inputs) -> Attend:
+def flashmla_fp8(x: Inputs) -> Attend:
     case, ops = x.case, torch.ops._flashmla_extension_C
     plan = ops.get_mla_decoding_metadata_dense_fp8(x.kv_lens, case.tokens * case.heads, 1)
     q, kv = x.q.unflatten(0, (case.batch, case.tokens)), x.kv.unsqueeze(2)
@@ -334,7 +334,7 @@ def _peer(name: str, cache: str, module: str, prepare: Callable[[Inputs], Attend
 
 
 PEERS = (
-    _peer("FlashMLA", "fp8", "vllm._flashmla_extension_C", _flashmla_fp8),
+    _peer("FlashMLA", "fp8", "vllm._flashmla_extension_C", flashmla_fp8),
     _peer("FlashMLA", "bf16", FLASH_MLA_MODULE, _flashmla_bf16),
     _peer("FA3", "bf16", FA3_MODULE, _fa3),
 )

@@ -356,21 +356,21 @@ def _nearest_in_one_type(case: Case) -> Case:
     return case._replace(batch_invariant=False, fp8_query=case.cache == "fp8")
 
 
-def _fa3(x: Inputs) -> Attend:
+def fa3(x: Inputs, causal: bool = True, **options: Any) -> Attend:
     from vllm.vllm_flash_attn import flash_attn_interface as fa
 
     case, longest, window = x.case, x.case.longest, peer_window(x.case.window)
     plan = fa.get_scheduler_metadata(
         case.batch, case.most_tokens, longest, case.heads, case.kv_heads, case.head_size, x.kv_lens,
-        qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=True,
+        qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=causal,
         window_size=window,
     )  # fmt: skip
     scales = {"q_descale": x.q_scale, "k_descale": x.k_scale, "v_descale": x.v_scale}
     descales = {n: y.expand(case.batch, case.kv_heads) for n, y in scales.items() if y is not None}
     return partial(
         fa.flash_attn_varlen_func, x.q, x.k, x.v, case.most_tokens, x.q_indptr, longest,
-        seqused_k=x.kv_lens, causal=True, window_size=window, block_table=x.table,
-        scheduler_metadata=plan, fa_version=3, **descales,
+        seqused_k=x.kv_lens, causal=causal, window_size=window, block_table=x.table,
+        scheduler_metadata=plan, fa_version=3, **descales, **options,
     )  # fmt: skip
 
 
@@ -421,7 +421,7 @@ def _flashinfer(copies: Sequence[Inputs]) -> list[Attend]:
 
 
 PEERS = (
-    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_one_type, each(_fa3)),
+    Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_one_type, each(fa3)),
     Peer(
         "vLLM Triton", "its kernel", _VLLM_MODULE, _nearest, _vllm_triton, arch=None,
         is_triton=True,

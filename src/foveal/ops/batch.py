@@ -27,10 +27,12 @@ class Batch:
     see no key. A request's keys include those of its query tokens, which come last.
     """
 
-    __slots__ = ("_indices",)
+    __slots__ = "_indices", "_page_size", "_prefixes"
 
-    def __init__(self, *, _indices: "Indices") -> None:
-        self._indices = _indices
+    def __init__(
+        self, *, _indices: "Indices", _prefixes: OptionalTensor = None, _page_size: int = 0
+    ) -> None:
+        self._indices, self._prefixes, self._page_size = _indices, _prefixes, _page_size
 
     @classmethod
     def ragged(cls, kv_indptr: torch.Tensor, *, q_indptr: torch.Tensor | None = None) -> "Batch":

@@ -31,6 +31,7 @@ from foveal.ops.attention import (
     query_parts,
 )
 from foveal.ops.batch import MAX_SLOTS, Batch, Indices, check_batch, check_indices, check_lengths
+from foveal.ops.prefixes import check_prefixes
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -58,6 +59,8 @@ class MlaDecode(NamedTuple):
     batch_invariant: bool = False
     causal: bool = True
     tree_mask: OptionalTensor = None
+    prefixes: OptionalTensor = None  # the words from `share_prefixes`
+    prefix_page_size: int = 0  # the page size for which it found them
     empty_lse: str = "-inf"  # the LSE of a row that sees no key, as `float` reads it
 
 
@@ -201,7 +204,8 @@ def _check_decode(x: MlaDecode) -> None:
     leading = ["keys"] if x.batch.table is None else ["pages", "page_size"]
     remedy = "pass keys as wide as q, viewed that way, or use the kind of Batch that fits them"
     _check_inputs(x, [leading, [*leading, "kv_heads"]], remedy)
-    check_pages(data_name("kv", x.kv_scale, x.format), x.kv, x.q, x.batch)
+    check_pages(name := data_name("kv", x.kv_scale, x.format), x.kv, x.q, x.batch)
+    check_prefixes(x, name, x.kv.shape[1])
     if x.tree_mask is not None:
         check_tree_mask(x.tree_mask, x.q, x.batch, x.causal)
     _check_results(x)
@@ -349,7 +353,7 @@ def mla_decode(
         out, lse = _new_results(q, q_scale, out, lse, return_lse)
     call = MlaDecode(
         q, kv, out, batch._indices, softmax_scale, lse, q_scale, kv_scale, format, q_rope, kv_rope,
-        batch_invariant, causal, tree_mask,
+        batch_invariant, causal, tree_mask, batch._prefixes, batch._page_size,
     )  # fmt: skip
     found = MLA_DECODE(call, backend, is_new)
     return found if return_lse else found[0]

@@ -15,6 +15,7 @@ from foveal.formats import (
 )
 from foveal.ops import attention
 from foveal.ops.batch import Batch, Indices, check_batch, check_indices
+from foveal.ops.prefixes import check_prefixes
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
@@ -24,7 +25,7 @@ _MANY_TOKENS = 2**12
 
 
 class PagedAttention(NamedTuple):
-    """The fields up to `tree_mask` are the arguments of `paged_attention`.
+    """The fields up to `prefix_page_size` are the arguments of `paged_attention`.
 
     The others serve only the drop-ins and integrations. So do an unpaged batch, scales of 16-bit
     tensors, and scales of `[requests, KV heads]`.
@@ -50,6 +51,8 @@ class PagedAttention(NamedTuple):
     alibi_slopes: OptionalTensor = None
     sinks: OptionalTensor = None
     tree_mask: OptionalTensor = None
+    prefixes: OptionalTensor = None  # the words from `share_prefixes`
+    prefix_page_size: int = 0  # the page size for which it found them
     bias: OptionalTensor = None  # [n, n], added to the scores among each request's first n tokens
     first_keys: OptionalTensor = None  # [requests]: the keys before these are hidden
     added: int = 0  # keys that each request has beyond its `kv_lens`
@@ -102,6 +105,7 @@ def _check(x: PagedAttention) -> None:
         remedy="pass heads of q's size, viewed that way, or use the kind of Batch that fits them",
     )  # fmt: skip
     attention.check_pages(name, x.k, q, batch)
+    check_prefixes(x, name, x.k.shape[1])
     if batch.is_unpaged and x.k.shape[0] < batch.size:
         raise ValueError(
             f"{name} has room for {x.k.shape[0]} requests, and there are {batch.size};"
@@ -304,7 +308,7 @@ def paged_attention(
     call = PagedAttention(
         q, k, v, out, batch._indices, softmax_scale, lse, causal, left, right,
         rounded_max_q_len(max_q_len), softcap, batch_invariant, q_scale, k_scale, v_scale,
-        out_scale, alibi_slopes, sinks, tree_mask,
+        out_scale, alibi_slopes, sinks, tree_mask, batch._prefixes, batch._page_size,
     )  # fmt: skip
     found = PAGED_ATTENTION(call, backend, is_new)
     return found if return_lse else found[0]

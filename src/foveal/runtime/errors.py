@@ -30,6 +30,7 @@ class Fault(enum.IntEnum):
     SLOTS = enum.auto()
     POSITIONS = enum.auto()
     COS = enum.auto()
+    PREFIXES = enum.auto()
 
 
 _PAGES = "request {} has a page that is not in the cache; pass the numbers of its pages"
@@ -46,6 +47,7 @@ _MESSAGES = {
     Fault.SLOTS: "that of token {} is past the cache; pass page * page_size + offset, or -1",
     Fault.POSITIONS: "that of token {} is not a row of cos and sin; pass longer tables",
     Fault.COS: "request {} has a query past its last row; pass longer tables",
+    Fault.PREFIXES: "request {} no longer has the pages of its group; call share_prefixes again",
 }
 
 _ops: list[tuple[str, Mapping[str, str]]] = []

@@ -23,7 +23,7 @@ from foveal.runtime.arguments import (
     map_leaves,
 )
 from foveal.runtime.backends import GluonError, gluon_guard
-from foveal.runtime.plans import Segment
+from foveal.runtime.plans import Group, Segment
 from foveal.runtime.private import gluon_source_type, settle_key
 from foveal.runtime.ptx_edits import CACHE_KEY, editing_ptx
 from foveal.runtime.sizes import Size, specialized
@@ -131,6 +131,7 @@ class Program(NamedTuple):
     scratch_bytes: int = 0
     tiles: Callable[[], str] = str  # the kernel's sizes in words
     segments: Callable[[Any], Iterable[Segment]] = lambda call: ()  # it takes the real tensors
+    groups: Callable[[Any], Iterable[Group]] = lambda call: ()  # likewise
 
 
 def _specialized(leaf: Any) -> Any:

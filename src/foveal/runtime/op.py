@@ -337,5 +337,7 @@ class Op(Generic[R]):
         _, program, name, reason = self.resolve(call, backend, target, build)
         if with_segments and self.check_contents:
             self.check_contents(call)
-        found = tuple(program.segments(call)) if with_segments else ()
-        return Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes, found)
+        found: list[Any] = []
+        if with_segments:
+            found = [tuple(program.segments(call)), tuple(program.groups(call))]
+        return Plan(self.public_name, name, reason, program.tiles(), program.scratch_bytes, *found)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+HOME = -1  # the `slot` of a result that waits for those over its request's shared prefix
+
 
 class Segment(NamedTuple):
     """One CTA attends with some rows of a request to some of its keys."""
@@ -15,9 +17,17 @@ class Segment(NamedTuple):
     slot: int | None  # in scratch, of a partial result that a second kernel merges
 
 
+class Group(NamedTuple):
+    """Requests that read some of their keys together."""
+
+    requests: tuple[int, ...]
+    keys: range  # positions within each of them
+    saved_bytes: int  # of the cache, against a read for each request
+
+
 def _cells(segment: Segment) -> tuple[str, ...]:
     spans = (f"{span.start}:{span.stop}" for span in (segment.rows, segment.keys))
-    result = "out" if segment.slot is None else f"slot {segment.slot}"
+    result = {None: "out", HOME: "home"}.get(segment.slot, f"slot {segment.slot}")
     return *map(str, segment[:3]), *spans, result
 
 
@@ -25,7 +35,7 @@ def _cells(segment: Segment) -> tuple[str, ...]:
 class Plan:
     """What `foveal.plan` returns. It prints as a table.
 
-    `reason`, `tiles` and `segments` are diagnostic: their form may change between releases.
+    `reason`, `tiles`, `segments` and `groups` are diagnostic: a release may change their form.
 
     Attributes:
         op: The public function that serves the call, without "foveal.".
@@ -35,6 +45,9 @@ class Plan:
         scratch_bytes: What the call takes from PyTorch's allocator while it runs.
         segments: Which CTA takes which keys of which request. Only kernels that split keys have
             them, and they hold for the lengths at the time of planning.
+        groups: For a batch from `share_prefixes`, the requests that read keys together. Those keys
+            are in no segment.
+        saved_bytes: What the groups spare memory, together.
     """
 
     op: str
@@ -43,6 +56,11 @@ class Plan:
     tiles: str = ""
     scratch_bytes: int = 0
     segments: tuple[Segment, ...] = ()
+    groups: tuple[Group, ...] = ()
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(group.saved_bytes for group in self.groups)
 
     def __str__(self) -> str:
         table = list(map(_cells, self.segments))
@@ -50,12 +68,17 @@ class Plan:
             table.insert(0, ("cta", "request", "kv head", "rows", "keys", "result"))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.rjust, row, widths)) for row in table)
-        return "\n".join((f"foveal.{self.op}: {description(self)}", *lines))
+        groups = (
+            f"keys {keys.start}:{keys.stop} are shared by requests {', '.join(map(str, requests))}"
+            for requests, keys, _ in self.groups
+        )
+        return "\n".join((f"foveal.{self.op}: {description(self)}", *groups, *lines))
 
     __repr__ = __str__
 
 
 def description(plan: Plan) -> str:
-    """All but the op and the segments, in one line."""
+    """All but the op, the groups and the segments, in one line."""
     scratch = f"{plan.scratch_bytes:,} bytes of scratch" if plan.scratch_bytes else ""
-    return "; ".join(filter(None, (f"{plan.backend} ({plan.reason})", plan.tiles, scratch)))
+    saved = f"sharing saves {plan.saved_bytes:,} bytes of reads" if plan.groups else ""
+    return "; ".join(filter(None, (f"{plan.backend} ({plan.reason})", plan.tiles, scratch, saved)))

@@ -12,6 +12,7 @@ import triton.language as tl
 from foveal.backends.common import faults
 from foveal.backends.common.faults import Written, poison_requests, poison_rows, report
 from foveal.backends.common.paged_kv import FAULT_FLAG, has_bad_page
+from foveal.backends.common.prefixes import check_groups, lacks_shared_pages, read_verdicts
 from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import (
     Cursor,
@@ -46,6 +47,8 @@ def start_work_range(partition: Partition) -> Cursor:
     """Begin a portable attention kernel: initialise its fault flag, and return its first cursor."""
     work_range = find_work_range(partition, portable_scans(), tl.program_id(0))
     init_fault_flag(partition, work_range.is_too_long, portable_scans()[0])
+    if partition.queries.pass_over == "groups":
+        check_groups(partition.queries.prefixes, tl.arange(0, 1024))
     return work_range.cursor
 
 
@@ -66,6 +69,8 @@ def read_fault_flags(partition: Partition, iota: tl.tensor) -> tl.tensor:
     words, found = partition.requests.fault_flags.to(tl.pointer_type(tl.int32)), iota * 0
     for first in tl.static_range(0, WORDS, iota.shape[0]):
         found |= tl.load(words + first + iota, first + iota < WORDS, 0)
+    if partition.queries.pass_over == "own keys":
+        found |= read_verdicts(partition.queries.prefixes, iota)
     return found
 
 
@@ -82,13 +87,18 @@ def _fault_of(partition: Partition, nth: tl.tensor, iota: tl.tensor) -> tl.tenso
     request = request_at(partition, nth)
     fault = request.fault
     if partition.requests.table is not None:
-        low = first_key(partition.requests, partition.queries, nth)
+        low = nth * 0
+        if partition.queries.pass_over != "own keys":
+            low = first_key(partition.requests, partition.queries, nth)
         low = visible_start(partition.queries, request.keys, request.tokens, nth * 0, low)
         is_bad = has_bad_page(partition.requests, request.start, low, request.keys, iota)
         PAGES: tl.constexpr = (
             faults.BLOCK_TABLE if partition.requests.kv_indptr is None else faults.KV_INDICES
         )
         fault = tl.where((fault == 0) & (tl.max(is_bad.to(tl.int32), 0) > 0), PAGES, fault)
+    if partition.queries.pass_over == "own keys":
+        is_stale = lacks_shared_pages(partition.queries.prefixes, nth, iota).to(tl.int32)
+        fault = tl.where((fault == 0) & (tl.max(is_stale, 0) > 0), faults.PREFIXES, fault)
     return fault
 
 

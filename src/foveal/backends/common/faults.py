@@ -29,6 +29,7 @@ BATCH = tl.constexpr(Fault.BATCH.value)
 SLOTS = tl.constexpr(Fault.SLOTS.value)
 POSITIONS = tl.constexpr(Fault.POSITIONS.value)
 COS = tl.constexpr(Fault.COS.value)
+PREFIXES = tl.constexpr(Fault.PREFIXES.value)
 
 
 class Written(NamedTuple):

@@ -19,16 +19,15 @@ import triton.language as tl
 from foveal.backends.common.fault_flags import read_fault_flags, report_faults
 from foveal.backends.common.faults import is_within
 from foveal.backends.common.paged_kv import Requests, divide, entry, head_rows
+from foveal.backends.common.prefixes import shared_keys
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
 from foveal.backends.common.results import (
-    PARTIAL_DESCALE,
     Results,
     acc_scratch_base,
-    add_sinks,
+    merged_scale,
     partial_lse,
     partial_out,
-    store_final,
-    value_scale,
+    store_merged,
 )
 from foveal.backends.common.scheduler import (
     MAX_CHUNKS,
@@ -45,7 +44,8 @@ from foveal.backends.common.scheduler import (
     work_tile_at,
 )
 from foveal.backends.common.scores import QTile, kv_head_of, live_rows, row_coords
-from foveal.backends.common.softmax import merge_weights, natural_lse, reciprocal
+from foveal.backends.common.shared_merge import merge_shared
+from foveal.backends.common.softmax import merge_weights
 from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import maximum, minimum
 from foveal.runtime.target import Target
@@ -104,6 +104,8 @@ def _find_work(
     work_tile = work_tile_at(partition, cursor, request, cta)
     if partition.small_work is not None:
         has_no_merge |= is_whole(partition, request, work_tile)
+    if partition.queries.pass_over == "own keys":  # shared_merge.py takes those
+        has_no_merge |= shared_keys(partition.queries.prefixes, cursor.request) > 0
     begin = cta_group * share - work_tile.at
     first, last = begin // share, (begin + work_tile.length - 1) // share
     leader = first + (first * share < begin).to(tl.int32)
@@ -186,8 +188,7 @@ def _merge(
         # Padding rows read the last live row, because rows that were never written miss the L2.
         at, live = slot * results.block_m + tl.minimum(row, rows - 1), split < work.count
         kv_head = kv_head_of(partition.queries, work.q_tile, row)
-        scale = value_scale(results, work.q_tile.request, kv_head)
-        scale *= PARTIAL_DESCALE if results.is_fp8 else 1.0
+        scale = merged_scale(results, work.q_tile.request, kv_head)
         if USE_PDL:
             pdl_wait()
         lse = tl.load(sums + 2 * at, live, -float("inf"))
@@ -201,12 +202,9 @@ def _merge(
         if not results.is_fp8:
             weight *= descale
         acc_o = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
-        share, log2_sum = add_sinks(results, head, row < rows, row_max + tl.log2(row_sum))
-        merged = acc_o * (reciprocal(row_sum) * (scale * share))
-        store_final(results, head_rows(results.out, token, head), column, merged, row < rows)
-        if results.lse is not None:
-            lse_ptr, is_first = head_rows(results.lse, token, head), (part == 0) & (row < rows)
-            tl.store(lse_ptr, natural_lse(log2_sum, results.empty_lse), is_first)
+        store_merged(
+            results, token, head, column, row < rows, part == 0, acc_o, row_max, row_sum, scale
+        )
     return flags
 
 
@@ -230,6 +228,26 @@ def _merge_by_count(
                 axes = _tile_axes(AXES, 2 << bits, results)
                 flags = _merge(partition, results, work, axes, flags, USE_PDL)
     return flags
+
+
+@triton.jit
+def _merge_range(
+    partition: Partition,
+    results: Results,
+    scans: tl.tuple,
+    AXES: tl.constexpr,
+    flags: _FaultFlags,
+    USE_PDL: tl.constexpr,
+) -> _FaultFlags:
+    """Do this CTA's part for one attention CTA's work range, in the default mode."""
+    if partition.small_work is not None:
+        if USE_PDL:
+            pdl_wait()
+        flags = _FaultFlags(scans[0], read_fault_flags(partition, scans[0]), tl.program_id(0) >= 0)
+        work = _load_work(partition, results)
+    else:
+        work = _find_work(partition, results, scans)
+    return _merge_by_count(partition, results, work, AXES, flags, USE_PDL)
 
 
 @triton.jit
@@ -274,15 +292,13 @@ def merge_partials(
     if partition.requests.q_indptr is not None:
         _clear_padding(partition.requests, results, scans[1])
     flags = _FaultFlags(scans[0], scans[0] * 0, tl.program_id(0) < 0)
-    if partition.small_work is not None:
-        if USE_PDL:
-            pdl_wait()
-        flags = _FaultFlags(scans[0], read_fault_flags(partition, scans[0]), tl.program_id(0) >= 0)
-        work = _load_work(partition, results)
-        flags = _merge_by_count(partition, results, work, AXES, flags, USE_PDL)
+    if partition.queries.pass_over == "own keys":  # this grid may have further CTAs
+        ROWS: tl.constexpr = results.block_m // partition.queries.packed_heads
+        if tl.program_id(0) < partition.ctas * _merge_ctas_per_cta(ROWS, results.width):
+            flags = _merge_range(partition, results, scans, AXES, flags, USE_PDL)
+        merge_shared(partition, results, partition.queries.prefixes, AXES, USE_PDL)
     elif partition.request_slots is None:
-        work = _find_work(partition, results, scans)
-        flags = _merge_by_count(partition, results, work, AXES, flags, USE_PDL)
+        flags = _merge_range(partition, results, scans, AXES, flags, USE_PDL)
     else:  # in the batch-invariant mode, each request has its own merge CTAs
         merge_ctas = tl.num_programs(0) // tl.maximum(partition.requests.size, 1)
         nth, rank = tl.program_id(0) // merge_ctas, tl.program_id(0) % merge_ctas
@@ -325,9 +341,11 @@ def num_merge_ctas(partition: Partition, results: Results) -> int:
     """Return the size of the merge kernel's grid."""
     ctas, requests = partition.ctas.value, maximum(partition.requests.size, 1)
     if partition.request_slots is None:
-        return ctas * _merge_ctas_per_cta(
+        count = ctas * _merge_ctas_per_cta(
             results.block_m.value // partition.queries.packed_heads.value, results.width.value
         )
+        prefixes = partition.queries.prefixes
+        return count if prefixes is None else maximum(prefixes.merge_ctas, count)
     # As many as the device holds at once, but no more than there is work for.
     return requests * maximum(minimum(8 * ctas // requests, partition.request_slots), 1)
 

@@ -4,6 +4,8 @@ Sparse MLA runs dense MLA's kernels. Each query token is a request whose table h
 cache for each key, and a `pool` in `Requests` selects that code at compile time.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +15,23 @@ import triton.language as tl
 from foveal.backends.common.paged_kv import Requests, head_rows, key_rows
 from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import Partition
-from foveal.backends.common.scores import QTile, Queries, Tree, row_coords
+from foveal.backends.common.scores import QTile, Queries, Tree, q_token, row_coords
 from foveal.backends.common.softmax import LOG2_E
-from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
+from foveal.backends.common.split_kv import (
+    Extent,
+    Schedule,
+    SplitKernel,
+    Workload,
+    requests_of,
+    split_program,
+)
+from foveal.backends.common.two_passes import Sharing, shared_program
 from foveal.formats import fp8_flavour
 from foveal.ops.attention import is_by_query_head
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 from foveal.runtime.arguments import View, divisor, pointer, rows, scratch_pointer, strided
-from foveal.runtime.launch import Launch, Program
+from foveal.runtime.launch import Program
+from foveal.runtime.target import Target
 
 
 class MlaCache(NamedTuple):
@@ -62,11 +73,12 @@ def score_scale(inputs: MlaInputs) -> tl.tensor:
 def query_rows(inputs: MlaInputs, queries: Queries, q_tile: QTile, row: tl.tensor) -> tuple:
     """Return pointers to the latent and the RoPE part of a Q tile's rows, and which are live."""
     token, head, live = row_coords(queries, q_tile, row)
-    latent = head_rows(inputs.q, q_tile.token + token, head)
+    token = q_token(queries, q_tile, token)
+    latent = head_rows(inputs.q, token, head)
     if inputs.q_rope is None:
         rope = latent + inputs.rank
     else:
-        rope = head_rows(inputs.q_rope, q_tile.token + token, head)
+        rope = head_rows(inputs.q_rope, token, head)
     return latent, rope, live
 
 
@@ -82,7 +94,7 @@ def rope_rows(
     return rows
 
 
-def workload_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
+def _workload_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
     """Return what a call's shapes say about its work.
 
     Sparse MLA never asks for the scheduler's batch-invariant mode, since it gets the same effect by
@@ -100,7 +112,7 @@ def workload_of(x: MlaDecode | SparseMla, cache: LatentCache) -> Workload:
 
 def schedule_of(
     x: MlaDecode | SparseMla,
-    cache: LatentCache,
+    workload: Workload,
     block_m: int,
     block_n: int,
     ctas: int,
@@ -111,13 +123,15 @@ def schedule_of(
     Sparse MLA assigns whole tokens round-robin instead if that fills the GPU, or if it must: for
     batch invariance, and for `max_logits`, which the merge does not combine.
     """
-    found = Schedule(
-        workload_of(x, cache), block_m, block_n, ctas, request_overhead=request_overhead
-    )
+    found = Schedule(workload, block_m, block_n, ctas, request_overhead=request_overhead)
     if isinstance(x, MlaDecode):
         return found
     needs_whole = x.batch_invariant or x.max_logits is not None
     return found._replace(round_robin=needs_whole or found.is_filled_by_requests(x.lengths is None))
+
+
+def _dense_requests(x: MlaDecode, cache: LatentCache) -> Requests:
+    return requests_of(x.batch.for_pages(cache.data.shape[1]), cache.data.shape, x.q.shape[0])
 
 
 def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
@@ -150,12 +164,11 @@ def kernel_arguments(
         rows(x.out), strided(x.lse), View(scale, ()) if format.is_fp8 else None,
         tl.constexpr(format.is_fp8), scratch_pointer(torch.float16), tokens, heads,
         schedule.slots, tl.constexpr(schedule.block_m), rank, rank,
-        tl.constexpr(float(x.empty_lse)),
+        tl.constexpr(float(x.empty_lse)), **schedule.workload.homes,
     )  # fmt: skip
     if isinstance(x, MlaDecode):
-        requests = requests_of(x.batch.for_pages(cache.data.shape[1]), cache.data, tokens)
         tree = None if x.tree_mask is None else Tree(strided(x.tree_mask), x.tree_mask.shape[2])
-        return inputs, schedule.for_kernel(requests, tree), results
+        return inputs, schedule.for_kernel(_dense_requests(x, cache), tree), results
     omits_sinks = tl.constexpr(True) if x.sinks is not None and x.lse_omits_sinks else None
     results = results._replace(
         sinks=strided(x.sinks), lse_omits_sinks=omits_sinks, max_logits=strided(x.max_logits)
@@ -173,7 +186,18 @@ def _extents(x: MlaDecode | SparseMla) -> list[Extent]:
 
 
 def program_of(
-    schedule: Schedule, attend: Launch, merge: Launch, more: str, acc_scratch: int = 0
+    x: MlaDecode | SparseMla,
+    kernel_for: Callable[[MlaDecode | SparseMla, LatentCache, Target, Workload], SplitKernel],
+    target: Target,
 ) -> Program:
-    """Return the Program of an attention kernel and its merge, as `split_program` does."""
-    return split_program(schedule, (attend, merge), more, _extents, acc_scratch)
+    cache = cache_of(x)
+    workload = _workload_of(x, cache)
+    if isinstance(x, SparseMla) or x.prefixes is None:
+        return split_program(kernel_for(x, cache, target, workload), _extents)
+    scales = cache.scale if cache.format.traits.scales_apart else None
+    parts = (y for y in (cache.data, cache.rope, scales) if y is not None)
+    key_bytes = sum(y.shape[2] * y.shape[3] * y.itemsize for y in parts)
+    # On an H200, a quantised KV tile takes 1.8 us for 64 rows, and 0.6 to 1.1 us for 16.
+    group_cost = 1 if cache.format.is_half else 2
+    sharing = Sharing(workload, _dense_requests(x, cache), key_bytes, cache.rank, group_cost)
+    return shared_program(x, sharing, partial(kernel_for, x, cache, target), _extents)

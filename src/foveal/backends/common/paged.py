@@ -4,6 +4,8 @@ The first half is device code, which Triton and Gluon kernels both call. The sec
 the choice of `block_m`, the schedule, and the kernels' arguments.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,16 +23,25 @@ from foveal.backends.common.scores import (
     Scoring,
     Tree,
     kv_head_of,
+    q_token,
     row_coords,
     scale_rows,
     with_head_descales,
 )
-from foveal.backends.common.split_kv import Extent, Schedule, Workload, requests_of, split_program
+from foveal.backends.common.split_kv import (
+    Extent,
+    Schedule,
+    SplitKernel,
+    Workload,
+    requests_of,
+    split_program,
+)
+from foveal.backends.common.two_passes import Sharing, shared_program
 from foveal.formats.fp8 import fp8_flavour
 from foveal.ops.attention import is_by_query_head
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import View, broadcast, pointer, rows, scratch_pointer, strided
-from foveal.runtime.launch import Launch, Program
+from foveal.runtime.launch import Program
 from foveal.runtime.sizes import maximum, minimum, next_power_of_2, specialized, where
 from foveal.runtime.target import Target
 
@@ -75,7 +86,7 @@ def load_q(
     """Return [row, column] of a Q tile as `mma_type`, and the descale of each row's conversion."""
     TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
     token, head, live = row_coords(queries, q_tile, row)
-    pointers = head_rows(inputs.q, q_tile.token + token, head) + column
+    pointers = head_rows(inputs.q, q_token(queries, q_tile, token), head) + column
     q = tl.load(pointers, mask_padding(inputs, live, column), 0)
     parts, row_descale = widen_query((q,), inputs.q_fp8, TYPE)
     return parts[0].to(TYPE), row_descale
@@ -129,7 +140,7 @@ def padded_head_dim(x: PagedAttention) -> int:
     return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))
 
 
-def workload_of(x: PagedAttention) -> Workload:
+def _workload_of(x: PagedAttention) -> Workload:
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
     requests, is_ragged = x.batch.size, x.batch.q_indptr is not None
     most = tokens // maximum(requests, 1)
@@ -141,14 +152,13 @@ def workload_of(x: PagedAttention) -> Workload:
     )  # fmt: skip
 
 
-def choose_block_m(x: PagedAttention) -> int:
+def choose_block_m(x: PagedAttention, workload: Workload) -> int:
     """Return the smallest Q tile that holds the largest request, unless decodes far outweigh it.
 
     In the batch-invariant mode the choice must not depend on the batch, so it is always the large
     tile, which suits any request.
     """
-    workload = workload_of(x)
-    if workload.invariant:
+    if workload.invariant or workload.pass_over == "groups":
         return PREFILL_BLOCK_M
     largest = workload.group * maximum(workload.most_tokens, workload.mean_tokens)
     # A few short drafts among many decodes take several 16-row tiles, and read their keys for each.
@@ -161,11 +171,11 @@ def choose_block_m(x: PagedAttention) -> int:
     return 64 if largest <= 64 else PREFILL_BLOCK_M
 
 
-def schedule_of(x: PagedAttention, config: PagedConfig, target: Target) -> Schedule:
-    costs, small_work = (None, None) if x.batch_invariant else (config.costs, config.small_work)
+def schedule_of(workload: Workload, config: PagedConfig, target: Target) -> Schedule:
+    costs, small_work = (None, None) if workload.invariant else (config.costs, config.small_work)
     overhead = config.request_overhead * (2 if config.block_m == PREFILL_BLOCK_M else 1)
     return Schedule(
-        workload_of(x).with_packed_heads(config.packed_heads),
+        workload.with_packed_heads(config.packed_heads),
         config.block_m * config.packed_heads,
         config.block_n,
         min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value),
@@ -216,13 +226,14 @@ def kernel_arguments(
         scratch_pointer(torch.float16), tokens, heads, schedule.slots,
         tl.constexpr(schedule.block_m), width, tl.constexpr(head_dim),
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
+        **schedule.workload.homes,
     )  # fmt: skip
     tree = None
     if x.tree_mask is not None:
         tree = Tree(strided(x.tree_mask), x.tree_mask.shape[2])
     elif x.bias is not None:
         tree = Tree(broadcast(x.bias, 3), x.bias.shape[0])
-    requests = requests_of(x.batch, x.k, tokens, x.added)
+    requests = requests_of(x.batch, x.k.shape, tokens, x.added)
     return inputs, schedule.for_kernel(requests, tree, strided(x.first_keys)), results
 
 
@@ -237,7 +248,28 @@ def _extents(call: PagedAttention) -> list[Extent]:
     ]
 
 
+def _obstacle(x: PagedAttention) -> str:
+    """Return what keeps a call's requests from sharing a Q tile, if anything."""
+    if x.left >= 0:
+        return "a window"
+    if x.first_keys is not None or x.added:
+        return "hidden or added keys"
+    scales = x.q_scale, x.k_scale, x.v_scale
+    return "a scale for each request" * any(y is not None and y.ndim == 2 for y in scales)
+
+
 def program_of(
-    schedule: Schedule, attend: Launch, merge: Launch, details: str, acc_scratch: int = 0
+    call: PagedAttention,
+    kernel_for: Callable[[PagedAttention, Target, Workload], SplitKernel],
+    target: Target,
 ) -> Program:
-    return split_program(schedule, (attend, merge), details, _extents, acc_scratch)
+    x = call.as_pages()
+    workload = _workload_of(x)
+    if x.prefixes is None:
+        return split_program(kernel_for(x, target, workload), _extents)
+    requests = requests_of(x.batch, x.k.shape, workload.tokens)
+    key_bytes = 2 * x.k.shape[2] * x.k.shape[3] * x.k.itemsize
+    sharing = Sharing(
+        workload, requests, key_bytes, padded_head_dim(x), 2 // x.k.itemsize, _obstacle(x)
+    )
+    return shared_program(x, sharing, partial(kernel_for, x, target), _extents)

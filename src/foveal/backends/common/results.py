@@ -10,6 +10,9 @@ Scratch holds, in this order:
     float32  [slots, block_m, 2]      each row's LSE in log2 units, and its descale
     float32  [n, block_m, width]      flushed accumulators, for the kernels that need them
     int32    [ctas, WORK_WORDS]       from `leave_merge_work`; n is then the number of CTAs
+
+Over shared prefixes, every row of a group or of its members has a partial result. So the slots are
+followed by homes of one row each, and the number `slots + n` means a Q tile from home n on.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +24,7 @@ from foveal.backends.common.codec import encode_fp8, fp16_descale
 from foveal.backends.common.paged_kv import entry, head_rows, head_scale
 from foveal.backends.common.scheduler import Segment
 from foveal.backends.common.scores import Queries, kv_head_of, live_rows, row_coords
-from foveal.backends.common.softmax import LN_2, LOG2_E, merge_two, natural_lse
+from foveal.backends.common.softmax import LN_2, LOG2_E, merge_two, natural_lse, reciprocal
 from foveal.runtime.arguments import ERROR_WORD
 
 # With FP8 values, a partial output is a weighted mean of codes, which are at most 448. This fixed
@@ -52,6 +55,8 @@ class Results(NamedTuple):
     lse_omits_sinks: Any = None  # constexpr: True, or None
     max_logits: Any = None  # View [tokens, heads] for each row's largest score, if nothing is split
     errors: Any = ERROR_WORD
+    homes: Any = None  # their number
+    offset: Any = None  # with homes: the float16s between the header and the partial outputs
 
 
 # The layout of scratch.
@@ -61,27 +66,52 @@ def scratch_bytes(results: Results, acc_scratch: int = 0) -> int:
     """Return the size of scratch, with room for `acc_scratch` float32 accumulators of a Q tile."""
     width = results.width.value
     used = results.block_m.value * (results.slots * (2 * width + 8) + acc_scratch * 4 * width)
+    if results.homes is not None:
+        used += 2 * results.offset.value + results.homes * (2 * width + 8)
     return HEADER_BYTES.value + used
+
+
+@triton.jit
+def _first_row(results: Results, slot: tl.tensor) -> tl.tensor:
+    """Return the rows before a slot, in a scratch with homes."""
+    return slot + tl.minimum(slot, results.slots) * (results.block_m - 1)
+
+
+@triton.jit
+def _end(results: Results) -> tl.tensor:
+    """Return the number that follows all slots and homes."""
+    end = results.slots
+    if results.homes is not None:
+        end += results.homes
+    return end
 
 
 @triton.jit
 def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
     """Return a pointer to a slot's [row, column] partial output."""
     first = results.scratch + HEADER_BYTES // 2
-    return first + slot.to(tl.int64) * (results.block_m * results.width)
+    if results.homes is None:
+        at = slot.to(tl.int64) * (results.block_m * results.width)
+    else:
+        at = results.offset + _first_row(results, slot).to(tl.int64) * results.width
+    return first + at
 
 
 @triton.jit
 def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
     """Return a pointer to a slot's [row, 2] LSEs and descales."""
-    first = partial_out(results, results.slots).to(tl.pointer_type(tl.float32))
-    return first + slot * (2 * results.block_m)
+    first = partial_out(results, _end(results)).to(tl.pointer_type(tl.float32))
+    if results.homes is None:
+        at = slot * (2 * results.block_m)
+    else:
+        at = 2 * _first_row(results, slot)
+    return first + at
 
 
 @triton.jit
 def acc_scratch_base(results: Results) -> tl.tensor:
     """Return a pointer to the flushed accumulators."""
-    return partial_lse(results, results.slots)
+    return partial_lse(results, _end(results))
 
 
 # The attention kernel's epilogue.
@@ -185,3 +215,34 @@ def store_out(
         token, head, live = row_coords(queries, segment.q_tile, row)
         rows = head_rows(results.out, segment.q_tile.token + token, head)
         store_final(results, rows, column, values, live)
+
+
+# The merge's epilogue.
+
+
+@triton.jit
+def merged_scale(results: Results, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """Return the descale that partial outputs still lack."""
+    return value_scale(results, request, kv_head) * (PARTIAL_DESCALE if results.is_fp8 else 1.0)
+
+
+@triton.jit
+def store_merged(
+    results: Results,
+    token: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    has_lse: tl.tensor,
+    acc_o: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    scale: tl.tensor,
+) -> None:
+    """Normalise a weighted sum of partial outputs, add the sinks, and store it and its LSE."""
+    share, log2_sum = add_sinks(results, head, live, row_max + tl.log2(row_sum))
+    merged = acc_o * (reciprocal(row_sum) * (scale * share))
+    store_final(results, head_rows(results.out, token, head), column, merged, live)
+    if results.lse is not None:
+        lse_ptr = head_rows(results.lse, token, head)
+        tl.store(lse_ptr, natural_lse(log2_sum, results.empty_lse), has_lse & live)

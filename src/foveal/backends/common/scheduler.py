@@ -50,6 +50,10 @@ Batch-invariant chunks
 Round-robin
     If the host chooses `round_robin`, nothing is split: CTA group n of m takes requests n, n + m
     and so on. That is a run-time flag, so both ways share a binary.
+
+Shared prefixes
+    In the first of the two passes of prefixes.py, the requests are groups, whose number only the
+    device knows. In either pass, a shared work tile's first segment stores in its rows' homes.
 """
 
 from typing import Any, NamedTuple
@@ -58,6 +62,7 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.paged_kv import FAULT_FLAG, divide, key_span
+from foveal.backends.common.prefixes import Prefixes, group_at, group_count, place_at, shared_keys
 from foveal.backends.common.scores import (
     QTile,
     first_key,
@@ -224,9 +229,13 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
 
     Even an empty request has one KV tile, so that some CTA writes its zeros.
     """
-    start, keys, key_fault = key_span(partition.requests, request)
-    token, tokens, fault = token_span(partition.requests, partition.queries, request)
-    fault = tl.where((fault == 0) & (tokens > 0), key_fault, fault)
+    if partition.queries.pass_over != "groups":
+        start, keys, key_fault = key_span(partition.requests, request)
+        token, tokens, fault = token_span(partition.requests, partition.queries, request)
+        fault = tl.where((fault == 0) & (tokens > 0), key_fault, fault)
+    else:
+        token, tokens, start, _, keys = group_at(partition.queries.prefixes, request)
+        fault = request * 0
     sweeps, q_tiles, cost = request * 0 + 1, request * 0 + 1, request * 0 + 1
     is_folded = request < 0
     if partition.requests.q_indptr is not None or not partition.queries.single:
@@ -235,6 +244,8 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
         if not partition.has_one_q_tile:
             sweeps, q_tiles = tl.maximum(tokens, 1), tokens
         tiles = (tl.maximum(keys - 1, 0).to(tl.uint32) // partition.block_n).to(tl.int32) + 1
+        if partition.queries.pass_over == "own keys":
+            tiles -= shared_keys(partition.queries.prefixes, request) // partition.block_n
     else:
         low = first_key(partition.requests, partition.queries, request)
         if not partition.has_one_q_tile:
@@ -265,13 +276,21 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
 
 
 @triton.jit
+def _request_count(partition: Partition) -> tl.tensor:
+    count = partition.requests.size
+    if partition.queries.pass_over == "groups":
+        count = group_count(partition.queries.prefixes)
+    return count
+
+
+@triton.jit
 def _tile_counts(partition: Partition, nth: tl.tensor) -> tl.tensor:
     """Return the lengths of requests `nth` in the sequence, or 0 past the end of the batch."""
     request = request_at(partition, nth)
     tiles = request.length
     if not partition.has_one_q_tile:
         tiles = tl.minimum(tiles.to(tl.int64) * request.sweeps, _SATURATED).to(tl.int32)
-    return tl.where(nth < partition.requests.size, tiles, 0)
+    return tl.where(nth < _request_count(partition), tiles, 0)
 
 
 # Work tiles, and their chunks and scratch slots.
@@ -388,6 +407,29 @@ def partial_slot(cta: tl.tensor, starts_work_tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _shared_slot(
+    partition: Partition,
+    prefixes: Prefixes,
+    request: Request,
+    work: WorkTile,
+    stop: tl.tensor,
+    slot: tl.tensor,
+) -> tl.tensor:
+    """Return the slot of a segment that ends at `stop`, and note its run if a merge needs that."""
+    q_tile, token = work.q_tile, request.token
+    is_shared = live_rows(partition.queries, q_tile) > 0
+    if partition.queries.pass_over == "own keys":
+        token = place_at(prefixes, q_tile.request, 0)[1]
+        is_shared &= shared_keys(prefixes, q_tile.request) > 0
+    tokens = token * partition.queries.kv_heads.value + q_tile.kv_head * request.tokens
+    home = (tokens + q_tile.token - request.token) * partition.queries.group.value + q_tile.row
+    run = prefixes.notes + prefixes.runs_at + 2 * home
+    tl.store(run, tl.program_id(0), is_shared & (work.at == 0))
+    tl.store(run + 1, tl.program_id(0), is_shared & (stop == work.length))
+    return tl.where(is_shared & (work.at == 0), home + 2 * partition.ctas, slot)
+
+
+@triton.jit
 def _advance(partition: Partition, cursor: Cursor, request: Request, tiles: tl.tensor) -> Cursor:
     """Move the cursor on by `tiles`. From a request's end it goes to the range's next request."""
     is_done = cursor.tile + tiles == request.length * request.sweeps
@@ -419,7 +461,7 @@ def _share(partition: Partition, total: tl.tensor, are_equal: tl.tensor) -> tl.t
             is_near = whole - share <= partition.small_work.longest_whole * request.cost
             share = tl.where(is_near, whole, share)
     elif partition.queries.block_m >= PREFILL_ROWS and partition.request_slots is None:
-        size = tl.maximum(partition.requests.size, 1)
+        size = tl.maximum(_request_count(partition), 1)
         each = total // size
         whole = each * divide(size + (partition.cta_groups.value - 1), partition.cta_groups)[0]
         is_near = whole - share <= tl.minimum(share // SPARE_PART, SPARE_TILES)
@@ -452,7 +494,7 @@ def _add_requests(
 def _scan_for_range(partition: Partition, scan: tl.tensor, cta: tl.tensor) -> WorkRange:
     """Find a work range in two passes over the lengths: one for the total, and a prefix sum."""
     STEP: tl.constexpr = scan.shape[0]
-    size, zero = partition.requests.size, cta * 0
+    size, zero = _request_count(partition), cta * 0
     tiles = _tile_counts(partition, scan)
     scanned, longest = tl.sum(tiles, 0), tl.max(tiles, 0)
     total, high = scanned, zero
@@ -567,6 +609,8 @@ def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
                 row = tl.where(first > 0, request.q_tiles * partition.queries.block_m, row)
                 work = WorkTile(QTile(nth, token, tokens, kv_head, row), first, work.length)
                 stop, slot = work.length, first * 0 - 1
+        if partition.queries.pass_over is not None:
+            slot = _shared_slot(partition, partition.queries.prefixes, request, work, stop, slot)
     else:
         bits, count = chunks_of(partition, request)
         stop = _chunk_end(work, bits, first + cursor.left)
@@ -581,6 +625,9 @@ def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
     elif not partition.has_one_q_tile:
         later = request.token + request.tokens - (work.q_tile.token + work.q_tile.tokens)
         keys = tl.maximum(keys - later, 0)
+    if partition.queries.single and partition.queries.pass_over == "own keys":
+        low = shared_keys(partition.queries.prefixes, work.q_tile.request)
+        first, stop = first + low // partition.block_n, stop + low // partition.block_n
     return Segment(work.q_tile, request.start, keys, low, first, stop, slot, chunks, bits), cursor
 
 

@@ -24,8 +24,10 @@ from foveal.backends.common.paged_kv import (
     divide,
     entry,
     head_rows,
+    key_span,
     opaque_zero,
 )
+from foveal.backends.common.prefixes import clamped, group_at, member_at, own_tokens, shared_keys
 from foveal.backends.common.softmax import LOG2_E, Softmax, softmax_finish, tanh
 from foveal.runtime.arguments import View
 
@@ -57,6 +59,8 @@ class Queries(NamedTuple):
     right: Any
     first_keys: Any  # View [request] of the first key that any token sees, or None
     tree: Any  # Tree, or None
+    prefixes: Any = None  # Prefixes, for a batch from `share_prefixes`
+    pass_over: Any = None  # constexpr, with `prefixes`: "groups", or the requests' "own keys"
 
 
 class QTile(NamedTuple):
@@ -162,6 +166,17 @@ def row_coords(queries: Queries, q_tile: QTile, nth: tl.tensor) -> tuple:
 
 
 @triton.jit
+def q_token(queries: Queries, q_tile: QTile, token: tl.tensor) -> tl.tensor:
+    """Return the index in q of a `token` from `row_coords`."""
+    token = q_tile.token + token
+    if queries.pass_over == "groups":  # a place that has lost its token reads another, to no effect
+        request, nth = member_at(queries.prefixes, token)
+        first = own_tokens(queries.prefixes, request)[0]
+        token = clamped(first + nth, queries.prefixes.requests.tokens - 1)
+    return token
+
+
+@triton.jit
 def last_token(queries: Queries, q_tile: QTile) -> tl.tensor:
     """Return the token, within the request, of a Q tile's last live row."""
     token = row_coords(queries, q_tile, q_tile.row * 0 + (queries.block_m - 1))[0]
@@ -187,6 +202,10 @@ def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.te
     if queries.first_keys is not None:
         first = entry(queries.first_keys, request, request < requests.size)
         first = tl.minimum(tl.maximum(first, 0), MAX_KEYS)
+    if queries.pass_over == "groups":
+        first = group_at(queries.prefixes, request).low
+    if queries.pass_over == "own keys":
+        first = shared_keys(queries.prefixes, request)
     return first
 
 
@@ -306,7 +325,15 @@ def scale_rows(
     ones = (row * 0 + 1).to(tl.float32)
     product_scale, exp_scale, slope = scale * row_descale * ones, ones, ones
     if scoring.slopes is not None:
-        slope = tl.load(head_rows(scoring.slopes, span.q_tile.request, head), live, 0.0) * LOG2_E
+        request = span.q_tile.request
+        if (
+            queries.pass_over == "groups"
+        ):  # no mask needs the token, so it can give the true position
+            request, nth = member_at(queries.prefixes, span.q_tile.token + token)
+            keys = key_span(queries.prefixes.requests, request)[1]
+            position = keys - own_tokens(queries.prefixes, request)[1] + nth
+            token = position - (span.keys - span.q_tile.tokens)
+        slope = tl.load(head_rows(scoring.slopes, request, head), live, 0.0) * LOG2_E
     start, stop = unmasked_keys(queries, span.q_tile, span.keys, span.low)
     if scoring.is_plain:
         whole = product_scale

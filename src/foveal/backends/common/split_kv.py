@@ -7,7 +7,7 @@ runs on symbolic sizes. scheduler.py defines the terms, and divides the work on 
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +45,29 @@ class Workload(NamedTuple):
     right: int | None = None
     most_tokens: int = 0  # a guess at the tokens of the largest request
     packed_heads: int = 1  # the KV heads that count as one in `group` and `kv_heads`
+    prefixes: Any = None  # as in Queries
+    pass_over: str | None = None  # likewise
+
+    def of_groups(self, groups: Any) -> "Workload":
+        """Return the first pass over shared prefixes, which has no mask."""
+        requests, most_keys = self.requests, self.most_keys
+        found = Workload(requests, requests, True, self.group, self.kv_heads, most_keys, False)
+        return found._replace(prefixes=groups, pass_over="groups")
 
     def with_packed_heads(self, heads: int) -> "Workload":
         return self._replace(
             group=self.group * heads, kv_heads=self.kv_heads // heads, packed_heads=heads
         )
+
+    @property
+    def heads(self) -> int:
+        return self.group * self.kv_heads
+
+    @property
+    def homes(self) -> dict[str, Any]:
+        """The fields that Results has over shared prefixes."""
+        x = self.prefixes
+        return {} if x is None else {"homes": x.homes, "offset": x.offset}
 
     @property
     def mean_tokens(self) -> int:
@@ -58,6 +76,8 @@ class Workload(NamedTuple):
     @property
     def rows(self) -> int:
         """The rows to choose `block_m` for. A batch-invariant choice must ignore the batch."""
+        if self.pass_over == "groups":
+            return scheduler.PREFILL_ROWS.value
         return self.group * (1 if self.invariant else self.mean_tokens)
 
 
@@ -88,9 +108,12 @@ def _most_chunks(keys: int) -> int:
     return found
 
 
-def requests_of(batch: Indices, cache: torch.Tensor, tokens: int, added: int = 0) -> Requests:
-    """Return a batch as kernels take it. Each request has `added` keys beyond its `kv_lens`."""
-    pages, page_size = cache.shape[:2]
+def requests_of(batch: Indices, cache: Sequence[int], tokens: int, added: int = 0) -> Requests:
+    """Return a batch as kernels take it, for a cache of this shape.
+
+    Each request has `added` keys beyond its `kv_lens`.
+    """
+    pages, page_size = cache[:2]
     entries = 0 if batch.table is None else minimum(batch.table.shape[-1], MAX_SLOTS)
     # The page size selects a binary. In an unpaged batch, a request's one page holds all its keys,
     # so the largest size serves for any.
@@ -221,8 +244,12 @@ class Schedule(NamedTuple):
             left=workload.left,
             right=right,
             first_keys=first_keys,
-            tree=tree,
+            tree=None if workload.pass_over == "groups" else tree,
+            prefixes=workload.prefixes,
+            pass_over=workload.pass_over and tl.constexpr(workload.pass_over),
         )
+        if workload.pass_over == "groups":  # `check_groups` finds its faults
+            requests = requests._replace(fault_flags=None)
         return Partition(
             requests,
             queries,
@@ -423,32 +450,30 @@ def segments(schedule: Schedule, batch: Iterable[Extent]) -> list[Segment]:
     return sorted(found, key=lambda segment: segment.cta)
 
 
-def split_program(
-    schedule: Schedule,
-    launches: tuple[Launch, Launch],
-    details: str,
-    extents: Callable[[Any], Iterable[Extent]],
-    acc_scratch: int = 0,
-) -> Program:
-    """Return the Program of a split-KV op.
+class SplitKernel(NamedTuple):
+    """What a back end chooses for a Workload."""
 
-    Args:
-        launches: The attention kernel, whose third argument is its Results, and the merge.
-        details: Follows the schedule in a plan's description of the tiles.
-        extents: Reads the sizes of a call's requests on the host, for a plan's segments.
-        acc_scratch: The number of flushed accumulators that scratch needs room for.
-    """
+    schedule: Schedule
+    attend: Launch  # whose third argument is its Results
+    merge: Launch
+    details: str  # follows the schedule in a plan's description of the tiles
+    acc_scratch: int = 0  # the flushed accumulators that scratch needs room for
+
+
+def split_program(kernel: SplitKernel, extents: Callable[[Any], Iterable[Extent]]) -> Program:
+    """Return the Program of a split-KV op. For a plan, `extents` reads a call's real sizes."""
+    schedule, attend, merge, details, acc_scratch = kernel
     if not schedule.workload.tokens:
         return Program(())
     # Round-robin launches no merge. It is still compiled, so that no later batch waits for that.
     if schedule.round_robin:
-        launches = launches[0], launches[1]._replace(ctas=0)
+        merge = merge._replace(ctas=0)
     merge_work = 0
     if schedule.small_work:  # that work follows an accumulator for each CTA
         acc_scratch, merge_work = schedule.ctas, 4 * WORK_WORDS.value * schedule.ctas
     return Program(
-        launches,
-        scratch_bytes(launches[0].arguments[2], acc_scratch) + merge_work,
+        (attend, merge),
+        scratch_bytes(attend.arguments[2], acc_scratch) + merge_work,
         lambda: f"{schedule}, {details}",
         lambda call: segments(schedule, extents(call)),
     )

@@ -21,7 +21,14 @@ from triton.experimental.gluon import language as gl
 from foveal.backends.common.fault_flags import init_fault_flag
 from foveal.backends.common.merge import WARPS, merge_partials, num_merge_ctas
 from foveal.backends.common.paged_kv import Requests, table_entry
-from foveal.backends.common.ptx import linger, pdl_launch_dependents, prefetch
+from foveal.backends.common.prefixes import (
+    VERDICTS_AT,
+    Prefixes,
+    check_groups,
+    prefetch_words,
+    shared_tokens,
+)
+from foveal.backends.common.ptx import linger, pdl_launch_dependents, pdl_wait, prefetch
 from foveal.backends.common.results import Results, acc_scratch_base, store_out
 from foveal.backends.common.scheduler import SCAN, Partition, Segment, WorkRange, find_work_range
 from foveal.backends.common.scores import Queries
@@ -108,6 +115,27 @@ def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> WorkRan
             if work_range.cursor.left <= 0:
                 linger(_PLACING_CYCLES)
     return work_range
+
+
+@gluon.jit
+def has_no_groups(partition: Partition, groups: Prefixes) -> gl.tensor:
+    """Return whether a first pass may exit at once, which this prepares. It waits for PDL."""
+    prefetch_words(groups, gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+    prefetch_indices(partition.requests, partition.ctas)
+    pdl_wait()
+    is_idle = shared_tokens(groups) == 0
+    if is_idle:
+        pdl_launch_dependents()
+        gl.store(groups.notes + VERDICTS_AT + gl.program_id(0), 0)
+    return is_idle
+
+
+@gluon.jit
+def check_shared_pages(partition: Partition) -> None:
+    """Run `check_groups` in a first pass. Consumers do, while their first KV tile is on its way."""
+    if partition.queries.pass_over == "groups":
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+        check_groups(partition.queries.prefixes, gl.arange(0, 256 * gl.num_warps(), LAYOUT))
 
 
 # The attention kernel's accumulator flush and epilogue.

@@ -33,6 +33,7 @@ from foveal.backends.common.results import Results, finish_rows, store_out, valu
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import mask_scores, row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
+from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.portable.formats import (
     LOADERS,
     load_bf16_rope,
@@ -40,7 +41,7 @@ from foveal.backends.portable.formats import (
     load_parts,
     part_count,
 )
-from foveal.ops.mla import MlaDecode, SparseMla, cache_of
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
 
@@ -300,19 +301,24 @@ def _config(target: Target, format: formats.Format, load: str) -> PortableMlaCon
     return PortableMlaConfig(block_n=32 if has_small_codes else 16, num_warps=4, num_stages=2)
 
 
-def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
-    cache = cache_of(x)
+def _kernel(
+    x: MlaDecode | SparseMla, cache: LatentCache, target: Target, workload: Workload
+) -> SplitKernel:
     cache.format.require_loader("kv", LOADERS)
     load = load_mode(target, cache.format.traits.code == "e4m3fn", cache.data, cache.rope)
     config, pdl = _config(target, cache.format, load), pdl_options(target)
     ctas = min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value)
-    schedule = schedule_of(x, cache, _BLOCK_M, config.block_n, ctas, request_overhead=1)
+    schedule = schedule_of(x, workload, _BLOCK_M, config.block_n, ctas, request_overhead=1)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
     attend = Launch(mla_decode_kernel, ctas, arguments, options)
     more = f"{config.num_warps} warps, {config.num_stages} stages"
-    return program_of(schedule, attend, merge_launch(partition, results, target), more)
+    return SplitKernel(schedule, attend, merge_launch(partition, results, target), more)
+
+
+def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
+    return program_of(x, _kernel, target)
 
 
 sparse_mla = mla_decode

@@ -27,6 +27,7 @@ from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_segment
 from foveal.backends.common.scores import Rows, finish, tile_scores
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_step
+from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import View
 from foveal.runtime.launch import Launch, Program
@@ -129,12 +130,12 @@ def paged_attention_kernel(
             store_out(results, partition.queries, chunk, row[:, None], column, acc_o * factor)
 
 
-def _tile_config(x: PagedAttention, target: Target) -> paged.PagedConfig:
+def _tile_config(x: PagedAttention, block_m: int, target: Target) -> paged.PagedConfig:
     """Choose the tile sizes. Only sm_90 has been timed; on other targets they are chosen to fit.
 
     Timings are from an H200, for requests x keys, with 32 query heads and 8 KV heads of dim 128.
     """
-    block_m, width, itemsize = paged.choose_block_m(x), paged.padded_head_dim(x), x.k.itemsize
+    width, itemsize = paged.padded_head_dim(x), x.k.itemsize
     if block_m == 64:  # it has only one config for more than 32 rows
         block_m = paged.PREFILL_BLOCK_M
     if target.platform != "cuda":
@@ -152,15 +153,18 @@ def _tile_config(x: PagedAttention, target: Target) -> paged.PagedConfig:
     return paged.PagedConfig(block_m, block_n, num_stages=3, ctas_per_sm=2, max_ctas_per_group=8)
 
 
-def paged_attention(call: PagedAttention, target: Target) -> Program:
-    x = call.as_pages()
+def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
     load = load_mode(target, x.k.dtype == torch.float8_e4m3fn, x.k, x.v)
-    config, pdl = _tile_config(x, target), pdl_options(target)
-    schedule = paged.schedule_of(x, config, target)
+    config, pdl = _tile_config(x, paged.choose_block_m(x, workload), target), pdl_options(target)
+    schedule = paged.schedule_of(workload, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
     attend = Launch(paged_attention_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target)
     details = f"{config.num_warps} warps, {config.num_stages} stages"
-    return paged.program_of(schedule, attend, merge, details)
+    return SplitKernel(schedule, attend, merge, details)
+
+
+def paged_attention(call: PagedAttention, target: Target) -> Program:
+    return paged.program_of(call, _kernel, target)

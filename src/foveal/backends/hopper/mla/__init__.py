@@ -9,15 +9,16 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from foveal.backends.common.mla import kernel_arguments, program_of, schedule_of, workload_of
+from foveal.backends.common.mla import kernel_arguments, program_of, schedule_of
 from foveal.backends.common.softmax import FLUSH_INTERVAL
+from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.hopper.dequant import LOADERS
 from foveal.backends.hopper.mla.m16 import mla_m16_kernel
 from foveal.backends.hopper.mla.m64 import mla_m64_kernel
 from foveal.backends.hopper.mla.producer import BLOCK_N, MlaKernelConfig
 from foveal.backends.hopper.split_kv import merge_launch
 from foveal.formats import Traits
-from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
 from foveal.runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
@@ -66,9 +67,8 @@ def _has_small_pages(x: MlaDecode | SparseMla, cache: LatentCache) -> bool:
     return is_paged and bool(8 * cache.data.shape[1] <= BLOCK_N.value)
 
 
-def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
+def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunchConfig:
     """Choose the least BLOCK_M that holds a mean request's rows, and as many stages as help."""
-    rows = workload_of(x, cache).rows
     block_m, block_n = next((n for n in (16, 32) if rows <= n), 64), BLOCK_N.value
     format, traits, head_dim = cache.format, cache.format.traits, int(cache.rank + cache.rope_dim)
     is_m64, is_sparse = block_m == 64, isinstance(x, SparseMla)
@@ -122,15 +122,16 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache) -> MlaLaunchConfig:
     return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))
 
 
-def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
-    cache = cache_of(x)
+def _kernel(
+    x: MlaDecode | SparseMla, cache: LatentCache, target: Target, workload: Workload
+) -> SplitKernel:
     cache.format.require_loader("kv", LOADERS)
     for name, part in (("kv", cache.data), ("kv_rope", cache.rope)):
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
-    block_m, config, mean_registers = _config(x, cache)
+    block_m, config, mean_registers = _config(x, cache, workload.rows)
     overhead = _REQUEST_OVERHEADS[block_m]
-    schedule = schedule_of(x, cache, block_m, BLOCK_N.value, target.num_sms, overhead)
+    schedule = schedule_of(x, workload, block_m, BLOCK_N.value, target.num_sms, overhead)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     attend = Launch(
         mla_m64_kernel if block_m == 64 else mla_m16_kernel,
@@ -144,7 +145,11 @@ def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
         isinstance(x, MlaDecode) or schedule.workload.most_keys > FLUSH_INTERVAL.value
     )
     acc_scratch = schedule.ctas if may_flush else 0
-    return program_of(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
+    return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
+
+
+def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
+    return program_of(x, _kernel, target)
 
 
 sparse_mla = mla_decode

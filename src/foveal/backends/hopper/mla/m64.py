@@ -56,7 +56,12 @@ from foveal.backends.hopper.mla.producer import (
 )
 from foveal.backends.hopper.pipeline import make_rows
 from foveal.backends.hopper.segments import has_segment, read_segment, release_segment
-from foveal.backends.hopper.split_kv import acc_scratch_ptrs, store_q_tile
+from foveal.backends.hopper.split_kv import (
+    acc_scratch_ptrs,
+    check_shared_pages,
+    has_no_groups,
+    store_q_tile,
+)
 
 _PV_KEYS = gl.constexpr(16)  # keys whose values are decoded at a time
 _FLUSH_TILES = gl.constexpr(FLUSH_INTERVAL // BLOCK_N)
@@ -305,6 +310,7 @@ def _pv_consumer(
     """Run the PV consumer: accumulate each chunk, and store it as a final or partial result."""
     FORMAT: gl.constexpr = inputs.cache.format
     channel, segments, step, probs_step = shared.produced.segments, gl.to_tensor(0), 0, 0
+    check_shared_pages(partition)
     while has_segment(channel, segments):
         segment = read_segment(partition, channel, segments)
         for nth in range(segment.chunks):
@@ -362,6 +368,9 @@ def mla_m64_kernel(
         gl.allocate_shared_memory(gl.float32, [BLOCK_M], BY_ROW),
         (transposed_qk.make_score_stages(config, BLOCK_M),) if config.score_stages else (),
     )
+    if partition.queries.pass_over == "groups":
+        if has_no_groups(partition, partition.queries.prefixes):
+            return
     gl.warp_specialize(
         [
             (producer, (inputs, partition, results.tokens, shared.produced, config)),

@@ -259,13 +259,14 @@ def _produce_q(
 ) -> None:
     """Do the producer's share of loading a Q tile: stage it, or else prefetch it into L2.
 
-    The first segment gets no prefetch, because the QK consumer is not behind the producer yet.
+    The first segment gets no prefetch, because the QK consumer is not behind the producer yet. Nor
+    does a group of requests, whose rows take two lookups to find.
     """
     if len(staging):
         stage = pipeline.producer_acquire(staging[0], step)
         _copy_q(inputs, queries, q_tile, staging[1:], stage)
         pipeline.producer_commit(staging[0], stage)
-    elif step > 0:
+    elif queries.pass_over != "groups" and step > 0:
         line = gl.arange(0, 128, _LINE) + opaque_zero(step)
         for first in range(0, queries.block_m, 16):
             latent, rope, live = query_rows(inputs, queries, q_tile, first + line // 8)

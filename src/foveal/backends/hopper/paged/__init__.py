@@ -11,6 +11,7 @@ import triton.language as tl
 
 from foveal.backends.common import paged
 from foveal.backends.common.scheduler import DECODE_ROWS, SmallWork
+from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.paged.producers import M128Config
@@ -83,16 +84,18 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     )
 
 
-def _m16_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Target) -> Program:
+def _m16_kernel(
+    x: PagedAttention, workload: Workload, block_m: int, copy_bytes: int, target: Target
+) -> SplitKernel:
     config = _m16_config(x, block_m)
-    schedule = paged.schedule_of(x, config, target)
+    schedule = paged.schedule_of(workload, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, *map(tl.constexpr, (config.num_stages, copy_bytes))
     registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
     options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
     attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=True)
-    return paged.program_of(schedule, attend, merge, f"{config.num_stages} stages")
+    return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages")
 
 
 # The m128 kernel.
@@ -165,7 +168,9 @@ def _small_work(block_n: int, is_fp8: bool) -> SmallWork:
     return SmallWork(overhead, overhead + 4)
 
 
-def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Target) -> Program:
+def _m128_kernel(
+    x: PagedAttention, workload: Workload, block_m: int, copy_bytes: int, target: Target
+) -> SplitKernel:
     width, is_fp8, qk_in_fp8 = paged.padded_head_dim(x), x.k.itemsize == 1, _is_qk_in_fp8(x)
     is_short = bool(not x.batch_invariant and sum(x.window) <= SHORT_WINDOW)
     consumers = block_m // ROWS.value
@@ -192,7 +197,7 @@ def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Targ
     # Memory bounds decodes over 16-bit keys, and delivers most when a token's heads are all read at
     # once. With 32/32 heads of dim 96, a short chunk among ten decodes takes 136 us on an H200, and
     # 189 in groups of four. With 32/8 heads of dim 128, 198 requests take 265 and 285.
-    schedule = paged.schedule_of(x, tiles, target)._replace(spans_heads=not is_fp8)
+    schedule = paged.schedule_of(workload, tiles, target)._replace(spans_heads=not is_fp8)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, M128Config._make(map(tl.constexpr, config)), maps
     registers = (consumers * consumer + sum(others)) // (consumers + 1 + has_helper)
@@ -202,14 +207,17 @@ def _m128_program(x: PagedAttention, block_m: int, copy_bytes: int, target: Targ
     attend = Launch(paged_m128_kernel, schedule.ctas, arguments, options, schedule.ctas % 2 == 0)
     merge = merge_launch(partition, results, target, has_room)
     details = f"{tiles.num_stages} stages, {'TMA' if maps else 'cp.async'}"
-    return paged.program_of(schedule, attend, merge, details, schedule.ctas)
+    return SplitKernel(schedule, attend, merge, details, schedule.ctas)
 
 
-def paged_attention(call: PagedAttention, target: Target) -> Program:
-    x = call.as_pages()
-    copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x)
+def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
+    copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x, workload)
     # With 64 query heads and 4 tokens, 64 x 4096 takes 150 us on the FP8 cores, and 178 on m16.
     if block_m == 32 and paged.padded_head_dim(x) == 128 and _is_qk_in_fp8(x) and x.k.shape[2] > 1:
         block_m = ROWS.value
-    program = _m16_program if block_m < ROWS.value else _m128_program
-    return program(x, block_m, copy_bytes, target)
+    kernel = _m16_kernel if block_m < ROWS.value else _m128_kernel
+    return kernel(x, workload, block_m, copy_bytes, target)
+
+
+def paged_attention(call: PagedAttention, target: Target) -> Program:
+    return paged.program_of(call, _kernel, target)

@@ -67,7 +67,9 @@ from foveal.backends.hopper.pingpong import (
 from foveal.backends.hopper.segments import receive_segment
 from foveal.backends.hopper.split_kv import (
     acc_scratch_ptrs,
+    check_shared_pages,
     find_own_work_range,
+    has_no_groups,
     prefetch_indices,
     store_q_tile,
 )
@@ -313,6 +315,7 @@ def _consumers(
 ) -> None:
     """Compute the segments that the scheduler sends. Those without KV tiles have no Q tile."""
     COLUMNS: gl.constexpr = 128 if config.helper_registers > 0 else 256
+    check_shared_pages(partition)
     warpgroup = start_pingpong(config.is_short)
     received, q_step, step = 0, 0, 0
     segment = receive_segment(smem.segments, received)
@@ -339,6 +342,9 @@ def paged_m128_kernel(
     """`maps` has the tensor maps of K and V, or nothing if the helper copies them."""
     prefetch_indices(partition.requests, partition.ctas)
     smem = make_storage(inputs, partition, config, maps)
+    if partition.queries.pass_over == "groups":
+        if has_no_groups(partition, partition.queries.prefixes):
+            return
     pdl_wait()
     work_range = find_own_work_range(partition, HAS_ROOM=False)
     NEEDS_FENCE: gl.constexpr = len(maps) == 0 and len(smem.k.codes) == 0

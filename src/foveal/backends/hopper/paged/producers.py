@@ -47,7 +47,7 @@ from foveal.backends.common.scheduler import (
     enter_request,
     segment_in,
 )
-from foveal.backends.common.scores import QTile, first_own_key, live_rows, row_coords
+from foveal.backends.common.scores import QTile, first_own_key, live_rows, q_token, row_coords
 from foveal.backends.hopper import pipeline, warp_barriers
 from foveal.backends.hopper.dequant import widen_pairs
 from foveal.backends.hopper.paged.loads import (
@@ -173,7 +173,7 @@ def scheduler(
             send_segment(smem.segments, sent, x)
             sent += 1
     send_end(smem.segments, sent)
-    if partition.small_work is not None:
+    if partition.small_work is not None and partition.queries.pass_over != "groups":
         leave_merge_work(partition, results, work_range)
 
 
@@ -247,7 +247,7 @@ def _piece_range(ROWS: gl.constexpr, TYPE: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _q_rows(inputs: PagedInputs, partition: Partition, q_tile: QTile, row: gl.tensor) -> tuple:
     token, head, live = row_coords(partition.queries, q_tile, pinned(row))
-    return head_rows(inputs.q, q_tile.token + token, head), live
+    return head_rows(inputs.q, q_token(partition.queries, q_tile, token), head), live
 
 
 @gluon.jit
