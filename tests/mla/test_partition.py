@@ -67,7 +67,7 @@ def test_each_program_takes_its_planned_tiles_and_no_more(keys, heads, invariant
         132,
         request_overhead=3,
     )
-    requests = requests_of(Indices(*described(indices)), torch.empty(1, 64), size)
+    requests = requests_of(Indices(*described(indices)), (1, 64), size)
     requests = requests._replace(fault_flags=None)
     partition, counts = schedule.for_kernel(requests, None), lengths.new_zeros(132)
     launch = Launch(count_tiles, 132, (partition, Pointer(len(indices), torch.int32)), {})
@@ -178,9 +178,7 @@ def test_the_device_finds_the_segments_of_the_mirror(case):
         schedule = schedule._replace(small_work=case.small_work)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
     firsts, records = index(firsts), index([0] * 8192)
-    requests = requests_of(
-        Indices(*described(indices, 2)), torch.empty(sum(lengths), 1), sum(tokens)
-    )
+    requests = requests_of(Indices(*described(indices, 2)), (sum(lengths), 1), sum(tokens))
     first_keys = strided(*described([firsts]))
     partition = schedule.for_kernel(requests._replace(fault_flags=None), None, first_keys)
     launch = Launch(record_chunks, case.ctas, (partition, Pointer(1, torch.int32)), {})
@@ -226,7 +224,7 @@ def test_q_tiles_of_one_token_are_those_of_the_mirror(block_m):
     workload = Workload(len(tokens), sum(tokens), True, 5, 1, 300, False, right=0)
     schedule = Schedule(workload, block_m, 16, 9, request_overhead=1)
     indices = Indices(index(offsets(tokens)), index(offsets(lengths)), None, None, None)
-    requests = requests_of(Indices(*described(indices, 1)), torch.empty(sum(lengths), 1), 7)
+    requests = requests_of(Indices(*described(indices, 1)), (sum(lengths), 1), 7)
     partition, records = schedule.for_kernel(requests._replace(fault_flags=None), None), [0] * 999
     launch = Launch(record_tokens, 9, (partition, Pointer(0, torch.int32)), {})
     record_tokens[(9,)](*launch.filled((records := index(records), *indices)))
