@@ -206,17 +206,17 @@ def pages() -> list[Path]:
     return sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
-def results_of(card: str) -> dict[str, result.Result]:
-    """The committed results of one GPU, by the name of their benchmark."""
-    return {x.stem: result.load(x) for x in sorted((ROOT / "benchmarks" / card).glob("*.json"))}
+def results() -> dict[str, result.Result]:
+    """The committed results, by the names of their files."""
+    return {x.stem: result.load(x) for x in sorted((ROOT / "benchmarks").glob("*.json"))}
 
 
 def generated() -> dict[Path, str]:
     """The text that each page, and the chart, should have."""
-    h200, h100 = results_of("h200"), results_of("h100")
-    parts = result_pages.parts(h200) | {
-        **result_pages.engine_parts(h200),
-        "headline": result_pages.headline(h200, h100),
+    found = results()
+    parts = result_pages.parts(found) | {
+        **result_pages.engine_parts(found),
+        "headline": result_pages.headline(found),
         "support": support_table(),
         "api": api_reference(),
     }
@@ -225,7 +225,7 @@ def generated() -> dict[Path, str]:
         return f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"
 
     texts = {page: _PART.sub(fill, page.read_text("utf-8")) for page in pages()}
-    chart = result_pages.svg([h200[name] for name in result_pages.LINES])
+    chart = result_pages.svg([found[name] for name in result_pages.LINES])
     return texts | {ROOT / "docs" / "results" / "peers.svg": chart}
 
 

@@ -82,12 +82,12 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "`sparse_mla`, 16 heads, FP8 decode": {"group": "decode-16"},
     },
 }
-_HEADLINE = (
-    ("mla-decode", "16 heads, FP8 cache"),
-    ("paged", "Decodes of 4096 and 120,000 keys"),
-    ("prefill", "Dense causal prompts of 1024 to 16,384 tokens"),
-    ("sparse", "`select_keys`, prefill"),
-)
+_HEADLINE = {
+    "mla-decode": ["16 heads, FP8, a `q_indptr`", "64 and 128 rows, FP8 cache and a bf16 query"],
+    "paged": ["Decodes of 4096 and 120,000 keys", "Short prompts, a long chunk and a window"],
+    "prefill": ["Dense causal prompts of 1024 to 16,384 tokens", "Backward, 32 x 128"],
+    "sparse": ["`select_keys`, prefill"],
+}
 
 
 def _has(row: Row, fields: dict[str, Any]) -> bool:
@@ -142,21 +142,23 @@ def memory(found: Result) -> str:
     ).markdown()
 
 
-def _lead(found: Result, line: str) -> str:
-    rows = contested(found, rows_by_line(found)[line])
+def _lead(rows: list[Row]) -> str:
     ratios = list(map(best_ratio, rows))
-    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f}x) {best_peers(rows)}"
+    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f}x)"
 
 
-def headline(*cards: dict[str, Result]) -> str:
-    """The README's table, with a column for each GPU's results."""
-    lines = [
-        [f"[{FAMILIES[name].title}](docs/results/{name}.md)", line]
-        + [_lead(card[name], line) for card in cards]
-        for name, line in _HEADLINE
-    ]
-    devices = [", ".join(dict.fromkeys(card[name]["device"] for name in LINES)) for card in cards]
-    return Table("", ["family", "case", *devices], lines).markdown("---")
+def headline(found: dict[str, Result]) -> str:
+    """The README's table. A family's name stands beside the first of its lines."""
+    lines = []
+    for name, cases in _HEADLINE.items():
+        swept = [row for row in found["sweep"]["rows"] if row["family"] == name]
+        family = [f"[{FAMILIES[name].title}](docs/results/{name}.md)", _lead(swept)]
+        for case in cases:
+            rows = contested(found[name], rows_by_line(found[name])[case])
+            lines.append([family[0], case, f"{_lead(rows)} {best_peers(rows)}", family[1]])
+            family = ["", ""]
+    header = ["family", "case", "speed", "the family's 40 random shapes"]
+    return Table("", header, lines).markdown("---")
 
 
 def _engine_runs(found: dict[str, Result]) -> Iterator[tuple[list[str], Row, Row]]:

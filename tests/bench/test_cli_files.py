@@ -12,7 +12,7 @@ from support.machine import ROOT
 from foveal.bench import host, measure, result
 from foveal.cli import main
 
-RESULT = ROOT / "benchmarks/h100/sparse.json"
+RESULT = ROOT / "benchmarks/sparse.json"
 COMMANDS = ["bench paged", "bench host", "bench --sweep"]
 
 

@@ -22,6 +22,7 @@ SKIPPED = {  # what their examples need, and where they run instead
 CHECKS = {  # of the names that a page's examples leave
     "README.md": "out.isfinite().all() and out.any()",
     "docs/guide/paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
+    "docs/guide/shared-prefixes.md": "batch._prefixes[0] == 1 and out.isfinite().all()",
     "docs/guide/flash-attention.md": "(out[70] == v[70]).all()",  # a first token sees one key
     "docs/guide/sparse-mla.md": "(out[1] == kv[2, 5, :512]).all()",
     "docs/guide/indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
@@ -57,10 +58,11 @@ def test_pages_that_the_source_names_exist():
             assert (ROOT / page).exists(), f"{path.name} names {page}"
 
 
-@pytest.mark.parametrize("card", ["h100", "h200"])
-def test_published_results_name_their_commit(card):
-    found = generate_docs.results_of(card)
-    assert found and all(re.fullmatch("[0-9a-f]{7,40}", x["commit"]) for x in found.values())
+def test_published_results_name_their_commit_and_the_kernels_share_one_run():
+    found = generate_docs.results()
+    assert all(re.fullmatch("[0-9a-f]{7,40}", x["commit"]) for x in found.values())
+    kernels = [found[name] for name in (*result_pages.LINES, "sweep")]
+    assert len({(x["commit"], x["device"], x["versions"]["triton"]) for x in kernels}) == 1
 
 
 def test_generated_parts_are_current():
@@ -71,7 +73,7 @@ def test_generated_parts_are_current():
 
 @pytest.mark.parametrize("name", result_pages.LINES)
 def test_no_published_row_is_left_out_of_the_overview(name):
-    found = result.load(ROOT / "benchmarks" / "h200" / f"{name}.json")
+    found = result.load(ROOT / "benchmarks" / f"{name}.json")
     shown = [row for rows in result_pages.rows_by_line(found).values() for row in rows]
     assert all(row in shown for row in found["rows"])
 
