@@ -326,9 +326,8 @@ def scale_rows(
     product_scale, exp_scale, slope = scale * row_descale * ones, ones, ones
     if scoring.slopes is not None:
         request = span.q_tile.request
-        if (
-            queries.pass_over == "groups"
-        ):  # no mask needs the token, so it can give the true position
+        # No mask needs a group's tokens, so they can give ALiBi each member's true position.
+        if queries.pass_over == "groups":
             request, nth = member_at(queries.prefixes, span.q_tile.token + token)
             keys = key_span(queries.prefixes.requests, request)[1]
             position = keys - own_tokens(queries.prefixes, request)[1] + nth

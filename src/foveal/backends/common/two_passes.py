@@ -41,6 +41,7 @@ LEAST_SAVED_BYTES = 24 << 20
 # The host cannot tell drafts from prompts, so the homes of a level take no more than this, unless
 # they need it for one place in each request. A batch whose groups have more tokens shares nothing.
 _LEVEL_BYTES = 16 << 20
+_RESIDENT_MERGES = 8  # the merge CTAs that fit on an SM
 _ALIGNMENT = 256
 
 
@@ -78,14 +79,6 @@ def _groups(call: Any, sharing: Sharing, prefixes: Prefixes, real: list[Extent])
             yield Group(tuple(some), range(low, high), saved)
 
 
-def _merge_tile(outputs: int, ctas: int) -> tuple[int, int, int]:
-    """Return `merge_outputs` and `merge_splits`, and the merge's most CTAs for each of `ctas`.
-
-    Many rows make many work tiles, each of which the first pass then cuts into few parts.
-    """
-    return (2048, 2, 8) if outputs > 4096 * ctas else (1024, 4, 8)
-
-
 def _first_prefixes(call: Any, sharing: Sharing) -> Prefixes:
     """Return the groups as the first pass takes them."""
     x = sharing.workload
@@ -106,13 +99,16 @@ def _second_prefixes(groups: Prefixes, first: SplitKernel) -> Prefixes:
     unused = "out", "lse", "scale", "sinks", "out_scale", "out_fp8", "errors"
     layout, ctas = results._replace(**dict.fromkeys(unused)), tl.constexpr(schedule.ctas)
     token_outputs = results.heads * results.width.value
-    outputs, splits, most = _merge_tile(groups.capacity * token_outputs, schedule.ctas)
+    # Many rows make many work tiles, each of which the first pass then cuts into few parts.
+    has_many_rows = groups.capacity * token_outputs > 4096 * schedule.ctas
+    outputs, splits = (2048, 2) if has_many_rows else (1024, 4)
+    items = groups.capacity * cdiv(token_outputs, outputs)
     return groups._replace(
         runs_at=RUNS_AT.value,
         homes=groups.capacity * results.heads,
         offset=_offset(scratch_bytes(results, first.acc_scratch)),
         first_pass=FirstPass(layout, ctas, divisor(schedule.ctas_per_group), groups.runs_at),
-        merge_ctas=minimum(groups.capacity * cdiv(token_outputs, outputs), most * schedule.ctas),
+        merge_ctas=minimum(items, _RESIDENT_MERGES * schedule.ctas),
         merge_outputs=tl.constexpr(outputs),
         merge_splits=tl.constexpr(splits),
     )
