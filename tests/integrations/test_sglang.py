@@ -13,7 +13,7 @@ def start(tmp_path):
     return lambda case: starter(tmp_path, sglang_on_cpu)("-m", "support.sglang_runs", case)
 
 
-@pytest.mark.parametrize("case", ["gemma-fp8-pages", "deepseek", *MORE])
+@pytest.mark.parametrize("case", ["gemma-fp8-pages-rollouts", "deepseek-rollouts", *MORE])
 def test_a_model_matches_transformers_and_needs_no_binary_after_the_warm_up(start, case):
     results, binaries = results_of(start(case), [case])
     assert_right(results)

@@ -33,17 +33,17 @@ def run(start, *cases):
 
 SLOW_ON_CPU = [] if HAS_GPU else [pytest.mark.matrix]
 CASES = [
-    "llama-drafts gemma-fp8 bloom",
-    "deepseek deepseek-fp8-short bert",
+    "llama-drafts-rollouts gemma-fp8 bloom",
+    "deepseek-rollouts deepseek-fp8-short bert",
     pytest.param("sparse llama-fp8out", marks=SLOW_ON_CPU),
     *(
         pytest.param(cases, marks=pytest.mark.gpu)
         for cases in (
             "llama-eager oss",
-            "deepseek-fp8 deepseek-drafts deepseek-fp8records",
+            "deepseek-fp8 deepseek-drafts-rollouts deepseek-fp8records",
             "sparse-fp8records sparse-drafts",
-            "llama-inductor",
-            "deepseek-inductor",
+            "llama-inductor-rollouts",
+            "deepseek-inductor-rollouts",
         )
     ),
 ]

@@ -11,11 +11,14 @@ import torch
 import transformers as hf
 import triton
 
+from foveal.backends.common import two_passes
+from foveal.integrations import _engines
+from foveal.ops.prefixes import GROUPS, word_parts
 from foveal.runtime import launch, op, probe, warm_up
 from support.binaries import TARGETS
 from support.machine import DEVICE, HAS_GPU
 
-VOCABULARY, NEW_TOKENS = 512, 5
+VOCABULARY, NEW_TOKENS, SAMPLES = 512, 5, 6
 SMALL = dict(
     vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
     max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
@@ -70,6 +73,33 @@ def prompts(chunk):
     shared = tokens(40)
     sizes = ([], 330), ([], 1), (shared, 7), ([], 150), (shared, 140), ([], 19)
     return [(prefix + tokens(count))[: 2 * chunk + 10] for prefix, count in sizes]
+
+
+def rollouts():
+    """A prompt for the prefix cache, and others that go on from it."""
+    draw = random.Random(1)
+    stem = [draw.randrange(10, 60) for _ in range(272)]
+    return [stem], [[*stem, 10 + nth] for nth in range(SAMPLES)]
+
+
+def print_groups(batch):
+    """Prints the requests that share the first 256 keys. A graph that never ran has any words."""
+    header, groups, own, _ = word_parts(batch._prefixes.cpu(), batch._indices.size)
+    if header[GROUPS] == 1 and groups[0, 3:].tolist() == [0, 256]:
+        print("\nSHARING", (own[:, 0] == 256).sum().item(), flush=True)
+
+
+def watch_prefixes(note):
+    """From now on the least saving pays, and `note` gets each batch from `share_prefixes`."""
+    share_prefixes, two_passes.LEAST_SAVED_BYTES = _engines.share_prefixes, 1
+
+    def noted(*arguments):
+        batch = share_prefixes(*arguments)
+        if not batch._prefixes.is_meta:
+            note(batch)
+        return batch
+
+    return mock.patch.object(_engines, "share_prefixes", noted)
 
 
 def generation_error(model, answers):

@@ -56,8 +56,10 @@ def starter(folder, cpu):
 def results_of(process, cases):
     """Each case's result, and the binaries as ("needed" or "loaded", name)."""
     output = finish(process)
-    found = [json.loads(x) for x in re.findall(r"^RESULT (.*)", output, re.MULTILINE)]
-    results = {case: result for x in found for case, result in x.items()}
+    results, parts = {}, re.split(r"^RESULT (.*)", output, flags=re.MULTILINE)
+    for log, line in zip(parts[::2], parts[1::2], strict=False):
+        sharing = max(map(int, re.findall(r"^SHARING (\d+)", log, re.MULTILINE)), default=0)
+        results |= {case: x | {"sharing": sharing} for case, x in json.loads(line).items()}
     assert list(results) == list(cases), output[-4000:]
     return results, re.findall(r"^BINARY (\w+) (\S+)", output, re.MULTILINE)
 
@@ -72,6 +74,7 @@ def assert_right(results):
         assert "error" in result, result
         usual = 0.025 if "sparse" not in case else 0.05 if HAS_GPU else 0.15
         assert result["error"] < (0.1 if "fp8" in case else usual), case
+        assert (result["sharing"] >= 5) == ("rollouts" in case), (case, result)
 
 
 def assert_warm(binaries):

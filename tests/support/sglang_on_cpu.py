@@ -36,5 +36,6 @@ def __getattr__(name):
             from support import engine_runs
 
             engine_runs.watch()
+            engine_runs.watch_prefixes(engine_runs.print_groups).start()
 
     return Platform

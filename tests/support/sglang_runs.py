@@ -12,6 +12,7 @@ OPTIONS = {
     "fp8": dict(kv_cache_dtype="fp8_e4m3"),
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
     "pages": dict(page_size=16),
+    "rollouts": dict(max_running_requests=8),
 }
 ENVIRONMENTS = {
     # Short prefixes are absorbed, longer ones expanded whole, and the longest chunk by chunk.
@@ -20,6 +21,14 @@ ENVIRONMENTS = {
         "SGLANG_MAX_KV_CHUNK_CAPACITY": "130",
     },
 }
+
+
+def answers(engine, prompts):
+    sampling = dict(temperature=0, max_new_tokens=engine_runs.NEW_TOKENS, ignore_eos=True)
+    results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        found, new, _ = zip(*result["meta_info"]["output_token_logprobs"], strict=True)
+        yield prompt, new, found
 
 
 def run(folder, name, *options):
@@ -32,15 +41,9 @@ def run(folder, name, *options):
     )  # fmt: skip
     for option in options:
         settings |= OPTIONS[option]
-    prompts = engine_runs.prompts(CHUNK)
-    sampling = dict(temperature=0, max_new_tokens=engine_runs.NEW_TOKENS, ignore_eos=True)
+    batches = engine_runs.prompts(CHUNK), *engine_runs.rollouts() * ("rollouts" in options)
     with sglang.Engine(**settings) as engine:
-        results = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
-    answers = []
-    for prompt, result in zip(prompts, results, strict=True):
-        found, new, _ = zip(*result["meta_info"]["output_token_logprobs"], strict=True)
-        answers.append((prompt, new, found))
-    return engine_runs.generation_error(model, answers)
+        return max(engine_runs.generation_error(model, answers(engine, x)) for x in batches)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ OPTIONS = {
     "fp8records": dict(kv_cache_dtype="fp8_ds_mla"),
     "eager": dict(enforce_eager=True, compilation_config=None),
     "inductor": dict(compilation_config=None),  # vLLM's default
+    "rollouts": dict(max_num_seqs=8),
     "gqa": dict(attention_backend="FOVEAL_GQA"),
     "logits": dict(attention_config=dict(indexer_logits_dtype="bfloat16")),
     "mla": dict(attention_backend="FOVEAL_MLA"),
@@ -71,6 +72,10 @@ def answers(llm, prompts, allowed=None):
         yield result.prompt_token_ids, new.token_ids, found
 
 
+def plain_error(model, llm, prompts):
+    return engine_runs.generation_error(model, answers(llm, prompts))
+
+
 def error_with_drafts(model, llm, prompts):
     """Only two tokens may follow, and the prompts have all their pairs, so n-grams often match."""
     prompts = [x + [10, 10, 11, 11, 10, 11, 10, 10] for x in prompts]
@@ -109,6 +114,9 @@ def run(folder, name, *options):
         settings["max_num_batched_tokens"] = 24
     with contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
+        batches = []  # held, so that a graph's words keep what its last replay found
+        stack.enter_context(engine_runs.watch_prefixes(batches.append))
+        stack.callback(lambda: [engine_runs.print_groups(x) for x in batches])
         for option in options:
             if option in PATCHES:
                 stack.enter_context(PATCHES[option]())
@@ -119,10 +127,11 @@ def run(folder, name, *options):
         stack.enter_context(engine_runs.serving())
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
-        prompts = engine_runs.prompts(settings["max_num_batched_tokens"])
-        if "drafts" in options:
-            return error_with_drafts(model, llm, prompts)
-        return engine_runs.generation_error(model, answers(llm, prompts))
+        error = error_with_drafts if "drafts" in options else plain_error
+        errors = [error(model, llm, engine_runs.prompts(settings["max_num_batched_tokens"]))]
+        if "rollouts" in options:
+            errors += [error(model, llm, prompts) for prompts in engine_runs.rollouts()]
+        return max(errors)
 
 
 if __name__ == "__main__":

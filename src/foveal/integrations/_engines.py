@@ -1,4 +1,4 @@
-"""What the engines' back ends share: the check of a version, and the warm-up of a layer."""
+"""What the engines' back ends share: the check of a version, shared prefixes and warm-ups."""
 
 import importlib.metadata
 import itertools
@@ -8,11 +8,17 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from foveal.ops.batch import Batch
+from foveal.ops.prefixes import share_prefixes
 from foveal.runtime.probe import requests_of
 from foveal.runtime.target import target_of
 from foveal.runtime.warm_up import default_workers, warm_up
 
 Step = Callable[..., object]
+
+# Looking for prefixes costs every layer a launch. In a step of fewer requests that counts the most,
+# and there is the least to save.
+LEAST_SHARING_REQUESTS = 4
 
 _warm: dict[Hashable, float] = {}  # the seconds that each warm-up took
 _scratch_bytes: dict[Hashable, int] = {}
@@ -31,6 +37,12 @@ def is_tested(package: str, series: str) -> bool:
         stacklevel=1,
     )
     return False
+
+
+def with_prefixes(batch: Batch, page_size: int, caches_prefixes: bool) -> Batch:
+    """The batch for a step's layers. An engine's requests share pages only by its prefix cache."""
+    is_worthwhile = caches_prefixes and batch._indices.size >= LEAST_SHARING_REQUESTS
+    return share_prefixes(batch, page_size) if is_worthwhile else batch
 
 
 def meta(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:

@@ -9,10 +9,10 @@ import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
 import foveal
-from foveal.integrations._engines import Step, layouts, meta, resized, warm_up_once
+from foveal.integrations._engines import Step, layouts, meta, resized, warm_up_once, with_prefixes
 from foveal.integrations.sglang import NAME
 from foveal.integrations.sglang._refusals import (
     check_engine,
@@ -67,6 +67,7 @@ class _Backend(AttentionBackend):
             "requests": min(requests + padding, MAX_REQUESTS),
         }
         self._warm: set[Hashable] = set()
+        self._caches_prefixes = not get_memory().disable_radix_cache
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """The metadata is made inside the graph, so it needs no buffers."""
@@ -103,10 +104,13 @@ class _Backend(AttentionBackend):
             self.req_to_token_pool.req_to_token, forward_batch.req_pool_indices, kv_lens, table,
             self._page_size, window_table, mapping,
         )  # fmt: skip
-        cached = foveal.Batch.paged(kv_lens, table, q_indptr=q_indptr)
+        cached = self._shared(foveal.Batch.paged(kv_lens, table, q_indptr=q_indptr))
         self.forward_metadata = Metadata(
             q_indptr, kv_lens, max_q_len, cached, in_window_pool, window_slots
         )
+
+    def _shared(self, batch: foveal.Batch) -> foveal.Batch:
+        return with_prefixes(batch, self._page_size, self._caches_prefixes)
 
     def _paged(self, buffer: torch.Tensor, scale: torch.Tensor | None = None) -> Any:
         """A pool's `[slots, heads, size]`, or its `[pages, heads, page size, size]`, as a cache."""
@@ -116,9 +120,10 @@ class _Backend(AttentionBackend):
             return pages
         return foveal.Quantized(pages, self._unit_scale if scale is None else scale.data)
 
-    def _any_batch(self, requests: int) -> foveal.Batch:
+    def _any_batch(self, requests: int, in_window_pool: bool = False) -> foveal.Batch:
         table = meta(requests, self._pages)
-        return foveal.Batch.paged(meta(requests), table, q_indptr=meta(requests + 1))
+        batch = foveal.Batch.paged(meta(requests), table, q_indptr=meta(requests + 1))
+        return batch if in_window_pool else self._shared(batch)
 
     @torch.compiler.disable
     def _warm_up(self, step: Step, kind: Hashable, **limits: int) -> None:
@@ -173,7 +178,8 @@ class GqaBackend(_Backend):
     ) -> None:  # fmt: skip
         if longest <= tokens:
             rows = (resized(x, tokens) for x in tensors)
-            _grouped(layer, caches, sinks, self._any_batch(requests), longest, None, *rows)
+            batch = self._any_batch(requests, not self.kv_layers.read(layer.layer_id).owner)
+            _grouped(layer, caches, sinks, batch, longest, None, *rows)
 
     forward_decode = forward_extend
 

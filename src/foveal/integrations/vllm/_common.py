@@ -1,4 +1,4 @@
-"""What the GQA and MLA back ends share: refusals, FP8 operands and warm-up."""
+"""What the GQA and MLA back ends share: refusals, shared prefixes, FP8 operands and warm-up."""
 
 from collections.abc import Hashable
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 import foveal
-from foveal.integrations._engines import Step, warm_up_once
+from foveal.integrations._engines import Step, warm_up_once, with_prefixes
 from foveal.integrations.vllm import name_for
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -40,6 +40,26 @@ class Refusals:
         if right != cls.get_name():  # type: ignore[attr-defined]
             return [*reasons, f"use {right} for this layer"]
         return reasons and [*reasons, f"use --attention-backend {_OTHERS[right]}"]
+
+
+class StepBatch:
+    """A step's batch. The first layer that asks finds its shared prefixes, for the others too.
+
+    That is not done while vLLM builds the metadata, so that a graph holds the search.
+    """
+
+    def __init__(self, lens: torch.Tensor, table: torch.Tensor, starts: torch.Tensor) -> None:
+        self.plain = foveal.Batch.paged(lens, table, q_indptr=starts)
+        self._shared: foveal.Batch | None = None
+
+    def shared(self, page_size: int, config: VllmConfig) -> foveal.Batch:
+        if self._shared is None:
+            caches_prefixes = config.cache_config.enable_prefix_caching
+            self._shared = with_prefixes(self.plain, page_size, caches_prefixes)
+        return self._shared
+
+    def forget_prefixes(self) -> None:
+        self._shared = None
 
 
 def report_draft_backend(config: VllmConfig) -> None:

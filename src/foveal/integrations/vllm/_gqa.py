@@ -17,7 +17,7 @@ import foveal
 from foveal.formats import is_head_size
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
-from foveal.integrations.vllm._common import scaled
+from foveal.integrations.vllm._common import StepBatch, scaled
 
 _ENCODERS = base.AttentionType.ENCODER, base.AttentionType.ENCODER_ONLY
 
@@ -34,8 +34,8 @@ class Metadata:
     causal: bool
 
     @functools.cached_property
-    def cached(self) -> foveal.Batch:
-        return foveal.Batch.paged(self.seq_lens, self.block_table, q_indptr=self.query_start_loc)
+    def cached(self) -> StepBatch:
+        return StepBatch(self.seq_lens, self.block_table, self.query_start_loc)
 
     @functools.cached_property
     def new(self) -> foveal.Batch:
@@ -80,7 +80,8 @@ class Builder(base.AttentionMetadataBuilder):
         return self._own_lens[: len(own)].copy_(own)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """vLLM has updated the buffers, and the metadata holds nothing else."""
+        """vLLM has updated the buffers, which may now have other requests."""
+        metadata.cached.forget_prefixes()
 
 
 class Impl(base.AttentionImpl):
@@ -177,6 +178,11 @@ class Impl(base.AttentionImpl):
         k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
         return scaled(k, layer._k_scale), scaled(v, layer._v_scale)
 
+    def _batch(self, kv_cache: torch.Tensor, step: Metadata) -> foveal.Batch:
+        if self.sliding_window is None and self.attn_type == base.AttentionType.DECODER:
+            return step.cached.shared(kv_cache.shape[2], self._config)
+        return step.cached.plain
+
     def _attend(
         self, layer: Any, kv_cache: torch.Tensor, step: Metadata, out_scale: torch.Tensor | None,
         q: Any, k: Any, v: Any, out: Any,
@@ -198,8 +204,9 @@ class Impl(base.AttentionImpl):
             foveal.merge_states(*new, *self._attend_to_shards(layer, kv_cache, step, q), out=out)
         else:
             foveal.paged_attention(
-                scaled(q, layer._q_scale), *self._caches(layer, kv_cache), step.cached,
-                max_q_len=step.max_query_len, out=scaled(out, out_scale), **options,
+                scaled(q, layer._q_scale), *self._caches(layer, kv_cache),
+                self._batch(kv_cache, step), max_q_len=step.max_query_len,
+                out=scaled(out, out_scale), **options,
             )  # fmt: skip
 
     def _attend_to_shards(
@@ -212,8 +219,9 @@ class Impl(base.AttentionImpl):
         group, heads = get_dcp_group(), self.num_heads
         q = q.repeat(1, group.world_size, 1) if q.is_meta else group.all_gather(q.contiguous(), 1)
         out, lse = foveal.paged_attention(
-            q, *self._caches(layer, kv_cache), step.cached, softmax_scale=self.scale, causal=False,
-            softcap=self.logits_soft_cap, max_q_len=step.max_query_len, return_lse=True,
+            q, *self._caches(layer, kv_cache), self._batch(kv_cache, step), causal=False,
+            softmax_scale=self.scale, softcap=self.logits_soft_cap, max_q_len=step.max_query_len,
+            return_lse=True,
         )  # fmt: skip
         is_all_to_all = self._config.parallel_config.dcp_comm_backend == "a2a"
         if q.is_meta:

@@ -17,7 +17,7 @@ import foveal
 from foveal.formats import is_head_size
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
-from foveal.integrations.vllm._common import scaled
+from foveal.integrations.vllm._common import StepBatch, scaled
 
 # The most new tokens of a request that `mla_decode` takes. From about 170 on, it is fewer
 # operations to expand DeepSeek's keys and values.
@@ -28,7 +28,7 @@ Keys = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # whole, or with their 
 
 @dataclass
 class Decodes(mla.MLACommonDecodeMetadata):
-    batch: foveal.Batch
+    batch: StepBatch
     tree_mask: torch.Tensor | None  # the causal rule among this rank's keys, under DCP
 
 
@@ -69,7 +69,7 @@ class Builder(mla.MLACommonMetadataBuilder):
     ) -> Decodes:  # fmt: skip
         foveal.check_errors()  # a replayed graph cannot raise them
         table, lens = block_table_tensor, seq_lens_device
-        batch = foveal.Batch.paged(lens, table, q_indptr=query_start_loc_device)
+        batch = StepBatch(lens, table, query_start_loc_device)
         masks = self._causal_masks(lens, dcp_tot_seq_lens_device, query_start_loc_device)
         return Decodes(table, lens, dcp_tot_seq_lens_device, batch, masks)
 
@@ -153,13 +153,17 @@ class Impl(mla.MLACommonImpl):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         decodes = attn_metadata.decode
         self._warm_up(kv_c_and_k_pe_cache, layer._k_scale, decodes.block_table)
-        cache = self._cache(kv_c_and_k_pe_cache, layer._k_scale)
-        return self._decode(q, cache, decodes.batch, decodes.tree_mask)
+        cache, scale = kv_c_and_k_pe_cache, layer._k_scale
+        return self._decode(q, cache, scale, decodes.batch, decodes.tree_mask)
 
-    def _decode(self, query: Any, cache: Any, batch: foveal.Batch, tree_mask: Any) -> Any:
+    def _decode(
+        self, query: Any, kv_cache: torch.Tensor, scale: torch.Tensor, batch: StepBatch,
+        tree_mask: torch.Tensor | None,
+    ) -> Any:  # fmt: skip
         q, q_rope = query if isinstance(query, tuple) else (query, None)
         found = foveal.mla_decode(
-            q, cache, batch, softmax_scale=self.scale, q_rope=q_rope, tree_mask=tree_mask,
+            q, self._cache(kv_cache, scale), batch.shared(kv_cache.shape[1], self._config),
+            softmax_scale=self.scale, q_rope=q_rope, tree_mask=tree_mask,
             return_lse=self.need_to_return_lse_for_decode,
         )  # fmt: skip
         return found if self.need_to_return_lse_for_decode else (found, None)
@@ -205,12 +209,10 @@ class Impl(mla.MLACommonImpl):
             keys = new(self.kv_lora_rank), new(1, self.qk_rope_head_dim)
             slots = meta(tokens, dtype=torch.int64)
             self.do_kv_cache_update(*keys, kv_cache, slots, self.kv_cache_dtype, scale)
-            batch = foveal.Batch.paged(
-                meta(requests), resized(table, requests), q_indptr=meta(requests + 1)
-            )
+            batch = StepBatch(meta(requests), resized(table, requests), meta(requests + 1))
             masks = meta(requests, most, most, dtype=torch.bool) if most > 1 else None
             if masks is None or tokens <= requests * most:
-                self._decode(self._any_query(tokens), self._cache(kv_cache, scale), batch, masks)
+                self._decode(self._any_query(tokens), kv_cache, scale, batch, masks)
 
         return [(decode, self._limits())]
 
