@@ -93,6 +93,20 @@ for variant in [SHORT, HALF, SHORT._replace(columns=32772)][part::parts]:
     foveal.top_k(**given, count=20 + variant.offset, backend=backend)
 torch.cuda.synchronize()
 """
+PREFIX_CALLS = """
+import random, sys, torch
+from foveal.backends.common import two_passes
+from support.shared_problems import EVERY_OPTION, GQA, LATENT, LATENT_TREE, Tree
+from support.shared_problems import attend, random_tree, rollouts, shared, shared_problem
+backend, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+two_passes.LEAST_SAVED_BYTES = 1
+trees = Tree([1], []), rollouts(140, 3, 384, 1), random_tree(random.Random(part), 20, 3000)
+for variant in [GQA, EVERY_OPTION, LATENT, LATENT_TREE][part::parts]:
+    for tree in trees:
+        problem, given = shared_problem(variant, tree, [1, 2, 1])
+        attend(problem, backend, shared(problem, given, backend))
+torch.cuda.synchronize()
+"""
 WILD_CALLS = """
 import os, sys
 from support import wild
@@ -116,6 +130,7 @@ CALLS = {
     "prefill": PREFILL_CALLS,
     "sparse": SPARSE_CALLS,
     "indexer": INDEXER_CALLS,
+    "prefixes": PREFIX_CALLS,
 }
 PARTS = 4
 

@@ -131,6 +131,7 @@ GROUPS = {
         Case(128, 512, shared=4096, groups=16, common=4096),
         Case(128, 512, shared=16384, common=4096, lengths="log-uniform"),
     ),
+    "small": _grids(Case(8, 256, shared=16384), Case(32, 256), Case(12, 300, shared=3072)),
     "unshared": _grids(Case(8, 1024, shared=0), Case(64, 8192, shared=0)),
 }
 

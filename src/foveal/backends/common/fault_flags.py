@@ -97,7 +97,7 @@ def _fault_of(partition: Partition, nth: tl.tensor, iota: tl.tensor) -> tl.tenso
         )
         fault = tl.where((fault == 0) & (tl.max(is_bad.to(tl.int32), 0) > 0), PAGES, fault)
     if partition.queries.pass_over == "own keys":
-        is_stale = lacks_shared_pages(partition.queries.prefixes, nth, iota).to(tl.int32)
+        is_stale = lacks_shared_pages(partition.queries.prefixes, nth, iota, 0, 1).to(tl.int32)
         fault = tl.where((fault == 0) & (tl.max(is_stale, 0) > 0), faults.PREFIXES, fault)
     return fault
 

@@ -132,6 +132,15 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
 
 
 @triton.jit
+def ragged_tokens(requests: Requests, request: tl.tensor) -> tuple:
+    """Return a request's first token and its tokens, or zeros, and whether `q_indptr` is sound."""
+    first = entry(requests.q_indptr, request, request < requests.size)
+    stop = entry(requests.q_indptr, request + 1, request < requests.size)
+    is_sound = is_range(first, stop, requests.tokens)
+    return tl.where(is_sound, first, 0), tl.where(is_sound, stop - first, 0), is_sound
+
+
+@triton.jit
 def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tensor:
     """Return pointers to the table entries of a request's `nth` pages."""
     table, nth = requests.table, nth.to(tl.int64)

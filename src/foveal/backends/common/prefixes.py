@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common.faults import is_range
-from foveal.backends.common.paged_kv import divide, entry, is_page, key_span, table_entry
+from foveal.backends.common.paged_kv import divide, is_page, key_span, ragged_tokens, table_entry
 from foveal.backends.common.ptx import prefetch
 from foveal.ops import prefixes as _words
 
@@ -136,13 +136,10 @@ def group_at(prefixes: Prefixes, nth: tl.tensor) -> Group:
 @triton.jit
 def own_tokens(prefixes: Prefixes, request: tl.tensor) -> tuple:
     """Return a request's first token and its number of tokens, which is 0 for bad offsets."""
-    live = request < prefixes.requests.size
     if prefixes.requests.q_indptr is None:
         first, tokens = request * prefixes.place_tokens.value, prefixes.place_tokens.value
     else:
-        first = entry(prefixes.requests.q_indptr, request, live)
-        stop = entry(prefixes.requests.q_indptr, request + 1, live)
-        tokens = tl.where(is_range(first, stop, prefixes.requests.tokens), stop - first, 0)
+        first, tokens, _ = ragged_tokens(prefixes.requests, request)
     return first, tokens + request * 0
 
 
@@ -184,9 +181,15 @@ def shared_keys(prefixes: Prefixes, request: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def lacks_shared_pages(prefixes: Prefixes, request: tl.tensor, iota: tl.tensor) -> tl.tensor:
-    """Return a mask like `iota`, set somewhere if a request's groups do not read its keys."""
+def lacks_shared_pages(
+    prefixes: Prefixes, request: tl.tensor, iota: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> tl.tensor:
+    """Return a mask like `iota`, set somewhere if a request's groups do not read its keys.
+
+    This compares one of `parts` parts of the request's pages.
+    """
     PAGE: tl.constexpr = prefixes.requests.page_size
+    SIZE: tl.constexpr = iota.shape[0]
     shared, found = shared_keys(prefixes, request), iota < 0
     if shared > 0:
         start, done = key_span(prefixes.requests, request)[0], shared * 0
@@ -194,7 +197,7 @@ def lacks_shared_pages(prefixes: Prefixes, request: tl.tensor, iota: tl.tensor) 
             group = group_at(prefixes, place_at(prefixes, request, level)[0])
             found |= group.low != done
             stop = tl.cdiv(tl.minimum(group.high, shared), PAGE)
-            for first in range(group.low // PAGE, stop, iota.shape[0]):
+            for first in range(group.low // PAGE + part * SIZE, stop, parts * SIZE):
                 live = first + iota < stop
                 own = tl.load(table_entry(prefixes.requests, start, first + iota), live)
                 common = tl.load(table_entry(prefixes.requests, group.start, first + iota), live)
@@ -207,9 +210,10 @@ def lacks_shared_pages(prefixes: Prefixes, request: tl.tensor, iota: tl.tensor) 
 @triton.jit
 def check_groups(prefixes: Prefixes, iota: tl.tensor) -> None:
     """Check this CTA's share of the requests in the first pass, and leave the merge a verdict."""
-    found = iota < 0
-    for request in range(tl.program_id(0), prefixes.requests.size, tl.num_programs(0)):
-        found |= lacks_shared_pages(prefixes, tl.cast(request, tl.int32), iota)
+    found, parts = iota < 0, tl.maximum(tl.num_programs(0) // prefixes.requests.size, 1)
+    for each in range(tl.program_id(0), prefixes.requests.size * parts, tl.num_programs(0)):
+        item = tl.cast(each, tl.int32)
+        found |= lacks_shared_pages(prefixes, item // parts, iota, item % parts, parts)
     tl.store(prefixes.notes + VERDICTS_AT + tl.program_id(0), tl.max(found.to(tl.int32), 0))
 
 

@@ -72,7 +72,7 @@ def scratch_bytes(results: Results, acc_scratch: int = 0) -> int:
 
 
 @triton.jit
-def _first_row(results: Results, slot: tl.tensor) -> tl.tensor:
+def rows_before(results: Results, slot: tl.tensor) -> tl.tensor:
     """Return the rows before a slot, in a scratch with homes."""
     return slot + tl.minimum(slot, results.slots) * (results.block_m - 1)
 
@@ -93,7 +93,7 @@ def partial_out(results: Results, slot: tl.tensor) -> tl.tensor:
     if results.homes is None:
         at = slot.to(tl.int64) * (results.block_m * results.width)
     else:
-        at = results.offset + _first_row(results, slot).to(tl.int64) * results.width
+        at = results.offset + rows_before(results, slot).to(tl.int64) * results.width
     return first + at
 
 
@@ -104,7 +104,7 @@ def partial_lse(results: Results, slot: tl.tensor) -> tl.tensor:
     if results.homes is None:
         at = slot * (2 * results.block_m)
     else:
-        at = 2 * _first_row(results, slot)
+        at = 2 * rows_before(results, slot)
     return first + at
 
 

@@ -17,7 +17,6 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common import faults
-from foveal.backends.common.faults import is_range
 from foveal.backends.common.paged_kv import (
     MAX_KEYS,
     Requests,
@@ -26,6 +25,7 @@ from foveal.backends.common.paged_kv import (
     head_rows,
     key_span,
     opaque_zero,
+    ragged_tokens,
 )
 from foveal.backends.common.prefixes import clamped, group_at, member_at, own_tokens, shared_keys
 from foveal.backends.common.softmax import LOG2_E, Softmax, softmax_finish, tanh
@@ -120,10 +120,7 @@ def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tupl
     if requests.q_indptr is None:
         first, tokens = request * queries.tokens, request * 0 + queries.tokens
     else:
-        first = entry(requests.q_indptr, request, request < requests.size)
-        stop = entry(requests.q_indptr, request + 1, request < requests.size)
-        is_sound = is_range(first, stop, requests.tokens)
-        first, tokens = tl.where(is_sound, first, 0), tl.where(is_sound, stop - first, 0)
+        first, tokens, is_sound = ragged_tokens(requests, request)
         fault = tl.where(is_sound, 0, faults.Q_INDPTR)
         if queries.tree is not None and queries.tree.mask.ptr.dtype.element_ty == tl.uint8:
             fault = tl.where(tokens > queries.tree.size, faults.TREE_MASK, fault)

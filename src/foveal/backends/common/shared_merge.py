@@ -28,6 +28,7 @@ from foveal.backends.common.results import (
     merged_scale,
     partial_lse,
     partial_out,
+    rows_before,
     store_merged,
 )
 from foveal.backends.common.scheduler import Partition, partial_slot
@@ -65,7 +66,7 @@ def _add_run(
         nth, live = first + split, first + split < count
         slot = partial_slot(first_cta + nth * ctas_per_group.value, nth * 0)
         at = tl.where(
-            nth == 0, results.slots * results.block_m + home, slot * results.block_m + row
+            nth == 0, rows_before(results, results.slots + home), slot * results.block_m + row
         )
         lse = tl.load(sums + 2 * at, live, -float("inf"))
         pointers = means + (at.to(tl.int64) * results.width + column)

@@ -36,8 +36,9 @@ from foveal.runtime.launch import Program
 from foveal.runtime.plans import HOME, Group, Segment
 from foveal.runtime.sizes import cdiv, maximum, minimum
 
-# A first pass with work adds several microseconds, in which memory delivers about this much.
-LEAST_SAVED_BYTES = 24 << 20
+# A first pass with work and its merge add 15 to 20 us on an H100. In that time a plain call reads
+# about this much of a shared prefix, since the L2 cache serves some of it.
+LEAST_SAVED_BYTES = 128 << 20
 # The host cannot tell drafts from prompts, so the homes of a level take no more than this, unless
 # they need it for one place in each request. A batch whose groups have more tokens shares nothing.
 _LEVEL_BYTES = 16 << 20
@@ -93,15 +94,24 @@ def _first_prefixes(call: Any, sharing: Sharing) -> Prefixes:
     )  # fmt: skip
 
 
+def _merge_tile(outputs: int, ctas: int) -> tuple[int, int]:
+    """Return `merge_outputs` and `merge_splits`, for groups with up to this many outputs.
+
+    Few rows are spread over many merge CTAs. Many rows make many work tiles, each of which the
+    first pass then cuts into few parts.
+    """
+    if outputs <= 2048 * ctas:
+        return 512, 4
+    return (1024, 4) if outputs <= 4096 * ctas else (2048, 2)
+
+
 def _second_prefixes(groups: Prefixes, first: SplitKernel) -> Prefixes:
     """Return them as the second pass and the merge do."""
     schedule, results = first.schedule, first.attend.arguments[2]
     unused = "out", "lse", "scale", "sinks", "out_scale", "out_fp8", "errors"
     layout, ctas = results._replace(**dict.fromkeys(unused)), tl.constexpr(schedule.ctas)
     token_outputs = results.heads * results.width.value
-    # Many rows make many work tiles, each of which the first pass then cuts into few parts.
-    has_many_rows = groups.capacity * token_outputs > 4096 * schedule.ctas
-    outputs, splits = (2048, 2) if has_many_rows else (1024, 4)
+    outputs, splits = _merge_tile(groups.capacity * token_outputs, schedule.ctas)
     items = groups.capacity * cdiv(token_outputs, outputs)
     return groups._replace(
         runs_at=RUNS_AT.value,

@@ -28,10 +28,17 @@ from foveal.backends.common.prefixes import (
     prefetch_words,
     shared_tokens,
 )
-from foveal.backends.common.ptx import linger, pdl_launch_dependents, pdl_wait, prefetch
+from foveal.backends.common.ptx import (
+    linger,
+    pdl_launch_dependents,
+    pdl_wait,
+    pdl_wait_and_fence,
+    prefetch,
+)
 from foveal.backends.common.results import Results, acc_scratch_base, store_out
 from foveal.backends.common.scheduler import SCAN, Partition, Segment, WorkRange, find_work_range
 from foveal.backends.common.scores import Queries
+from foveal.backends.hopper.pipeline import barrier
 from foveal.runtime.launch import Launch
 from foveal.runtime.sizes import cdiv, maximum
 from foveal.runtime.target import Target
@@ -85,6 +92,21 @@ def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
 
 
 @gluon.jit
+def wait_for_inputs(partition: Partition, FENCES: gl.constexpr) -> None:
+    """Do `pdl_wait`, or `pdl_wait_and_fence`, in the CTAs that need it.
+
+    A first pass over shared prefixes has done both, and the second reads nothing that it writes. So
+    a CTA of the second starts as soon as its SM is free. Only the last one waits, which holds the
+    merge back until the first pass is done.
+    """
+    if partition.queries.pass_over != "own keys" or gl.program_id(0) == partition.ctas - 1:
+        if FENCES:
+            pdl_wait_and_fence()
+        else:
+            pdl_wait()
+
+
+@gluon.jit
 def _scans(EACH: gl.constexpr) -> tuple:
     """Return the `scans` of `find_work_range`, in which a thread has 2 and EACH lengths.
 
@@ -119,12 +141,16 @@ def find_own_work_range(partition: Partition, HAS_ROOM: gl.constexpr) -> WorkRan
 
 @gluon.jit
 def has_no_groups(partition: Partition, groups: Prefixes) -> gl.tensor:
-    """Return whether a first pass may exit at once, which this prepares. It waits for PDL."""
+    """Begin a first pass: prefetch, wait for the inputs, and return whether it may exit at once.
+
+    Only an idle one starts the second pass here. In a busy one that costs 2 to 10 us on an H100.
+    """
     prefetch_words(groups, gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
     prefetch_indices(partition.requests, partition.ctas)
-    pdl_wait()
+    pdl_wait_and_fence()
     is_idle = shared_tokens(groups) == 0
     if is_idle:
+        barrier()
         pdl_launch_dependents()
         gl.store(groups.notes + VERDICTS_AT + gl.program_id(0), 0)
     return is_idle

@@ -355,6 +355,9 @@ def mla_m64_kernel(
     TYPE: gl.constexpr = inputs.cache.format.matmul_type
     STAGES: gl.constexpr = 1 if config.score_stages else 4 if config.reuses_rope else 2
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    if partition.queries.pass_over == "groups":
+        if has_no_groups(partition, partition.queries.prefixes):
+            return
     produced = make_produced(inputs, partition.requests, config)
     shared = M64Shared(
         produced,
@@ -368,9 +371,6 @@ def mla_m64_kernel(
         gl.allocate_shared_memory(gl.float32, [BLOCK_M], BY_ROW),
         (transposed_qk.make_score_stages(config, BLOCK_M),) if config.score_stages else (),
     )
-    if partition.queries.pass_over == "groups":
-        if has_no_groups(partition, partition.queries.prefixes):
-            return
     gl.warp_specialize(
         [
             (producer, (inputs, partition, results.tokens, shared.produced, config)),

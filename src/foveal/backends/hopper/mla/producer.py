@@ -37,7 +37,6 @@ from foveal.backends.common.paged_kv import (
 )
 from foveal.backends.common.ptx import (
     pdl_launch_dependents,
-    pdl_wait_and_fence,
     per_thread,
     prefetch,
 )
@@ -58,7 +57,12 @@ from foveal.backends.hopper.pipeline import (
     reinterpret,
 )
 from foveal.backends.hopper.segments import WORDS, send_end, send_segment
-from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, prefetch_slots
+from foveal.backends.hopper.split_kv import (
+    find_own_work_range,
+    prefetch_indices,
+    prefetch_slots,
+    wait_for_inputs,
+)
 
 BLOCK_N = gl.constexpr(64)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -203,17 +207,19 @@ def producer(
     """Run the producer warpgroup.
 
     Only this warpgroup waits for the previous kernel (PDL). That is safe because no consumer
-    touches global memory before it has received a message.
+    touches global memory before it has received a message. A first pass over shared prefixes has
+    waited already, in `has_no_groups`.
     """
-    if partition.requests.pool is None:
-        prefetch_indices(partition.requests, partition.ctas)
-    else:
+    if partition.requests.pool is not None:
         row = gl.program_id(0).to(gl.int64) * tokens // partition.ctas
         prefetch_slots(partition.requests, row.to(gl.int32))
+    elif partition.queries.pass_over != "groups":
+        prefetch_indices(partition.requests, partition.ctas)
     _prefetch_likely_q(inputs, partition, tokens)
     if inputs.cache.format.scale_per_tensor:
         prefetch(inputs.cache.scale)
-    pdl_wait_and_fence()
+    if partition.queries.pass_over != "groups":
+        wait_for_inputs(partition, FENCES=True)
     cursor = find_own_work_range(partition, config.has_room).cursor
     segments, step = 0, 0
     while cursor.left > 0:

@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from foveal.backends.common.codec import widen_query
 from foveal.backends.common.paged import PagedInputs, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.ptx import pdl_wait, pinned, run_apart
+from foveal.backends.common.ptx import pinned, run_apart
 from foveal.backends.common.results import Results, acc_scratch_base, finish_rows
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, chunk_at
 from foveal.backends.common.scores import Queries, Rows, live_rows, row_coords
@@ -72,6 +72,7 @@ from foveal.backends.hopper.split_kv import (
     has_no_groups,
     prefetch_indices,
     store_q_tile,
+    wait_for_inputs,
 )
 
 # The decode path.
@@ -340,12 +341,13 @@ def paged_m128_kernel(
     inputs: PagedInputs, partition: Partition, results: Results, config: M128Config, maps: gl.tuple
 ) -> None:
     """`maps` has the tensor maps of K and V, or nothing if the helper copies them."""
-    prefetch_indices(partition.requests, partition.ctas)
+    if partition.queries.pass_over != "groups":
+        prefetch_indices(partition.requests, partition.ctas)
+    elif has_no_groups(partition, partition.queries.prefixes):
+        return
     smem = make_storage(inputs, partition, config, maps)
-    if partition.queries.pass_over == "groups":
-        if has_no_groups(partition, partition.queries.prefixes):
-            return
-    pdl_wait()
+    if partition.queries.pass_over != "groups":
+        wait_for_inputs(partition, FENCES=False)
     work_range = find_own_work_range(partition, HAS_ROOM=False)
     NEEDS_FENCE: gl.constexpr = len(maps) == 0 and len(smem.k.codes) == 0
     FEW: gl.constexpr = config.producer_registers

@@ -30,7 +30,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
 from foveal.backends.common.paged import PREFILL_BLOCK_M, PagedInputs, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
+from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
 from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
@@ -50,7 +50,7 @@ from foveal.backends.hopper.paged.loads import (
     make_prefetch_buffer,
     prefetch_table,
 )
-from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices
+from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, wait_for_inputs
 
 
 class WarpQuery(NamedTuple):
@@ -348,7 +348,7 @@ def paged_m16_kernel(
     SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // BLOCK_M
     LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
-    pdl_wait_and_fence()
+    wait_for_inputs(partition, FENCES=True)
     cursor = find_own_work_range(partition, HAS_ROOM=True).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
