@@ -171,6 +171,22 @@ def test_a_changed_page_is_reported(kernel, variant, changed, page, argument, lo
     assert_rows_close(out[kept], problem.expected()[0].cpu()[kept])
 
 
+@pytest.mark.gpu
+@each([LATENT._replace(kind="indexed", page_size=1)])
+@pytest.mark.parametrize("requests", [5, 70])
+def test_a_page_that_changes_anywhere_in_a_long_prefix_is_reported(kernel, variant, requests):
+    """With few requests, several CTAs divide the pages of each."""
+    problem, given = shared_problem(variant, rollouts(requests, 1, 8192, 20))
+    given = shared(problem, given, kernel)
+    row = pages_of(given.batch, 3)
+    for at in range(511, 8192, 512):
+        kept, row[at] = row[at].item(), row[0]
+        assert attend(problem, kernel, given)[0].view(requests, -1)[3].isnan().all()
+        with pytest.raises(ValueError, match="request 3 no longer"):
+            foveal.check_errors()
+        row[at] = kept
+
+
 @both_ops
 def test_a_nan_query_stays_in_its_own_row(kernel, variant):
     problem, given = shared_problem(variant, SMALL, q_gain=4.0)

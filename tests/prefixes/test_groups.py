@@ -10,6 +10,7 @@ from support.shared_problems import groups_in
 
 import foveal
 from foveal import Batch
+from foveal.integrations._engines import with_prefixes
 from foveal.runtime.probe import requests_of
 
 
@@ -140,3 +141,13 @@ def test_attention_refuses_another_page_size():
         foveal.mla_decode(q, cache, batch, softmax_scale=1.0)
     with pytest.raises(ValueError, match=message):
         foveal.paged_attention(q[..., :64], *[cache[:, :, None, :64]] * 2, batch)
+
+
+@pytest.mark.parametrize(
+    ("requests", "caches_prefixes", "shares"),
+    [(4, True, True), (3, True, False), (9, False, False)],
+)
+def test_an_engine_looks_for_prefixes_only_where_it_can_gain(requests, caches_prefixes, shares):
+    table = torch.zeros(requests, 2, dtype=torch.int32, device=DEVICE)
+    plain = foveal.Batch.paged(table[:, 0] + 20, table)
+    assert (with_prefixes(plain, 16, caches_prefixes) is not plain) == shares

@@ -1,6 +1,7 @@
 """What the runs of vLLM and SGLang share: small random models, prompts, and a watch on warm-ups."""
 
 import contextlib
+import functools
 import json
 import random
 import sys
@@ -11,8 +12,8 @@ import torch
 import transformers as hf
 import triton
 
+import foveal
 from foveal.backends.common import two_passes
-from foveal.integrations import _engines
 from foveal.ops.prefixes import GROUPS, word_parts
 from foveal.runtime import launch, op, probe, warm_up
 from support.binaries import TARGETS
@@ -90,16 +91,16 @@ def print_groups(batch):
 
 
 def watch_prefixes(note):
-    """From now on the least saving pays, and `note` gets each batch from `share_prefixes`."""
-    share_prefixes, two_passes.LEAST_SAVED_BYTES = _engines.share_prefixes, 1
+    """From now on the least saving pays. `note` gets each batch with prefixes that is attended."""
+    two_passes.LEAST_SAVED_BYTES = 1
 
-    def noted(*arguments):
-        batch = share_prefixes(*arguments)
-        if not batch._prefixes.is_meta:
+    def noted(attend, *arguments, **keywords):
+        if (batch := arguments[-1])._prefixes is not None and not batch._prefixes.is_meta:
             note(batch)
-        return batch
+        return attend(*arguments, **keywords)
 
-    return mock.patch.object(_engines, "share_prefixes", noted)
+    ops = foveal.paged_attention, foveal.mla_decode
+    return mock.patch.multiple(foveal, **{x.__name__: functools.partial(noted, x) for x in ops})
 
 
 def generation_error(model, answers):

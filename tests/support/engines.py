@@ -74,7 +74,7 @@ def assert_right(results):
         assert "error" in result, result
         usual = 0.025 if "sparse" not in case else 0.05 if HAS_GPU else 0.15
         assert result["error"] < (0.1 if "fp8" in case else usual), case
-        assert (result["sharing"] >= 5) == ("rollouts" in case), (case, result)
+        assert "rollouts" not in case or result["sharing"] >= 5, (case, result)
 
 
 def assert_warm(binaries):

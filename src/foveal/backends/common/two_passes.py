@@ -32,7 +32,7 @@ from foveal.backends.common.split_kv import (
 from foveal.ops import prefixes as words
 from foveal.ops.prefixes import LEVELS, MAX_TOKENS, STEP
 from foveal.runtime.arguments import Int64, divisor, pointer, scratch_pointer
-from foveal.runtime.launch import Program
+from foveal.runtime.launch import Launch, Program
 from foveal.runtime.plans import HOME, Group, Segment
 from foveal.runtime.sizes import cdiv, maximum, minimum
 
@@ -124,6 +124,14 @@ def _second_prefixes(groups: Prefixes, first: SplitKernel) -> Prefixes:
     )
 
 
+def _without_merge_tile(attend: Launch) -> Launch:
+    """Drop what only the merge reads, so that one binary of the second pass serves every tile."""
+    inputs, partition, *others = attend.arguments
+    prefixes = partition.queries.prefixes._replace(merge_outputs=None, merge_splits=None)
+    partition = partition._replace(queries=partition.queries._replace(prefixes=prefixes))
+    return attend._replace(arguments=(inputs, partition, *others))
+
+
 def _obstacle(groups: Prefixes, first: Schedule) -> str:
     """Return why a first pass with this schedule cannot serve, if it cannot."""
     x = first.workload
@@ -162,6 +170,7 @@ def shared_program(
         return plain(obstacle)
     prefixes = _second_prefixes(groups, first)
     second = kernel_for(workload._replace(prefixes=prefixes, pass_over="own keys"))
+    second = second._replace(attend=_without_merge_tile(second.attend))
 
     def groups_of(real: Any) -> list[Group]:
         return list(_groups(real, sharing, prefixes, list(extents(real))))

@@ -211,8 +211,8 @@ class Impl(mla.MLACommonImpl):
             self.do_kv_cache_update(*keys, kv_cache, slots, self.kv_cache_dtype, scale)
             batch = StepBatch(meta(requests), resized(table, requests), meta(requests + 1))
             masks = meta(requests, most, most, dtype=torch.bool) if most > 1 else None
-            if masks is None or tokens <= requests * most:
-                self._decode(self._any_query(tokens), kv_cache, scale, batch, masks)
+            decoded = tokens if masks is None else min(tokens, requests * most)
+            self._decode(self._any_query(decoded), kv_cache, scale, batch, masks)
 
         return [(decode, self._limits())]
 
