@@ -162,17 +162,18 @@ def headline(found: dict[str, Result]) -> str:
 
 
 def _engine_runs(found: dict[str, Result]) -> Iterator[tuple[list[str], Row, Row]]:
-    """Each engine result's model, cache and default back end, with the figures of both engines."""
+    """Each engine result's model, card, cache and default back end, and both engines' figures."""
     for one in found.values():
         if one["benchmark"] == ENGINE:
             theirs, ours = one["engines"][DEFAULT], one["engines"][FOVEAL]
             cache = one["settings"].get("kv_cache_dtype", "bf16")
-            yield [f"`{one['model']}`", cache, *theirs["backends"]], theirs, ours
+            card = one["device"].split()[1]
+            yield [f"`{one['model']}`", card, cache, *theirs["backends"]], theirs, ours
 
 
 def engine_parts(found: dict[str, Result]) -> dict[str, str]:
     """A cell has the default back end's figure, and then Foveal's."""
-    rates, starts, header = [], [], ["model", "cache", "default"]
+    rates, starts, header = [], [], ["model", "card", "cache", "default"]
     for names, theirs, ours in _engine_runs(found):
         for workload, own in ours["workloads"].items():
             other = theirs["workloads"][workload]
