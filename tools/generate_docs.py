@@ -19,7 +19,7 @@ import foveal
 from foveal.bench import result
 from foveal.bench.host import small_calls
 from foveal.bench.report import Table
-from foveal.formats import FORMATS
+from foveal.formats import FORMATS, V4_RECORD
 from foveal.formats.indexer import INDEXER
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.probe import Request, requests_of
@@ -41,6 +41,7 @@ _SECTIONS = {  # each name, or module, with the page that explains it
     },
     "Sparse attention": {
         "foveal.indexer_logits": "../guide/indexer.md#logits",
+        "foveal.top_blocks": "../guide/indexer.md#blocks",
         "foveal.top_k": "../guide/indexer.md#top-k",
         "foveal.select_keys": "../guide/indexer.md#both",
         "foveal.sparse_mla": "../guide/sparse-mla.md",
@@ -152,6 +153,15 @@ def _calls() -> dict[tuple[str, str], Call]:
                 keys,
                 softmax_scale=1.0,
             )
+    v4 = _stored(V4_RECORD.name, 2, 64, 512)
+    add(
+        foveal.sparse_mla,
+        v4.format,
+        _query("bf16", 2, 16, 512),
+        v4,
+        index(2, 64),
+        softmax_scale=1.0,
+    )
     for name in _PLAIN:
         cache = _stored(name, 2, 16, 2, 128)
         add(foveal.paged_attention, name, _query(name, 2, 8, 128), cache, cache, batch)
@@ -168,8 +178,7 @@ def _calls() -> dict[tuple[str, str], Call]:
         ("merge_states", "bf16"),
     ):
         found[f"`{op}`", name] = small[op]
-    for name in *FORMATS, INDEXER.name:
-        width = 128 if name == INDEXER.name else 576
+    for name, width in (dict.fromkeys(FORMATS, 576) | {v4.format: 512, INDEXER.name: 128}).items():
         values, kv = _query("bf16", 2, 64, width), _stored(name, 2, 64, width)
         add(foveal.quantize, name, values, name)
         add(foveal.dequantize, name, kv)

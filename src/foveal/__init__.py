@@ -14,7 +14,7 @@ from foveal.formats import Quantized
 from foveal.ops.append import append_kv
 from foveal.ops.batch import Batch
 from foveal.ops.flash import flash_attention
-from foveal.ops.indexer import indexer_logits, select_keys, top_k
+from foveal.ops.indexer import indexer_logits, select_keys, top_blocks, top_k
 from foveal.ops.merge_states import merge_states
 from foveal.ops.mla import mla_decode, sparse_mla
 from foveal.ops.paged import paged_attention
@@ -45,6 +45,7 @@ __all__ = [
     "select_keys",
     "share_prefixes",
     "sparse_mla",
+    "top_blocks",
     "top_k",
     "warm_up",
 ]

@@ -7,8 +7,8 @@ from support.machine import DEVICE, HAS_GPU
 from support.mla_problems import assert_close, assert_lse_close, assert_same, index
 from support.mla_variants import FP16, each
 from support.plain_attention import parameters_of
-from support.sparse_problems import random_problem
-from support.sparse_variants import WIDE, WIDE_RECORDS
+from support.sparse_problems import random_problem, two_caches
+from support.sparse_variants import V4_FEW, V4_WIDE, WIDE, WIDE_RECORDS
 from support.tensors import empty
 
 from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
@@ -53,6 +53,19 @@ def test_decode(backend, variant, monkeypatch):
         check(problem, out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1))
 
 
+@each([V4_FEW, V4_WIDE], [V4_FEW])
+def test_decode_over_two_caches(backend, variant, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", backend)
+    problem = two_caches(4, 20, K, variant, 2)
+    problem.indices[0] = problem.extra.indices[0] = -1
+    call, extra = decode_call(problem), decode_call(problem.extra)
+    out, lse = flash_mla_with_kvcache(
+        **call, softmax_scale=problem.softmax_scale, extra_k_cache=extra["k_cache"],
+        extra_indices_in_kvcache=extra["indices"], extra_topk_length=extra["topk_length"],
+    )  # fmt: skip
+    check(problem, out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1))
+
+
 def test_the_default_scale_follows_the_width(on_reference):
     call = decode_call(random_problem(2, 9, DECODE))
     expected = flash_mla_with_kvcache(**call, softmax_scale=576**-0.5)
@@ -92,7 +105,7 @@ BAD_DECODE = BOTH | {
     "^kv_format is 'V32_NO_ROPE'": {"kv_format": "V32_NO_ROPE"},
     "^q has dtype torch.float8_e4m3fn": {"q": empty(2, 2, 16, 576, dtype=torch.float8_e4m3fn)},
     "^causal is True": {"causal": True},
-    "^extra_k_cache is a tensor": {"extra_k_cache": empty(1)},
+    "^extra_indices_in_kvcache is None": {"extra_k_cache": empty(1)},
     "^k_cache has shape .* an FP8 layout": {"k_cache": empty(9, 64, 1, 584, dtype=torch.uint8)},
     r"^k_cache has shape \[9, 64, 2, 656\], expected \[pages, page_size, 1, 656\];": {
         "k_cache": empty(9, 64, 2, 656, dtype=torch.uint8)

@@ -24,7 +24,7 @@ CHECKS = {  # of the names that a page's examples leave
     "docs/guide/paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
     "docs/guide/shared-prefixes.md": "batch._prefixes[0] == 1 and out.isfinite().all()",
     "docs/guide/flash-attention.md": "(out[70] == v[70]).all()",  # a first token sees one key
-    "docs/guide/sparse-mla.md": "(out[1] == kv[2, 5, :512]).all()",
+    "docs/guide/sparse-mla.md": "(out[1] == kv[2, 5, :512]).all() and joined.any()",
     "docs/guide/indexer.md": "logits.isfinite().sum(1).tolist() == list(range(981, 1001))"
     " and set((slots[0] // 64).tolist()) <= {5, 2}",
 }

@@ -192,7 +192,7 @@ def test_hopper_declines_only_what_it_must(variant):
     if variant.on_hopper:
         assert problem.program("hopper", TARGETS["sm_90"]).launches
     else:
-        with pytest.raises(UnsupportedError, match=r"float32|dropout|fnuz|align"):
+        with pytest.raises(UnsupportedError, match=r"float32|dropout|fnuz|align|than 256"):
             problem.program("hopper", TARGETS["sm_90"])
 
 

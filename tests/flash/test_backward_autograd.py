@@ -181,3 +181,11 @@ def test_memory_is_linear_in_the_length():
     # Autograd's own thread may free a tensor of one call during the next, which would hide memory.
     with torch.autograd.set_multithreading_enabled(False):
         assert peak(32768) <= 8.5 * peak(4096)
+
+
+def test_heads_of_512_have_no_backward():
+    q = torch.randn(1, 4, 1, 512, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    out = foveal.flash_attention(q, q, q, backend="reference")
+    with pytest.raises(ValueError, match="head size of 512, which has no backward pass"):
+        out.sum().backward()
+    assert q.grad is None

@@ -95,7 +95,7 @@ BAD = {
     r"q has a head size of 60; pass a multiple of 8 up to 256": lambda: sized(60),
     r"q has a head size of 264": lambda: sized(264),
     r"v has a head size of 12": lambda: {"v": zeros(3, 9, 2, 12)},
-    r"v has a head size of 512": lambda: {"v": zeros(3, 9, 2, 512)},
+    r"q has a head size of 64, and v of 512": lambda: {"v": zeros(3, 9, 2, 512)},
     r"k has a head size of 48, but q of 64": lambda: rope(None),
     r"and k_rope of 8, but q of 64": lambda: rope(zeros(3, 9, 8)),
     r"k has a head size of 60": lambda: rope(zeros(3, 9, 4), 60),

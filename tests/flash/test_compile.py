@@ -111,6 +111,7 @@ def test_the_table_has_every_tile_config(arch):
             kinds, sizes, sizes, (False, True)
         )
     }
+    found |= {tiles_of(Variant(512, 512), arch)}
     assert found == set(one_for_each_config(arch))
 
 

@@ -74,6 +74,16 @@ def test_bytes(backend, dtype, source, size, leading):
     assert_holds(kv, new)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [(BF16, (192, 128)), (FN, (40, 256)), (BF16, (512, 512)), (FN, (512, 512))]
+)
+def test_unequal_and_wide_heads(backend, dtype, sizes):
+    kv = wrapped([junk(4, 3, 3, size, dtype=dtype) for size in sizes])
+    new = [random_new(size)[0] for size in sizes]
+    foveal.append_kv(kv, moved(new), index(SLOTS), backend=backend)
+    assert_holds(kv, new)
+
+
 def test_one_scale_for_keys_and_strided_ones_for_values(backend):
     (k, v), new = caches(FN, 256), random_new(256)
     spread = torch.stack([v.scale, k.scale], 1)
@@ -146,7 +156,9 @@ BAD = {
     "scale_rule is given": lambda: {"scale_rule": "ceil"},
     r"kv\[1\] is a NoneType": lambda: {"kv": (caches()[0], None)},
     r"kv\[1\] has dtype torch.float16": lambda: {"kv": (caches()[0], caches(FP16)[1])},
-    r"kv\[1\] has shape \[4, 3, 3, 64\]": lambda: {"kv": (caches()[0], caches(size=64)[1])},
+    r"new\[1\] has shape .*, expected \[7, 3, 64\]": lambda: {
+        "kv": (caches()[0], caches(size=64)[1])
+    },
     r"kv\[0\] has dtype .*e4m3fn but no scale": lambda: {"kv": [x.data for x in caches(FN)]},
     r"kv\[0\].scale has shape \[2\]": lambda: {"kv": caches(FN, scales=SCALES[:, :2])},
     r"kv\[0\].format is 'mxfp4'": lambda: {

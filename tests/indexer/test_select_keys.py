@@ -157,3 +157,20 @@ def test_8192_queries_against_a_million_keys_within_a_gibibyte(kernel):
         assert torch.equal(found, out[first : first + 128])
     expected = best_indices(logits[-2:], count, some["starts"][-2:], some["ends"][-2:])
     assert torch.equal(out[-2:].cpu(), expected)
+
+
+@each([SMALL, DECODE, MODEL], [DECODE, SMALL])
+@pytest.mark.parametrize("length", [300] + [40_000] * HAS_GPU)
+def test_positions_count_from_the_start_of_a_request(backend, variant, length):
+    spans = [(0, length), (0, 0), (5, 20), (-3, 9), (70, length - 1)]
+    given = random_problem(variant, spans, length).lay_out()
+    logits = foveal.indexer_logits(**given, backend=backend)
+    ranges = {name: given.get(name) for name in ("starts", "ends")}
+    expected = foveal.top_k(logits, COUNT, **ranges, backend="reference")
+    if variant.is_paged:
+        ranges |= {"block_table": given["block_table"], "page_size": variant.page_size}
+    elif variant.starts:
+        expected = (expected - given["starts"].clamp_min(0)[:, None]).where(expected >= 0, -1)
+    options = {"count": COUNT, "positions": True, "backend": backend}
+    assert torch.equal(foveal.top_k(logits, **ranges, **options), expected)
+    assert torch.equal(foveal.select_keys(**given, **options), expected)

@@ -1,4 +1,4 @@
-"""Which keys each token sees: the causal rule and tree masks."""
+"""Which keys each token sees: the causal rule, windows and tree masks."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.machine import DEVICE, INTERPRETING
 from support.mla_problems import assert_close, assert_same, random_problem
-from support.mla_variants import ANY_SHAPE, DRAFTS, TREE, WIDE_CAUSAL, WIDE_TREE, each
+from support.mla_variants import ANY_SHAPE, DRAFTS, TREE, WIDE_CAUSAL, WIDE_TREE, WINDOWED, each
 
 import foveal
 
@@ -111,3 +111,24 @@ def test_nothing_is_read_past_a_tree_that_is_too_small(kernel, variant):
         assert out[1:].isnan().all() and out[0].isfinite().all()
         results.append(out[0])
     assert torch.equal(*results)
+
+
+@each(WINDOWED, WINDOWED[:4:3])
+@pytest.mark.parametrize("left", [0, 63, 700][: 2 if INTERPRETING else 3])
+def test_a_window_needs_no_key_or_page_before_it(backend, variant, left):
+    lengths = [0, 1, 65, 200] + [64, 129, 764, 3000] * (not INTERPRETING)
+    replace(random_problem(lengths, variant), window=(left, 0)).check(backend)
+
+
+@each([x._replace(mask="none") for x in WINDOWED[-1:]])
+@pytest.mark.parametrize("window", [(40, 1), (-1, 1), (40, -1)], ids=str)
+def test_a_window_to_both_sides(backend, variant, window):
+    replace(random_problem([3, 150], variant, tokens=[1, 4]), window=window).check(backend)
+
+
+@each(WINDOWED[:1])
+def test_a_row_without_keys_has_its_sink_as_its_lse(backend, variant):
+    problem = random_problem([0], variant)
+    out, lse = problem.check(backend)
+    assert not out.any()
+    torch.testing.assert_close(lse[0], problem.sinks)

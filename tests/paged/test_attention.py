@@ -24,6 +24,7 @@ from support.paged_variants import (
     PREFILL,
     TINY_HEADS,
     TREES,
+    UNEQUAL_SIZES,
     VARIANTS,
 )
 from torch.nn.functional import scaled_dot_product_attention
@@ -48,7 +49,10 @@ def test_the_basic_call():
         assert_rows_close(out[rows], expected.transpose(0, 1))
 
 
-@each(VARIANTS, [PREFILL, *TREES, *MODIFIED, FP8_DECODE, TINY_HEADS, *PORTABLE_ONLY])
+@each(
+    VARIANTS,
+    [PREFILL, *TREES, *MODIFIED, FP8_DECODE, TINY_HEADS, *PORTABLE_ONLY, *UNEQUAL_SIZES[2:]],
+)
 def test_mixed_batch(backend, variant):
     """With a request that has no keys, one that has no tokens, and tokens of no request."""
     lengths = [140, 13] if INTERPRETING else [700, 1500, 0, 40, 131, 260, 13, 1, 5, 545]
@@ -195,7 +199,9 @@ def test_the_dtype_of_the_output(query, cache, out):
 def test_hopper_declines(variant):
     problem = random_problem([20, 3], variant)
     record = record_of(lambda: problem.attend("auto"))
-    with pytest.raises(UnsupportedError, match=r"which it does not read|not aligned to 16 bytes"):
+    with pytest.raises(
+        UnsupportedError, match=r"does not read|not aligned to 16 bytes|heads of 512"
+    ):
         PAGED_ATTENTION.program(record, "hopper", TARGETS["sm_90"])
 
 

@@ -111,6 +111,8 @@ def test_views_give_the_contiguous_result(backend, variant):
         on_parts(thinned, given.alibi_slopes),
         on_parts(thinned, given.sinks),
         on_parts(lambda mask: spread(mask.mT, 0, 2).mT, given.tree_mask),
+        on_parts(thinned, given.spans),
+        on_parts(thinned, given.causal),
         None,
     )
     whole = expected[0].new_full((2 * tokens, heads + 1, size + 16), torch.nan)

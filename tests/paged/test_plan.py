@@ -11,7 +11,7 @@ from support.mla_problems import index, offsets
 from support.mla_variants import BF16, each
 from support.ops import record_of
 from support.paged_problems import random_problem, with_block_m
-from support.paged_variants import BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
+from support.paged_variants import AHEAD, BOTH_KERNELS, DECODE, INVARIANT, PREFILL, TREES
 from support.plans import assert_covers, assert_scratch_as_planned, is_split, plan_and_layout
 from triton import cdiv
 
@@ -52,7 +52,7 @@ def test_the_choice_reaches_each_block_m(name, tokens, rows):
 
 
 @each_kernel
-@pytest.mark.parametrize("variant", [DECODE, TREES[1], PREFILL, INVARIANT[0]], ids=str)
+@pytest.mark.parametrize("variant", [DECODE, TREES[1], PREFILL, INVARIANT[0], *AHEAD], ids=str)
 @pytest.mark.parametrize("window", [None, (0, 0), (300, 0), (200, 50), (-1, -1)], ids=str)
 def test_segments_cover_each_visible_key_once_and_none_before_the_window(name, variant, window):
     causal = variant.has("tree") or not (window and window[1])

@@ -15,8 +15,17 @@ from support.binaries import (
 )
 from support.flash_mla_calls import DECODE, PREFILL, decode_call, prefill_call
 from support.ops import binaries_of, record_of
-from support.sparse_problems import random_problem
-from support.sparse_variants import OPTIONS, RECORDS, VARIANTS, WIDE, WIDE_FP8
+from support.sparse_problems import random_problem, two_caches
+from support.sparse_variants import (
+    OPTIONS,
+    RECORDS,
+    TWO_CACHES,
+    V4_FEW,
+    V4_WIDE,
+    VARIANTS,
+    WIDE,
+    WIDE_FP8,
+)
 
 from foveal.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from foveal.ops.mla import SPARSE_MLA
@@ -60,6 +69,21 @@ def test_sparse_mla(variant, backend, arch):
 def test_merge(variant, backend, arch):
     call = partial(random_problem(2, 5, variant, device="cpu").attend, backend)
     assert build_one(call, variant, backend, arch, MERGE).name == "merge_partials_kernel"
+
+
+def two_cache_cases():
+    for backend, arch in PLACES:
+        for variant, page_size in TWO_CACHES:
+            is_usual = backend == "hopper" and variant in (V4_FEW, V4_WIDE)
+            marks = pytest.mark.smoke if is_usual else pytest.mark.matrix
+            name = f"{backend}-{arch}-{variant}"
+            yield pytest.param(variant, page_size, backend, arch, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("variant", "page_size", "backend", "arch"), list(two_cache_cases()))
+def test_two_caches(variant, page_size, backend, arch):
+    problem = two_caches(40, 5, 7, variant, page_size, device="cpu")
+    assert_builds(lambda: problem.attend(backend), f"{variant}-extra", backend, arch)
 
 
 @pytest.mark.matrix

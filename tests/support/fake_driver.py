@@ -92,7 +92,7 @@ def expected_launches(request):
         if isinstance(leaf, TensorMap):
             return [(operand(leaf.slot) + leaf.offset, leaf.shape, leaf.strides)]
         if isinstance(leaf, Pointer | Float):
-            return [] if leaf.slot == ERRORS else [operand(leaf.slot)]
+            return [] if leaf.slot == ERRORS else [operand(leaf.slot) + getattr(leaf, "offset", 0)]
         return [leaf.value] if isinstance(leaf, Int64) else [leaf] * isinstance(leaf, int)
 
     launches = [

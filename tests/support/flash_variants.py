@@ -60,7 +60,8 @@ class Variant(NamedTuple):
     def on_hopper(self):
         columns = self.size, self.v_size, self.rope, self.offset
         is_aligned = all(n * self.dtype.itemsize % 16 == 0 for n in columns)
-        return is_aligned and self.dtype in (BF16, FP16, FN) and not self.has("dropout")
+        is_served = is_aligned and self.size <= 256 and not self.has("dropout")
+        return is_served and self.dtype in (BF16, FP16, FN)
 
 
 def in_short_loop(some):
@@ -119,6 +120,8 @@ PORTABLE_ONLY = [
     FP8_FNUZ := Variant(128, 128, FNUZ, True, scales="requests heads"),
     Variant(72, 40, FN, True, "sinks", rope=8),
     UNALIGNED := Variant(64, 64, offset=1),
+    Variant(512, 512, group=4),
+    Variant(512, 512, FN, True, "softcap sinks"),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
 # These are also run with an accumulator flush, for which portable has separate binaries.

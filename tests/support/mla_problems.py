@@ -52,6 +52,16 @@ def fill_pool(variant, keys, like, poison):
     return pool.view(like.dtype), [owned[name] for name in names]
 
 
+def free_unseen(pool, owned, counts):
+    """Make NaN of each request's first keys, and free their pages. `pool` is changed in place."""
+    for request, (pages, unseen) in enumerate(zip(owned, counts, strict=True)):
+        (freed, rest), nan = divmod(unseen, pool.shape[1]), nan_byte(pool.dtype)
+        pool.view(torch.uint8)[pages[:freed].long()] = nan
+        if rest:
+            pool.view(torch.uint8)[int(pages[freed]), :rest] = nan
+        owned[request] = torch.cat([torch.full_like(pages[:freed], WILD), pages[freed:]])
+
+
 def make_batch(variant, keys, owned, q_indptr, poison, device):
     """With poison, entries that no request owns are wild."""
     kind, page_size = variant.kind, variant.page_size
@@ -84,6 +94,8 @@ class Problem:
     softmax_scale: float = SCALE
     tokens: list | None = None  # of each request, if they differ
     tree: torch.Tensor | None = None
+    window: tuple | None = None
+    sinks: torch.Tensor | None = None
 
     def with_keys(self, keys, **changes):
         """`keys` are the values to store, before any `kv_scale`."""
@@ -133,6 +145,9 @@ class Problem:
         variant = self.variant
         like = encode(torch.zeros(key_shape(0, variant), device=self.q.device), variant.cache)
         pool, owned = fill_pool(variant, self.keys, like, poison)
+        if poison and self.window and self.window[0] >= 0:
+            sizes = zip(map(len, self.keys), self.token_counts(), strict=True)
+            free_unseen(pool, owned, [max(n - tokens - self.window[0], 0) for n, tokens in sizes])
         rows = offsets(self.token_counts())
         batch = make_batch(variant, self.keys, owned, rows, poison, device)
         kv, kv_rope = self.wrap(pool.to(device)[..., variant.offset :])
@@ -142,7 +157,8 @@ class Problem:
         if q.itemsize == 1:
             q = foveal.Quantized(q, scalar(self.q_scale, device))
         tree = None if self.tree is None else self.tree.to(device, copy=True)
-        return Arguments(q, kv, batch, q_rope, kv_rope, tree)
+        sinks = None if self.sinks is None else self.sinks.to(device, copy=True)
+        return Arguments(q, kv, batch, q_rope, kv_rope, tree, sinks)
 
     def visible(self, request):
         """Bool [token, key]. The request's own tokens have its last keys."""
@@ -150,7 +166,9 @@ class Problem:
         sees = torch.ones(tokens, tokens, dtype=torch.bool, device=self.q.device)
         if self.variant.mask != "none":
             sees = sees.tril() if self.tree is None else self.tree[request, :tokens, :tokens]
-        return torch.cat([sees.new_ones(tokens, keys), sees], 1)[:, tokens:]
+        sees = torch.cat([sees.new_ones(tokens, keys), sees], 1)[:, tokens:]
+        left, right = (keys + tokens if side < 0 else side for side in self.window or (-1, -1))
+        return sees.tril(keys - tokens + right).triu(keys - tokens - left)
 
     def scores(self, request):
         """Masked [token, KV head, head, key] scores, and [key, KV head, rank] values."""
@@ -171,9 +189,11 @@ class Problem:
         out = self.q.new_zeros(*self.q.shape[:2], self.variant.rank, dtype=torch.float64)
         lse = torch.full_like(out[..., 0], -torch.inf)
         for request, (first, stop) in enumerate(itertools.pairwise(offsets(self.token_counts()))):
-            if len(self.keys[request]) and stop > first:
+            if stop > first:
                 scores, values = self.scores(request)
                 sums = scores.logsumexp(-1, keepdim=True)
+                if self.sinks is not None:
+                    sums = sums.logaddexp(self.sinks.double().view(sums.shape[1:]))
                 probs = torch.where(sums.isneginf(), 0, (scores - sums).exp())
                 out[first:stop] = torch.einsum("thgk,khd->thgd", probs, values).flatten(1, 2)
                 lse[first:stop] = sums.flatten(1)
@@ -185,6 +205,7 @@ class Problem:
             **Arguments(*(arguments or self.lay_out()))._asdict(),
             "softmax_scale": self.softmax_scale,
             "causal": self.variant.mask != "none",
+            "window": self.window,
             "batch_invariant": self.variant.invariant,
             "return_lse": True,
             **options,
@@ -220,6 +241,7 @@ class Arguments(NamedTuple):
     q_rope: torch.Tensor | None = None
     kv_rope: torch.Tensor | None = None
     tree_mask: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
 
     def tensors(self):
         parts = [(x.data, x.scale) if isinstance(x, foveal.Quantized) else [x] for x in self[:2]]
@@ -248,7 +270,10 @@ def random_problem(lengths, variant=PAGED, q_gain=1.0, tokens=None, device=DEVIC
     if variant.mask == "tree":
         tree = torch.rand(len(lengths), most, most, device=device) < 0.5
     stored = list(encode(keys, variant.cache).split(list(lengths)))
-    return Problem(variant, q.to(variant.query), stored, tokens=tokens, tree=tree)
+    problem = Problem(variant, q.to(variant.query), stored, tokens=tokens, tree=tree)
+    if variant.has_window:
+        problem.window, problem.sinks = (70, 0), 1 + torch.randn(variant.heads, device=device)
+    return problem
 
 
 def assert_rows_close(out, expected, bound=None):

@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     apart: str = ""  # which of "q" and "kv" have their RoPE part in a tensor of its own
     mask: str = "causal"  # or "none", or "tree"
     invariant: bool = False
+    has_window: bool = False  # and sinks
 
     def __str__(self):
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.query, self.cache))
@@ -88,7 +89,12 @@ ANY_SHAPE = [
     for heads, tokens in ((1, 2), (16, 2), (32, 2), (128, 1))
 ]
 ONE_TOKEN = [Variant("paged", 1, q_indptr=True, heads=heads) for heads in (5, 32, 64)]
+WINDOWED = [
+    x._replace(has_window=True)
+    for x in (PAGED, APART, PACKED, TREE, WIDE_HALF, WIDE_FP8, PACKED_INVARIANT, ANY_SHAPE[2])
+]
 VARIANTS = [
+    *WINDOWED,
     *KINDS,
     *TILE_CONFIGS,
     *ANY_SHAPE,

@@ -19,10 +19,10 @@ from support.machine import DEVICE, IS_HOPPER
 from support.mla_problems import (
     BOUNDS,
     FP8_CORES_BOUND,
-    WILD,
     assert_lse_close,
     assert_rows_close,
     fill_pool,
+    free_unseen,
     make_batch,
     nan_byte,
     offsets,
@@ -55,6 +55,8 @@ class Arguments(NamedTuple):
     alibi_slopes: torch.Tensor | None
     sinks: torch.Tensor | None
     tree_mask: torch.Tensor | None
+    spans: torch.Tensor | None
+    causal: torch.Tensor | None
     out_scale: torch.Tensor | None
 
     def tensors(self):
@@ -80,6 +82,8 @@ class Problem:
     slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     tree: torch.Tensor | None = None
+    spans: torch.Tensor | None = None
+    are_causal: torch.Tensor | None = None  # for each request, unless `causal` is false
     padding: tuple = (0, 0)  # tokens of no request, in front and behind
 
     def token_counts(self):
@@ -98,7 +102,11 @@ class Problem:
             kv=[self.kv[nth] for nth in requests],
             tokens=[self.tokens[nth] for nth in requests],
             slopes=slopes if slopes is None or slopes.ndim == 1 else slopes[requests],
-            tree=None if self.tree is None else self.tree[requests],
+            **{
+                name: getattr(self, name)[requests]
+                for name in ("tree", "spans", "are_causal")
+                if getattr(self, name) is not None
+            },
         )
 
     def neutral(self):
@@ -109,6 +117,8 @@ class Problem:
             slopes=None if self.slopes is None else self.slopes * 0,
             sinks=None if self.sinks is None else self.sinks - torch.inf,
             tree=None if self.tree is None else torch.ones_like(self.tree).tril(),
+            spans=None if self.spans is None else self.spans * 0,
+            are_causal=None if self.are_causal is None else self.are_causal | True,
         )
 
     def unseen(self, request):
@@ -120,22 +130,18 @@ class Problem:
     def _caches(self, poison, device):
         """Return k, v and each request's pages."""
         variant = self.variant
-        like = self.q.new_empty(0, 2, variant.kv_heads, variant.size, dtype=variant.cache)
+        like = self.q.new_empty(0, 2, variant.kv_heads, variant.stored_size, dtype=variant.cache)
         pool, owned = fill_pool(variant, self.kv, like, poison)
+        if poison:
+            free_unseen(pool, owned, map(self.unseen, range(len(owned))))
         pool = pool.view(torch.uint8)
-        for request, pages in enumerate(owned):
-            if poison and (unseen := self.unseen(request)):
-                freed, rest = divmod(unseen, variant.page_size)
-                pool[pages[:freed].long()] = nan_byte(variant.cache)
-                if rest:
-                    pool[int(pages[freed]), :rest] = nan_byte(variant.cache)
-                owned[request] = torch.cat([torch.full_like(pages[:freed], WILD), pages[freed:]])
         order = {"NHD": (2, 0, 1, 3), "HND": (2, 0, 3, 1), "joined": (0, 2, 1, 3)}[variant.layout]
         if variant.kind == "ragged" and variant.layout == "HND":
             order = 2, 3, 0, 1
         pool = pool.to(device).movedim(order, (0, 1, 2, 3)).contiguous()
         pool = pool.movedim((0, 1, 2, 3), order).view(variant.cache)[..., variant.offset :]
         caches = pool[:, 0].unbind(1) if variant.kind == "ragged" else pool.unbind(2)
+        caches = caches[0][..., : variant.size], caches[1][..., : variant.out_size]
         if variant.cache.itemsize == 1:
             caches = map(foveal.Quantized, caches, self.kv_scale.to(device, copy=True))
         return *caches, owned
@@ -153,9 +159,9 @@ class Problem:
         if q.itemsize == 1:
             q = foveal.Quantized(q, scalar(self.q_scale, device))
         out_scale = scalar(self.out_scale, device) if variant.fp8_out else None
-        others = (
-            x if x is None else x.to(device, copy=True) for x in (self.slopes, self.sinks, tree)
-        )
+        causal = None if self.are_causal is None else self.are_causal & self.causal
+        others = self.slopes, self.sinks, tree, self.spans, causal
+        others = (x if x is None else x.to(device, copy=True) for x in others)
         return Arguments(q, k, v, batch, *others, out_scale)
 
     def _ahead(self, request):
@@ -167,10 +173,16 @@ class Problem:
     def visible(self, request):
         """Bool [token, key]."""
         ahead, (left, right) = self._ahead(request), self.window or (-1, -1)
-        sees = ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+        is_causal = self.causal and (self.are_causal is None or bool(self.are_causal[request]))
+        sees, (tokens, keys) = (right < 0) | (ahead <= right), ahead.shape
+        if is_causal and self.tree is None:
+            sees &= ahead <= 0
+        for start, stop in [] if self.spans is None else self.spans[request].tolist():
+            first, last = (max(at - (keys - tokens), 0) for at in (start, stop))
+            sees[first:last, start:stop] = True
+        sees &= (left < 0) | (ahead >= -left)
         if self.tree is None:
-            return sees & (ahead <= 0) if self.causal else sees
-        tokens, keys = sees.shape
+            return sees
         tree = self.tree[request, :tokens, :tokens]
         return sees & torch.cat([torch.ones_like(sees), tree], 1)[:, tokens : tokens + keys]
 
@@ -183,19 +195,20 @@ class Problem:
         if variant.cache.itemsize == 1:
             kv *= self.kv_scale[..., None]
         heads = variant.kv_heads, variant.group
-        scores = torch.einsum("thgd,khd->thgk", q.unflatten(1, heads), kv[:, 0])
+        scores = torch.einsum("thgd,khd->thgk", q.unflatten(1, heads), kv[:, 0, :, : variant.size])
         scores *= variant.size**-0.5 if self.softmax_scale is None else self.softmax_scale
         if self.softcap:
             scores = (scores / self.softcap).tanh() * self.softcap
         if self.slopes is not None:
             slopes = self.slopes if self.slopes.ndim == 1 else self.slopes[request]
             scores -= slopes.double().view(*heads, 1) * self._ahead(request).abs()[:, None, None]
-        return scores.masked_fill_(~self.visible(request)[:, None, None], -torch.inf), kv[:, 1]
+        scores.masked_fill_(~self.visible(request)[:, None, None], -torch.inf)
+        return scores, kv[:, 1, :, : variant.out_size]
 
     def expected(self):
         """Float64 attention on the dequantised inputs, and its LSE. A sink is one more score."""
         variant, count = self.variant, len(self.q) + sum(self.padding)
-        out = self.q.new_zeros(count, variant.heads, variant.size, dtype=torch.float64)
+        out = self.q.new_zeros(count, variant.heads, variant.out_size, dtype=torch.float64)
         lse = torch.full_like(out[..., 0], -torch.inf)
         for request in (nth for nth, tokens in enumerate(self.tokens) if tokens):
             (scores, values), rows = self.scores(request), self.rows(request)
@@ -215,7 +228,8 @@ class Problem:
         if (scale := given.pop("out_scale")) is not None:
             shape = (given["q"].data if self.q.itemsize == 1 else given["q"]).shape
             given["out"] = foveal.Quantized(scale.new_empty(shape, dtype=FN), scale)
-        given |= {x: getattr(self, x) for x in ("softmax_scale", "causal", "window", "softcap")}
+        given |= {x: getattr(self, x) for x in ("softmax_scale", "window", "softcap")}
+        given["causal"] = self.causal if given["causal"] is None else given["causal"]
         given |= {"batch_invariant": variant.invariant, "return_lse": variant.has("lse")}
         with with_block_m(variant.rows):
             return function(backend=backend, **given | options)
@@ -262,7 +276,8 @@ def random_problem(lengths, variant, tokens=None, q_gain=1.0, device=DEVICE, **c
     randn, rand = (partial(draw, device=device) for draw in (torch.randn, torch.rand))
     q = randn(sum(tokens), variant.heads, variant.size) * q_gain
     q /= 0.3 if variant.query.itemsize == 1 else 1
-    kv = randn(sum(lengths), 2, variant.kv_heads, variant.size)
+    kv = randn(sum(lengths), 2, variant.kv_heads, variant.stored_size)
+    kv[:, 0, :, variant.size :] = kv[:, 1, :, variant.out_size :] = torch.nan
     kv *= 2.7 if variant.cache.itemsize == 1 else 1
     size, features = max(tokens, default=1), {}
     if variant.has("softcap"):
@@ -273,6 +288,12 @@ def random_problem(lengths, variant, tokens=None, q_gain=1.0, device=DEVICE, **c
         features["sinks"] = 1 + randn(variant.heads)
     if variant.has("tree"):
         features["tree"] = rand(len(lengths), size, size) < 0.5
+    if variant.has("spans"):  # around each request's tokens; some overlap, or pass its last key
+        counts, keys = (torch.tensor(x, device=device).view(-1, 1, 1) for x in (tokens, lengths))
+        back = (rand(len(lengths), 3, 2) * 1.4 - 0.2) * (counts + 1)
+        features["spans"] = (keys - back).clamp_min(0).int().sort().values
+    if variant.has("causal"):
+        features["are_causal"] = torch.arange(len(lengths), device=device) % 3 > 0
     stored = list(kv.to(variant.cache).split(list(lengths)))
     scale = 0.2 + 0.3 * rand(2, variant.kv_heads if variant.per_head else 1)
     return Problem(variant, q.to(variant.query), stored, tokens, scale, **features | changes)

@@ -19,7 +19,7 @@ class Variant(NamedTuple):
     size: int
     query: torch.dtype = BF16
     cache: torch.dtype = BF16
-    features: str = "lse"  # of "lse softcap slopes sinks tree"
+    features: str = "lse"  # of "lse softcap slopes sinks tree spans causal"
     fp8_out: bool = False
     q_indptr: bool = True
     offset: int = 0  # elements in front of each row of the cache
@@ -28,11 +28,13 @@ class Variant(NamedTuple):
     kv_heads: int = 2
     layout: str = "NHD"  # or "HND", or "joined": a page has its keys and then its values
     per_head: bool = False  # the scales of an FP8 cache
+    v_size: int | None = None  # if it is not `size`
 
     def __str__(self):
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.query, self.cache))
         flags = [name for name in ("fp8_out", "offset", "invariant") if getattr(self, name)]
         sizes = f"rows{self.rows}", f"{self.kind}{self.page_size}", f"d{self.size}"
+        flags += [f"v{self.v_size}"] * bool(self.v_size)
         return "-".join([*sizes, *dtypes, *self.features.split(), *flags])
 
     def with_heads(self, group, kv_heads):
@@ -50,6 +52,15 @@ class Variant(NamedTuple):
         return self.group * self.kv_heads
 
     @property
+    def out_size(self):
+        return self.v_size or self.size
+
+    @property
+    def stored_size(self):
+        """Keys and values are slices of rows this wide."""
+        return max(self.size, self.out_size)
+
+    @property
     def has_fp8_products(self):
         """Whether Hopper runs its `Q K^T` on the FP8 tensor cores."""
         is_plain = not any(map(self.has, ("lse", "softcap", "slopes"))) and not self.invariant
@@ -57,7 +68,8 @@ class Variant(NamedTuple):
 
     @property
     def on_hopper(self):
-        return self.cache != FNUZ and not self.offset
+        is_too_wide = self.size > 256 and (self.rows < 128 or self.cache.itemsize == 1)
+        return self.cache != FNUZ and not self.offset and not is_too_wide
 
 
 _MODIFIERS = "lse softcap slopes sinks"
@@ -87,7 +99,29 @@ INVARIANT = [
     Variant(128, "paged", 16, 128, invariant=True),
     Variant(128, "indexed", 64, 64, FN, FN, _ALL, invariant=True, group=3, per_head=True),
 ]
+UNEQUAL_SIZES = [
+    Variant(16, "paged", 16, 192, features="lse sinks", group=16, v_size=128),
+    Variant(128, "paged", 16, 192, features="lse sinks", group=16, v_size=128),
+    Variant(16, "indexed", 3, 192, BF16, FN, v_size=120, per_head=True),
+    Variant(128, "indexed", 3, 192, BF16, FN, v_size=120, per_head=True),
+    Variant(128, "paged", 64, 40, FP16, FP16, "", v_size=96, layout="HND"),
+]
+# Tokens that see later keys.
+AHEAD = [
+    Variant(16, "paged", 16, 128, features="lse spans causal", group=1),
+    Variant(128, "paged", 16, 256, features="lse spans", group=2),
+    Variant(128, "paged", 64, 128, BF16, FN, "lse spans causal softcap slopes"),
+    Variant(128, "ragged", 1, 64, features="causal", q_indptr=False),
+]
+# Hopper takes these with half of V at a time.
+HALVED = [
+    Variant(128, "paged", 16, 512, features="lse spans softcap sinks"),
+    Variant(128, "indexed", 1, 512, FP16, FP16, "", fp8_out=True),
+]
 BOTH_KERNELS = [
+    *UNEQUAL_SIZES,
+    *AHEAD,
+    *HALVED,
     *PLAIN,
     *TREES,
     *MODIFIED,
@@ -109,6 +143,8 @@ BOTH_KERNELS = [
 PORTABLE_ONLY = [
     FNUZ_CACHE := Variant(16, "paged", 16, 128, FNUZ, FNUZ, per_head=True),
     UNALIGNED := Variant(128, "paged", 64, 64, offset=1),
+    Variant(16, "paged", 16, 512, features="lse spans"),
+    Variant(128, "paged", 64, 512, BF16, FN, "softcap"),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
 # Hopper's m128 kernel has other warps, registers and stages for each of these, and for each loop.

@@ -9,7 +9,7 @@ import foveal
 from support.cache_bytes import scalar
 from support.machine import DEVICE
 from support.mla_problems import SCALE, assert_close, nan_byte
-from support.mla_stored import MXFP4, RECORD, decode, encode
+from support.mla_stored import MXFP4, RECORD, V4, decode, encode, v4_pages
 from support.mla_variants import FN, FNUZ
 from support.sparse_variants import PLAIN, Variant
 
@@ -26,12 +26,14 @@ class Problem:
     lengths: torch.Tensor | None
     sinks: torch.Tensor | None
     softmax_scale: float = SCALE
+    extra: "Problem | None" = None  # only its keys, indices and lengths count
 
     def select(self, tokens):
         """A batch of these tokens, over the same cache."""
         q = self.q.view(torch.uint8)[tokens].view(self.q.dtype)
         lengths = None if self.lengths is None else self.lengths[tokens]
-        return replace(self, q=q, indices=self.indices[tokens], lengths=lengths)
+        extra = self.extra and self.extra.select(tokens)
+        return replace(self, q=q, indices=self.indices[tokens], lengths=lengths, extra=extra)
 
     def counted(self):
         """Bool [token, entry]."""
@@ -55,6 +57,8 @@ class Problem:
             return inner.view(self.keys.dtype)
 
         variant, scale, rope = self.variant, None, None
+        if variant.cache == V4:
+            return foveal.Quantized(v4_pages(pages, junk), format=V4), None
         if variant.cache == MXFP4:
             pages, scale = pages.split([variant.width // 2, variant.width // 32], -1)
             scale = surrounded(scale)
@@ -76,16 +80,25 @@ class Problem:
         if q.itemsize == 1:
             q = foveal.Quantized(q, scalar(Q_SCALE, q.device))
         rest = {name: getattr(own, name) for name in ("indices", "lengths", "sinks")}
+        if self.extra:
+            other = self.extra.lay_out(poison, device)
+            rest |= {f"extra_{name}": other[name] for name in ("kv", "indices", "lengths")}
         return {"q": q, "kv": kv, "q_rope": q_rope, "kv_rope": kv_rope, **rest}
 
     def expected(self):
         """Float64: the output, the LSE with and without the sinks, and the largest score."""
         variant, rows = self.variant, []
-        keys = decode(self.keys, variant.cache) * (KV_SCALE if variant.cache in (FN, FNUZ) else 1)
+        parts = [self, self.extra] if self.extra else [self]
+        keys = decode(torch.cat([x.keys for x in parts]), variant.cache)
+        keys = keys * (KV_SCALE if variant.cache in (FN, FNUZ) else 1)
+        indices = torch.cat(
+            [x.indices.long() + nth * len(self.keys) for nth, x in enumerate(parts)], 1
+        )
+        all_counted = torch.cat([x.counted() for x in parts], 1)
         queries = self.q.double() * (Q_SCALE if self.q.itemsize == 1 else 1)
         none = keys.new_full((variant.heads, 1), -torch.inf)
         sinks = none if self.sinks is None else self.sinks.double()[:, None]
-        for q, slots, counted in zip(queries, self.indices.long(), self.counted(), strict=True):
+        for q, slots, counted in zip(queries, indices, all_counted, strict=True):
             own = keys[slots[counted]]
             scores = q @ own.T * self.softmax_scale
             with_sinks, without = torch.cat([sinks, scores], 1), torch.cat([none, scores], 1)
@@ -122,3 +135,10 @@ def random_problem(tokens, k, variant=PLAIN, slots=400, spoilt=0.2, device=DEVIC
     sinks = 3 + 2 * torch.randn(variant.heads, device=device) if variant.sinks else None
     stored = encode(keys.flatten(1), variant.cache)
     return Problem(variant, q.to(variant.query), stored, indices, lengths, sinks)
+
+
+def two_caches(tokens, k, extra_k, variant, page_size, **options):
+    """The second cache is the smaller, so some slots that the first has are past it."""
+    problem = random_problem(tokens, k, variant, **options)
+    second = variant._replace(page_size=page_size)
+    return replace(problem, extra=random_problem(tokens, extra_k, second, 150, **options))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from support.mla_stored import MXFP4, RECORD
+from support.mla_stored import MXFP4, RECORD, V4
 from support.mla_variants import BF16, FN, FNUZ, FP16
 
 
@@ -56,4 +56,16 @@ VARIANTS = [
     WIDE_FP8 := Variant(FN, 64, 16, lengths=True, query=FN),
     Variant(FN, 64, 16, lengths=True),
     FNUZ_CACHE := Variant(FNUZ, 1, rank=256, rope=0),
+    V4_FEW := Variant(V4, 8, 64, lengths=True, sinks=True, rope=0),
+    V4_WIDE := Variant(V4, 64, 2, lengths=True, sinks=True, rope=0),
+]
+# Those of a first cache, and the page size of a second one.
+TWO_CACHES = [
+    (V4_FEW, 2),
+    (V4_FEW._replace(heads=24, page_size=1), 53),
+    (V4_WIDE, 64),
+    (V4_WIDE._replace(heads=128, lengths=False), 61),
+    (Variant(BF16, 16, None, sinks=True, rope=0), 3),
+    (Variant(BF16, 64, 5, lengths=True), None),
+    (Variant(RECORD, 16, 64, lengths=True), 2),
 ]

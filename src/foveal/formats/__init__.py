@@ -10,6 +10,7 @@ import torch
 
 from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES, RANKS, ROPE, Format, Traits
 from foveal.formats.ds_mla import RECORD, RECORD_BYTES, RECORD_LATENT, RECORD_WIDTH
+from foveal.formats.ds_v4 import V4_RECORD, V4_WIDTH
 from foveal.formats.fp8 import FP8, FP8_DTYPES, FP8_FNUZ, fp8_flavour
 from foveal.formats.half import BF16, FP16
 from foveal.formats.indexer import INDEXER, INDEXER_SIZES, SCALE_BYTES
@@ -17,12 +18,14 @@ from foveal.formats.mxfp4 import MX_BLOCK, MXFP4
 from foveal.runtime import checks
 
 REGISTRY: dict[str, Format] = {
-    format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)
+    format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INDEXER)
 }
-FORMATS = {name: format for name, format in REGISTRY.items() if format.for_attention}
+# Those that hold any MLA key, for dense attention too.
+FORMATS = {name: x for name, x in REGISTRY.items() if x.for_attention and not x.is_sparse_only}
 
 ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
 HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # the head dims of keys and values that are not MLA's
+WIDE_HEAD_SIZE = 512  # one more, which keys and values must both have, and which has no gradient
 
 _BY_DTYPE = {format.named_by: format for format in REGISTRY.values() if format.named_by is not None}
 _FP8_BY_NAME = {format.name: format.dtypes[0] for format in (FP8, FP8_FNUZ)}
@@ -37,11 +40,11 @@ class Quantized:
     Attributes:
         data: The bytes, with the values along the last axis.
         scale: Float32 for FP8: one element, or `[kv_heads]` for a cache of keys or of values. e8m0
-            bytes for "mxfp4", and None for "fp8_ds_mla" and "fp8_indexer", which hold their own.
-            Kernels read it at every launch.
-        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4". If it is None, the dtype
-            of `data` decides, never the device. Records and plain bytes must name their format.
-            FP8 may be plain bytes.
+            bytes for "mxfp4", and None for the other formats, which hold their own. Kernels read it
+            at every launch.
+        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer" or "mxfp4". If it is
+            None, the dtype of `data` decides, never the device. Records and plain bytes must name
+            their format. FP8 may be plain bytes.
     """
 
     data: torch.Tensor
@@ -57,10 +60,10 @@ def rank_of(width: int) -> int:
 def named(name: str, format: str) -> Format:
     """The format that the argument `name` names. Raises if there is none."""
     if not isinstance(format, str) or format not in REGISTRY:
-        others = " or ".join(repr(x.name) for x in REGISTRY.values() if not x.for_attention)
+        names = tuple(x.name for x in REGISTRY.values() if x.for_attention)
+        others = " or ".join(repr(x) for x in REGISTRY if x not in names)
         raise ValueError(
-            f"{name} is {format!r}; pass one of {tuple(FORMATS)}, or {others} for the"
-            " indexer's keys"
+            f"{name} is {format!r}; pass one of {names}, or {others} for the indexer's keys"
         )
     return REGISTRY[format]
 
@@ -194,7 +197,7 @@ def check_pair(
     device: torch.device | None = None,
     names: tuple[str, str] = ("k", "v"),
 ) -> Format:
-    """Check that keys and values, each with its scale, are alike: `[..., KV heads, head dim]`."""
+    """Check that keys and values, each with its scale, are alike but for their head dims."""
     for name, (data, scale) in zip(names, (k, v), strict=True):
         label = data_name(name, scale, None)
         if getattr(data, "dtype", None) in _BYTES:
@@ -208,7 +211,8 @@ def check_pair(
         raise TypeError(
             f"{label} has dtype {v[0].dtype}, and {names[0]} has {k[0].dtype}; store them alike"
         )
-    checks.check_shape(label, v[0], k[0].shape, remedy=f"give it the shape of {names[0]}")
+    remedy = f"give it the shape of {names[0]}, with any head dim"
+    checks.check_shape(label, v[0], [*k[0].shape[:-1], "size"], remedy=remedy)
     return found
 
 
@@ -224,11 +228,28 @@ def check_head_size(name: str, size: int) -> None:
         )
 
 
+def are_head_sizes(size: int, v_size: int) -> bool:
+    return size == v_size == WIDE_HEAD_SIZE or (is_head_size(size) and is_head_size(v_size))
+
+
+def check_head_sizes(names: tuple[str, str], size: int, v_size: int) -> None:
+    """Check the head dims of keys and of values, for a forward pass or a cache."""
+    if (size == WIDE_HEAD_SIZE) != (v_size == WIDE_HEAD_SIZE):
+        raise ValueError(
+            f"{names[0]} has a head size of {size}, and {names[1]} of {v_size}; pass"
+            f" {WIDE_HEAD_SIZE} for both, or for neither"
+        )
+    if size != WIDE_HEAD_SIZE:
+        check_head_size(names[0], size)
+        check_head_size(names[1], v_size)
+
+
 __all__ = [
     "BF16", "FLOAT_DTYPES", "FORMATS", "FP8", "FP8_DTYPES", "FP8_FNUZ", "FP16", "HALF_DTYPES",
     "HEAD_STEP", "INDEXER", "INDEXER_SIZES", "MAX_HEAD_SIZE", "MXFP4", "MX_BLOCK", "RANKS",
     "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY", "ROPE", "ROPE_REMEDY",
-    "SCALE_BYTES", "Format", "Quantized", "Traits", "attention_format", "check_head_size",
-    "check_pair", "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour",
-    "head_parts", "is_head_size", "named", "parts_of", "rank_of", "rope_part",
+    "SCALE_BYTES", "V4_RECORD", "V4_WIDTH", "WIDE_HEAD_SIZE", "Format", "Quantized", "Traits",
+    "are_head_sizes", "attention_format", "check_head_size", "check_head_sizes", "check_pair",
+    "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour", "head_parts",
+    "is_head_size", "named", "parts_of", "rank_of", "rope_part",
 ]  # fmt: skip

@@ -83,6 +83,11 @@ class Traits:
         return self.scales == "page"
 
     @property
+    def is_paged_record(self) -> bool:
+        """Whether this is a record whose scales are at the page's end, and which is all latent."""
+        return self.scales_at_page_end and self.record_latent > 0
+
+    @property
     def has_scale_rows(self) -> bool:
         """Whether `Format.split` returns a row of scales for each row of codes."""
         return self.scales in ("apart", "page")
@@ -115,6 +120,7 @@ class Format:
     named_by: torch.dtype | None = None  # Data of this dtype has this format if it names none.
     record_bytes = 0  # the size of a record, or 0 if rows may have any width
     for_attention = True  # False if only the indexer reads it
+    is_sparse_only = False  # True if of the attention ops only `sparse_mla` reads it
 
     def __init__(self, name: str, dtypes: tuple[torch.dtype, ...], traits: Traits) -> None:
         """`dtypes` are those that the data may have. `quantize` allocates the first."""

@@ -120,7 +120,8 @@ class Append(NamedTuple):
     @property
     def latent(self) -> int:
         """The columns before those that are rotated. The indexer's keys have none."""
-        return formats.rank_of(self.width)
+        traits = formats.format_of(self.kv, self.format).traits
+        return traits.record_latent if traits.scales_at_page_end else formats.rank_of(self.width)
 
 
 def unpack(x: Append) -> tuple[Append, Format]:
@@ -130,7 +131,7 @@ def unpack(x: Append) -> tuple[Append, Format]:
     keys `[tokens, kv_heads, columns]`.
     """
     found = formats.format_of(x.kv, x.format)
-    has_heads = x.new.ndim == 3 and found.for_attention
+    has_heads = x.new.ndim == 3 and not found.traits.scales_at_page_end
 
     def as_pages(part: Any) -> Any:
         if part is not None and part.ndim < 4 and not has_heads:
@@ -207,8 +208,11 @@ def _check_cache(call: Append, format: Format, label: str) -> None:
         checks.check_output("kv.scale", scales, format.scale_dtypes, device)
 
 
-def _check_indexer_keys(call: Append, format: Format) -> None:
-    _refuse("holds the indexer's keys", new_rope=call.new_rope, kv_rope=call.kv_rope)
+def _check_page_keys(call: Append, format: Format) -> None:
+    kind = (
+        f"takes whole keys as {format.name}" if format.for_attention else "holds the indexer's keys"
+    )
+    _refuse(kind, new_rope=call.new_rope, kv_rope=call.kv_rope)
     size, device = format.values_shape("kv", call.kv)[-1], call.kv.device
     checks.check_output("kv.data", call.kv, format.dtypes, device)
     checks.check_tensor("new", call.new, FLOAT_DTYPES, device)
@@ -217,14 +221,14 @@ def _check_indexer_keys(call: Append, format: Format) -> None:
     checks.check_limit("new", call.new.shape[0], MAX_ROWS, "keys")
     checks.check_unit_stride("new", call.new)
     _check_slots(call.slots, call.new.shape[0], device)
-    _check_rotation(call, call.new.shape[0], size)
+    _check_rotation(call, call.new.shape[0], size - call.latent, whole=call.latent > 0)
 
 
 def _check(call: Append) -> None:
     found = formats.check_stored("kv", call.kv, call.scale, call.format)
     found.scale_rule(call.scale_rule)
-    if not found.for_attention:
-        _check_indexer_keys(call, found)
+    if found.traits.scales_at_page_end:
+        _check_page_keys(call, found)
         return
     _check_latents(call)
     _check_cache(call, found, formats.data_name("kv", call.scale, call.format))
@@ -300,10 +304,10 @@ def _check_pair(x: AppendPair) -> None:
         label = formats.data_name(name, scale, None)
         shapes = ["pages", "page_size", "kv_heads", "size"], ["capacity", "kv_heads", "size"]
         checks.check_shape(label, data, *shapes, remedy="view it that way")
-        formats.check_head_size(label, data.shape[-1])
         checks.check_output(label, data, format.dtypes, device)
+    formats.check_head_sizes(_CACHES, x.k_cache.shape[-1], x.v_cache.shape[-1])
     check_new(_NEW[0], x.k, ["tokens", *x.k_cache.shape[-2:]], device)
-    check_new(_NEW[1], x.v, list(x.k.shape), device)
+    check_new(_NEW[1], x.v, [x.k.shape[0], *x.v_cache.shape[-2:]], device)
     _check_slots(x.slots, x.k.shape[0], device)
     _check_rotation(x, x.k.shape[0], x.k.shape[2])
 
@@ -387,6 +391,7 @@ def append_kv(
     for `mla_decode`. A latent key is a latent part of 256 or 512 values, with or without a RoPE
     part of 64. The last axis of keys and caches must be contiguous; the rest may have any strides.
     A cache in "fp8_indexer" takes the indexer's keys, `[tokens, size]`, which are rotated like `k`.
+    One in "fp8_ds_v4" takes `[tokens, 512]`, of which the last 64 columns are the RoPE part.
 
     Args:
         kv: `(k_cache, v_cache)`, each as `paged_attention` takes it. Or one cache of latent keys, a

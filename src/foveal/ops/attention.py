@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foveal.formats import Quantized, check_head_size, head_parts
+from foveal.formats import WIDE_HEAD_SIZE, Quantized, check_head_size, head_parts
 from foveal.formats.base import FLOAT_DTYPES, HALF_DTYPES
 from foveal.formats.fp8 import FP8_DTYPES
 from foveal.ops.batch import MAX_KEYS, Indices
@@ -54,7 +54,8 @@ def check_query_sizes(q: torch.Tensor) -> None:
 def check_heads(q: torch.Tensor) -> None:
     """Check the limits of a query that is not MLA's. The op refuses one with too few axes."""
     if q.ndim > 2:
-        check_head_size("q", q.shape[-1])
+        if q.shape[-1] != WIDE_HEAD_SIZE:
+            check_head_size("q", q.shape[-1])
         check_query_sizes(q)
 
 

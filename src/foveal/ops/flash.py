@@ -14,6 +14,7 @@ from foveal.formats import (
     MAX_HEAD_SIZE,
     Quantized,
     check_head_size,
+    check_head_sizes,
     head_parts,
     rope_part,
 )
@@ -192,8 +193,10 @@ def _check_shapes(x: FlashAttention) -> None:
     for name in ("k", "k_rope", "v"):
         if (part := getattr(x, name)) is not None:
             checks.check_unit_stride(name, part)
-    for name in ("k", "v"):  # that of k_rope follows from those of q and k
-        check_head_size(name, getattr(x, name).shape[-1])
+    check_head_sizes(("q", "v"), size, x.v.shape[-1])
+    if x.k_rope is not None:  # its head size follows from those of q and k
+        check_head_size("q", size)
+        check_head_size("k", x.k.shape[-1])
 
 
 def _check_scale(x: FlashAttention, name: str) -> None:
@@ -222,6 +225,11 @@ def _check_contents(x: FlashAttention) -> None:
 def _check_backward(call: FlashAttentionBackward) -> None:
     """Check what is new here. The forward op has checked its tensors, and autograd the shapes."""
     x = call.forward
+    if (size := x.q.shape[-1]) > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"q has a head size of {size}, which has no backward pass; detach q, k and v, or train"
+            f" with heads of up to {MAX_HEAD_SIZE}"
+        )
     checks.check_tensor("grad_out", call.grad_out, [x.out.dtype], x.q.device)
     if call.grad_lse is not None:
         checks.check_tensor("grad_lse", call.grad_lse, [x.lse.dtype], x.q.device)
@@ -315,8 +323,8 @@ def new_results(
     *rows, size = q.shape or (0,)  # the op refuses a q or a v without axes
     if out is None:
         v_size = v.shape[-1] if v.ndim else size
-        if v_size > MAX_HEAD_SIZE >= size:
-            check_head_size("v", v_size)
+        if v_size > MAX_HEAD_SIZE:
+            check_head_sizes(("q", "v"), size, v_size)
         dtype = torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
         out = new_tensor(q, (*rows, v_size), dtype, attention.check_heads)
     if with_lse and lse is None:

@@ -14,7 +14,6 @@ from foveal.formats import (
     format_of,
     parts_of,
 )
-from foveal.formats.indexer import page_parts
 from foveal.ops.batch import (
     MAX_REQUESTS,
     MAX_SLOTS,
@@ -35,6 +34,7 @@ MAX_ROWS = 2**24
 MAX_COLUMNS = 2**30  # Kernels count columns in 32 bits, and need room for tiles past the end.
 MAX_K = 8192  # It is at most half a default chunk, so each level has less work than the one before.
 DEFAULT_CHUNK = 16384  # A top-k CTA of every back end can hold at least this many columns.
+BLOCK_SIZES = 1, 2, 4, 8, 16, 32, 64, 128
 _MIN_CHUNK = 4096
 _DEFAULT_BYTES = 2**30
 
@@ -50,6 +50,13 @@ class IndexerInputs(NamedTuple):
     starts: OptionalTensor = None
     block_table: OptionalTensor = None
     q_indptr: OptionalTensor = None
+    blocks: OptionalTensor = None  # [rows, n]: the only blocks of keys that have logits
+    block_size: int = 0
+
+    @property
+    def columns(self) -> int:
+        """The most logits of a row."""
+        return self.keys if self.blocks is None else self.blocks.shape[1] * self.block_size
 
     @property
     def page_size(self) -> int:
@@ -69,7 +76,7 @@ class IndexerInputs(NamedTuple):
     def pages(self) -> tuple[torch.Tensor, torch.Tensor]:
         """View the codes as [pages, page size, head dim], and the scales as [pages, page size]."""
         if self.k_scale is None:
-            codes, scales = page_parts(self.k)
+            codes, scales = INDEXER.split("k", self.k.flatten(2), None, self.q.shape[2])
             return codes.view(self.q.dtype), scales.view(torch.float32)[..., 0]
         if self.block_table is None:
             return self.k[:, None], self.k_scale[:, None]
@@ -85,7 +92,11 @@ class IndexerLogits(NamedTuple):
     @property
     def keys(self) -> int:
         keys = self.inputs.keys
-        return keys if self.is_packed else minimum(keys, self.out.shape[1])
+        return (
+            keys
+            if self.is_packed or self.inputs.blocks is not None
+            else minimum(keys, self.out.shape[1])
+        )
 
 
 class TopK(NamedTuple):
@@ -97,6 +108,8 @@ class TopK(NamedTuple):
     block_table: OptionalTensor = None
     page_size: int = 0
     q_indptr: OptionalTensor = None
+    positions: bool = False
+    block_size: int = 0  # unless it is 0, blocks of so many columns are selected
 
 
 class SelectKeys(NamedTuple):
@@ -104,16 +117,22 @@ class SelectKeys(NamedTuple):
     out: Result
     selected: int  # how many keys each row selects
     max_scratch_bytes: int
+    positions: bool = False
 
     @property
     def padded_keys(self) -> int:
         """The columns of a row of logits in scratch, which starts at a multiple of 32 bytes."""
-        return maximum(cdiv(self.inputs.keys, 8), 1) * 8
+        return maximum(cdiv(self.inputs.columns, 8), 1) * 8
+
+    @property
+    def logits_bytes(self) -> int:
+        """The scratch of a row's logits. Those of blocks also have their keys there."""
+        return self.padded_keys * (4 if self.inputs.blocks is None else 8)
 
     def row_bytes(self, target: Target) -> int:
         """The scratch of one row, with default chunks, so that a budget suits every back end."""
-        levels = top_k_levels(self.inputs.keys, self.selected, DEFAULT_CHUNK, target)
-        return 4 * self.padded_keys + levels.row_bytes
+        levels = top_k_levels(self.inputs.columns, self.selected, DEFAULT_CHUNK, target)
+        return self.logits_bytes + levels.row_bytes
 
 
 def owner_bytes(x: IndexerInputs | TopK, rows: int) -> int:
@@ -259,6 +278,23 @@ def _check_inputs(x: IndexerInputs) -> None:
     if x.page_size < 1:
         raise ValueError("k.data has pages of 0 keys; pass a page size from 1 up")
     checks.check_limit("a row", x.keys, MAX_COLUMNS, "keys")
+    if x.blocks is not None:
+        check_indices("blocks", x.blocks, [q.shape[0], "n"], device, "pass what top_blocks returns")
+        checks.check_limit("blocks", x.columns, MAX_COLUMNS, "keys in a row")
+
+
+def _check_block_size(size: int) -> None:
+    if not checks.is_count(size, 1) or size not in BLOCK_SIZES:
+        raise ValueError(f"block_size is {size!r}; pass a power of two up to {BLOCK_SIZES[-1]}")
+
+
+def _block_size_of(blocks: torch.Tensor | None, size: int | None) -> int:
+    if (blocks is None) != (size is None):
+        found = "blocks is None" if blocks is None else "blocks is given"
+        raise ValueError(f"block_size is {size!r}, but {found}; pass both or neither")
+    if size is not None:
+        _check_block_size(size)
+    return size or 0
 
 
 def _check_records(x: IndexerInputs) -> None:
@@ -283,7 +319,10 @@ def _check_pages(x: IndexerInputs, columns: int) -> None:
 
 def _check_logits(call: IndexerLogits) -> None:
     _check_inputs(x := call.inputs)
-    checks.check_out("out", call.out, [x.q.shape[0], "columns"], FLOAT_DTYPES[::-1], x.q.device)
+    columns = "columns" if x.blocks is None else x.columns
+    checks.check_out("out", call.out, [x.q.shape[0], columns], FLOAT_DTYPES[::-1], x.q.device)
+    if x.blocks is not None and not call.fill:
+        raise ValueError("fill is False, but with blocks every column is written; drop fill")
     checks.check_limit("out", call.out.shape[1], MAX_COLUMNS, "columns")
 
 
@@ -316,7 +355,7 @@ def _check_select(call: SelectKeys) -> None:
     least = call.row_bytes(target_of(x.q.device)) + owner_bytes(x, x.q.shape[0])
     if call.max_scratch_bytes < least:
         raise ValueError(
-            f"max_scratch_bytes is {call.max_scratch_bytes}, too little for one row of {x.keys}"
+            f"max_scratch_bytes is {call.max_scratch_bytes}, too little for one row of {x.columns}"
             f" keys; pass at least {least}"
         )
 
@@ -348,6 +387,8 @@ def indexer_logits(
     starts: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     q_indptr: torch.Tensor | None = None,
+    blocks: torch.Tensor | None = None,
+    block_size: int | None = None,
     fill: bool = True,
     out: torch.Tensor | None = None,
     backend: str | None = None,
@@ -365,6 +406,9 @@ def indexer_logits(
         block_table: Int32 `[requests, pages]`. Keys are then positions within a row's request.
         q_indptr: `[requests + 1]`, with a table: request i has rows `q_indptr[i]:q_indptr[i + 1]`,
             and a row of no request has no keys. Without it, requests share the rows equally.
+        blocks, block_size: Int32 `[rows, n]`, as `top_blocks` returns it. Only those blocks' keys
+            get logits, one block after another, in `n * block_size` columns. A column whose key is
+            outside the row's range, as for a block of -1, is -inf.
         fill: Whether columns outside a row's range become -inf. Otherwise they are not written.
         out: `[rows, columns]` in float32 (the default), bfloat16 or float16. By default it has a
             column for each key, and its rows are padded, so it need not be contiguous.
@@ -373,9 +417,13 @@ def indexer_logits(
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
     checks.check_flag("fill", fill)
     data, scale = key_parts(k)
-    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table, q_indptr)
+    size = 0 if blocks is block_size is None else _block_size_of(blocks, block_size)
+    inputs = IndexerInputs(
+        q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
+    )
     if is_new := out is None:
-        out = new_logits(q, max_keys(data, block_table))
+        count = getattr(blocks, "shape", (0, 0))[1:2]  # the op refuses other blocks
+        out = new_logits(q, sum(count) * size if size else max_keys(data, block_table))
     return INDEXER_LOGITS(IndexerLogits(inputs, out, fill), backend, is_new)
 
 
@@ -388,6 +436,7 @@ def top_k(
     block_table: torch.Tensor | None = None,
     page_size: int | None = None,
     q_indptr: torch.Tensor | None = None,
+    positions: bool = False,
     out: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
@@ -404,6 +453,8 @@ def top_k(
             `block_table[request, c // page_size] * page_size + c % page_size`, which is what
             `sparse_mla` takes.
         q_indptr: Which rows each request of the table has, as for `indexer_logits`.
+        positions: Return positions within a row's request. Without a table those count from
+            `starts`, and with one they are the columns, and not slots.
         out: Int32 `[rows, count]`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
 
@@ -412,6 +463,7 @@ def top_k(
     """
     checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
     checks.check_count("count", count, 1, MAX_K)
+    checks.check_flag("positions", positions)
     if block_table is None and page_size is not None:
         raise ValueError(
             f"page_size is {page_size!r}, but block_table is None; pass both or neither"
@@ -420,8 +472,35 @@ def top_k(
         checks.check_count("page_size", page_size, 1, MAX_COLUMNS)
     if is_new := out is None:
         out = new_rows("logits", logits, count, torch.int32)
-    call = TopK(logits, out, count, starts, ends, block_table, page_size or 0, q_indptr)
+    call = TopK(logits, out, count, starts, ends, block_table, page_size or 0, q_indptr, positions)
     return TOP_K(call, backend, is_new)
+
+
+def top_blocks(
+    logits: torch.Tensor,
+    count: int,
+    block_size: int,
+    ends: torch.Tensor | None = None,
+    *,
+    starts: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Each row's last block of columns, and the `count - 1` others with the largest logit in them.
+
+    Args:
+        logits, count, ends, starts, out, backend: As for `top_k`.
+        block_size: A power of two up to 128. Block n begins at column `start + n * block_size`.
+
+    Returns:
+        `out`: blocks in ascending order, and then -1. `select_keys` takes them as `blocks`.
+    """
+    checks.check_type("logits", logits, torch.Tensor, "pass what indexer_logits returns")
+    checks.check_count("count", count, 1, MAX_K)
+    _check_block_size(block_size)
+    if is_new := out is None:
+        out = new_rows("logits", logits, count, torch.int32)
+    return TOP_K(TopK(logits, out, count, starts, ends, block_size=block_size), backend, is_new)
 
 
 def select_keys(
@@ -434,6 +513,9 @@ def select_keys(
     starts: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     q_indptr: torch.Tensor | None = None,
+    blocks: torch.Tensor | None = None,
+    block_size: int | None = None,
+    positions: bool = False,
     max_scratch_bytes: int = _DEFAULT_BYTES,
     out: torch.Tensor | None = None,
     backend: str | None = None,
@@ -442,7 +524,9 @@ def select_keys(
 
     Args:
         q, k, weights, ends, starts, block_table, q_indptr: As for `indexer_logits`.
+        blocks, block_size: Select only among the keys of these blocks, from `top_blocks`.
         count: How many keys each row selects, from 1 to 8192.
+        positions: As for `top_k`.
         max_scratch_bytes: The most that the kernels take from PyTorch's allocator, besides `out`.
             The reference refuses the same budgets, but works in float64 and takes more.
         out: Int32 `[rows, count]`.
@@ -454,11 +538,15 @@ def select_keys(
     """
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
     checks.check_count("count", count, 1, MAX_K)
+    checks.check_flag("positions", positions)
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     data, scale = key_parts(k)
-    inputs = IndexerInputs(q, data, weights, ends, scale, starts, block_table, q_indptr)
+    size = 0 if blocks is block_size is None else _block_size_of(blocks, block_size)
+    inputs = IndexerInputs(
+        q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
+    )
     if is_new := out is None:
         out = new_rows("q", q, count, torch.int32)
-    call = SelectKeys(inputs, out, count, min(max_scratch_bytes, 2**62))
+    call = SelectKeys(inputs, out, count, min(max_scratch_bytes, 2**62), positions)
     return SELECT_KEYS(call, backend, is_new)

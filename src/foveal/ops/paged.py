@@ -1,5 +1,6 @@
 """Attention over a cache of keys and values, for any mix of prefill chunks and decodes."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
@@ -8,20 +9,31 @@ from foveal.formats import (
     FLOAT_DTYPES,
     FP8_DTYPES,
     HALF_DTYPES,
+    MAX_HEAD_SIZE,
     Quantized,
+    check_head_sizes,
     check_pair,
     data_name,
     head_parts,
 )
 from foveal.ops import attention
-from foveal.ops.batch import Batch, Indices, check_batch, check_indices
+from foveal.ops.batch import Batch, Indices, check_batch, check_indices, check_lengths
 from foveal.ops.prefixes import check_prefixes
 from foveal.runtime import checks
 from foveal.runtime.allocation import new_tensor
 from foveal.runtime.op import Op
 from foveal.runtime.record import OptionalResult, OptionalTensor, Result
 
+MAX_SPANS = 1024  # of a request: every Q tile reads them all
 _MANY_TOKENS = 2**12
+
+
+class RequestMask(NamedTuple):
+    """A request's entries in the tensors that hide or show keys."""
+
+    first_key: int
+    spans: Sequence[Sequence[int]]
+    is_causal: bool
 
 
 class PagedAttention(NamedTuple):
@@ -51,6 +63,8 @@ class PagedAttention(NamedTuple):
     alibi_slopes: OptionalTensor = None
     sinks: OptionalTensor = None
     tree_mask: OptionalTensor = None
+    spans: OptionalTensor = None
+    causal_requests: OptionalTensor = None  # a `causal` that is a tensor; the flag is then false
     prefixes: OptionalTensor = None  # the words from `share_prefixes`
     prefix_page_size: int = 0  # the page size for which it found them
     bias: OptionalTensor = None  # [n, n], added to the scores among each request's first n tokens
@@ -60,7 +74,7 @@ class PagedAttention(NamedTuple):
 
     @property
     def window(self) -> tuple[int, int]:
-        """How many keys a token sees to the left and to the right, with the causal mask applied."""
+        """How many keys a token sees to the left and to the right, with the causal flag applied."""
         right = 0 if self.causal and self.tree_mask is None else self.right
         return attention.bounded_window(self.left, right, self.q.shape[0])
 
@@ -69,6 +83,11 @@ class PagedAttention(NamedTuple):
         """Whether a KV head's visible scores are just its products times one scale."""
         has_terms = any(x is not None for x in (self.softcap, self.alibi_slopes, self.bias))
         return not (has_terms or attention.is_by_query_head(self.q_scale, self.k.shape[-2]))
+
+    def masks_on_host(self) -> list[RequestMask]:
+        parts = (self.first_keys, 0), (self.spans, ()), (self.causal_requests, False)
+        lists = ([absent] * self.batch.size if x is None else x.tolist() for x, absent in parts)
+        return [RequestMask(*entries) for entries in zip(*lists, strict=True)]
 
     def as_pages(self) -> "PagedAttention":
         """Return the same call, with caches of `[pages, page_size, KV heads, head dim]`."""
@@ -104,6 +123,7 @@ def _check(x: PagedAttention) -> None:
         name, x.k, [*leading, "kv_heads", q.shape[2]],
         remedy="pass heads of q's size, viewed that way, or use the kind of Batch that fits them",
     )  # fmt: skip
+    check_head_sizes(("k", "v"), x.k.shape[-1], x.v.shape[-1])
     attention.check_pages(name, x.k, q, batch)
     check_prefixes(x, name, x.k.shape[1])
     if batch.is_unpaged and x.k.shape[0] < batch.size:
@@ -143,7 +163,18 @@ def _check_scales(x: PagedAttention) -> None:
 def _check_modifiers(x: PagedAttention) -> None:
     device = x.q.device
     attention.check_slopes_and_sinks(x.alibi_slopes, x.sinks, x.q, x.batch.size)
+    if x.spans is not None:
+        remedy = "give each request as many starts and stops, padded with zeros"
+        check_lengths("spans", x.spans, [x.batch.size, "spans", 2], device, remedy)
+        checks.check_limit("spans", x.spans.shape[1], MAX_SPANS, "spans for each request")
+    if x.causal_requests is not None:
+        checks.check_tensor("causal", x.causal_requests, [torch.bool, torch.int32], device)
+        remedy = "pass a bool, or one for each request"
+        checks.check_shape("causal", x.causal_requests, [x.batch.size], remedy=remedy)
     if x.tree_mask is not None:
+        if x.spans is not None or x.causal_requests is not None:
+            found = "causal is a tensor" if x.spans is None else "spans is given"
+            raise ValueError(f"{found}, but tree_mask decides what is seen; pass only one of them")
         attention.check_tree_mask(x.tree_mask, x.q, x.batch, x.causal)
     if x.bias is not None:
         checks.check_tensor("bias", x.bias, FLOAT_DTYPES[::-1], device)
@@ -164,14 +195,15 @@ def _check_out(x: PagedAttention) -> None:
             f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
         )
     half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
-    checks.check_out(name, x.out, x.q.shape, half[:1] or dtypes, x.q.device)
+    checks.check_out(name, x.out, [*x.q.shape[:2], x.v.shape[-1]], half[:1] or dtypes, x.q.device)
 
 
 def _check_contents(call: PagedAttention) -> None:
     x = call.as_pages()
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
     batch, (left, right) = x.batch.on_host(x.added), x.window
-    firsts = [0] * batch.size if x.first_keys is None else x.first_keys.tolist()
+    masks = x.masks_on_host()
+    firsts = [mask.first_key for mask in masks]
     if min(firsts, default=0) < 0:
         raise ValueError(f"first_keys has the entry {min(firsts)}; pass positions from 0 up")
 
@@ -180,6 +212,13 @@ def _check_contents(call: PagedAttention) -> None:
         return max(keys - count - left, firsts[request]) if count else keys + page_size
 
     sizes = batch.check_contents(tokens, pages, page_size, first_key)
+    for request, ((count, _), mask) in enumerate(zip(sizes, masks, strict=True)):
+        if count and (bad := [span for span in mask.spans if not 0 <= span[0] <= span[1]]):
+            raise ValueError(
+                f"spans has {bad[0]} for request {request}; pass 0 <= start <= stop, and pad with"
+                " zeros"
+            )
+    right = right if x.spans is None else tokens
     seen = ((count, min(keys, left + right + 1)) for count, keys in sizes)
     attention.check_requests(seen, heads, kv_heads, x.tree_mask)
 
@@ -187,14 +226,25 @@ def _check_contents(call: PagedAttention) -> None:
 PAGED_ATTENTION = Op("paged_attention", "paged", PagedAttention, _check, _check_contents)
 
 
+def _new_out(q: torch.Tensor, v: torch.Tensor, is_fp8: bool) -> torch.Tensor:
+    shape, dtype = q.shape, q.dtype
+    if is_fp8:
+        dtype = torch.float16 if getattr(v, "dtype", None) == torch.float16 else torch.bfloat16
+    v_shape: Sequence[int] = getattr(v, "shape", ())
+    if len(shape) == 3 and len(v_shape) > 2 and v_shape[-1] <= MAX_HEAD_SIZE:  # or the op decides
+        return new_tensor(q, (shape[0], shape[1], v_shape[-1]), dtype, attention.check_heads)
+    return new_tensor(q, shape, dtype, attention.check_heads)
+
+
 class _Keywords(TypedDict, total=False):
     softmax_scale: float | None
-    causal: bool
+    causal: bool | torch.Tensor
     window: tuple[int, int] | None
     softcap: float | None
     alibi_slopes: torch.Tensor | None
     sinks: torch.Tensor | None
     tree_mask: torch.Tensor | None
+    spans: torch.Tensor | None
     max_q_len: int | None
     batch_invariant: bool
     out: torch.Tensor | Quantized | None
@@ -233,12 +283,13 @@ def paged_attention(
     batch: Batch,
     *,
     softmax_scale: float | None = None,
-    causal: bool = True,
+    causal: bool | torch.Tensor = True,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     tree_mask: torch.Tensor | None = None,
+    spans: torch.Tensor | None = None,
     max_q_len: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | Quantized | None = None,
@@ -253,13 +304,14 @@ def paged_attention(
 
     Args:
         q: `[tokens, heads, head_dim]` in bfloat16, float16, or FP8 with one scale, or one for each
-            head or KV head. The head dim is a multiple of 8 up to 256.
+            head or KV head. The head dim is a multiple of 8 up to 256, or 512.
         k, v: `[pages, page_size, kv_heads, head_dim]`, or `[keys, kv_heads, head_dim]` for a ragged
             batch, with any strides but the last. They are in q's dtype, or in FP8 with one scale or
-            one for each KV head.
+            one for each KV head. v may have another head dim, unless either is 512.
         batch: Where each request's tokens and keys are.
         softmax_scale: Multiplies the scores. Defaults to `head_dim ** -0.5`.
-        causal: Whether to hide from each token the keys of its request's later tokens.
+        causal: Whether to hide from each token the keys of its request's later tokens. A bool or
+            int32 tensor `[requests]` says so for each request.
         window: `(left, right)`: a token sees this many keys to either side of its own, and -1 is
             no limit. A model's window of W tokens is `(W - 1, 0)`.
         softcap: Replaces a scaled score s by `softcap * tanh(s / softcap)`. None or 0 is off.
@@ -267,11 +319,15 @@ def paged_attention(
             the distance between its token and its key.
         sinks: `[heads]` logits that join the softmax and have no value. They count in the LSE.
         tree_mask: Bool `[requests, n, n]`, as for `mla_decode`. It replaces the causal rule.
+        spans: Int32 or int64 `[requests, n, 2]`: starts and stops of positions among a request's
+            keys. A token in a span also sees the later keys of that span, as those of an image do.
+            A window still hides earlier keys. Pad with zeros.
         max_q_len: The most tokens of any request, if the batch has a `q_indptr`. It only guides the
             choice of tiles, and results are right whatever it is.
         batch_invariant: Give each request the same bits in any batch.
-        out: Shaped like q and in its dtype. For an FP8 q: the cache's dtype if that has 16 bits,
-            else bfloat16 (the default) or float16. A `Quantized` FP8 one is written in its scale.
+        out: `[tokens, heads, v's head_dim]` in q's dtype. For an FP8 q: the cache's dtype if that
+            has 16 bits, else bfloat16 (the default) or float16. A `Quantized` FP8 one is written in
+            its scale.
         lse: Float32 `[tokens, heads]` with any strides, to which the LSE is written.
         return_lse: Also return the LSE: the natural log-sum-exp of the scores, shaped like `lse`.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
@@ -287,20 +343,18 @@ def paged_attention(
     if not isinstance(batch, Batch):
         check_batch(batch)
     softmax_scale, softcap = attention.scale_and_softcap(q, softmax_scale, softcap)
+    causal_requests = None
     if not type(causal) is type(batch_invariant) is bool:
+        if isinstance(causal, torch.Tensor):
+            causal, causal_requests = False, causal
         checks.check_flag("causal", causal)
         checks.check_flag("batch_invariant", batch_invariant)
     left, right = (-1, -1) if window is None else attention.window_sides(window, causal)
     is_new = out is None and lse is None
     if out is not None:
         out, out_scale = head_parts("out", out)
-    elif q_scale is None:
-        out = new_tensor(q, q.shape, q.dtype, attention.check_heads)
     else:
-        is_half = getattr(k, "dtype", None) == torch.float16
-        out = new_tensor(
-            q, q.shape, torch.float16 if is_half else torch.bfloat16, attention.check_heads
-        )
+        out = _new_out(q, v, q_scale is not None)
     if return_lse is True and lse is None:
         lse = new_tensor(q, q.shape[:2], torch.float32, attention.check_heads)
     elif return_lse is not False:
@@ -308,7 +362,8 @@ def paged_attention(
     call = PagedAttention(
         q, k, v, out, batch._indices, softmax_scale, lse, causal, left, right,
         rounded_max_q_len(max_q_len), softcap, batch_invariant, q_scale, k_scale, v_scale,
-        out_scale, alibi_slopes, sinks, tree_mask, batch._prefixes, batch._page_size,
+        out_scale, alibi_slopes, sinks, tree_mask, spans, causal_requests, batch._prefixes,
+        batch._page_size,
     )  # fmt: skip
     found = PAGED_ATTENTION(call, backend, is_new)
     return found if return_lse else found[0]

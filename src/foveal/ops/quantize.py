@@ -92,7 +92,7 @@ def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.devi
 @overload
 def quantize(
     x: torch.Tensor,
-    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer", "mxfp4"],
+    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer", "mxfp4"],
     *,
     out: Quantized | None = None,
     scale_rule: str | None = None,
@@ -127,8 +127,8 @@ def quantize(
     Args:
         x: bfloat16, float16 or float32: `[..., 576]` for "fp8_ds_mla", `[..., 32 n]` for "mxfp4",
             `[pages, page_size, size]` or `[pages, page_size, 1, size]` with a size of 32, 64 or 128
-            for "fp8_indexer", and otherwise of any shape.
-        format: "bf16", "fp16", "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_indexer" or "mxfp4".
+            for "fp8_indexer" and of 512 for "fp8_ds_v4", and otherwise of any shape.
+        format: "bf16", "fp16", or one of those of `Quantized`.
         out: Like the result; its data and scale are overwritten. FP8 data must be contiguous.
         scale_rule: "ceil" (the default) or "even" for "mxfp4", and "ceil" (the default) or "exact"
             for "fp8_ds_mla" and "fp8_indexer". The other formats have none.
@@ -165,7 +165,7 @@ def dequantize(
     Args:
         x: A `Quantized` in any format, or a bfloat16 or float16 tensor. Its last axis must be
             contiguous; the others may have any strides. FP8 `[..., tokens, kv_heads, size]` may
-            have a scale for each KV head. Each page of "fp8_indexer" must be contiguous.
+            have a scale for each KV head. Pages of "fp8_indexer" and "fp8_ds_v4" are contiguous.
         dtype: bfloat16, float16 or float32.
         out: `[..., width]`, of `dtype`, with a contiguous last axis.
         backend: As for `mla_decode`.

@@ -33,6 +33,7 @@ class Pointer:
     slot: int
     dtype: torch.dtype
     aligned: bool = False  # to VECTOR_BYTES
+    offset: int = 0  # bytes from that address, which keep any alignment
 
 
 ERROR_WORD = Pointer(ERRORS, torch.int64)

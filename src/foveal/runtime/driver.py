@@ -215,6 +215,7 @@ class DriverLauncher:
         self._sizes = _Sizes(1 + len(launches) + sum(map(len, passed)))
         self._kept: list[Any] = []  # the parameters and configs hold only their addresses
         self._maps: list[_Map] = []
+        self._moved: list[tuple[c_int64, c_int64, int]] = []  # a pointer, its operand, its offset
         self._configs: list[_Config] = []
         self._grids: list[tuple[_Config, int]] = []  # those that vary, by position among the sizes
         self._stream = 0  # of the configs
@@ -237,7 +238,11 @@ class DriverLauncher:
         """cuLaunchKernelEx's arguments, in the form that ctypes passes on, and the CUkernel."""
         addresses = []
         for leaf in (*(leaf for _, leaf in leaves(launch.arguments)), *[0] * _SPARE_PARAMETERS):
-            if isinstance(leaf, Pointer | Float):
+            if isinstance(leaf, Pointer) and leaf.offset:
+                operand = c_int64.from_address(self._operand(leaf.slot))
+                self._moved.append((moved := c_int64(), operand, leaf.offset))
+                addresses.append(addressof(moved))
+            elif isinstance(leaf, Pointer | Float):
                 addresses.append(self._operand(leaf.slot))
             elif isinstance(leaf, TensorMap):
                 self._maps.append(_Map(leaf, self._operand(leaf.slot), self._sizes))
@@ -280,6 +285,8 @@ class DriverLauncher:
                 for config in self._configs:
                     config.stream = stream
                 self._stream = stream
+            for moved, operand, offset in self._moved:
+                moved.value = operand.value + offset
             for each in self._maps:
                 if each.encoded != each.operand.value:
                     each.encode(values, self._device)

@@ -31,6 +31,7 @@ class Fault(enum.IntEnum):
     POSITIONS = enum.auto()
     COS = enum.auto()
     PREFIXES = enum.auto()
+    SPANS = enum.auto()
 
 
 _PAGES = "request {} has a page that is not in the cache; pass the numbers of its pages"
@@ -48,6 +49,7 @@ _MESSAGES = {
     Fault.POSITIONS: "that of token {} is not a row of cos and sin; pass longer tables",
     Fault.COS: "request {} has a query past its last row; pass longer tables",
     Fault.PREFIXES: "request {} no longer has the pages of its group; call share_prefixes again",
+    Fault.SPANS: "request {} has one that is no range; pass 0 <= start <= stop, and pad with zeros",
 }
 
 _ops: list[tuple[str, Mapping[str, str]]] = []

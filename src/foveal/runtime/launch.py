@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -100,6 +100,16 @@ class Launch(NamedTuple):
             least_shared=specialized(self.least_shared),
         )
 
+    def moved(self, offsets: Mapping[int, int]) -> "Launch":
+        """The same launch, with the operands in these slots taken from so many bytes further on."""
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Pointer | TensorMap) and leaf.slot in offsets:
+                return replace(leaf, offset=leaf.offset + offsets[leaf.slot])
+            return leaf
+
+        return self._replace(arguments=map_leaves(move, self.arguments))
+
     def variant(self, target: Target) -> Variant:
         with _compiler_guard(self.kernel):
             settle_key(self.kernel)
@@ -115,6 +125,8 @@ class Launch(NamedTuple):
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, Pointer):
                 x = operands[leaf.slot]
+                if leaf.offset:
+                    x = x.as_strided([1], [1], x.storage_offset() + leaf.offset // x.itemsize)
                 return x.view(leaf.dtype) if isinstance(x, torch.Tensor) else x
             if isinstance(leaf, Float):
                 return float(operands[leaf.slot])
@@ -153,6 +165,8 @@ def _compiler_guard(kernel: Any) -> AbstractContextManager[None]:
 def _without_value(leaf: Any) -> Any:
     if isinstance(leaf, Int64):
         return Int64(0, leaf.multiple)
+    if isinstance(leaf, Pointer):
+        return replace(leaf, offset=0)
     if isinstance(leaf, TensorMap):
         return TensorMap(leaf.slot, leaf.dtype, leaf.box)
     return 0 if isinstance(leaf, int | Size) else leaf

@@ -122,9 +122,9 @@ def _exponent(size: tl.tensor, ROUND_UP_FROM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode_fp8_groups(x: tl.tensor, RULE: tl.constexpr) -> tuple:
+def encode_fp8_groups(x: tl.tensor, RULE: tl.constexpr, LEAST_AMAX: tl.constexpr = 0.0) -> tuple:
     """Encode float32 `[rows, groups, n]` as e4m3fn codes, and float32 scales `[rows, groups]`."""
-    largest = tl.max(finite_size(x), 2)
+    largest = tl.maximum(tl.max(finite_size(x), 2), LEAST_AMAX)
     if RULE == "ceil":  # 448 is 1.75 * 2**8
         exponent = tl.maximum(_exponent(largest, 0x600001) - 8, 1)
         scales = (exponent << 23).to(tl.float32, bitcast=True)

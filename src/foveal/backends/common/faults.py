@@ -30,6 +30,7 @@ SLOTS = tl.constexpr(Fault.SLOTS.value)
 POSITIONS = tl.constexpr(Fault.POSITIONS.value)
 COS = tl.constexpr(Fault.COS.value)
 PREFIXES = tl.constexpr(Fault.PREFIXES.value)
+SPANS = tl.constexpr(Fault.SPANS.value)
 
 
 class Written(NamedTuple):

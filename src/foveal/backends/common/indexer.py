@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.paged_kv import Requests, entry, key_rows
+from foveal.backends.common.codec import decode_fp8
+from foveal.backends.common.paged_kv import Requests, entry, is_page, key_rows
 from foveal.backends.common.ptx import prefetch
 from foveal.backends.common.row_owners import Owners, owner_of
 from foveal.formats.fp8 import fp8_flavour
@@ -41,6 +42,7 @@ class RowRanges(NamedTuple):
     first: Any
     rows: Any
     owners: Any = None  # Owners, if the call has a `q_indptr`
+    block_size: Any = None  # constexpr, if ranges are to be counted in blocks, from each start
 
     def only(self, kinds: tl.constexpr) -> "RowRanges":
         """The same, for a kernel that takes only these kinds of rows."""
@@ -71,7 +73,10 @@ def range_of(ranges: RowRanges, row: tl.tensor) -> tuple:
     if ranges.owners is not None:
         kind = owner_of(ranges.owners, ranges.first + row, live)[1]
         end = tl.where((kind & ranges.owners.kinds) != 0, end, 0)
-    return tl.minimum(start, end), end
+    start = tl.minimum(start, end)
+    if ranges.block_size is not None:
+        start, end = start * 0, tl.cdiv(end - start, ranges.block_size)
+    return start, end
 
 
 @triton.jit
@@ -133,6 +138,29 @@ def load_scales(
 ) -> tl.tensor:
     pointers = key_rows(inputs.scales, inputs.requests, page, key, key * 0)
     return tl.load(pointers + inputs.scales_at + key * 0, live, 0.0)
+
+
+@triton.jit
+def load_codes(inputs: LogitsInputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Load [row, head dim] FP8 codes, in a type that the target's tensor cores multiply."""
+    HEAD_DIM: tl.constexpr = inputs.head_dim
+    pointers = rows[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+    if inputs.products != "decoded":
+        TYPE: tl.constexpr = tl.float8e4nv if inputs.fp8 == "e4m3fn" else tl.float8e4b8
+        found = tl.load(pointers.to(tl.pointer_type(TYPE)), live[:, None], 0.0)
+        if inputs.products == "widened":
+            found = found.to(tl.float16)
+    else:
+        found = decode_fp8(tl.load(pointers, live[:, None], 0), inputs.fp8)
+    return found
+
+
+@triton.jit
+def load_keys(inputs: LogitsInputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tuple:
+    if inputs.requests.table is not None:  # An entry between rows' ranges may be anything.
+        live &= is_page(inputs.requests, page)
+    rows = key_rows(inputs.k, inputs.requests, page, key, key * 0)
+    return load_codes(inputs, rows, live), load_scales(inputs, page, key, live)
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from foveal.backends.common.scores import (
     Queries,
     Rows,
     Scoring,
+    Spans,
     Tree,
     kv_head_of,
     q_token,
@@ -62,6 +63,8 @@ class PagedInputs(NamedTuple):
     scoring: Any  # Scoring
     width: Any  # constexpr: the head dim, padded to a power of two
     head_dim: Any  # constexpr
+    v_width: Any  # the same two for V
+    v_head_dim: Any
     q_head_scales: Any = None  # View [head], in place of a `q_scale` that differs within a group
 
 
@@ -72,10 +75,21 @@ def mma_type(pointer: tl.dtype) -> tl.dtype:
 
 
 @triton.jit
-def mask_padding(inputs: PagedInputs, live: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Return the mask `live` without the columns that pad the head dim."""
-    if inputs.head_dim < inputs.width:
-        live &= column < inputs.head_dim
+def mask_padding(
+    inputs: PagedInputs,
+    live: tl.tensor,
+    column: tl.tensor,
+    COLUMNS: tl.constexpr,
+    IS_V: tl.constexpr,
+) -> tl.tensor:
+    """Return the mask `live` without the columns that pad the head dim of V, or of Q and K.
+
+    A padded head has COLUMNS, each of which may be a pair of codes.
+    """
+    WIDTH: tl.constexpr = inputs.v_width if IS_V else inputs.width
+    HEAD_DIM: tl.constexpr = inputs.v_head_dim if IS_V else inputs.head_dim
+    if HEAD_DIM < WIDTH:
+        live &= column < HEAD_DIM * COLUMNS // WIDTH
     return live
 
 
@@ -87,7 +101,7 @@ def load_q(
     TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
     token, head, live = row_coords(queries, q_tile, row)
     pointers = head_rows(inputs.q, q_token(queries, q_tile, token), head) + column
-    q = tl.load(pointers, mask_padding(inputs, live, column), 0)
+    q = tl.load(pointers, mask_padding(inputs, live, column, inputs.width, False), 0)
     parts, row_descale = widen_query((q,), inputs.q_fp8, TYPE)
     return parts[0].to(TYPE), row_descale
 
@@ -137,7 +151,13 @@ class PagedConfig(NamedTuple):
 
 
 def padded_head_dim(x: PagedAttention) -> int:
-    return specialized(maximum(next_power_of_2(x.q.shape[2]), _LEAST_WIDTH))
+    size = maximum(x.q.shape[2], x.v.shape[-1])
+    return specialized(maximum(next_power_of_2(size), _LEAST_WIDTH))
+
+
+def padded_v_head_dim(x: PagedAttention) -> int:
+    """V is as wide as K, unless both are wide enough for the same threads to copy the same keys."""
+    return specialized(maximum(next_power_of_2(x.v.shape[-1]), min(padded_head_dim(x), 128)))
 
 
 def _workload_of(x: PagedAttention) -> Workload:
@@ -207,6 +227,7 @@ def kernel_arguments(
 ) -> tuple[PagedInputs, Partition, Results]:
     """Return the first three arguments of every paged attention kernel."""
     (tokens, heads, head_dim), width = x.q.shape, tl.constexpr(padded_head_dim(x))
+    v_sizes = tl.constexpr(padded_v_head_dim(x)), tl.constexpr(x.v.shape[-1])
     q_scale, q_head_scales = x.q_scale, None
     if is_by_query_head(q_scale, x.k.shape[2]):
         q_scale, q_head_scales = None, strided(q_scale)
@@ -219,12 +240,12 @@ def kernel_arguments(
     inputs = PagedInputs(
         rows(x.q), _descale(q_scale, 0), _flavour(x.q), rows(x.k), rows(x.v),
         _descale(x.k_scale, 1), _flavour(x.k), scoring, width, tl.constexpr(head_dim),
-        q_head_scales,
+        *v_sizes, q_head_scales,
     )  # fmt: skip
     results = Results(
         rows(x.out), strided(x.lse), _descale(x.v_scale, 1), tl.constexpr(x.v.itemsize == 1),
         scratch_pointer(torch.float16), tokens, heads, schedule.slots,
-        tl.constexpr(schedule.block_m), width, tl.constexpr(head_dim),
+        tl.constexpr(schedule.block_m), *v_sizes,
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
         **schedule.workload.homes,
     )  # fmt: skip
@@ -234,17 +255,20 @@ def kernel_arguments(
     elif x.bias is not None:
         tree = Tree(broadcast(x.bias, 3), x.bias.shape[0])
     requests = requests_of(x.batch, x.k.shape, tokens, x.added)
-    return inputs, schedule.for_kernel(requests, tree, strided(x.first_keys)), results
+    spans = None if x.spans is None else Spans(strided(x.spans), x.spans.shape[1])
+    partition = schedule.for_kernel(
+        requests, tree, strided(x.first_keys), spans=spans, causal=strided(x.causal_requests)
+    )
+    return inputs, partition, results
 
 
 def _extents(call: PagedAttention) -> list[Extent]:
     """Read the sizes of a call's requests on the host, for `plan`."""
     x = call.as_pages()
     requests = x.batch.on_host(x.added).requests(len(x.q), x.k.shape[1])
-    firsts = [0] * x.batch.size if x.first_keys is None else x.first_keys.tolist()
     return [
-        Extent(tokens.stop - tokens.start, keys, first)
-        for (tokens, _, keys), first in zip(requests, firsts, strict=True)
+        Extent(tokens.stop - tokens.start, keys, *mask)
+        for (tokens, _, keys), mask in zip(requests, x.masks_on_host(), strict=True)
     ]
 
 
@@ -268,8 +292,8 @@ def program_of(
     if x.prefixes is None:
         return split_program(kernel_for(x, target, workload), _extents)
     requests = requests_of(x.batch, x.k.shape, workload.tokens)
-    key_bytes = 2 * x.k.shape[2] * x.k.shape[3] * x.k.itemsize
+    key_bytes = x.k.shape[2] * (x.k.shape[3] + x.v.shape[3]) * x.k.itemsize
     sharing = Sharing(
-        workload, requests, key_bytes, padded_head_dim(x), 2 // x.k.itemsize, _obstacle(x)
+        workload, requests, key_bytes, padded_v_head_dim(x), 2 // x.k.itemsize, _obstacle(x)
     )
     return shared_program(x, sharing, partial(kernel_for, x, target), _extents)

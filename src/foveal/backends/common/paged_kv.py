@@ -21,6 +21,20 @@ MAX_KEYS = tl.constexpr(_MAX_KEYS)
 FAULT_FLAG = tl.constexpr(1)  # what a CTA stores in its fault flag when it meets a bad index
 
 
+class ExtraList(NamedTuple):
+    """A sparse selection from a second cache, whose keys follow those of the first.
+
+    They start at a fixed position, so that a KV tile has keys of only one cache. The first list
+    runs backwards from there. A short one then leaves no gap, and only moves the token's first key.
+    """
+
+    first: Any  # that position: the first list's width, rounded up to whole KV tiles
+    table: Any
+    entries: Any  # these are as in Requests
+    pool: Any
+    pool_page: Any
+
+
 class Requests(NamedTuple):
     """A batch as kernels see it: a View of each index tensor, or None if the batch lacks it.
 
@@ -49,6 +63,9 @@ class Requests(NamedTuple):
     pool: Any = None  # the number of slots in the cache; an entry outside them selects nothing
     pool_page: Any = None  # Divisor: the slots in a page, or None if all slots are evenly spaced
     sharing: Any = None  # Divisor: how many consecutive requests share one entry of `kv_lens`
+    extra: Any = None  # ExtraList
+    extra_lens: Any = None  # its `kv_lens`
+    has_window: Any = None  # constexpr True: keys before a segment's `low` count as absent
 
 
 @triton.jit
@@ -99,6 +116,17 @@ def head_scale(scale: View, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def listed(requests: Requests, lens: View, entries: tl.tensor, request: tl.tensor) -> tl.tensor:
+    """Return how many of its `entries` a token of a sparse selection reads. `lens` may be None."""
+    live = request < requests.size
+    length = tl.where(live, entries, 0)
+    if lens is not None:
+        bound = entry(lens, divide(request, requests.sharing)[0], live)
+        length = tl.minimum(length, tl.maximum(bound, 0))
+    return length
+
+
+@triton.jit
 def key_span(requests: Requests, request: tl.tensor) -> tuple:
     """Return a request's `start`, its number of keys, and the Fault of either, or 0.
 
@@ -106,11 +134,11 @@ def key_span(requests: Requests, request: tl.tensor) -> tuple:
     `kv_indptr`. A request with a fault, or past the end of the batch, has no keys.
     """
     live, fault = request < requests.size, request * 0
-    if requests.pool is not None:
-        start, length = request, tl.where(live, requests.entries, 0)
-        if requests.kv_lens is not None:
-            bound = entry(requests.kv_lens, divide(request, requests.sharing)[0], live)
-            length = tl.minimum(length, tl.maximum(bound, 0))
+    if requests.extra is not None:
+        length = listed(requests, requests.extra_lens, requests.extra.entries, request)
+        start, length = request, requests.extra.first + length
+    elif requests.pool is not None:
+        start, length = request, listed(requests, requests.kv_lens, requests.entries, request)
     elif requests.kv_lens is not None:
         start = request
         length = entry(requests.kv_lens, request, live)
@@ -144,11 +172,27 @@ def ragged_tokens(requests: Requests, request: tl.tensor) -> tuple:
 def table_entry(requests: Requests, start: tl.tensor, nth: tl.tensor) -> tl.tensor:
     """Return pointers to the table entries of a request's `nth` pages."""
     table, nth = requests.table, nth.to(tl.int64)
-    if requests.kv_indptr is None:
-        at = start.to(tl.int64) * table.stride[0] + nth * table.stride[1]
+    if requests.extra is not None:
+        extra, nth = requests.extra.table, nth - requests.extra.first
+        own = table.ptr + (start.to(tl.int64) * table.stride[0] + ~nth * table.stride[1])
+        other = extra.ptr + (start.to(tl.int64) * extra.stride[0] + nth * extra.stride[1])
+        found = tl.where(nth < 0, own, other)
+    elif requests.kv_indptr is None:
+        found = table.ptr + (start.to(tl.int64) * table.stride[0] + nth * table.stride[1])
     else:
-        at = (start + nth) * table.stride[0]
-    return table.ptr + at
+        found = table.ptr + (start + nth) * table.stride[0]
+    return found
+
+
+@triton.jit
+def is_listed(
+    requests: Requests, position: tl.tensor, length: tl.tensor, low: tl.tensor
+) -> tl.tensor:
+    """Return whether the table has an entry for a position. `low` is the request's first key."""
+    found = position < length
+    if requests.extra is not None or requests.has_window is not None:
+        found &= position >= low
+    return found
 
 
 @triton.jit
@@ -166,7 +210,12 @@ def page_of(
 
 @triton.jit
 def tile_pages(
-    requests: Requests, start: tl.tensor, length: tl.tensor, first: tl.tensor, key: tl.tensor
+    requests: Requests,
+    start: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    key: tl.tensor,
+    low: tl.tensor = 0,
 ) -> tl.tensor:
     """Return the pages of the KV tile whose keys are at `first + key`.
 
@@ -176,7 +225,7 @@ def tile_pages(
     if requests.page_size % key.shape[0] == 0:
         page = page_of(requests, start, first, first < length)
     else:
-        page = page_of(requests, start, first + key, first + key < length)
+        page = page_of(requests, start, first + key, is_listed(requests, first + key, length, low))
     return page
 
 
@@ -187,8 +236,17 @@ def is_page(requests: Requests, page: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _pool_at(requests: Requests, position: tl.tensor) -> tl.tensor:
+    """Return the slots of the cache from which a position of a sparse selection chooses."""
+    pool = requests.pool
+    if requests.extra is not None:
+        pool = tl.where(position < requests.extra.first, pool, requests.extra.pool)
+    return pool.to(tl.uint32)
+
+
+@triton.jit
 def has_key(
-    requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor
+    requests: Requests, page: tl.tensor, position: tl.tensor, length: tl.tensor, low: tl.tensor = 0
 ) -> tl.tensor:
     """Return whether a position holds a key, given its `page_of`.
 
@@ -197,40 +255,61 @@ def has_key(
     if requests.pool is None:
         if requests.table is not None:
             length = tl.where(is_page(requests, page), length, 0)  # `page` is often a scalar
-        found = position < length
+        found = is_listed(requests, position, length, low)
     else:
-        found = page.to(tl.uint32) < requests.pool.to(tl.uint32)
+        found = page.to(tl.uint32) < _pool_at(requests, position)
     return found
 
 
 @triton.jit
-def _slot_offsets(cache: View, requests: Requests, slot: tl.tensor) -> tl.tensor:
-    """Return the offsets of a sparse selection's slots, in elements.
+def slot_place(requests: Requests, slot: tl.tensor, position: tl.tensor) -> tuple:
+    """Return the page and the offset of a sparse selection's slots, and the size of that page.
 
     An entry that selects nothing maps to the pool's end, so not even a masked address is wild.
     """
-    slot = tl.minimum(slot.to(tl.uint32), requests.pool.to(tl.uint32))
+    slot = tl.minimum(slot.to(tl.uint32), _pool_at(requests, position)).to(tl.int32)
     if requests.pool_page is None:
-        at = slot.to(tl.int64) * cache.stride[0]
+        page, offset, size = slot, slot * 0, 1
+    elif requests.extra is None:
+        page, offset = divide(slot, requests.pool_page)
+        size = requests.pool_page.value
     else:
-        page, offset = divide(slot.to(tl.int32), requests.pool_page)
-        at = page.to(tl.uint32).to(tl.int64) * cache.stride[0]
-        at += offset.to(tl.uint32).to(tl.int64) * cache.stride[1]
-    return at
+        is_own = position < requests.extra.first
+        own, other = requests.pool_page, requests.extra.pool_page
+        size = tl.where(is_own, own.value, other.value)
+        factor = tl.where(is_own, own.factor.to(tl.uint32), other.factor.to(tl.uint32))
+        page, offset = divide(slot, Divisor(size, factor, tl.where(is_own, own.shift, other.shift)))
+    return page.to(tl.uint32).to(tl.int64), offset.to(tl.uint32).to(tl.int64), size
 
 
 @triton.jit
 def key_rows(
-    cache: View, requests: Requests, page: tl.tensor, position: tl.tensor, kv_head: tl.tensor
+    cache: View,
+    requests: Requests,
+    page: tl.tensor,
+    position: tl.tensor,
+    kv_head: tl.tensor,
+    extra: View | None = None,
 ) -> tl.tensor:
-    """Return pointers to the keys' first elements. Offsets are 64-bit, since caches exceed 4 GB."""
+    """Return pointers to the keys' first elements. Offsets are 64-bit, since caches exceed 4 GB.
+
+    `extra` is the cache of an ExtraList.
+    """
+    first = cache.ptr
     if requests.pool is None:
         at = page.to(tl.int64) * cache.stride[0] + kv_head.to(tl.int64) * cache.stride[2]
         if requests.page_size > 1:
             at += (position.to(tl.uint32) % requests.page_size).to(tl.int64) * cache.stride[1]
     else:
-        at = _slot_offsets(cache, requests, page)
-    return cache.ptr + at
+        page, offset, _ = slot_place(requests, page, position)
+        page_step, row_step = cache.stride[0], cache.stride[1]
+        if extra is not None:
+            is_own = position < requests.extra.first
+            first = tl.where(is_own, first, extra.ptr)
+            page_step = tl.where(is_own, page_step, extra.stride[0])
+            row_step = tl.where(is_own, row_step, extra.stride[1])
+        at = page * page_step + offset * row_step
+    return first + at
 
 
 @triton.jit

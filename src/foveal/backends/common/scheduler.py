@@ -153,6 +153,15 @@ class Request(NamedTuple):
     fault: tl.tensor  # the Fault of its index tensors, or 0
 
 
+class _Extent(NamedTuple):
+    """What decides the keys that a request's tokens see."""
+
+    request: tl.tensor
+    keys: tl.tensor
+    tokens: tl.tensor
+    low: tl.tensor  # from `first_key`
+
+
 class WorkTile(NamedTuple):
     """One Q tile's part of a sweep.
 
@@ -182,36 +191,32 @@ class Segment(NamedTuple):
 
 
 @triton.jit
-def _tiles_seen(
-    partition: Partition, keys: tl.tensor, tokens: tl.tensor, low: tl.tensor, span: tl.tuple
-) -> tuple:
+def _tiles_seen(partition: Partition, extent: _Extent, span: tl.tuple) -> tuple:
     """Return the range of KV tiles that tokens span[0] to span[1] see, and their first key."""
-    low = visible_start(partition.queries, keys, tokens, span[0], low)
-    high = visible_stop(partition.queries, keys, tokens, span[1])
+    low = visible_start(partition.queries, extent.keys, extent.tokens, span[0], extent.low)
+    high = visible_stop(partition.queries, extent.keys, extent.tokens, span[1], extent.request)
     first = (low.to(tl.uint32) // partition.block_n).to(tl.int32)
     stop = ((high + (partition.block_n - 1)).to(tl.uint32) // partition.block_n).to(tl.int32)
     return first, tl.where(high > low, stop, first), low
 
 
 @triton.jit
-def _estimate(
-    partition: Partition, keys: tl.tensor, tokens: tl.tensor, low: tl.tensor, HALVES: tl.constexpr
-) -> tl.tensor:
+def _estimate(partition: Partition, extent: _Extent, HALVES: tl.constexpr) -> tl.tensor:
     """Estimate the KV tiles of a request's first, middle or last Q tile: HALVES is 0, 1 or 2."""
-    each = tl.minimum(tokens, partition.queries.q_tile_tokens)
-    token = (tokens - each) * HALVES >> 1
-    first, stop, _ = _tiles_seen(partition, keys, tokens, low, (token, token + each - 1))
+    each = tl.minimum(extent.tokens, partition.queries.q_tile_tokens)
+    token = (extent.tokens - each) * HALVES >> 1
+    first, stop, _ = _tiles_seen(partition, extent, (token, token + each - 1))
     return tl.maximum(stop - first, 1)
 
 
 @triton.jit
-def _lengths(partition: Partition, keys: tl.tensor, tokens: tl.tensor, low: tl.tensor) -> tuple:
+def _lengths(partition: Partition, extent: _Extent) -> tuple:
     """Estimate the most KV tiles that one Q tile sees, and the most that a folded pair sees."""
-    head = _estimate(partition, keys, tokens, low, 0)
-    tail = _estimate(partition, keys, tokens, low, 2)
+    head = _estimate(partition, extent, 0)
+    tail = _estimate(partition, extent, 2)
     tiles, pair = tl.maximum(head, tail), head + tail
     if partition.queries.left is not None:
-        middle = _estimate(partition, keys, tokens, low, 1)
+        middle = _estimate(partition, extent, 1)
         tiles, pair = tl.maximum(tiles, middle), tl.maximum(pair, 2 * middle)
     return tiles, pair
 
@@ -244,19 +249,21 @@ def request_at(partition: Partition, request: tl.tensor) -> Request:
         if not partition.has_one_q_tile:
             sweeps, q_tiles = tl.maximum(tokens, 1), tokens
         tiles = (tl.maximum(keys - 1, 0).to(tl.uint32) // partition.block_n).to(tl.int32) + 1
-        if partition.queries.pass_over == "own keys":
-            tiles -= shared_keys(partition.queries.prefixes, request) // partition.block_n
+        if partition.queries.pass_over == "own keys" or partition.requests.extra is not None:
+            low = first_key(partition.requests, partition.queries, request)
+            tiles = tl.maximum(tiles - low // partition.block_n, 1)
     else:
         low = first_key(partition.requests, partition.queries, request)
+        extent = _Extent(request, keys, tokens, low)
         if not partition.has_one_q_tile:
             q_tiles = q_tiles_per_kv_head(partition.queries, tokens)
             sweeps = _sweeps(partition, q_tiles)
         FOLDS_FROM: tl.constexpr = PREFILL_ROWS * partition.queries.packed_heads
         if partition.has_one_q_tile or partition.queries.block_m < FOLDS_FROM:
-            first, stop, _ = _tiles_seen(partition, keys, tokens, low, (0, tokens - 1))
+            first, stop, _ = _tiles_seen(partition, extent, (0, tokens - 1))
             tiles = tl.maximum(stop - first, 1)
         else:
-            tiles, pair = _lengths(partition, keys, tokens, low)
+            tiles, pair = _lengths(partition, extent)
             if partition.small_work is not None:
                 tiles += partition.small_work.overhead
                 pair += 2 * partition.small_work.overhead
@@ -302,7 +309,8 @@ def kv_tiles_of(partition: Partition, request: Request, q_tile: QTile) -> tuple:
     first_token = row_coords(partition.queries, q_tile, q_tile.row * 0)[0]
     span = first_token, last_token(partition.queries, q_tile)
     low = first_key(partition.requests, partition.queries, q_tile.request)
-    first, stop, low = _tiles_seen(partition, request.keys, request.tokens, low, span)
+    extent = _Extent(q_tile.request, request.keys, request.tokens, low)
+    first, stop, low = _tiles_seen(partition, extent, span)
     return first, tl.where(live_rows(partition.queries, q_tile) > 0, stop, first), low
 
 
@@ -563,7 +571,8 @@ def find_work_range(partition: Partition, scans: tl.tuple, cta: tl.tensor) -> Wo
         zero = cta_group * 0
         at_request = Cursor(cta_group, zero, tl.where(has_work, ENDLESS, 0))
         work_range = WorkRange(at_request, zero, cta_group < 0, zero, cta_group < 0)
-    elif partition.requests.kv_lens is None:  # all requests have the same length
+    elif partition.requests.kv_lens is None and partition.requests.extra_lens is None:
+        # All requests have the same length.
         each = tl.maximum(_tile_counts(partition, cta * 0), 1)
         total = each * partition.requests.size
         share = _share(partition, total, each > 0)
@@ -625,8 +634,10 @@ def segment_in(partition: Partition, cursor: Cursor, request: Request) -> tuple:
     elif not partition.has_one_q_tile:
         later = request.token + request.tokens - (work.q_tile.token + work.q_tile.tokens)
         keys = tl.maximum(keys - later, 0)
-    if partition.queries.single and partition.queries.pass_over == "own keys":
-        low = shared_keys(partition.queries.prefixes, work.q_tile.request)
+    if partition.queries.single and (
+        partition.queries.pass_over == "own keys" or partition.requests.extra is not None
+    ):
+        low = first_key(partition.requests, partition.queries, work.q_tile.request)
         first, stop = first + low // partition.block_n, stop + low // partition.block_n
     return Segment(work.q_tile, request.start, keys, low, first, stop, slot, chunks, bits), cursor
 

@@ -8,7 +8,8 @@ A kernel may also pack several neighbouring KV heads into one tile, because memo
 when a CTA reads longer pieces. Consecutive rows then cycle through those `packed_heads`, and
 `group` and `kv_heads` count each pack as one KV head.
 
-Masks are aligned at a request's end: its last token sits at the position of its last key.
+Masks are aligned at a request's end: its last token sits at the position of its last key. Each
+token sees one range of keys, and neither end of it moves back from one token to the next.
 """
 
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from foveal.backends.common.paged_kv import (
     entry,
     head_rows,
     key_span,
+    listed,
     opaque_zero,
     ragged_tokens,
 )
@@ -41,6 +43,13 @@ class Tree(NamedTuple):
 
     mask: Any  # View [request, token, token] of bytes (0 hides a key), or floats added to scores
     size: Any  # the length of its last two axes
+
+
+class Spans(NamedTuple):
+    """Ranges of positions whose tokens see each other, as those of an image do."""
+
+    bounds: Any  # View [request, span, 2] of starts and stops
+    count: Any  # of each request
 
 
 class Queries(NamedTuple):
@@ -61,6 +70,8 @@ class Queries(NamedTuple):
     tree: Any  # Tree, or None
     prefixes: Any = None  # Prefixes, for a batch from `share_prefixes`
     pass_over: Any = None  # constexpr, with `prefixes`: "groups", or the requests' "own keys"
+    spans: Any = None  # Spans
+    causal: Any = None  # View [request]: where it is not 0, `right` counts as 0
 
 
 class QTile(NamedTuple):
@@ -108,9 +119,18 @@ class Rows(NamedTuple):
     # have a `product_scale` of 1.
     start: tl.tensor
     stop: tl.tensor
+    stops: Any  # a tuple with each row's `visible_stop` if that takes loads, and else empty
 
 
 # The rows of a Q tile.
+
+
+@triton.jit
+def _bounds_of(spans: Spans, request: tl.tensor, nth: tl.tensor, live: tl.tensor) -> tuple:
+    """Return the start and the stop of a request's `nth` span, or zeros where `live` is false."""
+    start = head_rows(spans.bounds, request, tl.cast(nth, tl.int32))
+    stop = start + spans.bounds.stride[2]
+    return faults.narrowed(tl.load(start, live, 0)), faults.narrowed(tl.load(stop, live, 0))
 
 
 @triton.jit
@@ -127,6 +147,11 @@ def token_span(requests: Requests, queries: Queries, request: tl.tensor) -> tupl
     if queries.first_keys is not None:
         is_negative = entry(queries.first_keys, request, request < requests.size) < 0
         fault = tl.where(is_negative & (tokens > 0), faults.FIRST_KEYS, fault)
+    if queries.spans is not None:
+        is_read = (request < requests.size) & (tokens > 0)
+        for nth in range(queries.spans.count):
+            start, stop = _bounds_of(queries.spans, request, nth, is_read)
+            fault = tl.where((start < 0) | (start > stop), faults.SPANS, fault)
     return first, tokens, fault
 
 
@@ -199,6 +224,8 @@ def first_key(requests: Requests, queries: Queries, request: tl.tensor) -> tl.te
     if queries.first_keys is not None:
         first = entry(queries.first_keys, request, request < requests.size)
         first = tl.minimum(tl.maximum(first, 0), MAX_KEYS)
+    if requests.extra is not None:
+        first = requests.extra.first - listed(requests, requests.kv_lens, requests.entries, request)
     if queries.pass_over == "groups":
         first = group_at(queries.prefixes, request).low
     if queries.pass_over == "own keys":
@@ -227,18 +254,35 @@ def first_own_key(queries: Queries, span: Span) -> tl.tensor:
 
 @triton.jit
 def visible_stop(
-    queries: Queries, keys: tl.tensor, tokens: tl.tensor, token: tl.tensor
+    queries: Queries,
+    keys: tl.tensor,
+    tokens: tl.tensor,
+    token: tl.tensor,
+    request: tl.tensor = None,
 ) -> tl.tensor:
-    """Return the position after the last key that a token sees."""
+    """Return the position after the last key that a token sees.
+
+    Only `spans` and `causal` need the `request`. One without keys may be past the batch's end.
+    """
+    stop, position = keys, keys - tokens + token
     if queries.right is not None:
-        keys = tl.minimum(keys, keys - tokens + token + 1 + queries.right)
-    return keys
+        stop = tl.minimum(keys, position + 1 + queries.right)
+    if queries.causal is not None:
+        is_causal = entry(queries.causal, request, keys > 0) != 0
+        stop = tl.where(is_causal, tl.minimum(stop, position + 1), stop)
+    if queries.spans is not None:
+        for nth in range(queries.spans.count):
+            start, end = _bounds_of(queries.spans, request, nth, keys > 0)
+            is_within = (start <= position) & (position < end)
+            stop = tl.where(is_within, tl.maximum(stop, tl.minimum(end, keys)), stop)
+    return stop
 
 
 @triton.jit
 def unmasked_keys(queries: Queries, q_tile: QTile, keys: tl.tensor, low: tl.tensor) -> tuple:
     """Return a range of positions in which `mask_scores` changes no score of this Q tile."""
-    stop = visible_stop(queries, keys, q_tile.tokens, row_coords(queries, q_tile, keys * 0)[0])
+    token = row_coords(queries, q_tile, keys * 0)[0]
+    stop = visible_stop(queries, keys, q_tile.tokens, token, q_tile.request)
     if queries.tree is not None:
         stop = tl.minimum(stop, keys - q_tile.tokens)
     return visible_start(queries, keys, q_tile.tokens, last_token(queries, q_tile), low), stop
@@ -255,18 +299,22 @@ def mask_scores(
     key: tl.tensor,
     low: tl.tensor = None,
     LANE: tl.constexpr = 0,
+    stop: tl.tensor = None,
 ) -> tl.tensor:
     """Return the scores with -inf where `token` does not see the key at position `first + key`.
 
     `token` and `key` broadcast to the scores. No token sees a key before `low`, if that is given.
     If LANE has the bits of `key` that differ between threads, the rest of `key` is known at compile
-    time, and the comparisons are with constants.
+    time, and the comparisons are with constants. `stop` is `visible_stop`, if the caller has it.
 
     With a `low`, the tree mask is loaded without a branch. Those callers have a branch around this
     call, and Triton 3.6 cannot compile a second one within it for AMD.
     """
     own, rest = first + (key & LANE), key & ~LANE
-    sees = rest < visible_stop(queries, keys, q_tile.tokens, token) - own
+    if stop is None:
+        sees = rest < visible_stop(queries, keys, q_tile.tokens, token) - own
+    else:
+        sees = rest < stop - own
     if low is not None:
         sees &= rest >= visible_start(queries, keys, q_tile.tokens, token, low) - own
     if queries.tree is not None:
@@ -335,7 +383,10 @@ def scale_rows(
         whole = product_scale
         product_scale, exp_scale = tl.where(scale > 0, 1.0, whole), tl.where(scale > 0, whole, 1.0)
         exp_scale, stop = tl.maximum(exp_scale, _LEAST_SCALE), tl.where(scale > 0, stop, 0)
-    return Rows(token, product_scale, exp_scale, slope, start, stop)
+    stops: tl.tuple = ()
+    if queries.spans is not None or queries.causal is not None:
+        stops = (visible_stop(queries, span.keys, span.q_tile.tokens, token, span.q_tile.request),)
+    return Rows(token, product_scale, exp_scale, slope, start, stop, stops)
 
 
 @triton.jit
@@ -378,8 +429,9 @@ def tile_scores(
             scores *= rows.product_scale[:, None]
         token = rows.token[:, None]
         scores = mask_scores(
-            scores, queries, span.q_tile, span.keys, token, first, key, span.low, LANE
-        )
+            scores, queries, span.q_tile, span.keys, token, first, key, span.low, LANE,
+            rows.stops[0][:, None] if len(rows.stops) else None,
+        )  # fmt: skip
     return scores
 
 

@@ -145,7 +145,9 @@ class Schedule(NamedTuple):
     def is_single(self) -> bool:
         """Whether every Q tile is one token, with all its heads."""
         x = self.workload
-        if not self.specialized or (x.is_ragged and (x.invariant or x.right is None)):
+        if not self.specialized or x.left is not None:
+            return False
+        if x.is_ragged and (x.invariant or x.right is None):
             return False
         return bool((x.kv_heads == 1) & (x.mean_tokens == 1) & (x.group <= self.block_m))
 
@@ -211,10 +213,15 @@ class Schedule(NamedTuple):
         return f"{self.ctas} CTAs{groups}, tiles of {tiles}"
 
     def for_kernel(
-        self, requests: Requests, tree: Tree | None, first_keys: View | None = None
+        self, requests: Requests, tree: Tree | None, first_keys: View | None = None, **ahead: Any
     ) -> Partition:
-        """Return the scheduler's arguments, for the attention kernel and for the merge."""
+        """Return the scheduler's arguments, for the attention kernel and for the merge.
+
+        `ahead` may have the `spans` and the `causal` of Queries.
+        """
         workload = self.workload
+        if workload.pass_over == "groups":  # it has no mask
+            tree, ahead = None, {}
         has_one_q_tile = bool(
             self.specialized
             and not workload.is_ragged
@@ -230,7 +237,7 @@ class Schedule(NamedTuple):
         if ctas_per_group.factor is None:  # a constexpr 1
             cta_groups = Divisor(tl.constexpr(self.ctas))
         right: Any = workload.right
-        if self.specialized:
+        if self.specialized and workload.left is None:
             right = None if single or right is None else tl.constexpr(right)
         tokens = None if workload.is_ragged else workload.mean_tokens
         queries = Queries(
@@ -244,9 +251,10 @@ class Schedule(NamedTuple):
             left=workload.left,
             right=right,
             first_keys=first_keys,
-            tree=None if workload.pass_over == "groups" else tree,
+            tree=tree,
             prefixes=workload.prefixes,
             pass_over=workload.pass_over and tl.constexpr(workload.pass_over),
+            **ahead,
         )
         if workload.pass_over == "groups":  # `check_groups` finds its faults
             requests = requests._replace(fault_flags=None)
@@ -276,6 +284,8 @@ class Extent(NamedTuple):
     tokens: int
     keys: int
     first_key: int = 0  # the keys before this one are hidden
+    spans: Sequence[Sequence[int]] = ()  # starts and stops
+    is_causal: bool = False  # whatever the workload's `right`
 
 
 class _Request(NamedTuple):
@@ -299,12 +309,13 @@ class _WorkTile(NamedTuple):
 
 def _keys_seen(schedule: Schedule, extent: Extent, first: int, last: int) -> range:
     """Return the keys that any of the tokens from `first` to `last` sees."""
-    workload, (tokens, keys, low) = schedule.workload, extent
+    workload, (tokens, keys, low, spans, is_causal) = schedule.workload, extent
     if workload.left is not None:
         low = max(keys - tokens + first - workload.left, low)
-    if workload.right is not None:
-        keys = min(keys, keys - tokens + last + 1 + workload.right)
-    return range(low, keys)
+    position, right = keys - tokens + last, 0 if is_causal else workload.right
+    high = keys if right is None else position + 1 + right
+    high = max([high, *(stop for start, stop in spans if start <= position < stop)])
+    return range(low, min(high, keys))
 
 
 def _q_tile_rows(schedule: Schedule, extent: Extent, q_tile: int) -> range:

@@ -145,6 +145,7 @@ class TopKLevel(NamedTuple):
     chunks: Any  # Divisor: the most chunks that a row has
     chunk: Any  # constexpr: the candidates in a chunk
     step: Any  # constexpr: chunks start at multiples of it, and rows are padded to one
+    positions: Any  # constexpr: the results are positions within their requests
 
 
 @triton.jit
@@ -196,7 +197,7 @@ def _translate(
     iota: tl.tensor,
     staged: tl.tensor,
 ) -> None:
-    """Turn the selected indices into columns or slots, and pad them with -1.
+    """Turn the selected indices into columns, positions or slots, and pad them with -1.
 
     Unless the row is finished, this also copies their scores for the next level.
     """
@@ -215,7 +216,9 @@ def _translate(
             tl.store(_row_of(level.result, row, 0) + nth * k + rank, score, live & ~is_last)
         if level.source.columns is not None:
             column = tl.load(_row_of(level.source, row, 1) + column, live, 0)
-        if table is not None:
+        if level.positions and table is None:
+            column -= tl.where(is_last, range_of(ranges, row)[0], 0)
+        elif table is not None and not level.positions:
             slot = _slots(table, _request(ranges, table, row), column, live & is_last)
             column = tl.where(is_last, slot, column)
         tl.store(selected + rank, tl.where(live, column, -1), rank < k)
@@ -268,7 +271,12 @@ def top_k_of_chunk(
             select(scores, (first, start, stop), k, destination, CHUNK, 1, level.step)
         else:
             select(scores, (first, start, stop), k, destination, CHUNK, PARTS, level.step)
-        if staged is None and level.source.columns is None and table is None:
+        if (
+            staged is None
+            and level.source.columns is None
+            and table is None
+            and not level.positions
+        ):
             if is_last:
                 for first_rank in range(count, k, iota.numel):
                     tl.store(selected + first_rank + iota, -1, first_rank + iota < k)

@@ -12,10 +12,10 @@ decoder by a format's traits.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal.formats import BF16, FP8, FP16, MXFP4, RECORD, Traits
+from foveal.formats import BF16, FP8, FP16, MXFP4, RECORD, V4_RECORD, Traits
 
 # The formats that the loaders were written for. The back end declines any other traits.
-LOADERS = (BF16, FP16, FP8, RECORD, MXFP4)
+LOADERS = (BF16, FP16, FP8, RECORD, MXFP4, V4_RECORD)
 
 
 @gluon.constexpr_function

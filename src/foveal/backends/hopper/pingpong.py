@@ -80,6 +80,7 @@ class PingPong(NamedTuple):
     # constexpr: the most columns of one wgmma in `P V`. Its accumulator must fit in the registers
     # that a thread has at launch, or ptxas refuses it.
     wgmma_columns: Any
+    head_dim: Any = None  # constexpr: the columns of Q and K that are not padding, if any may be
 
 
 class Scorer(NamedTuple):
@@ -138,7 +139,10 @@ def _masked(
                 scores *= rows.product_scale[:, None]
         token, own = pinned(rows.token)[:, None], pinned(first) + (key & LANE)
         start = visible_start(queries, span.keys, span.q_tile.tokens, token, span.low) - own
-        stop = visible_stop(queries, span.keys, span.q_tile.tokens, token) - own
+        if len(rows.stops):
+            stop = pinned(rows.stops[0])[:, None] - own
+        else:
+            stop = visible_stop(queries, span.keys, span.q_tile.tokens, token) - own
         seen = _bits_from(gl.minimum(start, stop)) - _bits_from(stop)
         scores = gl.where(seen & (1 << _bit_of(key & ~LANE)) != 0, scores, -float("inf"))
     return scores
@@ -230,7 +234,14 @@ def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     products = _zeros(BLOCK_N, BLOCK_N, q[0].dtype.primitive_bitwidth)
     for nth in gl.static_range(len(q)):
         keys = _slice_at(pingpong.k, nth, stage).permute((1, 0))
-        products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
+        if pingpong.head_dim is not None and keys.shape[0] == 256 and pingpong.head_dim <= 192:
+            for part in gl.static_range(3):  # the fourth has only zeros
+                some = q[nth].slice(64 * part, 64, 1), keys.slice(64 * part, 64, 0)
+                products = warpgroup_mma(
+                    some[0], some[1], products, use_acc=part > 0, is_async=True
+                )
+        else:
+            products = warpgroup_mma(q[nth], keys, products, use_acc=nth > 0, is_async=True)
     return products
 
 
@@ -511,7 +522,7 @@ def short_loop(
     BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
     keys, size = scorer.span.keys, scorer.span.q_tile.tokens
     start = visible_start(scorer.queries, keys, size, gl.maximum(tokens[0], 0), scorer.span.low)
-    stop = visible_stop(scorer.queries, keys, size, tokens[1])
+    stop = visible_stop(scorer.queries, keys, size, tokens[1], scorer.span.q_tile.request)
     start = gl.where((tokens[1] >= 0) & (stop > start), start, MAX_KEYS + BLOCK_N)
     loop, has_begun = (lazy_softmax.unseen(_zeros(BLOCK_N, BLOCK_N)), zero_acc(pingpong)), False
     for nth in range(count):

@@ -88,7 +88,11 @@ def prefetch_slots(requests: Requests, request: gl.tensor) -> None:
     """Prefetch the first 2048 entries of a request's sparse selection into the L2 cache."""
     sector = 8 * gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     row = gl.minimum(request, requests.size - 1)
-    prefetch(table_entry(requests, row, gl.minimum(sector, requests.entries - 1)))
+    nth = gl.minimum(sector, requests.entries - 1)
+    if requests.extra is not None:
+        last = requests.extra.first + requests.extra.entries - 1
+        nth = gl.minimum(requests.extra.first - requests.entries + sector, last)
+    prefetch(table_entry(requests, row, nth))
 
 
 @gluon.jit
@@ -96,7 +100,7 @@ def wait_for_inputs(partition: Partition, FENCES: gl.constexpr) -> None:
     """Do `pdl_wait`, or `pdl_wait_and_fence`, in the CTAs that need it.
 
     A first pass over shared prefixes has done both, and the second reads nothing that it writes. So
-    a CTA of the second starts as soon as its SM is free. Only the last one waits, which holds the
+    a CTA of the second starts as soon as its SM is free. The last one waits here, which holds the
     merge back until the first pass is done.
     """
     if partition.queries.pass_over != "own keys" or gl.program_id(0) == partition.ctas - 1:

@@ -93,14 +93,19 @@ def _find_slots(places: Slots, rotation: Rotation, token: tl.tensor, exists: tl.
 
 @triton.jit
 def _rotate(
-    x: tl.tensor, rows: tl.tensor, rotation: Rotation, position: tl.tensor, live: tl.tensor
+    x: tl.tensor,
+    rows: tl.tensor,
+    rotation: Rotation,
+    position: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr = 0,
 ) -> tl.tensor:
     """Apply RoPE to the `live` rows of `x`, which holds the float32 values that start at `rows`.
 
-    Each column's partner is loaded from `rows` again.
+    The rotated columns begin with FIRST. Each column's partner is loaded from `rows` again.
     """
-    column = tl.arange(0, x.shape[1])[None, :]
-    live &= column < 2 * rotation.pairs
+    column, rows = tl.arange(0, x.shape[1])[None, :] - FIRST, rows + FIRST
+    live &= (column >= 0) & (column < 2 * rotation.pairs)
     is_interleaved = rotation.distance == 1
     is_first = tl.where(is_interleaved, column % 2 == 0, column < rotation.pairs)
     partner = tl.where(is_first, column + rotation.distance, column - rotation.distance)
@@ -201,7 +206,7 @@ def append_keys_kernel(
     keys = load_floats(source, token < count, pages.head_dim)  # This does not wait for the slots.
     slot, position, live = _find_slots(places, rotation, token, token < count)
     if rotation is not None:
-        keys = _rotate(keys, source, rotation, position, live)
+        keys = _rotate(keys, source, rotation, position, live, pages.format.record_latent)
     store_page_keys(pages, page_and_offset(pages, slot.to(tl.int32)), keys, live, RULE)
 
 
@@ -212,7 +217,7 @@ def _pages_program(x: Append, format: Format, rule: str | None) -> Program:
         rows(x.new.flatten(1)),
         _slots_of(x, x.kv.shape[:2].numel()),
         _rotation_of(x),
-        keys, tl.constexpr(rule), tl.constexpr(block),
+        keys, tl.constexpr(rule or "ceil"), tl.constexpr(block),
     )  # fmt: skip
     launch = Launch(append_keys_kernel, cdiv(keys, block), arguments, _OPTIONS)
     return Program((launch,), tiles=lambda: f"{block} keys a CTA")
@@ -311,18 +316,19 @@ def append_pair_kernel(
 ) -> None:
     """The first CTAs take keys and their values, and the rest take queries."""
     ROWS: tl.constexpr = _PAIR_VALUES // WIDTH
-    size, key_ctas, q_step = sizes
+    size, v_size, key_ctas, q_step = sizes
     cta, inside = tl.program_id(0), tl.arange(0, WIDTH)[None, :] < size
     if cta < key_ctas:
         index, exists = _own_rows(k, cta, ROWS)
         # The new rows are loaded first, so that these loads do not wait for the places.
         keys = load_floats(rows_at(k.new, index), exists & inside, WIDTH)
-        values = load_floats(rows_at(v.new, index), exists & inside, WIDTH)
+        in_v = tl.arange(0, WIDTH)[None, :] < v_size
+        values = load_floats(rows_at(v.new, index), exists & in_v, WIDTH)
         place, position, live = _locate(places, rotation, index, exists)
         if rotation is not None:
             keys = _rotate(keys, rows_at(k.new, index), rotation, position, live)
         _store(k, place, keys, live & inside, FORMAT)
-        _store(v, place, values, live & inside, FORMAT)
+        _store(v, place, values, live & in_v, FORMAT)
     elif q.new is not None:  # Triton 3.6 cannot compare a tuple that holds a None.
         index, exists = _own_rows(q, cta - key_ctas, ROWS)
         length, source = _length(places, index[0], exists), rows_at(q.new, index)
@@ -343,8 +349,8 @@ def _part(new: torch.Tensor, out: torch.Tensor, scale: Any = None) -> Part:
 
 def append_pair(call: AppendPair, target: Target) -> Program:
     x = unpack_pair(call)
-    pages, page_size, _, size = x.k_cache.shape
-    width = maximum(next_power_of_2(size), _LEAST_WIDTH)
+    (pages, page_size, _, size), v_size = x.k_cache.shape, x.v_cache.shape[3]
+    width = maximum(next_power_of_2(maximum(size, v_size)), _LEAST_WIDTH)
     block = _PAIR_VALUES.value // width
     k, v = _part(x.k, x.k_cache, x.k_scale), _part(x.v, x.v_cache, x.v_scale)
     q = Part(None, None, None, 0, 0, 0) if x.q is None else _part(x.q, x.rotated_q)
@@ -359,7 +365,7 @@ def append_pair(call: AppendPair, target: Target) -> Program:
     arguments = (
         k, v, q, places,
         _rotation_of(x),
-        (Int64(size, formats.HEAD_STEP), key_ctas, x.q_step),
+        (Int64(size, formats.HEAD_STEP), Int64(v_size, formats.HEAD_STEP), key_ctas, x.q_step),
         tl.constexpr(width), formats.format_of(x.k_cache, None).constexpr,
     )  # fmt: skip
     launch = Launch(append_pair_kernel, ctas, arguments, _OPTIONS)

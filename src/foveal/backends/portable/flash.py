@@ -44,6 +44,7 @@ from foveal.backends.common.softmax import (
     finite_shift,
     softmax_step,
 )
+from foveal.formats import MAX_HEAD_SIZE
 from foveal.ops.flash import DROPOUT_LEVELS, FlashAttention
 from foveal.runtime.arguments import View
 from foveal.runtime.launch import Launch, Program
@@ -347,6 +348,11 @@ def _largest(x: FlashAttention, target: Target) -> PortableConfig:
     if target.platform == "interpreter":
         return PortableConfig(64, 32, 4, 1)
     num_warps = 8 if is_wide and not is_amd else 4
+    if width > MAX_HEAD_SIZE:  # only few rows of such an accumulator fit in the registers
+        is_roomy = target.shared_bytes >= 160 * 1024 and x.q.dtype != torch.float32
+        if is_roomy and target.capability == 90:
+            return PortableConfig(64, 32, num_warps, 2)
+        return PortableConfig(32 if is_roomy else 16, 16, num_warps, 1 + is_roomy)
     if x.q.dtype == torch.float32:  # float32 matmuls run without tensor cores
         return PortableConfig(16 if is_wide and is_amd else 32, 16, num_warps, 1)
     if x.seed is not None or x.q.itemsize == 1:  # Philox and FP8 decoding take registers

@@ -14,11 +14,22 @@ import triton.language as tl
 from foveal import formats
 from foveal.backends.common import codec
 from foveal.backends.common.paged_kv import divide
-from foveal.formats import BF16, FP8, FP8_FNUZ, FP16, INDEXER, MXFP4, RECORD, Format, Traits
+from foveal.formats import (
+    BF16,
+    FP8,
+    FP8_FNUZ,
+    FP16,
+    INDEXER,
+    MXFP4,
+    RECORD,
+    V4_RECORD,
+    Format,
+    Traits,
+)
 from foveal.runtime.arguments import Divisor, Int64, View, divisor, pointer, rows
 
 # The formats that this file's code reads and writes. The back end declines any other traits.
-LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, INDEXER)
+LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INDEXER)
 PAGE_VALUES = 2048  # of a CTA that converts pages: 16 a thread, whose codes are one store
 
 _ROPE = tl.constexpr(formats.ROPE)
@@ -170,7 +181,8 @@ class Pages(NamedTuple):
 def pages_of(codes: torch.Tensor, format: Format) -> Pages:
     """The kernels' argument, for the view of the codes that `Format.split` returns."""
     codes = codes.flatten(2)
-    count, page_size, head_dim = codes.shape
+    count, page_size, row_bytes = codes.shape
+    head_dim = row_bytes - formats.ROPE * format.traits.rope_in_bf16
     sizes = divisor(page_size or 1), count * page_size, tl.constexpr(head_dim)
     return Pages(rows(codes), *sizes, format.constexpr)
 
@@ -183,32 +195,62 @@ def page_and_offset(pages: Pages, slot: tl.tensor) -> tuple:
 
 @triton.jit
 def _scales_at(pages: Pages, place: tl.tuple) -> tl.tensor:
-    first = rows_at(pages.codes, (place[0],)) + pages.page_size.value.to(tl.int64) * pages.head_dim
-    return first.to(tl.pointer_type(tl.float32)) + place[1]
+    """Return pointers to the keys' scales: a float32 each, or a record's eight bytes."""
+    ROW: tl.constexpr = pages.head_dim + _ROPE * pages.format.rope_in_bf16
+    first = rows_at(pages.codes, (place[0],)) + pages.page_size.value.to(tl.int64) * ROW
+    if pages.format.is_paged_record:
+        scales = first + 8 * place[1]
+    else:
+        scales = first.to(tl.pointer_type(tl.float32)) + place[1]
+    return scales
+
+
+@triton.jit
+def _rope_halves(rows: tl.tensor, column: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Return pointers to some columns of paged records, if those are in their RoPE part."""
+    return rows.to(tl.pointer_type(tl.int16)) + (column - FORMAT.record_latent // 2)
 
 
 @triton.jit
 def load_page_keys(pages: Pages, place: tl.tuple, live: tl.tensor) -> tl.tensor:
     """Load and decode the keys at `place`, which is a (page, offset)."""
     HEAD_DIM: tl.constexpr = pages.head_dim
-    codes = tl.load(rows_at(pages.codes, place) + tl.arange(0, HEAD_DIM)[None, :], live, 0)
-    scales = tl.load(_scales_at(pages, place), live, 0.0)
-    return codec.decode_fp8(codes, "e4m3fn").to(tl.float32) * scales
+    FORMAT: tl.constexpr = pages.format
+    rows, column = rows_at(pages.codes, place), tl.arange(0, HEAD_DIM)[None, :]
+    keys = codec.decode_fp8(tl.load(rows + column, live, 0), "e4m3fn").to(tl.float32)
+    if FORMAT.is_paged_record:
+        is_rope = column >= FORMAT.record_latent
+        scales = tl.load(_scales_at(pages, place) + column // FORMAT.scale_group, live, 0)
+        rope = tl.load(_rope_halves(rows, column, FORMAT), live & is_rope, 0).to(tl.int32) << 16
+        keys = tl.where(
+            is_rope, rope.to(tl.float32, bitcast=True), keys * codec.decode_e8m0(scales)
+        )
+    else:
+        keys *= tl.load(_scales_at(pages, place), live, 0.0)
+    return keys
 
 
 @triton.jit
 def store_page_keys(
     pages: Pages, place: tl.tuple, keys: tl.tensor, live: tl.tensor, RULE: tl.constexpr
 ) -> None:
-    LEAST_AMAX: tl.constexpr = pages.format.least_amax
-    amax = tl.max(codec.finite_size(keys), 1, keep_dims=True)
-    scales = codec.fp8_scale(tl.maximum(amax, LEAST_AMAX), "e4m3fn")
-    if RULE == "ceil":  # Any set bit of the mantissa carries into the exponent.
-        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scales = bits.to(tl.float32, bitcast=True)
-    pointers = rows_at(pages.codes, place) + tl.arange(0, keys.shape[1])[None, :]
-    tl.store(pointers, codec.encode_fp8(tl.div_rn(keys, scales), "e4m3fn"), live)
-    tl.store(_scales_at(pages, place), scales, live)
+    FORMAT: tl.constexpr = pages.format
+    GROUP: tl.constexpr = FORMAT.scale_group if FORMAT.is_paged_record else keys.shape[1]
+    COUNT: tl.constexpr = keys.shape[1] // GROUP
+    rows, column = rows_at(pages.codes, place), tl.arange(0, keys.shape[1])[None, :]
+    groups = tl.reshape(keys, [keys.shape[0], COUNT, GROUP])
+    codes, scales = codec.encode_fp8_groups(groups, RULE, FORMAT.least_amax)
+    codes = tl.reshape(codes, keys.shape)
+    if FORMAT.is_paged_record:
+        is_rope, nth = column >= FORMAT.record_latent, tl.arange(0, COUNT)[None, :]
+        tl.store(rows + column, codes, live & ~is_rope)
+        halves = codec.encode_float(keys, tl.bfloat16).to(tl.int16, bitcast=True)
+        tl.store(_rope_halves(rows, column, FORMAT), halves, live & is_rope)
+        exponents = tl.where(nth < COUNT - 1, scales.to(tl.int32, bitcast=True) >> 23, 0)
+        tl.store(_scales_at(pages, place) + nth, exponents.to(tl.uint8), live)
+    else:
+        tl.store(rows + column, codes, live)
+        tl.store(_scales_at(pages, place), scales, live)
 
 
 # KV tiles, as the deinterleaved parts that codec.py describes. Pointers and `live` are `[keys]`.
@@ -261,6 +303,34 @@ def load_parts(
                 parts[1].to(tl.float32).to(tl.bfloat16),
             )
     return parts
+
+
+@triton.jit
+def load_record_parts(
+    rows: tl.tensor,
+    scales: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LOAD: tl.constexpr,
+) -> tuple:
+    """Do `load_parts` for some columns of paged records, which may reach into their RoPE part."""
+    column, live = FIRST + 2 * tl.arange(0, COLUMNS // 2)[None, :], live[:, None]
+    pairs = codec.load_pairs(rows[:, None] + FIRST, tl.arange(0, COLUMNS // 2)[None, :], live, LOAD)
+    codes = codec.decode_fp8_pairs(pairs, "e4m3fn", LOAD == "native")
+    low = tl.load(scales[:, None] + FIRST // FORMAT.scale_group, live, 0)
+    high = tl.load(scales[:, None] + (FIRST // FORMAT.scale_group + 1), live, 0)
+    tl.static_assert(2 * FORMAT.scale_group == COLUMNS)
+    is_low = column < FIRST + FORMAT.scale_group
+    scale = tl.where(is_low, codec.decode_e8m0(low), codec.decode_e8m0(high))
+    even, odd = codes[0].to(tl.float32) * scale, codes[1].to(tl.float32) * scale
+    if FORMAT.record_latent < FIRST + COLUMNS:
+        words = _rope_halves(rows[:, None], FIRST, FORMAT).to(tl.pointer_type(tl.int32))
+        rope = tl.load(words + tl.arange(0, COLUMNS // 2)[None, :], live, 0)
+        even = tl.where(is_low, even, (rope << 16).to(tl.float32, bitcast=True))
+        odd = tl.where(is_low, odd, (rope & -0x10000).to(tl.float32, bitcast=True))
+    return even.to(tl.bfloat16), odd.to(tl.bfloat16)
 
 
 @triton.jit

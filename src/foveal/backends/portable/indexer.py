@@ -26,14 +26,14 @@ import triton
 import triton.language as tl
 
 from foveal.backends.common import faults
-from foveal.backends.common.codec import decode_fp8
 from foveal.backends.common.faults import report
 from foveal.backends.common.indexer import (
     MAX_GRID,
     LogitsInputs,
     LogitsOutput,
     RowRanges,
-    load_scales,
+    load_codes,
+    load_keys,
     load_weights,
     logits_inputs,
     range_hull,
@@ -48,8 +48,6 @@ from foveal.backends.common.paged_kv import (
     divide,
     has_bad_page,
     head_rows,
-    is_page,
-    key_rows,
     tile_pages,
 )
 from foveal.backends.common.ptx import pdl_wait
@@ -71,6 +69,7 @@ from foveal.backends.common.top_k import (
     find_threshold,
     top_k_of_chunk,
 )
+from foveal.backends.portable import indexer_blocks
 from foveal.ops.batch import MAX_SLOTS
 from foveal.ops.indexer import (
     DEFAULT_CHUNK,
@@ -85,7 +84,7 @@ from foveal.ops.indexer import (
 from foveal.runtime import checks
 from foveal.runtime.arguments import Divisor, Int64, View, divisor, rows, scratch_pointer, strided
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, where
+from foveal.runtime.sizes import cdiv, maximum, minimum, next_power_of_2, specialized, where
 from foveal.runtime.target import Target
 
 BLOCK_M = tl.constexpr(64)
@@ -111,29 +110,6 @@ class RowCtas(NamedTuple):
 
 
 @triton.jit
-def _load_codes(inputs: LogitsInputs, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Load [row, head dim] FP8 codes, in a type that the target's tensor cores multiply."""
-    HEAD_DIM: tl.constexpr = inputs.head_dim
-    pointers = rows[:, None] + tl.arange(0, HEAD_DIM)[None, :]
-    if inputs.products != "decoded":
-        TYPE: tl.constexpr = tl.float8e4nv if inputs.fp8 == "e4m3fn" else tl.float8e4b8
-        found = tl.load(pointers.to(tl.pointer_type(TYPE)), live[:, None], 0.0)
-        if inputs.products == "widened":
-            found = found.to(tl.float16)
-    else:
-        found = decode_fp8(tl.load(pointers, live[:, None], 0), inputs.fp8)
-    return found
-
-
-@triton.jit
-def _load_keys(inputs: LogitsInputs, page: tl.tensor, key: tl.tensor, live: tl.tensor) -> tuple:
-    if inputs.requests.table is not None:  # An entry between rows' ranges may be anything.
-        live &= is_page(inputs.requests, page)
-    rows = key_rows(inputs.k, inputs.requests, page, key, key * 0)
-    return _load_codes(inputs, rows, live), load_scales(inputs, page, key, live)
-
-
-@triton.jit
 def _q_tile_logits(
     inputs: LogitsInputs,
     ranges: RowRanges,
@@ -152,11 +128,11 @@ def _q_tile_logits(
         low, high = range_hull(ranges, tl.where(sees, start, end), end, 0)
         live = (first + key >= low) & (first + key < high)
         page = tile_pages(inputs.requests, request, high, first, key)
-        keys, scales = _load_keys(inputs, page, first + key, live)
+        keys, scales = load_keys(inputs, page, first + key, live)
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for nth in range(inputs.heads):
             head = tl.cast(nth, tl.int32)
-            q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), sees)
+            q = load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), sees)
             weights = load_weights(inputs, ranges.first + row, head, sees)
             acc = tl.fma(relu(tl.dot(q, keys.T)), weights[:, None], acc)
         is_full = tl.min(((start <= first) & (end >= first + BLOCK_N)).to(tl.int32)) > 0
@@ -287,7 +263,7 @@ def row_logits_kernel(
         request = request_of(ranges, row, (ranges.first + row) // inputs.tokens)
         head, key = tl.arange(0, HEADS), tl.arange(0, BLOCK_N)
         next_page = tile_pages(inputs.requests, request, end, low * BLOCK_N, key)
-        q = _load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
+        q = load_codes(inputs, head_rows(inputs.q, ranges.first + row, head), head < inputs.heads)
         weights = load_weights(inputs, ranges.first + row, head, head < inputs.heads)
         if inputs.requests.table is not None:
             iota = tl.arange(0, _CHECKED_PAGES)
@@ -298,7 +274,7 @@ def row_logits_kernel(
             page, first = next_page, tl.cast(kv_tile, tl.int32) * BLOCK_N
             next_page = tile_pages(inputs.requests, request, end, first + BLOCK_N, key)
             live = (first + key >= start) & (first + key < end)
-            keys, scales = _load_keys(inputs, page, first + key, live)
+            keys, scales = load_keys(inputs, page, first + key, live)
             acc = tl.sum(relu(tl.dot(keys, q.T)) * weights[None, :], 1)
             store_logits(logits, row, (start, end), first, key, acc * scales, False)
 
@@ -468,6 +444,10 @@ def _scratch_view(dtype: torch.dtype, width: int) -> View:
     return View(scratch_pointer(dtype), (Int64(width, 4),))
 
 
+def _columns_of(logits: View) -> Candidates:
+    return Candidates(logits, None, (Int64(0, 4),))
+
+
 def _slot_table(x: IndexerInputs | TopK, count: int, pages: int) -> SlotTable | None:
     if x.block_table is None:
         return None
@@ -476,22 +456,22 @@ def _slot_table(x: IndexerInputs | TopK, count: int, pages: int) -> SlotTable | 
 
 
 def _top_k_launches(
-    logits: View,
+    source: Candidates,
     is_padded: bool,
     ranges: RowRanges,
     levels: TopKLevels,
     results: tuple[SlotTable | None, View],
+    positions: bool,
     used: int,
     target: Target,
     kernels: IndexerKernels,
 ) -> list[Launch]:
     """Return a launch for each level. Their candidates follow the first `used` bytes of scratch.
 
-    `logits` starts at the first row of `ranges`. If it `is_padded`, its rows may be read up to a
+    `source` starts at the first row of `ranges`. If it `is_padded`, its rows may be read up to a
     multiple of four columns.
     """
-    source, found = Candidates(logits, None, (Int64(0, 4),)), []
-    step = tl.constexpr(kernels.load_width if is_padded else 1)
+    found, step = [], tl.constexpr(kernels.load_width if is_padded else 1)
     for number, width in enumerate(levels.widths):
         result, chunks = None, maximum(cdiv(width, levels.chunk), 1)
         if number + 1 < len(levels.widths):
@@ -499,7 +479,8 @@ def _top_k_launches(
             views = _scratch_view(torch.float32, size), _scratch_view(torch.int32, size)
             offsets = Int64(used // 4, 4), Int64(used // 4 + ranges.rows * size, 4)
             result, used = Candidates(*views, offsets), used + 8 * ranges.rows * size
-        level = TopKLevel(source, result, number, divisor(chunks), tl.constexpr(levels.chunk), step)
+        constants = tl.constexpr(levels.chunk), step, tl.constexpr(positions)
+        level = TopKLevel(source, result, number, divisor(chunks), *constants)
         ctas, arguments = ranges.rows * chunks, (ranges, level, levels.selected, *results)
         checks.check_limit("the call", ctas, MAX_GRID, "chunks of rows")
         found.append(kernels.top_k(levels.chunk, ctas, arguments, target))
@@ -516,9 +497,11 @@ def indexer_logits(
     owners, launches = _owners(x, count, 0)
     ranges = ranges_of(x, call.keys, 0, count, owners)
     logits = LogitsOutput(rows(call.out), columns, tl.constexpr(call.is_packed))
-    if call.fill:
+    if call.fill and x.blocks is None:
         launches.append(_fill_launch(ranges.only(DECODE | PREFILL | FAULTY), logits))
-    if ranges.columns:
+    if x.blocks is not None:
+        launches.append(indexer_blocks.logits_launch(x, ranges, logits, target))
+    elif ranges.columns:
         launches += _logits_launches(x, ranges, logits, target, kernels)
         if owners or (x.block_table is not None and x.tokens >= MIN_Q_TILE_ROWS.value):
             arguments = logits_inputs(x, target), ranges.only(PREFILL | FAULTY), logits
@@ -527,16 +510,34 @@ def indexer_logits(
     return Program(tuple(launches), owner_bytes(x, count), lambda: names)
 
 
+def _top_blocks(x: TopK, target: Target, kernels: IndexerKernels) -> Program:
+    count, columns = x.logits.shape
+    blocks = cdiv(columns, x.block_size)
+    ranges, width = ranges_of(x, columns, 0, count, None), cdiv(blocks, 4) * 4
+    scores, used = _scratch_view(torch.float32, width), 4 * width * count
+    levels, launches = top_k_levels(blocks, x.selected, kernels.max_chunk, target), []
+    if columns:
+        launches.append(indexer_blocks.scores_launch(rows(x.logits), ranges, scores, x.block_size))
+    ranges = ranges._replace(block_size=tl.constexpr(specialized(x.block_size)))
+    launches += _top_k_launches(
+        _columns_of(scores), True, ranges, levels, (None, rows(x.out)), False, used, target, kernels
+    )
+    tiles = f"chunks of {levels.chunk} blocks, {len(levels.widths)} levels"
+    return Program(tuple(launches), used + count * levels.row_bytes, lambda: tiles)
+
+
 def top_k(x: TopK, target: Target, kernels: IndexerKernels = KERNELS) -> Program:
     count, columns = x.logits.shape
     if not count:
         return Program(())
+    if x.block_size:
+        return _top_blocks(x, target, kernels)
     levels = top_k_levels(columns, x.selected, kernels.max_chunk, target)
     table = _slot_table(x, count, MAX_SLOTS // maximum(x.page_size, 1))
     owners, launches = _owners(x, count, used := count * levels.row_bytes)
     launches += _top_k_launches(
-        rows(x.logits), columns % 4 == 0, ranges_of(x, columns, 0, count, owners), levels,
-        (table, rows(x.out)), 0, target, kernels,
+        _columns_of(rows(x.logits)), columns % 4 == 0, ranges_of(x, columns, 0, count, owners),
+        levels, (table, rows(x.out)), x.positions, 0, target, kernels,
     )  # fmt: skip
     tiles = f"chunks of {levels.chunk} columns, {len(levels.widths)} levels"
     return Program(tuple(launches), used + owner_bytes(x, count), lambda: tiles)
@@ -552,17 +553,32 @@ def select_keys(call: SelectKeys, target: Target, kernels: IndexerKernels = KERN
         (rows_per_pass >= BLOCK_M.value) & (rows_per_pass < total), rows_per_pass % BLOCK_M.value, 0
     )
     view = _scratch_view(torch.float32, call.padded_keys)
-    levels = top_k_levels(x.keys, call.selected, kernels.max_chunk, target)
-    logits = LogitsOutput(view, x.keys, tl.constexpr(False))
-    used = 4 * call.padded_keys * rows_per_pass
-    results = _slot_table(x, total, x.k.shape[0]), rows(call.out)
+    levels = top_k_levels(x.columns, call.selected, kernels.max_chunk, target)
+    logits = LogitsOutput(view, x.columns, tl.constexpr(False))
+    source, table = _columns_of(view), _slot_table(x, total, x.k.shape[0])
+    used, positions = call.logits_bytes * rows_per_pass, call.positions
+    if (
+        x.blocks is not None
+    ):  # Its keys follow the logits, and are already as the caller wants them.
+        offsets = Int64(0, 4), Int64(call.padded_keys * rows_per_pass, 4)
+        source = Candidates(view, _scratch_view(torch.int32, call.padded_keys), offsets)
+        table, positions = None, False
     owners, launches = _owners(x, total, rows_per_pass * row_bytes)
     first = 0
     while first < total:
         ranges = ranges_of(x, x.keys, first, minimum(rows_per_pass, total - first), owners)
-        if x.keys:
+        if x.blocks is not None:
+            keys = source.columns.ptr, source.offsets[1]
+            if x.columns:
+                launches.append(
+                    indexer_blocks.logits_launch(x, ranges, logits, target, keys, call.positions)
+                )
+            ranges = RowRanges(None, None, x.columns, ranges.first, ranges.rows)
+        elif x.keys:
             launches += _logits_launches(x, ranges, logits, target, kernels)
-        launches += _top_k_launches(view, True, ranges, levels, results, used, target, kernels)
+        launches += _top_k_launches(
+            source, True, ranges, levels, (table, rows(call.out)), positions, used, target, kernels
+        )
         first += rows_per_pass
     scratch = rows_per_pass * row_bytes + owner_bytes(x, total)
     return Program(tuple(launches), scratch, lambda: f"{rows_per_pass} rows at a time")

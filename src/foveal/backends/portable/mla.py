@@ -5,8 +5,8 @@ specialisation: Triton's pipeliner overlaps the loads of KV tiles with the matmu
 as both K and V.
 
 Q, a KV tile and the output accumulator are each a tuple of column groups, and each of those is a
-tuple of deinterleaved parts (see codec.py). The latent columns are one group, or four for a format
-with a scale for each quarter of a row. In Q and K, any RoPE part follows as one more group.
+tuple of deinterleaved parts (see codec.py). The latent columns are one group, or four for
+records. In Q and K, any RoPE part follows as one more group.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,10 @@ from foveal.backends.common.fault_flags import flag_segment_pages, start_work_ra
 from foveal.backends.common.merge import merge_launch, pdl_options
 from foveal.backends.common.mla import (
     MlaInputs,
+    extra_data,
+    hide_keys,
     kernel_arguments,
+    page_scales_at,
     program_of,
     query_rows,
     rope_rows,
@@ -31,7 +34,7 @@ from foveal.backends.common.paged_kv import has_key, key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.results import Results, finish_rows, store_out, value_scale
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, chunk_at, next_segment
-from foveal.backends.common.scores import mask_scores, row_coords, with_head_descales
+from foveal.backends.common.scores import row_coords, with_head_descales
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.portable.formats import (
@@ -39,6 +42,7 @@ from foveal.backends.portable.formats import (
     load_bf16_rope,
     load_group_scale,
     load_parts,
+    load_record_parts,
     part_count,
 )
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
@@ -111,15 +115,22 @@ def _load_kv_tile(
     """Return a KV tile, arranged like Q, and for records the scales of each column group."""
     FORMAT: tl.constexpr = inputs.cache.format
     kv_head = segment.q_tile.kv_head
-    rows = key_rows(inputs.cache.data, partition.requests, page, position, kv_head)
-    live = has_key(partition.requests, page, position, segment.keys)
+    rows = key_rows(
+        inputs.cache.data, partition.requests, page, position, kv_head, inputs.cache.extra
+    )
+    live = has_key(partition.requests, page, position, segment.keys, segment.low)
     scale_rows = rows
     if FORMAT.scales_apart:
         scale_rows = key_rows(inputs.cache.scale, partition.requests, page, position, kv_head)
+    if FORMAT.is_paged_record:
+        scale_rows += page_scales_at(partition.requests, page, position, FORMAT)
     kv: tl.tuple = ()
     scales: tl.tuple = ()
     for start in tl.static_range(0, inputs.rank, GROUP):
-        kv = kv + (load_parts(rows + start, scale_rows, live, GROUP, FORMAT, LOAD),)
+        if FORMAT.is_paged_record:
+            kv = kv + (load_record_parts(rows, scale_rows, live, start, GROUP, FORMAT, LOAD),)
+        else:
+            kv = kv + (load_parts(rows + start, scale_rows, live, GROUP, FORMAT, LOAD),)
         if FORMAT.scales_in_row:
             scale_at = rows + (inputs.rank + 4 * start // GROUP)
             scales = scales + (load_group_scale(scale_at, live, LOAD),)
@@ -212,13 +223,13 @@ def _attend_chunk(
         # Pages are looked up a tile ahead. Otherwise the pipeliner spends half of its stages on the
         # lookup.
         page, first = next_pages, tl.cast(tile, tl.int32) * BLOCK_N
-        next_pages = tile_pages(partition.requests, chunk.start, chunk.keys, first + BLOCK_N, key)
+        next_pages = tile_pages(
+            partition.requests, chunk.start, chunk.keys, first + BLOCK_N, key, chunk.low
+        )
         kv, scales = _load_kv_tile(inputs, partition, chunk, page, first + key, GROUP, LOAD)
         scores = _qk(q, kv, scales) * scale
         if partition.requests.pool is None:
-            scores = mask_scores(
-                scores, partition.queries, chunk.q_tile, chunk.keys, token, first, key[None, :]
-            )
+            scores = hide_keys(scores, partition.queries, chunk, token, first, key[None, :])
         else:
             live = has_key(partition.requests, page, first + key, chunk.keys)
             scores = tl.where(live[None, :], scores, -float("inf"))
@@ -239,7 +250,7 @@ def mla_decode_kernel(
     BLOCK_N: tl.constexpr = partition.block_n
     FORMAT: tl.constexpr = inputs.cache.format
     TYPE: tl.constexpr = FORMAT.matmul_type
-    GROUP: tl.constexpr = FORMAT.scale_group if FORMAT.scales_in_row else inputs.rank
+    GROUP: tl.constexpr = inputs.rank // 4 if FORMAT.record_latent else inputs.rank
     if USE_PDL:
         pdl_wait_and_fence()
     common_scale, out_scale = score_scale(inputs), value_scale(results)
@@ -248,7 +259,7 @@ def mla_decode_kernel(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         first, key = segment.first * BLOCK_N, tl.arange(0, BLOCK_N)
-        pages = tile_pages(partition.requests, segment.start, segment.keys, first, key)
+        pages = tile_pages(partition.requests, segment.start, segment.keys, first, key, segment.low)
         q, descale = _load_q(inputs, partition, segment, GROUP, TYPE)
         flag_segment_pages(partition, segment, tl.arange(0, 256))  # overlaps the load of Q
         if USE_PDL:
@@ -305,7 +316,9 @@ def _kernel(
     x: MlaDecode | SparseMla, cache: LatentCache, target: Target, workload: Workload
 ) -> SplitKernel:
     cache.format.require_loader("kv", LOADERS)
-    load = load_mode(target, cache.format.traits.code == "e4m3fn", cache.data, cache.rope)
+    load = load_mode(
+        target, cache.format.traits.code == "e4m3fn", cache.data, cache.rope, extra_data(x)
+    )
     config, pdl = _config(target, cache.format, load), pdl_options(target)
     ctas = min(target.num_sms * config.ctas_per_sm, MAX_CTAS.value)
     schedule = schedule_of(x, workload, _BLOCK_M, config.block_n, ctas, request_overhead=1)

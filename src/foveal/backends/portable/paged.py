@@ -28,8 +28,8 @@ from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_
 from foveal.backends.common.scores import Rows, finish, tile_scores
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_step
 from foveal.backends.common.split_kv import SplitKernel, Workload
+from foveal.formats import MAX_HEAD_SIZE
 from foveal.ops.paged import PagedAttention
-from foveal.runtime.arguments import View
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
 
@@ -37,7 +37,7 @@ from foveal.runtime.target import Target
 @triton.jit
 def _load_kv_tile(
     inputs: PagedInputs,
-    cache: View,
+    IS_V: tl.constexpr,
     partition: Partition,
     chunk: Segment,
     page: tl.tensor,
@@ -45,16 +45,17 @@ def _load_kv_tile(
     LOAD: tl.constexpr,
 ) -> tuple:
     """Load a [key, column] tile of K or V: one part, or two for FP8. LOAD is a `load_mode`."""
+    WIDTH: tl.constexpr = inputs.v_width if IS_V else inputs.width
+    cache = inputs.v if IS_V else inputs.k
     rows = key_rows(cache, partition.requests, page, position, chunk.q_tile.kv_head)[:, None]
     live = is_loaded(partition.requests, chunk, page, position)[:, None]
     if inputs.kv_fp8 is None:
-        column = tl.arange(0, inputs.width)[None, :]
-        parts: tl.tuple = (tl.load(rows + column, mask_padding(inputs, live, column), 0.0),)
+        column = tl.arange(0, WIDTH)[None, :]
+        live = mask_padding(inputs, live, column, WIDTH, IS_V)
+        parts: tl.tuple = (tl.load(rows + column, live, 0.0),)
     else:
-        pair = tl.arange(0, inputs.width // 2)[None, :]
-        if inputs.head_dim < inputs.width:
-            live &= pair < inputs.head_dim // 2
-        pairs = load_pairs(rows, pair, live, LOAD)
+        pair = tl.arange(0, WIDTH // 2)[None, :]
+        pairs = load_pairs(rows, pair, mask_padding(inputs, live, pair, WIDTH // 2, IS_V), LOAD)
         parts = decode_fp8_pairs(pairs, inputs.kv_fp8, LOAD == "native")
     return parts
 
@@ -74,14 +75,14 @@ def _attend_chunk(
     key = tl.arange(0, BLOCK_N)
     row_sum = tl.zeros([BLOCK_M, BLOCK_N if BLOCK_M == 16 else 1], tl.float32)
     softmax = Softmax(tl.full([BLOCK_M], -float("inf"), tl.float32), row_sum)
-    acc_o = (tl.zeros(q[0].shape, tl.float32),) * len(q)
+    acc_o = (tl.zeros([BLOCK_M, inputs.v_width // len(q)], tl.float32),) * len(q)
     next_page = tile_pages(partition.requests, chunk.start, chunk.keys, chunk.first * BLOCK_N, key)
     for tile in range(chunk.first, chunk.stop):
         # Pages are looked up a tile ahead, or the pipeliner would spend half its stages on that.
         page, first = next_page, tl.cast(tile, tl.int32) * BLOCK_N
         next_page = tile_pages(partition.requests, chunk.start, chunk.keys, first + BLOCK_N, key)
-        keys = _load_kv_tile(inputs, inputs.k, partition, chunk, page, first + key, LOAD)
-        values = _load_kv_tile(inputs, inputs.v, partition, chunk, page, first + key, LOAD)
+        keys = _load_kv_tile(inputs, False, partition, chunk, page, first + key, LOAD)
+        values = _load_kv_tile(inputs, True, partition, chunk, page, first + key, LOAD)
         products = tl.dot(q[0], keys[0].T)
         if len(q) > 1:
             products = tl.dot(q[1], keys[1].T, products)
@@ -127,7 +128,8 @@ def paged_attention_kernel(
             acc_o, softmax = _attend_chunk(inputs, partition, chunk, parts, rows, LOAD)
             norm, log2_sum = finish(softmax, rows, q.dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
-            store_out(results, partition.queries, chunk, row[:, None], column, acc_o * factor)
+            v_column = tl.arange(0, results.width)[None, :]
+            store_out(results, partition.queries, chunk, row[:, None], v_column, acc_o * factor)
 
 
 def _tile_config(x: PagedAttention, block_m: int, target: Target) -> paged.PagedConfig:
@@ -138,6 +140,15 @@ def _tile_config(x: PagedAttention, block_m: int, target: Target) -> paged.Paged
     width, itemsize = paged.padded_head_dim(x), x.k.itemsize
     if block_m == 64:  # it has only one config for more than 32 rows
         block_m = paged.PREFILL_BLOCK_M
+    if width > MAX_HEAD_SIZE:  # only few rows of such an accumulator fit in the registers
+        if target.capability == 90 and block_m == 16:
+            # With 8/2 heads, 32 x 16384 takes 718 us on an H100, and 1023 with tiles of 16 keys.
+            return paged.PagedConfig(16, 32, 3, num_warps=8, max_ctas_per_group=8)
+        if target.capability == 90:  # a prompt of 8192 takes 6.8 ms, and 9.2 with 32 rows
+            return paged.PagedConfig(64, 32, 2, num_warps=8)
+        rows = 16 if target.shared_bytes < 160 * 1024 else min(block_m, 32)
+        num_stages = 2 if target.platform == "cuda" else 1
+        return paged.PagedConfig(rows, 16, num_stages, num_warps=8 if num_stages > 1 else 4)
     if target.platform != "cuda":
         # Triton 3.6 cannot always pipeline the load of a tree mask for AMD.
         num_stages = 2 if x.tree_mask is None and x.bias is None else 1

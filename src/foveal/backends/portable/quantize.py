@@ -248,7 +248,7 @@ def quantize(call: Quantize, target: Target) -> Program:
         return _per_tensor_program(*tensors, target)
     found.require_loader("out", LOADERS)
     if found.traits.scales_at_page_end:
-        return _convert_pages(call.x, call.data, found, found.scale_rule(call.scale_rule))
+        return _convert_pages(call.x, call.data, found, found.scale_rule(call.scale_rule) or "ceil")
     return _convert_units(quantize_kernel, tensors, found, tl.constexpr(call.scale_rule))
 
 

@@ -1,7 +1,7 @@
 """Attention for one request, which the references of all attention ops share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ class Scoring(NamedTuple):
     sinks: torch.Tensor | None = None  # [heads]
     tree_mask: torch.Tensor | None = None  # [n, n], over the request's own tokens
     bias: torch.Tensor | None = None  # [n, n], added to the scores among its first n tokens
+    spans: Sequence[tuple[int, int]] = ()  # of tokens that see each other, counted from the first
 
 
 def descaled(rows: torch.Tensor, scale: torch.Tensor | None, request: int) -> torch.Tensor:
@@ -53,7 +54,10 @@ def _scores(
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
     if scoring.slopes is not None:
         scores = scores - scoring.slopes.double()[:, None] * ahead.abs()
-    hidden = (ahead < -scoring.window[0]) | (ahead > scoring.window[1])
+    hidden = ahead > scoring.window[1]
+    for start, stop in scoring.spans:
+        hidden &= ~(((start <= token) & (token < stop))[:, None] & (key < stop))[:, None]
+    hidden |= ahead < -scoring.window[0]
     if scoring.tree_mask is not None:
         hidden |= ((key >= 0) & ~scoring.tree_mask[token[:, None], key.clamp_min(0)])[:, None]
     if scoring.bias is not None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from foveal.ops.indexer import IndexerInputs, IndexerLogits, SelectKeys, TopK, requests_of_rows
 
@@ -53,20 +54,50 @@ def _top_columns(logits: torch.Tensor, k: int, inside: torch.Tensor) -> torch.Te
     order = order.gather(1, inside.gather(1, order).byte().sort(descending=True, stable=True)[1])
     best = order.masked_fill(~inside.gather(1, order), columns)[:, :k].sort().values
     best = best.masked_fill(best == columns, -1)
-    return torch.nn.functional.pad(best, (0, k - best.shape[1]), value=-1)
+    return pad(best, (0, k - best.shape[1]), value=-1)
 
 
 def _as_slots(columns: torch.Tensor, pages: torch.Tensor, page_size: int) -> torch.Tensor:
     """Translate columns into slots. `pages` is their request's row of the block table."""
-    pages = torch.nn.functional.pad(pages.long(), (0, 1))  # A column of -1 reads the padding.
+    pages = pad(pages.long(), (0, 1))  # A column of -1 reads the padding.
     page = pages[(columns // page_size) % len(pages)]
     return torch.where(columns < 0, -1, page * page_size + columns % page_size)
+
+
+def _from_starts(columns: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+    return torch.where(columns < 0, -1, columns - starts.clamp_min(0)[:, None])
+
+
+def _block_logits(
+    x: IndexerInputs, rows: slice, logits: torch.Tensor, inside: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the logits of some rows' blocks, and each one's key, or -1."""
+    assert x.blocks is not None
+    keys = x.blocks[rows, :, None].long() * x.block_size
+    keys = (keys + torch.arange(x.block_size, device=keys.device)).flatten(1)
+    start = 0 if x.starts is None else x.starts[rows, None].clamp(0, x.keys)
+    keys = torch.where(keys < 0, x.keys, keys + start).clamp_max(x.keys)
+    is_live = pad(inside, (0, 1)).gather(1, keys)
+    return pad(logits, (0, 1)).gather(1, keys).where(is_live, -torch.inf), keys.where(is_live, -1)
+
+
+def _block_scores(x: TopK) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the score of each row's blocks, and which of them it has."""
+    inside = _in_range(x.logits, x.starts, x.ends)
+    logits = x.logits.float().nan_to_num(-torch.inf, neginf=-torch.inf).where(inside, -torch.inf)
+    block, count = (inside.cumsum(1) - 1).clamp_min(0) // x.block_size, inside.sum(1, True)
+    scores = torch.full_like(logits, -torch.inf).scatter_reduce(1, block, logits, "amax")
+    nth, last = torch.arange(logits.shape[1], device=logits.device), (count - 1) // x.block_size
+    return scores.masked_fill(nth == last, torch.inf), nth <= last
 
 
 def indexer_logits(call: IndexerLogits) -> None:
     if call.fill:
         call.out.fill_(-torch.inf)
     for _, rows, logits, inside in _logits_of(call.inputs, call.keys):
+        if call.inputs.blocks is not None:
+            call.out[rows] = _block_logits(call.inputs, rows, logits, inside)[0]
+            continue
         row, key = inside.nonzero().T
         column = inside.cumsum(1)[row, key] - 1 if call.is_packed else key
         fits = column < call.out.shape[1]
@@ -74,12 +105,17 @@ def indexer_logits(call: IndexerLogits) -> None:
 
 
 def top_k(x: TopK) -> None:
-    found = _top_columns(x.logits, x.selected, _in_range(x.logits, x.starts, x.ends))
+    inside = _in_range(x.logits, x.starts, x.ends)
+    scores, inside = _block_scores(x) if x.block_size else (x.logits, inside)
+    found = _top_columns(scores, x.selected, inside)
     if x.block_table is not None:
         columns, found = found, torch.full_like(found, -1)
         for request, own in _requests(x, len(found)):
             rows = slice(own.start, own.stop)
-            found[rows] = _as_slots(columns[rows], x.block_table[request], x.page_size)
+            slots = _as_slots(columns[rows], x.block_table[request], x.page_size)
+            found[rows] = columns[rows] if x.positions else slots
+    elif x.positions and x.starts is not None:
+        found = _from_starts(found, x.starts)
     x.out.copy_(found)
 
 
@@ -87,7 +123,14 @@ def select_keys(call: SelectKeys) -> None:
     x = call.inputs
     call.out.fill_(-1)
     for request, rows, logits, inside in _logits_of(x, x.keys):
-        found = _top_columns(logits, call.selected, inside)
-        if x.block_table is not None:
+        if x.blocks is None:
+            found = _top_columns(logits, call.selected, inside)
+        else:
+            logits, keys = _block_logits(x, rows, logits, inside)
+            best = _top_columns(logits, call.selected, keys >= -1)
+            found = pad(keys, (1, 0), value=-1).gather(1, best + 1)
+        if x.block_table is not None and not call.positions:
             found = _as_slots(found, x.block_table[request], x.page_size)
+        elif x.block_table is None and call.positions and x.starts is not None:
+            found = _from_starts(found, x.starts[rows])
         call.out[rows] = found

@@ -16,22 +16,27 @@ def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> t
 
 def paged_attention(call: PagedAttention) -> None:
     x = call.as_pages()
-    out = x.q.new_zeros(x.q.shape, dtype=torch.float64)
+    out = x.q.new_zeros(x.out.shape, dtype=torch.float64)
     lse, size = out.new_full(out.shape[:2], -torch.inf), x.batch.size
     requests = x.batch.on_host(x.added).requests(len(out), x.k.shape[1])
+    masks = x.masks_on_host()
     for request, (rows, pages, length) in enumerate(requests):
         if not (tokens := rows.stop - rows.start):
             continue
-        first = 0 if x.first_keys is None else int(x.first_keys[request])
-        first = max(length - tokens - x.window[0], first)  # earlier pages may have been freed
+        (first, spans, is_causal), (left, right), past = masks[request], x.window, length - tokens
+        first = max(past - left, first)  # earlier pages may have been freed
         position = torch.arange(length, device=out.device)[first:]
         slopes = None if x.alibi_slopes is None else x.alibi_slopes.expand(size, -1)[request]
         tree_mask = None if x.tree_mask is None else x.tree_mask[request]
+        scoring = Scoring(
+            x.softmax_scale, x.softcap, (left, 0 if is_causal else right), slopes, x.sinks,
+            tree_mask, x.bias, [(start - past, stop - past) for start, stop in spans],
+        )  # fmt: skip
         out[rows], lse[rows] = attend(
             descaled(x.q[rows], x.q_scale, request),
             descaled(_rows(x.k, pages, position), x.k_scale, request),
             descaled(_rows(x.v, pages, position), x.v_scale, request),
-            Scoring(x.softmax_scale, x.softcap, x.window, slopes, x.sinks, tree_mask, x.bias),
+            scoring,
         )
     if x.out_scale is None:
         x.out.copy_(out)

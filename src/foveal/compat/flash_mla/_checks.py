@@ -5,34 +5,39 @@ from typing import Any
 import torch
 
 from foveal.compat._arguments import as_bool, unit_scale, unsupported
-from foveal.formats import FP8_DTYPES, HALF_DTYPES, RANKS, RECORD, RECORD_BYTES, RECORD_WIDTH, ROPE
+from foveal.formats import (
+    FP8_DTYPES,
+    HALF_DTYPES,
+    RANKS,
+    RECORD,
+    RECORD_WIDTH,
+    ROPE,
+    V4_RECORD,
+    V4_WIDTH,
+)
 from foveal.ops.attention import MAX_HEADS, MAX_ROWS, check_query_sizes
 from foveal.ops.batch import Indices
 from foveal.runtime.checks import check_scale, check_shape, check_tensor, check_type
 
 WIDTHS = {rank + rope: rank for rank in RANKS for rope in (0, ROPE)}  # key width -> value width
-_EXTRAS = "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 _DENSE_DTYPES = *HALF_DTYPES, *FP8_DTYPES
-_RECORD_FORMAT = "V32"  # as `kv_format` names it
+_RECORDS = {RECORD_WIDTH: RECORD, V4_WIDTH: V4_RECORD}  # by the width of the query
+_RECORD_FORMAT = "V32"  # the 656-byte one, as `kv_format` names it
+_RECORD_SIZES = "656-byte records for a q that is 576 wide, or 584-byte ones for 512"
 
 
-def refuse_extras(*extras: object) -> None:
-    for name, value in zip(_EXTRAS, extras, strict=True):
+def refuse_dense_extras(**extras: object) -> None:
+    for name, value in extras.items():
         if value is not None:
-            remedy = "attend to each cache apart, and join the results with foveal.merge_states"
-            raise unsupported(name, value, remedy)
+            raise ValueError(f"{name} is given, but indices is None; pass both, or neither")
 
 
-def dense_keys(
-    cache_seqlens: Any, block_table: Any, requests: int, attn_sink: object, topk_length: object
-) -> Indices:
+def dense_keys(cache_seqlens: Any, block_table: Any, requests: int, attn_sink: object) -> Indices:
     if attn_sink is not None:
         raise NotImplementedError(
             "attn_sink is given, which Foveal supports only with indices; leave it out, and"
             " multiply the output by sigmoid(lse - attn_sink)"
         )
-    if topk_length is not None:
-        raise ValueError("topk_length is given, but indices is None; pass both, or neither")
     if getattr(cache_seqlens, "shape", None) != (requests,):  # the op would regroup the tokens
         check_tensor("cache_seqlens", cache_seqlens, [torch.int32])
         check_shape("cache_seqlens", cache_seqlens, [requests], remedy="give one for each request")
@@ -40,12 +45,10 @@ def dense_keys(
     return Indices(kv_lens=cache_seqlens, table=block_table)
 
 
-def decode_indices(indices: torch.Tensor, requests: int, tokens: int, causal: bool) -> torch.Tensor:
-    if causal:
-        raise ValueError("causal is True, but indices decides what is seen; pass causal=False")
+def decode_indices(name: str, indices: torch.Tensor, requests: int, tokens: int) -> torch.Tensor:
     if not isinstance(indices, torch.Tensor) or indices.shape[:-1] != (requests, tokens):
-        check_tensor("indices", indices, [torch.int32])
-        check_shape("indices", indices, [requests, tokens, "k"], remedy="give a row for each token")
+        check_tensor(name, indices, [torch.int32])
+        check_shape(name, indices, [requests, tokens, "k"], remedy="give a row for each token")
     return indices.flatten(0, 1)
 
 
@@ -94,25 +97,25 @@ def cache_format(
     if not has_fp8_query and k_cache.dtype not in (RECORD.dtypes if is_fp8 else HALF_DTYPES):
         raise TypeError(
             f"k_cache has dtype {k_cache.dtype}, but is_fp8_kvcache is {is_fp8}; pass False with"
-            f" bfloat16 or float16, or True with {RECORD_BYTES}-byte records"
+            f" bfloat16 or float16, or True with records"
         )
     has_records = is_fp8 and not has_fp8_query
-    if kv_format is not None and not (has_records and kv_format == _RECORD_FORMAT):
-        remedy = f"pass None, or {_RECORD_FORMAT!r} with {RECORD_BYTES}-byte records"
+    records = _RECORDS.get(width) if has_records else None
+    if kv_format is not None and not (records is RECORD and kv_format == _RECORD_FORMAT):
+        remedy = f"pass None, or {_RECORD_FORMAT!r} with {RECORD.record_bytes}-byte records"
         raise unsupported("kv_format", kv_format, remedy)
-    stored = RECORD_BYTES if has_records else width
-    if has_records and (shape[-1:] != (stored,) or width != RECORD_WIDTH):
+    stored = width if records is None else records.record_bytes
+    if has_records and (records is None or shape[-1:] != (stored,)):
         raise NotImplementedError(
             f"k_cache has shape {list(shape)} and q is {width} wide, an FP8 layout that Foveal does"
-            f" not support; pass {RECORD_BYTES}-byte records and a q that is {RECORD_WIDTH} wide,"
-            " or plain FP8 keys with an FP8 q"
+            f" not support; pass {_RECORD_SIZES}, or plain FP8 keys with an FP8 q"
         )
     if len(shape) != 4 or shape[3] != stored:
         expected: list[int | str] = ["pages", "page_size", "kv_heads", stored]
         check_shape(
             "k_cache", k_cache, expected, remedy="pass the keys for this q, viewed that way"
         )
-    return RECORD.name if has_records else None
+    return None if records is None else records.name
 
 
 def descale(name: str, scale: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:

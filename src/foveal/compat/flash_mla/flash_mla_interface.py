@@ -34,6 +34,10 @@ _SPARSE_NAMES = {"sinks": "attn_sink", "lengths": "topk_length"}
 _NAMES = _SPARSE_NAMES | {
     "kv": "k_cache",
     "kv.data": "k_cache",
+    "extra_kv": "extra_k_cache",
+    "extra_kv.data": "extra_k_cache",
+    "extra_indices": "extra_indices_in_kvcache",
+    "extra_lengths": "extra_topk_length",
     "kv_lens": "cache_seqlens",
     "q.scale": "descale_q",
     "kv.scale": "descale_k",
@@ -107,9 +111,11 @@ def flash_mla_with_kvcache(
     """`foveal.mla_decode` of q `[B, Sq, H, D]` over `k_cache` `[pages, page_size, Hk, D]`.
 
     With `indices` `[B, Sq, k]` it is `foveal.sparse_mla`, which takes `topk_length` `[B]` and
-    `attn_sink` `[H]`, and has no use for `block_table` and `cache_seqlens`.
+    `attn_sink` `[H]`, and has no use for `block_table` and `cache_seqlens`. The `extra_*` arguments
+    add a second cache of the same layout to its softmax.
 
-    An FP8 cache holds 656-byte records, or with an FP8 q plain keys, which take the descales.
+    An FP8 cache holds records of 656 bytes, or for a q of 512 with `indices`, of 584. With an FP8 q
+    it holds plain keys, which take the descales.
     `use_legacy` chooses between two sets of FlashMLA's kernels, and changes nothing here.
     A q or indices whose first two axes cannot be viewed as one are copied.
 
@@ -117,8 +123,6 @@ def flash_mla_with_kvcache(
         `out` `[B, Sq, H, head_dim_v]`, and the LSE `[B, H, Sq]`, which is a transposed view. A row
         that sees no key is zeros, and its LSE is +inf. The LSE leaves out any sink.
     """
-    if not extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None:
-        _checks.refuse_extras(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     _check_plan(tile_scheduler_metadata, num_splits)
     causal = as_bool("causal", causal)
     invariant = as_bool("enable_batch_invariant", enable_batch_invariant)
@@ -126,10 +130,22 @@ def flash_mla_with_kvcache(
     format = _checks.cache_format(k_cache, q, is_fp8_kvcache, kv_format)
     q_scale = _checks.descale("descale_q", descale_q, q)
     k_scale = _checks.descale("descale_k", descale_k, q)
+    extra_indices = extra_indices_in_kvcache
     if indices is None:
-        batch = _checks.dense_keys(cache_seqlens, block_table, requests, attn_sink, topk_length)
+        batch = _checks.dense_keys(cache_seqlens, block_table, requests, attn_sink)
+        if not topk_length is extra_k_cache is extra_indices is extra_topk_length is None:
+            _checks.refuse_dense_extras(
+                topk_length=topk_length, extra_k_cache=extra_k_cache,
+                extra_indices_in_kvcache=extra_indices, extra_topk_length=extra_topk_length,
+            )  # fmt: skip
     else:
-        indices = _checks.decode_indices(indices, requests, tokens, causal)
+        if causal:
+            raise ValueError("causal is True, but indices decides what is seen; pass causal=False")
+        indices = _checks.decode_indices("indices", indices, requests, tokens)
+        if extra_indices is not None:
+            extra_indices = _checks.decode_indices(
+                _NAMES["extra_indices"], extra_indices, requests, tokens
+            )
         if k_cache.shape[2] != 1:  # the op would offer shapes that this call does not take
             one_head: Axes = ["pages", "page_size", 1, k_cache.shape[3]]
             check_shape("k_cache", k_cache, one_head, remedy="pass one KV head with indices")
@@ -155,7 +171,9 @@ def flash_mla_with_kvcache(
             sparse = SparseMla(
                 q, k_cache, rows, indices, scale, lse, q_scale, k_scale, format,
                 batch_invariant=invariant, lengths=topk_length, sinks=attn_sink,
-                empty_lse="inf", lse_omits_sinks=True, tokens_per_length=tokens,
+                extra_kv=extra_k_cache, extra_indices=extra_indices,
+                extra_lengths=extra_topk_length, empty_lse="inf", lse_omits_sinks=True,
+                tokens_per_length=tokens,
             )  # fmt: skip
             rows, lse, _ = SPARSE_MLA(sparse, None, is_new)
     out = rows.view(*shape) if out is None else out  # a tuple takes longer to parse

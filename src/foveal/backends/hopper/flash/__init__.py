@@ -20,6 +20,7 @@ from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import pingpong
 from foveal.backends.hopper.flash.kernel import KernelConfig, TensorMaps, flash_hopper_kernel
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS, OTHER_SHARED_BYTES, SHORT_WINDOW
+from foveal.formats import MAX_HEAD_SIZE
 from foveal.ops.flash import FlashAttention
 from foveal.runtime.arguments import (
     MAX_MAP_STRIDE,
@@ -57,6 +58,8 @@ def _check_support(x: FlashAttention) -> None:
         raise UnsupportedError(f"q has dtype {x.q.dtype}, which its tensor cores do not multiply")
     if x.seed is not None:
         raise UnsupportedError("it has no dropout")
+    if x.q.shape[-1] > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"it has no kernel for heads of more than {MAX_HEAD_SIZE}")
     for name, tensor in _operands(x).items():
         if any(step * tensor.itemsize > MAX_MAP_STRIDE for step in live_strides(tensor)):
             raise UnsupportedError(f"{name} has a stride of more than {MAX_MAP_STRIDE} bytes")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from foveal.backends.common.mla import kernel_arguments, program_of, schedule_of
+from foveal.backends.common.mla import extra_data, kernel_arguments, program_of, schedule_of
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.hopper.dequant import LOADERS
@@ -17,7 +17,7 @@ from foveal.backends.hopper.mla.m16 import mla_m16_kernel
 from foveal.backends.hopper.mla.m64 import mla_m64_kernel
 from foveal.backends.hopper.mla.producer import BLOCK_N, MlaKernelConfig
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.formats import Traits
+from foveal.formats import BF16, Traits
 from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
 from foveal.runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal.runtime.backends import UnsupportedError
@@ -47,6 +47,12 @@ def _registers(
     They are the fewest with which the main loops do not spill. At BLOCK_M 16 they leave an eighth
     of the SM's registers free, for a CTA of the merge.
     """
+    if format.is_paged_record:
+        return {
+            16: (112, 64, 96),
+            32: (112, 80, 160),
+            64: (96, 96, 160),
+        }[block_m]
     if block_m == 16:
         return 56, 104, 144
     if format.scales_in_row:
@@ -71,17 +77,22 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
     """Choose the least BLOCK_M that holds a mean request's rows, and as many stages as help."""
     block_m, block_n = next((n for n in (16, 32) if rows <= n), 64), BLOCK_N.value
     format, traits, head_dim = cache.format, cache.format.traits, int(cache.rank + cache.rope_dim)
+    dtype = cache.data.dtype
+    if traits.is_paged_record:  # the producer widens it
+        format, dtype = BF16, BF16.dtypes[0]
     is_m64, is_sparse = block_m == 64, isinstance(x, SparseMla)
     # With 128 heads an H200 reaches 800 TFLOP/s in FP8, and 590 with Q and K widened to float16.
     # But a score is then off by about 1e-3 of its terms' size, which is too much for an LSE.
     qk_in_fp8 = is_m64 and format.is_fp8 and x.q.dtype == torch.float8_e4m3fn and x.lse is None
+    if isinstance(x, MlaDecode) and x.window[0] is not None:
+        qk_in_fp8 = False  # its bound on the error samples keys, which the window may have left
     is_direct = qk_in_fp8 or format.is_half  # wgmma reads K from shared memory, as it is stored
     q_route = "loaded"
     if all(is_vectorizable(part) for part in (x.q, x.q_rope) if part is not None):
-        fits = x.q.dtype == cache.data.dtype if is_direct else x.q.itemsize == 2
+        fits = x.q.dtype == dtype if is_direct else x.q.itemsize == 2
         q_route = "staged" if block_m == 16 else "copied" if fits else q_route
 
-    kv_bytes = block_n * format.stored_width(head_dim) * cache.data.itemsize
+    kv_bytes = block_n * format.stored_width(head_dim) * dtype.itemsize
     if traits.scales_apart:  # a bfloat16 factor for each scale, and a float32 descale for each key
         kv_bytes += block_n * (2 * head_dim // traits.scale_group + 4)
     if is_sparse:  # two tiles' entries of the table
@@ -104,7 +115,8 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
         in_flight = num_stages = next_power_of_2(_BYTES_IN_FLIGHT // kv_bytes)
 
     producer, qk, pv = _registers(block_m, traits, is_direct, is_sparse)
-    warpgroups = [producer, qk] + [pv] * (cache.rank // 256)
+    wideners = 2 if traits.is_paged_record and block_m == 16 else 1
+    warpgroups = [producer] * wideners + [qk] + [pv] * (cache.rank // 256)
     num_stages = min(max_stages, num_stages)
     kernel = MlaKernelConfig(
         num_stages=num_stages,
@@ -115,8 +127,10 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
         reuses_rope=reuses_rope,
         qk_registers=qk,
         pv_registers=pv,
-        has_room=block_m == 16,
+        widener_registers=producer,
+        has_room=block_m == 16 and wideners == 1,
         prefetches_table=block_m == 32 and _has_small_pages(x, cache),
+        wideners=wideners,
         score_stages=int(not is_direct) if is_m64 else num_stages,
     )
     return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))
@@ -126,13 +140,21 @@ def _kernel(
     x: MlaDecode | SparseMla, cache: LatentCache, target: Target, workload: Workload
 ) -> SplitKernel:
     cache.format.require_loader("kv", LOADERS)
-    for name, part in (("kv", cache.data), ("kv_rope", cache.rope)):
+    for name, part in ("kv", cache.data), ("kv_rope", cache.rope), ("extra_kv", extra_data(x)):
         if part is not None and not is_vectorizable(part):
             raise UnsupportedError(f"{name} has rows that are not aligned to {VECTOR_BYTES} bytes")
-    block_m, config, mean_registers = _config(x, cache, workload.rows)
+    rows = workload.rows
+    # Few tokens fill the GPU with smaller Q tiles, and so with fewer splits to merge. On an H100,
+    # 32 tokens of 64 heads then take 23 us in place of 27, but of 128 heads 32 in place of 29.
+    if cache.format.traits.is_paged_record and not x.batch_invariant and rows > 32:
+        rows = 32 if 4 * workload.tokens * cdiv(rows, 64) <= target.num_sms else rows
+    block_m, config, mean_registers = _config(x, cache, rows)
     overhead = _REQUEST_OVERHEADS[block_m]
     schedule = schedule_of(x, workload, block_m, BLOCK_N.value, target.num_sms, overhead)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
+    if cache.format.traits.is_paged_record:
+        widened = inputs.cache._replace(format=BF16.constexpr, stored=inputs.cache.format)
+        inputs = inputs._replace(cache=widened)
     attend = Launch(
         mla_m64_kernel if block_m == 64 else mla_m16_kernel,
         schedule.ctas,

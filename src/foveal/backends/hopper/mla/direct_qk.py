@@ -12,12 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
 )
 
-from foveal.backends.common.mla import MlaInputs, score_scale
+from foveal.backends.common.mla import MlaInputs, hide_keys, may_hide_keys, score_scale
 from foveal.backends.common.paged_kv import Requests, opaque_zero
 from foveal.backends.common.ptx import keep_branch
 from foveal.backends.common.results import Results, finish_rows, value_scale
 from foveal.backends.common.scheduler import Partition, Segment, chunk_at
-from foveal.backends.common.scores import LANE, mask_scores, row_coords, with_head_descales
+from foveal.backends.common.scores import LANE, row_coords, with_head_descales
 from foveal.backends.hopper import lazy_softmax, pipeline
 from foveal.backends.hopper.dequant import mma_layout
 from foveal.backends.hopper.mla.matmuls import (
@@ -53,7 +53,9 @@ class ProbStages(NamedTuple):
 
 
 @gluon.jit
-def _missing_keys(requests: Requests, kv: KvStages, step: gl.tensor, count: gl.tensor) -> tuple:
+def _missing_keys(
+    requests: Requests, kv: KvStages, step: gl.tensor, chunk: Segment, tile: gl.tensor
+) -> tuple:
     """Return two words with a bit for each entry of a tile that selects no key, in sparse MLA.
 
     Every warp computes them by itself, which needs no barrier.
@@ -63,7 +65,7 @@ def _missing_keys(requests: Requests, kv: KvStages, step: gl.tensor, count: gl.t
     bit = 1 << (gl.arange(0, 32, LANES) + opaque_zero(step))
     words: gl.tuple = ()
     for first in gl.static_range(0, BLOCK_N, 32):
-        live = is_selected(requests, kv, stage, count, first, 32, LANES)
+        live = is_selected(requests, kv, stage, chunk, tile, first, 32, LANES)
         words = words + (gl.sum(gl.where(live, 0, bit), 0),)
     return words
 
@@ -90,19 +92,18 @@ def _mask(
 ) -> gl.tensor:
     """Mask the scores of the tile that starts at key `first`.
 
-    Sparse MLA passes the words of its `missing` keys. Dense MLA needs a mask only in the tiles that
-    reach the keys of the request's new tokens.
+    Sparse MLA passes the words of its `missing` keys. Dense MLA needs a mask in few tiles.
     """
     if len(missing):
         scores = _mask_missing(scores, missing, zero)
-    elif first + BLOCK_N > chunk.keys - chunk.q_tile.tokens:
+    elif may_hide_keys(partition, chunk, first):
         keep_branch()
         row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, _SCORES)) + zero
         token = row_coords(partition.queries, chunk.q_tile, row)[0][:, None]
         key = gl.arange(0, BLOCK_N, gl.SliceLayout(0, _SCORES))[None, :]
         # Only the lane's bits of a key need a register. The others are constants.
         key = ((key & LANE) + zero) | (key & ~LANE)
-        scores = mask_scores(scores, partition.queries, chunk.q_tile, chunk.keys, token, first, key)
+        scores = hide_keys(scores, partition.queries, chunk, token, first, key)
     return scores
 
 
@@ -148,7 +149,7 @@ def _qk_chunk(
         pipeline.consumer_wait(kv.pipes[0], step)
         missing: gl.tuple = ()
         if len(kv.slots):
-            missing = _missing_keys(partition.requests, kv, step, chunk.keys - tile * BLOCK_N)
+            missing = _missing_keys(partition.requests, kv, step, chunk, tile)
         scores = qk_fp8(kv, step, q_smem) if IN_FP8 else qk_16bit(kv, step, q_smem, False)
         zero = opaque_zero(step)
         if IN_FP8:

@@ -3,7 +3,8 @@
 The producer finds the CTA's segments, sends each to the two consumers, and copies its KV tiles
 into a pipeline of stages in shared memory. One tile serves as both K and V, because MLA's values
 are the latent part of its keys. The copies are cp.async and not TMA, since cp.async can gather rows
-from any pages or slots, and fills absent rows with zeros.
+from any pages or slots, and fills absent rows with zeros. DeepSeek-V4's records instead go through
+the producer's registers, and arrive as bfloat16 (widening.py).
 
 A Q tile takes one of three routes to become an operand of wgmma:
 
@@ -30,6 +31,7 @@ from foveal.backends.common.paged_kv import (
     flag_bad_pages,
     has_key,
     head_rows,
+    is_listed,
     key_rows,
     opaque_zero,
     table_entry,
@@ -44,6 +46,7 @@ from foveal.backends.common.scheduler import Partition, Segment, next_segment
 from foveal.backends.common.scores import QTile, Queries
 from foveal.backends.hopper import dequant, pipeline
 from foveal.backends.hopper.dequant import permuted_columns, query_as_keys
+from foveal.backends.hopper.mla import widening
 from foveal.backends.hopper.pipeline import (
     Channel,
     async_load,
@@ -56,7 +59,7 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     reinterpret,
 )
-from foveal.backends.hopper.segments import WORDS, send_end, send_segment
+from foveal.backends.hopper.segments import WORDS, receive_segment, send_end, send_segment
 from foveal.backends.hopper.split_kv import (
     find_own_work_range,
     prefetch_indices,
@@ -84,8 +87,10 @@ class MlaKernelConfig(NamedTuple):
     reuses_rope: Any  # a tile's probabilities overwrite its RoPE part
     qk_registers: Any  # of each thread
     pv_registers: Any
+    widener_registers: Any
     has_room: Any  # the registers leave room for a CTA of the merge on the same SM
     prefetches_table: Any  # into the L2 cache, ahead of the lookups
+    wideners: Any  # the warpgroups that widen records: the producer, and perhaps a second
     score_stages: Any  # of a transposed `Q K^T`, as in transposed_qk.py; otherwise 0
 
 
@@ -125,22 +130,23 @@ class SharedQ(NamedTuple):
 def make_produced(inputs: MlaInputs, requests: Requests, config: MlaKernelConfig) -> Produced:
     """Allocate the producer's buffers and pipelines. The PV consumer releases the KV stages.
 
-    A stage is full once the copies of all 128 producer threads have landed. MXFP4 needs one more
-    arrival, for the scales that the producer stores itself.
+    A stage is full once the copies of all 128 producer threads have landed. One more arrival
+    follows what the producer stores itself: MXFP4's scales, or widened keys.
     """
     FORMAT: gl.constexpr = inputs.cache.format
     STAGES: gl.constexpr = config.num_stages
-    TYPE: gl.constexpr = inputs.cache.data.ptr.dtype.element_ty if FORMAT.is_half else gl.int32
+    TYPE: gl.constexpr = FORMAT.matmul_type if FORMAT.is_half else gl.int32
     PACK: gl.constexpr = 1 if FORMAT.is_half else FORMAT.codes_per_word
     GROUP: gl.constexpr = FORMAT.scale_group
     rope: gl.tuple = ()
     scales: gl.tuple = ()
     descales: gl.tuple = ()
     slots: gl.tuple = ()
-    first = pipeline.make_pipeline(STAGES, 128 + FORMAT.scales_apart, 1)
+    ARRIVALS: gl.constexpr = 128 if inputs.cache.stored is None else 129
+    first = pipeline.make_pipeline(STAGES, ARRIVALS + FORMAT.scales_apart, 1)
     pipes: gl.tuple = (first,)
     if config.num_slices == 2:
-        pipes = first, pipeline.make_pipeline(STAGES, 128, 1)
+        pipes = first, pipeline.make_pipeline(STAGES, ARRIVALS, 1)
     if FORMAT.rope_in_bf16:
         rope = (make_rows(STAGES, BLOCK_N, inputs.rope_dim, gl.bfloat16),)
     elif inputs.rope_dim:
@@ -156,7 +162,9 @@ def make_produced(inputs: MlaInputs, requests: Requests, config: MlaKernelConfig
         slots = (gl.allocate_shared_memory(gl.int32, [STAGES, 2 * BLOCK_N], _UNSWIZZLED),)
     latent = make_rows(STAGES, BLOCK_N, inputs.rank // PACK, TYPE)
     kv = KvStages(pipes, latent, rope, scales, descales, slots)
-    return Produced(make_channel(WORDS, 2), make_q_staging(inputs, config.q_route), kv)
+    return Produced(
+        make_channel(WORDS, 1 + config.wideners), make_q_staging(inputs, config.q_route), kv
+    )
 
 
 @gluon.jit
@@ -224,26 +232,68 @@ def producer(
     segments, step = 0, 0
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        next_pages = _look_up_pages(partition.requests, segment, segment.first)
+        if inputs.cache.stored is None:
+            pages = _look_up_pages(partition.requests, segment, segment.first)
+        else:
+            first = widening.first_tile(segment, step, config.wideners, 0)
+            pages = widening.look_up_slots(partition.requests, segment, first)
         send_segment(produced.segments, segments, segment)
         _produce_q(inputs, partition.queries, segment.q_tile, produced.q_staging, segments)
         # A lookup that goes to memory stalls the copies, so the next row is prefetched.
         if partition.requests.pool is not None:
             prefetch_slots(partition.requests, cursor.request)
-        for tile in range(segment.first, segment.stop):
-            pages, next_pages = next_pages, _look_up_pages(partition.requests, segment, tile + 1)
-            _copy_kv_tile(
-                inputs, partition.requests, segment, tile, pages, produced.kv, step, config
+        if inputs.cache.stored is None:
+            step = _copy_tiles(
+                inputs, partition.requests, segment, pages, produced.kv, step, config
             )
-            flag_bad_pages(partition.requests, pages[1])
-            if config.prefetches_table:
-                _prefetch_table(partition.requests, segment, tile)
-            step += 1
+        else:
+            step = widening.widen_tiles(
+                inputs.cache, partition.requests, segment, pages, produced.kv.pipes,
+                (produced.kv.latent, produced.kv.slots[0]), step, config.wideners, 0,
+            )  # fmt: skip
         segments += 1
     pdl_launch_dependents()  # not sooner: the merge's launch slows a kernel that is starting
     send_end(produced.segments, segments)
     async_copy.commit_group()
     async_copy.wait_group(0)
+
+
+@gluon.jit
+def second_widener(inputs: MlaInputs, requests: Requests, produced: Produced) -> None:
+    """Widen the KV tiles of the odd steps."""
+    segments, step = 0, 0
+    segment = receive_segment(produced.segments, segments)
+    while segment.chunks > 0:
+        slots = widening.look_up_slots(requests, segment, widening.first_tile(segment, step, 2, 1))
+        step = widening.widen_tiles(
+            inputs.cache, requests, segment, slots, produced.kv.pipes,
+            (produced.kv.latent, produced.kv.slots[0]), step, 2, 1,
+        )  # fmt: skip
+        segments += 1
+        segment = receive_segment(produced.segments, segments)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _copy_tiles(
+    inputs: MlaInputs,
+    requests: Requests,
+    segment: Segment,
+    next_pages: gl.tuple,
+    kv: KvStages,
+    step: gl.tensor,
+    config: MlaKernelConfig,
+) -> gl.tensor:
+    """Copy a segment's KV tiles, the first of which is in `next_pages`. Return the next step."""
+    for tile in range(segment.first, segment.stop):
+        pages, next_pages = next_pages, _look_up_pages(requests, segment, tile + 1)
+        _copy_kv_tile(inputs, requests, segment, tile, pages, kv, step, config)
+        flag_bad_pages(requests, pages[1])
+        if config.prefetches_table:
+            _prefetch_table(requests, segment, tile)
+        step += 1
+    return step
 
 
 @gluon.jit
@@ -301,9 +351,10 @@ def _look_up_pages(requests: Requests, segment: Segment, tile: gl.tensor) -> tup
     first = tile * BLOCK_N
     if requests.table is not None and requests.page_size % BLOCK_N == 0:
         first = per_thread(first)
+    start, keys, low = segment.start, segment.keys, segment.low
     return (
-        tile_pages(requests, segment.start, segment.keys, first, copy_range(BLOCK_N, False)),
-        tile_pages(requests, segment.start, segment.keys, first, copy_range(BLOCK_N, True)),
+        tile_pages(requests, start, keys, first, copy_range(BLOCK_N, False), low),
+        tile_pages(requests, start, keys, first, copy_range(BLOCK_N, True), low),
     )
 
 
@@ -333,11 +384,13 @@ def _copy_kv_tile(
     """Start the copies of one KV tile, once its stage is free and few enough are in flight."""
     kv_head = segment.q_tile.kv_head
     at = tile * BLOCK_N + copy_range(BLOCK_N, False), tile * BLOCK_N + copy_range(BLOCK_N, True)
+    if requests.extra is not None:  # A position only chooses the cache, which is one for the tile.
+        at = tile * BLOCK_N, tile * BLOCK_N
     live = (
-        has_key(requests, pages[0], at[0], segment.keys),
-        has_key(requests, pages[1], at[1], segment.keys),
+        has_key(requests, pages[0], at[0], segment.keys, segment.low),
+        has_key(requests, pages[1], at[1], segment.keys, segment.low),
     )
-    latent = key_rows(inputs.cache.data, requests, pages[0], at[0], kv_head)
+    latent = key_rows(inputs.cache.data, requests, pages[0], at[0], kv_head, inputs.cache.extra)
     if inputs.rope_dim:
         FORM: gl.constexpr = 1 if is_short(kv.rope[0].type) else 0
         rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
@@ -356,7 +409,9 @@ def _copy_kv_tile(
         if nth == len(kv.pipes) - 1 and inputs.rope_dim:
             copy_rows(kv.rope[0].index(stage), rope, live[FORM])
         if inputs.cache.format.scales_in_row:
-            records = key_rows(inputs.cache.data, requests, pages[1], at[1], kv_head)
+            records = key_rows(
+                inputs.cache.data, requests, pages[1], at[1], kv_head, inputs.cache.extra
+            )
             copy_rows(kv.scales[0].index(stage), records + inputs.rank, live[1])
         if nth == 0 and len(kv.slots):
             _copy_slots(requests, segment, tile, kv.slots[0].index(stage))
@@ -385,7 +440,7 @@ def _load_scales(
     found: gl.tuple = ()
     for part in gl.static_range(len(kv.scales)):
         group = part * kv.scales[0].shape[2] + gl.arange(0, kv.scales[part].shape[2], BY_GROUP)
-        live = has_key(requests, pages[1], at, segment.keys)
+        live = has_key(requests, pages[1], at, segment.keys, segment.low)
         found = found + (gl.load(rows + group[None, :], live[:, None], 0),)
     return found
 
@@ -403,7 +458,9 @@ def _copy_slots(
     nth = gl.arange(0, 2 * BLOCK_N, gl.BlockedLayout([1], [32], [4], [0]))
     at = tile * BLOCK_N + nth + 2 * (nth & BLOCK_N)
     pointers = table_entry(requests, segment.start, at)
-    async_load(slots, pointers, at < segment.keys, cache_modifier=".ca")
+    async_load(
+        slots, pointers, is_listed(requests, at, segment.keys, segment.low), cache_modifier=".ca"
+    )
 
 
 # What the consumers call.
@@ -430,18 +487,18 @@ def is_selected(
     requests: Requests,
     kv: KvStages,
     stage: gl.tensor,
-    count: gl.tensor,
+    segment: Segment,
+    tile: gl.tensor,
     FIRST: gl.constexpr,
     COUNT: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> gl.tensor:
-    """Return which of COUNT entries of a full stage, from FIRST on, select a key in sparse MLA.
-
-    `count` is the number of the token's entries from the start of this tile to the end of its row.
-    """
+    """Return which of COUNT entries of a full stage, from FIRST on, select a key in sparse MLA."""
     slots = kv.slots[0].index(stage).slice(FIRST, COUNT).load(LAYOUT)
     key = gl.arange(FIRST, FIRST + COUNT, LAYOUT)
-    return has_key(requests, slots, key, count) & (key < count)
+    first = tile * BLOCK_N
+    has_entry = is_listed(requests, key, segment.keys - first, segment.low - first)
+    return has_key(requests, slots, first, 0) & has_entry
 
 
 @gluon.jit

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal.backends.common.mla import MlaInputs, score_scale
+from foveal.backends.common.mla import MlaInputs, hide_keys, may_hide_keys, score_scale
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import keep_branch
 from foveal.backends.common.scheduler import Partition, Segment
-from foveal.backends.common.scores import mask_scores, row_coords, with_head_descales
+from foveal.backends.common.scores import row_coords, with_head_descales
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import mma_layout
 from foveal.backends.hopper.mla.matmuls import qk_transposed
@@ -58,19 +58,16 @@ def _mask_dense(
 ) -> gl.tensor:
     """Mask the tile that starts at key `first`.
 
-    Only the tiles that reach the keys of the new tokens need that. A branch around it saves 3% at
-    32 rows on an H200, but costs 1% at 16.
+    Few tiles need that. A branch around it saves 3% at 32 rows on an H200, but costs 1% at 16.
     """
     row = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-    if scores.shape[1] == 16 or first + BLOCK_N > segment.keys - segment.q_tile.tokens:
+    if scores.shape[1] == 16 or may_hide_keys(partition, segment, first):
         if scores.shape[1] > 16:
             keep_branch()
             row += zero
         token = row_coords(partition.queries, segment.q_tile, row)[0][None, :]
         key = gl.arange(0, BLOCK_N, gl.SliceLayout(1, scores.type.layout))[:, None]
-        scores = mask_scores(
-            scores, partition.queries, segment.q_tile, segment.keys, token, first, key
-        )
+        scores = hide_keys(scores, partition.queries, segment, token, first, key)
     return scores
 
 
@@ -107,8 +104,7 @@ def qk_consumer(
         for tile in range(segment.first, segment.stop):
             stage = pipeline.consumer_wait(kv.pipes[0], step)
             if len(kv.slots):
-                left = segment.keys - tile * BLOCK_N
-                live = is_selected(partition.requests, kv, stage, left, 0, BLOCK_N, BY_KEY)
+                live = is_selected(partition.requests, kv, stage, segment, tile, 0, BLOCK_N, BY_KEY)
             scores = qk_transposed(inputs, kv, step, q_smem)
             scores *= (q_smem.descales.load(BY_ROW) if RELOADS else scale)[None, :]
             if partition.requests.pool is None:

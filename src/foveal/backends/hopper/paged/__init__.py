@@ -17,7 +17,7 @@ from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.paged.producers import M128Config
 from foveal.backends.hopper.pingpong import OTHER_SHARED_BYTES, ROWS, SHORT_WINDOW
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.formats import HEAD_STEP
+from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE
 from foveal.formats.fp8 import FP8_FNUZ
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import (
@@ -136,11 +136,14 @@ def _stages(
     x: PagedAttention, block_m: int, block_n: int, qk_in_fp8: bool, uses_tma: bool, room: int
 ) -> tuple[int, ...]:
     """Return the stages of Q, K, V and codes: the best that fit in `room` bytes."""
-    width = paged.padded_head_dim(x)
+    width, v_width = paged.padded_head_dim(x), paged.padded_v_head_dim(x)
     converted = 0 if x.k.itemsize == 2 else 1 if qk_in_fp8 else 2
     qk_bytes = width * (1 if qk_in_fp8 else 2)
-    q_bytes, codes_bytes = block_m * qk_bytes, converted * block_n * width
-    sizes = q_bytes, block_n * qk_bytes, block_n * width * 2, codes_bytes
+    q_bytes, codes_bytes = (
+        block_m * qk_bytes,
+        block_n * (v_width * (converted > 0) + width * (converted > 1)),
+    )
+    sizes = q_bytes, block_n * qk_bytes, block_n * v_width * 2, codes_bytes
     choices = [(2, 4, 4, 4), (2, 4, 3, 4), (1, 4, 3, 3), (1, 3, 3, 3), (1, 3, 3, 2), (1, 2, 2, 2)]
     for *stages, codes in choices:
         stages.append(codes if uses_tma else 2)
@@ -151,7 +154,8 @@ def _stages(
 
 def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool) -> int:
     if paged.padded_head_dim(x) > 128:
-        return 32 if x.k.itemsize == 1 and not qk_in_fp8 else 64
+        is_large = paged.padded_head_dim(x) > MAX_HEAD_SIZE or (x.k.itemsize == 1 and not qk_in_fp8)
+        return 32 if is_large else 64
     has_terms = x.softcap is not None or x.alibi_slopes is not None  # these need registers too
     # Memory bounds one consumer over 16-bit keys, and smaller tiles start sooner and divide better.
     is_waiting = consumers == 1 and x.k.itemsize == 2
@@ -172,7 +176,7 @@ def _m128_kernel(
     x: PagedAttention, workload: Workload, block_m: int, copy_bytes: int, target: Target
 ) -> SplitKernel:
     width, is_fp8, qk_in_fp8 = paged.padded_head_dim(x), x.k.itemsize == 1, _is_qk_in_fp8(x)
-    is_short = bool(not x.batch_invariant and sum(x.window) <= SHORT_WINDOW)
+    is_short = bool(not x.batch_invariant and x.spans is None and sum(x.window) <= SHORT_WINDOW)
     consumers = block_m // ROWS.value
     block_n = _block_n(x, consumers, is_short, qk_in_fp8)
     maps = _tensor_maps(x, block_n)
@@ -212,6 +216,8 @@ def _m128_kernel(
 
 def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
     copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x, workload)
+    if x.q.shape[2] > MAX_HEAD_SIZE and block_m < paged.PREFILL_BLOCK_M:
+        raise UnsupportedError("with heads of 512 it would read the keys of decodes twice")
     # With 64 query heads and 4 tokens, 64 x 4096 takes 150 us on the FP8 cores, and 178 on m16.
     if block_m == 32 and paged.padded_head_dim(x) == 128 and _is_qk_in_fp8(x) and x.k.shape[2] > 1:
         block_m = ROWS.value
@@ -219,5 +225,22 @@ def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKerne
     return kernel(x, workload, block_m, copy_bytes, target)
 
 
+def _in_halves(x: PagedAttention, target: Target) -> Program:
+    """Serve heads of 512, whose accumulator fits no warpgroup, as two calls with half of V each.
+
+    Both compute all scores, and write the same LSE. A Q tile takes 128 KB of shared memory, which
+    leaves no room to convert anything.
+    """
+    if not (x.q.itemsize == x.k.itemsize == 2 and is_vectorizable(x.q)):
+        raise UnsupportedError("with heads of 512 it needs a 16-bit cache and an aligned 16-bit q")
+    halves: dict[str, Any] = {"v": x.v[..., :MAX_HEAD_SIZE], "out": x.out[..., :MAX_HEAD_SIZE]}
+    first = paged.program_of(x._replace(**halves), _kernel, target)
+    offsets = {half.slot: MAX_HEAD_SIZE * half.itemsize for half in halves.values()}
+    second = (launch.moved(offsets) for launch in first.launches)
+    return first._replace(launches=(*first.launches, *second))
+
+
 def paged_attention(call: PagedAttention, target: Target) -> Program:
+    if call.v.shape[-1] > MAX_HEAD_SIZE:
+        return _in_halves(call, target)
     return paged.program_of(call, _kernel, target)

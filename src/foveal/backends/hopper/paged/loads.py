@@ -17,22 +17,21 @@ import math
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from foveal.backends.common.paged import PagedInputs, is_loaded
+from foveal.backends.common.paged import PagedInputs, is_loaded, mask_padding
 from foveal.backends.common.paged_kv import Requests, flag_bad_pages, key_rows, page_of, table_entry
 from foveal.backends.common.scheduler import Partition, Segment
 from foveal.backends.hopper.pipeline import async_load, make_rows
-from foveal.runtime.arguments import View
 
 _PREFETCH_INTERVAL = gl.constexpr(16)  # the KV tiles between two prefetches of the page table
 
 
 @gluon.jit
 def make_kv_buffer(
-    inputs: PagedInputs, partition: Partition, STAGES: gl.constexpr
+    inputs: PagedInputs, partition: Partition, STAGES: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Allocate [stage, key, packed head x column] for K or V, in the format of the cache."""
     TYPE: gl.constexpr = inputs.k.ptr.dtype.element_ty if inputs.kv_fp8 is None else gl.int16
-    COLUMNS: gl.constexpr = inputs.width // (1 if inputs.kv_fp8 is None else 2)
+    COLUMNS: gl.constexpr = WIDTH // (1 if inputs.kv_fp8 is None else 2)
     return make_rows(STAGES, partition.block_n, partition.queries.packed_heads * COLUMNS, TYPE)
 
 
@@ -165,7 +164,7 @@ def flag_tile_pages(
 @gluon.jit
 def copy_kv_tile(
     inputs: PagedInputs,
-    cache: View,
+    IS_V: gl.constexpr,
     requests: Requests,
     segment: Segment,
     buffer: gl.shared_memory_descriptor,
@@ -181,11 +180,13 @@ def copy_kv_tile(
     """
     BLOCK_N: gl.constexpr = buffer.shape[1]
     COLUMNS: gl.constexpr = buffer.shape[2]
-    HEAD: gl.constexpr = inputs.width // (1 if inputs.kv_fp8 is None else 2)  # one head's columns
+    WIDTH: gl.constexpr = inputs.v_width if IS_V else inputs.width
+    HEAD: gl.constexpr = WIDTH // (1 if inputs.kv_fp8 is None else 2)  # one head's columns
     LAYOUT: gl.constexpr = _copy_layout(BLOCK_N, COLUMNS, BYTES, gl.num_warps())
     STRETCH: gl.constexpr = BLOCK_N // pages.shape[0]
 
     # The address of each stretch, of each key, and then of each column of each packed head.
+    cache = inputs.v if IS_V else inputs.k
     position = _stretch_starts(requests, buffer, tile, BYTES)
     firsts = key_rows(cache, requests, pages, position, segment.q_tile.kv_head * (COLUMNS // HEAD))
     within = gl.arange(0, STRETCH, gl.SliceLayout(0, _by_stretch(LAYOUT, STRETCH)))
@@ -199,6 +200,5 @@ def copy_kv_tile(
     page = gl.broadcast(pages[:, None], within[None, :])[0].reshape(BLOCK_N)
     page = gl.convert_layout(page, key.type.layout, assert_trivial=True)
     live = is_loaded(requests, segment, page, tile * BLOCK_N + key)[:, None]
-    if inputs.head_dim < inputs.width:
-        live &= column % HEAD < inputs.head_dim * HEAD // inputs.width
+    live = mask_padding(inputs, live, column % HEAD, HEAD, IS_V)
     async_load(buffer.index(stage), pointers, live, cache_modifier=".cg" if BYTES == 16 else ".ca")

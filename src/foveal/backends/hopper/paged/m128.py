@@ -316,6 +316,7 @@ def _consumers(
 ) -> None:
     """Compute the segments that the scheduler sends. Those without KV tiles have no Q tile."""
     COLUMNS: gl.constexpr = 128 if config.helper_registers > 0 else 256
+    HEAD_DIM: gl.constexpr = inputs.head_dim
     check_shared_pages(partition)
     warpgroup = start_pingpong(config.is_short)
     received, q_step, step = 0, 0, 0
@@ -329,8 +330,8 @@ def _consumers(
             q_step += has_q.to(gl.int32)
             _consume_segment(
                 inputs, partition, results, smem, config,
-                PingPong(smem.k.tiles, smem.v.tiles, warpgroup, NEEDS_FENCE, COLUMNS), segment,
-                q_stage, step,
+                PingPong(smem.k.tiles, smem.v.tiles, warpgroup, NEEDS_FENCE, COLUMNS, HEAD_DIM),
+                segment, q_stage, step,
             )  # fmt: skip
         received, step = received + 1, step + segment.stop - segment.first
         segment = receive_segment(smem.segments, received)

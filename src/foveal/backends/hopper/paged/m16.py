@@ -184,7 +184,7 @@ def begin_segment(
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
-    acc_o = (_zeros(inputs.width // V_PARTS),) * V_PARTS
+    acc_o = (_zeros(inputs.v_width // V_PARTS),) * V_PARTS
     return WarpQuery(unzip(q, PARTS), rows), WarpState(softmax, acc_o)
 
 
@@ -281,12 +281,10 @@ def _issue_copies(
 ) -> None:
     """Start copying K and V as one `cp.async` group, which is empty past the segment's end."""
     if tile < segment.stop:
-        copy_kv_tile(
-            inputs, inputs.k, partition.requests, segment, kv[0], stage, tile, pages, BYTES
-        )
-        copy_kv_tile(
-            inputs, inputs.v, partition.requests, segment, kv[1], stage, tile, pages, BYTES
-        )
+        for nth in gl.static_range(2):
+            copy_kv_tile(
+                inputs, nth, partition.requests, segment, kv[nth], stage, tile, pages, BYTES
+            )
         flag_tile_pages(partition.requests, segment, kv[0], tile, pages, BYTES)
     async_copy.commit_group()
 
@@ -304,7 +302,10 @@ def _attend_segment(
     The copies run STAGES - 1 KV tiles ahead of the matmuls, and the page lookups one tile further.
     """
     # The buffers live only in here, so the exchange between warps that follows reuses their memory.
-    kv = make_kv_buffer(inputs, partition, STAGES), make_kv_buffer(inputs, partition, STAGES)
+    kv = (
+        make_kv_buffer(inputs, partition, STAGES, inputs.width),
+        make_kv_buffer(inputs, partition, STAGES, inputs.v_width),
+    )
     unread = make_prefetch_buffer()
     ahead: gl.tuple = ()
     for nth in gl.static_range(STAGES):

@@ -27,7 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal.backends.common.merge import leave_merge_work
-from foveal.backends.common.paged import PagedInputs, mma_type
+from foveal.backends.common.paged import PagedInputs, mask_padding, mma_type
 from foveal.backends.common.paged_kv import (
     Requests,
     flag_bad_pages,
@@ -105,6 +105,7 @@ def _make_operand(
     partition: Partition,
     config: M128Config,
     TYPE: gl.constexpr,
+    WIDTH: gl.constexpr,
     STAGES: gl.constexpr,
     ARRIVALS: gl.constexpr,
     at: gl.tensor,
@@ -112,11 +113,11 @@ def _make_operand(
     """A stage that TMA fills takes ARRIVALS. Without TMA, that is 0."""
     IS_CONVERTED: gl.constexpr = inputs.kv_fp8 is not None and not TYPE.is_fp8()
     PRODUCERS: gl.constexpr = 1 if IS_CONVERTED else ARRIVALS if ARRIVALS > 0 else 128
-    buffer = pipeline.make_rows(STAGES, partition.block_n, inputs.width, TYPE)
+    buffer = pipeline.make_rows(STAGES, partition.block_n, WIDTH, TYPE)
     codes: gl.tuple = ()
     code_pipe: gl.tuple = ()
     if IS_CONVERTED:
-        codes = (make_kv_buffer(inputs, partition, config.code_stages),)
+        codes = (make_kv_buffer(inputs, partition, config.code_stages, WIDTH),)
         if ARRIVALS > 0:
             full, empty = pipeline.make_pipeline(config.code_stages, ARRIVALS, 1)
             code_pipe = full, empty
@@ -137,8 +138,12 @@ def make_storage(
     return PagedStorage(
         pipeline.make_channel(WORDS, RECEIVERS, at[0]),
         Tiles(pipeline.make_pipeline(config.q_stages, 1, gl.num_warps(), at[1]), (q,)),
-        _make_operand(inputs, partition, config, K_TYPE, config.k_stages, min(BOXES, 1), at[2]),
-        _make_operand(inputs, partition, config, V_TYPE, config.v_stages, BOXES, at[3]),
+        _make_operand(
+            inputs, partition, config, K_TYPE, inputs.width, config.k_stages, min(BOXES, 1), at[2]
+        ),
+        _make_operand(
+            inputs, partition, config, V_TYPE, inputs.v_width, config.v_stages, BOXES, at[3]
+        ),
         gl.allocate_shared_memory(
             gl.float32, [WARPS, DECODE_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         ),
@@ -204,6 +209,7 @@ def _copy_piece(
     nth: gl.tensor,
     rows: gl.tensor,
     live: gl.tensor,
+    IS_V: gl.constexpr,
 ) -> None:
     """Start copying from the pointers `rows` to the `nth` piece of so many rows in a stage."""
     LAYOUT: gl.constexpr = rows.type.layout.parent
@@ -216,13 +222,10 @@ def _copy_piece(
     )  # fmt: skip
     for part in gl.static_range(PARTS):
         column = part * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-        mask = live[:, None]
-        if inputs.head_dim < inputs.width:  # a column of the buffer may be a pair of codes
-            mask &= column < inputs.head_dim * buffer.shape[2] // inputs.width
         pipeline.async_load(
             pieces.index((stage * PARTS + part) * PIECES + nth),
             rows.to(gl.pointer_type(buffer.dtype))[:, None] + column,
-            mask,
+            mask_padding(inputs, live[:, None], column, buffer.shape[2], IS_V),
             cache_modifier=".cg",
         )
 
@@ -274,7 +277,7 @@ def q_producer(
                     piece = nth * 32 + _piece_range(32, buffer.dtype)
                     rows = _q_rows(inputs, partition, segment.q_tile, own)[0]
                     rows = gl.multiple_of(gl.convert_layout(rows, piece.type.layout), 16)
-                    _copy_piece(inputs, buffer, stage, nth, rows, piece < count)
+                    _copy_piece(inputs, buffer, stage, nth, rows, piece < count, False)
                 _wait_for_pieces()
             pipeline.arrive(smem.q.pipe.full, stage)
             q_step += 1
@@ -324,7 +327,7 @@ def _copy_cut_box(
         position = some + pinned(_piece_range(16, buffer.dtype))
         rows = key_rows(inputs.v, requests, page, position, segment.q_tile.kv_head)
         live = (position >= segment.low) & (position < segment.keys)
-        _copy_piece(inputs, buffer, stage, some % buffer.shape[1] // 16, rows, live)
+        _copy_piece(inputs, buffer, stage, some % buffer.shape[1] // 16, rows, live, True)
     _wait_for_pieces()
 
 
@@ -370,7 +373,8 @@ def _load_tile(
     """
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = partition.block_n // BOX
-    BOX_BYTES: gl.constexpr = BOX * inputs.width * source.dtype.primitive_bitwidth // 8
+    WIDTH: gl.constexpr = inputs.v_width if IS_V else inputs.width
+    BOX_BYTES: gl.constexpr = BOX * WIDTH * source.dtype.primitive_bitwidth // 8
     if len(operand.code_pipe):
         pipe = pipeline.Pipeline(operand.code_pipe[0], operand.code_pipe[1])
     else:
@@ -487,13 +491,13 @@ def _copy_tile(
     BYTES: gl.constexpr,
 ) -> None:
     """Start copying a KV tile. With FP8, also convert the segment's previous one."""
-    caches, operands = (inputs.k, inputs.v), (smem.k, smem.v)
+    operands = smem.k, smem.v
     for nth in gl.static_range(2):
         stage = step & 1
         if not len(operands[nth].codes):
             stage = pipeline.producer_acquire(operands[nth].tiles.pipe, step)
         copy_kv_tile(
-            inputs, caches[nth], requests, segment,
+            inputs, nth, requests, segment,
             as_pairs((operands[nth].codes + operands[nth].tiles.slices)[0]), stage, tile, pages,
             BYTES,
         )  # fmt: skip
