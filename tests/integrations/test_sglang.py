@@ -5,7 +5,10 @@ from support import sglang_on_cpu
 from support.engines import assert_right, assert_warm, results_of, starter
 
 pytestmark = pytest.mark.engine("sglang")
-MORE = [pytest.param(x, marks=pytest.mark.matrix) for x in ("llama", "deepseek-fp8-pages")]
+MORE = [
+    pytest.param(x, marks=pytest.mark.matrix)
+    for x in ("llama", "deepseek-fp8-pages", "heads512", "mimo")
+]
 
 
 @pytest.fixture

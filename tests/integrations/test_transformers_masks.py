@@ -23,10 +23,15 @@ RULES = {
     "own causal": lambda row, head, q, k: k <= q,
     "chunks": lambda row, head, q, k: (k <= q) & ((k + row) // 5 == (q + row) // 5),
     "blocks": lambda row, head, q, k: k // 5 == q // 5,
-}
-INEXPRESSIBLE = {
     "prefix": lambda row, head, q, k: (k <= q) | (k < 4),
     "image": lambda row, head, q, k: (k <= q) | ((k // 4 == 1) & (q // 4 == 1)),
+    "images in a window": lambda row, head, q, k: (
+        ((k <= q) | ((k + row) // 5 == (q + row) // 5)) & (k > q - 3)
+    ),
+}
+INEXPRESSIBLE = {
+    "image past a window": lambda row, head, q, k: ((k <= q) & (k > q - 3)) | ((k < 6) & (q < 6)),
+    "overlapping spans": lambda row, head, q, k: (k <= q) | ((q < 6) & (k <= q + 2)),
     "dilated": lambda row, head, q, k: (k <= q) & ((q - k) % 2 == 0),
     "first key": lambda row, head, q, k: (k <= q) & ((k > q - 3) | (k == 0)),
     "strict": lambda row, head, q, k: k < q,
@@ -97,6 +102,13 @@ def test_other_masks_raise(rule):
     x, (mask, _) = heads(3, KEYS), masks(INEXPRESSIBLE[rule], KEYS, None)
     with pytest.raises(ValueError, match=r'is not causal.*attn_implementation="sdpa"'):
         ATTEND(None, x, x, x, mask)
+
+
+def test_spans_with_gaps_or_packed_sequences_raise():
+    x, offsets = heads(1, KEYS), torch.tensor([0, 9, KEYS], device=DEVICE).int()
+    for real, keywords in (prompts("x..xxxxxxxxx")[1] > 0, {}), (None, {"cu_seq_lens_q": offsets}):
+        with pytest.raises(ValueError, match=r'spans that see both ways.*"sdpa"'):
+            ATTEND(None, x, x, x, masks(RULES["image"], KEYS, real, 1)[0], **keywords)
 
 
 def test_a_window_over_gaps_raises():
@@ -189,5 +201,5 @@ def test_a_model_that_needs_a_dense_mask_says_so(name):
 def test_a_mask_follows_the_layers_to_another_device():
     mask, meta = masks(RULES["causal"], 1, prompts("." + "x" * 11)[1].bool(), 1)[0], "meta"
     moved = mask.on(torch.device(meta))
-    assert {x.device.type for x in (moved.keep, *moved.spans)} == {meta}
+    assert {x.device.type for x in (moved.keep, *moved.key_range)} == {meta}
     assert mask.on(torch.device(meta)) is moved and mask.keep.device == DEVICE

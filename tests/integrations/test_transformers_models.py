@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.machine import DEVICE, HAS_GPU
-from support.tiny_models import on_foveal, prompts, tiny, transformers, worst_error
+from support.tiny_models import prompts, tiny, transformers, worst_error
 
 from foveal.integrations.transformers import _attention
 
@@ -27,11 +27,6 @@ REFUSED = {
     "Doge": ({}, ITS_OWN_MASK),
     "TrOCR": ({"decoder_ffn_dim": 32}, ITS_OWN_MASK),
     "GlmMoeDsa": (SPARSE, f"{ITS_OWN_MASK}|indices is given"),
-    "DeepseekV4": (
-        {**EXPERTS, "n_routed_experts": 2, "head_dim": 64, "num_key_value_heads": 1}
-        | {"layer_types": ["compressed_sparse_attention"] * 2},
-        f"{ITS_OWN_MASK}|keys that a layer adds",
-    ),
     "GPTNeo": ({"attention_types": [[["global"], 2]]}, ITS_OWN_CLASSES),
 }
 # What layers pass that is no parameter of the attention function, and is not refused.
@@ -59,9 +54,10 @@ def test_a_refusal_names_its_cause_and_a_remedy_that_works(name):
     assert tiny(name, **changes)(ids).logits.isfinite().all()
 
 
-def test_deepseek_v32_is_sent_to_its_conversion():
+@pytest.mark.parametrize("name", ["DeepseekV32", "DeepseekV4"])
+def test_a_sparse_deepseek_is_sent_to_its_conversion(name):
     with pytest.raises(ValueError, match="call convert_deepseek"):
-        on_foveal(tiny("DeepseekV32"))(prompts("xxxx")[0])
+        tiny(name, "foveal")(prompts("xxxx")[0])
 
 
 def test_a_mask_may_be_asked_for_an_attribute():

@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 from support import engine_runs, vllm_on_cpu
-from support.engines import assert_right, assert_warm, results_of, starter
+from support.engines import assert_right, assert_warm, lend_torchvision, results_of, starter
 from support.machine import HAS_GPU, finish
 
 from foveal.bench.result import load
@@ -35,6 +35,8 @@ SLOW_ON_CPU = [] if HAS_GPU else [pytest.mark.matrix]
 CASES = [
     "llama-drafts-rollouts gemma-fp8 bloom",
     "deepseek-rollouts deepseek-fp8-short bert",
+    "gemma4-spans gemma4-flags mimo",
+    pytest.param("gemma4-rollouts gemma4-fp8 mimo-fp8-rollouts", marks=SLOW_ON_CPU),
     pytest.param("sparse llama-fp8out", marks=SLOW_ON_CPU),
     *(
         pytest.param(cases, marks=pytest.mark.gpu)
@@ -56,6 +58,23 @@ def test_models_match_transformers_and_need_no_binary_after_the_warm_up(start, c
     assert_warm(binaries)
 
 
+def test_gemma_3_with_images_matches_transformers(start, tmp_path):
+    if not lend_torchvision(tmp_path):
+        pytest.skip("vLLM's Gemma 3 needs torchvision")
+    results, binaries = run(start, "gemma3")
+    assert_right(results)
+    assert_warm(binaries)
+
+
+def test_deepseek_v4s_attention_layers_match_float64(start):
+    """Rounding the output to bfloat16 gives 0.002."""
+    cases = "v4", "v4-invariant"
+    results, binaries = results_of(start("-m", "support.vllm_v4_runs", *cases), cases)
+    assert "VLLM_BATCH_INVARIANT is set" in results["v4-invariant"].get("refusal", ""), results
+    assert results["v4"].get("error", 1) < 0.006, results
+    assert_warm(binaries)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="the ranks are CPU processes")
 @pytest.mark.parametrize(
     "case", ["llama-dcp", pytest.param("deepseek-dcp-drafts", marks=pytest.mark.matrix)]
@@ -72,6 +91,7 @@ def test_a_refusal_says_why_and_what_to_use(start):
         "deepseek-gqa": "use FOVEAL_MLA",
         "sparse-mla": "use FOVEAL_MLA_SPARSE",
         "sparse-logits": "indexer_logits_dtype is 'bfloat16'",
+        "gemma-spans": "span of 31 tokens must see past a layer's window of 24.*TRITON_ATTN",
         "gemma-fixed": "Gemma2Attention.attn always uses TRITON_ATTN; leave out",
     }
     for case, result in run(start, *expected)[0].items():

@@ -18,8 +18,11 @@ from foveal.ops.prefixes import GROUPS, word_parts
 from foveal.runtime import launch, op, probe, warm_up
 from support.binaries import TARGETS
 from support.machine import DEVICE, HAS_GPU
+from support.weights import enliven
 
 VOCABULARY, NEW_TOKENS, SAMPLES = 512, 5, 6
+WINDOW, IMAGE_SIZE, IMAGE_TOKENS, IMAGE_IDS = 24, 32, 16, {"boi": 3, "eoi": 4, "image": 5}
+LAYERS = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=WINDOW)
 SMALL = dict(
     vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=2,
     max_position_embeddings=512, initializer_range=0.1, num_attention_heads=4,
@@ -30,6 +33,27 @@ MODELS = {
         **SMALL, num_key_value_heads=2, head_dim=128, sliding_window=24,
         attn_logit_softcapping=2.0, query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh",
         final_logit_softcapping=None,
+    ),
+    "gemma3": lambda: hf.Gemma3Config(
+        text_config=SMALL | LAYERS | dict(num_key_value_heads=2),
+        vision_config=dict(
+            hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1,
+            image_size=IMAGE_SIZE, patch_size=8, vision_use_head=False,
+        ),
+        mm_tokens_per_image=IMAGE_TOKENS, **{f"{k}_token_index": x for k, x in IMAGE_IDS.items()},
+    ),
+    # Heads of 256 in the window, and of 512 in the global layer.
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        **SMALL, **LAYERS, num_key_value_heads=2, hidden_size_per_layer_input=0,
+        use_bidirectional_attention="vision",
+    ),
+    # Keys of 192 and values of 128. The engines read the checkpoint's own names for the settings.
+    "mimo": lambda: hf.MiMoV2FlashConfig(
+        **SMALL, **LAYERS, num_key_value_heads=1, mlp_layer_types=["dense"] * 2,
+        hybrid_layer_pattern=[1, 0], moe_layer_freq=[0, 0], sliding_window_size=WINDOW,
+        swa_num_attention_heads=4, swa_num_key_value_heads=2, swa_head_dim=192, swa_v_head_dim=128,
+        add_swa_attention_sink_bias=True, layernorm_epsilon=1e-5, rope_theta=5e6,
+        swa_rope_theta=1e4, partial_rotary_factor=0.334,
     ),
     "bloom": lambda: hf.BloomConfig(
         vocab_size=VOCABULARY, hidden_size=128, n_layer=2, n_head=4, initializer_range=0.1
@@ -51,6 +75,7 @@ MODELS = {
         **SMALL, num_key_value_heads=2, sliding_window=24, num_local_experts=4
     ),
     "bert": lambda: hf.BertConfig(**SMALL),
+    "heads512": lambda: hf.LlamaConfig(**SMALL, num_key_value_heads=1, head_dim=512),
     "wide": lambda: hf.LlamaConfig(**SMALL, head_dim=320),
 }  # fmt: skip
 
@@ -59,7 +84,9 @@ def saved_model(name, folder):
     """Saves a model in bfloat16, and returns it in float32 with eager attention."""
     torch.manual_seed(0)
     auto = hf.AutoModel if name == "bert" else hf.AutoModelForCausalLM
-    auto.from_config(MODELS[name](), dtype=torch.bfloat16).save_pretrained(folder)
+    model = auto.from_config(MODELS[name](), dtype=torch.bfloat16)
+    enliven(model)
+    model.save_pretrained(folder)
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return model.to(DEVICE).requires_grad_(False)
 

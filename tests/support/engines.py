@@ -28,6 +28,14 @@ def is_installed(engine):
     return _apart(engine).exists() or importlib.util.find_spec(engine) is not None
 
 
+def lend_torchvision(folder):
+    """Whether a `starter` of this folder now has torchvision, which is installed with SGLang."""
+    parts = list(_apart("sglang").glob("torchvision*"))
+    for part in parts:
+        (folder / part.name).symlink_to(part)
+    return bool(parts) or importlib.util.find_spec("torchvision") is not None
+
+
 def starter(folder, cpu):
     """Starts Pythons that have the project's entry points, whether or not it is installed.
 

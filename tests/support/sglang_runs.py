@@ -1,5 +1,6 @@
 """Small random models in SGLang, beside transformers: `python -m support.sglang_runs CASE`"""
 
+import json
 import os
 
 import sglang
@@ -39,6 +40,9 @@ def run(folder, name, *options):
         context_length=384, max_running_requests=4, max_total_tokens=4096, host="127.0.0.1",
         chunked_prefill_size=CHUNK, enable_mixed_chunk=True,
     )  # fmt: skip
+    if name == "mimo":  # SGLang takes no RoPE by layer kind, and its window has one more key
+        changes = {"rope_parameters": None, "sliding_window_size": engine_runs.WINDOW - 1}
+        settings["json_model_override_args"] = json.dumps(changes)
     for option in options:
         settings |= OPTIONS[option]
     batches = engine_runs.prompts(CHUNK), *engine_runs.rollouts() * ("rollouts" in options)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.machine import DEVICE
+from support.weights import enliven
 
 transformers = pytest.importorskip("transformers")
 
@@ -25,6 +26,7 @@ _COMMON = {
     "eos_token_id": None,
 }
 _LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "first_k_dense_replace": 2}
+_LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
 _CONFIGS = {
     "Llama": {"head_dim": 64},
     "Gemma2": {"head_dim": 64, "sliding_window": WINDOW, "attn_logit_softcapping": 0.5},
@@ -37,20 +39,47 @@ _CONFIGS = {
     },
     "DeepseekV3": {**_LATENT, "initializer_range": 0.05},
     "DeepseekV32": {**_LATENT, "initializer_range": 0.05, "index_topk": 64},
+    # These have their true head dims: 256, 256 and 512, 192 and 128, and 512.
+    "Gemma3Text": _LAYERS,
+    "Gemma4Text": {**_LAYERS, "hidden_size_per_layer_input": 0},
+    "MiMoV2Flash": {**_LAYERS, "mlp_layer_types": ["dense"] * 2},
+    "DeepseekV4": {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            f"{kind}_attention" for kind in ("sliding", "compressed_sparse", "heavily_compressed")
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "sliding_window": WINDOW,
+        "index_topk": 3,
+        "index_n_heads": 16,  # so that no two scores are both zero
+        "num_key_value_heads": 1,
+        "q_lora_rank": 32,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "n_routed_experts": 1,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 32,
+        "experts_implementation": "eager",
+        "initializer_range": 0.05,
+    },
 }
 
 
-def tiny(name, attn_implementation="eager", **changes):
-    """In float32. Its weights are the same on every device."""
+def tiny_config(name, **changes):
     settings = copy.deepcopy(_COMMON | _CONFIGS.get(name, {}) | changes)
-    config = getattr(transformers, f"{name}Config")(
-        **settings, attn_implementation=attn_implementation
-    )
+    return getattr(transformers, f"{name}Config")(**settings)
+
+
+def tiny(name, attn_implementation="eager", **changes):
+    config = tiny_config(name, attn_implementation=attn_implementation, **changes)
+    return built(f"{name.removesuffix('Text')}ForCausalLM", config)
+
+
+def built(class_name, config):
+    """In float32. Its weights are the same on every device."""
     torch.manual_seed(0)
-    model = getattr(transformers, f"{name}ForCausalLM")(config).eval()
-    for label, parameter in model.named_parameters():
-        if label.endswith("sinks"):
-            parameter.data.normal_(1.0)
+    model = getattr(transformers, class_name)(config).eval()
+    enliven(model)
     return model.to(DEVICE)
 
 

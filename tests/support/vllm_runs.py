@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from support import engine_runs
+from support import engine_runs, vllm_masks
 from support.machine import DEVICE, HAS_GPU
 
 OPTIONS = {
@@ -50,6 +50,8 @@ def fused_fp8_output():
 
 PATCHES = {
     "fp8out": fused_fp8_output,
+    "spans": vllm_masks.with_spans,
+    "flags": vllm_masks.with_causal_flags,
     "invariant": lambda: mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True, create=True),
     # As some models do, the layers take a back end of their own.
     "fixed": lambda: mock.patch(
@@ -64,9 +66,8 @@ def answers(llm, prompts, allowed=None):
         temperature=0, max_tokens=engine_runs.NEW_TOKENS, ignore_eos=True, detokenize=False,
         logprobs=0, allowed_token_ids=allowed,
     )  # fmt: skip
-    for result in llm.generate(
-        [{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False
-    ):
+    requests = [x if isinstance(x, dict) else {"prompt_token_ids": x} for x in prompts]
+    for result in llm.generate(requests, sampling, use_tqdm=False):
         new = result.outputs[0]
         found = [x[token].logprob for token, x in zip(new.token_ids, new.logprobs, strict=True)]
         yield result.prompt_token_ids, new.token_ids, found
@@ -108,6 +109,10 @@ def run(folder, name, *options):
     if name == "bert":  # vLLM wants a tokenizer for embeddings, even of token ids
         hf.BertTokenizer().save_pretrained(folder)
         settings["skip_tokenizer_init"] = False
+    if name == "gemma3":
+        vllm_masks.rename_vision_weights(folder)
+        processor = vllm_masks.save_processor(folder)
+        settings |= dict(skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2})
     if name == "sparse" and not HAS_GPU:  # the GPU's model class, with its kernels interpreted
         model_class = "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"
         settings["model_class_overrides"] = {"DeepseekV32ForCausalLM": model_class}
@@ -127,6 +132,15 @@ def run(folder, name, *options):
         stack.enter_context(engine_runs.serving())
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
+        if name == "gemma3":
+            text = list(range(10, 60))  # so that no answer has an image's token
+            return vllm_masks.image_error(model, processor, lambda x: answers(llm, x, text))
+        for option in {"spans", "flags"} & {*options}:
+            masked, found = (
+                vllm_masks.masked(model, option),
+                answers(llm, vllm_masks.short_prompts()),
+            )
+            return max(engine_runs.generation_error(masked, [x]) for x in found)
         error = error_with_drafts if "drafts" in options else plain_error
         errors = [error(model, llm, engine_runs.prompts(settings["max_num_batched_tokens"]))]
         if "rollouts" in options:

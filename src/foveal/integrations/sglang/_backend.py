@@ -169,7 +169,7 @@ class GqaBackend(_Backend):
             self._warm_up(at_sizes, (kind, options), longest=self._limits["tokens"])
             self._warm.add(seen)
         out = forward_batch._attn_output
-        out = None if out is None else out.view(q.shape)
+        out = None if out is None else out.view(*q.shape[:2], layer.v_head_dim)
         return _grouped(layer, caches, sinks, batch, step.max_q_len, out, q, slots, *new).flatten(1)
 
     def _at_sizes(

@@ -9,7 +9,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from foveal.formats import FP8_DTYPES, HALF_DTYPES, is_head_size
+from foveal.formats import FP8_DTYPES, HALF_DTYPES, are_head_sizes
 from foveal.formats.base import RANKS, ROPE
 
 _MOST_PAGE_SIZE = 4096  # SGLang's kernel for block tables takes its divisors
@@ -63,10 +63,9 @@ def is_absorbed(layer: Any) -> bool:
 
 def _unsupported_in(layer: Any, is_mla: bool) -> Iterator[str]:
     sizes = layer.qk_head_dim, layer.v_head_dim
-    fits = all(map(is_head_size, sizes)) and (is_mla or sizes[0] == sizes[1])
     cap, has_window = layer.logit_cap and layer.logit_capping_method, layer.sliding_window_size > 0
     unsupported = {
-        f"head dims of {sizes}": not (fits or (is_mla and is_absorbed(layer))),
+        f"head dims of {sizes}": not (are_head_sizes(*sizes) or (is_mla and is_absorbed(layer))),
         "cross-attention": layer.is_cross_attention,
         f"{layer.attn_type.value} attention": layer.attn_type != AttentionType.DECODER,
         "MLA with a window or softcap": is_mla and (has_window or cap),

@@ -10,7 +10,7 @@ except ImportError as error:
     ) from error
 
 from foveal.integrations.transformers import _attention, _mask, _own_classes
-from foveal.integrations.transformers._latent import convert_deepseek
+from foveal.integrations.transformers._convert import convert_deepseek
 
 __all__ = ["convert_deepseek"]
 

@@ -4,12 +4,19 @@ from typing import Any
 
 import torch
 
-from foveal.formats import FLOAT_DTYPES, HALF_DTYPES, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    HEAD_STEP,
+    MAX_HEAD_SIZE,
+    WIDE_HEAD_SIZE,
+    are_head_sizes,
+)
 from foveal.integrations.transformers._mask import Mask, packed, plain_mask, unsupported
 from foveal.ops.attention import scale_and_softcap, window_sides
 from foveal.ops.batch import Batch, Indices
 from foveal.ops.flash import flash_attention
-from foveal.ops.paged import PAGED_ATTENTION, PagedAttention
+from foveal.ops.paged import MAX_SPANS, PAGED_ATTENTION, PagedAttention
 from foveal.runtime.autograd import needs_gradient
 
 # Keywords that would change the result. Layers also pass on many that are not about attention.
@@ -64,13 +71,20 @@ def attention(
     else:
         check_mask(attention_mask)
         mask = attention_mask.on(q.device)
-        mask.check_fits(q.shape[0], q.shape[1], k.shape[1])
+        mask.check_fits(q.shape[0], q.shape[1], k.shape[1], mask.config)
     scoring = {"softmax_scale": scaling, "softcap": softcap, "sinks": sinks, "dropout": dropout}
     for form in (*mask.others, packed(mask, keywords)):
+        if form.spans is not None and form.key_range is None:
+            raise unsupported(
+                "the attention mask has spans that see both ways, which Foveal does not combine"
+                " with packed sequences or with padding between tokens"
+            )
         if not dropout and _suits_paged(q, k, v, sinks, form):
             out = _paged(q, k, v, form, scaling, softcap, sinks)
         else:
             out = flash(q, k, v, form, None, **scoring)
+            if form.spans is not None:
+                out = _redo_spans(out, q, k, v, form, scoring)
     return out, None
 
 
@@ -84,12 +98,12 @@ def _operands(*heads_first: torch.Tensor) -> list[torch.Tensor]:
             x = x.to(torch.get_autocast_dtype(device))
         if x.dtype not in FLOAT_DTYPES:
             raise unsupported(f"{name} has dtype {x.dtype}, and Foveal takes {FLOAT_DTYPES}")
-        if x.shape[-1] % HEAD_STEP or x.shape[-1] > MAX_HEAD_SIZE:
-            raise unsupported(
-                f"{name} has a head size of {x.shape[-1]}, and Foveal takes multiples of"
-                f" {HEAD_STEP} up to {MAX_HEAD_SIZE}"
-            )
         found.append((x if x.stride(-1) == 1 else x.contiguous()).transpose(1, 2))
+    if not are_head_sizes(*(sizes := [x.shape[-1] for x in found[1:]])):
+        raise unsupported(
+            f"key has a head size of {sizes[0]}, and value of {sizes[1]}, but Foveal takes"
+            f" multiples of {HEAD_STEP} up to {MAX_HEAD_SIZE}, or {WIDE_HEAD_SIZE} for both"
+        )
     return found
 
 
@@ -109,9 +123,11 @@ def _suits_paged(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, mask: Mask
 ) -> bool:
     """Whether to use paged attention, which has split-KV and skips padding without a copy."""
-    if mask.spans is None or q.dtype not in HALF_DTYPES or k.shape[3] != v.shape[3]:
+    if mask.key_range is None or q.dtype not in HALF_DTYPES:
         return False
-    if q.shape[1] > 1 and mask.is_dense and mask.is_prompt:
+    if mask.spans is None and q.shape[1] > 1 and mask.is_dense and mask.is_prompt:
+        return False
+    if mask.spans is not None and max(map(len, mask.spans)) > MAX_SPANS:
         return False
     return not needs_gradient((q, k, v, sinks))
 
@@ -126,15 +142,45 @@ def _paged(
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Run paged attention with each row of the cache as one page. Its length selects no binary."""
-    (scale, softcap), (first_keys, kv_lens) = scale_and_softcap(q, scale, softcap), mask.spans
+    (scale, softcap), (first_keys, kv_lens) = scale_and_softcap(q, scale, softcap), mask.key_range
     left, right = (-1, -1) if mask.window is None else window_sides(mask.window, mask.causal)
-    tokens = q.flatten(0, 1)
+    tokens, spans = q.flatten(0, 1), None
+    if mask.spans is not None:
+        spans = mask.once("spans", lambda: _span_tensor(mask.spans, q.device))
+    out = tokens.new_empty(*tokens.shape[:2], v.shape[3])
     call = PagedAttention(
-        tokens, k, v, tokens.new_empty(tokens.shape), Indices(kv_lens=kv_lens), scale,
+        tokens, k, v, out, Indices(kv_lens=kv_lens), scale,
         causal=mask.causal, left=left, right=right, softcap=softcap, sinks=sinks,
-        first_keys=first_keys,
+        first_keys=first_keys, spans=spans,
     )  # fmt: skip
-    return PAGED_ATTENTION(call, is_new=True)[0].view(q.shape)
+    return PAGED_ATTENTION(call, is_new=True)[0].unflatten(0, q.shape[:2])
+
+
+def _span_tensor(spans: list[list[tuple[int, int]]], device: torch.device) -> torch.Tensor:
+    most = max(1, *map(len, spans))
+    padded = [row + [(0, 0)] * (most - len(row)) for row in spans]
+    return torch.tensor(padded, dtype=torch.int32, device=device)
+
+
+def _redo_spans(
+    causal_out: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: Any,
+    scoring: dict[str, Any],
+) -> torch.Tensor:
+    """Flash attention has no spans, so each takes a call that is not causal and ends with it."""
+    out, past = causal_out.clone(), mask.live - q.shape[1]
+    window = None if mask.window is None else (mask.window[0], -1)
+    for row, first in enumerate(mask.once("first_keys", mask.key_range[0].tolist)):
+        for start, stop in mask.spans[row]:
+            tokens, keys = slice(start - past, stop - past), slice(first, stop)
+            out[row, tokens] = flash_attention(
+                q[None, row, tokens], k[None, row, keys], v[None, row, keys], causal=False,
+                window=window, **scoring,
+            )[0]  # fmt: skip
+    return out
 
 
 def flash(

@@ -1,11 +1,11 @@
-"""`convert_deepseek`, and the absorbed MLA layer and latent cache that it gives a model.
+"""The absorbed MLA layer and the latent cache that `convert_deepseek` gives V3 and V3.2.
 
 The latent keys are kept as bytes in transformers' own caches, which grow, crop and reorder them as
 usual. A layer's "keys" are `[rows, 1, keys, bytes]` of latent keys. Its "values" hold the rest of
 each key: the indexer's codes and their scale, and then MXFP4's scales.
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from transformers import QuantizedCache
@@ -13,17 +13,17 @@ from transformers import QuantizedCache
 from foveal.formats import HEAD_STEP, MAX_HEAD_SIZE, Quantized
 from foveal.formats.base import FLOAT_DTYPES, RANKS, ROPE
 from foveal.formats.ds_mla import RECORD, RECORD_LATENT
-from foveal.formats.fp8 import FP8, FP8_FNUZ
+from foveal.formats.fp8 import FP8
 from foveal.formats.half import BF16
 from foveal.formats.indexer import INDEXER, INDEXER_SIZES, SCALE_BYTES
 from foveal.formats.mxfp4 import MXFP4
-from foveal.integrations.transformers._attention import check_keywords, check_mask, flash
-from foveal.integrations.transformers._mask import NAME, Mask, make_mask, packed, unsupported
+from foveal.integrations.transformers._attention import check_mask, flash
+from foveal.integrations.transformers._converted import ConvertedLayer
+from foveal.integrations.transformers._mask import Mask, make_mask, packed, unsupported
 from foveal.ops.batch import Batch
 from foveal.ops.indexer import MAX_HEADS, MAX_K, select_keys
 from foveal.ops.mla import mla_decode, sparse_mla
 from foveal.ops.quantize import quantize
-from foveal.runtime.checks import check_type
 
 # Per-tensor FP8 is left out, because its one scale for the whole cache would need calibration.
 FORMATS = BF16.name, RECORD.name, MXFP4.name
@@ -114,26 +114,17 @@ def _pages(x: torch.Tensor) -> torch.Tensor:
 Angles = tuple[torch.Tensor, torch.Tensor]  # cos and sin, [rows or 1, tokens, 1, ROPE / 2]
 
 
-class LatentAttention(torch.nn.Module):
-    """DeepSeek's attention layer as absorbed MLA.
-
-    It keeps the original layer's submodules under their names, so checkpoints do not change.
-    """
+class LatentAttention(ConvertedLayer):
+    """DeepSeek V3's or V3.2's attention layer as absorbed MLA."""
 
     def __init__(self, original: Any, format: str) -> None:
-        super().__init__()
-        for name, child in original.named_children():
-            self.add_module(name, child)
-        self.config, self.layer_idx, self.format = original.config, original.layer_idx, format
-        self.scaling, self.training = original.scaling, original.training
+        _check_sizes(original, format)
+        super().__init__(original, format)
         self.heads, self.rank = original.num_heads, original.kv_lora_rank
         self.head_sizes = [original.qk_nope_head_dim, original.v_head_dim]
         self.is_sparse = hasattr(original, "indexer")
         self.has_low_rank_q = original.q_lora_rank is not None
         self.is_interleaved = self.is_sparse or original.config.rope_interleave
-
-    def extra_repr(self) -> str:
-        return f"format={self.format!r}"
 
     def forward(
         self: Any,
@@ -144,25 +135,13 @@ class LatentAttention(torch.nn.Module):
         past_key_values: Any = None,  # what transformers 5.17 calls the cache
         **keywords: Any,
     ) -> tuple[torch.Tensor, None]:
-        self._check_unchanged()
-        check_keywords(keywords)
-        if self.training and self.config.attention_dropout:
-            raise ValueError("a converted model has no attention dropout; call model.eval()")
+        self.check_call(keywords)
         cache = past_key_values if cache is None else cache
         mask = self._mask(attention_mask, hidden_states, cache, keywords)
         angles = tuple(x[..., None, : ROPE // 2] for x in position_embeddings)
         with torch.no_grad():
             heads = self._attend(hidden_states, angles, mask, cache)
-        if torch.is_grad_enabled():
-            heads = _WithoutGradient.apply(heads, hidden_states, *self.parameters())
-        return self.o_proj(heads.flatten(2)), None
-
-    def _check_unchanged(self: Any) -> None:
-        if (name := self.config._attn_implementation) != NAME:
-            raise ValueError(
-                f"attn_implementation is {name!r}, but a converted model runs only {NAME!r}; set"
-                f" that, or for {name!r} load the model again and do not convert it"
-            )
+        return self.o_proj(self.without_gradient(heads, hidden_states).flatten(2)), None
 
     def _mask(self, mask: Any, hidden: torch.Tensor, cache: Any, keywords: dict[str, Any]) -> Mask:
         (rows, tokens, _), offsets = hidden.shape, keywords.get("cu_seq_lens_q")
@@ -174,7 +153,7 @@ class LatentAttention(torch.nn.Module):
         elif has_counts:
             mask = _from_counts(mask, tokens)
         check_mask(mask)
-        if not mask.causal or mask.window is not None:
+        if not mask.causal or mask.window is not None or mask.spans is not None:
             raise ValueError("the mask is not plainly causal; use the model without converting it")
         return packed(mask.on(hidden.device), keywords)
 
@@ -258,18 +237,6 @@ class LatentAttention(torch.nn.Module):
         return out.unflatten(0, q.shape[:2])
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Makes a backward pass raise, since it would silently omit attention's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, heads: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        return heads.view_as(heads)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
-        raise RuntimeError("a converted model has no gradients; train it without convert_deepseek")
-
-
 def _is_plain(projection: Any) -> bool:
     """Whether it is neither quantised nor wrapped."""
     return type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter
@@ -318,54 +285,7 @@ def _from_counts(counts: Any, tokens: int) -> Mask:
     return mask
 
 
-# The conversion, which makes all its checks before it replaces any layer.
-
-
-_LAYERS = {
-    ("transformers.models.deepseek_v3.modeling_deepseek_v3", "DeepseekV3Attention"),
-    ("transformers.models.deepseek_v32.modeling_deepseek_v32", "DeepseekV32Attention"),
-}
-
-
-def convert_deepseek(model: torch.nn.Module, *, cache_format: str = "bf16") -> None:
-    """Make a DeepSeek V3 or V3.2 model run absorbed MLA over a latent cache, in place.
-
-    V3.2 also gets Foveal's indexer and sparse MLA. The parameters stay as they are, and the model
-    then has no gradients. If this raises, nothing has changed.
-
-    Args:
-        model: One of transformers' own classes, or any module that holds their attention layers.
-        cache_format: The format of the latent keys: "bf16", "fp8_ds_mla" or "mxfp4".
-    """
-    check_type("model", model, torch.nn.Module, "pass a DeepSeek V3 or V3.2 model")
-    if isinstance(cache_format, str) and cache_format in (FP8.name, FP8_FNUZ.name):
-        raise ValueError(
-            f"cache_format is {cache_format!r}, whose one scale for the whole cache would have to"
-            f" be calibrated; pass {RECORD.name!r}, in which each key has its own"
-        )
-    if not isinstance(cache_format, str) or cache_format not in FORMATS:
-        raise ValueError(f"cache_format is {cache_format!r}; pass one of {FORMATS}")
-    if any(isinstance(module, LatentAttention) for module in model.modules()):
-        raise ValueError("model is already converted; load it again to change its cache")
-    layers: dict[str, Any] = {
-        name: module
-        for name, module in model.named_modules()
-        if name and (type(module).__module__, type(module).__name__) in _LAYERS
-    }
-    if not layers:
-        raise unsupported(
-            f"model is a {type(model).__name__}, which holds no attention layer of transformers'"
-            " DeepSeek V3 or V3.2, so there is nothing to convert",
-            NAME,
-        )
-    converted = {}
-    for name, layer in layers.items():
-        _check_sizes(layer, cache_format)
-        _check_weights(name, layer)
-        converted[name] = LatentAttention(layer, cache_format)
-    for name, layer in converted.items():
-        model.set_submodule(name, layer)
-        layer.config._attn_implementation = NAME
+# What a layer must be like to be converted.
 
 
 def _check_sizes(layer: Any, cache_format: str) -> None:
@@ -388,7 +308,7 @@ def _check_sizes(layer: Any, cache_format: str) -> None:
 
 
 @torch.no_grad()
-def _check_weights(name: str, layer: Any) -> None:
+def check_weights(name: str, layer: Any) -> None:
     projection, like = layer.kv_b_proj, layer.kv_a_layernorm.weight
     if like.is_meta or any(x.is_meta for x in projection.parameters()):
         raise unsupported(f"{name} has weights that are offloaded or not loaded")

@@ -15,8 +15,8 @@ _NOT_A_TENSOR = "the model works on its attention mask itself, and Foveal makes 
 
 
 def unsupported(problem: str, instead: str = "sdpa", config: object = None) -> ValueError:
-    """An error with a remedy. Pass the model's `config` if converting a V3.2 would solve it."""
-    is_convertible = getattr(config, "model_type", None) == "deepseek_v32"
+    """An error with a remedy. Pass the model's `config` if converting it would solve it."""
+    is_convertible = getattr(config, "model_type", None) in ("deepseek_v32", "deepseek_v4")
     remedy = "call convert_deepseek, or use" if is_convertible else "use"
     return ValueError(f'{problem}; {remedy} attn_implementation="{instead}"')
 
@@ -61,7 +61,8 @@ class Mask:
     keep: torch.Tensor | None = None  # bool [rows, width], if some keys are padding
     offsets: torch.Tensor | None = None  # int32, of packed sequences among all rows' keys
     key_offsets: torch.Tensor | None = None  # if a caller passes separate offsets for keys
-    spans: tuple[torch.Tensor, torch.Tensor] | None = None  # if a row's keys are `first:end`
+    key_range: tuple[torch.Tensor, torch.Tensor] | None = None  # if a row's keys are `first:end`
+    spans: list[list[tuple[int, int]]] | None = None  # in which a row's tokens also see later keys
     refusal: str | None = None  # raised by the layer, since models also make unused masks
     others: tuple["Mask", ...] = ()  # on meta, the other forms that real padding could give it
     real: torch.Tensor | None = None  # like `keep`, but also marks padding that the form can ignore
@@ -89,17 +90,23 @@ class Mask:
         if device not in self._made:
             fields = {"live": self.live, "keep": self.keep, "offsets": self.offsets}
             moved: Any = {name: x.to(device) for name, x in fields.items() if torch.is_tensor(x)}
-            spans = self.spans and (self.spans[0].to(device), self.spans[1].to(device))
-            self._made[device] = replace(self, device=device, spans=spans, _made={}, **moved)
+            key_range = self.key_range and (
+                self.key_range[0].to(device),
+                self.key_range[1].to(device),
+            )
+            self._made[device] = replace(
+                self, device=device, key_range=key_range, _made={}, **moved
+            )
         return self._made[device]
 
-    def check_fits(self, rows: int, tokens: int, keys: int) -> None:
+    def check_fits(self, rows: int, tokens: int, keys: int, config: object = None) -> None:
         if self.shape != (rows, 1, tokens, keys):
             raise unsupported(
                 f"the attention mask has shape {list(self.shape)}, but a layer has {rows} rows of"
                 f" {tokens} tokens and {keys} keys; Foveal has no mask for tokens or keys that a"
                 " layer adds or drops itself",
                 "eager",
+                config,
             )
 
     def once(self, name: str, make: Callable[[], Any]) -> Any:
@@ -121,14 +128,15 @@ class Mask:
     def _range(self, size: int) -> torch.Tensor:
         return torch.arange(size, device=self.device)
 
-    def _kept(self) -> torch.Tensor:
+    def kept(self) -> torch.Tensor:
+        """Bool `[rows, width]`: the keys that are live and not padding."""
         if self.keep is not None:
             return self.keep
         return (self._range(self.width) < self.live).expand(self.shape[0], -1)
 
     def _packing(self) -> Packing:
         """Padding moves to the end, outside every request, so no shape depends on the contents."""
-        (rows, _, tokens, _), keys = self.shape, self._kept()
+        (rows, _, tokens, _), keys = self.shape, self.kept()
         bounds = self._range(rows + 1) * self.width if self.offsets is None else self.offsets
         if self.causal or self.window is not None or self.offsets is not None:
             columns = self.columns()
@@ -146,7 +154,7 @@ class Mask:
         )
 
     def _table(self) -> Table:
-        (rows, _, tokens, room), keys, columns = self.shape, self._kept(), self.columns()
+        (rows, _, tokens, room), keys, columns = self.shape, self.kept(), self.columns()
         counts, row = keys.cumsum(1, dtype=torch.int32), self._range(rows)[:, None]
         ends = counts[:, columns].flatten()
         starts, order = torch.zeros_like(ends), None
@@ -212,8 +220,8 @@ def _before(flags: torch.Tensor) -> torch.Tensor:
 Rule = Callable[..., Any]  # transformers' (row, head, token, key) -> whether the key is seen
 _MOST_FLAGS = 2**26  # the elements of a dense mask that are evaluated at a time
 _INEXPRESSIBLE = (
-    "the model's attention mask is not causal, full, a sliding window or packed sequences, and"
-    " Foveal has no other"
+    "the model's attention mask is not causal, full, a sliding window, packed sequences or spans"
+    " that see both ways, and Foveal has no other"
 )
 _UNREADABLE = (
     "Foveal must read this attention mask on the host, which neither a CUDA graph nor a meta tensor"
@@ -353,7 +361,21 @@ def _evaluated(
     mask = Mask(shape, device, True, None, live)
     if (has_gap | (first > own) | (end <= own) | (end > live)).any():
         return replace(mask, refusal=_INEXPRESSIBLE)
-    return _fitted(mask, own, first, end)
+    fitted = _fitted(mask, own, first, end)
+    return fitted if fitted.refusal is None else _with_spans(mask, own, first, end)
+
+
+def _with_spans(mask: Mask, own: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> Mask:
+    """Fit a causal mask, and spans in which each token sees up to the same end, as in an image."""
+    looks_ahead = end > own + 1
+    if (looks_ahead[:, :-1] & (end.diff() != 0)).any():
+        return replace(mask, refusal=_INEXPRESSIBLE)
+    begins = looks_ahead & ~looks_ahead.roll(1, 1)  # a row's last token has no later key
+    row, token = begins.nonzero(as_tuple=True)
+    spans: list[list[tuple[int, int]]] = [[] for _ in range(len(first))]
+    for nth, start, stop in torch.stack([row, own[token], end[row, token]], 1).tolist():
+        spans[nth].append((start, stop))
+    return _fitted(replace(mask, spans=spans), own, first, (own + 1).expand_as(end))
 
 
 def _fitted(mask: Mask, own: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> Mask:
@@ -385,7 +407,7 @@ def _unpadded(mask: Mask) -> Mask:
     if mask.offsets is not None:
         return replace(mask, keep=None)
     first = torch.zeros(mask.shape[0], dtype=torch.int32, device=mask.device)
-    return replace(mask, keep=None, spans=(first, first + mask.live))
+    return replace(mask, keep=None, key_range=(first, first + mask.live))
 
 
 def _padded(mask: Mask, keep: torch.Tensor) -> Mask:
@@ -394,7 +416,7 @@ def _padded(mask: Mask, keep: torch.Tensor) -> Mask:
     if mask.window is not None and mask.causal and mask.shape[2] == 1:
         keep = keep & (column >= mask.live - 1 - mask.window[0])
         mask = replace(mask, window=None)
-    if mask.window is None and not _may_read(mask.device):
+    if mask.window is None and mask.spans is None and not _may_read(mask.device):
         return replace(mask, keep=keep)  # this form is right for any padding
     return _by_padding(mask, keep)
 
@@ -415,10 +437,19 @@ def _by_padding(mask: Mask, keep: torch.Tensor) -> Mask:
             " count"
         )
         return replace(mask, refusal=refusal)
+    if mask.spans is not None:
+        rows = zip(mask.spans, first.tolist(), end.tolist(), strict=True)
+        mask = replace(mask, spans=[_clipped(*row) for row in rows])
     # Under a causal mask, only padding sees the padding to the right.
     if not (has_left or has_gaps or (has_right and not mask.causal)):
         return _unpadded(mask)
     return replace(mask, keep=keep) if has_gaps else _gapless(mask, keep, first, end)
+
+
+def _clipped(spans: list[tuple[int, int]], first: int, end: int) -> list[tuple[int, int]]:
+    """The parts of the spans that are not padding."""
+    parts = ((max(start, first), min(stop, end)) for start, stop in spans)
+    return [(start, stop) for start, stop in parts if start < stop]
 
 
 def _gapless(mask: Mask, keep: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> Mask:
@@ -426,7 +457,7 @@ def _gapless(mask: Mask, keep: torch.Tensor, first: torch.Tensor, end: torch.Ten
         return replace(mask, keep=keep)
     if mask.causal:
         end = torch.zeros_like(end) + mask.live
-    return replace(mask, keep=keep, spans=(first.int(), end.int()))
+    return replace(mask, keep=keep, key_range=(first.int(), end.int()))
 
 
 # Packed sequences. transformers passes them to the layers, and not to the mask function.
@@ -482,7 +513,7 @@ def _divided(mask: Mask, offsets: torch.Tensor, key_offsets: torch.Tensor | None
         return more if mask.offsets is None else torch.cat([mask.offsets, more]).sort().values
 
     of_keys = None if key_offsets is None else joined(key_offsets)
-    return replace(mask, offsets=joined(offsets), key_offsets=of_keys, spans=None, _made={})
+    return replace(mask, offsets=joined(offsets), key_offsets=of_keys, key_range=None, _made={})
 
 
 def _by_positions(mask: Mask, positions: torch.Tensor) -> Mask | None:

@@ -18,6 +18,7 @@ _BACKENDS = {
     "FOVEAL_MLA": f"{__name__}._mla.Backend",
     "FOVEAL_MLA_SPARSE": f"{__name__}._sparse.Backend",
 }
+_V4 = "vllm.models.deepseek_v4."
 WITHOUT_FLAG = "leave out --attention-backend for this model"
 
 
@@ -81,6 +82,11 @@ def _meet_layer(parent: torch.nn.Module, name: str, layer: Any) -> None:
     config = getattr(engine, "attention_config", None)
     if config is None or config.backend is None or config.backend.name not in _BACKENDS:
         return
+    if type(parent).__module__.startswith(_V4) or type(layer).__module__.startswith(_V4):
+        from foveal.integrations.vllm import _compressed
+
+        if _compressed.adopt(parent, layer, engine):
+            return
     if _is_sparse(engine.model_config):
         from foveal.integrations.vllm._sparse import adopt
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
@@ -14,10 +14,11 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops import dcp
 
 import foveal
-from foveal.formats import is_head_size
+from foveal.formats import are_head_sizes
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
 from foveal.integrations.vllm import _common
 from foveal.integrations.vllm._common import StepBatch, scaled
+from foveal.integrations.vllm._spans import Spans, takes_spans
 
 _ENCODERS = base.AttentionType.ENCODER, base.AttentionType.ENCODER_ONLY
 
@@ -31,7 +32,8 @@ class Metadata:
     block_table: torch.Tensor
     num_actual_tokens: int
     max_query_len: int
-    causal: bool
+    causal: bool | torch.Tensor  # DiffusionGemma has one for each request
+    spans: torch.Tensor | None = None
 
     @functools.cached_property
     def cached(self) -> StepBatch:
@@ -42,6 +44,10 @@ class Metadata:
         return foveal.Batch.ragged(self.query_start_loc, q_indptr=self.query_start_loc)
 
 
+def _kind_of(causal: bool | torch.Tensor) -> Hashable:
+    return causal.dtype if isinstance(causal, torch.Tensor) else causal
+
+
 class Builder(base.AttentionMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.ALWAYS
 
@@ -50,7 +56,8 @@ class Builder(base.AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:  # fmt: skip
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
+        layers = [vllm_config.compilation_config.static_forward_context[x] for x in layer_names]
+        self._impl, self._spans = layers[0].impl, Spans(layers, vllm_config, device)
         self.supports_draft_decode_metadata_update = not self._impl.is_sharded
         if self._impl.is_sharded:
             requests = vllm_config.scheduler_config.max_num_seqs
@@ -61,16 +68,19 @@ class Builder(base.AttentionMetadataBuilder):
     ) -> Metadata:
         foveal.check_errors()  # a replayed graph cannot raise them
         step = common_attn_metadata
-        if isinstance(step.causal, torch.Tensor):
-            raise ValueError(
-                "this model is causal in some requests only, which Foveal does not support; use"
-                " --attention-backend TRITON_ATTN"
-            )
+        spans = self._spans.update(step)
+        if self._impl.is_sharded and (spans is not None or torch.is_tensor(step.causal)):
+            self._impl.refuse_sharding("tokens that see later keys in some requests")
         lens = self._own_context(step) if self._impl.is_sharded else step.seq_lens
         return Metadata(
             step.query_start_loc, lens, step.block_table_tensor, step.num_actual_tokens,
-            step.max_query_len, step.causal,
+            step.max_query_len, step.causal, spans,
         )  # fmt: skip
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Metadata:
+        metadata = self.build(0, common_attn_metadata)
+        metadata.spans = self._spans.for_graph(common_attn_metadata)
+        return metadata
 
     def _own_context(self, step: Any) -> torch.Tensor:
         """How many of each request's earlier keys this rank has, at an address that stays."""
@@ -119,12 +129,16 @@ class Impl(base.AttentionImpl):
                 "ALiBi": alibi_slopes is not None,
                 "a shared cache": kv_sharing_target_layer_name is not None,
                 "cross-attention": attn_type != base.AttentionType.DECODER,
+                "image spans": self._config.model_config.is_mm_prefix_lm,
             }
             for name in filter(unsupported.get, unsupported):
-                raise ValueError(
-                    f"--decode-context-parallel-size is {self.dcp_world_size}, which Foveal does"
-                    f" not support in a layer with {name}; pass 1"
-                )
+                self.refuse_sharding(name)
+
+    def refuse_sharding(self, feature: str) -> NoReturn:
+        raise ValueError(
+            f"--decode-context-parallel-size is {self.dcp_world_size}, which Foveal does not"
+            f" support in a layer with {feature}; pass 1"
+        )
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Warm up an encoder, which vLLM's own warm-up may not run."""
@@ -166,7 +180,7 @@ class Impl(base.AttentionImpl):
                 self._claim_scratch(layer, tensors, output_scale)
             return output.fill_(0)
         # vLLM changes the number of pages as it starts, which selects no binary. Strides do.
-        seen = kv_cache.stride(), output.dtype, attn_metadata.causal
+        seen = kv_cache.stride(), output.dtype, _kind_of(attn_metadata.causal)
         if not self._is_encoder and seen not in self._warm:
             self._warm_up(layer, tensors, output_scale, kv_cache, attn_metadata)
             self._warm.add(seen)
@@ -175,7 +189,7 @@ class Impl(base.AttentionImpl):
 
     def _caches(self, layer: Any, kv_cache: torch.Tensor) -> tuple[Any, Any]:
         """vLLM's cache is `[pages, KV heads, page size, a key and then its value]`."""
-        k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
+        k, v = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         return scaled(k, layer._k_scale), scaled(v, layer._v_scale)
 
     def _batch(self, kv_cache: torch.Tensor, step: Metadata) -> foveal.Batch:
@@ -187,10 +201,10 @@ class Impl(base.AttentionImpl):
         self, layer: Any, kv_cache: torch.Tensor, step: Metadata, out_scale: torch.Tensor | None,
         q: Any, k: Any, v: Any, out: Any,
     ) -> None:  # fmt: skip
-        tokens, causal = step.num_actual_tokens, step.causal and not self._is_encoder
+        tokens, causal = step.num_actual_tokens, not self._is_encoder and step.causal
         q, out, window = q[:tokens], out[:tokens], None
         if self.sliding_window is not None:
-            window = self.sliding_window - 1, 0 if causal else self.sliding_window - 1
+            window = self.sliding_window - 1, 0 if causal is True else self.sliding_window - 1
         options: dict[str, Any] = dict(
             softmax_scale=self.scale, causal=causal, window=window, softcap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes, sinks=self.sinks,
@@ -206,7 +220,8 @@ class Impl(base.AttentionImpl):
             foveal.paged_attention(
                 scaled(q, layer._q_scale), *self._caches(layer, kv_cache),
                 self._batch(kv_cache, step), max_q_len=step.max_query_len,
-                out=scaled(out, out_scale), **options,
+                spans=step.spans if takes_spans(layer) else None, out=scaled(out, out_scale),
+                **options,
             )  # fmt: skip
 
     def _attend_to_shards(
@@ -239,9 +254,10 @@ class Impl(base.AttentionImpl):
 
     def _step(
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
-        kv_cache: torch.Tensor, table: torch.Tensor, causal: bool,
+        kv_cache: torch.Tensor, table: torch.Tensor, causal: bool | torch.Tensor,
     ) -> Step:  # fmt: skip
         """The layer's calls at any sizes, on tensors that are laid out like these."""
+        has_images = self._config.model_config.is_mm_prefix_lm and not self._is_encoder
 
         def step(tokens: int, requests: int, longest: int) -> None:
             if longest > tokens:
@@ -250,8 +266,10 @@ class Impl(base.AttentionImpl):
             if k is not None and v is not None:
                 self.do_kv_cache_update(layer, k, v, kv_cache, meta(tokens, dtype=torch.int64))
             indices = meta(requests + 1), meta(requests), resized(table, requests)
-            metadata = Metadata(*indices, tokens, longest, causal)
-            self._attend(layer, kv_cache, metadata, out_scale, q, k, v, out)
+            flags = resized(causal, requests) if isinstance(causal, torch.Tensor) else causal
+            for spans in [None, *[meta(requests, 1, 2)] * (has_images and takes_spans(layer))]:
+                metadata = Metadata(*indices, tokens, longest, flags, spans)
+                self._attend(layer, kv_cache, metadata, out_scale, q, k, v, out)
 
         return step
 
@@ -262,16 +280,17 @@ class Impl(base.AttentionImpl):
         by_head = layer._k_scale, self.sinks, self.alibi_slopes
         operands = *tensors, first.block_table, kv_cache, *by_head
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
-        kind = self._kind, layouts(*operands), first.causal
+        kind = self._kind, layouts(*operands), _kind_of(first.causal), takes_spans(layer)
         _common.warm_up(step, self._limits(), kind, tensors[0].device, self._config)
 
     def _claim_scratch(
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None
     ) -> None:
-        shape = 1, self.num_kv_heads, self._config.cache_config.block_size, 2 * self.head_size
+        width = self.head_size + tensors[-1].shape[-1]  # the output's heads are as wide as V's
+        shape = 1, self.num_kv_heads, self._config.cache_config.block_size, width
         cache = meta(*shape, dtype=layer.kv_cache_torch_dtype)
         step = self._step(layer, tensors, out_scale, cache, meta(1, 1), True)
-        kind = self._kind, shape, cache.dtype
+        kind = self._kind, shape, cache.dtype, takes_spans(layer)
         claim_scratch(step, self._limits(), kind, tensors[0].device)
 
 
@@ -292,11 +311,15 @@ class Backend(_common.Refusals, base.AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return is_head_size(head_size)
+        return are_head_sizes(head_size, head_size)
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return are_head_sizes(head_size, head_size_v)
 
     @classmethod
     def _yes(cls, *_: Any) -> bool:
         return True
 
     supports_attn_type = supports_non_causal = supports_sliding_window = supports_sink = _yes
-    supports_per_head_quant_scales = _yes
+    supports_per_head_quant_scales = supports_mm_prefix = _yes
