@@ -4,6 +4,6 @@ Each op family has a module that describes its cases, inputs, check and peers as
 `measure` runs a family, `result` saves and loads what it found, and `report` shows that.
 """
 
-from foveal.bench import layers, mla, paged, prefill, prefixes, sparse
+from foveal.bench import layers, mla, paged, prefill, prefixes, sparse, v4
 
-FAMILIES = {x.FAMILY.name: x.FAMILY for x in (mla, paged, prefixes, prefill, sparse, layers)}
+FAMILIES = {x.FAMILY.name: x.FAMILY for x in (mla, paged, prefixes, prefill, sparse, v4, layers)}

@@ -60,20 +60,24 @@ def attention(
     softmax_scale: float,
     causal: bool = True,
     window: int = 0,
+    ahead: Sequence[int] = (),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the LSE of one request, from float64 `[tokens or keys, heads, head dim]`.
 
     The query tokens own the last keys. `window` counts a token's own key, and 0 means no window.
+    With `ahead`, each token sees so many later keys, and the keys end with the last token's.
     A row that sees no key has a zero output and an LSE of -inf.
     """
     heads, kv_heads, outs, lses = q.shape[1], k.shape[1], [], []
     key = torch.arange(len(k), device=q.device)
-    own_keys = torch.arange(len(k) - len(q), len(k), device=q.device)
+    ahead = ahead or [0] * len(q)
+    own_keys = torch.arange(len(k) - len(q), len(k), device=q.device) - sum(ahead[-1:])
+    later = own_keys.new_tensor(ahead)
     step = max(_MOST_SCORES // max(heads * len(k), 1), 1)
-    for some, own in zip(q.split(step), own_keys.split(step), strict=True):
+    for some, own, more in zip(*(x.split(step) for x in (q, own_keys, later)), strict=True):
         scores = torch.einsum("thgd,khd->thgk", some.unflatten(1, (kv_heads, -1)), k)
         behind = (own[:, None] - key)[:, None, None]
-        hidden = ((behind < 0) & causal) | (behind >= (window or len(k)))
+        hidden = ((behind < -more[:, None, None, None]) & causal) | (behind >= (window or len(k)))
         scores = (scores * softmax_scale).masked_fill(hidden, -math.inf)
         probs = scores.softmax(-1).masked_fill(hidden, 0)
         outs.append(torch.einsum("thgk,khd->thgd", probs, v).flatten(1, 2))

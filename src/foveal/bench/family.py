@@ -12,7 +12,7 @@ import torch
 
 from foveal import Quantized
 from foveal.bench import accuracy
-from foveal.formats import HEAD_STEP
+from foveal.formats import HEAD_STEP, check_head_sizes
 from foveal.runtime.target import Target
 
 LENGTHS = ("equal", "one-long", "log-uniform")
@@ -392,3 +392,4 @@ def check_heads(heads: int, kv_heads: int, sizes: Mapping[str, int]) -> None:
     for flag, size in sizes.items():
         if size % HEAD_STEP:
             raise ValueError(f"{flag} is {size}; pass a multiple of {HEAD_STEP}")
+    check_head_sizes(("--head-size", "--value-size"), sizes["--head-size"], sizes["--value-size"])

@@ -47,12 +47,13 @@ from foveal.bench.family import (
     with_scale,
 )
 from foveal.bench.timing import table_bytes
-from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE, WIDE_HEAD_SIZE
 from foveal.ops.attention import MAX_HEADS
 from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
+from foveal.ops.paged import MAX_SPANS
 
 CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
-CHUNK_TOKENS = 1024
+CHUNK_TOKENS, SPAN_TOKENS = 1024, 256
 _Q_SCALE = 1.5
 
 
@@ -79,9 +80,12 @@ class Case(NamedTuple):
     batch_invariant: bool = False
     spaced: bool = False
     fp8_query: bool = False
+    value_size: int = 0  # 0 for the head size
+    spans: int = 0  # of SPAN_TOKENS each, evenly spaced among a request's keys
 
     def __str__(self) -> str:
         parts = [self.shape, self.queries, self.cache, *["fp8 query"] * self.fp8_query]
+        parts += [f"{self.spans} spans"] * (self.spans > 0)
         return ", ".join(parts + ["invariant"] * self.batch_invariant)
 
     @property
@@ -94,13 +98,24 @@ class Case(NamedTuple):
 
     @property
     def queries(self) -> str:
-        return f"{self.heads}/{self.kv_heads} x {self.head_size}"
+        values = f"/{self.v_size}" * (self.v_size != self.head_size)
+        return f"{self.heads}/{self.kv_heads} x {self.head_size}{values}"
+
+    @property
+    def v_size(self) -> int:
+        return self.value_size or self.head_size
+
+    def spans_of(self, keys: int) -> list[range]:
+        starts = (keys * nth // self.spans for nth in range(self.spans))
+        size = min(SPAN_TOKENS, keys // max(self.spans, 1))
+        return [range(start, start + size) for start in starts]
 
     def variant(self, is_basic: bool) -> list[str]:
         parts = [f"{self.cache} cache", f"page {self.page_size}"]
         parts += ["fp8 query"] * self.fp8_query
         parts += [self.layout] * (self.layout != "NHD")
         parts += [f"window {self.window}"] * (self.window > 0)
+        parts += [f"{self.spans} spans"] * (self.spans > 0)
         return parts + mode_names(self.lengths, self.spaced, self.batch_invariant)
 
     @property
@@ -144,7 +159,7 @@ class Case(NamedTuple):
 
     def _bytes(self, keys: int, key_itemsize: int, token_itemsize: int) -> int:
         tokens = self.total_tokens * self.heads * token_itemsize
-        return 2 * self.head_size * (keys * self.kv_heads * key_itemsize + tokens)
+        return (self.head_size + self.v_size) * (keys * self.kv_heads * key_itemsize + tokens)
 
     def least_bytes(self) -> int:
         keys = sum(x.keys - x.first_key for x in self.requests())
@@ -163,8 +178,9 @@ class Case(NamedTuple):
         return cache + table + self._bytes(max(pages) * self.page_size, 16, 0) + 8 * longest
 
     def flops(self) -> int:
+        """What spans add to the causal mask does not count."""
         pairs = sum(causal_pairs(x.tokens, x.keys, self.window) for x in self.requests())
-        return 4 * pairs * self.heads * self.head_size
+        return 2 * pairs * self.heads * (self.head_size + self.v_size)
 
     def baselines(self) -> dict[str, "Case"]:
         found = {}
@@ -172,6 +188,8 @@ class Case(NamedTuple):
             found["our bf16"] = self._replace(cache="bf16", fp8_query=False)
         if self.batch_invariant:
             found["default mode"] = self._replace(batch_invariant=False)
+        if self.spans:
+            found["no spans"] = self._replace(spans=0)
         return found
 
 
@@ -203,6 +221,17 @@ _DRAFTS = (  # of 32, 32, 48 and 64 rows
     Case(16, 9000, 24, 2, tokens=4),
     Case(32, 16384, 16, 1, tokens=4),
 )
+_GEMMA_4, _QWEN_3_5 = Case(1, 1, 8, 2, 512), Case(1, 1, 16, 2, 256)
+_MIMO = Case(1, 1, 64, 4, 192, value_size=128)
+
+
+def _prompt_and_decodes(case: Case, peer: str) -> list[Grid]:
+    return [
+        Grid([case._replace(tokens=8192)], (1,), (8192,), peers=(peer,)),
+        Grid([case], (32,), (16384,), peers=(peer,)),
+    ]
+
+
 GROUPS = {
     "decode": _and_portable(*_decodes("bf16")),
     "short": _and_portable(Grid([_variant()], (1, 4, 16), (512, 2048, 4096))),
@@ -213,6 +242,10 @@ GROUPS = {
     "fp8-chunks": _beside_fa3(*_PROMPTS, cache="fp8", fp8_query=True)
     + _beside_fa3(*_PROMPTS, _WINDOWED, cache="fp8"),
     "drafts": _beside_fa3(*_DRAFTS) + _beside_fa3(*_DRAFTS, cache="fp8", fp8_query=True),
+    "wide-heads": _prompt_and_decodes(_GEMMA_4, "vLLM Triton")
+    + _prompt_and_decodes(_QWEN_3_5, "FA3")
+    + _prompt_and_decodes(_MIMO, "FA3"),
+    "spans": [Grid([Case(1, 1, 16, 8, 256, 4096, spans=8)], (1,), (4096,), peers=())],
     "invariant": [
         Grid([case._replace(batch_invariant=True) for case in (_variant(), _MIXED)], (64,), (4096,))
     ],
@@ -268,6 +301,7 @@ class Inputs(NamedTuple):
     q_indptr: torch.Tensor
     kv_lens: torch.Tensor
     table: torch.Tensor
+    spans: torch.Tensor | None
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -276,19 +310,21 @@ class Inputs(NamedTuple):
             "v": with_scale(self.v, self.v_scale),
             "batch": Batch.paged(self.kv_lens, self.table, q_indptr=self.q_indptr),
             "window": window_sides(self.case.window),
+            "spans": self.spans,
             "max_q_len": self.case.most_tokens,
             "batch_invariant": self.case.batch_invariant,
         }
 
     def new_out(self) -> torch.Tensor:
-        return torch.full_like(self.q, torch.nan, dtype=FORMATS[self.case.out].dtypes[0])
+        shape, dtype = (*self.q.shape[:2], self.case.v_size), FORMATS[self.case.out].dtypes[0]
+        return self.q.new_full(shape, torch.nan, dtype=dtype)
 
 
-def _cache(case: Case, pages: int, generator: torch.Generator) -> torch.Tensor:
+def _cache(case: Case, pages: int, size: int, generator: torch.Generator) -> torch.Tensor:
     draw = partial(normal, dtype=case.cache_dtype, generator=generator)
     if case.layout == "NHD":
-        return draw((pages, case.page_size, case.kv_heads, case.head_size))
-    return draw((pages, case.kv_heads, case.page_size, case.head_size)).transpose(1, 2)
+        return draw((pages, case.page_size, case.kv_heads, size))
+    return draw((pages, case.kv_heads, case.page_size, size)).transpose(1, 2)
 
 
 def make_inputs(case: Case, device: torch.device) -> Inputs:
@@ -304,18 +340,20 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     table = order.new_zeros(case.batch, max(span.stop for span in columns))
     for row, span, pages in zip(table, columns, order.split(counts), strict=True):
         row[span.start : span.stop] = pages
+    spans = [[(span.start, span.stop) for span in case.spans_of(x.keys)] for x in requests]
     q_shape = case.total_tokens, case.heads, case.head_size
     return Inputs(
         case,
         normal(q_shape, FORMATS[case.query].dtypes[0], generator),
-        _cache(case, len(order), generator),
-        _cache(case, len(order), generator),
+        _cache(case, len(order), case.head_size, generator),
+        _cache(case, len(order), case.v_size, generator),
         torch.tensor([_Q_SCALE], device=device) if case.fp8_query else None,
         torch.tensor([0.5], device=device) if case.cache == "fp8" else None,
         torch.tensor([2.0], device=device) if case.cache == "fp8" else None,
         index([0, *itertools.accumulate(request.tokens for request in requests)]),
         index([request.keys for request in requests]),
         table,
+        index(spans) if case.spans else None,
     )
 
 
@@ -326,12 +364,14 @@ def expected(x: Inputs) -> Expected:
     sampled, runs = sampled_requests(case.batch, case.keys), []
     for nth in sampled:
         (tokens, keys, _), span = requests[nth], columns[nth]
+        images = case.spans_of(keys)
         k, v = (cached_keys(given[name], x.table[nth, span.start : span.stop]) for name in "kv")
         for run in sampled_tokens(tokens):
-            start = starts[nth] + run.start
-            end = max(keys - tokens + run.stop - span.start * case.page_size, 0)
+            start, own = starts[nth] + run.start, range(keys - tokens, keys)[run.start : run.stop]
+            ahead = [next((y.stop - 1 - at for y in images if at in y), 0) for at in own]
+            end = max(own.stop + ahead[-1] - span.start * case.page_size, 0)
             q = x.q[start : start + len(run)].double() * (_Q_SCALE if case.fp8_query else 1)
-            found = attention(q, k[:end], v[:end], case.head_size**-0.5, window=case.window)
+            found = attention(q, k[:end], v[:end], case.head_size**-0.5, True, case.window, ahead)
             runs.append((start, *found))
     return Expected.of(runs, len(sampled), BOUNDS[case.query])
 
@@ -344,7 +384,9 @@ _VLLM_SEGMENTS, _VLLM_SPLIT_PROGRAMS = 16, 128  # it uses split-KV up to 128 req
 _FLASHINFER_WORKSPACE = 512 << 20
 
 
-def _nearest(case: Case) -> Case:
+def _nearest(case: Case) -> Case | None:
+    if case.spans or case.v_size != case.head_size:
+        return None
     return case._replace(batch_invariant=False, fp8_query=False)
 
 
@@ -352,7 +394,9 @@ def _nearest_in_16_bits(case: Case) -> Case | None:
     return None if case.cache == "fp8" else _nearest(case)
 
 
-def _nearest_in_one_type(case: Case) -> Case:
+def _nearest_in_one_type(case: Case) -> Case | None:
+    if case.spans or case.head_size > MAX_HEAD_SIZE:
+        return None
     return case._replace(batch_invariant=False, fp8_query=case.cache == "fp8")
 
 
@@ -363,7 +407,7 @@ def fa3(x: Inputs, causal: bool = True, **options: Any) -> Attend:
     plan = fa.get_scheduler_metadata(
         case.batch, case.most_tokens, longest, case.heads, case.kv_heads, case.head_size, x.kv_lens,
         qkv_dtype=x.q.dtype, cu_seqlens_q=x.q_indptr, page_size=case.page_size, causal=causal,
-        window_size=window,
+        window_size=window, headdim_v=case.v_size,
     )  # fmt: skip
     scales = {"q_descale": x.q_scale, "k_descale": x.k_scale, "v_descale": x.v_scale}
     descales = {n: y.expand(case.batch, case.kv_heads) for n, y in scales.items() if y is not None}
@@ -440,7 +484,9 @@ _CPU_TOKENS = 16
 _FLAGS = {
     "--heads": numbers(1, MAX_HEADS, "default: 32"),
     "--kv-heads": numbers(1, MAX_HEADS, "default: 8"),
-    "--head-size": numbers(HEAD_STEP, MAX_HEAD_SIZE, "default: 128"),
+    "--head-size": numbers(HEAD_STEP, WIDE_HEAD_SIZE, "of q and k; default: 128"),
+    "--value-size": numbers(HEAD_STEP, WIDE_HEAD_SIZE, "default: the head size"),
+    "--spans": numbers(0, MAX_SPANS, f"of {SPAN_TOKENS} tokens that see each other; default: 0"),
     "--tokens": numbers(1, MAX_KEYS, "of each request that is not a chunk, causal; default: 1"),
     "--chunks": numbers(0, MAX_REQUESTS, "requests of the batch that are prefills; default: 0"),
     "--chunk-tokens": numbers(1, MAX_KEYS, f"that each adds to its keys; default: {CHUNK_TOKENS}"),
@@ -466,7 +512,8 @@ def _variants(args: argparse.Namespace) -> list[Case]:
 
 
 def _check(case: Case) -> None:
-    check_heads(case.heads, case.kv_heads, {"--head-size": case.head_size})
+    sizes = {"--head-size": case.head_size, "--value-size": case.v_size}
+    check_heads(case.heads, case.kv_heads, sizes)
     if (longest := case.longest) > MAX_KEYS:
         raise ValueError(
             f"--keys is {case.keys}, which gives a request {longest} keys, and the limit is"

@@ -38,7 +38,7 @@ from foveal.bench.family import (
     with_out,
     with_scale,
 )
-from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE
+from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE, WIDE_HEAD_SIZE
 from foveal.ops.attention import MAX_HEADS
 from foveal.ops.batch import MAX_KEYS
 
@@ -425,15 +425,19 @@ def _sdpa_peer(name: str, backend: SDPBackend, has_one_size: bool) -> Peer:
     def nearest(case: Case) -> Case | None:
         is_plain = not (case.is_ragged or case.window or case.dtype == "fp8")
         fits = case.head_size == case.value_size or not has_one_size
-        return case if is_plain and fits else None
+        return case if is_plain and fits and case.head_size <= MAX_HEAD_SIZE else None
 
     prepare = each(partial(_sdpa, backend))
     return Peer(name, "its kernel", "torch", nearest, prepare, arch=None, package="torch")
 
 
+def _nearest_for_fa3(case: Case) -> Case | None:
+    """vLLM builds it without a backward."""
+    return None if case.backward or case.head_size > MAX_HEAD_SIZE else case
+
+
 PEERS = (
-    # vLLM builds it without a backward.
-    Peer(FA3, "its kernel", FA3_MODULE, lambda case: None if case.backward else case, each(_fa3)),
+    Peer(FA3, "its kernel", FA3_MODULE, _nearest_for_fa3, each(_fa3)),
     _sdpa_peer(CUDNN, SDPBackend.CUDNN_ATTENTION, has_one_size=False),
     _sdpa_peer(FLASH, SDPBackend.FLASH_ATTENTION, has_one_size=True),
 )
@@ -446,8 +450,8 @@ _CPU_HEADS_DIVISOR, _CPU_KEYS = 8, 64
 _FLAGS = {
     "--heads": numbers(1, MAX_HEADS, "default: 32"),
     "--kv-heads": numbers(1, MAX_HEADS, "default: as many"),
-    "--head-size": numbers(HEAD_STEP, MAX_HEAD_SIZE, "of q and k; default: 128"),
-    "--value-size": numbers(HEAD_STEP, MAX_HEAD_SIZE, "default: the head size"),
+    "--head-size": numbers(HEAD_STEP, WIDE_HEAD_SIZE, "of q and k; default: 128"),
+    "--value-size": numbers(HEAD_STEP, WIDE_HEAD_SIZE, "default: the head size"),
     "--rope-size": numbers(0, MAX_HEAD_SIZE, "of the head size, passed as k_rope; default: 0"),
     "--dtype": choices(DTYPES, "of q, k and v; default: bf16"),
     "--shortest": numbers(1, MAX_KEYS, "ragged prompts, with lengths from this to --keys"),
@@ -482,6 +486,7 @@ def _check(case: Case) -> None:
         (case.window and not case.causal, "--window", "--non-causal"),
         (case.backward and case.dtype == "fp8", "--backward", "--dtype fp8"),
         (case.backward and case.rope_size, "--backward", "--rope-size"),
+        (case.backward and case.head_size > MAX_HEAD_SIZE, "--backward", "--head-size 512"),
     ):
         if is_conflict:
             raise ValueError(f"{flag} does not go with {other}; drop one")

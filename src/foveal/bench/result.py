@@ -34,7 +34,7 @@ _FIELDS = {
     "host_us": dict,
     "rows": list,
 }
-_OPTIONAL_FLAGS = "fp8_query", "q_indptr"  # a case that lacks one has it off
+_OPTIONAL = {"fp8_query": False, "q_indptr": False, "value_size": 0, "spans": 0}  # of a case
 _TIMED_FIELDS = {
     **dict.fromkeys(("us", "gb_s", "tflop_s"), _NUMBER),
     "error": _NUMBER | None,
@@ -94,7 +94,7 @@ def save(result: Result, path: Path) -> None:
 
 
 def _has_fields(found: dict[str, Any], types: dict[str, Any]) -> bool:
-    given = dict.fromkeys(_OPTIONAL_FLAGS, False) | found
+    given = _OPTIONAL | found
     return all(name in given and isinstance(given[name], kind) for name, kind in types.items())
 
 
