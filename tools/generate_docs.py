@@ -174,6 +174,7 @@ def _calls() -> dict[tuple[str, str], Call]:
         ("indexer_logits", INDEXER.name),
         ("select_keys", INDEXER.name),
         ("top_k", "float32"),
+        ("top_blocks", "float32"),
         ("share_prefixes", "any"),
         ("merge_states", "bf16"),
     ):

@@ -108,7 +108,7 @@ def jobs(text):
 
 def test_published_cases():
     counts = [len(jobs(f"--group {name}")) for name in GROUPS]
-    assert counts == [10, 18, 2, 5, 2, 4, 7, 8, 2, 6] and len(jobs("--full")) == sum(counts)
+    assert counts == [10, 18, 2, 5, 2, 4, 7, 8, 6, 1, 2, 6] and len(jobs("--full")) == sum(counts)
     mixed = jobs("--group mixed")[0].case
     assert [x[:2] for x in mixed.requests()] == [(1024, 5120)] * 2 + [(1, 4096)] * 62
     assert [job.case.requests()[0][:2] for job in jobs("--group prefill")] == [
@@ -259,7 +259,7 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     peers, over_fp8 = ["to FA3", "to vLLM Triton"], ["to FA3", "to our bf16"]
     assert [table.header[6:] for table in report.tables(found)] == [
         *[peers] * 3, over_fp8, peers, *[["to FA3"]] * 2, *[over_fp8] * 3,
-        ["to FA3"], over_fp8, [*peers, "to default mode"], peers,
+        ["to FA3"], over_fp8, peers[::-1], ["to no spans"], [*peers, "to default mode"], peers,
     ]  # fmt: skip
     assert "x our bf16 |" in result_pages.overview(found)
     assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)

@@ -47,7 +47,7 @@ BAD = {
     r"q has a head size of 504": lambda: sized(504),
     r"v has a head size of 60": lambda: {"v": zeros(4, 8, 2, 60)},
     r"k has a head size of 64, and v of 512": lambda: {"v": zeros(4, 8, 2, 512)},
-    r"out has shape \[2, 8, 64\], expected \[2, 8, 32\]": lambda: {"v": zeros(4, 8, 2, 32)},
+    r"v has shape \[4, 8, 2, 32\], but the output": lambda: {"v": zeros(4, 8, 2, 32)},
     r"k is a list": lambda: {"k": [1.0]},
     r"v is a NoneType": lambda: {"v": None},
     r"k has dtype torch.float32": lambda: both(floats(*SHAPE)),

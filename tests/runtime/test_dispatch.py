@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from support.machine import DEVICE, INTERPRETING, IS_HOPPER, finish, start_python
 from support.mla_problems import assert_close, assert_same, random_problem
-from support.mla_variants import APART, PACKED_INVARIANT, TREE, each
+from support.mla_variants import APART, PACKED_INVARIANT, TREE, WINDOWED, each
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -171,16 +171,17 @@ def test_tensor_that_changes_shape_in_place_gets_a_new_call(backend):
     problem.check(backend, (q, kv, batch))
 
 
-@each([APART, TREE, PACKED_INVARIANT])
+@each([APART, TREE, PACKED_INVARIANT, WINDOWED[0]])
 def test_torch_compile_passes_on_every_argument(variant):
     problem = random_problem([70, 3, 200], variant)
     arguments = problem.lay_out()
     options = {"softmax_scale": 0.04, "batch_invariant": variant.invariant, "return_lse": True}
 
-    def layer(q, kv, batch, q_rope, kv_rope, tree_mask):
+    def layer(q, kv, batch, q_rope, kv_rope, tree_mask, sinks):
         return foveal.mla_decode(
-            q, kv, batch, q_rope=q_rope, kv_rope=kv_rope, tree_mask=tree_mask, **options
-        )
+            q, kv, batch, q_rope=q_rope, kv_rope=kv_rope, tree_mask=tree_mask, sinks=sinks,
+            window=problem.window, **options,
+        )  # fmt: skip
 
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert_same(compiled(*arguments), layer(*arguments))

@@ -85,7 +85,7 @@ def registered_calls(call):
 # These have every public and every registered op.
 NAMES = [
     *("mla_decode", "paged_attention", "sparse_mla", "merge_states", "flash_attention, gradients"),
-    *("indexer_logits", "top_k", "select_keys", "kvcache", "kvcache, appending"),
+    *("indexer_logits", "top_k", "top_blocks", "select_keys", "kvcache", "kvcache, appending"),
     *(f"quantize, {form}" for form in ("fp8", "mxfp4", "indexer")),
     *(f"dequantize, {form}" for form in ("fp8", "indexer")),
     *(f"append_kv, {form}" for form in ("latent", "pair", "indexer")),

@@ -104,6 +104,7 @@ def steps(device):
         "flash_attention, dense": dense,
         "indexer_logits": partial(indexer, foveal.indexer_logits),
         "top_k": lambda t, r, p: partial(foveal.top_k, new(t, p * PAGE).float(), 64, ints(t)),
+        "top_blocks": lambda t, r, p: partial(foveal.top_blocks, new(t, p * PAGE), 64, 8, ints(t)),
         "select_keys": lambda *sizes: indexer(foveal.select_keys, *sizes, 64),
         "select_keys, paged": paged_select,
         "sparse_mla": sparse,

@@ -60,6 +60,7 @@ def small_calls(device: torch.device, requests: int = 2) -> dict[str, partial[An
         "top_k": partial(
             foveal.top_k, logits, _SELECTED, lengths, block_table=table, page_size=_PAGE_SIZE
         ),
+        "top_blocks": partial(foveal.top_blocks, logits, _SELECTED, 8, lengths),
         "select_keys": partial(foveal.select_keys, *indexer, _SELECTED, block_table=table),
         "sparse_mla": partial(foveal.sparse_mla, q, records, chosen, softmax_scale=_SCALE),
         "merge_states": partial(foveal.merge_states, *states),

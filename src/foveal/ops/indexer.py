@@ -109,7 +109,7 @@ class TopK(NamedTuple):
     page_size: int = 0
     q_indptr: OptionalTensor = None
     positions: bool = False
-    block_size: int = 0  # unless it is 0, blocks of so many columns are selected
+    block_size: int = 0  # the columns of a block, for `top_blocks`
 
 
 class SelectKeys(NamedTuple):
@@ -365,6 +365,7 @@ INDEXER_LOGITS = Op(
     lambda call: _check_pages(call.inputs, call.keys),
 )  # fmt: skip
 TOP_K = Op("top_k", "indexer", TopK, _check_top_k, _check_top_k_contents)
+TOP_BLOCKS = Op("top_blocks", "indexer", TopK, _check_top_k)
 SELECT_KEYS = Op(
     "select_keys", "indexer", SelectKeys, _check_select,
     lambda call: _check_pages(call.inputs, call.inputs.keys),
@@ -500,7 +501,8 @@ def top_blocks(
     _check_block_size(block_size)
     if is_new := out is None:
         out = new_rows("logits", logits, count, torch.int32)
-    return TOP_K(TopK(logits, out, count, starts, ends, block_size=block_size), backend, is_new)
+    call = TopK(logits, out, count, starts, ends, block_size=block_size)
+    return TOP_BLOCKS(call, backend, is_new)
 
 
 def select_keys(

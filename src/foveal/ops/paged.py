@@ -194,6 +194,11 @@ def _check_out(x: PagedAttention) -> None:
         raise TypeError(
             f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
         )
+    if x.v.shape[-1] != x.q.shape[2] and getattr(x.out, "shape", None) == x.q.shape:
+        raise ValueError(
+            f"v has shape {list(x.v.shape)}, but the output has heads of {x.q.shape[2]}; pass"
+            " values as wide as the output"
+        )
     half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
     checks.check_out(name, x.out, [*x.q.shape[:2], x.v.shape[-1]], half[:1] or dtypes, x.q.device)
 

@@ -1,4 +1,4 @@
-"""The indexer in Triton, and the launches of its three ops for every kernel back end.
+"""The indexer in Triton, and the launches of its ops for every kernel back end.
 
 The logits have two kernels. Where 16 rows or more share their keys, as in prefill, the Q tile
 kernel has the rows as its M axis, and makes one `Q K^T` for each head, so that the sum over heads
@@ -390,7 +390,7 @@ def top_k_kernel(
     top_k_of_chunk(ranges, level, k, table, out, tl.arange(0, 2048), _select)
 
 
-# The launches of the three ops.
+# The launches of the ops.
 
 
 class IndexerKernels(NamedTuple):
@@ -510,8 +510,10 @@ def indexer_logits(
     return Program(tuple(launches), owner_bytes(x, count), lambda: names)
 
 
-def _top_blocks(x: TopK, target: Target, kernels: IndexerKernels) -> Program:
+def top_blocks(x: TopK, target: Target, kernels: IndexerKernels = KERNELS) -> Program:
     count, columns = x.logits.shape
+    if not count:
+        return Program(())
     blocks = cdiv(columns, x.block_size)
     ranges, width = ranges_of(x, columns, 0, count, None), cdiv(blocks, 4) * 4
     scores, used = _scratch_view(torch.float32, width), 4 * width * count
@@ -530,8 +532,6 @@ def top_k(x: TopK, target: Target, kernels: IndexerKernels = KERNELS) -> Program
     count, columns = x.logits.shape
     if not count:
         return Program(())
-    if x.block_size:
-        return _top_blocks(x, target, kernels)
     levels = top_k_levels(columns, x.selected, kernels.max_chunk, target)
     table = _slot_table(x, count, MAX_SLOTS // maximum(x.page_size, 1))
     owners, launches = _owners(x, count, used := count * levels.row_bytes)

@@ -105,9 +105,7 @@ def indexer_logits(call: IndexerLogits) -> None:
 
 
 def top_k(x: TopK) -> None:
-    inside = _in_range(x.logits, x.starts, x.ends)
-    scores, inside = _block_scores(x) if x.block_size else (x.logits, inside)
-    found = _top_columns(scores, x.selected, inside)
+    found = _top_columns(x.logits, x.selected, _in_range(x.logits, x.starts, x.ends))
     if x.block_table is not None:
         columns, found = found, torch.full_like(found, -1)
         for request, own in _requests(x, len(found)):
@@ -117,6 +115,11 @@ def top_k(x: TopK) -> None:
     elif x.positions and x.starts is not None:
         found = _from_starts(found, x.starts)
     x.out.copy_(found)
+
+
+def top_blocks(x: TopK) -> None:
+    scores, inside = _block_scores(x)
+    x.out.copy_(_top_columns(scores, x.selected, inside))
 
 
 def select_keys(call: SelectKeys) -> None:

@@ -146,4 +146,5 @@ _KERNELS = portable.IndexerKernels(
 )
 indexer_logits = partial(portable.indexer_logits, kernels=_KERNELS)
 top_k = partial(portable.top_k, kernels=_KERNELS)
+top_blocks = partial(portable.top_blocks, kernels=_KERNELS)
 select_keys = partial(portable.select_keys, kernels=_KERNELS)
