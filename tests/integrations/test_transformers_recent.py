@@ -1,6 +1,7 @@
 """Gemma 3 and 4, MiMo V2 and DeepSeek V4, with their true head dims, against eager attention."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -105,8 +106,18 @@ def v4():
 
 
 @pytest.mark.parametrize("stops", [[], [3, 17, 22, 23]], ids=["prompt", "steps"])
-def test_deepseek_v4_gives_the_logits_of_eager_attention(v4, stops):
-    """The last tokens select 3 of 6 compressed keys in one layer, and see all 3 in another."""
+def test_deepseek_v4_gives_the_logits_of_eager_attention(v4, stops, monkeypatch):
+    """The last tokens select 3 of 6 compressed keys in one layer, and see all 3 in another.
+
+    Eager attention gets the same queries and keys as a converted layer's, rounded to bfloat16.
+    """
+    source = sys.modules[type(v4[1]).__module__]
+    eager = source.eager_attention_forward
+
+    def on_rounded(module, q, k, v, *others, **keywords):
+        return eager(module, *(x.bfloat16().float() for x in (q, k, v)), *others, **keywords)
+
+    monkeypatch.setattr(source, "eager_attention_forward", on_rounded)
     batch = prompts("x" * 24, "..." + "x" * 21)
     assert worst_error(*(in_steps(x, *batch, stops) for x in v4)) < V4_BOUND
 

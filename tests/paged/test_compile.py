@@ -2,7 +2,6 @@
 
 import pytest
 from support.binaries import (
-    ATTENTION,
     MERGE,
     PLACES,
     assert_no_idle_barrier,
@@ -48,13 +47,12 @@ SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]
 USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
 
 
-def build_attention(variant, backend, arch, only=ATTENTION, loop="long"):
+def build_attention(variant, backend, arch, only=slice(1), loop="long"):
     problem = random_problem([5] * 3, variant, device="cpu", window=M128_WINDOWS[loop])
     record = record_of(lambda: problem.attend(backend, problem.lay_out(device="cpu")))
     with with_block_m(variant.rows):
         name = variant if loop == "long" else f"{variant}-{loop}"
-        (binary,) = build(PAGED_ATTENTION, record, backend, arch, name, only)
-    return binary
+        return build(PAGED_ATTENTION, record, backend, arch, name, only)[0]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +82,7 @@ def test_merge(variant, backend, arch):
 
 
 def test_the_merge_fits_beside_one_consumer():
-    both = [build_attention(LONG_DRAFTS, "hopper", "sm_90", x) for x in (ATTENTION, MERGE)]
+    both = [build_attention(LONG_DRAFTS, "hopper", "sm_90", x) for x in (slice(1), MERGE)]
     assert sum(usage(x, "REG") * 32 * x.metadata.num_warps for x in both) <= 65536
     assert sum(x.metadata.shared + usage(x, "SHARED") + 1024 for x in both) <= 228 * 1024
 

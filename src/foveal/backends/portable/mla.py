@@ -226,7 +226,9 @@ def _attend_chunk(
         next_pages = tile_pages(
             partition.requests, chunk.start, chunk.keys, first + BLOCK_N, key, chunk.low
         )
-        kv, scales = _load_kv_tile(inputs, partition, chunk, page, first + key, GROUP, LOAD)
+        # With two caches a position only chooses one, and a scalar keeps the loads vectorised.
+        at = first + key if partition.requests.extra is None else first
+        kv, scales = _load_kv_tile(inputs, partition, chunk, page, at, GROUP, LOAD)
         scores = _qk(q, kv, scales) * scale
         if partition.requests.pool is None:
             scores = hide_keys(scores, partition.queries, chunk, token, first, key[None, :])

@@ -49,7 +49,7 @@ def _registers(
     """
     if format.is_paged_record:
         return {
-            16: (112, 64, 96),
+            16: (120, 72, 128),
             32: (112, 80, 160),
             64: (96, 96, 160),
         }[block_m]
@@ -115,8 +115,7 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
         in_flight = num_stages = next_power_of_2(_BYTES_IN_FLIGHT // kv_bytes)
 
     producer, qk, pv = _registers(block_m, traits, is_direct, is_sparse)
-    wideners = 2 if traits.is_paged_record and block_m == 16 else 1
-    warpgroups = [producer] * wideners + [qk] + [pv] * (cache.rank // 256)
+    warpgroups = [producer, qk] + [pv] * (cache.rank // 256)
     num_stages = min(max_stages, num_stages)
     kernel = MlaKernelConfig(
         num_stages=num_stages,
@@ -127,10 +126,8 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
         reuses_rope=reuses_rope,
         qk_registers=qk,
         pv_registers=pv,
-        widener_registers=producer,
-        has_room=block_m == 16 and wideners == 1,
+        has_room=block_m == 16,
         prefetches_table=block_m == 32 and _has_small_pages(x, cache),
-        wideners=wideners,
         score_stages=int(not is_direct) if is_m64 else num_stages,
     )
     return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))

@@ -37,7 +37,6 @@ from foveal.backends.hopper.mla.producer import (
     descale_keys,
     make_produced,
     producer,
-    second_widener,
 )
 from foveal.backends.hopper.mla.transposed_qk import (
     ScoreStages,
@@ -224,24 +223,12 @@ def mla_m16_kernel(
 ) -> None:
     stages = make_score_stages(config, results.block_m)
     produced = make_produced(inputs, partition.requests, config)
-    if config.wideners == 1:
-        gl.warp_specialize(
-            [
-                (producer, (inputs, partition, results.tokens, produced, config)),
-                (qk_consumer, (inputs, partition, produced, stages, config)),
-                (_pv_consumer, (inputs, partition, results, produced, stages)),
-            ],
-            [4, results.width // 64],
-            [config.qk_registers, config.pv_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (producer, (inputs, partition, results.tokens, produced, config)),
-                (qk_consumer, (inputs, partition, produced, stages, config)),
-                (_pv_consumer, (inputs, partition, results, produced, stages)),
-                (second_widener, (inputs, partition.requests, produced)),
-            ],
-            [4, results.width // 64, 4],
-            [config.qk_registers, config.pv_registers, config.widener_registers],
-        )
+    gl.warp_specialize(
+        [
+            (producer, (inputs, partition, results.tokens, produced, config)),
+            (qk_consumer, (inputs, partition, produced, stages, config)),
+            (_pv_consumer, (inputs, partition, results, produced, stages)),
+        ],
+        [4, results.width // 64],
+        [config.qk_registers, config.pv_registers],
+    )

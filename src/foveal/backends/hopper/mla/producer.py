@@ -59,7 +59,7 @@ from foveal.backends.hopper.pipeline import (
     make_rows,
     reinterpret,
 )
-from foveal.backends.hopper.segments import WORDS, receive_segment, send_end, send_segment
+from foveal.backends.hopper.segments import WORDS, send_end, send_segment
 from foveal.backends.hopper.split_kv import (
     find_own_work_range,
     prefetch_indices,
@@ -87,10 +87,8 @@ class MlaKernelConfig(NamedTuple):
     reuses_rope: Any  # a tile's probabilities overwrite its RoPE part
     qk_registers: Any  # of each thread
     pv_registers: Any
-    widener_registers: Any
     has_room: Any  # the registers leave room for a CTA of the merge on the same SM
     prefetches_table: Any  # into the L2 cache, ahead of the lookups
-    wideners: Any  # the warpgroups that widen records: the producer, and perhaps a second
     score_stages: Any  # of a transposed `Q K^T`, as in transposed_qk.py; otherwise 0
 
 
@@ -162,9 +160,7 @@ def make_produced(inputs: MlaInputs, requests: Requests, config: MlaKernelConfig
         slots = (gl.allocate_shared_memory(gl.int32, [STAGES, 2 * BLOCK_N], _UNSWIZZLED),)
     latent = make_rows(STAGES, BLOCK_N, inputs.rank // PACK, TYPE)
     kv = KvStages(pipes, latent, rope, scales, descales, slots)
-    return Produced(
-        make_channel(WORDS, 1 + config.wideners), make_q_staging(inputs, config.q_route), kv
-    )
+    return Produced(make_channel(WORDS, 2), make_q_staging(inputs, config.q_route), kv)
 
 
 @gluon.jit
@@ -235,8 +231,7 @@ def producer(
         if inputs.cache.stored is None:
             pages = _look_up_pages(partition.requests, segment, segment.first)
         else:
-            first = widening.first_tile(segment, step, config.wideners, 0)
-            pages = widening.look_up_slots(partition.requests, segment, first)
+            pages = widening.look_up_slots(partition.requests, segment, segment.first)
         send_segment(produced.segments, segments, segment)
         _produce_q(inputs, partition.queries, segment.q_tile, produced.q_staging, segments)
         # A lookup that goes to memory stalls the copies, so the next row is prefetched.
@@ -249,28 +244,11 @@ def producer(
         else:
             step = widening.widen_tiles(
                 inputs.cache, partition.requests, segment, pages, produced.kv.pipes,
-                (produced.kv.latent, produced.kv.slots[0]), step, config.wideners, 0,
+                (produced.kv.latent, produced.kv.slots[0]), step,
             )  # fmt: skip
         segments += 1
     pdl_launch_dependents()  # not sooner: the merge's launch slows a kernel that is starting
     send_end(produced.segments, segments)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-
-
-@gluon.jit
-def second_widener(inputs: MlaInputs, requests: Requests, produced: Produced) -> None:
-    """Widen the KV tiles of the odd steps."""
-    segments, step = 0, 0
-    segment = receive_segment(produced.segments, segments)
-    while segment.chunks > 0:
-        slots = widening.look_up_slots(requests, segment, widening.first_tile(segment, step, 2, 1))
-        step = widening.widen_tiles(
-            inputs.cache, requests, segment, slots, produced.kv.pipes,
-            (produced.kv.latent, produced.kv.slots[0]), step, 2, 1,
-        )  # fmt: skip
-        segments += 1
-        segment = receive_segment(produced.segments, segments)
     async_copy.commit_group()
     async_copy.wait_group(0)
 

@@ -9,8 +9,8 @@ half of the columns is loaded while the other is decoded. That hides the L2 cach
 prefetch two tiles ahead hides the memory's. A slab is the 64 columns of one scale. Four threads
 share a key, each with 16 codes of every slab.
 
-One warpgroup still waits for its loads half the time. At BLOCK_M 16 there are registers for a
-second, and the two take the KV tiles in turn.
+A second warpgroup for every other tile does not help: 128 tokens of 16 heads then take 43 us on an
+H100, and 35 with one.
 """
 
 from typing import NamedTuple
@@ -59,14 +59,6 @@ class _Records(NamedTuple):
 
     rows: gl.tensor
     scales_at: gl.tensor  # the bytes from each row to its scales, or 0 for an absent key
-
-
-@gluon.jit
-def first_tile(
-    segment: Segment, step: gl.tensor, WIDENERS: gl.constexpr, NTH: gl.constexpr
-) -> gl.tensor:
-    """Return the NTH widener's first KV tile in a segment that starts at `step`."""
-    return segment.first + ((NTH - step) & (WIDENERS - 1))
 
 
 @gluon.jit
@@ -151,12 +143,8 @@ def widen_tiles(
     pipes: gl.tuple,
     stages: gl.tuple,
     step: gl.tensor,
-    WIDENERS: gl.constexpr,
-    NTH: gl.constexpr,
 ) -> gl.tensor:
-    """Widen this warpgroup's KV tiles of a segment, and return the step after the segment.
-
-    It is the NTH of WIDENERS that take the steps in turn. Its `first_tile` is in `slots`.
+    """Widen a segment's KV tiles, the first of which is in `slots`, and return the next step.
 
     `pipes` and `stages` are those of KvStages: its pipelines, and its `latent` and `slots` buffers.
 
@@ -165,18 +153,15 @@ def widen_tiles(
     of its stores.
     """
     ROPE_AT: gl.constexpr = cache.stored.record_rope_at
-    first = first_tile(segment, step, WIDENERS, NTH)
-    after_segment = step + segment.stop - segment.first
-    step += first - segment.first
-    second = look_up_slots(requests, segment, first + WIDENERS)
-    later = look_up_slots(requests, segment, first + 2 * WIDENERS)
-    records = _for_loads(_locate(cache, requests, slots, first))
+    second = look_up_slots(requests, segment, segment.first + 1)
+    later = look_up_slots(requests, segment, segment.first + 2)
+    records = _for_loads(_locate(cache, requests, slots, segment.first))
     low = _load_half(records, 0, 0)
-    ahead = _locate(cache, requests, second, first + WIDENERS)
-    for tile in range(first, segment.stop, WIDENERS):
+    ahead = _locate(cache, requests, second, segment.first + 1)
+    for tile in range(segment.first, segment.stop):
         high = _load_half(records, 1, low[0] & opaque_zero(step))
-        after = _locate(cache, requests, later, tile + 2 * WIDENERS)
-        later = look_up_slots(requests, segment, tile + 3 * WIDENERS + (later & opaque_zero(step)))
+        after = _locate(cache, requests, later, tile + 2)
+        later = look_up_slots(requests, segment, tile + 3 + (later & opaque_zero(step)))
         stage = pipeline.producer_acquire(pipes[0], step)
         buffer = stages[0].index(stage)
         if len(pipes) == 1:
@@ -197,5 +182,5 @@ def widen_tiles(
         barrier()
         _store_half(buffer, high, 1)
         pipeline.arrive(pipes[len(pipes) - 1].full, stage)
-        step += WIDENERS
-    return after_segment
+        step += 1
+    return step
