@@ -127,6 +127,19 @@ def test_a_bad_page_is_loud_and_never_selected(kernel, variant):
     assert found[found >= 0].tolist() == [x for x in keys[0] if x // variant.page_size != bad]
 
 
+@each([DECODE])
+def test_only_the_pages_of_blocks_must_be_valid(backend, variant, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    _, given, _, _ = with_blocks(variant, backend)
+    given["blocks"][0] = index([LENGTH // SIZE - 1] + [-1] * 11)
+    expected = foveal.select_keys(**given, count=24, backend=backend)[0]
+    given["blocks"][1:], given["block_table"][0, :-1] = -1, WILD
+    assert torch.equal(foveal.select_keys(**given, count=24, backend=backend)[0], expected)
+    given["blocks"][0, 0] = 0
+    with pytest.raises(ValueError, match=rf"block_table\[0, 0\] is {WILD}"):
+        foveal.select_keys(**given, count=24, backend=backend)
+
+
 BAD = {
     "block_size is 3; pass a power of two": {"block_size": 3},
     "block_size is None, but blocks is given": {"block_size": None},

@@ -17,7 +17,7 @@ from foveal.compat._arguments import (
     is_surely,
     native_window,
 )
-from foveal.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, check_head_size
+from foveal.formats import FLOAT_DTYPES, HEAD_STEP, MAX_HEAD_SIZE, WIDE_HEAD_SIZE, check_head_size
 from foveal.ops import attention
 from foveal.ops.batch import MAX_KEYS
 from foveal.ops.flash import FLASH_ATTENTION, FlashAttention, draw_seed, dropout_rate, new_results
@@ -124,7 +124,7 @@ def readable(name: str, x: torch.Tensor) -> torch.Tensor:
     if not missing and x.stride(-1) == 1:
         return x
     # The op checks these limits too, but only after a copy that may not fit in memory.
-    if size > MAX_HEAD_SIZE:
+    if size > MAX_HEAD_SIZE and size != WIDE_HEAD_SIZE:
         check_head_size(name, size)
     rows = x.numel() // max(size, 1)
     if is_surely(rows > attention.MAX_ROWS):

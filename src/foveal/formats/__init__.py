@@ -224,7 +224,8 @@ def check_head_size(name: str, size: int) -> None:
     if not is_head_size(size):
         raise ValueError(
             f"{name} has a head size of {size}; pass a multiple of {HEAD_STEP} up to"
-            f" {MAX_HEAD_SIZE}, padded with zeros if need be"
+            f" {MAX_HEAD_SIZE}, or {WIDE_HEAD_SIZE} for whole keys and values, padded with zeros"
+            " if need be"
         )
 
 

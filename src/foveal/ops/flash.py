@@ -392,7 +392,7 @@ def flash_attention(
     """Attention for the tokens of each request, over its keys. Autograd can differentiate it.
 
     Token i of n is at position `keys - n + i`. Query head h reads KV head
-    `h // (heads // kv_heads)`. Every size is a multiple of 8 up to 256.
+    `h // (heads // kv_heads)`. Every size is a multiple of 8 up to 256, or all are 512.
 
     Args:
         q: `[requests, tokens, heads, size]`, or with a batch `[tokens, heads, size]`. In bfloat16,

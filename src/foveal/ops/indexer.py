@@ -216,6 +216,11 @@ def _check_pages_read(x: IndexerInputs | TopK, shape: tuple[int, ...], pages: in
     end = torch.full_like(request, columns) if x.ends is None else x.ends.cpu().long()
     end = end.clamp(0, columns).where(request >= 0, 0)
     start = 0 * end if x.starts is None else x.starts.cpu().clamp_min(0).minimum(end)
+    if isinstance(x, IndexerInputs) and x.blocks is not None:  # each block is a range of its own
+        blocks, stop = x.blocks.cpu().long(), end[:, None]
+        start = (start[:, None] + blocks * x.block_size).where(blocks >= 0, stop).minimum(stop)
+        start, end = start.flatten(), (start + x.block_size).minimum(stop).flatten()
+        request = request.repeat_interleave(blocks.shape[1])
     first, is_bad = start // page_size, (table < 0) | (table >= pages)
     bad_before = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0, 0, 1))  # and a row for -1
     is_met = bad_before[request, -(-end // page_size)] > bad_before[request, first]

@@ -13,6 +13,7 @@ from foveal.compat.flash_mla._varlen import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from foveal.formats import V4_RECORD
 from foveal.formats.base import HALF_DTYPES
 from foveal.ops.mla import MLA_DECODE, SPARSE_MLA, Axes, MlaDecode, SparseMla
 from foveal.runtime.allocation import new_tensor
@@ -132,6 +133,8 @@ def flash_mla_with_kvcache(
     k_scale = _checks.descale("descale_k", descale_k, q)
     extra_indices = extra_indices_in_kvcache
     if indices is None:
+        if format == V4_RECORD.name:
+            raise ValueError("indices is None, but k_cache has 584-byte records; pass indices")
         batch = _checks.dense_keys(cache_seqlens, block_table, requests, attn_sink)
         if not topk_length is extra_k_cache is extra_indices is extra_topk_length is None:
             _checks.refuse_dense_extras(
