@@ -133,6 +133,25 @@ def spread(batch: int, keys: int, lengths: str) -> list[int]:
     return [end - start for start, end in itertools.pairwise(ends)]
 
 
+def token_ends(batch: int, keys: int, lengths: str, decode: bool) -> list[int]:
+    """The keys up to each query token: one token of each request, or the last ones of a prompt."""
+    if decode:
+        return spread(batch, keys, lengths)
+    return list(range(keys - batch + 1, keys + 1))
+
+
+def check_prompt_lengths(*lengths: str) -> None:
+    if set(lengths) - {"equal"}:
+        raise ValueError(
+            "--lengths is given, but a prefill is one prompt; drop it, or pass --decode"
+        )
+
+
+def check_prompt_keys(tokens: int, keys: int) -> None:
+    if tokens > keys:
+        raise ValueError(f"--keys is {keys}; pass at least the prompt's {tokens} tokens")
+
+
 def causal_pairs(tokens: int, keys: int, window: int = 0) -> int:
     """The number of query-key pairs under a causal mask. A window of 0 means no window."""
 

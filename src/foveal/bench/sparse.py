@@ -25,13 +25,15 @@ from foveal.bench.family import (
     Grid,
     Peer,
     Span,
+    check_prompt_keys,
+    check_prompt_lengths,
     choices,
     each,
     mode_names,
     normal,
     numbers,
-    spread,
     switch,
+    token_ends,
     varied,
 )
 from foveal.bench.mla import RANK, SOFTMAX_SCALE, WIDTH, flashmla_decode
@@ -81,9 +83,7 @@ class Case(NamedTuple):
 
     def ends(self) -> list[int]:
         """The number of keys that each token sees."""
-        if self.decode:
-            return spread(self.batch, self.keys, self.lengths)
-        return list(range(self.keys - self.batch + 1, self.keys + 1))
+        return token_ends(self.batch, self.keys, self.lengths, self.decode)
 
     @property
     def longest(self) -> int:
@@ -553,10 +553,8 @@ _FLAGS = {
 
 
 def _variants(args: argparse.Namespace) -> list[Case]:
-    if set(args.lengths or ()) - {"equal"} and not args.decode:
-        raise ValueError(
-            "--lengths is given, but a prefill is one prompt; drop it, or pass --decode"
-        )
+    if not args.decode:
+        check_prompt_lengths(*(args.lengths or ()))
     if args.head_size and set(args.step or STEPS) == {ATTEND}:
         raise ValueError(f"--head-size is the indexer's, which {ATTEND} does not run; drop it")
     if args.selected and set(args.step or STEPS) == {LOGITS}:
@@ -573,8 +571,8 @@ def _check(case: Case) -> None:
         raise ValueError(
             f"--heads is {case.heads}; pass at most {MAX_INDEXER_HEADS}, or --step {ATTEND}"
         )
-    if not case.decode and case.batch > case.keys:
-        raise ValueError(f"--keys is {case.keys}; pass at least the prompt's {case.batch} tokens")
+    if not case.decode:
+        check_prompt_keys(case.batch, case.keys)
 
 
 def _without_gpu(case: Case) -> Case:

@@ -17,12 +17,14 @@ from foveal.bench.family import (
     Family,
     Grid,
     Peer,
+    check_prompt_keys,
+    check_prompt_lengths,
     each,
     mode_names,
     normal,
     numbers,
-    spread,
     switch,
+    token_ends,
     varied,
 )
 from foveal.bench.timing import cold_copies
@@ -64,9 +66,7 @@ class Case(NamedTuple):
 
     def ends(self) -> list[int]:
         """The number of tokens up to each query token."""
-        if self.decode:
-            return spread(self.batch, self.keys, self.lengths)
-        return list(range(self.keys - self.batch + 1, self.keys + 1))
+        return token_ends(self.batch, self.keys, self.lengths, self.decode)
 
     def pairs(self) -> int:
         return sum(min(end, WINDOW) + min(end // RATIO, self.selected) for end in self.ends())
@@ -223,12 +223,9 @@ def _variants(args: argparse.Namespace) -> list[Case]:
 
 
 def _check(case: Case) -> None:
-    if not case.decode and case.lengths != "equal":
-        raise ValueError(
-            "--lengths is given, but a prefill is one prompt; drop it, or pass --decode"
-        )
-    if not case.decode and case.batch > case.keys:
-        raise ValueError(f"--keys is {case.keys}; pass at least the prompt's {case.batch} tokens")
+    if not case.decode:
+        check_prompt_lengths(case.lengths)
+        check_prompt_keys(case.batch, case.keys)
 
 
 FAMILY = Family(

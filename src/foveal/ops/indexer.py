@@ -423,7 +423,7 @@ def indexer_logits(
     checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
     checks.check_flag("fill", fill)
     data, scale = key_parts(k)
-    size = 0 if blocks is block_size is None else _block_size_of(blocks, block_size)
+    size = _block_size_of(blocks, block_size)
     inputs = IndexerInputs(
         q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
     )
@@ -549,7 +549,7 @@ def select_keys(
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
     data, scale = key_parts(k)
-    size = 0 if blocks is block_size is None else _block_size_of(blocks, block_size)
+    size = _block_size_of(blocks, block_size)
     inputs = IndexerInputs(
         q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
     )
