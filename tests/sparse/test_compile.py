@@ -86,6 +86,14 @@ def test_two_caches(variant, page_size, backend, arch):
     assert_builds(lambda: problem.attend(backend), f"{variant}-extra", backend, arch)
 
 
+@pytest.mark.parametrize("variant", [V4_FEW, V4_WIDE], ids=str)
+def test_a_prompt_s_gather_and_both_its_attention_kernels(variant):
+    problem = two_caches(1024, 5, 7, variant, 2, device="cpu")
+    record = record_of(lambda: problem.attend("hopper"))
+    built = build(SPARSE_MLA, record, "hopper", "sm_90", f"{variant}-prompt", slice(6))
+    assert built[3].name == "gather_keys_kernel" and built[4].name == built[5].name
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize(("backend", "arch"), PLACES)
 def test_flash_mla_s_calls(backend, arch):

@@ -78,6 +78,16 @@ def test_a_prompt_and_a_graph_that_follows_its_lists(kernel, variant, page_size)
     assert_close([x[some] for x in result], problem.select(some).expected())
 
 
+@pytest.mark.gpu
+@each(TWO_CACHES[:4], [])
+@pytest.mark.parametrize("slots", [300, 20000])
+def test_many_tokens_whether_their_pages_fit_scratch_or_not(variant, page_size, slots):
+    problem = random_problem(1100, 21, variant, slots)
+    problem.check("auto")
+    extra = random_problem(1100, 37, variant._replace(page_size=page_size), 150)
+    replace(problem, extra=extra).check("auto")
+
+
 @pytest.mark.parametrize("variant", [V4_FEW] + [V4_WIDE] * (not INTERPRETING), ids=str)
 def test_every_code_and_scale_is_decoded_exactly(backend, variant):
     """A token with one key returns that key."""
@@ -94,6 +104,16 @@ def test_every_code_and_scale_is_decoded_exactly(backend, variant):
     is_normal = expected.abs() >= 2.0**-100
     out = problem.attend(backend, batch_invariant=True)[0].double()
     assert torch.equal(out[is_normal], expected[is_normal])
+
+
+@v4
+@pytest.mark.parametrize("group", [0, 6])
+def test_small_scale_groups_keep_their_scores_beside_a_huge_one(backend, variant, page_size, group):
+    problem = two_caches(40 if HAS_GPU else 2, 20, 70, variant, page_size, spoilt=0)
+    for part in problem, problem.extra:
+        part.keys[:, 576 + group] += 20
+    problem.q[..., 64 * group : 64 * group + 64] = 0
+    problem.check(backend)
 
 
 @pytest.mark.parametrize(("at", "byte"), [(5, 0x7F), (447, 0xFF), (578, 0xFF)])

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -182,12 +183,15 @@ def expected(x: Inputs) -> Expected:
     return Expected(rows, (scores - lse[..., None]).exp() @ keys, lse, len(rows), BOUNDS["bf16"])
 
 
-def _flash_mla(x: Inputs) -> Attend:
-    """A prefill gets its keys already gathered, so that part of an engine's time is left out."""
+def _flash_mla(x: Inputs, is_padded: bool = True) -> Attend:
+    """Q is padded to 64 heads, as in vLLM.
+
+    A prefill gets its keys already gathered, so that part of vLLM's time is left out.
+    """
     from vllm.third_party.flashmla import flash_mla_interface as mla
 
     heads, pad = x.case.heads, torch.nn.functional.pad
-    padding = 0 if heads in (8, 16, 32) and not x.case.decode else -heads % 64
+    padding = -heads % 64 * is_padded
     q, sinks = pad(x.q, (0, 0, 0, padding)), pad(x.sinks, (0, padding), value=-math.inf)
     if not x.case.decode:
         kv, indices = _gathered(x)
@@ -211,6 +215,18 @@ def _for_flash_mla(case: Case) -> Case | None:
     return case if case.heads <= 128 and case.selected % 128 == 0 else None
 
 
+def _without_padding(case: Case) -> Case | None:
+    """FlashMLA's prefill also takes these numbers of heads as they are."""
+    return _for_flash_mla(case) if case.heads in (8, 16, 32) and not case.decode else None
+
+
+_PEERS = (
+    Peer("FlashMLA", "its kernel", FLASH_MLA_MODULE, _for_flash_mla, each(_flash_mla)),
+    Peer(
+        "FlashMLA unpadded", "its prefill kernel", FLASH_MLA_MODULE, _without_padding,
+        each(partial(_flash_mla, is_padded=False)),
+    ),
+)  # fmt: skip
 _FLAGS = {
     "--decode": switch("--batch requests, and not the last --batch tokens of one prompt"),
     "--heads": numbers(1, MAX_HEADS, "default: 64"),
@@ -239,7 +255,7 @@ FAMILY = Family(
     variants=_variants,
     make_inputs=make_inputs,
     expected=expected,
-    peers=(Peer("FlashMLA", "its kernel", FLASH_MLA_MODULE, _for_flash_mla, each(_flash_mla)),),
+    peers=_PEERS,
     check=_check,
     without_gpu=lambda case: case._replace(heads=min(case.heads, 8), selected=32),
     shapes=((128,), (32768,)),

@@ -50,6 +50,13 @@ class MlaCache(NamedTuple):
     stored: Any = None  # constexpr: the Traits of `data`, if a producer widens it to `format`
 
 
+class Gate(NamedTuple):
+    """A kernel exits at once, unless an earlier one has stored `runs_on` in the int32 `word`."""
+
+    word: Any
+    runs_on: Any  # constexpr
+
+
 class MlaInputs(NamedTuple):
     """The tensors and sizes that an MLA kernel reads."""
 
@@ -62,6 +69,7 @@ class MlaInputs(NamedTuple):
     rank: Any  # constexpr: the width of the latent part, and so of the output
     rope_dim: Any  # constexpr: the width of the RoPE part, which may be 0
     q_head_scales: Any = None  # View [head], in place of a `q_scale` for each head
+    gate: Any = None  # Gate
 
 
 @triton.jit
@@ -183,7 +191,7 @@ def _dense_requests(x: MlaDecode, cache: LatentCache) -> Requests:
     return found if x.window[0] is None else found._replace(has_window=tl.constexpr(True))
 
 
-def _selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
+def selected_requests(x: SparseMla, cache: LatentCache) -> Requests:
     """Describe each token of sparse MLA as a request, whose table lists its selected slots."""
     (pages, page_size, _, _), (tokens, k) = cache.data.shape, x.indices.shape
     extra = None
@@ -235,7 +243,7 @@ def kernel_arguments(
         return inputs, schedule.for_kernel(_dense_requests(x, cache), tree), results
     omits_sinks = tl.constexpr(True) if x.sinks is not None and x.lse_omits_sinks else None
     results = results._replace(lse_omits_sinks=omits_sinks, max_logits=strided(x.max_logits))
-    return inputs, schedule.for_kernel(_selected_requests(x, cache), None), results
+    return inputs, schedule.for_kernel(selected_requests(x, cache), None), results
 
 
 def _extents(x: MlaDecode | SparseMla) -> list[Extent]:

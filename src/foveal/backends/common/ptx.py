@@ -166,3 +166,18 @@ def load_shared_half(addresses: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "ld.shared.u16 $0, [$1];", "=r,r,~{memory}", [addresses], tl.int32, False, 1
     )
+
+
+@triton.jit
+def is_last_warp(threads: tl.tensor) -> tl.tensor:
+    """Return a scalar that is true only in a partition's last warp.
+
+    `threads` has an element for each of the partition's threads. A branch on the result must hold
+    no barrier.
+    """
+    each = tl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r,r", [threads], tl.int32, False, 1)
+    last_lane = tl.inline_asm_elementwise(
+        "{ .reg .b32 x; mov.b32 x, %tid.x; shfl.sync.idx.b32 $0, x, 31, 31, -1; }",
+        "=r", [], tl.int32, False, 1,
+    )  # fmt: skip
+    return last_lane == tl.max(each, 0)

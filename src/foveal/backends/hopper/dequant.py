@@ -9,9 +9,13 @@ The layouts come first, then the decoders of FP8 and MXFP4, and last the functio
 decoder by a format's traits.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from foveal.backends.common.codec import decode_e8m0
+from foveal.backends.hopper.pipeline import reinterpret
 from foveal.formats import BF16, FP8, FP16, MXFP4, RECORD, V4_RECORD, Traits
 
 # The formats that the loaders were written for. The back end declines any other traits.
@@ -185,6 +189,92 @@ def widen_pairs(pairs: gl.tensor) -> gl.tensor:
     return gl.join(even, odd).reshape(pairs.shape[0], 2 * pairs.shape[1])
 
 
+# DeepSeek-V4's records have a power-of-two scale for each 64 codes. Keys are decoded to float16, at
+# the largest size that fits. That is exact for all groups within 2**22 of the key's largest.
+
+_GROUPS = gl.constexpr(V4_RECORD.traits.record_latent // V4_RECORD.traits.scale_group)
+_HEADROOM = gl.constexpr(7)  # log2 of the largest factor by which a code stays finite in float16
+
+
+class KeyScales(NamedTuple):
+    """The e8m0 scales of each key of a tile."""
+
+    words: Any  # two tensors, with four scales in each word
+    largest: gl.tensor
+    descale: gl.tensor  # of the keys that `group_factor` has multiplied
+
+
+@gluon.jit
+def _nth_scale(words: gl.tuple, NTH: gl.constexpr) -> gl.tensor:
+    return words[NTH // 4] >> 8 * (NTH % 4) & 255
+
+
+@gluon.jit
+def load_key_scales(scales: gl.shared_memory_descriptor, MMA: gl.constexpr) -> KeyScales:
+    """Load `[key, scale group]` bytes, for the keys that a thread has in the accumulator."""
+    like = gl.zeros([scales.shape[0]], gl.int32, gl.SliceLayout(1, MMA))
+    scales = reinterpret(scales, gl.int32, [scales.shape[0], 2], scales.layout)
+    low, high = gl.split(scales.load(gl.join(like, like).type.layout))
+    words = (
+        gl.convert_layout(low, like.type.layout, assert_trivial=True),
+        gl.convert_layout(high, like.type.layout, assert_trivial=True),
+    )
+    largest = like
+    for nth in gl.static_range(_GROUPS):
+        largest = gl.maximum(largest, _nth_scale(words, nth))
+    return KeyScales(words, largest, decode_e8m0(largest) * 0.5**_HEADROOM)
+
+
+@gluon.jit
+def group_factor(scales: KeyScales, NTH: gl.constexpr, keys: gl.tensor) -> gl.tensor:
+    """Return the float16 factors of the decoded `keys` of scale group NTH."""
+    exponent = gl.maximum(_nth_scale(scales.words, NTH) - scales.largest + (127 + _HEADROOM), 0)
+    factor = (exponent << 23).to(gl.float32, bitcast=True).to(gl.float16)
+    BY_KEY: gl.constexpr = gl.SliceLayout(1, keys.type.layout)
+    return gl.convert_layout(factor, BY_KEY, assert_trivial=True)[:, None]
+
+
+# Their values are decoded to bfloat16, which holds them exactly, as it does their RoPE columns.
+# With its sign in bit 15 and its magnitude in bits 4 to 10, a code reads as 2**-120 of its value. A
+# NaN's code reads as a number, but as a key it has made the scores NaN.
+
+_SCALED_VALUES = gl.constexpr(
+    "{ .reg .b32 x, s, up; prmt.b32 s, $6, $7, 0x5410; shl.b32 s, s, 7; mov.b32 x, 0x00400040;"
+    " max.bf16x2 s, s, x; mov.b32 up, 0x7B807B80;"
+    + "".join(
+        f" prmt.b32 x, $4, $5, {0xC480 + 0x1111 * n}; shl.b32 x, x, 4; and.b32 x, x, 0x87F087F0;"
+        f" mul.rn.bf16x2 x, x, up; mul.rn.bf16x2 ${n}, x, s;"
+        for n in range(4)
+    )
+    + " }"
+)
+
+
+@gluon.jit
+def decode_scaled_values(words: gl.tensor, scale: gl.tensor) -> tuple:
+    """Do `decode_fp8_values` to bfloat16, with an e8m0 scale for each word."""
+    return gl.inline_asm_elementwise(
+        _SCALED_VALUES, "=r,=r,=r,=r,r,r,r,r", [words, scale.to(gl.int32)],
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 2,
+    )  # fmt: skip
+
+
+@gluon.jit
+def load_rope_values(
+    rope: gl.shared_memory_descriptor, HALF: gl.constexpr, MMA: gl.constexpr
+) -> gl.tensor:
+    """Return what `decode_values` does, but with the 64 columns of a RoPE part in every warp."""
+    KEYS: gl.constexpr = rope.shape[0]
+    WARPS: gl.constexpr = gl.num_warps()
+    like = gl.zeros([KEYS, 64 * WARPS], rope.dtype, output_layout(KEYS, 64 * WARPS))
+    like = like.reshape(KEYS, WARPS, 64)
+    values = gl.broadcast(gl.expand_dims(rope.load(gl.SliceLayout(1, like.type.layout)), 1), like)[
+        0
+    ]
+    values = gl.split(values.reshape(KEYS, WARPS, 8, 2, 2, 2).permute(4, 1, 5, 2, 0, 3))[HALF]
+    return as_operand(values.reshape(32 * WARPS, KEYS), MMA)
+
+
 # MXFP4 keys and values are decoded to bfloat16. Hopper has no 4-bit conversion, so eight values
 # take 15 instructions where FP8 takes 4 to 6, and instruction issue bounds a kernel, not memory.
 
@@ -309,6 +399,8 @@ def decode_values(
     """
     if FORMAT.has_fp4_codes:
         columns = decode_mxfp4_values(codes[HALF], codes[2], HALF)
+    elif FORMAT.is_paged_record:
+        columns = decode_scaled_values(codes[HALF], codes[2])
     else:
         gl.static_assert(FORMAT.has_fp8_codes)
         columns = decode_fp8_values(codes[HALF])

@@ -36,7 +36,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from foveal.backends.common.paged_kv import MAX_KEYS
+from foveal.backends.common.paged_kv import MAX_KEYS, opaque_zero
 from foveal.backends.common.ptx import named_barrier, pinned, run_apart, warpgroup_index
 from foveal.backends.common.scores import (
     LANE,
@@ -232,6 +232,9 @@ def _issue_qk(pingpong: PingPong, q: gl.tuple, stage: gl.tensor) -> gl.tensor:
     """Issue `Q K^T` for the keys in a stage, without waiting for it."""
     BLOCK_N: gl.constexpr = pingpong.k.slices[0].shape[-2]
     products = _zeros(BLOCK_N, BLOCK_N, q[0].dtype.primitive_bitwidth)
+    if q[0].shape[1] > 256:  # the main loop would hold this Q's 32 descriptors, and spill them
+        whole = reinterpret(q[0], q[0].dtype, [1, q[0].shape[0], q[0].shape[1]], q[0].layout)
+        q = (whole.index(opaque_zero(pinned(stage))),)
     for nth in gl.static_range(len(q)):
         keys = _slice_at(pingpong.k, nth, stage).permute((1, 0))
         if pingpong.head_dim is not None and keys.shape[0] == 256 and pingpong.head_dim <= 192:

@@ -251,16 +251,25 @@ def copy_range(ROWS: gl.constexpr, SHORT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def copy_rows(destination: gl.shared_memory_descriptor, rows: gl.tensor, live: gl.tensor) -> None:
+def copy_rows(
+    destination: gl.shared_memory_descriptor,
+    rows: gl.tensor,
+    live: gl.tensor,
+    BYTES: gl.constexpr = 0,
+) -> None:
     """Start copying from the pointers `rows` into a [row, column] buffer.
 
     Rows that are not `live` become zeros, because a stale NaN would survive a probability of zero.
+    So do the columns after the first BYTES of a row, if that is given.
     """
-    LAYOUT: gl.constexpr = copy_layout(
-        destination.shape[0], is_short(destination.type), destination.dtype.primitive_bitwidth
-    )
+    SIZE: gl.constexpr = destination.dtype.primitive_bitwidth // 8
+    WIDTH: gl.constexpr = destination.shape[1] * SIZE
+    LAYOUT: gl.constexpr = copy_layout(destination.shape[0], is_short(destination.type), 8 * SIZE)
     column = gl.arange(0, destination.shape[1], gl.SliceLayout(0, LAYOUT))
     rows = rows.to(gl.pointer_type(destination.dtype))
     rows = gl.convert_layout(rows, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     live = gl.convert_layout(live, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
-    async_load(destination, rows[:, None] + column[None, :], live[:, None], cache_modifier=".cg")
+    pointers, live = rows[:, None] + column[None, :], live[:, None]
+    if BYTES > 0 and BYTES < WIDTH:
+        live &= column[None, :] < BYTES // SIZE
+    async_load(destination, pointers, live, cache_modifier=".cg" if WIDTH >= 16 else ".ca")

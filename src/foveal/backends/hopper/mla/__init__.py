@@ -2,27 +2,38 @@
 
 Both kernels use split-KV, and are followed by the merge. m16.py serves BLOCK_M 16 and 32, and
 m64.py serves 64. Sparse MLA runs the same kernels, with each query token as a request.
+gather.py prepares the keys of DeepSeek-V4's prompts.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from foveal.backends.common.mla import extra_data, kernel_arguments, program_of, schedule_of
+from foveal.backends.common.mla import (
+    MlaInputs,
+    extra_data,
+    kernel_arguments,
+    program_of,
+    schedule_of,
+)
+from foveal.backends.common.results import Results
+from foveal.backends.common.scheduler import Partition
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.common.split_kv import SplitKernel, Workload
 from foveal.backends.hopper.dequant import LOADERS
+from foveal.backends.hopper.mla import gather
 from foveal.backends.hopper.mla.m16 import mla_m16_kernel
 from foveal.backends.hopper.mla.m64 import mla_m64_kernel
 from foveal.backends.hopper.mla.producer import BLOCK_N, MlaKernelConfig
 from foveal.backends.hopper.split_kv import merge_launch
-from foveal.formats import BF16, Traits
-from foveal.ops.mla import LatentCache, MlaDecode, SparseMla
+from foveal.formats import BF16, RECORD, ROPE, Traits
+from foveal.ops.mla import LatentCache, MlaDecode, SparseMla, cache_of
 from foveal.runtime.arguments import VECTOR_BYTES, is_vectorizable
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.launch import Launch, Program
-from foveal.runtime.sizes import cdiv, next_power_of_2
+from foveal.runtime.sizes import cdiv, next_power_of_2, specialized
 from foveal.runtime.target import Target
 
 _SHARED_BYTES = 225 * 1024  # a CTA's shared memory, less mbarriers and alignment
@@ -47,14 +58,10 @@ def _registers(
     They are the fewest with which the main loops do not spill. At BLOCK_M 16 they leave an eighth
     of the SM's registers free, for a CTA of the merge.
     """
-    if format.is_paged_record:
-        return {
-            16: (120, 72, 128),
-            32: (112, 80, 160),
-            64: (96, 96, 160),
-        }[block_m]
     if block_m == 16:
         return 56, 104, 144
+    if format.is_paged_record:
+        return (112, 80, 160) if block_m == 32 else (96, 96, 160)
     if format.scales_in_row:
         return (40, 120, 176) if is_sparse and block_m == 32 else (32, 128, 176)
     if block_m == 32:
@@ -78,7 +85,9 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
     block_m, block_n = next((n for n in (16, 32) if rows <= n), 64), BLOCK_N.value
     format, traits, head_dim = cache.format, cache.format.traits, int(cache.rank + cache.rope_dim)
     dtype = cache.data.dtype
-    if traits.is_paged_record:  # the producer widens it
+    if traits.is_paged_record and block_m == 16:  # its stages are those of the other record
+        format, head_dim = RECORD, head_dim + ROPE
+    elif traits.is_paged_record:  # the producer widens it
         format, dtype = BF16, BF16.dtypes[0]
     is_m64, is_sparse = block_m == 64, isinstance(x, SparseMla)
     # With 128 heads an H200 reaches 800 TFLOP/s in FP8, and 590 with Q and K widened to float16.
@@ -133,6 +142,30 @@ def _config(x: MlaDecode | SparseMla, cache: LatentCache, rows: int) -> MlaLaunc
     return MlaLaunchConfig(block_m, kernel, 8 * cdiv(sum(warpgroups), 8 * len(warpgroups)))
 
 
+def _for_paged_records(inputs: MlaInputs, block_m: int, q_itemsize: int) -> MlaInputs:
+    """Return the inputs as the consumers see them: widened, or with the RoPE part apart.
+
+    On an H200, 128 tokens of 16 heads take 25 us if the consumers decode, and 31 if the producer
+    widens. With 64 heads that is 45 and 40.
+    """
+    format = inputs.cache.format
+    if block_m > 16:
+        return inputs._replace(cache=inputs.cache._replace(format=BF16.constexpr, stored=format))
+    rope = replace(inputs.q.ptr, offset=format.value.record_latent * q_itemsize)
+    return inputs._replace(q_rope=inputs.q._replace(ptr=rope), rope_dim=tl.constexpr(ROPE))
+
+
+def _launch(
+    inputs: MlaInputs, partition: Partition, results: Results, config: MlaLaunchConfig
+) -> Launch:
+    return Launch(
+        mla_m64_kernel if config.block_m == 64 else mla_m16_kernel,
+        partition.ctas.value,
+        (inputs, partition, results, MlaKernelConfig._make(map(tl.constexpr, config.kernel))),
+        {"num_warps": 4, "launch_pdl": True, "maxnreg": config.mean_registers},
+    )
+
+
 def _kernel(
     x: MlaDecode | SparseMla, cache: LatentCache, target: Target, workload: Workload
 ) -> SplitKernel:
@@ -145,30 +178,46 @@ def _kernel(
     # 32 tokens of 64 heads then take 23 us in place of 27, but of 128 heads 32 in place of 29.
     if cache.format.traits.is_paged_record and not x.batch_invariant and rows > 32:
         rows = 32 if 4 * workload.tokens * cdiv(rows, 64) <= target.num_sms else rows
-    block_m, config, mean_registers = _config(x, cache, rows)
+    config = _config(x, cache, rows)
+    block_m = config.block_m
     overhead = _REQUEST_OVERHEADS[block_m]
     schedule = schedule_of(x, workload, block_m, BLOCK_N.value, target.num_sms, overhead)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     if cache.format.traits.is_paged_record:
-        widened = inputs.cache._replace(format=BF16.constexpr, stored=inputs.cache.format)
-        inputs = inputs._replace(cache=widened)
-    attend = Launch(
-        mla_m64_kernel if block_m == 64 else mla_m16_kernel,
-        schedule.ctas,
-        (inputs, partition, results, MlaKernelConfig._make(map(tl.constexpr, config))),
-        {"num_warps": 4, "launch_pdl": True, "maxnreg": mean_registers},
-    )
-    merge = merge_launch(partition, results, target, config.has_room)
+        inputs = _for_paged_records(inputs, block_m, x.q.itemsize)
+    attend = _launch(inputs, partition, results, config)
+    merge = merge_launch(partition, results, target, config.kernel.has_room)
     # Only the m64 kernel flushes its accumulator, and sparse MLA's shapes can rule that out.
     may_flush = block_m == 64 and (
         isinstance(x, MlaDecode) or schedule.workload.most_keys > FLUSH_INTERVAL.value
     )
     acc_scratch = schedule.ctas if may_flush else 0
-    return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages", acc_scratch)
+    return SplitKernel(schedule, attend, merge, f"{config.kernel.num_stages} stages", acc_scratch)
 
 
-def mla_decode(x: MlaDecode | SparseMla, target: Target) -> Program:
+def mla_decode(x: MlaDecode, target: Target) -> Program:
     return program_of(x, _kernel, target)
 
 
-sparse_mla = mla_decode
+def _with_gather(x: SparseMla, program: Program, target: Target) -> Program:
+    """Add the launches of gather.py, and an attention kernel that reads what they gather."""
+    in_place, merge = program.launches
+    inputs, partition, results, config = in_place.arguments
+    found = gather.gathered(x, specialized(program.scratch_bytes), target)
+    arguments = inputs._replace(gate=found.gate(False)), partition, results, config
+    cache = cache_of(x)._replace(data=x.q.new_empty((), dtype=torch.bfloat16), format=BF16)
+    from_scratch = _launch(
+        inputs._replace(
+            q_rope=None, rope_dim=tl.constexpr(0), cache=found.cache, gate=found.gate(True)
+        ),
+        partition._replace(requests=found.requests(partition.requests)),
+        results,
+        _config(x, cache, results.block_m.value),
+    )
+    launches = *found.launches, in_place._replace(arguments=arguments), from_scratch, merge
+    return program._replace(launches=launches, scratch_bytes=found.scratch_bytes)
+
+
+def sparse_mla(x: SparseMla, target: Target) -> Program:
+    program = program_of(x, _kernel, target)
+    return _with_gather(x, program, target) if gather.is_worthwhile(x) else program

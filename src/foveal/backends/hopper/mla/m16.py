@@ -28,13 +28,14 @@ from foveal.backends.common.scores import Queries
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_finish, softmax_step
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import decode_values, mma_layout, value_order
-from foveal.backends.hopper.mla.matmuls import load_value_codes
+from foveal.backends.hopper.mla.matmuls import load_value_codes, rope_warp, value_half
 from foveal.backends.hopper.mla.producer import (
     BLOCK_N,
     KvStages,
     MlaKernelConfig,
     Produced,
     descale_keys,
+    is_shut,
     make_produced,
     producer,
 )
@@ -86,6 +87,7 @@ def _pv_tile(
     softmax_smem: gl.tuple,
     state: Softmax,
     acc_o: gl.tuple,
+    has_rope: gl.tuple,
 ) -> tuple:
     """Take one KV tile through the softmax and `V^T P^T`, and release its stage.
 
@@ -106,9 +108,9 @@ def _pv_tile(
         DECODES_BOTH: gl.constexpr = probs.shape[1] == 16
         RELOADS: gl.constexpr = FORMAT.scales_in_row and not DECODES_BOTH
         codes = load_value_codes(kv, stage, 0, BLOCK_N)
-        low = decode_values(FORMAT, codes, 0, ACC_O)
+        low = value_half(FORMAT, kv, stage, codes, has_rope, 0, ACC_O)
         if DECODES_BOTH:
-            high = decode_values(FORMAT, codes, 1, ACC_O)
+            high = value_half(FORMAT, kv, stage, codes, has_rope, 1, ACC_O)
         state = _softmax_tile(kv, stages, stage, state, softmax_smem)
         if RELOADS:
             barrier()
@@ -191,6 +193,7 @@ def _pv_consumer(
         gl.allocate_shared_memory(gl.float32, [BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     channel, segments, step = produced.segments, gl.to_tensor(0), 0
+    has_rope = rope_warp(FORMAT)
     goes_on = has_segment(channel, segments)
     scale = value_scale(results)
     while goes_on:
@@ -205,7 +208,7 @@ def _pv_consumer(
             for _ in range(chunk.first, chunk.stop):
                 stage = pipeline.wait(stages.full, step)
                 state, acc_o = _pv_tile(
-                    FORMAT, produced.kv, stages, stage, softmax_smem, state, acc_o
+                    FORMAT, produced.kv, stages, stage, softmax_smem, state, acc_o, has_rope
                 )
                 step += 1
             chunk = chunk_at(partition, read_segment(partition, channel, segments), nth)
@@ -221,6 +224,9 @@ def _pv_consumer(
 def mla_m16_kernel(
     inputs: MlaInputs, partition: Partition, results: Results, config: MlaKernelConfig
 ) -> None:
+    if inputs.gate is not None:
+        if is_shut(inputs.gate):
+            return
     stages = make_score_stages(config, results.block_m)
     produced = make_produced(inputs, partition.requests, config)
     gl.warp_specialize(

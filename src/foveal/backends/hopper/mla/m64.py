@@ -50,6 +50,7 @@ from foveal.backends.hopper.mla.producer import (
     MlaKernelConfig,
     Produced,
     descale_keys,
+    is_shut,
     latent_slice,
     make_produced,
     producer,
@@ -357,6 +358,9 @@ def mla_m64_kernel(
     BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     if partition.queries.pass_over == "groups":
         if has_no_groups(partition, partition.queries.prefixes):
+            return
+    if inputs.gate is not None:
+        if is_shut(inputs.gate):
             return
     produced = make_produced(inputs, partition.requests, config)
     shared = M64Shared(

@@ -15,11 +15,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from foveal.backends.common.mla import MlaInputs
 from foveal.backends.common.paged_kv import opaque_zero
-from foveal.backends.common.ptx import pinned
+from foveal.backends.common.ptx import is_last_warp, keep_branch, pinned
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import (
     decode_keys,
+    decode_values,
+    group_factor,
+    load_key_scales,
     load_keys,
+    load_rope_values,
     load_values,
     mma_layout,
     word_scales,
@@ -134,39 +138,51 @@ def _load_slice(
 def _qk_codes(
     FORMAT: gl.constexpr, kv: KvStages, stage: gl.tensor, q_smem: SharedQ, zero: gl.tensor
 ) -> gl.tensor:
-    """Return `K Q^T` for FP8 or MXFP4 keys.
+    """Return `K Q^T` for FP8 or MXFP4 keys, or DeepSeek-V4's records.
 
     While the tensor cores multiply one head-dim slice, the next is decoded and later ones are
-    loaded.
+    loaded. A bfloat16 RoPE part comes last, once the sum over the codes has its true size.
     """
     BLOCK_M: gl.constexpr = q_smem.descales.shape[0]
     MMA: gl.constexpr = mma_layout(4, BLOCK_M)
     slices: gl.tuple = ()
     q: gl.tuple = ()
-    if len(kv.rope):
+    CODED_ROPE: gl.constexpr = 0 if FORMAT.rope_in_bf16 else len(kv.rope)
+    if FORMAT.is_paged_record:
+        scales = load_key_scales(kv.scales[0].index(stage), MMA)
+    if CODED_ROPE:
         slices, q = (_load_slice(FORMAT, kv, stage, 1, 0, MMA),), (q_smem.parts[1].index(zero),)
-    RANK: gl.constexpr = q_smem.parts[0].shape[2]
+    RANK: gl.constexpr = FORMAT.record_latent or q_smem.parts[0].shape[2]
     for first in gl.static_range(0, RANK, _SLICE):
         q = q + (q_smem.parts[0].index(zero).slice(first, _SLICE, 1),)
     acc_s = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA)
     operands: gl.tuple = ()
     for nth in gl.static_range(len(q)):
         for later in gl.static_range(len(slices), min(nth + 1 + _AHEAD, len(q))):
-            slices = slices + (_load_slice(FORMAT, kv, stage, 0, later - len(kv.rope), MMA),)
-        operands = operands + (decode_keys(FORMAT, slices[nth], MMA),)
+            slices = slices + (_load_slice(FORMAT, kv, stage, 0, later - CODED_ROPE, MMA),)
+        keys = decode_keys(FORMAT, slices[nth], MMA)
+        if FORMAT.is_paged_record:
+            keys *= group_factor(scales, nth, keys)
+        operands = operands + (keys,)
         acc_s = warpgroup_mma(
             operands[nth], q[nth].permute((1, 0)), acc_s, use_acc=nth > 0, is_async=True
         )
         if nth > 0:
             warpgroup_mma_wait(1, deps=[operands[nth - 1]])
-    return warpgroup_mma_wait(0, deps=[acc_s, operands[len(q) - 1]])[0]
+    acc_s = warpgroup_mma_wait(0, deps=[acc_s, operands[len(q) - 1]])[0]
+    if FORMAT.is_paged_record:
+        acc_s *= scales.descale[:, None]
+        fence_async_shared()
+        acc_s = _issue_qk(kv.rope[0].index(stage), q_smem.parts[1].index(zero), acc_s, True, True)
+        acc_s = warpgroup_mma_wait(0, deps=[acc_s])
+    return acc_s
 
 
 @gluon.jit
 def _qk_records(
     FORMAT: gl.constexpr, kv: KvStages, stage: gl.tensor, q_smem: SharedQ, zero: gl.tensor
 ) -> gl.tensor:
-    """Return `K Q^T` for DeepSeek's FP8 records.
+    """Return `K Q^T` for DeepSeek-V3.2's records.
 
     No 16-bit type holds their scaled keys exactly. So each scale group has its own product, which
     is scaled in float32.
@@ -232,3 +248,32 @@ def load_value_codes(
     if len(kv.scales):
         codes = codes + (word_scales(kv.scales[0].index(stage).slice(FIRST, COUNT), codes[0]),)
     return codes
+
+
+@gluon.jit
+def rope_warp(FORMAT: gl.constexpr) -> tuple:
+    """Return a tuple with whether this warp's columns of V are a RoPE part, if any warp's are."""
+    found: gl.tuple = ()
+    if FORMAT.is_paged_record:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+        found = (is_last_warp(gl.arange(0, 32 * gl.num_warps(), LAYOUT)),)
+    return found
+
+
+@gluon.jit
+def value_half(
+    FORMAT: gl.constexpr,
+    kv: KvStages,
+    stage: gl.tensor,
+    codes: gl.tuple,
+    has_rope: gl.tuple,
+    HALF: gl.constexpr,
+    MMA: gl.constexpr,
+) -> gl.tensor:
+    """Do `decode_values` on the `codes` of a whole stage. `has_rope` is from `rope_warp`."""
+    if len(has_rope) and has_rope[0]:
+        keep_branch()
+        values = load_rope_values(kv.rope[0].index(stage), HALF, MMA)
+    else:
+        values = decode_values(FORMAT, codes, HALF, MMA)
+    return values

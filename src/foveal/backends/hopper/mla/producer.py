@@ -3,8 +3,12 @@
 The producer finds the CTA's segments, sends each to the two consumers, and copies its KV tiles
 into a pipeline of stages in shared memory. One tile serves as both K and V, because MLA's values
 are the latent part of its keys. The copies are cp.async and not TMA, since cp.async can gather rows
-from any pages or slots, and fills absent rows with zeros. DeepSeek-V4's records instead go through
-the producer's registers, and arrive as bfloat16 (widening.py).
+from any pages or slots, and fills absent rows with zeros.
+
+DeepSeek-V4's keys have 448 codes and then the RoPE part. Widths must be powers of two, so at
+BLOCK_M 16 its stages and its Q tiles are those of DeepSeek-V3.2's records, with the last 64 latent
+columns unused. At larger BLOCK_M its records go through the producer's registers, and arrive as
+bfloat16 (widening.py).
 
 A Q tile takes one of three routes to become an operand of wgmma:
 
@@ -25,7 +29,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from foveal.backends.common.codec import fp16_descale, widen_query
-from foveal.backends.common.mla import MlaInputs, query_rows, rope_rows
+from foveal.backends.common.mla import Gate, MlaInputs, page_scales_at, query_rows, rope_rows
 from foveal.backends.common.paged_kv import (
     Requests,
     flag_bad_pages,
@@ -39,6 +43,7 @@ from foveal.backends.common.paged_kv import (
 )
 from foveal.backends.common.ptx import (
     pdl_launch_dependents,
+    pdl_wait,
     per_thread,
     prefetch,
 )
@@ -149,8 +154,9 @@ def make_produced(inputs: MlaInputs, requests: Requests, config: MlaKernelConfig
         rope = (make_rows(STAGES, BLOCK_N, inputs.rope_dim, gl.bfloat16),)
     elif inputs.rope_dim:
         rope = (make_rows(STAGES, BLOCK_N, inputs.rope_dim // PACK, TYPE),)
-    if FORMAT.scales_in_row:
-        scales = (_make_scales(STAGES, inputs.rank // GROUP, gl.float32, [1, 0]),)
+    if FORMAT.record_latent:
+        SCALE: gl.constexpr = gl.float32 if FORMAT.scales_in_row else gl.uint8
+        scales = (_make_scales(STAGES, inputs.rank // GROUP, SCALE, [1, 0]),)
     if FORMAT.scales_apart:
         descales = (gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_N], _UNSWIZZLED),)
         scales = (_make_scales(STAGES, inputs.rank // GROUP, gl.bfloat16, [0, 1]),)
@@ -188,13 +194,19 @@ def make_shared_q(inputs: MlaInputs, BLOCK_M: gl.constexpr, AS_FP8: gl.constexpr
     """Allocate the Q tile. Each part has the type in which that part of K is multiplied."""
     WIDENED: gl.constexpr = inputs.cache.format.matmul_type
     TYPE: gl.constexpr = gl.float8e4nv if AS_FP8 else WIDENED
-    LATENT: gl.constexpr = gl.float16 if inputs.cache.format.scales_in_row else TYPE
+    LATENT: gl.constexpr = gl.float16 if inputs.cache.format.record_latent else TYPE
     latent = make_rows(1, BLOCK_M, inputs.rank, LATENT)
     parts: gl.tuple = (latent,)
     if inputs.rope_dim:
         parts = latent, make_rows(1, BLOCK_M, inputs.rope_dim, TYPE)
     descales = gl.allocate_shared_memory(gl.float32, [BLOCK_M], _UNSWIZZLED)
     return SharedQ(parts, descales)
+
+
+@gluon.jit
+def is_shut(gate: Gate) -> gl.tensor:
+    pdl_wait()
+    return gl.load(gate.word) != gate.runs_on
 
 
 # The producer.
@@ -372,6 +384,16 @@ def _copy_kv_tile(
     if inputs.rope_dim:
         FORM: gl.constexpr = 1 if is_short(kv.rope[0].type) else 0
         rope = rope_rows(inputs.cache, requests, pages[FORM], at[FORM], kv_head)
+    if inputs.cache.format.is_paged_record:
+        # An address takes a division here. A thread finds two, and gets its others by shuffles.
+        records = key_rows(
+            inputs.cache.data, requests, pages[1], at[1], kv_head, inputs.cache.extra
+        )
+        scales = records + page_scales_at(requests, pages[1], at[1], inputs.cache.format)
+        address = gl.where(live[1], records.to(gl.int64), 0)
+        address = gl.convert_layout(address, latent.type.layout)
+        latent, live = gl.multiple_of(address.to(latent.dtype), 16), (address != 0, live[1])
+        rope = latent + inputs.cache.rope_at
     if inputs.cache.format.scales_apart:
         scales = _load_scales(inputs, requests, segment, tile, pages, kv)
     if config.in_flight < config.num_stages:
@@ -383,6 +405,7 @@ def _copy_kv_tile(
             latent_slice(kv, stage, nth),
             latent + nth * inputs.cache.rope_at // len(kv.pipes),
             live[0],
+            inputs.cache.format.record_latent,
         )
         if nth == len(kv.pipes) - 1 and inputs.rope_dim:
             copy_rows(kv.rope[0].index(stage), rope, live[FORM])
@@ -391,6 +414,8 @@ def _copy_kv_tile(
                 inputs.cache.data, requests, pages[1], at[1], kv_head, inputs.cache.extra
             )
             copy_rows(kv.scales[0].index(stage), records + inputs.rank, live[1])
+        elif inputs.cache.format.is_paged_record:
+            copy_rows(kv.scales[0].index(stage), gl.multiple_of(scales, 8), live[1])
         if nth == 0 and len(kv.slots):
             _copy_slots(requests, segment, tile, kv.slots[0].index(stage))
         pipeline.producer_commit(kv.pipes[nth], stage)

@@ -1,16 +1,12 @@
 """The producer's loop for records that it widens to bfloat16, which are DeepSeek-V4's.
 
 Their scales are powers of two, so bfloat16 holds every value exactly, and the consumers see a plain
-16-bit KV tile. Decoding once here is cheaper than in both consumers, whose warps would also have to
-treat the RoPE columns of V apart from the others.
+16-bit KV tile. With more than 16 rows, decoding once here is cheaper than in both consumers.
 
 Shared memory has no room for codes beside two widened tiles. So they go through registers, and one
 half of the columns is loaded while the other is decoded. That hides the L2 cache's latency, and a
 prefetch two tiles ahead hides the memory's. A slab is the 64 columns of one scale. Four threads
 share a key, each with 16 codes of every slab.
-
-A second warpgroup for every other tile does not help: 128 tokens of 16 heads then take 43 us on an
-H100, and 35 with one.
 """
 
 from typing import NamedTuple

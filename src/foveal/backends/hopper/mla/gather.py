@@ -1,0 +1,227 @@
+"""Dequantising DeepSeek-V4's records once, for a prompt whose tokens select the same keys.
+
+The attention kernel decodes a key for every token that selects it. So before many tokens, four
+small launches gather the pages that they use into scratch, as bfloat16:
+
+    clear    zeroes a mark for each page
+    mark     marks the pages that the tokens' lists name
+    number   gives each marked page its place in scratch
+    gather   dequantises those pages, and rewrites the lists to name rows of scratch
+
+Only the device can tell a prompt from many decodes, whose pages would not fit. So two attention
+kernels follow, over the records and over scratch, and one of them exits at once. They share their
+schedule and the merge.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from foveal.backends.common.merge import pdl_options
+from foveal.backends.common.mla import Gate, MlaCache, selected_requests
+from foveal.backends.common.paged_kv import Requests, divide, has_key, listed, page_of
+from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait
+from foveal.backends.portable.formats import Pages, load_page_keys, pages_of, store_floats
+from foveal.formats import BF16, V4_WIDTH
+from foveal.ops.mla import SparseMla, cache_of
+from foveal.runtime.arguments import Int64, Pointer, View
+from foveal.runtime.launch import Launch
+from foveal.runtime.operands import SCRATCH
+from foveal.runtime.sizes import minimum
+from foveal.runtime.target import Target
+
+# Each of these bounds a part of scratch. A call that is past one reads its records in place.
+_MOST_PAGES, _MOST_ENTRIES, _MOST_ROWS = 2**21, 2**23, tl.constexpr(2**17)
+_LEAST_TOKENS = 1024
+_WIDTH = tl.constexpr(V4_WIDTH)
+_ENTRIES_PER_ROW = 16  # gathering a key costs as much as it saves for six entries
+_PAGES, _TOKENS, _ENTRIES, _ROWS = map(tl.constexpr, (1024, 8, 128, 8))  # that a CTA takes at once
+
+
+class Selection(NamedTuple):
+    """One cache and the tokens' lists of its slots. The last four are pointers into scratch."""
+
+    pages: Pages
+    page_count: Any
+    requests: Requests
+    used: Any  # the number of marked pages
+    places: Any  # [page]: a mark, and then the page's number among the marked ones
+    sources: Any  # [that number]: the page
+    lists: Any  # [token, entry]: the rewritten lists
+
+
+@triton.jit
+def _blocks(count: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """Return the arguments of a `range` over this CTA's blocks of `count` items."""
+    return tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK
+
+
+@triton.jit
+def _entries(x: Selection, token: tl.tensor, nth: tl.tensor) -> tuple:
+    """Return the page and the offset that some entries name, and which select a key."""
+    is_listed = nth < listed(x.requests, x.requests.kv_lens, x.requests.entries, token)
+    slot = page_of(x.requests, token, nth, is_listed)
+    live = has_key(x.requests, slot, nth, 0)
+    page, offset = divide(tl.where(live, slot, 0), x.pages.page_size)
+    return page, offset, live
+
+
+@triton.jit
+def _clear(x: Selection) -> None:
+    tl.store(x.used, 0, tl.program_id(0) == 0)
+    start, stop, step = _blocks(x.page_count, _PAGES)
+    for first in range(start, stop, step):
+        page = first + tl.arange(0, _PAGES)
+        tl.store(x.places + page, 0, page < stop)
+
+
+@triton.jit
+def _mark(x: Selection) -> None:
+    start, stop, step = _blocks(x.requests.size, _TOKENS)
+    for first in range(start, stop, step):
+        token = first + tl.arange(0, _TOKENS)[:, None]
+        for done in range(0, x.requests.entries, _ENTRIES):
+            page, _, live = _entries(x, token, done + tl.arange(0, _ENTRIES)[None, :])
+            tl.store(x.places + page, 1, tl.load(x.places + page, live, 1) == 0)
+
+
+@triton.jit
+def _number(x: Selection) -> None:
+    start, stop, step = _blocks(x.page_count, _PAGES)
+    for first in range(start, stop, step):
+        page = first + tl.arange(0, _PAGES)
+        marks = tl.load(x.places + page, page < stop, 0)
+        place = tl.atomic_add(x.used, tl.sum(marks), sem="relaxed") + tl.cumsum(marks) - marks
+        tl.store(x.places + page, place, marks > 0)
+        tl.store(x.sources + place, page, (marks > 0) & (place < _MOST_ROWS))
+
+
+@triton.jit
+def find_pages_kernel(selections: tl.tuple, STEP: tl.constexpr) -> None:
+    pdl_launch_dependents()
+    pdl_wait()
+    for each in tl.static_range(len(selections)):
+        if STEP == "clear":
+            _clear(selections[each])
+        elif STEP == "mark":
+            _mark(selections[each])
+        else:
+            _number(selections[each])
+
+
+@triton.jit
+def _rewrite_lists(x: Selection, first_row: tl.tensor) -> None:
+    start, stop, step = _blocks(x.requests.size, _TOKENS)
+    for first in range(start, stop, step):
+        token = first + tl.arange(0, _TOKENS)[:, None]
+        for done in range(0, x.requests.entries, _ENTRIES):
+            nth = done + tl.arange(0, _ENTRIES)[None, :]
+            page, offset, live = _entries(x, token, nth)
+            row = first_row + tl.load(x.places + page, live, 0) * x.pages.page_size.value + offset
+            is_entry = (token < stop) & (nth < x.requests.entries)
+            tl.store(
+                x.lists + (token * x.requests.entries + nth), tl.where(live, row, -1), is_entry
+            )
+
+
+@triton.jit
+def _dequantize_pages(x: Selection, keys: tl.tensor, rows: tl.tensor) -> None:
+    start, stop, step = _blocks(rows, _ROWS)
+    for first in range(start, stop, step):
+        row = first + tl.arange(0, _ROWS)[:, None]
+        place, offset = divide(row, x.pages.page_size)
+        page = tl.load(x.sources + place, row < stop, 0)
+        values = load_page_keys(x.pages, (page.to(tl.int64), offset.to(tl.int64)), row < stop)
+        store_floats(keys + row * _WIDTH, values, row < stop)
+
+
+@triton.jit
+def gather_keys_kernel(
+    selections: tl.tuple, keys: tl.tensor, capacity: tl.tensor, is_gathered: tl.tensor
+) -> None:
+    """Fill `keys` with each cache's marked pages in turn, if its `capacity` rows hold them."""
+    pdl_launch_dependents()
+    pdl_wait()
+    ends: tl.tuple = (tl.zeros([], tl.int64),)
+    for each in tl.static_range(len(selections)):
+        used = tl.load(selections[each].used).to(tl.int64)
+        ends = ends + (ends[each] + used * selections[each].pages.page_size.value,)
+    fits = ends[len(selections)] <= capacity
+    tl.store(is_gathered, fits.to(tl.int32), tl.program_id(0) == 0)
+    if fits:
+        for each in tl.static_range(len(selections)):
+            first, stop = ends[each].to(tl.int32), ends[each + 1].to(tl.int32)
+            _dequantize_pages(selections[each], keys + first * _WIDTH, stop - first)
+            _rewrite_lists(selections[each], first)
+
+
+class Gathered(NamedTuple):
+    """The launches that gather a call's keys, and where they leave them."""
+
+    launches: list[Launch]
+    scratch_bytes: int  # with those that were already taken
+    is_gathered: Pointer
+    cache: MlaCache
+    capacity: int
+    lists: list[View]
+
+    def gate(self, runs_on: bool) -> Gate:
+        return Gate(self.is_gathered, tl.constexpr(int(runs_on)))
+
+    def requests(self, own: Requests) -> Requests:
+        """Return the same requests, with their keys in scratch."""
+        extra = own.extra and own.extra._replace(
+            table=self.lists[1], pool=self.capacity, pool_page=None
+        )
+        return own._replace(table=self.lists[0], pool=self.capacity, pool_page=None, extra=extra)
+
+
+def is_worthwhile(x: SparseMla) -> bool:
+    """Return whether a call has paged records and the tokens of a prompt, and fits the limits.
+
+    The two attention kernels may differ in their last bits, which batch invariance does not allow.
+    """
+    if x.batch_invariant or not cache_of(x).format.traits.is_paged_record:
+        return False
+    found: Any = x.q.shape[0] >= _LEAST_TOKENS
+    for part in x.by_cache():
+        found &= (cache_of(part).data.shape[0] <= _MOST_PAGES) & (
+            part.indices.numel() <= _MOST_ENTRIES
+        )
+    return bool(found)
+
+
+def gathered(x: SparseMla, used: int, target: Target) -> Gathered:
+    """The first `used` bytes of scratch are already taken."""
+
+    def take(words: int, dtype: torch.dtype = torch.int32) -> Pointer:
+        nonlocal used
+        start = -(-used // 256) * 256
+        used = start + 4 * words
+        return Pointer(SCRATCH, dtype, True, start)
+
+    selections = []
+    for part in x.by_cache():
+        part = part._replace(extra_kv=None, extra_lengths=None)
+        cache = cache_of(part)
+        pages, requests = pages_of(cache.data, cache.format), selected_requests(part, cache)
+        areas = map(take, (1, _MOST_PAGES, _MOST_ROWS.value, _MOST_ENTRIES))
+        selections.append(Selection(pages, cache.data.shape[0], requests, *areas))
+    is_gathered, keys = take(1), take(0, torch.bfloat16)
+    entries = sum(part.indices.numel() for part in x.by_cache())
+    capacity = minimum(entries // _ENTRIES_PER_ROW, _MOST_ROWS.value)
+    given, options = tuple(selections), {"num_warps": 4, **pdl_options(target)}
+    launches = [
+        Launch(find_pages_kernel, ctas * target.num_sms, (given, tl.constexpr(step)), options)
+        for step, ctas in (("clear", 1), ("mark", 4), ("number", 1))
+    ]
+    arguments = given, keys, capacity, is_gathered
+    launches.append(Launch(gather_keys_kernel, 4 * target.num_sms, arguments, options))
+    rows = View(keys, (Int64(V4_WIDTH, 8), Int64(0, 8), Int64(0, 8)))
+    return Gathered(
+        launches, used + 2 * V4_WIDTH * capacity, is_gathered,
+        MlaCache(rows, None, None, BF16.constexpr, _WIDTH), capacity,
+        [View(y.lists, (Int64(y.requests.entries), Int64(1))) for y in selections],
+    )  # fmt: skip
