@@ -60,7 +60,7 @@ class Variant(NamedTuple):
     def on_hopper(self):
         columns = self.size, self.v_size, self.rope, self.offset
         is_aligned = all(n * self.dtype.itemsize % 16 == 0 for n in columns)
-        is_served = is_aligned and self.size <= 256 and not self.has("dropout")
+        is_served = is_aligned and not self.has("dropout")
         return is_served and self.dtype in (BF16, FP16, FN)
 
 

@@ -68,7 +68,7 @@ class Variant(NamedTuple):
 
     @property
     def on_hopper(self):
-        is_too_wide = self.size > 256 and (self.rows < 128 or self.cache.itemsize == 1)
+        is_too_wide = self.size > 256 and self.rows < 128
         return self.cache != FNUZ and not self.offset and not is_too_wide
 
 

@@ -19,6 +19,7 @@ from foveal.backends.common.paged_kv import divide
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import pingpong
 from foveal.backends.hopper.flash.kernel import KernelConfig, TensorMaps, flash_hopper_kernel
+from foveal.backends.hopper.halves import in_halves
 from foveal.backends.hopper.pingpong import MEAN_REGISTERS, OTHER_SHARED_BYTES, SHORT_WINDOW
 from foveal.formats import MAX_HEAD_SIZE
 from foveal.ops.flash import FlashAttention
@@ -58,8 +59,6 @@ def _check_support(x: FlashAttention) -> None:
         raise UnsupportedError(f"q has dtype {x.q.dtype}, which its tensor cores do not multiply")
     if x.seed is not None:
         raise UnsupportedError("it has no dropout")
-    if x.q.shape[-1] > MAX_HEAD_SIZE:
-        raise UnsupportedError(f"it has no kernel for heads of more than {MAX_HEAD_SIZE}")
     for name, tensor in _operands(x).items():
         if any(step * tensor.itemsize > MAX_MAP_STRIDE for step in live_strides(tensor)):
             raise UnsupportedError(f"{name} has a stride of more than {MAX_MAP_STRIDE} bytes")
@@ -122,6 +121,8 @@ def choose(x: FlashAttention, target: Target) -> HopperConfig:
         return HopperConfig(True, 64, 2, 80, 104)
     has_large_v = x.v.shape[-1] > 128
     block_n = 64 if is_short or has_large_v or _padded_head_dim(x) > 192 else 128
+    if _padded_head_dim(x) > MAX_HEAD_SIZE:  # Q takes 128 KB of shared memory
+        block_n = 32
     return HopperConfig(is_short, block_n, 1, MEAN_REGISTERS, 240 if has_large_v else 232)
 
 
@@ -158,7 +159,7 @@ def _kernel_config(config: HopperConfig, maps: TensorMaps, target: Target) -> Ke
 # Widening FP8 to float16 in scratch, for the operands that the FP8 tensor cores cannot serve.
 #
 # V is always widened, because FP8 wgmma needs it transposed, and would leave P only three bits of
-# mantissa. Q and K are widened if the call returns an LSE, for which FP8 accumulation is too
+# mantissa. Q and K are widened for an LSE or heads of 512, for which FP8 accumulation is too
 # coarse. They are also widened for a softcap or ALiBi: the FP8 fallback judges a product's error by
 # the size of its score, and those options change that size. This is a separate kernel because the
 # attention kernel would repeat the work for every Q tile.
@@ -240,8 +241,9 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
     The first `used` bytes of scratch are already taken.
     """
     wholes, launches = {}, []
+    has_fp8_qk = x.lse is None and x.is_plain and x.q.shape[-1] <= MAX_HEAD_SIZE
     for name, tensor in _operands(x).items():
-        if tensor.itemsize == 1 and (name == "v" or x.lse is not None or not x.is_plain):
+        if tensor.itemsize == 1 and (name == "v" or not has_fp8_qk):
             # A broadcast axis, whose stride is 0, is widened once and stays broadcast.
             own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             if own.numel():
@@ -257,10 +259,7 @@ def _whole_maps(x: FlashAttention, used: int) -> tuple[dict[str, TensorMap], lis
     return wholes, launches, used
 
 
-def flash_attention(x: FlashAttention, target: Target) -> Program:
-    if not x.q.numel():
-        return Program(())
-    _check_support(x)
+def _program(x: FlashAttention, target: Target) -> Program:
     config = choose(x, target)
     schedule = flash.schedule_of(x, BLOCK_M, target.num_sms, is_persistent=True)
     wholes, widenings, scratch_bytes = _whole_maps(x, schedule.scratch_bytes)
@@ -279,3 +278,10 @@ def flash_attention(x: FlashAttention, target: Target) -> Program:
     launches = *widenings, *prepare_launches(schedule, pdl, flash.written_of(x)), attend
     tiles = f"{BLOCK_M} rows x {block_n} keys, {kernel_config.k_stages.value} stages, {ctas} CTAs"
     return Program(launches, scratch_bytes, lambda: tiles)
+
+
+def flash_attention(call: FlashAttention, target: Target) -> Program:
+    if not call.q.numel():
+        return Program(())
+    _check_support(call)
+    return in_halves(call, lambda x: _program(x, target))

@@ -182,6 +182,8 @@ def _kernel(
     block_m = config.block_m
     overhead = _REQUEST_OVERHEADS[block_m]
     schedule = schedule_of(x, workload, block_m, BLOCK_N.value, target.num_sms, overhead)
+    if isinstance(x, SparseMla) and gather.is_worthwhile(x):
+        schedule = schedule._replace(round_robin=True)
     inputs, partition, results = kernel_arguments(x, cache, schedule)
     if cache.format.traits.is_paged_record:
         inputs = _for_paged_records(inputs, block_m, x.q.itemsize)

@@ -1,16 +1,17 @@
 """Dequantising DeepSeek-V4's records once, for a prompt whose tokens select the same keys.
 
-The attention kernel decodes a key for every token that selects it. So before many tokens, four
+The attention kernel decodes a key for every token that selects it. So before many tokens, five
 small launches gather the pages that they use into scratch, as bfloat16:
 
     clear    zeroes a mark for each page
-    mark     marks the pages that the tokens' lists name
+    sample   marks the pages that a few tokens' lists name
+    mark     marks those that any list names, and that are not marked yet
     number   gives each marked page its place in scratch
     gather   dequantises those pages, and rewrites the lists to name rows of scratch
 
 Only the device can tell a prompt from many decodes, whose pages would not fit. So two attention
-kernels follow, over the records and over scratch, and one of them exits at once. They share their
-schedule and the merge.
+kernels follow, over the records and over scratch, and one of them exits at once. Both take whole
+tokens round-robin, which saves the merge.
 """
 
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ from foveal.runtime.target import Target
 # Each of these bounds a part of scratch. A call that is past one reads its records in place.
 _MOST_PAGES, _MOST_ENTRIES, _MOST_ROWS = 2**21, 2**23, tl.constexpr(2**17)
 _LEAST_TOKENS = 1024
+# One token in this many is sampled. Without that step, the next would store every mark thousands of
+# times, which takes 60 us on an H200.
+_SAMPLED = tl.constexpr(64)
 _WIDTH = tl.constexpr(V4_WIDTH)
 _ENTRIES_PER_ROW = 16  # gathering a key costs as much as it saves for six entries
 _PAGES, _TOKENS, _ENTRIES, _ROWS = map(tl.constexpr, (1024, 8, 128, 8))  # that a CTA takes at once
@@ -59,13 +63,24 @@ def _blocks(count: tl.tensor, BLOCK: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _entries(x: Selection, token: tl.tensor, nth: tl.tensor) -> tuple:
-    """Return the page and the offset that some entries name, and which select a key."""
+def _list_blocks(x: Selection, EVERY: tl.constexpr) -> tuple:
+    """Do `_blocks` for the blocks of the lists of one token in EVERY."""
+    return _blocks(
+        tl.cdiv(x.requests.size, _TOKENS * EVERY) * tl.cdiv(x.requests.entries, _ENTRIES), 1
+    )
+
+
+@triton.jit
+def _entries(x: Selection, block: tl.tensor, EVERY: tl.constexpr) -> tuple:
+    """Return a block's tokens and entries, the pages and offsets they name, and which are live."""
+    across = tl.cdiv(x.requests.entries, _ENTRIES)
+    token = (block // across * _TOKENS + tl.arange(0, _TOKENS)[:, None]) * EVERY
+    nth = block % across * _ENTRIES + tl.arange(0, _ENTRIES)[None, :]
     is_listed = nth < listed(x.requests, x.requests.kv_lens, x.requests.entries, token)
     slot = page_of(x.requests, token, nth, is_listed)
     live = has_key(x.requests, slot, nth, 0)
     page, offset = divide(tl.where(live, slot, 0), x.pages.page_size)
-    return page, offset, live
+    return token, nth, page, offset, live
 
 
 @triton.jit
@@ -78,13 +93,11 @@ def _clear(x: Selection) -> None:
 
 
 @triton.jit
-def _mark(x: Selection) -> None:
-    start, stop, step = _blocks(x.requests.size, _TOKENS)
-    for first in range(start, stop, step):
-        token = first + tl.arange(0, _TOKENS)[:, None]
-        for done in range(0, x.requests.entries, _ENTRIES):
-            page, _, live = _entries(x, token, done + tl.arange(0, _ENTRIES)[None, :])
-            tl.store(x.places + page, 1, tl.load(x.places + page, live, 1) == 0)
+def _mark(x: Selection, EVERY: tl.constexpr) -> None:
+    start, stop, step = _list_blocks(x, EVERY)
+    for block in range(start, stop, step):
+        page, _, live = _entries(x, block, EVERY)[2:]
+        tl.store(x.places + page, 1, tl.load(x.places + page, live, 1) == 0)
 
 
 @triton.jit
@@ -105,25 +118,20 @@ def find_pages_kernel(selections: tl.tuple, STEP: tl.constexpr) -> None:
     for each in tl.static_range(len(selections)):
         if STEP == "clear":
             _clear(selections[each])
-        elif STEP == "mark":
-            _mark(selections[each])
-        else:
+        elif STEP == "number":
             _number(selections[each])
+        else:
+            _mark(selections[each], _SAMPLED if STEP == "sample" else 1)
 
 
 @triton.jit
 def _rewrite_lists(x: Selection, first_row: tl.tensor) -> None:
-    start, stop, step = _blocks(x.requests.size, _TOKENS)
-    for first in range(start, stop, step):
-        token = first + tl.arange(0, _TOKENS)[:, None]
-        for done in range(0, x.requests.entries, _ENTRIES):
-            nth = done + tl.arange(0, _ENTRIES)[None, :]
-            page, offset, live = _entries(x, token, nth)
-            row = first_row + tl.load(x.places + page, live, 0) * x.pages.page_size.value + offset
-            is_entry = (token < stop) & (nth < x.requests.entries)
-            tl.store(
-                x.lists + (token * x.requests.entries + nth), tl.where(live, row, -1), is_entry
-            )
+    start, stop, step = _list_blocks(x, 1)
+    for block in range(start, stop, step):
+        token, nth, page, offset, live = _entries(x, block, 1)
+        row = first_row + tl.load(x.places + page, live, 0) * x.pages.page_size.value + offset
+        is_entry = (token < x.requests.size) & (nth < x.requests.entries)
+        tl.store(x.lists + (token * x.requests.entries + nth), tl.where(live, row, -1), is_entry)
 
 
 @triton.jit
@@ -215,10 +223,10 @@ def gathered(x: SparseMla, used: int, target: Target) -> Gathered:
     given, options = tuple(selections), {"num_warps": 4, **pdl_options(target)}
     launches = [
         Launch(find_pages_kernel, ctas * target.num_sms, (given, tl.constexpr(step)), options)
-        for step, ctas in (("clear", 1), ("mark", 4), ("number", 1))
+        for step, ctas in (("clear", 1), ("sample", 1), ("mark", 8), ("number", 1))
     ]
     arguments = given, keys, capacity, is_gathered
-    launches.append(Launch(gather_keys_kernel, 4 * target.num_sms, arguments, options))
+    launches.append(Launch(gather_keys_kernel, 8 * target.num_sms, arguments, options))
     rows = View(keys, (Int64(V4_WIDTH, 8), Int64(0, 8), Int64(0, 8)))
     return Gathered(
         launches, used + 2 * V4_WIDTH * capacity, is_gathered,

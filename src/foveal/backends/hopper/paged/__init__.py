@@ -12,6 +12,7 @@ import triton.language as tl
 from foveal.backends.common import paged
 from foveal.backends.common.scheduler import DECODE_ROWS, SmallWork
 from foveal.backends.common.split_kv import SplitKernel, Workload
+from foveal.backends.hopper.halves import in_halves
 from foveal.backends.hopper.paged.m16 import paged_m16_kernel
 from foveal.backends.hopper.paged.m128 import paged_m128_kernel
 from foveal.backends.hopper.paged.producers import M128Config
@@ -120,7 +121,7 @@ def _is_qk_in_fp8(x: PagedAttention) -> bool:
     """FP8 sums are too coarse for an LSE, and their fallback needs plain scores."""
     are_fp8 = x.q.dtype == x.k.dtype == torch.float8_e4m3fn
     is_allowed = x.lse is None and x.is_plain and not x.batch_invariant
-    return bool(are_fp8 and is_allowed and has_vector_rows(x.q))
+    return bool(are_fp8 and is_allowed and has_vector_rows(x.q) and x.q.shape[2] <= MAX_HEAD_SIZE)
 
 
 def _registers(consumers: int, has_helper: bool, ctas_per_sm: int) -> tuple[int, int, int]:
@@ -214,10 +215,18 @@ def _m128_kernel(
     return SplitKernel(schedule, attend, merge, details, schedule.ctas)
 
 
+def _converts_wide_heads(x: PagedAttention) -> bool:
+    """With heads of 512, a Q tile of 128 rows leaves no shared memory to convert anything."""
+    is_direct = x.q.itemsize == x.k.itemsize == 2 and is_vectorizable(x.q)
+    return bool(x.q.shape[2] > MAX_HEAD_SIZE and not is_direct)
+
+
 def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
     copy_bytes, block_m = _copy_bytes(x), paged.choose_block_m(x, workload)
     if x.q.shape[2] > MAX_HEAD_SIZE and block_m < paged.PREFILL_BLOCK_M:
         raise UnsupportedError("with heads of 512 it would read the keys of decodes twice")
+    if _converts_wide_heads(x):
+        block_m = ROWS.value
     # With 64 query heads and 4 tokens, 64 x 4096 takes 150 us on the FP8 cores, and 178 on m16.
     if block_m == 32 and paged.padded_head_dim(x) == 128 and _is_qk_in_fp8(x) and x.k.shape[2] > 1:
         block_m = ROWS.value
@@ -225,22 +234,7 @@ def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKerne
     return kernel(x, workload, block_m, copy_bytes, target)
 
 
-def _in_halves(x: PagedAttention, target: Target) -> Program:
-    """Serve heads of 512, whose accumulator fits no warpgroup, as two calls with half of V each.
-
-    Both compute all scores, and write the same LSE. A Q tile takes 128 KB of shared memory, which
-    leaves no room to convert anything.
-    """
-    if not (x.q.itemsize == x.k.itemsize == 2 and is_vectorizable(x.q)):
-        raise UnsupportedError("with heads of 512 it needs a 16-bit cache and an aligned 16-bit q")
-    halves: dict[str, Any] = {"v": x.v[..., :MAX_HEAD_SIZE], "out": x.out[..., :MAX_HEAD_SIZE]}
-    first = paged.program_of(x._replace(**halves), _kernel, target)
-    offsets = {half.slot: MAX_HEAD_SIZE * half.itemsize for half in halves.values()}
-    second = (launch.moved(offsets) for launch in first.launches)
-    return first._replace(launches=(*first.launches, *second))
-
-
 def paged_attention(call: PagedAttention, target: Target) -> Program:
-    if call.v.shape[-1] > MAX_HEAD_SIZE:
-        return _in_halves(call, target)
-    return paged.program_of(call, _kernel, target)
+    if _converts_wide_heads(call):  # the first pass over shared prefixes needs 128 rows
+        call = call._replace(prefixes=None)
+    return in_halves(call, lambda x: paged.program_of(x, _kernel, target))
