@@ -39,7 +39,7 @@ BAD = {
     "kv has dtype torch.float32": lambda: {"kv": junk(4, 3, 576, dtype=torch.float32)},
     "kv has dtype torch.uint8, which names no format": lambda: {"kv": junk(4, 3, 656)},
     "kv has dtype torch.float8_e4m3fn but no scale": lambda: {"kv": junk(4, 3, 576, dtype=FN)},
-    "kv.format is 'int4'": lambda: {"kv": foveal.Quantized(junk(4, 3, 288), None, "int4")},
+    "kv.format is 'int3'": lambda: {"kv": foveal.Quantized(junk(4, 3, 288), None, "int3")},
     r"kv has shape \[4, 3, 512\]": lambda: {"kv": junk_cache("bf16", 4, 3, width=512)},
     r"kv has shape \[4, 3, 2, 576\]": lambda: {"kv": junk_cache("bf16", 4, 3, 2)},
     r"kv has shape \[4, 3, 576\], expected \[capacity, 2, 576\]": lambda: {"new": ones(2, 2, 576)},

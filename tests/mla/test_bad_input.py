@@ -131,7 +131,7 @@ BAD = {
         "kv": mxfp4(raw(4, 8, 18)),
     },
     r"q.format is 'mxfp4'": lambda: {"q": Quantized(raw(2, 16, 288), raw(2, 16, 18), "mxfp4")},
-    r"kv.format is 'int4'; pass one of": lambda: {"kv": Quantized(raw(4, 8, 288), None, "int4")},
+    r"kv.format is 'int3'; pass one of": lambda: {"kv": Quantized(raw(4, 8, 288), None, "int3")},
     r"kv.data has dtype torch.float8_e4m3fn, expected torch.float8_e4m3fnuz": lambda: {
         "kv": Quantized(zeros(4, 8, 576, dtype=FN), scalar(1), "fp8_fnuz")
     },

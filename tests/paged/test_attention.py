@@ -17,6 +17,7 @@ from support.paged_variants import (
     DECODE,
     DRAFTS,
     FP8_DECODE,
+    INT4,
     INVARIANT,
     MODIFIED,
     PLAIN,
@@ -51,7 +52,7 @@ def test_the_basic_call():
 
 @each(
     VARIANTS,
-    [PREFILL, *TREES, *MODIFIED, FP8_DECODE, TINY_HEADS, *PORTABLE_ONLY, *UNEQUAL_SIZES[2:]],
+    [PREFILL, *TREES, *MODIFIED, FP8_DECODE, TINY_HEADS, *PORTABLE_ONLY, *UNEQUAL_SIZES[2:], *INT4],
 )
 def test_mixed_batch(backend, variant):
     """With a request that has no keys, one that has no tokens, and tokens of no request."""

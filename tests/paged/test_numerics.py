@@ -64,7 +64,7 @@ def test_long_tail_under_one_peak(kernel, variant, gap):
 
 
 @pytest.mark.gpu
-@each([x for x in BOTH_KERNELS if x.query == FN and not x.invariant])
+@each([x for x in BOTH_KERNELS if x.query == FN and not (x.invariant or x.int4)])
 def test_an_fp8_query_keeps_the_weights_of_a_tail(kernel, variant):
     """In e4m3 they would be zero, and they are more than half of the sum."""
     scores = torch.zeros(4096, device=DEVICE)
@@ -145,7 +145,7 @@ def test_peaked_rows(backend, variant):
     random_problem([300, 70], variant, q_gain=8).neutral().check(backend)
 
 
-@each([x for x in BOTH_KERNELS if x.query.itemsize == 2], [MODIFIED[2]])
+@each([x for x in BOTH_KERNELS if x.query.itemsize == 2 and not x.int4], [MODIFIED[2]])
 def test_outlier_channels_and_heads(backend, variant):
     problem = random_problem([130, 70], variant, [3])
     problem.q[:, :, 20] *= 3000

@@ -86,10 +86,14 @@ def changes(problem):
     yield "softmax_scale", replace(problem, softmax_scale=-0.07)
     if variant.query.itemsize == 1:
         yield "q.scale", replace(problem, q_scale=0.5)
-    if variant.cache.itemsize == 1:
-        for name, gains in (("k.scale", [[1.7], [1]]), ("v.scale", [[1], [0.05]])):
-            scale = problem.kv_scale * torch.tensor(gains, device=DEVICE)
-            yield name, replace(problem, kv_scale=scale)
+    if problem.calibration is not None:
+        gains = torch.tensor([1.0, 1.3], device=DEVICE).view(2, 1, 1)
+        yield "k.calibration", replace(problem, calibration=problem.calibration * gains)
+    if variant.cache.itemsize == 1 and variant.int4 != "kv":
+        for name, gains in (("k", [[1.7], [1]]), ("v", [[1], [0.05]])):
+            if name not in variant.int4:
+                scale = problem.kv_scale * torch.tensor(gains, device=DEVICE)
+                yield f"{name}.scale", replace(problem, kv_scale=scale)
         gains = torch.linspace(1.5, 0.5, 1 if variant.per_head else variant.kv_heads, device=DEVICE)
         yield "scales' shape", replace(problem, kv_scale=problem.kv_scale[:, :1] * gains)
     yield from modifier_changes(problem)

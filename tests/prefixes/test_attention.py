@@ -13,6 +13,7 @@ from support.paged_variants import INVARIANT
 from support.shared_problems import (
     EVERY_OPTION,
     GQA,
+    INT4,
     LATENT,
     LATENT_TREE,
     MIXED,
@@ -55,6 +56,15 @@ def test_two_levels_beside_a_loner_and_a_chunk(backend, variant):
     problem.check(backend, given)
     groups = groups_of(problem, backend, given)
     assert [x[:2] for x, _ in groups] == [(0, 2), (0, 3)] * serves(variant, backend)
+
+
+@each(INT4, INT4[2:])
+def test_int4(backend, variant):
+    """Reading it is so cheap that only a large group gains."""
+    problem, given = shared_problem(variant, rollouts(9, 1, 576, 20), [2, 1])
+    given = shared(problem, given, backend)
+    problem.check(backend, given)
+    assert len(groups_of(problem, backend, given)) == serves(variant, backend)
 
 
 @pytest.mark.gpu

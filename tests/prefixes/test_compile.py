@@ -6,6 +6,7 @@ from support.ops import record_of
 from support.paged_problems import with_block_m
 from support.shared_problems import (
     GQA,
+    INT4,
     LATENT,
     MIXED,
     MLA,
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.compiles
 
 def cases():
     for backend, arch in PLACES:
-        for variant in PAGED + MLA if backend == "hopper" else [GQA, MIXED, LATENT]:
+        for variant in PAGED + INT4 + MLA if backend == "hopper" else [GQA, MIXED, LATENT]:
             is_usual = backend == "hopper" and variant in (GQA, LATENT)
             marks = pytest.mark.smoke if is_usual else pytest.mark.matrix
             yield pytest.param(

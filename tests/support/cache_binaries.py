@@ -14,7 +14,11 @@ def build_unchecked(op, record, arch):
     """Compile the call's only launch. It must not spill, and must round as the reference does."""
     (launch,) = op.program(record, "portable", TARGETS[arch]).launches
     binary = launch.compile(TARGETS[arch])
-    assert binary.metadata.shared <= TARGETS[arch].shared_bytes and spilled_bytes(binary) == 0
+    assert binary.metadata.shared <= TARGETS[arch].shared_bytes
+    # ptxas may reserve a stack frame that no instruction writes.
+    assert not spilled_bytes(binary) or (
+        "cubin" in binary.asm and "STL" not in sass(binary, "-sass")
+    )
     if "ptx" in binary.asm:  # each of these would change a bit of the reference's result
         assert not re.search(r"\.ftz|\.approx|div\.full|fma\.rn\.f32", binary.asm["ptx"])
     return binary

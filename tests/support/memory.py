@@ -22,7 +22,7 @@ def spread(x, axis, step):
 def on_parts(change, x, scale=lambda x: x):
     if isinstance(x, foveal.Quantized):
         return foveal.Quantized(
-            change(x.data), x.scale if x.scale is None else scale(x.scale), x.format
+            change(x.data), x.scale if x.scale is None else scale(x.scale), x.format, x.calibration
         )
     return x if x is None else change(x)
 

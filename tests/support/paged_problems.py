@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 import foveal
 from foveal.backends.common import paged as heuristics
 from foveal.ops.paged import PAGED_ATTENTION
+from support import int4_heads
 from support.cache_bytes import scalar
 from support.machine import DEVICE, IS_HOPPER
 from support.mla_problems import (
@@ -60,7 +61,10 @@ class Arguments(NamedTuple):
     out_scale: torch.Tensor | None
 
     def tensors(self):
-        parts = [(x.data, x.scale) if isinstance(x, foveal.Quantized) else [x] for x in self[:3]]
+        parts = [
+            (x.data, x.scale, x.calibration) if isinstance(x, foveal.Quantized) else [x]
+            for x in self[:3]
+        ]
         return [x for x in itertools.chain(*parts, self.batch._indices, self[4:]) if x is not None]
 
 
@@ -85,6 +89,7 @@ class Problem:
     spans: torch.Tensor | None = None
     are_causal: torch.Tensor | None = None  # for each request, unless `causal` is false
     padding: tuple = (0, 0)  # tokens of no request, in front and behind
+    calibration: torch.Tensor | None = None
 
     def token_counts(self):
         return self.tokens
@@ -127,6 +132,10 @@ class Problem:
         left = self.window[0] if self.window and self.window[0] >= 0 else keys
         return max(keys - tokens - left, 0) if tokens else keys
 
+    def _calibration_of(self, name, device):
+        is_given = name == "k" and self.calibration is not None
+        return self.calibration.to(device, copy=True) if is_given else None
+
     def _caches(self, poison, device):
         """Return k, v and each request's pages."""
         variant = self.variant
@@ -143,7 +152,12 @@ class Problem:
         caches = pool[:, 0].unbind(1) if variant.kind == "ragged" else pool.unbind(2)
         caches = caches[0][..., : variant.size], caches[1][..., : variant.out_size]
         if variant.cache.itemsize == 1:
-            caches = map(foveal.Quantized, caches, self.kv_scale.to(device, copy=True))
+            caches = list(map(foveal.Quantized, caches, self.kv_scale.to(device, copy=True)))
+        for name in variant.int4:
+            nth, calibration = "kv".index(name), self._calibration_of(name, device)
+            caches[nth] = int4_heads.from_rows(
+                caches[nth].data, calibration, variant.scales_by_head
+            )
         return *caches, owned
 
     def lay_out(self, poison=True, device=DEVICE):
@@ -194,6 +208,10 @@ class Problem:
             q *= scalar(self.q_scale, "cpu").item()
         if variant.cache.itemsize == 1:
             kv *= self.kv_scale[..., None]
+        for name in variant.int4:
+            nth, calibration = "kv".index(name), self._calibration_of(name, kv.device)
+            rows = int4_heads.from_rows(self.kv[request][:, nth], calibration)
+            kv[:, nth] = int4_heads.values_of(rows)
         heads = variant.kv_heads, variant.group
         scores = torch.einsum("thgd,khd->thgk", q.unflatten(1, heads), kv[:, 0, :, : variant.size])
         scores *= variant.size**-0.5 if self.softmax_scale is None else self.softmax_scale
@@ -294,6 +312,12 @@ def random_problem(lengths, variant, tokens=None, q_gain=1.0, device=DEVICE, **c
         features["spans"] = (keys - back).clamp_min(0).int().sort().values
     if variant.has("causal"):
         features["are_causal"] = torch.arange(len(lengths), device=device) % 3 > 0
-    stored = list(kv.to(variant.cache).split(list(lengths)))
+    if variant.has("calibrated"):
+        features["calibration"] = int4_heads.random_calibration(*kv.shape[2:], device)
+    stored = kv.to(variant.cache)
+    for nth in map("kv".index, variant.int4):  # each head has a size of its own
+        sizes = 0.2 + 0.3 * rand(*kv[:, nth].shape[:2], 1)
+        int4_heads.store_rows(stored.view(torch.uint8)[:, nth], kv[:, nth] * sizes)
+    stored = list(stored.split(list(lengths)))
     scale = 0.2 + 0.3 * rand(2, variant.kv_heads if variant.per_head else 1)
     return Problem(variant, q.to(variant.query), stored, tokens, scale, **features | changes)

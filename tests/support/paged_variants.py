@@ -19,7 +19,7 @@ class Variant(NamedTuple):
     size: int
     query: torch.dtype = BF16
     cache: torch.dtype = BF16
-    features: str = "lse"  # of "lse softcap slopes sinks tree spans causal"
+    features: str = "lse"  # of "lse softcap slopes sinks tree spans causal calibrated"
     fp8_out: bool = False
     q_indptr: bool = True
     offset: int = 0  # elements in front of each row of the cache
@@ -29,12 +29,15 @@ class Variant(NamedTuple):
     layout: str = "NHD"  # or "HND", or "joined": a page has its keys and then its values
     per_head: bool = False  # the scales of an FP8 cache
     v_size: int | None = None  # if it is not `size`
+    int4: str = ""  # "k", "v" or "kv": these are in int4, and `cache` is the FP8 of any other
+    scales_by_head: bool = True  # int4: in a page, a head's scales are neighbours
 
     def __str__(self):
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.query, self.cache))
         flags = [name for name in ("fp8_out", "offset", "invariant") if getattr(self, name)]
         sizes = f"rows{self.rows}", f"{self.kind}{self.page_size}", f"d{self.size}"
         flags += [f"v{self.v_size}"] * bool(self.v_size)
+        flags += [f"int4{self.int4}"] * bool(self.int4) + ["strided"] * (not self.scales_by_head)
         return "-".join([*sizes, *dtypes, *self.features.split(), *flags])
 
     def with_heads(self, group, kv_heads):
@@ -64,12 +67,13 @@ class Variant(NamedTuple):
     def has_fp8_products(self):
         """Whether Hopper runs its `Q K^T` on the FP8 tensor cores."""
         is_plain = not any(map(self.has, ("lse", "softcap", "slopes"))) and not self.invariant
+        is_plain &= "k" not in self.int4
         return self.rows in (64, 128) and self.query == self.cache == FN and is_plain
 
     @property
     def on_hopper(self):
         is_too_wide = self.size > 256 and (self.rows < 128 or self.cache.itemsize == 1)
-        return self.cache != FNUZ and not self.offset and not is_too_wide
+        return not self.int4 and self.cache != FNUZ and not self.offset and not is_too_wide
 
 
 _MODIFIERS = "lse softcap slopes sinks"
@@ -118,7 +122,26 @@ HALVED = [
     Variant(128, "paged", 16, 512, features="lse spans softcap sinks"),
     Variant(128, "indexed", 1, 512, FP16, FP16, "", fp8_out=True),
 ]
+INT4 = [
+    INT4_DECODE := Variant(16, "paged", 16, 128, BF16, FN, "calibrated", kv_heads=8, int4="kv"),
+    INT4_PREFILL := INT4_DECODE._replace(rows=128, kv_heads=2, layout="HND"),
+    INT4_DRAFTS := Variant(32, "paged", 64, 128, BF16, FN, "", group=7, int4="kv"),
+    INT4_TREE := Variant(16, "indexed", 3, 64, FP16, FN, f"{_ALL} calibrated", int4="kv"),
+    INT4_MODIFIED := Variant(128, "ragged", 1, 64, FP16, FN, f"{_MODIFIERS} calibrated", int4="kv"),
+    INT4_VALUES := Variant(16, "paged", 16, 128, BF16, FN, kv_heads=1, per_head=True, int4="v"),
+    INT4_KEYS := Variant(128, "paged", 16, 128, FN, FN, "lse spans calibrated", int4="k"),
+    Variant(16, "paged", 16, 64, BF16, FN, "sinks calibrated", group=8, kv_heads=8, int4="kv"),
+    Variant(16, "paged", 48, 256, BF16, FN, "", fp8_out=True, int4="kv", scales_by_head=False),
+    Variant(32, "paged", 16, 64, FN, FN, "softcap calibrated", kv_heads=3, int4="k"),
+    Variant(64, "paged", 64, 128, BF16, FN, "", group=5, int4="kv"),
+    Variant(128, "paged", 64, 64, BF16, FN, "sinks calibrated", group=8, int4="kv"),
+    Variant(128, "paged", 16, 256, BF16, FN, "", int4="kv", scales_by_head=False),
+    Variant(128, "paged", 16, 128, FN, FN, "", per_head=True, int4="v"),
+    Variant(128, "indexed", 3, 128, BF16, FN, "", int4="v"),
+    INT4_INVARIANT := Variant(128, "paged", 16, 128, BF16, FN, invariant=True, int4="kv"),
+]
 BOTH_KERNELS = [
+    *INT4,
     *UNEQUAL_SIZES,
     *AHEAD,
     *HALVED,

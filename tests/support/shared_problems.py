@@ -21,6 +21,7 @@ PAGED = [
     paged_variants.FP8_PRODUCTS,
     paged_variants.WIDE_HEADS,
 ]
+INT4 = [paged_variants.INT4_DECODE, paged_variants.INT4_VALUES, paged_variants.INT4_TREE]
 MLA = [
     LATENT := mla_variants.Variant(heads=8, q_indptr=True),
     mla_variants.PAGED,

@@ -5,6 +5,7 @@ and the look-ups by which an op finds and checks the format of an argument.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +15,20 @@ from foveal.formats.ds_v4 import V4_RECORD, V4_WIDTH
 from foveal.formats.fp8 import FP8, FP8_DTYPES, FP8_FNUZ, fp8_flavour
 from foveal.formats.half import BF16, FP16
 from foveal.formats.indexer import INDEXER, INDEXER_SIZES, SCALE_BYTES
+from foveal.formats.int4 import INT4, INT4_SIZES, check_calibration
 from foveal.formats.mxfp4 import MX_BLOCK, MXFP4
 from foveal.runtime import checks
 
 REGISTRY: dict[str, Format] = {
-    format.name: format for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INDEXER)
+    format.name: format
+    for format in (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INT4, INDEXER)
 }
 # Those that hold any MLA key, for dense attention too.
-FORMATS = {name: x for name, x in REGISTRY.items() if x.for_attention and not x.is_sparse_only}
+FORMATS = {
+    name: x
+    for name, x in REGISTRY.items()
+    if x.for_attention and not (x.is_sparse_only or x.is_heads_only)
+}
 
 ROPE_REMEDY = "store it like the latent part and in the same scale, as two slices of one tensor are"
 HEAD_STEP, MAX_HEAD_SIZE = 8, 256  # the head dims of keys and values that are not MLA's
@@ -40,16 +47,34 @@ class Quantized:
     Attributes:
         data: The bytes, with the values along the last axis.
         scale: Float32 for FP8: one element, or `[kv_heads]` for a cache of keys or of values. e8m0
-            bytes for "mxfp4", and None for the other formats, which hold their own. Kernels read it
-            at every launch.
-        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer" or "mxfp4". If it is
-            None, the dtype of `data` decides, never the device. Records and plain bytes must name
-            their format. FP8 may be plain bytes.
+            bytes for "mxfp4". Float16 for "int4", with the shape of `data` less its last axis. None
+            for the other formats, which hold their own. Kernels read it at every launch.
+        format: "fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer", "int4" or "mxfp4". If
+            it is None, the dtype of `data` decides, never the device. Records and plain bytes must
+            name their format. FP8 may be plain bytes.
+        calibration: For keys in "int4", a layer's float32 `[2, kv_heads, head_dim]` from
+            `foveal calibrate`: each channel's mean, and then its factor. The bytes hold
+            `(key - mean) / factor`.
     """
 
     data: torch.Tensor
     scale: torch.Tensor | None = None
     format: str | None = None
+    calibration: torch.Tensor | None = None
+
+
+class Heads(NamedTuple):
+    """A cache of keys or of values, as the fields of an op's record hold it."""
+
+    data: torch.Tensor
+    scale: Any
+    format: str | None = None  # None if the dtype names it
+    calibration: Any = None
+
+    @property
+    def size(self) -> int:
+        """The head dim."""
+        return self.data.shape[-1] * (1 if self.format is None else 2)
 
 
 def rank_of(width: int) -> int:
@@ -69,8 +94,13 @@ def named(name: str, format: str) -> Format:
 
 
 def attention_format(name: str, format: str) -> Format:
-    """As `named`, but it also refuses a format that only the indexer reads."""
+    """As `named`, but it also refuses the formats that only the indexer or a `Heads` has."""
     found = named(name, format)
+    if found.is_heads_only:
+        raise ValueError(
+            f"{name} is {format!r}, which holds only the keys and values of paged_attention; pass"
+            " such a pair to it or to append_kv, or convert it with foveal.dequantize"
+        )
     if not found.for_attention:
         raise ValueError(
             f"{name} is {format!r}, which holds only the indexer's keys; pass it to"
@@ -101,6 +131,11 @@ def parts_of(
     """The data, scale and format of an argument that may be quantised."""
     if isinstance(x, Quantized):
         data, scale, format = x.data, x.scale, x.format
+        if x.calibration is not None and format != INT4.name:
+            raise ValueError(
+                f"{name}.calibration is given, but {name}.format is {format!r}; leave it out, or"
+                f" store the keys as {INT4.name!r}"
+            )
         if format is not None:
             if not isinstance(format, str):
                 named(f"{name}.format", format)
@@ -135,6 +170,22 @@ def head_parts(
                 " own dtype, or 16-bit values as a plain tensor"
             )
     return data, scale
+
+
+def cache_parts(
+    name: str, x: "torch.Tensor | Quantized"
+) -> tuple[torch.Tensor, torch.Tensor | None, str | None, torch.Tensor | None]:
+    """The fields of `Heads`, for a cache that may be in FP8 or in int4."""
+    if isinstance(x, torch.Tensor):
+        return x, None, None, None
+    if isinstance(x, Quantized) and x.format == INT4.name:
+        return x.data, x.scale, x.format, x.calibration
+    data, scale = head_parts(name, x)
+    return data, scale, None, None
+
+
+def refuse_calibration(name: str) -> None:
+    raise ValueError(f"{name}.calibration is given, but only keys have one; leave it out")
 
 
 def rope_part(x: torch.Tensor | None) -> torch.Tensor | None:
@@ -177,9 +228,10 @@ def check_stored(
     if scale is None and found.scale_dtypes:
         records = (x for x in REGISTRY.values() if x.record_bytes)
         fits = (f"format={x.name!r}" for x in records if data.shape[-1:] == (x.record_bytes,))
+        scaled = f"scale, {format!r}" if found.is_heads_only else "scale"
         raise TypeError(
             f"{label} has dtype {data.dtype} but no scale; pass"
-            f" foveal.Quantized({name}, {next(fits, 'scale')})"
+            f" foveal.Quantized({name}, {next(fits, scaled)})"
         )
     if scale is not None and not found.scale_dtypes:
         raise TypeError(
@@ -192,28 +244,47 @@ def check_stored(
 
 
 def check_pair(
-    k: tuple[torch.Tensor, torch.Tensor | None],
-    v: tuple[torch.Tensor, torch.Tensor | None],
-    device: torch.device | None = None,
-    names: tuple[str, str] = ("k", "v"),
+    k: Heads, v: Heads, device: torch.device | None = None, names: tuple[str, str] = ("k", "v")
 ) -> Format:
-    """Check that keys and values, each with its scale, are alike but for their head dims."""
-    for name, (data, scale) in zip(names, (k, v), strict=True):
-        label = data_name(name, scale, None)
-        if getattr(data, "dtype", None) in _BYTES:
+    """Check that keys and values fit each other, and return the format of the keys.
+
+    They are alike but for their head dims, except that int4 may stand beside FP8.
+    """
+    found = []
+    for name, (data, scale, format, _) in zip(names, (k, v), strict=True):
+        label = data_name(name, scale, format)
+        if format is None and getattr(data, "dtype", None) in _BYTES:
             raise TypeError(
                 f"{label} has dtype {data.dtype}, which names no format; view FP8 as its own dtype,"
-                " or pass foveal.Quantized(data, scale, 'fp8')"
+                " or pass foveal.Quantized(data, scale, 'fp8'), or 'int4' for that"
             )
-        checks.check_tensor(label, data, (*HALF_DTYPES, *FP8_DTYPES), device)
-        found, device = check_stored(name, data, scale, None, has_heads=True), data.device
-    if v[0].dtype != k[0].dtype:
+        dtypes = (*HALF_DTYPES, *FP8_DTYPES) if format is None else INT4.dtypes
+        checks.check_tensor(label, data, dtypes, device)
+        found.append(check_stored(name, data, scale, format, has_heads=True))
+        device = data.device
+    if k.format is v.format is None:
+        if v.data.dtype != k.data.dtype:
+            raise TypeError(
+                f"{label} has dtype {v.data.dtype}, and {names[0]} has {k.data.dtype}; store them"
+                " alike"
+            )
+    elif found[0].is_half or found[1].is_half:
         raise TypeError(
-            f"{label} has dtype {v[0].dtype}, and {names[0]} has {k[0].dtype}; store them alike"
+            f"{names[0]} is {found[0].name}, and {names[1]} is {found[1].name}; store the one that"
+            " is not int4 in int4 or in FP8"
         )
     remedy = f"give it the shape of {names[0]}, with any head dim"
-    checks.check_shape(label, v[0], [*k[0].shape[:-1], "size"], remedy=remedy)
-    return found
+    checks.check_shape(label, v.data, [*k.data.shape[:-1], "size"], remedy=remedy)
+    if k.calibration is not None:
+        check_calibration(
+            names[0], k.calibration, INT4.values_shape(names[0], k.data), k.data.device
+        )
+    if (k.format or v.format) and k.size != v.size:
+        raise ValueError(
+            f"{names[0]} has a head size of {k.size}, and {names[1]} of {v.size}; with int4, pass"
+            " the same for both"
+        )
+    return found[0]
 
 
 def is_head_size(size: int) -> bool:
@@ -247,10 +318,11 @@ def check_head_sizes(names: tuple[str, str], size: int, v_size: int) -> None:
 
 __all__ = [
     "BF16", "FLOAT_DTYPES", "FORMATS", "FP8", "FP8_DTYPES", "FP8_FNUZ", "FP16", "HALF_DTYPES",
-    "HEAD_STEP", "INDEXER", "INDEXER_SIZES", "MAX_HEAD_SIZE", "MXFP4", "MX_BLOCK", "RANKS",
-    "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY", "ROPE", "ROPE_REMEDY",
-    "SCALE_BYTES", "V4_RECORD", "V4_WIDTH", "WIDE_HEAD_SIZE", "Format", "Quantized", "Traits",
-    "are_head_sizes", "attention_format", "check_head_size", "check_head_sizes", "check_pair",
-    "check_stored", "claimed_format", "data_name", "format_of", "fp8_flavour", "head_parts",
-    "is_head_size", "named", "parts_of", "rank_of", "rope_part",
+    "HEAD_STEP", "INDEXER", "INDEXER_SIZES", "INT4", "INT4_SIZES", "MAX_HEAD_SIZE", "MXFP4",
+    "MX_BLOCK", "RANKS", "RECORD", "RECORD_BYTES", "RECORD_LATENT", "RECORD_WIDTH", "REGISTRY",
+    "ROPE", "ROPE_REMEDY", "SCALE_BYTES", "V4_RECORD", "V4_WIDTH", "WIDE_HEAD_SIZE", "Format",
+    "Heads", "Quantized", "Traits", "are_head_sizes", "attention_format", "cache_parts",
+    "check_calibration", "check_head_size", "check_head_sizes", "check_pair", "check_stored",
+    "claimed_format", "data_name", "format_of", "fp8_flavour", "head_parts", "is_head_size",
+    "named", "parts_of", "rank_of", "refuse_calibration", "rope_part",
 ]  # fmt: skip

@@ -28,7 +28,7 @@ class Traits:
     field has a repr that is the same in all processes.
     """
 
-    code: str  # how one value is stored: "float", "e4m3fn", "e4m3fnuz" or "e2m1"
+    code: str  # how one value is stored: "float", "e4m3fn", "e4m3fnuz", "e2m1" or "int4"
     bits: int  # of one code
     matmul: torch.dtype  # the 16-bit type in which P and V are multiplied
     # Where the scales are kept:
@@ -37,7 +37,7 @@ class Traits:
     #   "row"     They follow the codes within each row.
     #   "page"    They follow the last row of each page.
     scales: Literal["none", "tensor", "apart", "row", "page"] = "none"
-    scale_type: str = "float32"  # or "e8m0"
+    scale_type: str = "float32"  # or "float16", or "e8m0"
     scale_group: int = 0  # the values of a row that share a scale, or 0 for all of them
     least_amax: float = 0.0  # a scale is chosen for at least this magnitude
     rope: Literal["codes", "bfloat16"] = "codes"  # "codes" stores RoPE like the latent part
@@ -56,6 +56,11 @@ class Traits:
     @property
     def has_fp4_codes(self) -> bool:
         return self.code == "e2m1"
+
+    @property
+    def has_int4_codes(self) -> bool:
+        """Whether the codes are even levels, of a head that has been rotated."""
+        return self.code == "int4"
 
     @property
     def codes_per_word(self) -> int:
@@ -121,6 +126,7 @@ class Format:
     record_bytes = 0  # the size of a record, or 0 if rows may have any width
     for_attention = True  # False if only the indexer reads it
     is_sparse_only = False  # True if of the attention ops only `sparse_mla` reads it
+    is_heads_only = False  # True if it holds only the keys and values of `paged_attention`
 
     def __init__(self, name: str, dtypes: tuple[torch.dtype, ...], traits: Traits) -> None:
         """`dtypes` are those that the data may have. `quantize` allocates the first."""

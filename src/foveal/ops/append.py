@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal import formats
-from foveal.formats import FLOAT_DTYPES, RANKS, ROPE, Format, Quantized, head_parts, parts_of
+from foveal.formats import (
+    FLOAT_DTYPES,
+    RANKS,
+    ROPE,
+    Format,
+    Heads,
+    Quantized,
+    cache_parts,
+    parts_of,
+)
 from foveal.formats.base import MAX_ROWS
 from foveal.ops.batch import Indices, room_of
 from foveal.runtime import checks
@@ -19,6 +28,7 @@ from foveal.runtime.record import OptionalTensor, OptionalWritten, Written
 Cache = torch.Tensor | Quantized
 
 _CACHES, _NEW = ("kv[0]", "kv[1]"), ("new[0]", "new[1]")  # the caller's names for a pair's parts
+_BY_SLOT = "k_cache", "v_cache", "k_token_scales", "v_token_scales"  # a pair's tensors with pages
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -226,6 +236,10 @@ def _check_page_keys(call: Append, format: Format) -> None:
 
 def _check(call: Append) -> None:
     found = formats.check_stored("kv", call.kv, call.scale, call.format)
+    if found.is_heads_only:
+        raise ValueError(
+            f"kv.format is {call.format!r}, which holds no latent keys; pass (k_cache, v_cache)"
+        )
     found.scale_rule(call.scale_rule)
     if found.traits.scales_at_page_end:
         _check_page_keys(call, found)
@@ -268,11 +282,23 @@ class AppendPair(NamedTuple):
     sin: OptionalTensor = None
     positions: OptionalTensor = None
     interleaved: bool = True
+    k_format: str | None = None  # as in `Heads`
+    v_format: str | None = None
+    k_token_scales: OptionalWritten = None  # int4's, in place of `k_scale`, which is only read
+    v_token_scales: OptionalWritten = None
+    calibration: OptionalTensor = None  # of the keys
     kv_lens: OptionalTensor = None  # [requests]
     table: OptionalTensor = None  # [requests, pages]; without it, page i is request i's cache
     q: OptionalTensor = None  # [requests, tokens, heads, head dim], rotated into `rotated_q`
     rotated_q: OptionalWritten = None
     q_step: int = 1  # a request's query i is at position `kv_lens + i * q_step`
+
+    @property
+    def caches(self) -> tuple[Heads, Heads]:
+        k_scale = self.k_scale if self.k_format is None else self.k_token_scales
+        v_scale = self.v_scale if self.v_format is None else self.v_token_scales
+        keys = Heads(self.k_cache, k_scale, self.k_format, self.calibration)
+        return keys, Heads(self.v_cache, v_scale, self.v_format)
 
     @property
     def most_keys(self) -> int:
@@ -284,10 +310,12 @@ def unpack_pair(x: AppendPair) -> AppendPair:
     """Give the tensors of `append_kv` the axes that those of a drop-in have."""
     if x.slots is None:
         return x
-    k_cache, v_cache = (c if c.ndim == 4 else c.unsqueeze(1) for c in (x.k_cache, x.v_cache))
+    if x.k_cache.ndim < 4:
+        parts = {name: getattr(x, name) for name in _BY_SLOT}
+        x = x._replace(**{name: y.unsqueeze(1) for name, y in parts.items() if y is not None})
     k, v = (_with_slots(new, x.slots).unsqueeze(1) for new in (x.k, x.v))
     positions = _with_slots(x.positions, x.slots)
-    return x._replace(k_cache=k_cache, v_cache=v_cache, k=k, v=v, positions=positions)
+    return x._replace(k=k, v=v, positions=positions)
 
 
 def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.device) -> None:
@@ -298,16 +326,19 @@ def check_new(name: str, x: torch.Tensor, shape: list[int | str], device: torch.
 
 
 def _check_pair(x: AppendPair) -> None:
-    caches = (x.k_cache, x.k_scale), (x.v_cache, x.v_scale)
-    format, device = formats.check_pair(*caches, names=_CACHES), x.k_cache.device
-    for name, (data, scale) in zip(_CACHES, caches, strict=True):
-        label = formats.data_name(name, scale, None)
+    keys, values = x.caches
+    formats.check_pair(keys, values, names=_CACHES)
+    device = x.k_cache.device
+    for name, (data, scale, format, _) in zip(_CACHES, x.caches, strict=True):
+        label = formats.data_name(name, scale, format)
         shapes = ["pages", "page_size", "kv_heads", "size"], ["capacity", "kv_heads", "size"]
         checks.check_shape(label, data, *shapes, remedy="view it that way")
-        checks.check_output(label, data, format.dtypes, device)
-    formats.check_head_sizes(_CACHES, x.k_cache.shape[-1], x.v_cache.shape[-1])
-    check_new(_NEW[0], x.k, ["tokens", *x.k_cache.shape[-2:]], device)
-    check_new(_NEW[1], x.v, [x.k.shape[0], *x.v_cache.shape[-2:]], device)
+        checks.check_output(label, data, [data.dtype], device)
+        if format is not None:
+            checks.check_output(f"{name}.scale", scale, [scale.dtype], device)
+    formats.check_head_sizes(_CACHES, keys.size, values.size)
+    check_new(_NEW[0], x.k, ["tokens", x.k_cache.shape[-2], keys.size], device)
+    check_new(_NEW[1], x.v, [x.k.shape[0], x.v_cache.shape[-2], values.size], device)
     _check_slots(x.slots, x.k.shape[0], device)
     _check_rotation(x, x.k.shape[0], x.k.shape[2])
 
@@ -358,6 +389,8 @@ APPEND_PAIR = Op(
     labels={
         "k_cache": _CACHES[0], "k_scale": f"{_CACHES[0]}.scale", "k": _NEW[0],
         "v_cache": _CACHES[1], "v_scale": f"{_CACHES[1]}.scale", "v": _NEW[1],
+        "k_token_scales": f"{_CACHES[0]}.scale", "v_token_scales": f"{_CACHES[1]}.scale",
+        "calibration": f"{_CACHES[0]}.calibration",
     },
 )  # fmt: skip
 
@@ -425,12 +458,17 @@ def append_kv(
             kind = "is a pair of keys and values"
             _refuse(kind, new_rope=new_rope, kv_rope=kv_rope, scale_rule=scale_rule)
         _check_are_pairs(kv, new)
-        k_cache, k_scale = head_parts("kv[0]", kv[0])
-        v_cache, v_scale = head_parts("kv[1]", kv[1])
+        k_cache, k_scale, k_format, calibration = cache_parts("kv[0]", kv[0])
+        v_cache, v_scale, v_format, unwanted = cache_parts("kv[1]", kv[1])
+        if unwanted is not None:
+            formats.refuse_calibration("kv[1]")
         k, v = new
+        k_scale, k_token_scales = (None, k_scale) if k_format else (k_scale, None)
+        v_scale, v_token_scales = (None, v_scale) if v_format else (v_scale, None)
         pair = AppendPair(
-            k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved
-        )
+            k_cache, v_cache, k, v, slots, k_scale, v_scale, cos, sin, positions, interleaved,
+            k_format, v_format, k_token_scales, v_token_scales, calibration,
+        )  # fmt: skip
         APPEND_PAIR(pair, backend)
         return
     data, scale, format = parts_of("kv", kv)

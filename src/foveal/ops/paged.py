@@ -10,11 +10,14 @@ from foveal.formats import (
     FP8_DTYPES,
     HALF_DTYPES,
     MAX_HEAD_SIZE,
+    Heads,
     Quantized,
+    cache_parts,
     check_head_sizes,
     check_pair,
     data_name,
     head_parts,
+    refuse_calibration,
 )
 from foveal.ops import attention
 from foveal.ops.batch import Batch, Indices, check_batch, check_indices, check_lengths
@@ -37,7 +40,7 @@ class RequestMask(NamedTuple):
 
 
 class PagedAttention(NamedTuple):
-    """The fields up to `prefix_page_size` are the arguments of `paged_attention`.
+    """The fields up to `calibration` are the arguments of `paged_attention`.
 
     The others serve only the drop-ins and integrations. So do an unpaged batch, scales of 16-bit
     tensors, and scales of `[requests, KV heads]`.
@@ -67,10 +70,23 @@ class PagedAttention(NamedTuple):
     causal_requests: OptionalTensor = None  # a `causal` that is a tensor; the flag is then false
     prefixes: OptionalTensor = None  # the words from `share_prefixes`
     prefix_page_size: int = 0  # the page size for which it found them
+    k_format: str | None = None  # these three are as in `Heads`
+    v_format: str | None = None
+    calibration: OptionalTensor = None  # of the keys
     bias: OptionalTensor = None  # [n, n], added to the scores among each request's first n tokens
     first_keys: OptionalTensor = None  # [requests]: the keys before these are hidden
     added: int = 0  # keys that each request has beyond its `kv_lens`
     empty_lse: str = "-inf"  # the LSE of a row that sees no key, as `float` reads it
+
+    @property
+    def caches(self) -> tuple[Heads, Heads]:
+        keys = Heads(self.k, self.k_scale, self.k_format, self.calibration)
+        return keys, Heads(self.v, self.v_scale, self.v_format)
+
+    @property
+    def v_size(self) -> int:
+        """The head dim of the values and of the output."""
+        return self.caches[1].size
 
     @property
     def window(self) -> tuple[int, int]:
@@ -92,7 +108,12 @@ class PagedAttention(NamedTuple):
     def as_pages(self) -> "PagedAttention":
         """Return the same call, with caches of `[pages, page_size, KV heads, head dim]`."""
         k, v = self.batch.as_pages(self.k), self.batch.as_pages(self.v)
-        return self._replace(k=k, v=v, batch=self.batch.for_pages(k.shape[1]))
+        k_scale, v_scale = (
+            x.scale.unsqueeze(1) if x.format and self.batch.is_ragged else x.scale
+            for x in self.caches
+        )
+        batch = self.batch.for_pages(k.shape[1])
+        return self._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale, batch=batch)
 
 
 def rounded_max_q_len(max_q_len: int | None) -> int:
@@ -112,18 +133,19 @@ def _check(x: PagedAttention) -> None:
     attention.check_query_type(q, _fp8_scale(x, "q"))
     checks.check_shape("q", q, ["tokens", "heads", "size"], remedy="flatten the batch axes")
     attention.check_heads(q)
-    format = check_pair((x.k, _fp8_scale(x, "k")), (x.v, _fp8_scale(x, "v")), q.device)
-    name = data_name("k", x.k_scale, None)
-    if q.itemsize == 2 and not format.is_fp8 and q.dtype != x.k.dtype:
+    k, v = x.caches
+    k, v = k._replace(scale=_fp8_scale(x, "k")), v._replace(scale=_fp8_scale(x, "v"))
+    format, name = check_pair(k, v, q.device), data_name("k", x.k_scale, None)
+    if q.itemsize == 2 and format.is_half and q.dtype != x.k.dtype:
         raise TypeError(
             f"q has dtype {q.dtype}, but the cache is {format.name}; pass q.to({x.k.dtype})"
         )
     leading = ["keys"] if batch.is_ragged else ["pages", "page_size"]
     checks.check_shape(
-        name, x.k, [*leading, "kv_heads", q.shape[2]],
+        name, x.k, [*leading, "kv_heads", format.stored_width(q.shape[2])],
         remedy="pass heads of q's size, viewed that way, or use the kind of Batch that fits them",
     )  # fmt: skip
-    check_head_sizes(("k", "v"), x.k.shape[-1], x.v.shape[-1])
+    check_head_sizes(("k", "v"), k.size, v.size)
     attention.check_pages(name, x.k, q, batch)
     check_prefixes(x, name, x.k.shape[1])
     if batch.is_unpaged and x.k.shape[0] < batch.size:
@@ -137,6 +159,10 @@ def _check(x: PagedAttention) -> None:
     attention.check_lse(x.lse, q)
 
 
+def _is_int4(x: PagedAttention, name: str) -> bool:
+    return getattr(x, f"{name}_format", None) is not None
+
+
 def _fp8_scale(x: PagedAttention, name: str) -> torch.Tensor | None:
     """Return a scale for the checks of `paged_attention`'s own forms.
 
@@ -145,7 +171,9 @@ def _fp8_scale(x: PagedAttention, name: str) -> torch.Tensor | None:
     """
     data, scale = getattr(x, name), getattr(x, f"{name}_scale")
     is_half = getattr(data, "dtype", None) in HALF_DTYPES
-    if not isinstance(scale, torch.Tensor) or not (is_half or name == "q" or scale.ndim == 2):
+    if not isinstance(scale, torch.Tensor) or _is_int4(x, name):
+        return scale
+    if not (is_half or name == "q" or scale.ndim == 2):
         return scale
     checks.check_tensor(f"{name}.scale", scale, [torch.float32], x.q.device)
     return None if is_half else scale.new_empty([1])
@@ -154,7 +182,8 @@ def _fp8_scale(x: PagedAttention, name: str) -> torch.Tensor | None:
 def _check_scales(x: PagedAttention) -> None:
     kv_heads = x.k.shape[-2]
     for name in "qkv":
-        if (scale := getattr(x, f"{name}_scale")) is not None and scale.numel() != 1:
+        scale = getattr(x, f"{name}_scale")
+        if scale is not None and not _is_int4(x, name) and scale.numel() != 1:
             shapes = [[1], [kv_heads], [x.batch.size, kv_heads], *[[x.q.shape[1]]] * (name == "q")]
             remedy = "pass one scale, one for each head, or one for each request and KV head"
             checks.check_shape(f"{name}.scale", scale, *shapes, remedy=remedy)
@@ -194,13 +223,13 @@ def _check_out(x: PagedAttention) -> None:
         raise TypeError(
             f"out has dtype {x.out.dtype} but no scale; pass foveal.Quantized(out, scale)"
         )
-    if x.v.shape[-1] != x.q.shape[2] and getattr(x.out, "shape", None) == x.q.shape:
+    if x.v_size != x.q.shape[2] and getattr(x.out, "shape", None) == x.q.shape:
         raise ValueError(
             f"v has shape {list(x.v.shape)}, but the output has heads of {x.q.shape[2]}; pass"
             " values as wide as the output"
         )
     half = [part.dtype for part in (x.q, x.k) if part.itemsize == 2 and x.out_scale is None]
-    checks.check_out(name, x.out, [*x.q.shape[:2], x.v.shape[-1]], half[:1] or dtypes, x.q.device)
+    checks.check_out(name, x.out, [*x.q.shape[:2], x.v_size], half[:1] or dtypes, x.q.device)
 
 
 def _check_contents(call: PagedAttention) -> None:
@@ -231,11 +260,11 @@ def _check_contents(call: PagedAttention) -> None:
 PAGED_ATTENTION = Op("paged_attention", "paged", PagedAttention, _check, _check_contents)
 
 
-def _new_out(q: torch.Tensor, v: torch.Tensor, is_fp8: bool) -> torch.Tensor:
+def _new_out(q: torch.Tensor, v: torch.Tensor, is_fp8: bool, is_int4: bool) -> torch.Tensor:
     shape, dtype = q.shape, q.dtype
     if is_fp8:
         dtype = torch.float16 if getattr(v, "dtype", None) == torch.float16 else torch.bfloat16
-    v_shape: Sequence[int] = getattr(v, "shape", ())
+    v_shape: Sequence[int] = () if is_int4 else getattr(v, "shape", ())  # int4 has q's head dim
     if len(shape) == 3 and len(v_shape) > 2 and v_shape[-1] <= MAX_HEAD_SIZE:  # or the op decides
         return new_tensor(q, (shape[0], shape[1], v_shape[-1]), dtype, attention.check_heads)
     return new_tensor(q, shape, dtype, attention.check_heads)
@@ -312,7 +341,8 @@ def paged_attention(
             head or KV head. The head dim is a multiple of 8 up to 256, or 512.
         k, v: `[pages, page_size, kv_heads, head_dim]`, or `[keys, kv_heads, head_dim]` for a ragged
             batch, with any strides but the last. They are in q's dtype, or in FP8 with one scale or
-            one for each KV head. v may have another head dim, unless either is 512.
+            one for each KV head. v may have another head dim, unless either is 512. One or both
+            may be in "int4", with the other in FP8; both head dims are then 64, 128 or 256.
         batch: Where each request's tokens and keys are.
         softmax_scale: Multiplies the scores. Defaults to `head_dim ** -0.5`.
         causal: Whether to hide from each token the keys of its request's later tokens. A bool or
@@ -344,7 +374,10 @@ def paged_attention(
     q_scale = out_scale = None
     if not isinstance(q, torch.Tensor):
         q, q_scale = attention.query_parts(q)
-    (k, k_scale), (v, v_scale) = head_parts("k", k), head_parts("v", v)
+    k, k_scale, k_format, calibration = cache_parts("k", k)
+    v, v_scale, v_format, unwanted = cache_parts("v", v)
+    if unwanted is not None:
+        refuse_calibration("v")
     if not isinstance(batch, Batch):
         check_batch(batch)
     softmax_scale, softcap = attention.scale_and_softcap(q, softmax_scale, softcap)
@@ -359,7 +392,7 @@ def paged_attention(
     if out is not None:
         out, out_scale = head_parts("out", out)
     else:
-        out = _new_out(q, v, q_scale is not None)
+        out = _new_out(q, v, q_scale is not None, v_format is not None)
     if return_lse is True and lse is None:
         lse = new_tensor(q, q.shape[:2], torch.float32, attention.check_heads)
     elif return_lse is not False:
@@ -368,7 +401,7 @@ def paged_attention(
         q, k, v, out, batch._indices, softmax_scale, lse, causal, left, right,
         rounded_max_q_len(max_q_len), softcap, batch_invariant, q_scale, k_scale, v_scale,
         out_scale, alibi_slopes, sinks, tree_mask, spans, causal_requests, batch._prefixes,
-        batch._page_size,
+        batch._page_size, k_format, v_format, calibration,
     )  # fmt: skip
     found = PAGED_ATTENTION(call, backend, is_new)
     return found if return_lse else found[0]

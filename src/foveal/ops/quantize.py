@@ -18,6 +18,7 @@ class Quantize(NamedTuple):
     scale: OptionalResult
     format: str
     scale_rule: str | None
+    calibration: OptionalTensor = None
 
 
 class Dequantize(NamedTuple):
@@ -25,6 +26,7 @@ class Dequantize(NamedTuple):
     scale: OptionalTensor
     out: Result
     format: str | None
+    calibration: OptionalTensor = None
 
 
 def _check_per_tensor(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
@@ -39,7 +41,7 @@ def _check_per_tensor(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) 
 
 
 def _check_quantize(call: Quantize) -> None:
-    x, data, scale, format, _ = call
+    x, data, scale, format, _, calibration = call
     if (found := formats.named("format", format)).is_fp8:
         _check_per_tensor(x, data, scale)
         return
@@ -51,14 +53,16 @@ def _check_quantize(call: Quantize) -> None:
     if found.traits.scales_apart:
         _, scales = found.split("out", data, scale, x.shape[-1])
         checks.check_output("out.scale", scales, found.scale_dtypes, x.device)
+    formats.check_calibration("out", calibration, x.shape, x.device)
 
 
 def _check_dequantize(call: Dequantize) -> None:
-    data, scale, out, format = call
+    data, scale, out, format, calibration = call
     found = formats.check_stored("x", data, scale, format, has_heads=getattr(data, "ndim", 0) > 2)
     shape = found.values_shape("x", data)
     if found.traits.scales_apart:
         found.split("x", data, scale, shape[-1])
+    formats.check_calibration("x", calibration, shape, data.device)
     checks.check_output("out", out, FLOAT_DTYPES, data.device)
     checks.check_shape("out", out, shape, remedy="give it the shape of x's values")
     if out.ndim:
@@ -67,11 +71,11 @@ def _check_dequantize(call: Dequantize) -> None:
 
 QUANTIZE = Op(
     "quantize", "quantize", Quantize, _check_quantize,
-    labels={"data": "out.data", "scale": "out.scale"},
+    labels={"data": "out.data", "scale": "out.scale", "calibration": "out.calibration"},
 )  # fmt: skip
 DEQUANTIZE = Op(
     "dequantize", "quantize", Dequantize, _check_dequantize,
-    labels={"data": "x.data", "scale": "x.scale"},
+    labels={"data": "x.data", "scale": "x.scale", "calibration": "x.calibration"},
 )  # fmt: skip
 
 
@@ -92,7 +96,7 @@ def _check_out(out: torch.Tensor | Quantized, format: Format, device: torch.devi
 @overload
 def quantize(
     x: torch.Tensor,
-    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer", "mxfp4"],
+    format: Literal["fp8", "fp8_fnuz", "fp8_ds_mla", "fp8_ds_v4", "fp8_indexer", "int4", "mxfp4"],
     *,
     out: Quantized | None = None,
     scale_rule: str | None = None,
@@ -121,15 +125,18 @@ def quantize(
 ) -> torch.Tensor | Quantized:
     """Store a tensor in a cache format, with scales that are found on the device.
 
-    Scales come from the largest finite magnitude, and values are rounded to nearest, ties to even.
-    docs/reference/quantization.md gives the bytes, and the rules for NaN, infinities and zeros.
+    Except in "int4", scales come from the largest finite magnitude, and values are rounded to
+    nearest, ties to even. docs/reference/quantization.md gives the bytes, and the rules for NaN,
+    infinities and zeros.
 
     Args:
         x: bfloat16, float16 or float32: `[..., 576]` for "fp8_ds_mla", `[..., 32 n]` for "mxfp4",
             `[pages, page_size, size]` or `[pages, page_size, 1, size]` with a size of 32, 64 or 128
-            for "fp8_indexer" and of 512 for "fp8_ds_v4", and otherwise of any shape.
+            for "fp8_indexer" and of 512 for "fp8_ds_v4", `[..., 64, 128 or 256]` for "int4", and
+            otherwise of any shape.
         format: "bf16", "fp16", or one of those of `Quantized`.
         out: Like the result; its data and scale are overwritten. FP8 data must be contiguous.
+            Its calibration, if it has one, is applied.
         scale_rule: "ceil" (the default) or "even" for "mxfp4", and "ceil" (the default) or "exact"
             for "fp8_ds_mla" and "fp8_indexer". The other formats have none.
         backend: As for `mla_decode`.
@@ -143,11 +150,13 @@ def quantize(
     if is_fp8 or (x.ndim and x.stride(-1) != 1):
         x = x.contiguous()
     if out is None:
-        data, scale = found.allocate(x)
+        (data, scale), calibration = found.allocate(x), None
     else:
         _check_out(out, found, x.device)
         data, scale, _ = formats.parts_of("out", out)
-    data, scale = QUANTIZE(Quantize(x, data, scale, format, rule), backend, out is None)
+        calibration = getattr(out, "calibration", None)
+    call = Quantize(x, data, scale, format, rule, calibration)
+    data, scale = QUANTIZE(call, backend, out is None)
     if out is None:
         return data if found.is_half else Quantized(data, scale, format)
     return out
@@ -161,6 +170,8 @@ def dequantize(
     backend: str | None = None,
 ) -> torch.Tensor:
     """The values that a cache format holds: each code times its scale in float32, then rounded.
+
+    "int4" is also rotated back, and any calibration is undone.
 
     Args:
         x: A `Quantized` in any format, or a bfloat16 or float16 tensor. Its last axis must be
@@ -181,4 +192,5 @@ def dequantize(
         checks.check_type("out", out, torch.Tensor, f"pass a tensor of dtype {dtype}")
         if out.dtype != dtype:
             raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; make them agree")
-    return DEQUANTIZE(Dequantize(data, scale, out, format), backend, is_new)
+    calibration = getattr(x, "calibration", None)
+    return DEQUANTIZE(Dequantize(data, scale, out, format, calibration), backend, is_new)

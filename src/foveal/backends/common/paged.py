@@ -12,8 +12,15 @@ import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common.codec import widen_query
-from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale
+from foveal.backends.common import int4
+from foveal.backends.common.codec import (
+    decode_fp8_pairs,
+    fp16_descale,
+    interleave_parts,
+    unzip,
+    widen_query,
+)
+from foveal.backends.common.paged_kv import Requests, has_key, head_rows, head_scale, key_rows
 from foveal.backends.common.results import Results
 from foveal.backends.common.scheduler import MAX_CTAS, Partition, Segment, SmallWork
 from foveal.backends.common.scores import (
@@ -38,6 +45,7 @@ from foveal.backends.common.split_kv import (
     split_program,
 )
 from foveal.backends.common.two_passes import Sharing, shared_program
+from foveal.formats import FP8_DTYPES, Heads
 from foveal.formats.fp8 import fp8_flavour
 from foveal.ops.attention import is_by_query_head
 from foveal.ops.paged import PagedAttention
@@ -56,21 +64,30 @@ class PagedInputs(NamedTuple):
     q: Any  # View [tokens, heads, head dim]
     q_scale: Any  # View of descales, as `head_scale` takes it, or None
     q_fp8: Any  # constexpr: the FP8 flavour of q, or None
-    k: Any  # View [pages, page size, KV heads, head dim], of 16-bit values or of FP8 as bytes
+    k: Any  # View [pages, page size, KV heads, head dim], of 16-bit values or of codes as bytes
     v: Any
     k_scale: Any  # like q_scale; the descale of v is in Results
-    kv_fp8: Any  # constexpr: the FP8 flavour of the cache, or None
+    kv_fp8: Any  # constexpr: the FP8 flavour of K or V, or None
     scoring: Any  # Scoring
     width: Any  # constexpr: the head dim, padded to a power of two
     head_dim: Any  # constexpr
     v_width: Any  # the same two for V
     v_head_dim: Any
     q_head_scales: Any = None  # View [head], in place of a `q_scale` that differs within a group
+    # constexprs: the values in 16 bits of K and of V, which is 1, 2 for FP8 or 4 for int4. Kernels
+    # load 16 bits at a time, and multiply as many parts.
+    k_parts: Any = None
+    v_parts: Any = None
+    k_token_scales: Any = None  # View [pages, page size, KV heads] of float16, for int4
+    v_token_scales: Any = None
+    calibration: Any = None  # View [2, KV heads, head dim]
+    adds_means: Any = None  # constexpr: the scores get back what centring the keys took from them
+    q_terms: Any = None  # constexpr: the float16 terms whose sum is the Q that is multiplied
 
 
 @triton.constexpr_function
 def mma_type(pointer: tl.dtype) -> tl.dtype:
-    """Return the type of both matmuls' operands, given the cache's pointer. FP8 becomes float16."""
+    """Return the type of both matmuls' operands, given the cache's pointer: float16 for codes."""
     return tl.float16 if pointer.element_ty == tl.uint8 else pointer.element_ty
 
 
@@ -94,23 +111,91 @@ def mask_padding(
 
 
 @triton.jit
+def decode_parts(
+    inputs: PagedInputs, x: tl.tensor, PARTS: tl.constexpr, NATIVE: tl.constexpr
+) -> tuple:
+    """Return the PARTS of 16-bit elements of K or V, as `mma_type`. Codes stay unscaled."""
+    parts: tl.tuple = (x,)
+    if PARTS == 2:
+        parts = decode_fp8_pairs(x, inputs.kv_fp8, NATIVE)
+    elif PARTS == 4:
+        parts = int4.decode_levels(x, NATIVE)
+    return parts
+
+
+@triton.jit
+def split_q(terms: tl.tuple, PARTS: tl.constexpr) -> tuple:
+    """Cut each term of Q into the PARTS that `decode_parts` gives K."""
+    parts: tl.tuple = ()
+    for nth in tl.static_range(len(terms)):
+        parts = parts + (int4.quarters(terms[nth]) if PARTS == 4 else unzip(terms[nth], PARTS))
+    return parts
+
+
+@triton.jit
+def join_parts(parts: tl.tuple) -> tl.tensor:
+    """Join the columns of [row, column] tensors that have the parts of `decode_parts`."""
+    return int4.join_quarters(parts) if len(parts) == 4 else interleave_parts(parts)
+
+
+@triton.jit
+def convert_q(
+    inputs: PagedInputs,
+    queries: Queries,
+    q_tile: QTile,
+    row: tl.tensor,
+    column: tl.tensor,
+    q: tl.tensor,
+) -> tuple:
+    """Return the terms of [row, column] of Q as `mma_type`, each row's descale, and its shifts.
+
+    Q is one exact term, except over int4 keys. There it is balanced and rotated like them, and then
+    rounded to `q_terms` terms. The shifts are a tuple with `q . mean`, or an empty one.
+    """
+    TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
+    shifts: tl.tuple = ()
+    if inputs.k_token_scales is None:
+        parts, row_descale = widen_query((q,), inputs.q_fp8, TYPE)
+        terms: tl.tuple = (parts[0].to(TYPE),)
+    else:
+        x = widen_query((q,), inputs.q_fp8, tl.float32)[0][0].to(tl.float32)
+        if inputs.calibration is not None:
+            kv_head = kv_head_of(queries, q_tile, row)
+            mean, factor = int4.load_calibration(inputs.calibration, kv_head, column)
+            if inputs.adds_means:
+                shifts = (tl.sum(x * mean, 1),)
+            x *= factor
+        x = int4.rotated(x, column)
+        row_descale, quant_scale = fp16_descale(tl.max(tl.abs(x), 1))
+        x *= quant_scale[:, None]
+        terms = (x.to(TYPE),)
+        if inputs.q_terms == 2:
+            terms = terms + ((x - terms[0].to(tl.float32)).to(TYPE),)
+    return terms, row_descale, shifts
+
+
+@triton.jit
 def load_q(
     inputs: PagedInputs, queries: Queries, q_tile: QTile, row: tl.tensor, column: tl.tensor
 ) -> tuple:
-    """Return [row, column] of a Q tile as `mma_type`, and the descale of each row's conversion."""
-    TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
+    """Load [row, column] of a Q tile, and return the results of `convert_q`."""
     token, head, live = row_coords(queries, q_tile, row)
     pointers = head_rows(inputs.q, q_token(queries, q_tile, token), head) + column
     q = tl.load(pointers, mask_padding(inputs, live, column, inputs.width, False), 0)
-    parts, row_descale = widen_query((q,), inputs.q_fp8, TYPE)
-    return parts[0].to(TYPE), row_descale
+    return convert_q(inputs, queries, q_tile, row, column, q)
 
 
 @triton.jit
 def describe_rows(
-    inputs: PagedInputs, queries: Queries, segment: Segment, row: tl.tensor, row_descale: tl.tensor
+    inputs: PagedInputs,
+    queries: Queries,
+    segment: Segment,
+    row: tl.tensor,
+    row_descale: tl.tensor,
+    shifts: tl.tuple,
 ) -> Rows:
-    """Return the Rows of a Q tile, with the descales of q and k. `row_descale` is `load_q`'s."""
+    """Return the Rows of a Q tile, with the descales of q and k. The last two are `load_q`'s."""
+    shift = shifts[0] / row_descale if len(shifts) else None
     descale, kv_head = 1.0, kv_head_of(queries, segment.q_tile, row)
     if inputs.q_scale is not None:
         descale *= head_scale(inputs.q_scale, segment.q_tile.request, kv_head)
@@ -119,7 +204,7 @@ def describe_rows(
     row_descale = with_head_descales(
         row_descale, inputs.q_head_scales, queries, segment.q_tile, row
     )
-    return scale_rows(inputs.scoring, queries, segment, row, descale, row_descale)
+    return scale_rows(inputs.scoring, queries, segment, row, descale, row_descale, shift)
 
 
 @triton.jit
@@ -128,6 +213,15 @@ def is_loaded(
 ) -> tl.tensor:
     """Return which keys a kernel loads. The others become zeros: they may be NaN, or absent."""
     return (position >= segment.low) & has_key(requests, page, position, segment.keys)
+
+
+@triton.jit
+def load_token_scales(
+    scales: View, requests: Requests, segment: Segment, page: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    """Load int4's scales at these positions of one KV head, or 0 for a key that is not loaded."""
+    pointers = key_rows(scales, requests, page, position, segment.q_tile.kv_head)
+    return tl.load(pointers, is_loaded(requests, segment, page, position), 0.0)
 
 
 # The host's side.
@@ -151,13 +245,28 @@ class PagedConfig(NamedTuple):
 
 
 def padded_head_dim(x: PagedAttention) -> int:
-    size = maximum(x.q.shape[2], x.v.shape[-1])
+    size = maximum(x.q.shape[2], x.v_size)
     return specialized(maximum(next_power_of_2(size), _LEAST_WIDTH))
 
 
 def padded_v_head_dim(x: PagedAttention) -> int:
     """V is as wide as K, unless both are wide enough for the same threads to copy the same keys."""
-    return specialized(maximum(next_power_of_2(x.v.shape[-1]), min(padded_head_dim(x), 128)))
+    return specialized(maximum(next_power_of_2(x.v_size), min(padded_head_dim(x), 128)))
+
+
+def parts_of(cache: Heads) -> int:
+    """Return the values in 16 bits of a cache."""
+    return 2 // cache.data.itemsize if cache.format is None else 4
+
+
+def q_terms(x: PagedAttention) -> int:
+    """Return the float16 terms of Q.
+
+    A rotated Q is not exact in one term: a score is off by about 2e-4 of the scores' spread. That
+    is too coarse for a float16 output or an LSE, which therefore pay for a second `Q K^T`.
+    """
+    is_fine = x.lse is not None or x.out.dtype == torch.float16
+    return 2 if x.k_format is not None and is_fine else 1
 
 
 def _workload_of(x: PagedAttention) -> Workload:
@@ -219,7 +328,20 @@ def _descale(scale: torch.Tensor | None, least_axes: int) -> View | None:
 
 
 def _flavour(x: torch.Tensor) -> Any:
-    return tl.constexpr(fp8_flavour(x.dtype)) if x.itemsize == 1 else None
+    return tl.constexpr(fp8_flavour(x.dtype)) if x.dtype in FP8_DTYPES else None
+
+
+def _format_fields(x: PagedAttention) -> dict[str, Any]:
+    """Return the fields of PagedInputs from `k_parts` on."""
+    # A shift of all a row's scores changes nothing else.
+    sees_shifts = any(y is not None for y in (x.lse, x.sinks, x.softcap))
+    found = {"calibration": rows(x.calibration), "adds_means": tl.constexpr(sees_shifts)}
+    for name, cache in zip("kv", x.caches, strict=True):
+        found[f"{name}_parts"] = tl.constexpr(parts_of(cache))
+        found[f"{name}_token_scales"] = strided(cache.scale) if cache.format else None
+    if x.calibration is None:
+        del found["adds_means"]
+    return found | {"q_terms": tl.constexpr(q_terms(x))}
 
 
 def kernel_arguments(
@@ -227,23 +349,24 @@ def kernel_arguments(
 ) -> tuple[PagedInputs, Partition, Results]:
     """Return the first three arguments of every paged attention kernel."""
     (tokens, heads, head_dim), width = x.q.shape, tl.constexpr(padded_head_dim(x))
-    v_sizes = tl.constexpr(padded_v_head_dim(x)), tl.constexpr(x.v.shape[-1])
+    v_sizes = tl.constexpr(padded_v_head_dim(x)), tl.constexpr(x.v_size)
+    k_scale, v_scale = (None if cache.format else cache.scale for cache in x.caches)
     q_scale, q_head_scales = x.q_scale, None
     if is_by_query_head(q_scale, x.k.shape[2]):
         q_scale, q_head_scales = None, strided(q_scale)
     # Packed heads with descales of their own give a Q tile more than one scale.
-    has_head_scales = x.k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
+    has_head_scales = k_scale is not None or (x.q_scale is not None and x.q_scale.numel() > 1)
     is_plain = x.is_plain and (not has_head_scales or schedule.workload.packed_heads == 1)
     scoring = Scoring(
         x.softmax_scale, x.softcap, broadcast(x.alibi_slopes, 2), tl.constexpr(is_plain)
     )
     inputs = PagedInputs(
         rows(x.q), _descale(q_scale, 0), _flavour(x.q), rows(x.k), rows(x.v),
-        _descale(x.k_scale, 1), _flavour(x.k), scoring, width, tl.constexpr(head_dim),
-        *v_sizes, q_head_scales,
+        _descale(k_scale, 1), _flavour(x.v if x.k_format else x.k), scoring, width,
+        tl.constexpr(head_dim), *v_sizes, q_head_scales, **_format_fields(x),
     )  # fmt: skip
     results = Results(
-        rows(x.out), strided(x.lse), _descale(x.v_scale, 1), tl.constexpr(x.v.itemsize == 1),
+        rows(x.out), strided(x.lse), _descale(v_scale, 1), tl.constexpr(x.v.dtype in FP8_DTYPES),
         scratch_pointer(torch.float16), tokens, heads, schedule.slots,
         tl.constexpr(schedule.block_m), *v_sizes,
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
@@ -293,7 +416,6 @@ def program_of(
         return split_program(kernel_for(x, target, workload), _extents)
     requests = requests_of(x.batch, x.k.shape, workload.tokens)
     key_bytes = x.k.shape[2] * (x.k.shape[3] + x.v.shape[3]) * x.k.itemsize
-    sharing = Sharing(
-        workload, requests, key_bytes, padded_v_head_dim(x), 2 // x.k.itemsize, _obstacle(x)
-    )
+    group_cost = sum(map(parts_of, x.caches)) // 2
+    sharing = Sharing(workload, requests, key_bytes, padded_v_head_dim(x), group_cost, _obstacle(x))
     return shared_program(x, sharing, partial(kernel_for, x, target), _extents)

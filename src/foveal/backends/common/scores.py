@@ -120,6 +120,7 @@ class Rows(NamedTuple):
     start: tl.tensor
     stop: tl.tensor
     stops: Any  # a tuple with each row's `visible_stop` if that takes loads, and else empty
+    shifts: Any  # a tuple with what each row's products lack if the keys are centred, or empty
 
 
 # The rows of a Q tile.
@@ -355,13 +356,14 @@ def scale_rows(
     row: tl.tensor,
     descale: tl.tensor,
     row_descale: tl.tensor,
+    shift: tl.tensor = None,
 ) -> Rows:
     """Return the Rows of a Q tile's rows `row`.
 
     A true product is the computed one times `descale` and times the positive `row_descale`. With
     plain scoring and a positive scale, the whole scale goes into the softmax's exponent. If that
     scale is not positive, the unmasked range is made empty, so that every KV tile applies
-    `product_scale`.
+    `product_scale`. Any `shift` is added to the computed products.
     """
     token, head, live = row_coords(queries, span.q_tile, row)
     scale = scoring.softmax_scale * LOG2_E * descale
@@ -386,7 +388,10 @@ def scale_rows(
     stops: tl.tuple = ()
     if queries.spans is not None or queries.causal is not None:
         stops = (visible_stop(queries, span.keys, span.q_tile.tokens, token, span.q_tile.request),)
-    return Rows(token, product_scale, exp_scale, slope, start, stop, stops)
+    shifts: tl.tuple = ()
+    if shift is not None:
+        shifts = (shift,)
+    return Rows(token, product_scale, exp_scale, slope, start, stop, stops, shifts)
 
 
 @triton.jit
@@ -395,6 +400,8 @@ def unmasked_scores(
 ) -> tl.tensor:
     """Compute `tile_scores` for a KV tile that lies within `range(rows.start, rows.stop)`."""
     scores = products
+    if len(rows.shifts):
+        scores += rows.shifts[0][:, None]
     if not scoring.is_plain:
         scores *= rows.product_scale[:, None]
     if scoring.softcap is not None:

@@ -24,11 +24,12 @@ from foveal.backends.portable.formats import (
     rows_at,
     scale_rows,
     store_floats,
+    store_head,
     store_page_keys,
     store_record,
     store_values,
 )
-from foveal.formats import Format
+from foveal.formats import Format, Heads
 from foveal.ops.append import Append, AppendPair, unpack, unpack_pair
 from foveal.runtime.arguments import ERROR_WORD, VECTOR_BYTES, Int64, View, pointer, rows, strided
 from foveal.runtime.launch import Launch, Program
@@ -240,7 +241,9 @@ class Part(NamedTuple):
 
     new: Any  # View [requests, tokens, heads, size]
     out: Any  # View: the cache, or the rotated queries
-    scale: Any  # View [heads], or None
+    scale: Any  # View [heads], or for int4 [pages, page size, heads]; or None
+    calibration: Any  # View [2, heads, size], or None
+    format: Any  # constexpr
     count: Any  # of rows
     tokens: Any  # of a request
     heads: Any
@@ -293,14 +296,17 @@ def _locate(places: Places, rotation: Rotation, index: tl.tuple, live: tl.tensor
 
 
 @triton.jit
-def _store(
-    part: Part, place: tl.tuple, x: tl.tensor, live: tl.tensor, FORMAT: tl.constexpr
-) -> None:
+def _store(part: Part, place: tl.tuple, x: tl.tensor, live: tl.tensor, inside: tl.tensor) -> None:
+    """Store the `live` rows' columns that are `inside` the head. An int4 head has no others."""
+    FORMAT: tl.constexpr = part.format
     if part.scale is None:
-        store_floats(rows_at(part.out, place), x, live)
+        store_floats(rows_at(part.out, place), x, live & inside)
+    elif FORMAT.has_int4_codes:
+        scale = rows_at(part.scale, place)
+        store_head(rows_at(part.out, place), scale, x, live, part.calibration, place[2])
     else:
         scale = rows_at(part.scale, (place[2],))
-        store_values(rows_at(part.out, place), scale, x, live, FORMAT, None)
+        store_values(rows_at(part.out, place), scale, x, live & inside, FORMAT, None)
 
 
 @triton.jit
@@ -312,7 +318,6 @@ def append_pair_kernel(
     rotation: Rotation,
     sizes: tl.tuple,
     WIDTH: tl.constexpr,
-    FORMAT: tl.constexpr,
 ) -> None:
     """The first CTAs take keys and their values, and the rest take queries."""
     ROWS: tl.constexpr = _PAIR_VALUES // WIDTH
@@ -327,8 +332,8 @@ def append_pair_kernel(
         place, position, live = _locate(places, rotation, index, exists)
         if rotation is not None:
             keys = _rotate(keys, rows_at(k.new, index), rotation, position, live)
-        _store(k, place, keys, live & inside, FORMAT)
-        _store(v, place, values, live & in_v, FORMAT)
+        _store(k, place, keys, live, inside)
+        _store(v, place, values, live, in_v)
     elif q.new is not None:  # Triton 3.6 cannot compare a tuple that holds a None.
         index, exists = _own_rows(q, cta - key_ctas, ROWS)
         length, source = _length(places, index[0], exists), rows_at(q.new, index)
@@ -338,22 +343,28 @@ def append_pair_kernel(
         report(places.slots.errors, tl.where(is_lost, faults.COS, 0), index[0])
         x = _rotate(x, source, rotation, length + index[1] * q_step, exists & is_sound & ~is_lost)
         x = tl.where(is_lost, float("nan"), x)
-        _store(q, index, x, exists & inside, FORMAT)
+        _store(q, index, x, exists, inside)
 
 
-def _part(new: torch.Tensor, out: torch.Tensor, scale: Any = None) -> Part:
-    if scale is not None:
+def _part(new: torch.Tensor, out: Heads) -> Part:
+    data, scale, format, calibration = out
+    if format is not None:
+        scale = strided(scale)
+    elif scale is not None:
         scale = View(pointer(scale), (Int64(scale.stride(0) if scale.numel() > 1 else 0),))
-    return Part(rows(new), rows(out), scale, new.shape[:3].numel(), *new.shape[1:3])
+    codec = scale, rows(calibration), formats.format_of(data, format).constexpr
+    return Part(rows(new), rows(data), *codec, new.shape[:3].numel(), *new.shape[1:3])
 
 
 def append_pair(call: AppendPair, target: Target) -> Program:
     x = unpack_pair(call)
-    (pages, page_size, _, size), v_size = x.k_cache.shape, x.v_cache.shape[3]
+    (keys, values), (pages, page_size) = x.caches, x.k_cache.shape[:2]
+    size, v_size = keys.size, values.size
     width = maximum(next_power_of_2(maximum(size, v_size)), _LEAST_WIDTH)
     block = _PAIR_VALUES.value // width
-    k, v = _part(x.k, x.k_cache, x.k_scale), _part(x.v, x.v_cache, x.v_scale)
-    q = Part(None, None, None, 0, 0, 0) if x.q is None else _part(x.q, x.rotated_q)
+    k, v, q = _part(x.k, keys), _part(x.v, values), Part(None, None, None, None, None, 0, 0, 0)
+    if x.q is not None:
+        q = _part(x.q, Heads(x.rotated_q, None))
     key_ctas = cdiv(k.count, block)
     ctas = key_ctas + cdiv(q.count, block)
     if not ctas:
@@ -366,7 +377,7 @@ def append_pair(call: AppendPair, target: Target) -> Program:
         k, v, q, places,
         _rotation_of(x),
         (Int64(size, formats.HEAD_STEP), Int64(v_size, formats.HEAD_STEP), key_ctas, x.q_step),
-        tl.constexpr(width), formats.format_of(x.k_cache, None).constexpr,
+        tl.constexpr(width),
     )  # fmt: skip
     launch = Launch(append_pair_kernel, ctas, arguments, _OPTIONS)
     return Program((launch,), tiles=lambda: f"{block} new keys a CTA")

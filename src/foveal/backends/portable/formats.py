@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from foveal import formats
-from foveal.backends.common import codec
+from foveal.backends.common import codec, int4
 from foveal.backends.common.paged_kv import divide
 from foveal.formats import (
     BF16,
@@ -20,6 +20,7 @@ from foveal.formats import (
     FP8_FNUZ,
     FP16,
     INDEXER,
+    INT4,
     MXFP4,
     RECORD,
     V4_RECORD,
@@ -29,7 +30,7 @@ from foveal.formats import (
 from foveal.runtime.arguments import Divisor, Int64, View, divisor, pointer, rows
 
 # The formats that this file's code reads and writes. The back end declines any other traits.
-LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INDEXER)
+LOADERS = (BF16, FP16, FP8, FP8_FNUZ, RECORD, MXFP4, V4_RECORD, INT4, INDEXER)
 PAGE_VALUES = 2048  # of a CTA that converts pages: 16 a thread, whose codes are one store
 
 _ROPE = tl.constexpr(formats.ROPE)
@@ -165,6 +166,45 @@ def store_record(
     _store_words(data + LATENT, scales.to(tl.int32, bitcast=True), live, 4)
     halves = codec.encode_float(rope, tl.bfloat16).to(tl.int16, bitcast=True)
     _store_words(data + FORMAT.record_rope_at, halves, live, 2)
+
+
+@triton.jit
+def load_head(
+    data: tl.tensor,
+    scale: tl.tensor,
+    live: tl.tensor,
+    calibration: View,
+    kv_head: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Load and decode int4 heads. `calibration` may be None."""
+    column = tl.arange(0, WIDTH)[None, :]
+    words = _load_words(data, live, WIDTH // 4, 2).to(tl.int16)
+    levels = int4.join_quarters(int4.decode_levels(words, False)).to(tl.float32)
+    x = int4.rotated_back(levels * load_floats(scale, live, 1), column)
+    if calibration is not None:
+        mean, factor = int4.load_calibration(calibration, kv_head, column)
+        x = x * factor + mean
+    return x
+
+
+@triton.jit
+def store_head(
+    data: tl.tensor,
+    scale: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    calibration: View,
+    kv_head: tl.tensor,
+) -> None:
+    """Encode and store int4 heads. `calibration` may be None."""
+    column = tl.arange(0, x.shape[1])[None, :]
+    if calibration is not None:
+        mean, factor = int4.load_calibration(calibration, kv_head, column)
+        x = tl.div_rn(x - mean, factor)
+    words, scales = int4.encode_int4(x, column)
+    _store_words(data, words, live, 2)
+    tl.store(scale, scales, live)
 
 
 # Pages whose scales follow their last key.

@@ -3,24 +3,28 @@
 One persistent kernel serves every `block_m`. A CTA walks its work range, and runs a plain online
 softmax over each chunk, whose loads Triton's own pipeliner overlaps with the matmuls. The merge
 kernel follows it. FP8 codes are loaded in pairs and converted to float16 in registers, so K, V, Q
-and the accumulator then have two deinterleaved parts, of the even and the odd columns.
+and the accumulator then have two deinterleaved parts, of the even and the odd columns. Int4
+has four parts, whose products with their scales are exact in float16.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from foveal.backends.common import paged
-from foveal.backends.common.codec import (
-    decode_fp8_pairs,
-    interleave_parts,
-    load_mode,
-    load_pairs,
-    unzip,
-)
+from foveal.backends.common import int4, paged
+from foveal.backends.common.codec import load_mode, load_pairs
 from foveal.backends.common.fault_flags import flag_segment_pages, start_work_range
 from foveal.backends.common.merge import merge_launch, pdl_options
-from foveal.backends.common.paged import PagedInputs, describe_rows, is_loaded, load_q, mask_padding
+from foveal.backends.common.paged import (
+    PagedInputs,
+    decode_parts,
+    describe_rows,
+    is_loaded,
+    join_parts,
+    load_q,
+    load_token_scales,
+    mask_padding,
+    split_q,
+)
 from foveal.backends.common.paged_kv import key_rows, tile_pages
 from foveal.backends.common.ptx import pdl_launch_dependents, pdl_wait_and_fence
 from foveal.backends.common.results import Results, finish_rows, store_out
@@ -28,7 +32,7 @@ from foveal.backends.common.scheduler import Partition, Segment, chunk_at, next_
 from foveal.backends.common.scores import Rows, finish, tile_scores
 from foveal.backends.common.softmax import Softmax, cast_probs, softmax_step
 from foveal.backends.common.split_kv import SplitKernel, Workload
-from foveal.formats import MAX_HEAD_SIZE
+from foveal.formats import FP8_FNUZ, MAX_HEAD_SIZE
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.launch import Launch, Program
 from foveal.runtime.target import Target
@@ -44,19 +48,24 @@ def _load_kv_tile(
     position: tl.tensor,
     LOAD: tl.constexpr,
 ) -> tuple:
-    """Load a [key, column] tile of K or V: one part, or two for FP8. LOAD is a `load_mode`."""
+    """Load a [key, column] tile of K or V as `decode_parts` returns it. LOAD is a `load_mode`."""
+    PARTS: tl.constexpr = inputs.v_parts if IS_V else inputs.k_parts
     WIDTH: tl.constexpr = inputs.v_width if IS_V else inputs.width
     cache = inputs.v if IS_V else inputs.k
     rows = key_rows(cache, partition.requests, page, position, chunk.q_tile.kv_head)[:, None]
     live = is_loaded(partition.requests, chunk, page, position)[:, None]
-    if inputs.kv_fp8 is None:
+    if PARTS == 1:
         column = tl.arange(0, WIDTH)[None, :]
         live = mask_padding(inputs, live, column, WIDTH, IS_V)
         parts: tl.tuple = (tl.load(rows + column, live, 0.0),)
     else:
-        pair = tl.arange(0, WIDTH // 2)[None, :]
-        pairs = load_pairs(rows, pair, mask_padding(inputs, live, pair, WIDTH // 2, IS_V), LOAD)
-        parts = decode_fp8_pairs(pairs, inputs.kv_fp8, LOAD == "native")
+        pair = tl.arange(0, WIDTH // PARTS)[None, :]
+        pairs = load_pairs(rows, pair, mask_padding(inputs, live, pair, WIDTH // PARTS, IS_V), LOAD)
+        parts = decode_parts(inputs, pairs, PARTS, LOAD == "native")
+    if PARTS == 4:
+        scales = inputs.v_token_scales if IS_V else inputs.k_token_scales
+        scale = load_token_scales(scales, partition.requests, chunk, page, position)[:, None]
+        parts = parts[0] * scale, parts[1] * scale, parts[2] * scale, parts[3] * scale
     return parts
 
 
@@ -75,7 +84,10 @@ def _attend_chunk(
     key = tl.arange(0, BLOCK_N)
     row_sum = tl.zeros([BLOCK_M, BLOCK_N if BLOCK_M == 16 else 1], tl.float32)
     softmax = Softmax(tl.full([BLOCK_M], -float("inf"), tl.float32), row_sum)
-    acc_o = (tl.zeros([BLOCK_M, inputs.v_width // len(q)], tl.float32),) * len(q)
+    V_PARTS: tl.constexpr = inputs.v_parts
+    acc_o: tl.tuple = ()
+    for _ in tl.static_range(V_PARTS):
+        acc_o = acc_o + (tl.zeros([BLOCK_M, inputs.v_width // V_PARTS], tl.float32),)
     next_page = tile_pages(partition.requests, chunk.start, chunk.keys, chunk.first * BLOCK_N, key)
     for tile in range(chunk.first, chunk.stop):
         # Pages are looked up a tile ahead, or the pipeliner would spend half its stages on that.
@@ -84,8 +96,8 @@ def _attend_chunk(
         keys = _load_kv_tile(inputs, False, partition, chunk, page, first + key, LOAD)
         values = _load_kv_tile(inputs, True, partition, chunk, page, first + key, LOAD)
         products = tl.dot(q[0], keys[0].T)
-        if len(q) > 1:
-            products = tl.dot(q[1], keys[1].T, products)
+        for nth in tl.static_range(1, len(q)):
+            products = tl.dot(q[nth], keys[nth % len(keys)].T, products)
         scores = tile_scores(
             products, inputs.scoring, partition.queries, chunk, rows, first, key[None, :], BLOCK_N
         )
@@ -95,12 +107,15 @@ def _attend_chunk(
         probs = cast_probs(probs, q[0].dtype)
         # Tensor cores truncate as they accumulate, so each tile's `P V` starts from zero.
         updated: tl.tuple = ()
-        for nth in tl.static_range(len(q)):
+        for nth in tl.static_range(V_PARTS):
             updated = updated + (
                 tl.fma(acc_o[nth], row_scale[:, None], tl.dot(probs, values[nth])),
             )
         acc_o = updated
-    return interleave_parts(acc_o), softmax
+    joined = join_parts(acc_o)
+    if inputs.v_token_scales is not None:
+        joined = int4.rotated_back(joined, tl.arange(0, inputs.v_width)[None, :])
+    return joined, softmax
 
 
 @triton.jit
@@ -117,16 +132,18 @@ def paged_attention_kernel(
     cursor = start_work_range(partition)
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
-        q, row_descale = load_q(inputs, partition.queries, segment.q_tile, row[:, None], column)
-        rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
+        q, row_descale, shifts = load_q(
+            inputs, partition.queries, segment.q_tile, row[:, None], column
+        )
+        rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
         flag_segment_pages(partition, segment, tl.arange(0, 256))  # overlaps the load of Q
         if USE_PDL:
             pdl_launch_dependents()
-        parts = unzip(q, 1 if inputs.kv_fp8 is None else 2)
+        parts = split_q(q, inputs.k_parts)
         for nth in range(segment.chunks):
             chunk = chunk_at(partition, segment, nth)
             acc_o, softmax = _attend_chunk(inputs, partition, chunk, parts, rows, LOAD)
-            norm, log2_sum = finish(softmax, rows, q.dtype)
+            norm, log2_sum = finish(softmax, rows, q[0].dtype)
             factor = finish_rows(results, partition.queries, chunk, row, norm, log2_sum)[:, None]
             v_column = tl.arange(0, results.width)[None, :]
             store_out(results, partition.queries, chunk, row[:, None], v_column, acc_o * factor)
@@ -165,7 +182,8 @@ def _tile_config(x: PagedAttention, block_m: int, target: Target) -> paged.Paged
 
 
 def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
-    load = load_mode(target, x.k.dtype == torch.float8_e4m3fn, x.k, x.v)
+    is_native = x.k.itemsize == 1 and not any(y.dtype in FP8_FNUZ.dtypes for y in (x.k, x.v))
+    load = load_mode(target, is_native, x.k, x.v)
     config, pdl = _tile_config(x, paged.choose_block_m(x, workload), target), pdl_options(target)
     schedule = paged.schedule_of(workload, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)

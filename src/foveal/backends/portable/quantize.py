@@ -2,8 +2,8 @@
 
 Per-tensor FP8 takes two kernels: one finds the amax, and one encodes. Pages with their scales at
 the end have a kernel of their own. Every other conversion is cut into units that convert on their
-own: a record, 32 values, or one value where 32 does not divide the width. Tensors of any rank and
-strides become a list of units, so one kernel serves them all without a copy.
+own: a record, an int4 head, 32 values, or one value where 32 does not divide the width. Tensors of
+any rank and strides become a list of units, so one kernel serves them all without a copy.
 """
 
 import math
@@ -21,6 +21,7 @@ from foveal.backends.portable.formats import (
     PAGE_VALUES,
     Pages,
     load_floats,
+    load_head,
     load_page_keys,
     load_record,
     load_values,
@@ -29,6 +30,7 @@ from foveal.backends.portable.formats import (
     rows_at,
     scale_rows,
     store_floats,
+    store_head,
     store_page_keys,
     store_record,
     store_values,
@@ -198,6 +200,25 @@ def dequantize_kernel(
         store_floats(out, load_values(data, scale, live, WIDTH, FORMAT), live)
 
 
+@triton.jit
+def convert_heads_kernel(
+    operands: tl.tuple,
+    sizes: tl.tuple,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    task: tl.tuple,
+) -> None:
+    """Quantise floats to int4, or dequantise them. `task` comes from `_convert_heads`."""
+    floats, data, scale, live = _locate_units(operands, sizes, count, ROWS, FORMAT)
+    kv_head = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]) % task[2]
+    if task[0]:
+        store_head(data, scale, load_floats(floats, live, WIDTH), live, task[1], kv_head)
+    else:
+        store_floats(floats, load_head(data, scale, live, task[1], kv_head, WIDTH), live)
+
+
 def _with_fewest_axes(parts: list[torch.Tensor]) -> list[torch.Tensor]:
     """Join leading axes wherever all parts allow it, because each axis costs a division."""
     for axis in reversed(range(parts[0].ndim - 2)):
@@ -219,6 +240,8 @@ def _convert_units(kernel: Any, tensors: Sequence[Any], format: Format, last: An
     traits, columns = format.traits, floats.shape[-1]
     if traits.record_latent:
         width, block = columns, 4
+    elif traits.has_int4_codes:
+        width, block = columns, 1024 // columns
     elif columns % _UNIT:
         width, block = 1, 512
     else:
@@ -238,8 +261,17 @@ def _convert_units(kernel: Any, tensors: Sequence[Any], format: Format, last: An
         Int64(count),
         tl.constexpr(block), tl.constexpr(width), format.constexpr, last,
     )  # fmt: skip
-    launch = Launch(kernel, cdiv(count, block), arguments, {"num_warps": 4})
+    options = {"num_warps": 4, **({"enable_fp_fusion": False} if traits.has_int4_codes else {})}
+    launch = Launch(kernel, cdiv(count, block), arguments, options)
     return Program((launch,), tiles=lambda: f"{block} x {width} values a CTA")
+
+
+def _convert_heads(
+    tensors: Sequence[Any], format: Format, calibration: Any, encodes: bool
+) -> Program:
+    kv_heads = tl.constexpr(1) if calibration is None else Int64(calibration.shape[1])
+    task = tl.constexpr(encodes), rows(calibration), kv_heads
+    return _convert_units(convert_heads_kernel, tensors, format, task)
 
 
 def quantize(call: Quantize, target: Target) -> Program:
@@ -249,15 +281,19 @@ def quantize(call: Quantize, target: Target) -> Program:
     found.require_loader("out", LOADERS)
     if found.traits.scales_at_page_end:
         return _convert_pages(call.x, call.data, found, found.scale_rule(call.scale_rule) or "ceil")
+    if found.traits.has_int4_codes:
+        return _convert_heads(tensors, found, call.calibration, encodes=True)
     return _convert_units(quantize_kernel, tensors, found, tl.constexpr(call.scale_rule))
 
 
 def dequantize(call: Dequantize, target: Target) -> Program:
-    data, scale, out, format = call
+    data, scale, out, format, calibration = call
     found, head_scales = formats.format_of(data, format), None
     found.require_loader("x", LOADERS)
     if found.traits.scales_at_page_end:
         return _convert_pages(out, data, found, None)
+    if found.traits.has_int4_codes:
+        return _convert_heads((out, data, scale), found, calibration, encodes=False)
     if found.traits.scale_per_tensor and scale.numel() != 1:
         head_scales = Int64(data.shape[-1]), Int64(scale.shape[0]), Int64(scale.stride(0))
     return _convert_units(dequantize_kernel, (out, data, scale), found, head_scales)

@@ -6,6 +6,7 @@ import torch
 
 from foveal import formats
 from foveal.formats.half import encode_float
+from foveal.formats.int4 import calibrated
 from foveal.ops.append import Append, AppendPair, locate, token_positions, unpack, unpack_pair
 from foveal.runtime.arguments import pointer_dtype
 
@@ -42,12 +43,16 @@ def append_kv(call: Append) -> None:
 def append_pair(call: AppendPair) -> None:
     x = unpack_pair(call)
     slots, positions = locate(x)
-    kept, format = slots >= 0, formats.format_of(x.k_cache, None)
+    kept = slots >= 0
     k, v = x.k.flatten(0, 1)[kept], x.v.flatten(0, 1)[kept]
     if x.cos is not None:
         k = rotate_reference(k, x.cos, x.sin, positions[kept], x.interleaved)
-    for cache, scale, new in ((x.k_cache, x.k_scale, k), (x.v_cache, x.v_scale, v)):
-        _scatter(cache, slots[kept], format.encode(new.float().contiguous(), scale, None)[0])
+    for (cache, scale, format, calibration), new in zip(x.caches, (k, v), strict=True):
+        new = calibrated(new.float(), calibration).contiguous()
+        codes, scales = formats.format_of(cache, format).encode(new, scale, None)
+        _scatter(cache, slots[kept], codes)
+        if scales is not None:
+            _scatter(scale, slots[kept], scales.squeeze(-1))
     if x.q is not None:
         positions = token_positions(x, x.q.shape[1], x.q_step).flatten()
         q = rotate_reference(x.q.flatten(0, 1), x.cos, x.sin, positions, x.interleaved)

@@ -3,7 +3,9 @@
 import torch
 
 from foveal.backends.reference.attention import Scoring, attend, descaled, store_lse
+from foveal.formats import INT4, Heads
 from foveal.formats.fp8 import encode_fp8
+from foveal.formats.int4 import restored
 from foveal.ops.paged import PagedAttention
 from foveal.runtime.arguments import pointer_dtype
 
@@ -12,6 +14,17 @@ def _rows(cache: torch.Tensor, pages: torch.Tensor, position: torch.Tensor) -> t
     """Gather `[keys, KV heads, head dim]` at these positions of a request that has these pages."""
     page, within = pages.to(position.device)[position // cache.shape[1]], position % cache.shape[1]
     return cache.view(pointer_dtype(cache))[page, within].view(cache.dtype)
+
+
+def _values(
+    cache: Heads, pages: torch.Tensor, position: torch.Tensor, request: int
+) -> torch.Tensor:
+    """Those rows in float64."""
+    codes = _rows(cache.data, pages, position)
+    if cache.format is None:
+        return descaled(codes, cache.scale, request)
+    scales = _rows(cache.scale, pages, position).unsqueeze(-1)
+    return restored(INT4.decode(codes, scales), cache.calibration)
 
 
 def paged_attention(call: PagedAttention) -> None:
@@ -32,12 +45,8 @@ def paged_attention(call: PagedAttention) -> None:
             x.softmax_scale, x.softcap, (left, 0 if is_causal else right), slopes, x.sinks,
             tree_mask, x.bias, [(start - past, stop - past) for start, stop in spans],
         )  # fmt: skip
-        out[rows], lse[rows] = attend(
-            descaled(x.q[rows], x.q_scale, request),
-            descaled(_rows(x.k, pages, position), x.k_scale, request),
-            descaled(_rows(x.v, pages, position), x.v_scale, request),
-            scoring,
-        )
+        k, v = (_values(cache, pages, position, request) for cache in x.caches)
+        out[rows], lse[rows] = attend(descaled(x.q[rows], x.q_scale, request), k, v, scoring)
     if x.out_scale is None:
         x.out.copy_(out)
     else:

@@ -36,6 +36,8 @@ from foveal.runtime.target import Target
 
 def _copy_bytes(x: PagedAttention) -> int:
     """Return the widest `cp.async` that all rows of the cache allow, or decline the cache."""
+    if x.k_format or x.v_format:
+        raise UnsupportedError("the cache is in int4, which it does not read")
     if x.k.dtype in FP8_FNUZ.dtypes:
         raise UnsupportedError(f"k.data has dtype {x.k.dtype}, which it does not read")
     least = HEAD_STEP * x.k.itemsize
@@ -241,6 +243,6 @@ def _in_halves(x: PagedAttention, target: Target) -> Program:
 
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
-    if call.v.shape[-1] > MAX_HEAD_SIZE:
+    if call.v_size > MAX_HEAD_SIZE:
         return _in_halves(call, target)
     return paged.program_of(call, _kernel, target)

@@ -263,14 +263,15 @@ def _prepare_q(
             else:
                 nth = pinned(gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT)))[:, None]
                 column = gl.arange(0, inputs.width, gl.SliceLayout(0, LAYOUT))[None, :]
-                q, descale = load_q(inputs, partition.queries, segment.q_tile, nth, column)
+                parts, descale, _ = load_q(inputs, partition.queries, segment.q_tile, nth, column)
+                q = parts[0]
             buffer.store(q)
             if len(descale.shape):
                 row_descale = gl.convert_layout(descale, BY_ROW, assert_trivial=True)
             fence_async_shared()
             join_warpgroup(warpgroup)
     row = pinned(gl.arange(0, BLOCK_M, BY_ROW))
-    return describe_rows(inputs, partition.queries, segment, row, row_descale)
+    return describe_rows(inputs, partition.queries, segment, row, row_descale, ())
 
 
 @gluon.jit

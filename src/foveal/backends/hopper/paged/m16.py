@@ -178,14 +178,14 @@ def begin_segment(
     zero = opaque_zero(segment.first)
     row, column = _indices(interleave_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
     row = _q_tile_row(partition.queries, row) + zero
-    q, row_descale = load_q(inputs, partition.queries, segment.q_tile, row, column)
+    q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
-    rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
+    rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
     acc_o = (_zeros(inputs.v_width // V_PARTS),) * V_PARTS
-    return WarpQuery(unzip(q, PARTS), rows), WarpState(softmax, acc_o)
+    return WarpQuery(unzip(q[0], PARTS), rows), WarpState(softmax, acc_o)
 
 
 @gluon.jit

@@ -89,7 +89,9 @@ def recompute_probs(
     scoring = inputs.scoring
     if scoring.softcap is None:  # one fused multiply-add, which a mask's branch would cut in two
         ones = rows.exp_scale
-        scaled = Rows(rows.token, ones, ones, rows.slope, rows.start, rows.stop, rows.stops)
+        scaled = Rows(
+            rows.token, ones, ones, rows.slope, rows.start, rows.stop, rows.stops, rows.shifts
+        )
         shifted = products * rows.product_scale[:, None] - shift
         scores = tile_scores(shifted, scoring, inputs.queries, work, scaled, first, column, BLOCK_N)
     else:
