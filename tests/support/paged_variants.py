@@ -73,7 +73,7 @@ class Variant(NamedTuple):
     @property
     def on_hopper(self):
         is_too_wide = self.size > 256 and (self.rows < 128 or self.cache.itemsize == 1)
-        return not self.int4 and self.cache != FNUZ and not self.offset and not is_too_wide
+        return self.cache != FNUZ and not self.offset and not is_too_wide
 
 
 _MODIFIERS = "lse softcap slopes sinks"

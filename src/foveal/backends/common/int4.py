@@ -97,23 +97,38 @@ def join_quarters(parts: tl.tuple) -> tl.tensor:
     return x.permute(0, 2, 3, 1).reshape(x.shape[0], 4 * x.shape[1])
 
 
-def _levels_ptx() -> str:
-    """Return PTX that turns a pair of words into four pairs of float16 levels, in 10 instructions.
+# In bits 2 to 5 of the float16 512, a nibble n makes it `512 + 2 n`, and in bits 6 to 9 of 32 it
+# makes `32 + 2 n`. So a mask gives the level plus one of these biases, for even and odd quarters.
+_EVEN_BIAS, _ODD_BIAS = tl.constexpr(527), tl.constexpr(47)
 
-    In bits 2 to 5 of the float16 512, a nibble n makes it `512 + 2 n`, and in bits 6 to 9 of 32 it
-    makes `32 + 2 n`. Subtracting 527 or 47 leaves the level.
-    """
-    text = ".reg .b32 a, b, c, d, x; mov.b32 c, 0x601E601E; mov.b32 d, 0x51E051E0;"
-    text += " shl.b32 a, $4, 2; shr.u32 b, $4, 6;"
-    fields = ("0x003C003C, 0x60006000", "c"), ("0x03C003C0, 0x50005000", "d")
+
+@triton.constexpr_function
+def _levels_ptx(is_biased: bool) -> str:
+    """Return PTX that decodes a pair of words, in 6 instructions, or 10 without the biases."""
+    text = ".reg .b32 a, b, bias; shl.b32 a, $4, 2; shr.u32 b, $4, 6;"
+    fields = ("0x003C003C, 0x60006000", "0x601E601E"), ("0x03C003C0, 0x50005000", "0x51E051E0")
     for nth in range(4):
-        mask_and_base, offset = fields[nth % 2]
-        text += f" lop3.b32 x, {'ab'[nth // 2]}, {mask_and_base}, 0xEA;"
-        text += f" sub.rn.f16x2 ${nth}, x, {offset};"
+        mask_and_base, bias = fields[nth % 2]
+        text += f" lop3.b32 ${nth}, {'ab'[nth // 2]}, {mask_and_base}, 0xEA;"
+        if not is_biased:
+            text += f" mov.b32 bias, {bias}; sub.rn.f16x2 ${nth}, ${nth}, bias;"
     return f"{{ {text} }}"
 
 
-_LEVELS = tl.constexpr(_levels_ptx())
+@triton.jit
+def masked_levels(words: tl.tensor, IS_BIASED: tl.constexpr) -> tuple:
+    """Do `decode_levels` on NVIDIA. If IS_BIASED, the caller owes `bias_of_products`."""
+    TEXT: tl.constexpr = _levels_ptx(IS_BIASED)
+    return tl.inline_asm_elementwise(
+        TEXT, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
+    )
+
+
+@triton.jit
+def bias_of_products(q: tl.tuple) -> tl.tensor:
+    """Return by how much biased levels raise each row's products with the four quarters of Q."""
+    even, odd = q[0].to(tl.float32) + q[2].to(tl.float32), q[1].to(tl.float32) + q[3].to(tl.float32)
+    return tl.sum(even * _EVEN_BIAS + odd * _ODD_BIAS, 1)
 
 
 @triton.jit
@@ -121,14 +136,11 @@ def decode_levels(words: tl.tensor, NATIVE: tl.constexpr) -> tuple:
     """Decode int16 words to the float16 levels of each quarter, unscaled. NATIVE needs NVIDIA."""
     parts: tl.tuple = ()
     if NATIVE:
-        parts = tl.inline_asm_elementwise(
-            _LEVELS, "=r,=r,=r,=r,r", [words],
-            (tl.float16, tl.float16, tl.float16, tl.float16), True, 2,
-        )  # fmt: skip
+        parts = masked_levels(words, False)
     else:
         for shift in tl.static_range(0, 16, 4):
             biased = ((words >> shift & 15) << 2 | 0x6000).to(tl.int16)
-            parts = parts + (biased.to(tl.float16, bitcast=True) - 527,)
+            parts = parts + (biased.to(tl.float16, bitcast=True) - _EVEN_BIAS,)
     return parts
 
 
@@ -157,13 +169,13 @@ def encode_int4(x: tl.tensor, column: tl.tensor) -> tuple:
 
 @triton.jit
 def weigh(probs: tl.tensor, scales: tl.tensor, peak: tl.tensor, row_scale: tl.tensor) -> tuple:
-    """Do `cast_probs` for [row, key] probabilities times the [key] scales of their values.
+    """Do `cast_probs` for [row, key] probabilities times the float32 scales of their values.
 
     Those products have a far wider range than float16. So they are divided by `peak`, their running
     max in each row, which starts at 0. The accumulator is in units of it too. Given the softmax's
     `row_scale`, this returns the operand of `P V`, the next `peak` and the accumulator's row scale.
     """
-    weights, before = probs * scales.to(tl.float32)[None, :], peak * row_scale
+    weights, before = probs * scales, peak * row_scale
     peak = tl.maximum(tl.maximum(before, tl.max(tl.abs(weights), 1)), _LEAST_WEIGHT)
     inverse = 1.0 / peak
     weights *= (inverse * (1 / probs_descale(tl.float16)))[:, None]

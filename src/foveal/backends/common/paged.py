@@ -370,7 +370,7 @@ def kernel_arguments(
         scratch_pointer(torch.float16), tokens, heads, schedule.slots,
         tl.constexpr(schedule.block_m), *v_sizes,
         tl.constexpr(float(x.empty_lse)), strided(x.sinks), pointer(x.out_scale), _flavour(x.out),
-        **schedule.workload.homes,
+        is_rotated=x.v_format and tl.constexpr(True), **schedule.workload.homes,
     )  # fmt: skip
     tree = None
     if x.tree_mask is not None:

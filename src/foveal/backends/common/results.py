@@ -57,6 +57,7 @@ class Results(NamedTuple):
     errors: Any = ERROR_WORD
     homes: Any = None  # their number
     offset: Any = None  # with homes: the float16s between the header and the partial outputs
+    is_rotated: Any = None  # constexpr True: the accumulator is in int4's basis, and no result is
 
 
 # The layout of scratch.

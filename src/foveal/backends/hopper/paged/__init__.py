@@ -36,12 +36,10 @@ from foveal.runtime.target import Target
 
 def _copy_bytes(x: PagedAttention) -> int:
     """Return the widest `cp.async` that all rows of the cache allow, or decline the cache."""
-    if x.k_format or x.v_format:
-        raise UnsupportedError("the cache is in int4, which it does not read")
-    if x.k.dtype in FP8_FNUZ.dtypes:
-        raise UnsupportedError(f"k.data has dtype {x.k.dtype}, which it does not read")
     least = HEAD_STEP * x.k.itemsize
     for name, cache in (("k", x.k), ("v", x.v)):
+        if cache.dtype in FP8_FNUZ.dtypes:
+            raise UnsupportedError(f"{name}.data has dtype {cache.dtype}, which it does not read")
         if not is_aligned(cache, least):
             raise UnsupportedError(f"{name} has rows that are not aligned to {least} bytes")
     return VECTOR_BYTES if has_vector_rows(x.k) and has_vector_rows(x.v) else least
@@ -60,8 +58,11 @@ _M16_OVERHEAD = 3
 
 
 def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
-    row_bytes, row_blocks = paged.padded_head_dim(x) * x.k.itemsize, block_m // DECODE_ROWS.value
-    if row_bytes < 256:
+    width, row_blocks = paged.padded_head_dim(x), block_m // DECODE_ROWS.value
+    row_bytes = 2 * width // min(map(paged.parts_of, x.caches))
+    if width == MAX_HEAD_SIZE > row_bytes:  # int4, whose Q and accumulator take as many registers
+        num_warps, num_stages = 4 if row_blocks == 1 else 8, 4
+    elif row_bytes < 256:
         # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
         # 122 and 143.
         num_warps, num_stages = 8, 3
@@ -70,7 +71,7 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
         num_warps, num_stages = 4 if row_blocks == 1 else 8, 4 if row_bytes == 256 else 3
     sharers = num_warps // row_blocks
     packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes, sharers)
-    warp_keys = max(4096 // row_bytes, 16)
+    warp_keys = min(max(4096 // row_bytes, 16), 64)
     block_n = warp_keys * sharers // packed_heads
     if row_blocks > 1:  # its KV tiles have fewer keys, so it takes 64 KB of stages for K
         num_stages = min(65536 // (block_n * packed_heads * row_bytes), 6)
@@ -86,18 +87,28 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     )
 
 
+def _are_scales_paired(x: PagedAttention) -> bool:
+    """Return whether there are int4 scales, and each even key's shares a word with the next's."""
+    scales = [cache.scale.transpose(1, 2) for cache in x.caches if cache.format]
+    are_words = (y.shape[2] % 2 == 0 and y.stride(2) == 1 and is_aligned(y, 4) for y in scales)
+    return bool(scales) and all(are_words)
+
+
 def _m16_kernel(
     x: PagedAttention, workload: Workload, block_m: int, copy_bytes: int, target: Target
 ) -> SplitKernel:
     config = _m16_config(x, block_m)
     schedule = paged.schedule_of(workload, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
-    arguments = inputs, partition, results, *map(tl.constexpr, (config.num_stages, copy_bytes))
+    are_paired = _are_scales_paired(x)
+    constants = config.num_stages, copy_bytes, are_paired
+    arguments = inputs, partition, results, *map(tl.constexpr, constants)
     registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
     options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
     attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=True)
-    return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages")
+    slow = ", scales without cp.async" if (x.k_format or x.v_format) and not are_paired else ""
+    return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages{slow}")
 
 
 # The m128 kernel.
@@ -113,9 +124,12 @@ def _tensor_maps(x: PagedAttention, block_n: int) -> tuple[TensorMap, ...]:
         keys = math.gcd(keys, x.k.shape[1])
     if keys < _LEAST_BOX or not (x.k.numel() and fits_tensor_map(x.k) and fits_tensor_map(x.v)):
         return ()
-    box = 1, 1, keys, min(paged.padded_head_dim(x), 128 // x.k.itemsize)
-    caches: list[Any] = [cache.transpose(1, 2) for cache in (x.k, x.v)]
-    return tuple(tensor_map(y.slot, y.dtype, box, y.shape, y.stride()) for y in caches)
+
+    def of(cache: Any, is_int4: bool) -> TensorMap:
+        box = 1, 1, keys, min(paged.padded_head_dim(x) >> is_int4, 128 // cache.itemsize)
+        return tensor_map(cache.slot, cache.dtype, box, cache.shape, cache.stride())
+
+    return tuple(of(y.data.transpose(1, 2), y.format is not None) for y in x.caches)
 
 
 def _is_qk_in_fp8(x: PagedAttention) -> bool:
@@ -141,10 +155,9 @@ def _stages(
     width, v_width = paged.padded_head_dim(x), paged.padded_v_head_dim(x)
     converted = 0 if x.k.itemsize == 2 else 1 if qk_in_fp8 else 2
     qk_bytes = width * (1 if qk_in_fp8 else 2)
-    q_bytes, codes_bytes = (
-        block_m * qk_bytes,
-        block_n * (v_width * (converted > 0) + width * (converted > 1)),
-    )
+    k_row, v_row = width >> bool(x.k_format), v_width >> bool(x.v_format)  # of codes, in bytes
+    q_bytes = block_m * qk_bytes * paged.q_terms(x)
+    codes_bytes = block_n * (v_row * (converted > 0) + k_row * (converted > 1))
     sizes = q_bytes, block_n * qk_bytes, block_n * v_width * 2, codes_bytes
     choices = [(2, 4, 4, 4), (2, 4, 3, 4), (1, 4, 3, 3), (1, 3, 3, 3), (1, 3, 3, 2), (1, 2, 2, 2)]
     for *stages, codes in choices:
@@ -161,7 +174,7 @@ def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool)
     has_terms = x.softcap is not None or x.alibi_slopes is not None  # these need registers too
     # Memory bounds one consumer over 16-bit keys, and smaller tiles start sooner and divide better.
     is_waiting = consumers == 1 and x.k.itemsize == 2
-    return 64 if is_short or has_terms or is_waiting else 128
+    return 64 if is_short or has_terms or is_waiting or paged.q_terms(x) > 1 else 128
 
 
 def _small_work(block_n: int, is_fp8: bool) -> SmallWork:
@@ -185,7 +198,9 @@ def _m128_kernel(
     has_helper = is_fp8 or not maps
     fits_twice = is_short and width == 64 and x.is_plain and x.tree_mask is None and bool(maps)
     # With only 32 registers, a helper that converts both K and V is too slow for two CTAs to pay.
-    ctas_per_sm = 2 if consumers == 2 and fits_twice and (qk_in_fp8 or not is_fp8) else 1
+    ctas_per_sm = (
+        2 if consumers == 2 and fits_twice and ((qk_in_fp8 and not x.v_format) or not is_fp8) else 1
+    )
     has_room = consumers == 1
     room = target.shared_bytes // ctas_per_sm - OTHER_SHARED_BYTES - has_room * _MERGE_SHARED_BYTES
     stages = _stages(x, block_m, block_n, qk_in_fp8, bool(maps), room)

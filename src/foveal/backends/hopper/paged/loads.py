@@ -5,11 +5,12 @@ The m128 kernel uses them only where TMA cannot read the cache.
 The copies use `cp.async`, which unlike TMA can gather rows from any pages and fill others with
 zeros. A thread copies neighbouring keys, so with pages of 16 it looks up only one page for each KV
 tile. Those of its keys that always share a page are called a stretch, and there is one lookup for
-each stretch. FP8 codes are copied in pairs, as int16.
+each stretch. Codes are copied as int16: two of FP8, or four of int4.
 
 For each KV tile a kernel calls `look_up_pages` at least a tile ahead, and then `copy_kv_tile` for K
 and for V, `flag_tile_pages` and `prefetch_table`. Throughout, `tile` is the index of a KV tile in
 its request, `buffer` holds all stages of K or of V, and BYTES is the size of one `cp.async`.
+Where int4 stands beside FP8, the lookups take the narrower buffer, whose layout both copies follow.
 """
 
 import math
@@ -27,11 +28,13 @@ _PREFETCH_INTERVAL = gl.constexpr(16)  # the KV tiles between two prefetches of 
 
 @gluon.jit
 def make_kv_buffer(
-    inputs: PagedInputs, partition: Partition, STAGES: gl.constexpr, WIDTH: gl.constexpr
+    inputs: PagedInputs, partition: Partition, STAGES: gl.constexpr, IS_V: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Allocate [stage, key, packed head x column] for K or V, in the format of the cache."""
-    TYPE: gl.constexpr = inputs.k.ptr.dtype.element_ty if inputs.kv_fp8 is None else gl.int16
-    COLUMNS: gl.constexpr = WIDTH // (1 if inputs.kv_fp8 is None else 2)
+    TYPE: gl.constexpr = inputs.k.ptr.dtype.element_ty if inputs.k_parts == 1 else gl.int16
+    COLUMNS: gl.constexpr = (
+        inputs.v_width // inputs.v_parts if IS_V else inputs.width // inputs.k_parts
+    )
     return make_rows(STAGES, partition.block_n, partition.queries.packed_heads * COLUMNS, TYPE)
 
 
@@ -168,12 +171,13 @@ def copy_kv_tile(
     requests: Requests,
     segment: Segment,
     buffer: gl.shared_memory_descriptor,
+    like: gl.shared_memory_descriptor,
     stage: gl.tensor,
     tile: gl.tensor,
     pages: gl.tensor,
     BYTES: gl.constexpr,
 ) -> None:
-    """Start copying a tile of K or V from its `pages` into a stage.
+    """Start copying a tile of K or V from its `pages`, which were looked up for `like`.
 
     Keys that the segment does not load, and the columns that pad the head dim, become zeros. A
     stale NaN there would survive a probability of zero.
@@ -181,13 +185,13 @@ def copy_kv_tile(
     BLOCK_N: gl.constexpr = buffer.shape[1]
     COLUMNS: gl.constexpr = buffer.shape[2]
     WIDTH: gl.constexpr = inputs.v_width if IS_V else inputs.width
-    HEAD: gl.constexpr = WIDTH // (1 if inputs.kv_fp8 is None else 2)  # one head's columns
-    LAYOUT: gl.constexpr = _copy_layout(BLOCK_N, COLUMNS, BYTES, gl.num_warps())
+    HEAD: gl.constexpr = WIDTH // (inputs.v_parts if IS_V else inputs.k_parts)  # one head's columns
+    LAYOUT: gl.constexpr = _copy_layout(BLOCK_N, like.shape[2], BYTES, gl.num_warps())
     STRETCH: gl.constexpr = BLOCK_N // pages.shape[0]
 
     # The address of each stretch, of each key, and then of each column of each packed head.
     cache = inputs.v if IS_V else inputs.k
-    position = _stretch_starts(requests, buffer, tile, BYTES)
+    position = _stretch_starts(requests, like, tile, BYTES)
     firsts = key_rows(cache, requests, pages, position, segment.q_tile.kv_head * (COLUMNS // HEAD))
     within = gl.arange(0, STRETCH, gl.SliceLayout(0, _by_stretch(LAYOUT, STRETCH)))
     rows = (firsts[:, None] + (within * cache.stride[1])[None, :]).reshape(BLOCK_N)

@@ -21,8 +21,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from foveal.backends.common.codec import widen_query
-from foveal.backends.common.paged import PagedInputs, describe_rows, load_q
+from foveal.backends.common.paged import PagedInputs, convert_q, describe_rows, load_q
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pinned, run_apart
 from foveal.backends.common.results import Results, acc_scratch_base, finish_rows
@@ -50,6 +49,7 @@ from foveal.backends.hopper.pingpong import (
     LoopState,
     PingPong,
     Scorer,
+    Tiles,
     finish,
     first_tile,
     issue_first_qk,
@@ -112,7 +112,7 @@ def _consume_decode(
         scores = m16.qk_step(inputs, partition, segment, q, k.index(stage), tile * k.shape[1])
         pipeline.consumer_release(smem.k.tiles.pipe, stage)
         stage = pipeline.consumer_wait(smem.v.tiles.pipe, step)
-        state = m16.pv_step(partition, q, state, scores, v.index(stage))
+        state = m16.pv_step(inputs, partition, q, state, scores, v.index(stage))
         pipeline.consumer_release(smem.v.tiles.pipe, stage)
         step += 1
     outs, log2_sums = m16.end_segment(q, state)
@@ -226,6 +226,7 @@ def _store_chunk(
     log2_sum: gl.tensor,
 ) -> None:
     row = pinned(gl.arange(0, norm.shape[0], norm.type.layout))
+    acc_o = m16.in_own_basis(results, acc_o)
     acc_o *= by_row(finish_rows(results, queries, chunk, row, norm, log2_sum), acc_o)
     zero = pinned(gl.to_tensor(0))
     if results.out_scale is None and chunk.slot < 0:  # rounded first, half as much changes lanes
@@ -240,38 +241,49 @@ def _prepare_q(
     inputs: PagedInputs,
     partition: Partition,
     segment: Segment,
-    buffer: gl.shared_memory_descriptor,
+    buffers: gl.tuple,
     warpgroup: gl.tensor,
     IS_COPIED: gl.constexpr,
 ) -> Rows:
-    """Make `buffer` hold Q as an operand, and return its Rows.
+    """Make `buffers` hold the terms of Q as operands, and return its Rows.
 
     If the producer has not copied Q, this loads it. A copied bfloat16 Q over an FP8 cache is
-    converted to float16 in place. Either way a warp writes only its own rows.
+    converted to float16 in place, and any Q over int4 keys is rotated there. Either way a warp
+    writes only its own rows.
     """
+    buffer = buffers[0]
     BLOCK_M: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = own_rows_layout(BLOCK_M, inputs.width)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(gl.num_warps(), partition.block_n))
     STORED: gl.constexpr = inputs.q.ptr.dtype.element_ty
     row_descale = gl.full([BLOCK_M], 1.0, gl.float32, BY_ROW)
-    if not IS_COPIED or (STORED.is_bf16() and buffer.dtype.is_fp16()):
+    shifts: gl.tuple = ()
+    if inputs.adds_means:
+        shifts = (gl.zeros_like(row_descale),)
+    if not IS_COPIED or (STORED.is_bf16() and buffer.dtype.is_fp16()) or inputs.k_parts == 4:
         if segment.stop > segment.first:  # otherwise the buffer already belongs to the next segment
+            nth = gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT))
+            column = gl.arange(0, inputs.width, gl.SliceLayout(0, LAYOUT))[None, :]
             if IS_COPIED:
                 q = buffer.load(LAYOUT).to(STORED, bitcast=True)
-                parts, descale = widen_query((q,), None, buffer.dtype)
-                q = parts[0].to(buffer.dtype)
+                found = convert_q(
+                    inputs, partition.queries, segment.q_tile, nth[:, None], column, q
+                )
             else:
-                nth = pinned(gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT)))[:, None]
-                column = gl.arange(0, inputs.width, gl.SliceLayout(0, LAYOUT))[None, :]
-                parts, descale, _ = load_q(inputs, partition.queries, segment.q_tile, nth, column)
-                q = parts[0]
-            buffer.store(q)
+                found = load_q(
+                    inputs, partition.queries, segment.q_tile, pinned(nth)[:, None], column
+                )
+            terms, descale, means = found
+            for term in gl.static_range(len(terms)):
+                buffers[term].store(terms[term])
+            if len(means):
+                shifts = (gl.convert_layout(means[0], BY_ROW, assert_trivial=True),)
             if len(descale.shape):
                 row_descale = gl.convert_layout(descale, BY_ROW, assert_trivial=True)
             fence_async_shared()
             join_warpgroup(warpgroup)
     row = pinned(gl.arange(0, BLOCK_M, BY_ROW))
-    return describe_rows(inputs, partition.queries, segment, row, row_descale, ())
+    return describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
 
 
 @gluon.jit
@@ -287,8 +299,10 @@ def _consume_segment(
     step: gl.tensor,
 ) -> None:
     """Compute and store a segment's chunks, which may have no KV tiles."""
-    buffer = smem.q.slices[0].index(pinned(q_stage))
-    rows = _prepare_q(inputs, partition, segment, buffer, pingpong.warpgroup, config.copies_q)
+    buffers: gl.tuple = ()
+    for nth in gl.static_range(inputs.q_terms):
+        buffers = buffers + (smem.q.slices[nth].index(pinned(q_stage)),)
+    rows = _prepare_q(inputs, partition, segment, buffers, pingpong.warpgroup, config.copies_q)
     has_rows = live_rows(partition.queries, segment.q_tile) > pingpong.warpgroup * ROWS
     if ~has_rows & (segment.stop > segment.first):
         pipeline.consumer_release(smem.q.pipe, q_stage)
@@ -318,6 +332,7 @@ def _consumers(
     """Compute the segments that the scheduler sends. Those without KV tiles have no Q tile."""
     COLUMNS: gl.constexpr = 128 if config.helper_registers > 0 else 256
     HEAD_DIM: gl.constexpr = inputs.head_dim
+    keys = Tiles(smem.k.tiles.pipe, smem.k.tiles.slices * inputs.q_terms)  # each term meets all K
     check_shared_pages(partition)
     warpgroup = start_pingpong(config.is_short)
     received, q_step, step = 0, 0, 0
@@ -331,7 +346,7 @@ def _consumers(
             q_step += has_q.to(gl.int32)
             _consume_segment(
                 inputs, partition, results, smem, config,
-                PingPong(smem.k.tiles, smem.v.tiles, warpgroup, NEEDS_FENCE, COLUMNS, HEAD_DIM),
+                PingPong(keys, smem.v.tiles, warpgroup, NEEDS_FENCE, COLUMNS, HEAD_DIM),
                 segment, q_stage, step,
             )  # fmt: skip
         received, step = received + 1, step + segment.stop - segment.first

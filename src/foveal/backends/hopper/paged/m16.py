@@ -18,6 +18,7 @@ The decode path of m128.py calls the same five functions.
 
 FP8 is converted to float16 in registers. Codes are loaded in pairs, so they come as two
 deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
+Int4 comes as four parts, and its scales go onto the products and the probabilities.
 Tensors are [warp x row, column], and have the warp as a batch axis only around the matmuls.
 """
 
@@ -27,8 +28,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
-from foveal.backends.common.paged import PREFILL_BLOCK_M, PagedInputs, describe_rows, load_q
+from foveal.backends.common import int4
+from foveal.backends.common.paged import (
+    PREFILL_BLOCK_M,
+    PagedInputs,
+    decode_parts,
+    describe_rows,
+    join_parts,
+    load_q,
+    split_q,
+)
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
@@ -41,7 +50,14 @@ from foveal.backends.common.softmax import (
     reciprocal,
     softmax_step,
 )
-from foveal.backends.hopper.lazy_softmax import by_row, reduce_row_max
+from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max
+from foveal.backends.hopper.paged.int4_tiles import (
+    copy_scales,
+    load_scales,
+    look_up_pairs,
+    make_scale_buffers,
+    scales_of,
+)
 from foveal.backends.hopper.paged.loads import (
     copy_kv_tile,
     flag_tile_pages,
@@ -56,15 +72,17 @@ from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indice
 class WarpQuery(NamedTuple):
     """Each warp's 16 rows of Q, in registers."""
 
-    parts: Any  # one A operand, or two deinterleaved ones for an FP8 cache
+    parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
+    biases: Any  # a tuple with `int4.bias_of_products` if the keys' levels keep theirs, or empty
 
 
 class WarpState(NamedTuple):
     """What each warp carries from one KV tile to the next."""
 
     softmax: Softmax
-    acc_o: Any  # an accumulator for each deinterleaved part
+    acc_o: Any  # an accumulator for each part of V
+    peaks: Any  # a tuple with the `peak` of `int4.weigh` if it has scales, or empty
 
 
 # Matmuls in which each warp has operands of its own.
@@ -95,7 +113,7 @@ def _batched(x: gl.tensor, OPERAND: gl.constexpr = None) -> gl.tensor:
 
 @gluon.jit
 def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    """Return each warp's `acc + a b`. `b` comes from `_load_parts`."""
+    """Return each warp's `acc + a b`. `b` is a part of `_load_operand`'s result."""
     return mma_v2(_batched(a, 0), b, _batched(acc)).reshape(acc.shape)
 
 
@@ -107,10 +125,10 @@ def _row_blocks(block_m: int, packed_heads: int) -> int:
 
 
 @gluon.jit
-def _load_parts(
+def _load_operand(
     tile: gl.shared_memory_descriptor, queries: Queries, TRANSPOSE: gl.constexpr
-) -> tuple:
-    """Load each warp's [key, column] share of a tile, as a B operand of one part, or two for FP8.
+) -> gl.tensor:
+    """Load each warp's [key, column] share of a tile, in the layout of a B operand.
 
     The warps are numbered as [split, row block, packed head].
     """
@@ -134,11 +152,24 @@ def _load_parts(
     x = gl.broadcast(x, every)[0].reshape(WARPS, KEYS, COLUMNS)
     if TRANSPOSE:
         x = x.permute(0, 2, 1)
-    x = gl.convert_layout(x, LAYOUT, assert_trivial=True)
-    parts: gl.tuple = (x,)
-    if tile.dtype == gl.int16:
-        parts = decode_fp8_pairs(x, "e4m3fn", True)
-    return parts
+    return gl.convert_layout(x, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _warp_scales(
+    words: gl.shared_memory_descriptor,
+    queries: Queries,
+    like: gl.tensor,
+    segment: Segment = None,
+    first: gl.tensor = None,
+) -> gl.tensor:
+    """Do `load_scales` for a [warp x row, key] tensor."""
+    HEADS: gl.constexpr = queries.packed_heads
+    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
+    SPLITS: gl.constexpr = gl.num_warps() // (BLOCKS * HEADS)
+    by_warp = like.reshape(SPLITS, BLOCKS, HEADS, DECODE_ROWS, like.shape[1])
+    scales = load_scales(words, by_warp, segment, first).reshape(like.shape)
+    return gl.convert_layout(scales, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -169,23 +200,32 @@ def begin_segment(
     values: gl.shared_memory_descriptor,
 ) -> tuple:
     """Return the WarpQuery and an empty WarpState, for tiles of the types of these."""
-    PARTS: gl.constexpr = 2 if keys.dtype == gl.int16 else 1
-    V_PARTS: gl.constexpr = 2 if values.dtype == gl.int16 else 1
+    PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
+    V_PARTS: gl.constexpr = inputs.v_parts if values.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCKS: gl.constexpr = _row_blocks(partition.queries.block_m, HEADS)
     no_scores = _zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps())
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    row, column = _indices(interleave_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
+    row, column = _indices(join_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
     row = _q_tile_row(partition.queries, row) + zero
     q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
+    if len(shifts):
+        shifts = (as_rows(shifts[0], no_scores),)
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
     acc_o = (_zeros(inputs.v_width // V_PARTS),) * V_PARTS
-    return WarpQuery(unzip(q[0], PARTS), rows), WarpState(softmax, acc_o)
+    parts = split_q(q, PARTS)
+    biases: gl.tuple = ()
+    peaks: gl.tuple = ()
+    if PARTS == 4 and len(q) == 1:  # a second term is there for accuracy, which biases would cost
+        biases = (as_rows(int4.bias_of_products(parts), no_scores),)
+    if V_PARTS == 4:
+        peaks = (gl.zeros_like(softmax.row_max),)
+    return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
@@ -196,15 +236,24 @@ def qk_step(
     q: WarpQuery,
     keys: gl.shared_memory_descriptor,
     first: gl.tensor,
+    scales: gl.shared_memory_descriptor = None,
 ) -> gl.tensor:
     """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
+    PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCK_N: gl.constexpr = keys.shape[0]
     SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
     WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
-    parts, products = _load_parts(keys, partition.queries, True), _zeros(WARP_KEYS)
-    for nth in gl.static_range(len(parts)):
-        products = _dot(q.parts[nth], parts[nth], products)
+    operand = _load_operand(keys, partition.queries, True)
+    if len(q.biases):
+        parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
+        products = gl.broadcast(-by_row(q.biases[0], products), products)[0]
+    else:
+        parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
+    for nth in gl.static_range(len(q.parts)):
+        products = _dot(q.parts[nth], parts[nth % PARTS], products)
+    if scales is not None:
+        products *= _warp_scales(scales, partition.queries, products)
     row, key = _indices(products)
     key += row // (DECODE_ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
@@ -214,11 +263,13 @@ def qk_step(
 
 @gluon.jit
 def pv_step(
+    inputs: PagedInputs,
     partition: Partition,
     q: WarpQuery,
     state: WarpState,
     scores: gl.tensor,
     values: gl.shared_memory_descriptor,
+    scales: gl.tensor = None,
 ) -> WarpState:
     """Do the softmax step for a KV tile's scores, and add `P V` to the rescaled accumulator.
 
@@ -227,20 +278,28 @@ def pv_step(
     softmax, probs, row_scale = softmax_step(
         state.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
     )
-    probs = cast_probs(probs, q.parts[0].dtype)
-    parts = _load_parts(values, partition.queries, False)
+    peaks: gl.tuple = ()
+    if scales is None:
+        probs = cast_probs(probs, q.parts[0].dtype)
+    else:
+        probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
+        peaks = (peak,)
+    operand = _load_operand(values, partition.queries, False)
+    parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
         pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
         acc_o = acc_o + (state.acc_o[nth] * by_row(row_scale, pv) + pv,)
-    return WarpState(softmax, acc_o)
+    return WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
 def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     """Return each warp's normalised output, and its LSE in log2 units."""
     norm, log2_sum = finish(state.softmax, q.rows, q.parts[0].dtype)
-    acc_o = interleave_parts(state.acc_o)
+    if len(state.peaks):
+        norm *= state.peaks[0]
+    acc_o = join_parts(state.acc_o)
     return acc_o * by_row(norm, acc_o), log2_sum
 
 
@@ -252,12 +311,22 @@ def splits_layout(splits: int, rows: int, width: int, warps: int) -> gl.BlockedL
 
 
 @gluon.jit
+def in_own_basis(results: Results, acc_o: gl.tensor) -> gl.tensor:
+    """Rotate an accumulator over int4 values back. Each of its rows must lie within one warp."""
+    if results.is_rotated is not None:
+        rotated = int4.rotated_back(acc_o, _indices(acc_o)[1])
+        acc_o = gl.convert_layout(rotated, acc_o.type.layout, assert_trivial=True)
+    return acc_o
+
+
+@gluon.jit
 def merge_and_store(
     partition: Partition, results: Results, segment: Segment, outs: gl.tensor, log2_sums: gl.tensor
 ) -> None:
     """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's."""
     weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
     acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
+    acc_o = in_own_basis(results, acc_o)
     row, column = _indices(acc_o)
     row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
     log2_sum = row_max + gl.log2(row_sum)
@@ -268,25 +337,70 @@ def merge_and_store(
 # The kernel.
 
 
+class Stages(NamedTuple):
+    """The buffers of all stages."""
+
+    kv: Any  # K's and V's
+    like: Any  # the one of those for which pages are looked up
+    scales: Any  # from `make_scale_buffers`
+
+
+@gluon.jit
+def _look_up(
+    partition: Partition,
+    segment: Segment,
+    stages: Stages,
+    tile: gl.tensor,
+    BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
+) -> tuple:
+    """Return the pages for `_issue_copies`: those of the keys, and those of their scales."""
+    pages = look_up_pages(partition.requests, segment, stages.like, tile, BYTES)
+    return pages, look_up_pairs(partition, segment, tile, ARE_PAIRED)
+
+
 @gluon.jit
 def _issue_copies(
     inputs: PagedInputs,
     partition: Partition,
     segment: Segment,
-    kv: gl.tuple,
+    stages: Stages,
     stage: gl.tensor,
     tile: gl.tensor,
-    pages: gl.tensor,
+    pages: gl.tuple,
     BYTES: gl.constexpr,
 ) -> None:
     """Start copying K and V as one `cp.async` group, which is empty past the segment's end."""
     if tile < segment.stop:
         for nth in gl.static_range(2):
             copy_kv_tile(
-                inputs, nth, partition.requests, segment, kv[nth], stage, tile, pages, BYTES
-            )
-        flag_tile_pages(partition.requests, segment, kv[0], tile, pages, BYTES)
+                inputs, nth, partition.requests, segment, stages.kv[nth], stages.like, stage, tile,
+                pages[0], BYTES,
+            )  # fmt: skip
+        copy_scales(scales_of(inputs), partition, segment, stages.scales, stage, tile, pages[1])
+        flag_tile_pages(partition.requests, segment, stages.like, tile, pages[0], BYTES)
     async_copy.commit_group()
+
+
+@gluon.jit
+def _attend_tile(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    q: WarpQuery,
+    state: WarpState,
+    stages: Stages,
+    stage: gl.tensor,
+    first: gl.tensor,
+) -> WarpState:
+    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales."""
+    k_scales = stages.scales[0].index(stage) if inputs.k_token_scales is not None else None
+    scores = qk_step(inputs, partition, segment, q, stages.kv[0].index(stage), first, k_scales)
+    v_scales = None
+    if inputs.v_token_scales is not None:
+        words = stages.scales[len(stages.scales) - 1].index(stage)
+        v_scales = _warp_scales(words, partition.queries, scores, segment, first)
+    return pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
 
 
 @gluon.jit
@@ -296,6 +410,7 @@ def _attend_segment(
     segment: Segment,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
 ) -> tuple:
     """Run the main loop, and return the results of `end_segment`.
 
@@ -303,18 +418,22 @@ def _attend_segment(
     """
     # The buffers live only in here, so the exchange between warps that follows reuses their memory.
     kv = (
-        make_kv_buffer(inputs, partition, STAGES, inputs.width),
-        make_kv_buffer(inputs, partition, STAGES, inputs.v_width),
+        make_kv_buffer(inputs, partition, STAGES, False),
+        make_kv_buffer(inputs, partition, STAGES, True),
     )
+    scales = make_scale_buffers(scales_of(inputs), partition, STAGES)
+    stages = Stages(kv, kv[1 if inputs.v_parts > inputs.k_parts else 0], scales)
     unread = make_prefetch_buffer()
     ahead: gl.tuple = ()
     for nth in gl.static_range(STAGES):
         ahead = ahead + (
-            look_up_pages(partition.requests, segment, kv[0], segment.first + nth, BYTES),
+            _look_up(partition, segment, stages, segment.first + nth, BYTES, ARE_PAIRED),
         )
     prefetch_table(partition, segment, segment.first, unread)
     for nth in gl.static_range(STAGES - 1):
-        _issue_copies(inputs, partition, segment, kv, nth, segment.first + nth, ahead[nth], BYTES)
+        _issue_copies(
+            inputs, partition, segment, stages, nth, segment.first + nth, ahead[nth], BYTES
+        )
     pdl_launch_dependents()
     next_pages = ahead[STAGES - 1]
     q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1])
@@ -323,14 +442,13 @@ def _attend_segment(
         pages = next_pages
         # This lookup must come before the wait. Otherwise ptxas moves it behind the copies, which
         # costs short calls 4 to 8%.
-        next_pages = look_up_pages(partition.requests, segment, kv[0], tile + STAGES, BYTES)
+        next_pages = _look_up(partition, segment, stages, tile + STAGES, BYTES, ARE_PAIRED)
         async_copy.wait_group(STAGES - 2)
         free = gl.where(stage == 0, STAGES, stage) - 1  # the previous KV tile's stage
         prefetch_table(partition, segment, tile + 1, unread)
-        _issue_copies(inputs, partition, segment, kv, free, tile + (STAGES - 1), pages, BYTES)
+        _issue_copies(inputs, partition, segment, stages, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.block_n
-        scores = qk_step(inputs, partition, segment, q, kv[0].index(stage), first)
-        state = pv_step(partition, q, state, scores, kv[1].index(stage))
+        state = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     async_copy.wait_group(0)
     return end_segment(q, state)
@@ -343,8 +461,12 @@ def paged_m16_kernel(
     results: Results,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
 ) -> None:
-    """STAGES is that of K and of V, and BYTES the size of one `cp.async`."""
+    """STAGES is that of K and of V, and BYTES the size of one `cp.async`.
+
+    ARE_PAIRED says that there are int4 scales, and that `cp.async` can copy them.
+    """
     BLOCK_M: gl.constexpr = results.block_m
     SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // BLOCK_M
     LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
@@ -354,7 +476,7 @@ def paged_m16_kernel(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
-            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES)
+            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
             # These conversions bring the warps' results together, through shared memory.
             outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
             log2_sums = gl.convert_layout(

@@ -3,13 +3,13 @@
     scheduler       one warp, which walks the work range and sends each segment to all others
     Q producer      one warp, which gathers a Q tile's rows with `cp.async`
     K, V producers  a warp each, which loads by TMA, a page or a part of one at a time
-    helper          a warpgroup, which only a kernel without TMA or with an FP8 cache has
+    helper          a warpgroup, which only a kernel without TMA or with a cache of codes has
 
 One warp runs an instruction in several nanoseconds. If it had all those jobs, a Q tile would take
 it 9 us on an H100, which is six KV tiles of the consumers' time.
 
-The helper converts FP8 codes to float16, from stages of codes into the consumers' stages. K is not
-converted if `Q K^T` runs in FP8. Where TMA cannot read the cache, as with pages of one key, the
+The helper converts FP8 or int4 to float16, from stages of codes into the consumers' stages. K is
+not converted if `Q K^T` runs in FP8. Where TMA cannot read the cache, as with pages of one key, the
 helper also copies it with `cp.async`. That costs a fifth of the main loop's speed.
 
 Throughout, `step` counts the KV tiles that the CTA has been through.
@@ -50,6 +50,12 @@ from foveal.backends.common.scheduler import (
 from foveal.backends.common.scores import QTile, first_own_key, live_rows, q_token, row_coords
 from foveal.backends.hopper import pipeline, warp_barriers
 from foveal.backends.hopper.dequant import widen_pairs
+from foveal.backends.hopper.paged.int4_tiles import (
+    load_key_scales,
+    look_up_keys,
+    scales_of,
+    widen_int4,
+)
 from foveal.backends.hopper.paged.loads import (
     copy_kv_tile,
     flag_tile_pages,
@@ -87,13 +93,13 @@ class Operand(NamedTuple):
     """The stages of K or of V."""
 
     tiles: Tiles  # [stage, key, column], which the consumers read
-    codes: Any  # a tuple, with a buffer of FP8 pairs if the helper converts them
+    codes: Any  # a tuple, with a buffer of codes as int16 if the helper converts them
     code_pipe: Any  # the fields of their Pipeline if TMA fills them, or else an empty tuple
 
 
 class PagedStorage(NamedTuple):
     segments: pipeline.Channel
-    q: Tiles  # [stage, row, column]
+    q: Tiles  # [stage, row, column], with a slice for each term
     k: Operand
     v: Operand
     log2_sums: Any  # [consumer warp, row]: the LSEs of the decode path's splits
@@ -105,19 +111,20 @@ def _make_operand(
     partition: Partition,
     config: M128Config,
     TYPE: gl.constexpr,
-    WIDTH: gl.constexpr,
+    IS_V: gl.constexpr,
     STAGES: gl.constexpr,
     ARRIVALS: gl.constexpr,
     at: gl.tensor,
 ) -> Operand:
     """A stage that TMA fills takes ARRIVALS. Without TMA, that is 0."""
-    IS_CONVERTED: gl.constexpr = inputs.kv_fp8 is not None and not TYPE.is_fp8()
+    WIDTH: gl.constexpr = inputs.v_width if IS_V else inputs.width
+    IS_CONVERTED: gl.constexpr = inputs.k_parts > 1 and not TYPE.is_fp8()
     PRODUCERS: gl.constexpr = 1 if IS_CONVERTED else ARRIVALS if ARRIVALS > 0 else 128
     buffer = pipeline.make_rows(STAGES, partition.block_n, WIDTH, TYPE)
     codes: gl.tuple = ()
     code_pipe: gl.tuple = ()
     if IS_CONVERTED:
-        codes = (make_kv_buffer(inputs, partition, config.code_stages, WIDTH),)
+        codes = (make_kv_buffer(inputs, partition, config.code_stages, IS_V),)
         if ARRIVALS > 0:
             full, empty = pipeline.make_pipeline(config.code_stages, ARRIVALS, 1)
             code_pipe = full, empty
@@ -134,16 +141,18 @@ def make_storage(
     BOXES: gl.constexpr = partition.block_n // maps[0].block_shape[2] if len(maps) else 0
     RECEIVERS: gl.constexpr = gl.num_warps() + 1 + len(maps) + 4 * min(config.helper_registers, 1)
     at = warp_barriers.allocate(4)
-    q = pipeline.make_rows(config.q_stages, partition.queries.block_m, inputs.width, K_TYPE)
+    q: gl.tuple = ()
+    for _ in gl.static_range(inputs.q_terms):
+        q = q + (
+            pipeline.make_rows(config.q_stages, partition.queries.block_m, inputs.width, K_TYPE),
+        )
     return PagedStorage(
         pipeline.make_channel(WORDS, RECEIVERS, at[0]),
-        Tiles(pipeline.make_pipeline(config.q_stages, 1, gl.num_warps(), at[1]), (q,)),
+        Tiles(pipeline.make_pipeline(config.q_stages, 1, gl.num_warps(), at[1]), q),
         _make_operand(
-            inputs, partition, config, K_TYPE, inputs.width, config.k_stages, min(BOXES, 1), at[2]
+            inputs, partition, config, K_TYPE, False, config.k_stages, min(BOXES, 1), at[2]
         ),
-        _make_operand(
-            inputs, partition, config, V_TYPE, inputs.v_width, config.v_stages, BOXES, at[3]
-        ),
+        _make_operand(inputs, partition, config, V_TYPE, True, config.v_stages, BOXES, at[3]),
         gl.allocate_shared_memory(
             gl.float32, [WARPS, DECODE_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         ),
@@ -290,6 +299,7 @@ def q_producer(
 # A box that the Q tile does not need gets the page -1, and so zeros. A page may hold NaN after a
 # request's last key, and before its window. In K the mask hides that, but in V it would survive a
 # probability of zero. So such a box of V is copied with `cp.async`, which can leave out rows.
+# Int4 has no code for NaN, and the helper gives such rows a scale of zero.
 
 
 @gluon.jit
@@ -374,7 +384,8 @@ def _load_tile(
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = partition.block_n // BOX
     WIDTH: gl.constexpr = inputs.v_width if IS_V else inputs.width
-    BOX_BYTES: gl.constexpr = BOX * WIDTH * source.dtype.primitive_bitwidth // 8
+    PARTS: gl.constexpr = inputs.v_parts if IS_V else inputs.k_parts
+    BOX_BYTES: gl.constexpr = BOX * WIDTH * 2 // PARTS
     if len(operand.code_pipe):
         pipe = pipeline.Pipeline(operand.code_pipe[0], operand.code_pipe[1])
     else:
@@ -384,7 +395,7 @@ def _load_tile(
     lane = gl.arange(0, 32, _LANES) - (tile - segment.first) * BOXES % 32
     stage = pipeline.producer_acquire(pipe, step)
     full, at = pipe.full.index(stage), (stage, segment.q_tile.kv_head, first)
-    if IS_V and (first < own) | (first + partition.block_n > segment.keys):
+    if IS_V and PARTS < 4 and (first < own) | (first + partition.block_n > segment.keys):
         for nth in range(BOXES + opaque_zero(step)):
             page, start = pick(pages, lane, nth), first + nth * BOX
             if ((start < own) | (start + BOX > segment.keys)) & (page >= 0):
@@ -440,8 +451,11 @@ def tma_producer(
 
 
 @gluon.jit
-def _convert(operand: Operand, step: gl.tensor) -> None:
-    """Convert the step's codes into the consumers' stage, and make that stage full."""
+def _convert(operand: Operand, step: gl.tensor, scales: gl.tuple, IS_V: gl.constexpr) -> None:
+    """Convert the step's codes into the consumers' stage, and make that stage full.
+
+    `scales` are the step's results of `load_key_scales`.
+    """
     if len(operand.codes):
         tiles = operand.tiles
         BLOCK_N: gl.constexpr = tiles.slices[0].shape[1]
@@ -453,13 +467,17 @@ def _convert(operand: Operand, step: gl.tensor) -> None:
         if len(operand.code_pipe):
             code_stage = pipeline.wait(operand.code_pipe[0], step)
         source = operand.codes[0].index(code_stage)
-        ahead = source.slice(0, KEYS).load(LAYOUT)
-        stage = pipeline.producer_acquire(tiles.pipe, step)
-        for first in gl.static_range(0, BLOCK_N, KEYS):
-            pairs = ahead
-            if first + KEYS < BLOCK_N:
-                ahead = source.slice(first + KEYS, KEYS).load(LAYOUT)
-            tiles.slices[0].index(stage).slice(first, KEYS).store(widen_pairs(pairs))
+        if 4 * source.shape[1] == WIDTH:
+            stage = pipeline.producer_acquire(tiles.pipe, step)
+            widen_int4(source, tiles.slices[0].index(stage), scales[len(scales) - 1 if IS_V else 0])
+        else:
+            ahead = source.slice(0, KEYS).load(LAYOUT)
+            stage = pipeline.producer_acquire(tiles.pipe, step)
+            for first in gl.static_range(0, BLOCK_N, KEYS):
+                pairs = ahead
+                if first + KEYS < BLOCK_N:
+                    ahead = source.slice(first + KEYS, KEYS).load(LAYOUT)
+                tiles.slices[0].index(stage).slice(first, KEYS).store(widen_pairs(pairs))
         fence_async_shared()
         pipeline.arrive(tiles.pipe.full, stage)
         if len(operand.code_pipe):
@@ -467,13 +485,20 @@ def _convert(operand: Operand, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def _convert_segments(smem: PagedStorage) -> None:
+def _convert_segments(inputs: PagedInputs, partition: Partition, smem: PagedStorage) -> None:
+    """Any scales are loaded a KV tile ahead, and their pages are looked up one further."""
+    views = scales_of(inputs)
     received, step = 0, 0
     segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
-        for _ in range(segment.first, segment.stop):
-            _convert(smem.k, step)
-            _convert(smem.v, step)
+        pages = look_up_keys(views, partition, segment, segment.first)
+        ahead = load_key_scales(views, partition, segment, segment.first, pages)
+        pages = look_up_keys(views, partition, segment, segment.first + 1)
+        for tile in range(segment.first, segment.stop):
+            scales, ahead = ahead, load_key_scales(views, partition, segment, tile + 1, pages)
+            pages = look_up_keys(views, partition, segment, tile + 2)
+            _convert(smem.k, step, scales, False)
+            _convert(smem.v, step, scales, True)
             step += 1
         received += 1
         segment = receive_segment(smem.segments, received)
@@ -485,12 +510,14 @@ def _copy_tile(
     requests: Requests,
     segment: Segment,
     smem: PagedStorage,
+    like: gl.shared_memory_descriptor,
     tile: gl.tensor,
     pages: gl.tensor,
+    scales: gl.tuple,
     step: gl.tensor,
     BYTES: gl.constexpr,
 ) -> None:
-    """Start copying a KV tile. With FP8, also convert the segment's previous one."""
+    """Start copying a KV tile. With codes, also convert the one before, which has `scales`."""
     operands = smem.k, smem.v
     for nth in gl.static_range(2):
         stage = step & 1
@@ -498,8 +525,8 @@ def _copy_tile(
             stage = pipeline.producer_acquire(operands[nth].tiles.pipe, step)
         copy_kv_tile(
             inputs, nth, requests, segment,
-            as_pairs((operands[nth].codes + operands[nth].tiles.slices)[0]), stage, tile, pages,
-            BYTES,
+            as_pairs((operands[nth].codes + operands[nth].tiles.slices)[0]), like, stage, tile,
+            pages, BYTES,
         )  # fmt: skip
         if not len(operands[nth].codes):
             pipeline.producer_commit(operands[nth].tiles.pipe, stage)
@@ -507,31 +534,38 @@ def _copy_tile(
         if len(operands[nth].codes):
             async_copy.wait_group(2)
             if tile > segment.first:
-                _convert(operands[nth], step - 1)
+                _convert(operands[nth], step - 1, scales, nth)
 
 
 @gluon.jit
 def _copy_segments(
     inputs: PagedInputs, partition: Partition, smem: PagedStorage, BYTES: gl.constexpr
 ) -> None:
-    like = as_pairs((smem.v.codes + smem.v.tiles.slices)[0])
+    narrower = (smem.k, smem.v)[0 if inputs.k_parts > inputs.v_parts else 1]
+    like, views = as_pairs((narrower.codes + narrower.tiles.slices)[0]), scales_of(inputs)
     received, step = 0, 0
     segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
         ahead = look_up_pages(partition.requests, segment, like, segment.first, BYTES, True)
+        key_pages = look_up_keys(views, partition, segment, segment.first)
+        scales = load_key_scales(views, partition, segment, segment.first, key_pages)
         for tile in range(segment.first, segment.stop):
             flag_tile_pages(partition.requests, segment, like, tile, ahead, BYTES, True)
             pages = share_pages(partition.requests, like, ahead, BYTES)
             ahead = look_up_pages(partition.requests, segment, like, tile + 1, BYTES, True)
-            _copy_tile(inputs, partition.requests, segment, smem, tile, pages, step, BYTES)
+            key_pages = look_up_keys(views, partition, segment, tile)
+            _copy_tile(
+                inputs, partition.requests, segment, smem, like, tile, pages, scales, step, BYTES
+            )
+            scales = load_key_scales(views, partition, segment, tile, key_pages)
             if step == _PDL_STEP:
                 pdl_fence_and_launch()
             step += 1
         if len(smem.v.codes):
             if segment.stop > segment.first:
                 async_copy.wait_group(0)
-                _convert(smem.k, step - 1)
-                _convert(smem.v, step - 1)
+                _convert(smem.k, step - 1, scales, False)
+                _convert(smem.v, step - 1, scales, True)
         received += 1
         segment = receive_segment(smem.segments, received)
     pdl_fence_and_launch()
@@ -544,6 +578,6 @@ def helper(
     inputs: PagedInputs, partition: Partition, smem: PagedStorage, config: M128Config
 ) -> None:
     if len(smem.v.code_pipe):
-        _convert_segments(smem)
+        _convert_segments(inputs, partition, smem)
     else:
         _copy_segments(inputs, partition, smem, config.copy_bytes)
