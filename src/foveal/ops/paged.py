@@ -84,6 +84,10 @@ class PagedAttention(NamedTuple):
         return keys, Heads(self.v, self.v_scale, self.v_format)
 
     @property
+    def has_int4(self) -> bool:
+        return self.k_format is not None or self.v_format is not None
+
+    @property
     def v_size(self) -> int:
         """The head dim of the values and of the output."""
         return self.caches[1].size

@@ -31,13 +31,20 @@ def _log2(size: int) -> int:
 
 
 @triton.jit
+def _sign_of(column: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    return tl.where((column >> BIT & 1) == 0, 1.0, -1.0)
+
+
+@triton.jit
 def _signs(column: tl.tensor) -> tl.tensor:
-    """Return each column's factor: its Rudin-Shapiro sign over the root of the head dim."""
-    NORM: tl.constexpr = column.shape[1] ** -0.5
-    flips = (column & 3) == 3
-    for bit in tl.static_range(1, _log2(column.shape[1]) - 1):
-        flips ^= (column >> bit & 3) == 3
-    return tl.where(flips, -NORM, NORM)
+    """Return each column's factor: its Rudin-Shapiro sign over the root of the head dim.
+
+    The compiler knows single bits of a thread's columns. It would compute and spill tests of two.
+    """
+    factor = column.shape[1] ** -0.5
+    for bit in tl.static_range(1, _log2(column.shape[1])):
+        factor *= tl.where((column >> bit & 1) == 0, 1.0, _sign_of(column, bit - 1))
+    return factor
 
 
 @triton.jit
@@ -55,7 +62,7 @@ def _butterflies(x: tl.tensor, column: tl.tensor) -> tuple:
         column = column.reshape(ROWS, SIZE >> bit + 1, 2, 1 << bit)
         own = x.to(tl.int32, bitcast=True)
         partner = (tl.sum(own, 2, keep_dims=True) - own).to(tl.float32, bitcast=True)
-        x = x * tl.where((column >> bit & 1) == 0, 1.0, -1.0) + partner
+        x = x * _sign_of(column, bit) + partner
     return x.reshape(ROWS, SIZE), column.reshape(ROWS, SIZE)
 
 
@@ -99,7 +106,7 @@ def join_quarters(parts: tl.tuple) -> tl.tensor:
 
 # In bits 2 to 5 of the float16 512, a nibble n makes it `512 + 2 n`, and in bits 6 to 9 of 32 it
 # makes `32 + 2 n`. So a mask gives the level plus one of these biases, for even and odd quarters.
-_EVEN_BIAS, _ODD_BIAS = tl.constexpr(527), tl.constexpr(47)
+EVEN_BIAS, ODD_BIAS = tl.constexpr(527), tl.constexpr(47)
 
 
 @triton.constexpr_function
@@ -117,18 +124,11 @@ def _levels_ptx(is_biased: bool) -> str:
 
 @triton.jit
 def masked_levels(words: tl.tensor, IS_BIASED: tl.constexpr) -> tuple:
-    """Do `decode_levels` on NVIDIA. If IS_BIASED, the caller owes `bias_of_products`."""
+    """Do `decode_levels` on NVIDIA. If IS_BIASED, the levels keep their biases."""
     TEXT: tl.constexpr = _levels_ptx(IS_BIASED)
     return tl.inline_asm_elementwise(
         TEXT, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
     )
-
-
-@triton.jit
-def bias_of_products(q: tl.tuple) -> tl.tensor:
-    """Return by how much biased levels raise each row's products with the four quarters of Q."""
-    even, odd = q[0].to(tl.float32) + q[2].to(tl.float32), q[1].to(tl.float32) + q[3].to(tl.float32)
-    return tl.sum(even * _EVEN_BIAS + odd * _ODD_BIAS, 1)
 
 
 @triton.jit
@@ -140,7 +140,7 @@ def decode_levels(words: tl.tensor, NATIVE: tl.constexpr) -> tuple:
     else:
         for shift in tl.static_range(0, 16, 4):
             biased = ((words >> shift & 15) << 2 | 0x6000).to(tl.int16)
-            parts = parts + (biased.to(tl.float16, bitcast=True) - _EVEN_BIAS,)
+            parts = parts + (biased.to(tl.float16, bitcast=True) - EVEN_BIAS,)
     return parts
 
 

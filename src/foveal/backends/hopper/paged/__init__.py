@@ -107,7 +107,7 @@ def _m16_kernel(
     options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
     attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=True)
-    slow = ", scales without cp.async" if (x.k_format or x.v_format) and not are_paired else ""
+    slow = ", scales without cp.async" if x.has_int4 and not are_paired else ""
     return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages{slow}")
 
 
@@ -139,12 +139,16 @@ def _is_qk_in_fp8(x: PagedAttention) -> bool:
     return bool(are_fp8 and is_allowed and has_vector_rows(x.q))
 
 
-def _registers(consumers: int, has_helper: bool, ctas_per_sm: int) -> tuple[int, int, int]:
+def _registers(
+    consumers: int, has_helper: bool, ctas_per_sm: int, has_int4: bool
+) -> tuple[int, int, int]:
     """Return the registers of a consumer's thread, of a producer's and of the helper's."""
     if consumers == 1:
         return (232, 96, 104) if has_helper else (232, 104, 0)
     if ctas_per_sm == 2:
         return (96, 32, 32) if has_helper else (104, 32, 0)
+    if has_int4:  # the helper also holds scales and their pages
+        return 208, 40, 56
     return (216, 40, 40) if has_helper else (232, 40, 0)
 
 
@@ -204,7 +208,7 @@ def _m128_kernel(
     has_room = consumers == 1
     room = target.shared_bytes // ctas_per_sm - OTHER_SHARED_BYTES - has_room * _MERGE_SHARED_BYTES
     stages = _stages(x, block_m, block_n, qk_in_fp8, bool(maps), room)
-    consumer, *others = _registers(consumers, has_helper, ctas_per_sm)
+    consumer, *others = _registers(consumers, has_helper, ctas_per_sm, x.has_int4)
     copies_q = qk_in_fp8 or (x.q.itemsize == 2 and is_vectorizable(x.q))
     q_in_registers = not (has_helper or is_short) and stages[0] == 1 and width <= 128
     config = *stages, copy_bytes, copies_q, q_in_registers, qk_in_fp8, is_short, *others

@@ -24,12 +24,13 @@ from foveal.runtime.arguments import View
 
 @gluon.jit
 def scales_of(inputs: PagedInputs) -> tuple:
-    """Return `scales`."""
-    found: gl.tuple = ()
-    if inputs.k_token_scales is not None:
-        found = found + (inputs.k_token_scales,)
-    if inputs.v_token_scales is not None:
-        found = found + (inputs.v_token_scales,)
+    """Return `scales`. Triton 3.6 would forget a View's field names in a sum of tuples."""
+    if inputs.k_parts == 4 and inputs.v_parts == 4:
+        found = inputs.k_token_scales, inputs.v_token_scales
+    elif inputs.k_parts == 4 or inputs.v_parts == 4:
+        found = (inputs.k_token_scales if inputs.k_parts == 4 else inputs.v_token_scales,)
+    else:
+        found = ()
     return found
 
 
@@ -165,10 +166,13 @@ def look_up_keys(
 def load_key_scales(
     scales: gl.tuple, partition: Partition, segment: Segment, tile: gl.tensor, pages: gl.tuple
 ) -> tuple:
-    """Return a KV tile's values of each of `scales`. `pages` come from `look_up_keys`."""
+    """Return a KV tile's values of each of `scales`. `pages` come from `look_up_keys`.
+
+    Past the segment's end it loads nothing.
+    """
     found: gl.tuple = ()
     for nth in gl.static_range(len(scales)):
-        position = _keys(partition, tile)
+        position = gl.where(tile < segment.stop, _keys(partition, tile), segment.keys)
         found = found + (
             load_token_scales(scales[nth], partition.requests, segment, pages[0], position),
         )

@@ -42,7 +42,7 @@ from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
-from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
+from foveal.backends.common.scores import QTile, Queries, Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
     cast_probs,
@@ -74,7 +74,7 @@ class WarpQuery(NamedTuple):
 
     parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
-    biases: Any  # a tuple with `int4.bias_of_products` if the keys' levels keep theirs, or empty
+    biases: Any  # a tuple with `_bias_of_products` if the keys' levels keep theirs, or empty
 
 
 class WarpState(NamedTuple):
@@ -188,6 +188,69 @@ def _indices(like: gl.tensor) -> tuple:
     return row[:, None], gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
 
 
+# Int4. Rotating a thread's two rows takes about 700 instructions that run once, for Q and again for
+# the output. A warp's last eight rows are often padding, so those are done under a branch.
+
+
+@gluon.jit
+def _halves(x: gl.tensor) -> tuple:
+    """Cut [warp x row, column] into each warp's first eight rows and its last eight."""
+    WARPS: gl.constexpr = gl.num_warps()
+    low, high = gl.split(x.reshape(WARPS, 2, 8, x.numel // x.shape[0]).permute(0, 2, 3, 1))
+    return low.reshape(8 * WARPS, low.shape[2]), high.reshape(8 * WARPS, low.shape[2])
+
+
+@gluon.jit
+def _join_halves(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """Undo `_halves`, for rows with columns or without."""
+    WARPS: gl.constexpr = gl.num_warps()
+    x = gl.join(low, high).reshape(WARPS, 8, low.numel // low.shape[0], 2).permute(0, 3, 1, 2)
+    return x.reshape(2 * low.shape[0], x.shape[3]) if len(low.shape) > 1 else x.reshape(x.numel)
+
+
+@gluon.jit
+def _whole_row(row: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Map a row of one of the `_halves` to its index of [warp x row]."""
+    return row // 8 * DECODE_ROWS + 8 * HALF + row % 8
+
+
+@gluon.jit
+def _has_both_halves(queries: Queries, q_tile: QTile) -> gl.tensor:
+    return live_rows(queries, q_tile) > 8 * queries.packed_heads
+
+
+@gluon.jit
+def _load_rotated_q(inputs: PagedInputs, queries: Queries, q_tile: QTile, zero: gl.tensor) -> tuple:
+    """Do `load_q` for each warp's rows. A half that is padding repeats the other."""
+    row, column = _indices(_halves(_zeros(inputs.width, 0))[0])
+    low = load_q(inputs, queries, q_tile, _q_tile_row(queries, _whole_row(row, 0)) + zero, column)
+    high = low
+    if _has_both_halves(queries, q_tile):
+        row = _q_tile_row(queries, _whole_row(row, 1)) + zero
+        high = load_q(inputs, queries, q_tile, row, column)
+    terms: gl.tuple = ()
+    shifts: gl.tuple = ()
+    for nth in gl.static_range(len(low[0])):
+        terms = terms + (_join_halves(low[0][nth], high[0][nth]),)
+    if len(low[2]):
+        shifts = (_join_halves(low[2][0], high[2][0]),)
+    return terms, _join_halves(low[1], high[1]), shifts
+
+
+@gluon.jit
+def _bias_of_products(q: gl.tuple) -> gl.tensor:
+    """Return by how much the biases of `int4.masked_levels` raise each row's products."""
+    SHAPE: gl.constexpr = [gl.num_warps(), q[0].shape[1], 8]
+    found = _zeros(8)
+    for nth in gl.static_range(4):
+        biases = gl.full(
+            SHAPE, int4.ODD_BIAS if nth % 2 else int4.EVEN_BIAS, gl.float16,
+            _mma_layout(gl.num_warps(), 1),
+        )  # fmt: skip
+        found = _dot(q[nth], biases, found)
+    return gl.max(found, 1)
+
+
 # Each warp's attention over a segment.
 
 
@@ -207,9 +270,12 @@ def begin_segment(
     no_scores = _zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps())
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    row, column = _indices(join_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
-    row = _q_tile_row(partition.queries, row) + zero
-    q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
+    if inputs.k_parts == 4:
+        q, row_descale, shifts = _load_rotated_q(inputs, partition.queries, segment.q_tile, zero)
+    else:
+        row, column = _indices(join_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
+        row = _q_tile_row(partition.queries, row) + zero
+        q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
     if len(shifts):
@@ -222,7 +288,7 @@ def begin_segment(
     biases: gl.tuple = ()
     peaks: gl.tuple = ()
     if PARTS == 4 and len(q) == 1:  # a second term is there for accuracy, which biases would cost
-        biases = (as_rows(int4.bias_of_products(parts), no_scores),)
+        biases = (as_rows(_bias_of_products(parts), no_scores),)
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
     return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
@@ -321,13 +387,23 @@ def in_own_basis(results: Results, acc_o: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def merge_and_store(
-    partition: Partition, results: Results, segment: Segment, outs: gl.tensor, log2_sums: gl.tensor
+    partition: Partition,
+    results: Results,
+    segment: Segment,
+    outs: gl.tensor,
+    log2_sums: gl.tensor,
+    HALF: gl.constexpr = None,
 ) -> None:
-    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's."""
+    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's.
+
+    They have all rows, or that HALF of each warp's.
+    """
     weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
     acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
     acc_o = in_own_basis(results, acc_o)
     row, column = _indices(acc_o)
+    if HALF is not None:
+        row = _whole_row(row, HALF)
     row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
     log2_sum = row_max + gl.log2(row_sum)
     factor = finish_rows(results, partition.queries, segment, row, reciprocal(row_sum), log2_sum)
@@ -455,6 +531,24 @@ def _attend_segment(
 
 
 @gluon.jit
+def _store_segment(
+    partition: Partition,
+    results: Results,
+    segment: Segment,
+    outs: gl.tensor,
+    log2_sums: gl.tensor,
+    HALF: gl.constexpr = None,
+) -> None:
+    """Bring the warps' results together, through shared memory, for `merge_and_store`."""
+    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // results.block_m
+    ROWS: gl.constexpr = outs.shape[0] // SPLITS
+    LAYOUT: gl.constexpr = splits_layout(SPLITS, ROWS, results.width, gl.num_warps())
+    outs = gl.convert_layout(outs.reshape(SPLITS, ROWS, results.width), LAYOUT)
+    log2_sums = gl.convert_layout(log2_sums.reshape(SPLITS, ROWS), gl.SliceLayout(2, LAYOUT))
+    merge_and_store(partition, results, segment, outs, log2_sums, HALF)
+
+
+@gluon.jit
 def paged_m16_kernel(
     inputs: PagedInputs,
     partition: Partition,
@@ -467,9 +561,6 @@ def paged_m16_kernel(
 
     ARE_PAIRED says that there are int4 scales, and that `cp.async` can copy them.
     """
-    BLOCK_M: gl.constexpr = results.block_m
-    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // BLOCK_M
-    LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
     wait_for_inputs(partition, FENCES=True)
     cursor = find_own_work_range(partition, HAS_ROOM=True).cursor
@@ -477,9 +568,10 @@ def paged_m16_kernel(
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
             outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
-            # These conversions bring the warps' results together, through shared memory.
-            outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
-            log2_sums = gl.convert_layout(
-                log2_sums.reshape(SPLITS, BLOCK_M), gl.SliceLayout(2, LAYOUT)
-            )
-            merge_and_store(partition, results, segment, outs, log2_sums)
+            if results.is_rotated is None:
+                _store_segment(partition, results, segment, outs, log2_sums)
+            else:
+                halves, sums = _halves(outs), _halves(log2_sums)
+                _store_segment(partition, results, segment, halves[0], sums[0], 0)
+                if _has_both_halves(partition.queries, segment.q_tile):
+                    _store_segment(partition, results, segment, halves[1], sums[1], 1)
