@@ -18,6 +18,7 @@ The decode path of m128.py calls the same five functions.
 
 FP8 is converted to float16 in registers. Codes are loaded in pairs, so they come as two
 deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
+Int4 comes as four parts, and its scales go onto the products and the probabilities.
 Tensors are [warp x row, column], and have the warp as a batch axis only around the matmuls.
 """
 
@@ -27,13 +28,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from foveal.backends.common.codec import decode_fp8_pairs, interleave_parts, unzip
-from foveal.backends.common.paged import PREFILL_BLOCK_M, PagedInputs, describe_rows, load_q
+from foveal.backends.common import int4
+from foveal.backends.common.paged import (
+    PREFILL_BLOCK_M,
+    PagedInputs,
+    decode_parts,
+    describe_rows,
+    join_parts,
+    load_q,
+    split_q,
+)
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
-from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
+from foveal.backends.common.scores import QTile, Queries, Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
     cast_probs,
@@ -41,7 +50,14 @@ from foveal.backends.common.softmax import (
     reciprocal,
     softmax_step,
 )
-from foveal.backends.hopper.lazy_softmax import by_row, reduce_row_max
+from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max
+from foveal.backends.hopper.paged.int4_tiles import (
+    copy_scales,
+    load_scales,
+    look_up_pairs,
+    make_scale_buffers,
+    scales_of,
+)
 from foveal.backends.hopper.paged.loads import (
     copy_kv_tile,
     flag_tile_pages,
@@ -56,15 +72,17 @@ from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indice
 class WarpQuery(NamedTuple):
     """Each warp's 16 rows of Q, in registers."""
 
-    parts: Any  # one A operand, or two deinterleaved ones for an FP8 cache
+    parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
+    biases: Any  # a tuple with `_bias_of_products` if the keys' levels keep theirs, or empty
 
 
 class WarpState(NamedTuple):
     """What each warp carries from one KV tile to the next."""
 
     softmax: Softmax
-    acc_o: Any  # an accumulator for each deinterleaved part
+    acc_o: Any  # an accumulator for each part of V
+    peaks: Any  # a tuple with the `peak` of `int4.weigh` if it has scales, or empty
 
 
 # Matmuls in which each warp has operands of its own.
@@ -95,7 +113,7 @@ def _batched(x: gl.tensor, OPERAND: gl.constexpr = None) -> gl.tensor:
 
 @gluon.jit
 def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    """Return each warp's `acc + a b`. `b` comes from `_load_parts`."""
+    """Return each warp's `acc + a b`. `b` is a part of `_load_operand`'s result."""
     return mma_v2(_batched(a, 0), b, _batched(acc)).reshape(acc.shape)
 
 
@@ -107,10 +125,10 @@ def _row_blocks(block_m: int, packed_heads: int) -> int:
 
 
 @gluon.jit
-def _load_parts(
+def _load_operand(
     tile: gl.shared_memory_descriptor, queries: Queries, TRANSPOSE: gl.constexpr
-) -> tuple:
-    """Load each warp's [key, column] share of a tile, as a B operand of one part, or two for FP8.
+) -> gl.tensor:
+    """Load each warp's [key, column] share of a tile, in the layout of a B operand.
 
     The warps are numbered as [split, row block, packed head].
     """
@@ -134,11 +152,24 @@ def _load_parts(
     x = gl.broadcast(x, every)[0].reshape(WARPS, KEYS, COLUMNS)
     if TRANSPOSE:
         x = x.permute(0, 2, 1)
-    x = gl.convert_layout(x, LAYOUT, assert_trivial=True)
-    parts: gl.tuple = (x,)
-    if tile.dtype == gl.int16:
-        parts = decode_fp8_pairs(x, "e4m3fn", True)
-    return parts
+    return gl.convert_layout(x, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _warp_scales(
+    words: gl.shared_memory_descriptor,
+    queries: Queries,
+    like: gl.tensor,
+    segment: Segment = None,
+    first: gl.tensor = None,
+) -> gl.tensor:
+    """Do `load_scales` for a [warp x row, key] tensor."""
+    HEADS: gl.constexpr = queries.packed_heads
+    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
+    SPLITS: gl.constexpr = gl.num_warps() // (BLOCKS * HEADS)
+    by_warp = like.reshape(SPLITS, BLOCKS, HEADS, DECODE_ROWS, like.shape[1])
+    scales = load_scales(words, by_warp, segment, first).reshape(like.shape)
+    return gl.convert_layout(scales, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -157,6 +188,69 @@ def _indices(like: gl.tensor) -> tuple:
     return row[:, None], gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
 
 
+# Int4. Rotating a thread's two rows takes about 700 instructions that run once, for Q and again for
+# the output. A warp's last eight rows are often padding, so those are done under a branch.
+
+
+@gluon.jit
+def _halves(x: gl.tensor) -> tuple:
+    """Cut [warp x row, column] into each warp's first eight rows and its last eight."""
+    WARPS: gl.constexpr = gl.num_warps()
+    low, high = gl.split(x.reshape(WARPS, 2, 8, x.numel // x.shape[0]).permute(0, 2, 3, 1))
+    return low.reshape(8 * WARPS, low.shape[2]), high.reshape(8 * WARPS, low.shape[2])
+
+
+@gluon.jit
+def _join_halves(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """Undo `_halves`, for rows with columns or without."""
+    WARPS: gl.constexpr = gl.num_warps()
+    x = gl.join(low, high).reshape(WARPS, 8, low.numel // low.shape[0], 2).permute(0, 3, 1, 2)
+    return x.reshape(2 * low.shape[0], x.shape[3]) if len(low.shape) > 1 else x.reshape(x.numel)
+
+
+@gluon.jit
+def _whole_row(row: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Map a row of one of the `_halves` to its index of [warp x row]."""
+    return row // 8 * DECODE_ROWS + 8 * HALF + row % 8
+
+
+@gluon.jit
+def _has_both_halves(queries: Queries, q_tile: QTile) -> gl.tensor:
+    return live_rows(queries, q_tile) > 8 * queries.packed_heads
+
+
+@gluon.jit
+def _load_rotated_q(inputs: PagedInputs, queries: Queries, q_tile: QTile, zero: gl.tensor) -> tuple:
+    """Do `load_q` for each warp's rows. A half that is padding repeats the other."""
+    row, column = _indices(_halves(_zeros(inputs.width, 0))[0])
+    low = load_q(inputs, queries, q_tile, _q_tile_row(queries, _whole_row(row, 0)) + zero, column)
+    high = low
+    if _has_both_halves(queries, q_tile):
+        row = _q_tile_row(queries, _whole_row(row, 1)) + zero
+        high = load_q(inputs, queries, q_tile, row, column)
+    terms: gl.tuple = ()
+    shifts: gl.tuple = ()
+    for nth in gl.static_range(len(low[0])):
+        terms = terms + (_join_halves(low[0][nth], high[0][nth]),)
+    if len(low[2]):
+        shifts = (_join_halves(low[2][0], high[2][0]),)
+    return terms, _join_halves(low[1], high[1]), shifts
+
+
+@gluon.jit
+def _bias_of_products(q: gl.tuple) -> gl.tensor:
+    """Return by how much the biases of `int4.masked_levels` raise each row's products."""
+    SHAPE: gl.constexpr = [gl.num_warps(), q[0].shape[1], 8]
+    found = _zeros(8)
+    for nth in gl.static_range(4):
+        biases = gl.full(
+            SHAPE, int4.ODD_BIAS if nth % 2 else int4.EVEN_BIAS, gl.float16,
+            _mma_layout(gl.num_warps(), 1),
+        )  # fmt: skip
+        found = _dot(q[nth], biases, found)
+    return gl.max(found, 1)
+
+
 # Each warp's attention over a segment.
 
 
@@ -169,23 +263,35 @@ def begin_segment(
     values: gl.shared_memory_descriptor,
 ) -> tuple:
     """Return the WarpQuery and an empty WarpState, for tiles of the types of these."""
-    PARTS: gl.constexpr = 2 if keys.dtype == gl.int16 else 1
-    V_PARTS: gl.constexpr = 2 if values.dtype == gl.int16 else 1
+    PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
+    V_PARTS: gl.constexpr = inputs.v_parts if values.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCKS: gl.constexpr = _row_blocks(partition.queries.block_m, HEADS)
     no_scores = _zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps())
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    row, column = _indices(interleave_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
-    row = _q_tile_row(partition.queries, row) + zero
-    q, row_descale = load_q(inputs, partition.queries, segment.q_tile, row, column)
+    if inputs.k_parts == 4:
+        q, row_descale, shifts = _load_rotated_q(inputs, partition.queries, segment.q_tile, zero)
+    else:
+        row, column = _indices(join_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
+        row = _q_tile_row(partition.queries, row) + zero
+        q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
+    if len(shifts):
+        shifts = (as_rows(shifts[0], no_scores),)
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
-    rows = describe_rows(inputs, partition.queries, segment, row, row_descale)
+    rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
     acc_o = (_zeros(inputs.v_width // V_PARTS),) * V_PARTS
-    return WarpQuery(unzip(q, PARTS), rows), WarpState(softmax, acc_o)
+    parts = split_q(q, PARTS)
+    biases: gl.tuple = ()
+    peaks: gl.tuple = ()
+    if PARTS == 4 and len(q) == 1:  # a second term is there for accuracy, which biases would cost
+        biases = (as_rows(_bias_of_products(parts), no_scores),)
+    if V_PARTS == 4:
+        peaks = (gl.zeros_like(softmax.row_max),)
+    return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
@@ -196,15 +302,24 @@ def qk_step(
     q: WarpQuery,
     keys: gl.shared_memory_descriptor,
     first: gl.tensor,
+    scales: gl.shared_memory_descriptor = None,
 ) -> gl.tensor:
     """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
+    PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCK_N: gl.constexpr = keys.shape[0]
     SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
     WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
-    parts, products = _load_parts(keys, partition.queries, True), _zeros(WARP_KEYS)
-    for nth in gl.static_range(len(parts)):
-        products = _dot(q.parts[nth], parts[nth], products)
+    operand = _load_operand(keys, partition.queries, True)
+    if len(q.biases):
+        parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
+        products = gl.broadcast(-by_row(q.biases[0], products), products)[0]
+    else:
+        parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
+    for nth in gl.static_range(len(q.parts)):
+        products = _dot(q.parts[nth], parts[nth % PARTS], products)
+    if scales is not None:
+        products *= _warp_scales(scales, partition.queries, products)
     row, key = _indices(products)
     key += row // (DECODE_ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
@@ -214,11 +329,13 @@ def qk_step(
 
 @gluon.jit
 def pv_step(
+    inputs: PagedInputs,
     partition: Partition,
     q: WarpQuery,
     state: WarpState,
     scores: gl.tensor,
     values: gl.shared_memory_descriptor,
+    scales: gl.tensor = None,
 ) -> WarpState:
     """Do the softmax step for a KV tile's scores, and add `P V` to the rescaled accumulator.
 
@@ -227,20 +344,28 @@ def pv_step(
     softmax, probs, row_scale = softmax_step(
         state.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
     )
-    probs = cast_probs(probs, q.parts[0].dtype)
-    parts = _load_parts(values, partition.queries, False)
+    peaks: gl.tuple = ()
+    if scales is None:
+        probs = cast_probs(probs, q.parts[0].dtype)
+    else:
+        probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
+        peaks = (peak,)
+    operand = _load_operand(values, partition.queries, False)
+    parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
         pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
         acc_o = acc_o + (state.acc_o[nth] * by_row(row_scale, pv) + pv,)
-    return WarpState(softmax, acc_o)
+    return WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
 def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     """Return each warp's normalised output, and its LSE in log2 units."""
     norm, log2_sum = finish(state.softmax, q.rows, q.parts[0].dtype)
-    acc_o = interleave_parts(state.acc_o)
+    if len(state.peaks):
+        norm *= state.peaks[0]
+    acc_o = join_parts(state.acc_o)
     return acc_o * by_row(norm, acc_o), log2_sum
 
 
@@ -252,13 +377,33 @@ def splits_layout(splits: int, rows: int, width: int, warps: int) -> gl.BlockedL
 
 
 @gluon.jit
+def in_own_basis(results: Results, acc_o: gl.tensor) -> gl.tensor:
+    """Rotate an accumulator over int4 values back. Each of its rows must lie within one warp."""
+    if results.is_rotated is not None:
+        rotated = int4.rotated_back(acc_o, _indices(acc_o)[1])
+        acc_o = gl.convert_layout(rotated, acc_o.type.layout, assert_trivial=True)
+    return acc_o
+
+
+@gluon.jit
 def merge_and_store(
-    partition: Partition, results: Results, segment: Segment, outs: gl.tensor, log2_sums: gl.tensor
+    partition: Partition,
+    results: Results,
+    segment: Segment,
+    outs: gl.tensor,
+    log2_sums: gl.tensor,
+    HALF: gl.constexpr = None,
 ) -> None:
-    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's."""
+    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's.
+
+    They have all rows, or that HALF of each warp's.
+    """
     weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
     acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
+    acc_o = in_own_basis(results, acc_o)
     row, column = _indices(acc_o)
+    if HALF is not None:
+        row = _whole_row(row, HALF)
     row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
     log2_sum = row_max + gl.log2(row_sum)
     factor = finish_rows(results, partition.queries, segment, row, reciprocal(row_sum), log2_sum)
@@ -268,25 +413,70 @@ def merge_and_store(
 # The kernel.
 
 
+class Stages(NamedTuple):
+    """The buffers of all stages."""
+
+    kv: Any  # K's and V's
+    like: Any  # the one of those for which pages are looked up
+    scales: Any  # from `make_scale_buffers`
+
+
+@gluon.jit
+def _look_up(
+    partition: Partition,
+    segment: Segment,
+    stages: Stages,
+    tile: gl.tensor,
+    BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
+) -> tuple:
+    """Return the pages for `_issue_copies`: those of the keys, and those of their scales."""
+    pages = look_up_pages(partition.requests, segment, stages.like, tile, BYTES)
+    return pages, look_up_pairs(partition, segment, tile, ARE_PAIRED)
+
+
 @gluon.jit
 def _issue_copies(
     inputs: PagedInputs,
     partition: Partition,
     segment: Segment,
-    kv: gl.tuple,
+    stages: Stages,
     stage: gl.tensor,
     tile: gl.tensor,
-    pages: gl.tensor,
+    pages: gl.tuple,
     BYTES: gl.constexpr,
 ) -> None:
     """Start copying K and V as one `cp.async` group, which is empty past the segment's end."""
     if tile < segment.stop:
         for nth in gl.static_range(2):
             copy_kv_tile(
-                inputs, nth, partition.requests, segment, kv[nth], stage, tile, pages, BYTES
-            )
-        flag_tile_pages(partition.requests, segment, kv[0], tile, pages, BYTES)
+                inputs, nth, partition.requests, segment, stages.kv[nth], stages.like, stage, tile,
+                pages[0], BYTES,
+            )  # fmt: skip
+        copy_scales(scales_of(inputs), partition, segment, stages.scales, stage, tile, pages[1])
+        flag_tile_pages(partition.requests, segment, stages.like, tile, pages[0], BYTES)
     async_copy.commit_group()
+
+
+@gluon.jit
+def _attend_tile(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    q: WarpQuery,
+    state: WarpState,
+    stages: Stages,
+    stage: gl.tensor,
+    first: gl.tensor,
+) -> WarpState:
+    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales."""
+    k_scales = stages.scales[0].index(stage) if inputs.k_token_scales is not None else None
+    scores = qk_step(inputs, partition, segment, q, stages.kv[0].index(stage), first, k_scales)
+    v_scales = None
+    if inputs.v_token_scales is not None:
+        words = stages.scales[len(stages.scales) - 1].index(stage)
+        v_scales = _warp_scales(words, partition.queries, scores, segment, first)
+    return pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
 
 
 @gluon.jit
@@ -296,6 +486,7 @@ def _attend_segment(
     segment: Segment,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
 ) -> tuple:
     """Run the main loop, and return the results of `end_segment`.
 
@@ -303,18 +494,22 @@ def _attend_segment(
     """
     # The buffers live only in here, so the exchange between warps that follows reuses their memory.
     kv = (
-        make_kv_buffer(inputs, partition, STAGES, inputs.width),
-        make_kv_buffer(inputs, partition, STAGES, inputs.v_width),
+        make_kv_buffer(inputs, partition, STAGES, False),
+        make_kv_buffer(inputs, partition, STAGES, True),
     )
+    scales = make_scale_buffers(scales_of(inputs), partition, STAGES)
+    stages = Stages(kv, kv[1 if inputs.v_parts > inputs.k_parts else 0], scales)
     unread = make_prefetch_buffer()
     ahead: gl.tuple = ()
     for nth in gl.static_range(STAGES):
         ahead = ahead + (
-            look_up_pages(partition.requests, segment, kv[0], segment.first + nth, BYTES),
+            _look_up(partition, segment, stages, segment.first + nth, BYTES, ARE_PAIRED),
         )
     prefetch_table(partition, segment, segment.first, unread)
     for nth in gl.static_range(STAGES - 1):
-        _issue_copies(inputs, partition, segment, kv, nth, segment.first + nth, ahead[nth], BYTES)
+        _issue_copies(
+            inputs, partition, segment, stages, nth, segment.first + nth, ahead[nth], BYTES
+        )
     pdl_launch_dependents()
     next_pages = ahead[STAGES - 1]
     q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1])
@@ -323,17 +518,34 @@ def _attend_segment(
         pages = next_pages
         # This lookup must come before the wait. Otherwise ptxas moves it behind the copies, which
         # costs short calls 4 to 8%.
-        next_pages = look_up_pages(partition.requests, segment, kv[0], tile + STAGES, BYTES)
+        next_pages = _look_up(partition, segment, stages, tile + STAGES, BYTES, ARE_PAIRED)
         async_copy.wait_group(STAGES - 2)
         free = gl.where(stage == 0, STAGES, stage) - 1  # the previous KV tile's stage
         prefetch_table(partition, segment, tile + 1, unread)
-        _issue_copies(inputs, partition, segment, kv, free, tile + (STAGES - 1), pages, BYTES)
+        _issue_copies(inputs, partition, segment, stages, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.block_n
-        scores = qk_step(inputs, partition, segment, q, kv[0].index(stage), first)
-        state = pv_step(partition, q, state, scores, kv[1].index(stage))
+        state = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     async_copy.wait_group(0)
     return end_segment(q, state)
+
+
+@gluon.jit
+def _store_segment(
+    partition: Partition,
+    results: Results,
+    segment: Segment,
+    outs: gl.tensor,
+    log2_sums: gl.tensor,
+    HALF: gl.constexpr = None,
+) -> None:
+    """Bring the warps' results together, through shared memory, for `merge_and_store`."""
+    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // results.block_m
+    ROWS: gl.constexpr = outs.shape[0] // SPLITS
+    LAYOUT: gl.constexpr = splits_layout(SPLITS, ROWS, results.width, gl.num_warps())
+    outs = gl.convert_layout(outs.reshape(SPLITS, ROWS, results.width), LAYOUT)
+    log2_sums = gl.convert_layout(log2_sums.reshape(SPLITS, ROWS), gl.SliceLayout(2, LAYOUT))
+    merge_and_store(partition, results, segment, outs, log2_sums, HALF)
 
 
 @gluon.jit
@@ -343,21 +555,23 @@ def paged_m16_kernel(
     results: Results,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
 ) -> None:
-    """STAGES is that of K and of V, and BYTES the size of one `cp.async`."""
-    BLOCK_M: gl.constexpr = results.block_m
-    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // BLOCK_M
-    LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
+    """STAGES is that of K and of V, and BYTES the size of one `cp.async`.
+
+    ARE_PAIRED says that there are int4 scales, and that `cp.async` can copy them.
+    """
     prefetch_indices(partition.requests, partition.ctas)
     wait_for_inputs(partition, FENCES=True)
     cursor = find_own_work_range(partition, HAS_ROOM=True).cursor
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
-            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES)
-            # These conversions bring the warps' results together, through shared memory.
-            outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
-            log2_sums = gl.convert_layout(
-                log2_sums.reshape(SPLITS, BLOCK_M), gl.SliceLayout(2, LAYOUT)
-            )
-            merge_and_store(partition, results, segment, outs, log2_sums)
+            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
+            if results.is_rotated is None:
+                _store_segment(partition, results, segment, outs, log2_sums)
+            else:
+                halves, sums = _halves(outs), _halves(log2_sums)
+                _store_segment(partition, results, segment, halves[0], sums[0], 0)
+                if _has_both_halves(partition.queries, segment.q_tile):
+                    _store_segment(partition, results, segment, halves[1], sums[1], 1)
