@@ -20,6 +20,11 @@ from support.paged_variants import (
     FNUZ_CACHE,
     FP8_DECODE,
     FP8_PREFILL,
+    INT4_DECODE,
+    INT4_KEYS,
+    INT4_PREFILL,
+    INT4_TREE,
+    INT4_VALUES,
     INVARIANT,
     LONG_DRAFTS,
     M128_SHAPES,
@@ -36,14 +41,29 @@ from foveal.ops.paged import PAGED_ATTENTION
 pytestmark = pytest.mark.compiles
 
 USUAL = {
-    ("hopper", "sm_90"): [DECODE, PREFILL, FP8_DECODE, FP8_PREFILL, *INVARIANT[:2], TINY_HEADS],
+    ("hopper", "sm_90"): [
+        DECODE,
+        PREFILL,
+        FP8_DECODE,
+        FP8_PREFILL,
+        *INVARIANT[:2],
+        TINY_HEADS,
+        INT4_DECODE,
+        INT4_PREFILL,
+        INT4_TREE,
+        INT4_VALUES,
+        INT4_KEYS,
+    ],
     **{("portable", arch): [DECODE, DRAFTS, PREFILL] for arch in ("sm_90", "sm_89", "sm_80")},
-    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL, *TREES],
+    ("portable", "gfx942"): [FNUZ_CACHE, DRAFTS, PREFILL, *TREES, INT4_DECODE],
     ("portable", "gfx950"): [DECODE, DRAFTS, PREFILL, *TREES],
     ("portable", "sm_100"): [DECODE, PREFILL],
     ("portable", "sm_120"): [DECODE, PREFILL],
 }
-SMOKE = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "sm_90"): [DECODE]}
+SMOKE = {
+    ("hopper", "sm_90"): [DECODE, PREFILL, INT4_DECODE, INT4_PREFILL],
+    ("portable", "sm_90"): [DECODE],
+}
 USUAL_MERGES = {("hopper", "sm_90"): [DECODE, PREFILL], ("portable", "gfx942"): [PREFILL]}
 
 

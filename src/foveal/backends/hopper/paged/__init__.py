@@ -60,8 +60,12 @@ _M16_OVERHEAD = 3
 def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     width, row_blocks = paged.padded_head_dim(x), block_m // DECODE_ROWS.value
     row_bytes = 2 * width // min(map(paged.parts_of, x.caches))
-    if width == MAX_HEAD_SIZE > row_bytes:  # int4, whose Q and accumulator take as many registers
-        num_warps, num_stages = 4 if row_blocks == 1 else 8, 4
+    warp_keys = min(max(4096 // row_bytes, 16), 64)
+    # The first two cases are not timed. They have half the keys, with which int4 spills less.
+    if width == MAX_HEAD_SIZE > row_bytes:
+        num_warps, num_stages, warp_keys = 4 if row_blocks == 1 else 8, 6, warp_keys // 2
+    elif width == 128 and paged.q_terms(x) > 1:
+        num_warps, num_stages, warp_keys = 8, 4, warp_keys // 2
     elif row_bytes < 256:
         # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
         # 122 and 143.
@@ -71,7 +75,6 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
         num_warps, num_stages = 4 if row_blocks == 1 else 8, 4 if row_bytes == 256 else 3
     sharers = num_warps // row_blocks
     packed_heads = math.gcd(x.k.shape[2], _PACKED_BYTES // row_bytes, sharers)
-    warp_keys = min(max(4096 // row_bytes, 16), 64)
     block_n = warp_keys * sharers // packed_heads
     if row_blocks > 1:  # its KV tiles have fewer keys, so it takes 64 KB of stages for K
         num_stages = min(65536 // (block_n * packed_heads * row_bytes), 6)
