@@ -290,6 +290,8 @@ def choose_block_m(x: PagedAttention, workload: Workload) -> int:
     if workload.invariant or workload.pass_over == "groups":
         return PREFILL_BLOCK_M
     largest = workload.group * maximum(workload.most_tokens, workload.mean_tokens)
+    if x.has_int4 and largest <= 8:
+        return 8
     # A few short drafts among many decodes take several 16-row tiles, and read their keys for each.
     draft_rows = workload.group * (workload.tokens - workload.requests)
     has_few_drafts = (draft_rows > 0) & (draft_rows <= 2 * workload.requests)

@@ -184,7 +184,8 @@ def _tile_config(x: PagedAttention, block_m: int, target: Target) -> paged.Paged
 def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKernel:
     is_native = x.k.itemsize == 1 and not any(y.dtype in FP8_FNUZ.dtypes for y in (x.k, x.v))
     load = load_mode(target, is_native, x.k, x.v)
-    config, pdl = _tile_config(x, paged.choose_block_m(x, workload), target), pdl_options(target)
+    block_m = max(paged.choose_block_m(x, workload), 16)  # the least that `tl.dot` takes
+    config, pdl = _tile_config(x, block_m, target), pdl_options(target)
     schedule = paged.schedule_of(workload, config, target)
     inputs, partition, results = paged.kernel_arguments(x, schedule)
     arguments = inputs, partition, results, tl.constexpr(load), tl.constexpr(bool(pdl))

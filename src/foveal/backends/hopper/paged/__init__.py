@@ -59,7 +59,7 @@ _M16_OVERHEAD = 3
 
 
 def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
-    width, row_blocks = paged.padded_head_dim(x), block_m // DECODE_ROWS.value
+    width, row_blocks = paged.padded_head_dim(x), -(-block_m // DECODE_ROWS.value)
     row_bytes = 2 * width // min(map(paged.parts_of, x.caches))
     warp_keys = min(max(4096 // row_bytes, 16), 64)
     # The first two cases are not timed. They have half the keys, with which int4 spills less.

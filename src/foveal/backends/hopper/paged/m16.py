@@ -1,4 +1,4 @@
-"""Paged attention for Q tiles of 16 or 32 rows a KV head: the decode kernel, bound by memory.
+"""Paged attention for Q tiles of up to 32 rows a KV head: the decode kernel, bound by memory.
 
 There is no warp specialisation. All of a CTA's 4 or 8 warps copy K and V with `cp.async` into a
 multi-stage buffer, and all of them compute. They use mma.sync, since wgmma would pad to 64 rows.
@@ -18,7 +18,8 @@ The decode path of m128.py calls the same five functions.
 
 FP8 is converted to float16 in registers. Codes are loaded in pairs, so they come as two
 deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
-Int4 comes as four parts, and its scales go onto the products and the probabilities.
+Int4 comes as four parts, and its scales go onto the products and the probabilities. Its softmax
+costs as much as its loads, so it also has Q tiles of 8 rows, which only the matmuls pad to 16.
 Tensors are [warp x row, column], and have the warp as a batch axis only around the matmuls.
 """
 
@@ -42,7 +43,7 @@ from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
-from foveal.backends.common.scores import QTile, Queries, Rows, finish, live_rows, tile_scores
+from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
     cast_probs,
@@ -118,10 +119,39 @@ def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
+def _warp_rows(block_m: int, packed_heads: int) -> int:
+    return min(block_m // packed_heads, DECODE_ROWS.value)
+
+
+@gluon.constexpr_function
 def _row_blocks(block_m: int, packed_heads: int) -> int:
-    """Return the blocks of 16 rows of each packed head. The decode path of m128.py has only one."""
+    """Return the blocks of rows of each packed head. The decode path of m128.py has only one."""
     rows = block_m // packed_heads
-    return 1 if rows == PREFILL_BLOCK_M else rows // DECODE_ROWS.value
+    return 1 if rows == PREFILL_BLOCK_M else rows // _warp_rows(block_m, packed_heads)
+
+
+@gluon.jit
+def _own_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """Keep the first ROWS, 8 or 16, of the 16 rows that each warp has in a matmul."""
+    WARPS: gl.constexpr = gl.num_warps()
+    if ROWS < DECODE_ROWS:
+        first = gl.split(x.reshape(WARPS, 2, ROWS, x.shape[1]).permute(0, 2, 3, 1))[0]
+        x = first.reshape(WARPS * ROWS, x.shape[1])
+    return x
+
+
+@gluon.jit
+def _padded(x: gl.tensor) -> gl.tensor:
+    """Undo `_own_rows` for float16. The added rows give results that nothing reads.
+
+    They are the squares of the others. With zeros or copies, ptxas would assemble the operand again
+    for every matmul.
+    """
+    WARPS: gl.constexpr = gl.num_warps()
+    if x.shape[0] < WARPS * DECODE_ROWS:
+        both = gl.join(x, x * x).reshape(WARPS, x.shape[0] // WARPS, x.shape[1], 2)
+        x = both.permute(0, 3, 1, 2).reshape(WARPS * DECODE_ROWS, x.shape[1])
+    return x
 
 
 @gluon.jit
@@ -167,7 +197,7 @@ def _warp_scales(
     HEADS: gl.constexpr = queries.packed_heads
     BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
     SPLITS: gl.constexpr = gl.num_warps() // (BLOCKS * HEADS)
-    by_warp = like.reshape(SPLITS, BLOCKS, HEADS, DECODE_ROWS, like.shape[1])
+    by_warp = like.reshape(SPLITS, BLOCKS, HEADS, like.shape[0] // gl.num_warps(), like.shape[1])
     scales = load_scales(words, by_warp, segment, first).reshape(like.shape)
     return gl.convert_layout(scales, like.type.layout, assert_trivial=True)
 
@@ -177,8 +207,9 @@ def _q_tile_row(queries: Queries, row: gl.tensor) -> gl.tensor:
     """Map an index of [warp x row] to a row of the Q tile, in which packed heads alternate."""
     HEADS: gl.constexpr = queries.packed_heads
     BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
-    warp = row // DECODE_ROWS
-    return (warp // HEADS % BLOCKS * DECODE_ROWS + row % DECODE_ROWS) * HEADS + warp % HEADS
+    ROWS: gl.constexpr = _warp_rows(queries.block_m, HEADS)
+    warp = row // ROWS
+    return (warp // HEADS % BLOCKS * ROWS + row % ROWS) * HEADS + warp % HEADS
 
 
 @gluon.jit
@@ -188,57 +219,8 @@ def _indices(like: gl.tensor) -> tuple:
     return row[:, None], gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
 
 
-# Int4. Rotating a thread's two rows takes about 700 instructions that run once, for Q and again for
-# the output. A warp's last eight rows are often padding, so those are done under a branch.
-
-
 @gluon.jit
-def _halves(x: gl.tensor) -> tuple:
-    """Cut [warp x row, column] into each warp's first eight rows and its last eight."""
-    WARPS: gl.constexpr = gl.num_warps()
-    low, high = gl.split(x.reshape(WARPS, 2, 8, x.numel // x.shape[0]).permute(0, 2, 3, 1))
-    return low.reshape(8 * WARPS, low.shape[2]), high.reshape(8 * WARPS, low.shape[2])
-
-
-@gluon.jit
-def _join_halves(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    """Undo `_halves`, for rows with columns or without."""
-    WARPS: gl.constexpr = gl.num_warps()
-    x = gl.join(low, high).reshape(WARPS, 8, low.numel // low.shape[0], 2).permute(0, 3, 1, 2)
-    return x.reshape(2 * low.shape[0], x.shape[3]) if len(low.shape) > 1 else x.reshape(x.numel)
-
-
-@gluon.jit
-def _whole_row(row: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
-    """Map a row of one of the `_halves` to its index of [warp x row]."""
-    return row // 8 * DECODE_ROWS + 8 * HALF + row % 8
-
-
-@gluon.jit
-def _has_both_halves(queries: Queries, q_tile: QTile) -> gl.tensor:
-    return live_rows(queries, q_tile) > 8 * queries.packed_heads
-
-
-@gluon.jit
-def _load_rotated_q(inputs: PagedInputs, queries: Queries, q_tile: QTile, zero: gl.tensor) -> tuple:
-    """Do `load_q` for each warp's rows. A half that is padding repeats the other."""
-    row, column = _indices(_halves(_zeros(inputs.width, 0))[0])
-    low = load_q(inputs, queries, q_tile, _q_tile_row(queries, _whole_row(row, 0)) + zero, column)
-    high = low
-    if _has_both_halves(queries, q_tile):
-        row = _q_tile_row(queries, _whole_row(row, 1)) + zero
-        high = load_q(inputs, queries, q_tile, row, column)
-    terms: gl.tuple = ()
-    shifts: gl.tuple = ()
-    for nth in gl.static_range(len(low[0])):
-        terms = terms + (_join_halves(low[0][nth], high[0][nth]),)
-    if len(low[2]):
-        shifts = (_join_halves(low[2][0], high[2][0]),)
-    return terms, _join_halves(low[1], high[1]), shifts
-
-
-@gluon.jit
-def _bias_of_products(q: gl.tuple) -> gl.tensor:
+def _bias_of_products(q: gl.tuple, ROWS: gl.constexpr) -> gl.tensor:
     """Return by how much the biases of `int4.masked_levels` raise each row's products."""
     SHAPE: gl.constexpr = [gl.num_warps(), q[0].shape[1], 8]
     found = _zeros(8)
@@ -248,7 +230,7 @@ def _bias_of_products(q: gl.tuple) -> gl.tensor:
             _mma_layout(gl.num_warps(), 1),
         )  # fmt: skip
         found = _dot(q[nth], biases, found)
-    return gl.max(found, 1)
+    return gl.max(_own_rows(found, ROWS), 1)
 
 
 # Each warp's attention over a segment.
@@ -267,15 +249,17 @@ def begin_segment(
     V_PARTS: gl.constexpr = inputs.v_parts if values.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCKS: gl.constexpr = _row_blocks(partition.queries.block_m, HEADS)
-    no_scores = _zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps())
+    ROWS: gl.constexpr = _warp_rows(partition.queries.block_m, HEADS)
+    no_scores = _own_rows(_zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps()), ROWS)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
     if inputs.k_parts == 4:
-        q, row_descale, shifts = _load_rotated_q(inputs, partition.queries, segment.q_tile, zero)
+        like = _own_rows(_zeros(inputs.width, 0), ROWS)
     else:
-        row, column = _indices(join_parts((_zeros(inputs.width // PARTS, 0),) * PARTS))
-        row = _q_tile_row(partition.queries, row) + zero
-        q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
+        like = join_parts((_own_rows(_zeros(inputs.width // PARTS, 0), ROWS),) * PARTS)
+    row, column = _indices(like)
+    row = _q_tile_row(partition.queries, row) + zero
+    q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
     if len(shifts):
@@ -283,12 +267,15 @@ def begin_segment(
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
-    acc_o = (_zeros(inputs.v_width // V_PARTS),) * V_PARTS
-    parts = split_q(q, PARTS)
+    acc_o = (_own_rows(_zeros(inputs.v_width // V_PARTS), ROWS),) * V_PARTS
+    terms: gl.tuple = ()
+    for nth in gl.static_range(len(q)):
+        terms = terms + (_padded(q[nth]),)
+    parts = split_q(terms, PARTS)
     biases: gl.tuple = ()
     peaks: gl.tuple = ()
     if PARTS == 4 and len(q) == 1:  # a second term is there for accuracy, which biases would cost
-        biases = (as_rows(_bias_of_products(parts), no_scores),)
+        biases = (_bias_of_products(parts, ROWS),)
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
     return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
@@ -308,20 +295,23 @@ def qk_step(
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCK_N: gl.constexpr = keys.shape[0]
+    ROWS: gl.constexpr = _warp_rows(partition.queries.block_m, HEADS)
     SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
     WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
     operand = _load_operand(keys, partition.queries, True)
     if len(q.biases):
         parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
-        products = gl.broadcast(-by_row(q.biases[0], products), products)[0]
     else:
         parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
     for nth in gl.static_range(len(q.parts)):
         products = _dot(q.parts[nth], parts[nth % PARTS], products)
+    products = _own_rows(products, ROWS)
+    if len(q.biases):
+        products -= by_row(q.biases[0], products)
     if scales is not None:
         products *= _warp_scales(scales, partition.queries, products)
     row, key = _indices(products)
-    key += row // (DECODE_ROWS * SHARERS) * WARP_KEYS
+    key += row // (ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
         products, inputs.scoring, partition.queries, segment, q.rows, first, key, BLOCK_N
     )
@@ -341,6 +331,7 @@ def pv_step(
 
     Tensor cores truncate as they accumulate, so each tile's `P V` starts from zero.
     """
+    ROWS: gl.constexpr = scores.shape[0] // gl.num_warps()
     softmax, probs, row_scale = softmax_step(
         state.softmax, scores, reduce_row_max(scores), 1, q.rows.exp_scale, True
     )
@@ -350,11 +341,11 @@ def pv_step(
     else:
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
-    operand = _load_operand(values, partition.queries, False)
+    probs, operand = _padded(probs), _load_operand(values, partition.queries, False)
     parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
-        pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
+        pv = _own_rows(_dot(probs, parts[nth], _zeros(parts[nth].shape[2])), ROWS)
         acc_o = acc_o + (state.acc_o[nth] * by_row(row_scale, pv) + pv,)
     return WarpState(softmax, acc_o, peaks)
 
@@ -387,23 +378,13 @@ def in_own_basis(results: Results, acc_o: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def merge_and_store(
-    partition: Partition,
-    results: Results,
-    segment: Segment,
-    outs: gl.tensor,
-    log2_sums: gl.tensor,
-    HALF: gl.constexpr = None,
+    partition: Partition, results: Results, segment: Segment, outs: gl.tensor, log2_sums: gl.tensor
 ) -> None:
-    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's.
-
-    They have all rows, or that HALF of each warp's.
-    """
+    """Merge the results of `end_segment`, given in `splits_layout`, and store the segment's."""
     weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
     acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
     acc_o = in_own_basis(results, acc_o)
     row, column = _indices(acc_o)
-    if HALF is not None:
-        row = _whole_row(row, HALF)
     row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
     log2_sum = row_max + gl.log2(row_sum)
     factor = finish_rows(results, partition.queries, segment, row, reciprocal(row_sum), log2_sum)
@@ -531,24 +512,6 @@ def _attend_segment(
 
 
 @gluon.jit
-def _store_segment(
-    partition: Partition,
-    results: Results,
-    segment: Segment,
-    outs: gl.tensor,
-    log2_sums: gl.tensor,
-    HALF: gl.constexpr = None,
-) -> None:
-    """Bring the warps' results together, through shared memory, for `merge_and_store`."""
-    SPLITS: gl.constexpr = gl.num_warps() * DECODE_ROWS // results.block_m
-    ROWS: gl.constexpr = outs.shape[0] // SPLITS
-    LAYOUT: gl.constexpr = splits_layout(SPLITS, ROWS, results.width, gl.num_warps())
-    outs = gl.convert_layout(outs.reshape(SPLITS, ROWS, results.width), LAYOUT)
-    log2_sums = gl.convert_layout(log2_sums.reshape(SPLITS, ROWS), gl.SliceLayout(2, LAYOUT))
-    merge_and_store(partition, results, segment, outs, log2_sums, HALF)
-
-
-@gluon.jit
 def paged_m16_kernel(
     inputs: PagedInputs,
     partition: Partition,
@@ -561,6 +524,10 @@ def paged_m16_kernel(
 
     ARE_PAIRED says that there are int4 scales, and that `cp.async` can copy them.
     """
+    BLOCK_M: gl.constexpr = results.block_m
+    ROWS: gl.constexpr = _warp_rows(BLOCK_M, partition.queries.packed_heads)
+    SPLITS: gl.constexpr = gl.num_warps() * ROWS // BLOCK_M
+    LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
     wait_for_inputs(partition, FENCES=True)
     cursor = find_own_work_range(partition, HAS_ROOM=True).cursor
@@ -568,10 +535,9 @@ def paged_m16_kernel(
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
             outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
-            if results.is_rotated is None:
-                _store_segment(partition, results, segment, outs, log2_sums)
-            else:
-                halves, sums = _halves(outs), _halves(log2_sums)
-                _store_segment(partition, results, segment, halves[0], sums[0], 0)
-                if _has_both_halves(partition.queries, segment.q_tile):
-                    _store_segment(partition, results, segment, halves[1], sums[1], 1)
+            # These conversions bring the warps' results together, through shared memory.
+            outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
+            log2_sums = gl.convert_layout(
+                log2_sums.reshape(SPLITS, BLOCK_M), gl.SliceLayout(2, LAYOUT)
+            )
+            merge_and_store(partition, results, segment, outs, log2_sums)
