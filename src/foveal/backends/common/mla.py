@@ -54,7 +54,7 @@ class Gate(NamedTuple):
     """A kernel exits at once, unless an earlier one has stored `runs_on` in the int32 `word`."""
 
     word: Any
-    runs_on: Any  # constexpr
+    runs_on: Any
 
 
 class MlaInputs(NamedTuple):

@@ -212,8 +212,9 @@ def _nth_scale(words: gl.tuple, NTH: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load_key_scales(scales: gl.shared_memory_descriptor, MMA: gl.constexpr) -> KeyScales:
     """Load `[key, scale group]` bytes, for the keys that a thread has in the accumulator."""
-    like = gl.zeros([scales.shape[0]], gl.int32, gl.SliceLayout(1, MMA))
-    scales = reinterpret(scales, gl.int32, [scales.shape[0], 2], scales.layout)
+    KEYS: gl.constexpr = scales.shape[0]
+    like = gl.zeros([KEYS], gl.int32, gl.SliceLayout(1, MMA))
+    scales = reinterpret(scales, gl.int32, [KEYS, 2], scales.layout)
     low, high = gl.split(scales.load(gl.join(like, like).type.layout))
     words = (
         gl.convert_layout(low, like.type.layout, assert_trivial=True),

@@ -45,7 +45,7 @@ _PAGES, _TOKENS, _ENTRIES, _ROWS = map(tl.constexpr, (1024, 8, 128, 8))  # that 
 
 
 class Selection(NamedTuple):
-    """One cache and the tokens' lists of its slots. The last four are pointers into scratch."""
+    """One cache and the tokens' lists of its slots. From `used` to `lists` it is in scratch."""
 
     pages: Pages
     page_count: Any
@@ -54,6 +54,12 @@ class Selection(NamedTuple):
     places: Any  # [page]: a mark, and then the page's number among the marked ones
     sources: Any  # [that number]: the page
     lists: Any  # [token, entry]: the rewritten lists
+    # constexpr: of a key. Triton 3.6 loses the constexprs of inner tuples unless one follows them.
+    width: Any
+
+
+# Triton 3.6 cannot compare a tuple that holds Traits with None.
+_ABSENT = Selection._make(None for _ in Selection._fields)
 
 
 @triton.jit
@@ -112,16 +118,23 @@ def _number(x: Selection) -> None:
 
 
 @triton.jit
-def find_pages_kernel(selections: tl.tuple, STEP: tl.constexpr) -> None:
+def _find_pages(x: Selection, STEP: tl.constexpr) -> None:
+    if STEP == "clear":
+        _clear(x)
+    elif STEP == "number":
+        _number(x)
+    else:
+        _mark(x, _SAMPLED if STEP == "sample" else 1)
+
+
+@triton.jit
+def find_pages_kernel(own: Selection, extra: Selection, STEP: tl.constexpr) -> None:
+    """`extra` is a second cache, or _ABSENT."""
     pdl_launch_dependents()
     pdl_wait()
-    for each in tl.static_range(len(selections)):
-        if STEP == "clear":
-            _clear(selections[each])
-        elif STEP == "number":
-            _number(selections[each])
-        else:
-            _mark(selections[each], _SAMPLED if STEP == "sample" else 1)
+    _find_pages(own, STEP)
+    if extra.used is not None:
+        _find_pages(extra, STEP)
 
 
 @triton.jit
@@ -142,27 +155,35 @@ def _dequantize_pages(x: Selection, keys: tl.tensor, rows: tl.tensor) -> None:
         place, offset = divide(row, x.pages.page_size)
         page = tl.load(x.sources + place, row < stop, 0)
         values = load_page_keys(x.pages, (page.to(tl.int64), offset.to(tl.int64)), row < stop)
-        store_floats(keys + row * _WIDTH, values, row < stop)
+        store_floats(keys + row * x.width, values, row < stop)
+
+
+@triton.jit
+def _marked_rows(x: Selection) -> tl.tensor:
+    return tl.load(x.used).to(tl.int64) * x.pages.page_size.value
 
 
 @triton.jit
 def gather_keys_kernel(
-    selections: tl.tuple, keys: tl.tensor, capacity: tl.tensor, is_gathered: tl.tensor
+    own: Selection,
+    extra: Selection,
+    keys: tl.tensor,
+    capacity: tl.tensor,
+    is_gathered: tl.tensor,
 ) -> None:
     """Fill `keys` with each cache's marked pages in turn, if its `capacity` rows hold them."""
     pdl_launch_dependents()
     pdl_wait()
-    ends: tl.tuple = (tl.zeros([], tl.int64),)
-    for each in tl.static_range(len(selections)):
-        used = tl.load(selections[each].used).to(tl.int64)
-        ends = ends + (ends[each] + used * selections[each].pages.page_size.value,)
-    fits = ends[len(selections)] <= capacity
-    tl.store(is_gathered, fits.to(tl.int32), tl.program_id(0) == 0)
-    if fits:
-        for each in tl.static_range(len(selections)):
-            first, stop = ends[each].to(tl.int32), ends[each + 1].to(tl.int32)
-            _dequantize_pages(selections[each], keys + first * _WIDTH, stop - first)
-            _rewrite_lists(selections[each], first)
+    own_rows = _marked_rows(own)
+    rows = own_rows if extra.used is None else own_rows + _marked_rows(extra)
+    tl.store(is_gathered, (rows <= capacity).to(tl.int32), tl.program_id(0) == 0)
+    if rows <= capacity:
+        first = own_rows.to(tl.int32)
+        _dequantize_pages(own, keys, first)
+        _rewrite_lists(own, first * 0)
+        if extra.used is not None:
+            _dequantize_pages(extra, keys + first * own.width, rows.to(tl.int32) - first)
+            _rewrite_lists(extra, first)
 
 
 class Gathered(NamedTuple):
@@ -176,13 +197,11 @@ class Gathered(NamedTuple):
     lists: list[View]
 
     def gate(self, runs_on: bool) -> Gate:
-        return Gate(self.is_gathered, tl.constexpr(int(runs_on)))
+        return Gate(self.is_gathered, int(runs_on))
 
     def requests(self, own: Requests) -> Requests:
         """Return the same requests, with their keys in scratch."""
-        extra = own.extra and own.extra._replace(
-            table=self.lists[1], pool=self.capacity, pool_page=None
-        )
+        extra = own.extra and own.extra._replace(table=self.lists[1], pool=self.capacity)
         return own._replace(table=self.lists[0], pool=self.capacity, pool_page=None, extra=extra)
 
 
@@ -216,16 +235,16 @@ def gathered(x: SparseMla, used: int, target: Target) -> Gathered:
         cache = cache_of(part)
         pages, requests = pages_of(cache.data, cache.format), selected_requests(part, cache)
         areas = map(take, (1, _MOST_PAGES, _MOST_ROWS.value, _MOST_ENTRIES))
-        selections.append(Selection(pages, cache.data.shape[0], requests, *areas))
+        selections.append(Selection(pages, cache.data.shape[0], requests, *areas, _WIDTH))
     is_gathered, keys = take(1), take(0, torch.bfloat16)
     entries = sum(part.indices.numel() for part in x.by_cache())
     capacity = minimum(entries // _ENTRIES_PER_ROW, _MOST_ROWS.value)
-    given, options = tuple(selections), {"num_warps": 4, **pdl_options(target)}
+    given, options = (*selections, _ABSENT)[:2], {"num_warps": 4, **pdl_options(target)}
     launches = [
-        Launch(find_pages_kernel, ctas * target.num_sms, (given, tl.constexpr(step)), options)
+        Launch(find_pages_kernel, ctas * target.num_sms, (*given, tl.constexpr(step)), options)
         for step, ctas in (("clear", 1), ("sample", 1), ("mark", 8), ("number", 1))
     ]
-    arguments = given, keys, capacity, is_gathered
+    arguments = *given, keys, capacity, is_gathered
     launches.append(Launch(gather_keys_kernel, 8 * target.num_sms, arguments, options))
     rows = View(keys, (Int64(V4_WIDTH, 8), Int64(0, 8), Int64(0, 8)))
     return Gathered(
