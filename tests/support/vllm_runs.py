@@ -9,11 +9,16 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from foveal.integrations.calibration import Calibration, save_calibration
+from foveal.integrations.transformers import _calibrate
 from support import engine_runs, vllm_masks
 from support.machine import DEVICE, HAS_GPU
 
 OPTIONS = {
     "fp8": dict(kv_cache_dtype="fp8"),
+    "int4": dict(kv_cache_dtype="int4_per_token_head"),
+    "longer": dict(max_model_len=512),
+    "tp": dict(tensor_parallel_size=2, distributed_executor_backend="mp"),
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
     # vLLM cannot gather an FP8 latent cache on the CPU, and these chunks are all absorbed.
     "short": dict(max_num_batched_tokens=96),
@@ -59,6 +64,24 @@ PATCHES = {
         return_value=AttentionBackendEnum.TRITON_ATTN.get_class(),
     ),
 }
+
+
+def calibrated(model, folder, option):
+    """Returns a calibration's layers, and vLLM's settings for it. A "foreign" one is another's."""
+    windows = torch.tensor(engine_runs.prompts(160)[0], device=DEVICE).view(2, -1)
+    layers, path = _calibrate.find_calibration(model, windows, [0, 200]), f"{folder}/calibration"
+    config = engine_runs.MODELS["gemma"]() if option == "foreign" else model.config
+    save_calibration(Calibration(layers, 384, folder), path, config)
+    return layers, {"additional_config": {"foveal_calibration": path}}
+
+
+def assert_int4_pages(llm, model, settings):
+    """A token takes 4 bits a value and two scales, on each rank."""
+    config, cache = model.config, llm.llm_engine.vllm_config.cache_config
+    heads = max(config.num_key_value_heads // settings.get("tensor_parallel_size", 1), 1)
+    page = settings["block_size"] * heads * (config.head_dim + 4)
+    layers = 1 if hasattr(config, "layer_types") else config.num_hidden_layers  # kinds share pages
+    assert cache.num_gpu_blocks == settings["kv_cache_memory_bytes"] // (layers * page)
 
 
 def answers(llm, prompts, allowed=None):
@@ -122,14 +145,21 @@ def run(folder, name, *options):
         batches = []  # held, so that a graph's words keep what its last replay found
         stack.enter_context(engine_runs.watch_prefixes(batches.append))
         stack.callback(lambda: [engine_runs.print_groups(x) for x in batches])
+        layers = {}
         for option in options:
             if option in PATCHES:
                 stack.enter_context(PATCHES[option]())
+            elif option in ("calibrated", "foreign"):
+                layers, more = calibrated(model, folder, option)
+                settings |= more
             else:
                 settings |= OPTIONS[option]
         llm = LLM(folder, **settings)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         stack.enter_context(engine_runs.serving())
+        if "int4" in options:  # transformers rounds its keys and values too
+            assert_int4_pages(llm, model, settings)
+            stack.enter_context(_calibrate.hooked(model, _calibrate.through_int4(layers)))
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
         if name == "gemma3":

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 
 import foveal
-from foveal.cli import bench, info, warm_up
+from foveal.cli import bench, calibrate, info, warm_up
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +26,11 @@ def _parser() -> argparse.ArgumentParser:
         )
     )
     warm_up.add_arguments(commands.add_parser("warm-up", help="compile all that a model can need"))
+    calibrate.add_arguments(
+        commands.add_parser(
+            "calibrate", help="find a model's calibration for an int4 cache", allow_abbrev=False
+        )
+    )
     bench.add_report_arguments(
         commands.add_parser("report", help="show a saved result", allow_abbrev=False)
     )
@@ -39,6 +44,8 @@ def _run(args: argparse.Namespace) -> int:
         info.show(device, Console())
     elif args.command == "warm-up":
         warm_up.run(args, device)
+    elif args.command == "calibrate":
+        calibrate.run(args, device, Console())
     else:
         return bench.run(args, device)
     return 0

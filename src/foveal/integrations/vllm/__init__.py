@@ -20,10 +20,24 @@ _BACKENDS = {
 }
 _V4 = "vllm.models.deepseek_v4."
 WITHOUT_FLAG = "leave out --attention-backend for this model"
+INT4_DTYPE = "int4_per_token_head"  # the --kv-cache-dtype under which a cache is in "int4"
+CALIBRATION = "foveal_calibration"  # the key in --additional-config
 
 
 def name_for(is_mla: bool, is_sparse: bool) -> str:
     return "FOVEAL_GQA" if not is_mla else "FOVEAL_MLA_SPARSE" if is_sparse else "FOVEAL_MLA"
+
+
+def builds_draft() -> bool:
+    from vllm.compilation.backends import model_tag
+
+    return model_tag in _DRAFTS
+
+
+def calibration_path(engine: Any) -> Any:
+    """The file for the model that is being built, or None. A draft has none."""
+    options = getattr(engine, "additional_config", None)
+    return options.get(CALIBRATION) if isinstance(options, dict) and not builds_draft() else None
 
 
 @functools.cache
@@ -56,13 +70,12 @@ def __getattr__(name: str) -> type:
     """`FOVEAL` stands for the back end that fits the model, since one class cannot serve all."""
     if name != "ModelsBackend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vllm.compilation.backends import model_tag
     from vllm.config import get_current_vllm_config_or_none
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     config = get_current_vllm_config_or_none()
     model = getattr(config, "model_config", None)
-    if model_tag in _DRAFTS:  # a draft may be built under the main model's configuration
+    if builds_draft():  # a draft may be built under the main model's configuration
         model = config.speculative_config.draft_model_config
     is_mla = model is not None and model.use_mla
     return AttentionBackendEnum[name_for(is_mla, _is_sparse(model))].get_class()
@@ -80,7 +93,14 @@ def _meet_layer(parent: torch.nn.Module, name: str, layer: Any) -> None:
 
     engine = get_current_vllm_config_or_none()
     config = getattr(engine, "attention_config", None)
-    if config is None or config.backend is None or config.backend.name not in _BACKENDS:
+    is_foveal = config and config.backend is not None and config.backend.name in _BACKENDS
+    if (path := calibration_path(engine)) is not None:
+        if not (is_foveal and engine.cache_config.cache_dtype == INT4_DTYPE):
+            raise ValueError(
+                f"{CALIBRATION} is {path}, but it is for Foveal's int4 cache; pass"
+                f" --attention-backend FOVEAL --kv-cache-dtype {INT4_DTYPE}, or leave it out"
+            )
+    if config is None or not is_foveal:
         return
     if type(parent).__module__.startswith(_V4) or type(layer).__module__.startswith(_V4):
         from foveal.integrations.vllm import _compressed

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
@@ -16,7 +16,7 @@ from vllm.v1.attention.ops import dcp
 import foveal
 from foveal.formats import are_head_sizes
 from foveal.integrations._engines import Step, claim_scratch, layouts, meta, resized
-from foveal.integrations.vllm import _common
+from foveal.integrations.vllm import INT4_DTYPE, _common, _int4, calibration_path
 from foveal.integrations.vllm._common import StepBatch, scaled
 from foveal.integrations.vllm._spans import Spans, takes_spans
 
@@ -122,6 +122,11 @@ class Impl(base.AttentionImpl):
         self._config = get_current_vllm_config()
         self._kind = num_heads, attn_type, sliding_window, logits_soft_cap, self.is_sharded
         self._warm: set[Hashable] = set()
+        self._is_int4 = kv_cache_dtype == INT4_DTYPE and not self._is_encoder
+        self._calibration: torch.Tensor | None = None
+        self._calibration_path = calibration_path(self._config)
+        if self._is_int4:
+            _int4.refuse_transfers(self._config)
         _common.report_draft_backend(self._config)
         if self.is_sharded:
             unsupported = {
@@ -141,7 +146,9 @@ class Impl(base.AttentionImpl):
         )
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Warm up an encoder, which vLLM's own warm-up may not run."""
+        """Load any calibration. Warm up an encoder, which vLLM's own warm-up may not run."""
+        if self._is_int4 and self._calibration_path is not None:
+            self._calibration = _int4.calibration_of(self, self._calibration_path, self._config)
         if not self._is_encoder:
             return
         heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
@@ -189,6 +196,8 @@ class Impl(base.AttentionImpl):
 
     def _caches(self, layer: Any, kv_cache: torch.Tensor) -> tuple[Any, Any]:
         """vLLM's cache is `[pages, KV heads, page size, a key and then its value]`."""
+        if self._is_int4:
+            return _int4.caches(kv_cache, self._calibration)
         k, v = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         return scaled(k, layer._k_scale), scaled(v, layer._v_scale)
 
@@ -277,7 +286,7 @@ class Impl(base.AttentionImpl):
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
         kv_cache: torch.Tensor, first: Metadata,
     ) -> None:  # fmt: skip
-        by_head = layer._k_scale, self.sinks, self.alibi_slopes
+        by_head = layer._k_scale, self._calibration, self.sinks, self.alibi_slopes
         operands = *tensors, first.block_table, kv_cache, *by_head
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
         kind = self._kind, layouts(*operands), _kind_of(first.causal), takes_spans(layer)
@@ -287,6 +296,7 @@ class Impl(base.AttentionImpl):
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None
     ) -> None:
         width = self.head_size + tensors[-1].shape[-1]  # the output's heads are as wide as V's
+        width = _int4.token_bytes(self.head_size) if self._is_int4 else width
         shape = 1, self.num_kv_heads, self._config.cache_config.block_size, width
         cache = meta(*shape, dtype=layer.kv_cache_torch_dtype)
         step = self._step(layer, tensors, out_scale, cache, meta(1, 1), True)
@@ -296,6 +306,7 @@ class Impl(base.AttentionImpl):
 
 class Backend(_common.Refusals, base.AttentionBackend):
     forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar = [*_common.CACHE_DTYPES, INT4_DTYPE]
 
     @staticmethod
     def get_name() -> str:
@@ -308,6 +319,10 @@ class Backend(_common.Refusals, base.AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return _int4.packed(spec)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
