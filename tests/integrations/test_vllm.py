@@ -36,6 +36,7 @@ CASES = [
     "llama-drafts-rollouts gemma-fp8 bloom",
     "deepseek-rollouts deepseek-fp8-short bert",
     "gemma4-spans gemma4-flags mimo",
+    "llama-int4 llama-int4-calibrated-drafts-rollouts gemma-int4-calibrated",
     pytest.param("gemma4-rollouts gemma4-fp8 mimo-fp8-rollouts", marks=SLOW_ON_CPU),
     pytest.param("sparse llama-fp8out", marks=SLOW_ON_CPU),
     *(
@@ -77,7 +78,12 @@ def test_deepseek_v4s_attention_layers_match_float64(start):
 
 @pytest.mark.skipif(HAS_GPU, reason="the ranks are CPU processes")
 @pytest.mark.parametrize(
-    "case", ["llama-dcp", pytest.param("deepseek-dcp-drafts", marks=pytest.mark.matrix)]
+    "case",
+    [
+        "llama-dcp",
+        pytest.param("gemma-int4-calibrated-tp", marks=pytest.mark.matrix),
+        pytest.param("deepseek-dcp-drafts", marks=pytest.mark.matrix),
+    ],
 )
 def test_two_ranks_share_the_heads_and_the_keys(start, case):
     assert_right(run(start, case)[0])
@@ -88,6 +94,12 @@ def test_a_refusal_says_why_and_what_to_use(start):
         "wide": "head_size not supported.*TRITON_ATTN",
         "llama-e5m2": "kv_cache_dtype not supported.*TRITON_ATTN",
         "llama-invariant": "batch invariance not supported.*TRITON_ATTN",
+        "mimo-int4": "keys of 192 and values of 128, and Foveal needs 64, 128 or 256",
+        "deepseek-int4": "kv_cache_dtype not supported.*TRITON_MLA",
+        "llama-calibrated": "it is for Foveal's int4 cache; pass --attention-backend FOVEAL",
+        "llama-int4-foreign": "is for another model: .* has 2 for num_key_value_heads",
+        "llama-int4-calibrated-longer": "for up to 384 tokens, but --max-model-len is 512",
+        "llama-int4-connector": "a KV connector is configured; leave that out",
         "deepseek-gqa": "use FOVEAL_MLA",
         "sparse-mla": "use FOVEAL_MLA_SPARSE",
         "sparse-logits": "indexer_logits_dtype is 'bfloat16'",

@@ -75,13 +75,15 @@ def results_of(process, cases):
 def assert_right(results):
     """Rounding gives about 0.01, and up to 0.05 with FP8. Wrong keys give 1 or more.
 
+    In int4, bfloat16 inputs flip some codes, which gives up to 0.06. All its rounding is 0.16.
+
     An FP8 indexer swaps keys that nearly tie. That gives up to 0.03 with the GPU's top-k, where
     dense attention gives 0.1. With the CPU's, they are 0.1 and 0.5.
     """
     for case, result in results.items():
         assert "error" in result, result
         usual = 0.025 if "sparse" not in case else 0.05 if HAS_GPU else 0.15
-        assert result["error"] < (0.1 if "fp8" in case else usual), case
+        assert result["error"] < (0.1 if "fp8" in case or "int4" in case else usual), case
         assert "rollouts" not in case or result["sharing"] >= 5, (case, result)
 
 

@@ -1,6 +1,7 @@
 """Small random models in a real vLLM, beside transformers. `python -m support.vllm_runs CASE...`"""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from foveal.formats import int4
 from foveal.integrations.calibration import Calibration, save_calibration
 from foveal.integrations.transformers import _calibrate
 from support import engine_runs, vllm_masks
@@ -18,6 +20,7 @@ OPTIONS = {
     "fp8": dict(kv_cache_dtype="fp8"),
     "int4": dict(kv_cache_dtype="int4_per_token_head"),
     "longer": dict(max_model_len=512),
+    "connector": dict(kv_transfer_config=dict(kv_connector="ExampleConnector", kv_role="kv_both")),
     "tp": dict(tensor_parallel_size=2, distributed_executor_backend="mp"),
     "e5m2": dict(kv_cache_dtype="fp8_e5m2"),
     # vLLM cannot gather an FP8 latent cache on the CPU, and these chunks are all absorbed.
@@ -73,6 +76,13 @@ def calibrated(model, folder, option):
     config = engine_runs.MODELS["gemma"]() if option == "foreign" else model.config
     save_calibration(Calibration(layers, 384, folder), path, config)
     return layers, {"additional_config": {"foveal_calibration": path}}
+
+
+def as_int4(layers, layer, q, k, v):
+    """It calls no op, whose binaries would count as the engine's."""
+    for x, calibration in (k, layers.get(layer)), (v, None):
+        stored = int4.INT4.encode(int4.calibrated(x, calibration).contiguous(), None, None)
+        yield int4.restored(int4.INT4.decode(*stored).float(), calibration)
 
 
 def assert_int4_pages(llm, model, settings):
@@ -159,7 +169,7 @@ def run(folder, name, *options):
         stack.enter_context(engine_runs.serving())
         if "int4" in options:  # transformers rounds its keys and values too
             assert_int4_pages(llm, model, settings)
-            stack.enter_context(_calibrate.hooked(model, _calibrate.through_int4(layers)))
+            stack.enter_context(_calibrate.hooked(model, partial(as_int4, layers)))
         if name == "bert":
             return embedding_error(model, llm, engine_runs.prompts(45))
         if name == "gemma3":

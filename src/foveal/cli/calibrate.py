@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def default_text() -> str:
-    """The language reference, which comes with Python."""
+    """The language reference, which comes with Python, without the paragraphs that it repeats."""
     from pydoc_data.topics import topics
 
-    return "\n".join(topics[name] for name in sorted(topics))
+    paragraphs = "\n".join(topics[name] for name in sorted(topics)).split("\n\n")
+    return "\n\n".join(dict.fromkeys(paragraphs))
 
 
 def spread_windows(ids: torch.Tensor, count: int, tokens: int, flag: str) -> list[torch.Tensor]:
