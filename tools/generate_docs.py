@@ -19,7 +19,7 @@ import foveal
 from foveal.bench import result
 from foveal.bench.host import small_calls
 from foveal.bench.report import Table
-from foveal.formats import FORMATS, V4_RECORD
+from foveal.formats import FORMATS, INT4, V4_RECORD
 from foveal.formats.indexer import INDEXER
 from foveal.runtime.backends import UnsupportedError
 from foveal.runtime.probe import Request, requests_of
@@ -30,8 +30,17 @@ _PART = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 # The API reference: each public name's signature and summary, with a link to its topic's page.
 
-_MODULES = "foveal", "foveal.distributed", "foveal.compat", "foveal.integrations.transformers"
-_ONLY_RETURNED = {"foveal.Plan"}  # their constructors are not public
+_MODULES = (
+    "foveal",
+    "foveal.distributed",
+    "foveal.compat",
+    "foveal.integrations.transformers",
+    "foveal.integrations.calibration",
+)
+_ONLY_RETURNED = {
+    "foveal.Plan",
+    "foveal.integrations.calibration.Calibration",
+}  # their constructors are not public
 _SECTIONS = {  # each name, or module, with the page that explains it
     "Attention": {
         "foveal.mla_decode": "../guide/mla-decode.md",
@@ -53,6 +62,7 @@ _SECTIONS = {  # each name, or module, with the page that explains it
         "foveal.quantize": "quantization.md#quantize",
         "foveal.dequantize": "quantization.md#dequantize",
         "foveal.append_kv": "quantization.md#append_kv",
+        "foveal.integrations.calibration": "../guide/four-bit.md#calibration",
     },
     "Serving": {
         "foveal.check_errors": "../guide/serving.md#bad-index-contents",
@@ -162,7 +172,7 @@ def _calls() -> dict[tuple[str, str], Call]:
         index(2, 64),
         softmax_scale=1.0,
     )
-    for name in _PLAIN:
+    for name in *_PLAIN, INT4.name:
         cache = _stored(name, 2, 16, 2, 128)
         add(foveal.paged_attention, name, _query(name, 2, 8, 128), cache, cache, batch)
     for name in *_PLAIN, "float32":
@@ -184,6 +194,10 @@ def _calls() -> dict[tuple[str, str], Call]:
         add(foveal.quantize, name, values, name)
         add(foveal.dequantize, name, kv)
         add(foveal.append_kv, name, kv, values[:, 0], index(2))
+    heads, pair = _query("bf16", 2, 2, 128), [_stored(INT4.name, 2, 16, 2, 128) for _ in "kv"]
+    add(foveal.quantize, INT4.name, heads, INT4.name)
+    add(foveal.dequantize, INT4.name, pair[0])
+    add(foveal.append_kv, INT4.name, pair, (heads, heads), index(2))
     return found
 
 

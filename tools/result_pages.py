@@ -54,6 +54,9 @@ LINES: dict[str, dict[str, dict[str, Any]]] = {
         "Chunks, FP8 cache and a bf16 query": {"group": "fp8-chunks", "fp8_query": False},
         "4 draft tokens, bf16": {"group": "drafts", "cache": "bf16"},
         "4 draft tokens, FP8 cache and query": {"group": "drafts", "cache": "fp8"},
+        "Decodes, int4 cache": {"group": "int4"},
+        "Decodes of 512 to 4096 keys, int4 cache": {"group": "int4-short"},
+        "Chunks, int4 cache": {"group": "int4-chunks"},
         "Batch-invariant": {"group": "invariant"},
     },
     "prefill": {

@@ -108,7 +108,9 @@ def jobs(text):
 
 def test_published_cases():
     counts = [len(jobs(f"--group {name}")) for name in GROUPS]
-    assert counts == [10, 18, 2, 5, 2, 4, 7, 8, 6, 1, 2, 6] and len(jobs("--full")) == sum(counts)
+    assert counts == [10, 18, 2, 5, 2, 4, 7, 8, 5, 9, 4, 6, 1, 2, 6] and len(jobs("--full")) == sum(
+        counts
+    )
     mixed = jobs("--group mixed")[0].case
     assert [x[:2] for x in mixed.requests()] == [(1024, 5120)] * 2 + [(1, 4096)] * 62
     assert [job.case.requests()[0][:2] for job in jobs("--group prefill")] == [
@@ -160,6 +162,7 @@ def test_flags_reach_the_call(bench):
     [
         ("--heads 12", "--heads is 12, and --kv-heads 8"),
         ("--head-size 20", "pass a multiple of 8"),
+        ("--cache int4 --head-size 96", "pass a --head-size of 64, 128 or 256"),
         ("--chunk-tokens 8", "pass --chunks too"),
         ("--group mixed --batch 1", "--batch is 1, too few for 2 chunks"),
         ("--full --window 0", "drop it or --window"),
@@ -188,6 +191,14 @@ def test_peers_get_the_same_problem(bench, hopper):
     for row in bench(f"{TINY} {variants}")["rows"]:
         errors = {name: other["error"] for name, other in row["peers"].items()}
         assert errors == dict.fromkeys(("FA3", "vLLM Triton", "FlashInfer"), row["error"])
+
+
+def test_int4_is_checked_and_timed_beside_fp8(bench, hopper):
+    (row,) = bench(f"{TINY} --head-size 64 --cache int4")["rows"]
+    assert row["correct"] and 0 < row["error"] < 8e-3
+    assert [x["cache"] for x in (row["baselines"]["our FP8"], row["peers"]["FA3"])] == ["fp8"] * 2
+    tokens = 3 * 4 * 64 * 2 * 2
+    assert Case(3, 40, 4, 2, 64, cache="int4").least_bytes() == 3 * 40 * 2 * 2 * 34 + tokens
 
 
 def test_flashinfer_needs_its_flag_and_a_case(bench, hopper, capsys):
@@ -257,9 +268,11 @@ def test_published_cases_make_the_manual(bench, hopper, tmp_path):
     found = bench(f"--full --batch 3 --keys 20 --plot {tmp_path / 'chart.svg'}", groups=groups)
     assert main(["report", str(tmp_path / "paged.json"), "--markdown"]) == 0
     peers, over_fp8 = ["to FA3", "to vLLM Triton"], ["to FA3", "to our bf16"]
+    over_int4 = ["to FA3", "to our FP8"]
     assert [table.header[6:] for table in report.tables(found)] == [
         *[peers] * 3, over_fp8, peers, *[["to FA3"]] * 2, *[over_fp8] * 3,
-        ["to FA3"], over_fp8, peers[::-1], ["to no spans"], [*peers, "to default mode"], peers,
+        ["to FA3"], over_fp8, over_int4, ["to our FP8"], *[over_int4] * 2, peers[::-1],
+        ["to no spans"], [*peers, "to default mode"], peers,
     ]  # fmt: skip
     assert "x our bf16 |" in result_pages.overview(found)
     assert "| 32/8 x 128 | 3 x 20, 2 chunks of 16 |" in report.markdown(found)

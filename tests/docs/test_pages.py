@@ -22,6 +22,7 @@ SKIPPED = {  # what their examples need, and where they run instead
 CHECKS = {  # of the names that a page's examples leave
     "README.md": "out.isfinite().all() and out.any()",
     "docs/guide/paged-attention.md": "(out[20, :4] == v[20, 0]).all()",  # a lone key's value
+    "docs/guide/four-bit.md": "0 < (out[0, 0] - v[0, 0]).norm() < 0.2 * v[0, 0].norm()",
     "docs/guide/shared-prefixes.md": "batch._prefixes[0] == 1 and out.isfinite().all()",
     "docs/guide/flash-attention.md": "(out[70] == v[70]).all()",  # a first token sees one key
     "docs/guide/sparse-mla.md": "(out[1] == kv[2, 5, :512]).all() and joined.any()",
@@ -128,7 +129,7 @@ def test_nothing_but_the_api_is_on_show():
     assert shown(foveal.distributed) == set(foveal.distributed.__all__)
     assert shown(foveal.compat) - set(foveal.compat._DROP_INS) == set(foveal.compat.__all__)
     assert shown(foveal.Batch) == {"indexed", "paged", "ragged"}
-    assert shown(foveal.Quantized) == {"data", "format", "scale"}
+    assert shown(foveal.Quantized) == {"calibration", "data", "format", "scale"}
     fields = {"op", "backend", "reason", "tiles", "scratch_bytes", "segments"}
     fields |= {"groups", "saved_bytes"}
     assert shown(foveal.Plan("", "", "")) == fields

@@ -13,6 +13,8 @@ from support.paged_problems import Arguments, random_problem
 from support.paged_variants import (
     DECODE,
     FP8_DECODE,
+    INT4_DECODE,
+    INT4_PREFILL,
     INVARIANT,
     MODIFIED,
     PLAIN,
@@ -32,7 +34,7 @@ def test_poison_changes_no_bit(backend, variant):
     assert_same(problem.attend(backend, problem.lay_out(poison=False)), problem.check(backend))
 
 
-@each([*PLAIN, TREES[1], MODIFIED[2]], [])
+@each([*PLAIN, TREES[1], MODIFIED[2], INT4_DECODE, INT4_PREFILL], [])
 def test_every_layout_gives_the_same_bits(backend, variant):
     problem = random_problem([300, 70, 9], variant)
     expected, strides = problem.check(backend), set()

@@ -17,6 +17,9 @@ from support.paged_variants import (
     ANY_BLOCK_M,
     DECODE,
     FP8_DECODE,
+    INT4_DECODE,
+    INT4_INVARIANT,
+    INT4_PREFILL,
     INVARIANT,
     MODIFIED,
     PLAIN,
@@ -32,7 +35,7 @@ gpu = pytest.mark.gpu
 
 
 @gpu
-@each([*PLAIN, *TREES, MODIFIED[1], FP8_DECODE, INVARIANT[1]])
+@each([*PLAIN, *TREES, MODIFIED[1], FP8_DECODE, INVARIANT[1], INT4_DECODE, INT4_PREFILL])
 def test_graph_follows_lengths_tokens_tables_and_scales(kernel, variant):
     largest = random_problem([100_000, 300, 300], variant, [6, 0, 0])
     arguments, larger = largest.lay_out(), random_problem([2000], variant).select([0] * 40)
@@ -169,7 +172,7 @@ def test_ratios_and_sizes_never_compile(kernel, variant):
 LENGTH, OTHERS = (8192, 63) if HAS_GPU else (300, 1) if INTERPRETING else (600, 4)
 
 
-@each(INVARIANT, [INVARIANT[0]])
+@each([*INVARIANT, INT4_INVARIANT], [INVARIANT[0]])
 @pytest.mark.parametrize(
     ("tokens", "window"), [(1, None)] + [(150, None), (3, (500, 0))] * (not INTERPRETING), ids=str
 )
@@ -197,7 +200,7 @@ def test_invariant_requests_have_their_lone_bits(backend, variant):
         assert_same(alone, [x[problem.rows(request)] for x in result])
 
 
-@each([DECODE, TREES[1], MODIFIED[1], INVARIANT[1]])
+@each([DECODE, TREES[1], MODIFIED[1], INVARIANT[1], INT4_DECODE])
 def test_torch_compile_passes_on_every_argument(variant):
     problem = random_problem([70, 3, 200], variant, window=(50, 0), softmax_scale=0.1)
     arguments = problem.lay_out()

@@ -24,6 +24,7 @@ from foveal.runtime.workers import sys
 USUAL = [
     ("hopper", "mla --requests 16 --tokens 100 --keys 2"),
     ("hopper", "paged --requests 8 --tokens 40 --keys 1"),
+    ("hopper", "paged --cache int4 --calibrated --requests 8 --tokens 40 --keys 1"),
     ("hopper", "sparse --requests 200 --tokens 300 --keys 70000"),
     ("sm_80", "sparse --requests 2 --tokens 40 --keys 9001 --page-size 1"),
 ]

@@ -46,7 +46,7 @@ def cached_keys(cache: torch.Tensor | foveal.Quantized, pages: torch.Tensor) -> 
         return cache[pages].flatten(0, 1).double()
 
     def take(x: torch.Tensor) -> torch.Tensor:  # PyTorch cannot index every 8-bit dtype
-        return x.view(torch.uint8)[pages].contiguous().view(x.dtype)
+        return (x.view(torch.uint8) if x.itemsize == 1 else x)[pages].contiguous().view(x.dtype)
 
     scale = cache.scale if cache.scale is None or cache.scale.numel() == 1 else take(cache.scale)
     some = foveal.Quantized(take(cache.data), scale, cache.format)

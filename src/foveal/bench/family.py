@@ -12,7 +12,7 @@ import torch
 
 from foveal import Quantized
 from foveal.bench import accuracy
-from foveal.formats import HEAD_STEP, check_head_sizes
+from foveal.formats import HEAD_STEP, INT4, check_head_sizes
 from foveal.runtime.target import Target
 
 LENGTHS = ("equal", "one-long", "log-uniform")
@@ -185,8 +185,10 @@ def normal(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generato
 
 
 def with_scale(data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor | Quantized:
-    """A tensor as an op takes it: plain, or wrapped with its descale if it has one."""
-    return data if scale is None else Quantized(data, scale)
+    """A tensor as an op takes it: plain, or wrapped with its scales. Plain bytes are int4."""
+    if scale is None:
+        return data
+    return Quantized(data, scale, INT4.name if data.dtype == torch.uint8 else None)
 
 
 def copy_of(inputs: Any) -> Any:

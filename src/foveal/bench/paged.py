@@ -13,6 +13,7 @@ from triton import cdiv, next_power_of_2
 
 import foveal
 from foveal import Batch
+from foveal.bench import vllm_int4
 from foveal.bench.accuracy import (
     BOUNDS,
     Expected,
@@ -47,12 +48,12 @@ from foveal.bench.family import (
     with_scale,
 )
 from foveal.bench.timing import table_bytes
-from foveal.formats import FORMATS, HEAD_STEP, MAX_HEAD_SIZE, WIDE_HEAD_SIZE
+from foveal.formats import FORMATS, HEAD_STEP, INT4_SIZES, MAX_HEAD_SIZE, REGISTRY, WIDE_HEAD_SIZE
 from foveal.ops.attention import MAX_HEADS
 from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
 from foveal.ops.paged import MAX_SPANS
 
-CACHES, LAYOUTS = ("bf16", "fp16", "fp8"), ("NHD", "HND")
+CACHES, LAYOUTS = ("bf16", "fp16", "fp8", "int4"), ("NHD", "HND")
 CHUNK_TOKENS, SPAN_TOKENS = 1024, 256
 _Q_SCALE = 1.5
 
@@ -82,6 +83,7 @@ class Case(NamedTuple):
     fp8_query: bool = False
     value_size: int = 0  # 0 for the head size
     spans: int = 0  # of SPAN_TOKENS each, evenly spaced among a request's keys
+    peer_rounds: bool = False  # a peer stores the 16-bit cache in a 4-bit format of its own
 
     def __str__(self) -> str:
         parts = [self.shape, self.queries, self.cache, *["fp8 query"] * self.fp8_query]
@@ -128,7 +130,13 @@ class Case(NamedTuple):
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return FORMATS[self.cache].dtypes[0]
+        return REGISTRY[self.cache].dtypes[0]
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one KV head's key and value."""
+        values = self.head_size + self.v_size
+        return values // 2 + 4 if self.cache == "int4" else values * self.cache_dtype.itemsize
 
     @property
     def total_tokens(self) -> int:
@@ -157,25 +165,26 @@ class Case(NamedTuple):
         size = self.page_size
         return [range(x.first_key // size, math.ceil(x.keys / size)) for x in self.requests()]
 
-    def _bytes(self, keys: int, key_itemsize: int, token_itemsize: int) -> int:
+    def _bytes(self, keys: int, key_bytes: int, token_itemsize: int) -> int:
         tokens = self.total_tokens * self.heads * token_itemsize
-        return (self.head_size + self.v_size) * (keys * self.kv_heads * key_itemsize + tokens)
+        return keys * self.kv_heads * key_bytes + (self.head_size + self.v_size) * tokens
 
     def least_bytes(self) -> int:
         keys = sum(x.keys - x.first_key for x in self.requests())
         saved = self.total_tokens * self.heads * self.head_size * self.fp8_query
-        return self._bytes(keys, self.cache_dtype.itemsize, 2) - saved
+        return self._bytes(keys, self.key_bytes, 2) - saved
 
     def needed_bytes(self) -> int:
         """The check holds one request in float64, twice over, and outputs in float32.
 
-        The estimate also allows 8 bytes for each position of that request.
+        The estimate also allows 8 bytes for each position of that request, and int4's rotation.
         """
         pages = list(map(len, self.pages()))
-        cache = self._bytes(sum(pages) * self.page_size, self.cache_dtype.itemsize, 10)
+        cache = self._bytes(sum(pages) * self.page_size, self.key_bytes, 10)
         longest = self.longest
         table = table_bytes(self.batch, math.ceil(longest / self.page_size), self.least_bytes())
-        return cache + table + self._bytes(max(pages) * self.page_size, 16, 0) + 8 * longest
+        checked = (self.head_size + self.v_size) * (48 if self.cache == "int4" else 16)
+        return cache + table + self._bytes(max(pages) * self.page_size, checked, 0) + 8 * longest
 
     def flops(self) -> int:
         """What spans add to the causal mask does not count."""
@@ -186,6 +195,8 @@ class Case(NamedTuple):
         found = {}
         if self.cache == "fp8":
             found["our bf16"] = self._replace(cache="bf16", fp8_query=False)
+        if self.cache == "int4":
+            found["our FP8"] = self._replace(cache="fp8")
         if self.batch_invariant:
             found["default mode"] = self._replace(batch_invariant=False)
         if self.spans:
@@ -242,6 +253,9 @@ GROUPS = {
     "fp8-chunks": _beside_fa3(*_PROMPTS, cache="fp8", fp8_query=True)
     + _beside_fa3(*_PROMPTS, _WINDOWED, cache="fp8"),
     "drafts": _beside_fa3(*_DRAFTS) + _beside_fa3(*_DRAFTS, cache="fp8", fp8_query=True),
+    "int4": [grid._replace(peers=("FA3", "vLLM int4")) for grid in _decodes("int4")],
+    "int4-short": [Grid([_variant(cache="int4")], (1, 4, 16), (512, 2048, 4096), peers=())],
+    "int4-chunks": _beside_fa3(*_PROMPTS, _WINDOWED, cache="int4"),
     "wide-heads": _prompt_and_decodes(_GEMMA_4, "vLLM Triton")
     + _prompt_and_decodes(_QWEN_3_5, "FA3")
     + _prompt_and_decodes(_MIMO, "FA3"),
@@ -321,14 +335,30 @@ class Inputs(NamedTuple):
 
 
 def _cache(case: Case, pages: int, size: int, generator: torch.Generator) -> torch.Tensor:
-    draw = partial(normal, dtype=case.cache_dtype, generator=generator)
+    draw: Any = partial(normal, dtype=case.cache_dtype, generator=generator)
+    if case.cache == "int4":
+        draw, size = partial(_random_bytes, generator=generator), size // 2
     if case.layout == "NHD":
         return draw((pages, case.page_size, case.kv_heads, size))
     return draw((pages, case.kv_heads, case.page_size, size)).transpose(1, 2)
 
 
+def _random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(
+        256, shape, generator=generator, dtype=torch.uint8, device=generator.device
+    )
+
+
+def _scale(case: Case, pages: int, size: float, generator: torch.Generator) -> torch.Tensor | None:
+    """The scales that give K or V about this size. Int4's lie as `quantize` lays them out."""
+    if case.cache != "int4":
+        return torch.tensor([size], device=generator.device) if case.cache == "fp8" else None
+    steps = _random_bytes((pages, case.kv_heads, case.page_size), generator) // 4 + 64
+    return steps.half().mul_(size / 1024).transpose(1, 2)
+
+
 def make_inputs(case: Case, device: torch.device) -> Inputs:
-    """Normal random values, drawn on the device, in shuffled pages.
+    """Normal random values, or random codes of int4, drawn on the device, in shuffled pages.
 
     As in an engine, the pages that a window has left behind are gone, and their entries are 0.
     """
@@ -348,8 +378,8 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
         _cache(case, len(order), case.head_size, generator),
         _cache(case, len(order), case.v_size, generator),
         torch.tensor([_Q_SCALE], device=device) if case.fp8_query else None,
-        torch.tensor([0.5], device=device) if case.cache == "fp8" else None,
-        torch.tensor([2.0], device=device) if case.cache == "fp8" else None,
+        _scale(case, len(order), 0.5, generator),
+        _scale(case, len(order), 2.0, generator),
         index([0, *itertools.accumulate(request.tokens for request in requests)]),
         index([request.keys for request in requests]),
         table,
@@ -373,7 +403,8 @@ def expected(x: Inputs) -> Expected:
             q = x.q[start : start + len(run)].double() * (_Q_SCALE if case.fp8_query else 1)
             found = attention(q, k[:end], v[:end], case.head_size**-0.5, True, case.window, ahead)
             runs.append((start, *found))
-    return Expected.of(runs, len(sampled), BOUNDS[case.query])
+    bound = vllm_int4.BOUND if case.peer_rounds else BOUNDS[case.query]
+    return Expected.of(runs, len(sampled), bound)
 
 
 # Peers. Each is called as an engine calls it, on the same tensors as Foveal.
@@ -384,20 +415,31 @@ _VLLM_SEGMENTS, _VLLM_SPLIT_PROGRAMS = 16, 128  # it uses split-KV up to 128 req
 _FLASHINFER_WORKSPACE = 512 << 20
 
 
+def _without_int4(case: Case) -> Case:
+    """No peer reads Foveal's int4, so most get FP8."""
+    return case._replace(cache="fp8") if case.cache == "int4" else case
+
+
 def _nearest(case: Case) -> Case | None:
     if case.spans or case.v_size != case.head_size:
         return None
-    return case._replace(batch_invariant=False, fp8_query=False)
+    return _without_int4(case)._replace(batch_invariant=False, fp8_query=False)
 
 
 def _nearest_in_16_bits(case: Case) -> Case | None:
-    return None if case.cache == "fp8" else _nearest(case)
+    return None if case.cache in ("fp8", "int4") else _nearest(case)
 
 
 def _nearest_in_one_type(case: Case) -> Case | None:
     if case.spans or case.head_size > MAX_HEAD_SIZE:
         return None
+    case = _without_int4(case)
     return case._replace(batch_invariant=False, fp8_query=case.cache == "fp8")
+
+
+def _nearest_in_4_bits(case: Case) -> Case | None:
+    nearest = _nearest(case) if case.cache == "int4" else None
+    return nearest and nearest._replace(cache="bf16", peer_rounds=True)
 
 
 def fa3(x: Inputs, causal: bool = True, **options: Any) -> Attend:
@@ -428,7 +470,14 @@ def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
         for last in ([next_power_of_2(case.head_size)], [], [])
     ]
 
-    def attend(x: Inputs, out: torch.Tensor) -> torch.Tensor:
+    def prepared(x: Inputs) -> Attend:
+        if not case.peer_rounds:
+            return partial(attend, x, x.new_out(), **mode)
+        k, v, scales = vllm_int4.rounded(x.k, x.v)
+        scales["kv_quant_mode"] = vllm.KVQuantMode.INT4_PER_TOKEN_HEAD
+        return partial(attend, x._replace(k=k, v=v), x.new_out(), **scales)
+
+    def attend(x: Inputs, out: torch.Tensor, **mode: Any) -> torch.Tensor:
         vllm.unified_attention(
             x.q, x.k, x.v, out, x.q_indptr, case.most_tokens, x.kv_lens, longest,
             case.head_size**-0.5, True, peer_window(case.window), x.table, 0.0, None,
@@ -436,7 +485,7 @@ def _vllm_triton(copies: Sequence[Inputs]) -> list[Attend]:
         )  # fmt: skip
         return out
 
-    return [partial(attend, x, x.new_out()) for x in copies]
+    return list(map(prepared, copies))
 
 
 def _page_list(x: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -468,6 +517,10 @@ PEERS = (
     Peer("FA3", "its kernel", FA3_MODULE, _nearest_in_one_type, each(fa3)),
     Peer(
         "vLLM Triton", "its kernel", _VLLM_MODULE, _nearest, _vllm_triton, arch=None,
+        is_triton=True,
+    ),
+    Peer(
+        "vLLM int4", "its kernel", vllm_int4.MODULE, _nearest_in_4_bits, _vllm_triton, arch=None,
         is_triton=True,
     ),
     Peer(
@@ -514,6 +567,11 @@ def _variants(args: argparse.Namespace) -> list[Case]:
 def _check(case: Case) -> None:
     sizes = {"--head-size": case.head_size, "--value-size": case.v_size}
     check_heads(case.heads, case.kv_heads, sizes)
+    if case.cache == "int4" and not (case.head_size == case.v_size and case.v_size in INT4_SIZES):
+        raise ValueError(
+            f"--cache is int4, but the heads are {case.queries}; pass a --head-size of 64, 128 or"
+            " 256, and no other --value-size"
+        )
     if (longest := case.longest) > MAX_KEYS:
         raise ValueError(
             f"--keys is {case.keys}, which gives a request {longest} keys, and the limit is"

@@ -14,11 +14,15 @@ from foveal.formats import (
     FORMATS,
     HEAD_STEP,
     INDEXER,
+    INT4,
+    INT4_SIZES,
     MAX_HEAD_SIZE,
     RECORD_LATENT,
     RECORD_WIDTH,
+    REGISTRY,
     ROPE,
     SCALE_BYTES,
+    parts_of,
 )
 from foveal.ops.attention import MAX_HEADS
 from foveal.ops.batch import MAX_KEYS, MAX_REQUESTS
@@ -57,6 +61,9 @@ class Model:
         flags = self._flags
         head = flags.kv_heads, flags.head_size
         kv = self._cache(flags.cache, *head), self._cache(flags.cache, *head)
+        if flags.calibrated:
+            calibration = self._empty(2, *head, dtype=torch.float32)
+            kv = foveal.Quantized(*parts_of("k", kv[0]), calibration), kv[1]
         new = self._empty(tokens, *head)
         foveal.append_kv(kv, (new, new), self._zeros(tokens, dtype=torch.int64))
         sinks = self._zeros(flags.heads, dtype=self._dtype) if flags.sinks else None
@@ -97,7 +104,9 @@ class Model:
         return self._empty(1, *shape).expand(keys, *shape)
 
     def _cache(self, name: str, *token: int) -> torch.Tensor | foveal.Quantized:
-        format, leading = FORMATS[name], (_PAGES, self._flags.page_size, *token[:-1])
+        format, leading = REGISTRY[name], (_PAGES, self._flags.page_size, *token[:-1])
+        if format is INT4:
+            return foveal.Quantized(*INT4.allocate(self._empty(*leading, token[-1])), name)
         data = self._empty(*leading, format.stored_width(token[-1]), dtype=format.dtypes[0])
         if not format.scale_dtypes:
             return data if format.is_half else foveal.Quantized(data, None, name)
@@ -154,7 +163,10 @@ _MODELS = {
     "paged": (
         "append_kv, paged_attention, flash_attention and merge_states",
         {
-            "--cache": _cache_flag([x.name for x in FORMATS.values() if x.is_plain], "bf16"),
+            "--cache": _cache_flag(
+                [*(x.name for x in FORMATS.values() if x.is_plain), INT4.name], "bf16"
+            ),
+            "--calibrated": switch("int4 keys have a calibration"),
             "--kv-heads": number(1, MAX_HEADS, 8, "on one GPU"),
             "--head-size": number(HEAD_STEP, MAX_HEAD_SIZE, 128, f"a multiple of {HEAD_STEP}"),
             "--softcap": switch("calls have a softcap"),
@@ -194,6 +206,10 @@ def step_of(
             raise ValueError(
                 f"--kv-heads is {flags.kv_heads}; pass a divisor of --heads, which is {flags.heads}"
             )
+        if flags.cache == INT4.name and flags.head_size not in INT4_SIZES:
+            raise ValueError(f"--head-size is {flags.head_size}; pass 64, 128 or 256 with int4")
+        if flags.calibrated and flags.cache != INT4.name:
+            raise ValueError(f"--calibrated is given, but --cache is {flags.cache}; pass int4")
         limits["longest"] = flags.tokens
     return getattr(Model(flags, device), flags.model), limits
 
