@@ -143,6 +143,8 @@ def test_kernels_use_the_planned_partition(kernel, variant, scratches):
         cases = [([9000, 0, 65, 1, 3000], [2, 1, 9], (2500, 0)), ([square], [square], None)]
     for lengths, tokens, window in cases:
         problem = random_problem(lengths, variant, tokens, window=window)
+        if problem.calibration is not None:  # partial sums need not have `q . mean`
+            problem.calibration[0] = 0
         arguments = problem.lay_out()
         plan, layout = plan_and_layout(problem, kernel, arguments)
         problem.check(kernel, arguments)

@@ -88,7 +88,7 @@ def test_two_caches(variant, page_size, backend, arch):
 
 @pytest.mark.parametrize("variant", [V4_FEW, V4_WIDE], ids=str)
 def test_a_prompt_s_gather_and_both_its_attention_kernels(variant):
-    problem = two_caches(1024, 5, 7, variant, 2, device="cpu")
+    problem = two_caches(2**15 // min(variant.heads, 32), 5, 7, variant, 2, device="cpu")
     record = record_of(lambda: problem.attend("hopper"))
     built = build(SPARSE_MLA, record, "hopper", "sm_90", f"{variant}-prompt", slice(7))
     assert built[4].name == "gather_keys_kernel" and built[5].name == built[6].name

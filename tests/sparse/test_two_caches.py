@@ -80,11 +80,12 @@ def test_a_prompt_and_a_graph_that_follows_its_lists(kernel, variant, page_size)
 
 @pytest.mark.gpu
 @each(TWO_CACHES[:4], [])
-@pytest.mark.parametrize("slots", [300, 20000])
+@pytest.mark.parametrize("slots", [300, 40000])
 def test_many_tokens_whether_their_pages_fit_scratch_or_not(variant, page_size, slots):
-    problem = random_problem(1100, 21, variant, slots)
+    tokens = max(1100, 33000 // variant.heads)
+    problem = random_problem(tokens, 21, variant, slots)
     problem.check("auto")
-    extra = random_problem(1100, 37, variant._replace(page_size=page_size), 150)
+    extra = random_problem(tokens, 37, variant._replace(page_size=page_size), 150)
     replace(problem, extra=extra).check("auto")
 
 

@@ -121,6 +121,7 @@ AHEAD = [
 HALVED = [
     Variant(128, "paged", 16, 512, features="lse spans softcap sinks"),
     Variant(128, "indexed", 1, 512, FP16, FP16, "", fp8_out=True),
+    Variant(128, "paged", 64, 512, BF16, FN, "softcap"),
 ]
 INT4 = [
     INT4_DECODE := Variant(8, "paged", 16, 128, BF16, FN, "calibrated", kv_heads=8, int4="kv"),
@@ -172,7 +173,6 @@ PORTABLE_ONLY = [
     FNUZ_CACHE := Variant(16, "paged", 16, 128, FNUZ, FNUZ, per_head=True),
     UNALIGNED := Variant(128, "paged", 64, 64, offset=1),
     Variant(16, "paged", 16, 512, features="lse spans"),
-    Variant(128, "paged", 64, 512, BF16, FN, "softcap"),
 ]
 VARIANTS = BOTH_KERNELS + PORTABLE_ONLY
 # Hopper's m128 kernel has other warps, registers and stages for each of these, and for each loop.

@@ -76,7 +76,7 @@ def rotated(x: tl.tensor, column: tl.tensor) -> tl.tensor:
 def rotated_back(x: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Undo `rotated`."""
     x, column = _butterflies(x, column)
-    return x * _signs(column)
+    return x * _signs(column) + 0.0  # which leaves no negative zero
 
 
 @triton.jit

@@ -35,7 +35,8 @@ from foveal.runtime.target import Target
 
 # Each of these bounds a part of scratch. A call that is past one reads its records in place.
 _MOST_PAGES, _MOST_ENTRIES, _MOST_ROWS = 2**21, 2**23, tl.constexpr(2**17)
-_LEAST_TOKENS = 1024
+# On an H200, 1024 tokens of 64 heads take 204 us, and 238 in place. With 16 heads both take 138.
+_LEAST_TOKENS, _LEAST_Q_ROWS = 1024, 2**15
 # One token in this many is sampled. Without that step, the next would store every mark thousands of
 # times, which takes 60 us on an H200.
 _SAMPLED = tl.constexpr(64)
@@ -212,7 +213,7 @@ def is_worthwhile(x: SparseMla) -> bool:
     """
     if x.batch_invariant or not cache_of(x).format.traits.is_paged_record:
         return False
-    found: Any = x.q.shape[0] >= _LEAST_TOKENS
+    found: Any = (x.q.shape[0] >= _LEAST_TOKENS) & (x.q.shape[:2].numel() >= _LEAST_Q_ROWS)
     for part in x.by_cache():
         found &= (cache_of(part).data.shape[0] <= _MOST_PAGES) & (
             part.indices.numel() <= _MOST_ENTRIES

@@ -62,10 +62,13 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     width, row_blocks = paged.padded_head_dim(x), -(-block_m // DECODE_ROWS.value)
     row_bytes = 2 * width // min(map(paged.parts_of, x.caches))
     warp_keys = min(max(4096 // row_bytes, 16), 64)
-    # The first two cases are not timed. They have half the keys, with which int4 spills less.
-    if width == MAX_HEAD_SIZE > row_bytes:
+    if block_m == 8 and row_bytes == width // 2 >= 64:
+        # In int4, 1 x 512 takes 8.2 us, and 10.1 with 64 keys for each warp. With 16/2 heads of dim
+        # 256, 32 x 16384 takes 139 us, and 214 with 4 warps of 16 keys.
+        num_warps, num_stages, warp_keys = 8, 384 // row_bytes, 32
+    elif width == MAX_HEAD_SIZE > row_bytes:  # not timed: int4 spills less with half the keys
         num_warps, num_stages, warp_keys = 4 if row_blocks == 1 else 8, 6, warp_keys // 2
-    elif width == 128 and paged.q_terms(x) > 1:
+    elif width == 128 and paged.q_terms(x) > 1:  # likewise
         num_warps, num_stages, warp_keys = 8, 4, warp_keys // 2
     elif row_bytes < 256:
         # With 64 heads of dim 64, 4 x 120000 takes 225 us, and 230 with 4 warps. With FP8, it takes
