@@ -52,7 +52,7 @@ def spread_windows(ids: torch.Tensor, count: int, tokens: int, flag: str) -> lis
 
 
 def _context(args: argparse.Namespace, config: Any) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    limit: Any = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit is None and args.context is None:
         raise ValueError(f"{args.model} does not say how long its context is; pass --context")
     context: int = args.context or limit

@@ -236,7 +236,7 @@ def gathered(x: SparseMla, used: int, target: Target) -> Gathered:
         cache = cache_of(part)
         pages, requests = pages_of(cache.data, cache.format), selected_requests(part, cache)
         areas = map(take, (1, _MOST_PAGES, _MOST_ROWS.value, _MOST_ENTRIES))
-        selections.append(Selection(pages, cache.data.shape[0], requests, *areas, _WIDTH))
+        selections.append(Selection._make((pages, cache.data.shape[0], requests, *areas, _WIDTH)))
     is_gathered, keys = take(1), take(0, torch.bfloat16)
     entries = sum(part.indices.numel() for part in x.by_cache())
     capacity = minimum(entries // _ENTRIES_PER_ROW, _MOST_ROWS.value)

@@ -26,7 +26,7 @@ from foveal.runtime.arguments import View
 def scales_of(inputs: PagedInputs) -> tuple:
     """Return `scales`. Triton 3.6 would forget a View's field names in a sum of tuples."""
     if inputs.k_parts == 4 and inputs.v_parts == 4:
-        found = inputs.k_token_scales, inputs.v_token_scales
+        found: gl.tuple = inputs.k_token_scales, inputs.v_token_scales
     elif inputs.k_parts == 4 or inputs.v_parts == 4:
         found = (inputs.k_token_scales if inputs.k_parts == 4 else inputs.v_token_scales,)
     else:

@@ -190,7 +190,7 @@ def _warp_scales(
     words: gl.shared_memory_descriptor,
     queries: Queries,
     like: gl.tensor,
-    segment: Segment = None,
+    segment: Segment | None = None,
     first: gl.tensor = None,
 ) -> gl.tensor:
     """Do `load_scales` for a [warp x row, key] tensor."""
