@@ -167,3 +167,15 @@ def test_foveal_check_reads_the_offsets(backend, variant, monkeypatch, which, at
     with pytest.raises(ValueError, match=message):
         problem.attend(backend, arguments, out=out)
     assert (out == 7).all()
+
+
+def test_out_may_be_q_only_up_to_heads_of_256():
+    for size in 256, 512, 256, 512:  # a call of a known class is checked too
+        q, kv = zeros(1, 4, 2, size) + 3, zeros(1, 4, 2, size) + 1
+        if size == 256:
+            assert (foveal.flash_attention(q, kv, kv, out=q) == 1).all()
+            continue
+        foveal.flash_attention(q, kv, kv, out=torch.empty_like(q), backend="reference")
+        with pytest.raises(ValueError, match="out starts at the address of q, and writing it"):
+            foveal.flash_attention(q, kv, kv, out=q, backend="reference")
+        assert (q == 3).all()

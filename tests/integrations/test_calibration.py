@@ -17,6 +17,7 @@ from support import engine_runs  # noqa: E402
 
 from foveal.integrations.calibration import (  # noqa: E402
     Calibration,
+    check_replaceable,
     load_calibration,
     save_calibration,
 )
@@ -103,9 +104,9 @@ def test_another_model_is_refused(saved, folder, tmp_path):
     config.rope_parameters["rope_theta"] = 5.0
     refused("rope_theta, and .* has 5.0", folder, config=config)
     tuned = hf.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-    tuned.model.layers[0].self_attn.k_proj.weight.mul_(1.01)
+    tuned.model.layers[0].self_attn.v_proj.weight.mul_(1.01)
     tuned.save_pretrained(tmp_path / "tuned")
-    refused("weights of model.layers.0.self_attn.k_proj.weight", tmp_path / "tuned")
+    refused("weights of 0.self_attn.v_proj.weight", tmp_path / "tuned")
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,15 @@ def test_a_damaged_file_is_refused(saved, folder, tensors, changes, message):
 def test_another_kind_of_file_is_refused(folder, name):
     with pytest.raises(ValueError, match=r"cannot be read as a calibration.*foveal calibrate"):
         load_calibration(folder / name, str(folder))
+
+
+def test_the_command_replaces_no_other_file(saved, folder, tmp_path, capsys):
+    for model, out in (folder, folder / "model.safetensors"), (tmp_path / "other", saved):
+        before = out.read_bytes()
+        assert main(["calibrate", str(model), "--out", str(out)]) == 2
+        assert "exists, and is no calibration of" in capsys.readouterr().err
+        assert out.read_bytes() == before
+    check_replaceable(saved, str(folder))
 
 
 def test_the_command_on_a_real_model(tmp_path, monkeypatch, capsys):

@@ -196,3 +196,24 @@ def test_the_masks_decode_every_word(is_biased):
     biases = torch.tensor([int4.EVEN_BIAS.value, int4.ODD_BIAS.value] * 2, device=DEVICE)
     expected = int4_heads.levels_of(words.view(torch.uint8).view(-1, 2)) + biases * is_biased
     assert torch.equal(out.long(), expected)
+
+
+def test_the_check_of_contents_refuses_a_factor_of_zero(monkeypatch):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    given = random_problem([20], INT4_DECODE).lay_out()
+    given.k.calibration[1, 0, 5] = 0
+    before, new = given.k.data.clone(), given.q[:, : given.k.data.shape[2]]
+    with pytest.raises(ValueError, match=r"k.calibration is not .* positive factors"):
+        foveal.paged_attention(*given[:4])
+    with pytest.raises(ValueError, match=r"kv\[0\].calibration is not .* positive factors"):
+        foveal.append_kv((given.k, given.v), (new, new), index([0]))
+    assert torch.equal(given.k.data, before)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_query_that_is_not_finite_spoils_only_its_row(kernel, bad):
+    problem = random_problem([70, 20], INT4_DECODE)
+    given = problem.lay_out()
+    given.q[1, 2, 5] = bad
+    is_nan = problem.attend(kernel, given)[0].isnan().all(-1)
+    assert is_nan.nonzero().tolist() == [[1, 2]]

@@ -84,6 +84,7 @@ def run(args: argparse.Namespace, device: torch.device, console: Console) -> Non
     out = args.out or Path(f"{Path(args.model).resolve().name}.int4.safetensors")
     if out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out is {out}; pass a file in a folder that exists")
+    calibration.check_replaceable(out, args.model)
     config = transformers.AutoConfig.from_pretrained(args.model)
     context = _context(args, config)
     text = args.text.read_text("utf-8") if args.text else default_text()

@@ -22,6 +22,8 @@ from foveal.formats import (
     REGISTRY,
     ROPE,
     SCALE_BYTES,
+    WIDE_HEAD_SIZE,
+    are_head_sizes,
     parts_of,
 )
 from foveal.ops.attention import MAX_HEADS
@@ -138,6 +140,9 @@ class Model:
         return foveal.flash_attention(q, k, k, batch, return_lse=True, **options)
 
 
+_HEAD_SIZES = f"a multiple of {HEAD_STEP} up to {MAX_HEAD_SIZE}, or {WIDE_HEAD_SIZE}"
+
+
 def _cache_flag(names: list[str], default: str) -> Flag:
     return {"choices": names, "default": default, "help": f"default: {default}"}
 
@@ -168,7 +173,7 @@ _MODELS = {
             ),
             "--calibrated": switch("int4 keys have a calibration"),
             "--kv-heads": number(1, MAX_HEADS, 8, "on one GPU"),
-            "--head-size": number(HEAD_STEP, MAX_HEAD_SIZE, 128, f"a multiple of {HEAD_STEP}"),
+            "--head-size": number(HEAD_STEP, WIDE_HEAD_SIZE, 128, _HEAD_SIZES),
             "--softcap": switch("calls have a softcap"),
             "--sinks": switch("calls have sinks, in the query's dtype"),
             **_shared_flags(32, 16),
@@ -200,8 +205,8 @@ def step_of(
     """The step function of the model that the flags describe, and the limits of its sizes."""
     limits = {"requests": flags.requests, "tokens": flags.tokens, "keys": flags.keys}
     if flags.model == "paged":
-        if flags.head_size % HEAD_STEP:
-            raise ValueError(f"--head-size is {flags.head_size}; pass a multiple of {HEAD_STEP}")
+        if not are_head_sizes(flags.head_size, flags.head_size):
+            raise ValueError(f"--head-size is {flags.head_size}; pass {_HEAD_SIZES}")
         if flags.heads % flags.kv_heads:
             raise ValueError(
                 f"--kv-heads is {flags.kv_heads}; pass a divisor of --heads, which is {flags.heads}"

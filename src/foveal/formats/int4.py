@@ -70,6 +70,15 @@ def check_calibration(name: str, x: Any, values: tuple[int, ...], device: torch.
     checks.check_unit_stride(label, x)
 
 
+def check_calibration_values(name: str, x: torch.Tensor | None) -> None:
+    """Read a calibration on the host. A factor of 0 would turn every key into zeros."""
+    if x is not None and not (x.isfinite().all() and (x[1] > 0).all()):
+        raise ValueError(
+            f"{name} is not float32 finite means and positive factors; pass those of"
+            " `foveal calibrate`, or no calibration"
+        )
+
+
 class Int4(Format):
     scale_dtypes = (torch.float16,)
     is_heads_only = True

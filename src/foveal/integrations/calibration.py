@@ -4,9 +4,11 @@ It is a safetensors file, whose metadata names the model that it is for. docs/gu
 the fields. This module needs transformers, or an engine that brings it.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,8 @@ import safetensors.torch
 import torch
 import transformers
 
+from foveal.formats.int4 import check_calibration_values
+
 __all__ = ["Calibration", "load_calibration"]
 
 VERSION = "1"
@@ -24,6 +28,7 @@ _VERSION_KEY, _PREFIX = "foveal_calibration", "layers."
 _SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"
 _ROPE = "rope_type", "rope_theta", "factor"
 _WEIGHTS = "weights of "
+_FIRST_ATTENTION = re.compile(r"(?!.*(?:vision|visual|audio))\D*\.(0\..*att.*)")
 _AGAIN = "make one for this model with `foveal calibrate`"
 
 
@@ -67,23 +72,32 @@ def _checkpoint(model: str, revision: str | None) -> list[Path]:
     return _checkpoint(os.path.dirname(config), None) if isinstance(config, str) else []
 
 
-def _digest(files: list[Path], wanted: str | None = None) -> dict[str, str]:
-    """A hash of the first rows of the `wanted` matrix, or of any one of an attention layer.
+def _digests(files: list[Path]) -> dict[str, str]:
+    """A hash of the first rows of each attention matrix in layer 0, by its name from there on.
 
-    It tells a model from its fine-tunes, whose settings are the same.
+    They tell a model from its fine-tunes, whose settings are the same.
     """
+    found = {}
     for path in files:
         with safetensors.safe_open(path, "pt") as file:
             for name in sorted(file.keys()):
-                is_wanted = name == wanted if wanted else "att" in name and "vision" not in name
-                if is_wanted and len((matrix := file.get_slice(name)).get_shape()) == 2:
+                match = _FIRST_ATTENTION.fullmatch(name)
+                if match and len((matrix := file.get_slice(name)).get_shape()) == 2:
                     rows = matrix[:8].float().contiguous().numpy()
-                    return {_WEIGHTS + name: hashlib.sha256(rows.tobytes()).hexdigest()[:16]}
-    return {}
+                    found[_WEIGHTS + match[1]] = hashlib.sha256(rows.tobytes()).hexdigest()[:16]
+    return found
+
+
+def check_replaceable(path: Path, model: str) -> None:
+    """Raise if there is a file at `path` other than an earlier calibration of this model."""
+    with contextlib.suppress(ValueError):
+        if not path.exists() or _read(path)[0].model == model:
+            return
+    raise ValueError(f"{path} exists, and is no calibration of {model}; pass another --out")
 
 
 def save_calibration(calibration: Calibration, path: str | os.PathLike[str], config: Any) -> None:
-    identity = _settings(config) | _digest(_checkpoint(calibration.model, None))
+    identity = _settings(config) | _digests(_checkpoint(calibration.model, None))
     metadata = {
         _VERSION_KEY: VERSION,
         "model": calibration.model,
@@ -103,9 +117,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[Calibration, dict[str, Any]]:
             names = file.keys()
             layers = {int(name.removeprefix(_PREFIX)): file.get_tensor(name) for name in names}
         for nth, x in layers.items():
-            is_shaped = x.dtype == torch.float32 and x.ndim == 3 and len(x) == 2
-            if not (is_shaped and x.isfinite().all() and (x[1] > 0).all()):
-                raise ValueError(f"layer {nth} is not float32 finite means and positive factors")
+            if not (x.dtype == torch.float32 and x.ndim == 3 and len(x) == 2):
+                raise ValueError(f"layer {nth} is not float32 [2, kv_heads, head_dim]")
+            check_calibration_values(f"layer {nth}", x)
         found = Calibration(
             dict(sorted(layers.items())), int(metadata["context"]), metadata["model"]
         )
@@ -130,10 +144,8 @@ def load_calibration(
     """
     found, identity = _read(path)
     config = config or transformers.AutoConfig.from_pretrained(model, revision=revision)
-    own = _settings(config)
-    for name in [name for name in identity if name.startswith(_WEIGHTS)]:
-        digest = _digest(_checkpoint(model, revision), name.removeprefix(_WEIGHTS))
-        own[name] = digest.get(name, identity[name])
+    own, digests = _settings(config), _digests(_checkpoint(model, revision))
+    own |= {name: digests.get(name, x) for name, x in identity.items() if name.startswith(_WEIGHTS)}
     for name in own | identity:
         if own.get(name) != identity.get(name):
             raise ValueError(

@@ -20,6 +20,7 @@ from foveal.formats import (
     parts_of,
 )
 from foveal.formats.base import MAX_ROWS
+from foveal.formats.int4 import check_calibration_values
 from foveal.ops.batch import Indices, room_of
 from foveal.runtime import checks
 from foveal.runtime.op import Op
@@ -380,6 +381,7 @@ def locate(x: AppendPair) -> tuple[torch.Tensor, Any]:
 
 
 def _check_pair_contents(x: AppendPair) -> None:
+    check_calibration_values("kv[0].calibration", x.calibration)
     locate(unpack_pair(x))
 
 

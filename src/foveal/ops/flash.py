@@ -265,7 +265,8 @@ def _gradient(x: FlashAttention, backend: str | None, grads: Sequence[Any]) -> d
 
 FLASH_ATTENTION = Op(
     "flash_attention", "flash", FlashAttention, _check, _check_contents, gradient=_gradient,
-    in_place=("q",),  # one CTA reads a row of q, and does so before it writes that row
+    # One CTA reads a row of q, and does so before it writes that row. Wider heads take two passes.
+    in_place={"q": MAX_HEAD_SIZE},
 )  # fmt: skip
 FLASH_ATTENTION_BACKWARD = Op(
     "flash_attention_backward", "flash_backward", FlashAttentionBackward, _check_backward,
@@ -409,7 +410,7 @@ def flash_attention(
         dropout: The share of the probabilities to drop, by PyTorch's generator for q's device. The
             others are scaled up, and the LSE is that before dropout.
         out: Shaped like q with v's size, and in q's dtype. For FP8: bfloat16 (the default),
-            float16 or float32. It may be q itself.
+            float16 or float32. It may be q itself, except with heads of 512.
         lse: Float32, shaped like q without its last axis and with any strides, to which the LSE is
             written.
         return_lse: Also return the LSE: the natural log-sum-exp of the scores, shaped like `lse`.

@@ -1,5 +1,6 @@
 """The public merge of two attention results over disjoint keys."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -46,7 +47,13 @@ def _check(x: MergeStates) -> None:
         checks.check_shape(name, lse, first.shape[:2], remedy=remedy)
 
 
-MERGE_STATES = Op("merge_states", "merge_states", MergeStates, _check, in_place=("out_a", "out_b"))
+MERGE_STATES = Op(
+    "merge_states",
+    "merge_states",
+    MergeStates,
+    _check,
+    in_place=dict.fromkeys(("out_a", "out_b"), sys.maxsize),
+)
 
 
 def merge_states(

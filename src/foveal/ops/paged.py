@@ -19,6 +19,7 @@ from foveal.formats import (
     head_parts,
     refuse_calibration,
 )
+from foveal.formats.int4 import check_calibration_values
 from foveal.ops import attention
 from foveal.ops.batch import Batch, Indices, check_batch, check_indices, check_lengths
 from foveal.ops.prefixes import check_prefixes
@@ -237,6 +238,7 @@ def _check_out(x: PagedAttention) -> None:
 
 
 def _check_contents(call: PagedAttention) -> None:
+    check_calibration_values("k.calibration", call.calibration)
     x = call.as_pages()
     (tokens, heads, _), (pages, page_size, kv_heads, _) = x.q.shape, x.k.shape
     batch, (left, right) = x.batch.on_host(x.added), x.window

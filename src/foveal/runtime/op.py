@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -71,7 +71,7 @@ class Op(Generic[R]):
         gradient: autograd.Gradient | None = None,
         public_name: str | None = None,
         labels: Mapping[str, str] | None = None,
-        in_place: Collection[str] = (),
+        in_place: Mapping[str, int] | None = None,
         also_written: Sequence[str] = (),
     ) -> None:
         """
@@ -80,7 +80,7 @@ class Op(Generic[R]):
             check: Raises for bad arguments. It reads no memory, and also runs on Operands.
             check_contents: Reads the index tensors on the host, and raises for bad contents.
             public_name, labels: The caller's names for the op and its tensors, where they differ.
-            in_place: The inputs that `out` may be.
+            in_place: The inputs that `out` may be, each with the most columns for which it may.
             also_written: The inputs that this op writes, if it shares its record with another.
         """
         self.name, self.family, self.public_name = name, family, public_name or name

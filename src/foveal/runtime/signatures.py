@@ -220,7 +220,8 @@ class Signature:
         x, y = pair
         tests = [f"(a{x} - a{y} >= n{y} if a{x} > a{y} else a{y} - a{x} >= n{x})"]
         if pair in self._writes.in_place and self._key[x] == self._key[y]:
-            tests.append(f"a{x} == a{y} and x{x}.stride() == x{y}.stride()")
+            is_narrow = f"x{y}.shape[-1] <= {self._writes.in_place[pair]}"
+            tests.append(f"a{x} == a{y} and x{x}.stride() == x{y}.stride() and {is_narrow}")
         sizes = (f"sizes[{nth}]" for nth, place in enumerate(inputs) if place.field in pair)
         key = f"({x}, {y}, a{x} - a{y}, {', '.join(sizes)})"
         tests.append(f"(key := {key}) in cleared or clear(cleared, key, x{x}, x{y})")

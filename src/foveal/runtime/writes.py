@@ -1,6 +1,6 @@
 """The tensors that an op writes, and the operands whose memory they must not share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,13 +45,15 @@ class Writes:
         self,
         names: Sequence[str],
         written: Sequence[int],
-        in_place: Collection[str] = (),
+        in_place: Mapping[str, int] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        """Of tensors with these names. `in_place` names those that "out" may be."""
+        """Of tensors with these names. `in_place` is as for Op."""
         self._written = written
         self._names = [(labels or {}).get(x, x.replace("_scale", ".scale")) for x in names]
-        self.in_place = {(names.index("out"), names.index(name)) for name in in_place}
+        self.in_place = {
+            (names.index("out"), names.index(name)): most for name, most in (in_place or {}).items()
+        }
 
     def pairs(self, present: Sequence[int]) -> list[Pair]:
         """Those that must not overlap, among the tensors at these positions."""
@@ -63,23 +65,27 @@ class Writes:
         if not (x.numel() and y.numel() and -extent_of(x) < offset < extent_of(y)):
             return False
         is_same = not offset and x.dtype == y.dtype and live_strides(x) == live_strides(y)
-        return not (is_same and pair in self.in_place) and _overlap(x, y)
+        return not (is_same and self._may_be(pair, y)) and _overlap(x, y)
+
+    def _may_be(self, pair: Pair, y: torch.Tensor) -> bool:
+        return pair in self.in_place and y.shape[-1] <= self.in_place[pair]
 
     def check(self, values: Sequence[Any]) -> None:
         present = [at for at, x in enumerate(values) if isinstance(x, torch.Tensor)]
         for at, other in self.pairs(present):
             if self.collide((at, other), values[at], values[other]):
                 name, offset = self._names[at], values[at].data_ptr() - values[other].data_ptr()
+                place = self._place(at, other, offset, self._may_be((at, other), values[other]))
                 raise ValueError(
-                    f"{name} starts {self._place(at, other, offset)}, and writing it would destroy"
+                    f"{name} starts {place}, and writing it would destroy"
                     f" values that are still needed; give {name} memory of its own"
                 )
 
-    def _place(self, at: int, other: int, offset: int) -> str:
+    def _place(self, at: int, other: int, offset: int, may_be: bool) -> str:
         if offset:
             side = "after" if offset > 0 else "before"
             return f"{abs(offset)} bytes {side} {self._names[other]}, which it overlaps"
-        unlike = ", with another dtype or other strides" * ((at, other) in self.in_place)
+        unlike = ", with another dtype or other strides" * may_be
         return f"at the address of {self._names[other]}{unlike}"
 
 

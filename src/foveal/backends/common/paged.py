@@ -146,11 +146,13 @@ def convert_q(
     row: tl.tensor,
     column: tl.tensor,
     q: tl.tensor,
+    ROUNDS: tl.constexpr = True,
 ) -> tuple:
     """Return the terms of [row, column] of Q as `mma_type`, each row's descale, and its shifts.
 
     Q is one exact term, except over int4 keys. There it is balanced and rotated like them, and then
-    rounded to `q_terms` terms. The shifts are a tuple with `q . mean`, or an empty one.
+    rounded to `q_terms` terms, unless ROUNDS is false. The shifts are a tuple with `q . mean`, or
+    an empty one.
     """
     TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
     shifts: tl.tuple = ()
@@ -168,7 +170,7 @@ def convert_q(
         x = int4.rotated(x, column)
         row_descale, quant_scale = fp16_descale(tl.max(tl.abs(x), 1))
         x *= quant_scale[:, None]
-        terms = (x.to(TYPE),)
+        terms = (x.to(TYPE) if ROUNDS else x,)
         if inputs.q_terms == 2:
             terms = terms + ((x - terms[0].to(tl.float32)).to(TYPE),)
     return terms, row_descale, shifts
@@ -176,13 +178,18 @@ def convert_q(
 
 @triton.jit
 def load_q(
-    inputs: PagedInputs, queries: Queries, q_tile: QTile, row: tl.tensor, column: tl.tensor
+    inputs: PagedInputs,
+    queries: Queries,
+    q_tile: QTile,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROUNDS: tl.constexpr = True,
 ) -> tuple:
     """Load [row, column] of a Q tile, and return the results of `convert_q`."""
     token, head, live = row_coords(queries, q_tile, row)
     pointers = head_rows(inputs.q, q_token(queries, q_tile, token), head) + column
     q = tl.load(pointers, mask_padding(inputs, live, column, inputs.width, False), 0)
-    return convert_q(inputs, queries, q_tile, row, column, q)
+    return convert_q(inputs, queries, q_tile, row, column, q, ROUNDS)
 
 
 @triton.jit
@@ -411,7 +418,9 @@ def program_of(
     call: PagedAttention,
     kernel_for: Callable[[PagedAttention, Target, Workload], SplitKernel],
     target: Target,
+    obstacle: str = "",
 ) -> Program:
+    """`obstacle` is what keeps this back end from sharing prefixes, if anything."""
     x = call.as_pages()
     workload = _workload_of(x)
     if x.prefixes is None:
@@ -419,5 +428,6 @@ def program_of(
     requests = requests_of(x.batch, x.k.shape, workload.tokens)
     key_bytes = x.k.shape[2] * (x.k.shape[3] + x.v.shape[3]) * x.k.itemsize
     group_cost = sum(map(parts_of, x.caches)) // 2
-    sharing = Sharing(workload, requests, key_bytes, padded_v_head_dim(x), group_cost, _obstacle(x))
+    obstacle = obstacle or _obstacle(x)
+    sharing = Sharing(workload, requests, key_bytes, padded_v_head_dim(x), group_cost, obstacle)
     return shared_program(x, sharing, partial(kernel_for, x, target), _extents)

@@ -18,4 +18,6 @@ def in_halves(x: Any, program_of: Callable[[Any], Program]) -> Program:
     first = program_of(x._replace(**halves))
     offsets = {half.slot: MAX_HEAD_SIZE * half.itemsize for half in halves.values()}
     second = (launch.moved(offsets) for launch in first.launches)
-    return first._replace(launches=(*first.launches, *second))
+    return first._replace(
+        launches=(*first.launches, *second), tiles=lambda: f"{first.tiles()}, for each half of V"
+    )

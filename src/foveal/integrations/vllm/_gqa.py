@@ -147,7 +147,8 @@ class Impl(base.AttentionImpl):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Load any calibration. Warm up an encoder, which vLLM's own warm-up may not run."""
-        if self._is_int4 and self._calibration_path is not None:
+        # After a reload of the weights, captured graphs still read the first tensor.
+        if self._is_int4 and self._calibration_path is not None and self._calibration is None:
             self._calibration = _int4.calibration_of(self, self._calibration_path, self._config)
         if not self._is_encoder:
             return
@@ -194,10 +195,17 @@ class Impl(base.AttentionImpl):
         self._attend(layer, kv_cache, attn_metadata, output_scale, *tensors)
         return output
 
+    def _cache_calibration(self, layer: Any) -> torch.Tensor | None:
+        """That of the layer which writes the cache, which for a draft may be the main model's."""
+        if self._is_int4 and (name := layer.kv_sharing_target_layer_name) is not None:
+            writer: Impl = self._config.compilation_config.static_forward_context[name].impl
+            return writer._calibration
+        return self._calibration
+
     def _caches(self, layer: Any, kv_cache: torch.Tensor) -> tuple[Any, Any]:
         """vLLM's cache is `[pages, KV heads, page size, a key and then its value]`."""
         if self._is_int4:
-            return _int4.caches(kv_cache, self._calibration)
+            return _int4.caches(kv_cache, self._cache_calibration(layer))
         k, v = kv_cache.transpose(1, 2).tensor_split([self.head_size], -1)
         return scaled(k, layer._k_scale), scaled(v, layer._v_scale)
 
@@ -286,7 +294,7 @@ class Impl(base.AttentionImpl):
         self, layer: Any, tensors: tuple[Any, ...], out_scale: torch.Tensor | None,
         kv_cache: torch.Tensor, first: Metadata,
     ) -> None:  # fmt: skip
-        by_head = layer._k_scale, self._calibration, self.sinks, self.alibi_slopes
+        by_head = layer._k_scale, self._cache_calibration(layer), self.sinks, self.alibi_slopes
         operands = *tensors, first.block_table, kv_cache, *by_head
         step = self._step(layer, tensors, out_scale, kv_cache, first.block_table, first.causal)
         kind = self._kind, layouts(*operands), _kind_of(first.causal), takes_spans(layer)

@@ -217,7 +217,11 @@ def _with_gather(x: SparseMla, program: Program, target: Target) -> Program:
         _config(x, cache, results.block_m.value),
     )
     launches = *found.launches, in_place._replace(arguments=arguments), from_scratch, merge
-    return program._replace(launches=launches, scratch_bytes=found.scratch_bytes)
+    return program._replace(
+        launches=launches,
+        scratch_bytes=found.scratch_bytes,
+        tiles=lambda: f"{program.tiles()}, unless the pages in use can be gathered into scratch",
+    )
 
 
 def sparse_mla(x: SparseMla, target: Target) -> Program:

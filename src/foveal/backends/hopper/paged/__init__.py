@@ -262,6 +262,6 @@ def _kernel(x: PagedAttention, target: Target, workload: Workload) -> SplitKerne
 
 
 def paged_attention(call: PagedAttention, target: Target) -> Program:
-    if _converts_wide_heads(call):  # the first pass over shared prefixes needs 128 rows
-        call = call._replace(prefixes=None)
-    return in_halves(call, lambda x: paged.program_of(x, _kernel, target))
+    # The first pass over shared prefixes needs 128 rows.
+    obstacle = "heads of 512 that are converted" * _converts_wide_heads(call)
+    return in_halves(call, lambda x: paged.program_of(x, _kernel, target, obstacle))

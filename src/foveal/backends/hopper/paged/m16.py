@@ -37,6 +37,7 @@ from foveal.backends.common.paged import (
     describe_rows,
     join_parts,
     load_q,
+    mma_type,
     split_q,
 )
 from foveal.backends.common.paged_kv import opaque_zero
@@ -67,7 +68,10 @@ from foveal.backends.hopper.paged.loads import (
     make_prefetch_buffer,
     prefetch_table,
 )
+from foveal.backends.hopper.pipeline import reinterpret
 from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, wait_for_inputs
+
+_UNIT = gl.constexpr(1.01)  # `convert_q` keeps Q under 2**15, and its high byte must stay under 128
 
 
 class WarpQuery(NamedTuple):
@@ -90,10 +94,12 @@ class WarpState(NamedTuple):
 
 
 @gluon.constexpr_function
-def _mma_layout(warps: int, operand: int | None) -> gl.DotOperandLayout | gl.NVMMADistributedLayout:
+def _mma_layout(
+    warps: int, operand: int | None, bits: int = 16
+) -> gl.DotOperandLayout | gl.NVMMADistributedLayout:
     """Return the [warp, row, column] layout of operand 0 or 1, or for None of the accumulator."""
     acc = gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
-    return acc if operand is None else gl.DotOperandLayout(operand, acc, 2)
+    return acc if operand is None else gl.DotOperandLayout(operand, acc, 32 // bits)
 
 
 @gluon.jit
@@ -109,7 +115,9 @@ def _batched(x: gl.tensor, OPERAND: gl.constexpr = None) -> gl.tensor:
     """View [warp x row, column] as [warp, row, column]."""
     WARPS: gl.constexpr = gl.num_warps()
     x = x.reshape(WARPS, x.shape[0] // WARPS, x.shape[1])
-    return gl.convert_layout(x, _mma_layout(WARPS, OPERAND), assert_trivial=True)
+    return gl.convert_layout(
+        x, _mma_layout(WARPS, OPERAND, x.dtype.primitive_bitwidth), assert_trivial=True
+    )
 
 
 @gluon.jit
@@ -133,11 +141,22 @@ def _row_blocks(block_m: int, packed_heads: int) -> int:
 @gluon.jit
 def _own_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
     """Keep the first ROWS, 8 or 16, of the 16 rows that each warp has in a matmul."""
+    return _unstacked(x)[0] if ROWS < DECODE_ROWS else x
+
+
+@gluon.jit
+def _stacked(first: gl.tensor, last: gl.tensor) -> gl.tensor:
+    """Give each warp its 8 rows of `first`, and then those of `last`."""
     WARPS: gl.constexpr = gl.num_warps()
-    if ROWS < DECODE_ROWS:
-        first = gl.split(x.reshape(WARPS, 2, ROWS, x.shape[1]).permute(0, 2, 3, 1))[0]
-        x = first.reshape(WARPS * ROWS, x.shape[1])
-    return x
+    both = gl.join(first, last).reshape(WARPS, 8, first.shape[1], 2)
+    return both.permute(0, 3, 1, 2).reshape(WARPS * DECODE_ROWS, first.shape[1])
+
+
+@gluon.jit
+def _unstacked(x: gl.tensor) -> tuple:
+    WARPS: gl.constexpr = gl.num_warps()
+    first, last = gl.split(x.reshape(WARPS, 2, 8, x.shape[1]).permute(0, 2, 3, 1))
+    return first.reshape(WARPS * 8, x.shape[1]), last.reshape(WARPS * 8, x.shape[1])
 
 
 @gluon.jit
@@ -147,18 +166,17 @@ def _padded(x: gl.tensor) -> gl.tensor:
     They are the squares of the others. With zeros or copies, ptxas would assemble the operand again
     for every matmul.
     """
-    WARPS: gl.constexpr = gl.num_warps()
-    if x.shape[0] < WARPS * DECODE_ROWS:
-        both = gl.join(x, x * x).reshape(WARPS, x.shape[0] // WARPS, x.shape[1], 2)
-        x = both.permute(0, 3, 1, 2).reshape(WARPS * DECODE_ROWS, x.shape[1])
-    return x
+    return _stacked(x, x * x) if x.shape[0] < gl.num_warps() * DECODE_ROWS else x
 
 
 @gluon.jit
 def _load_operand(
-    tile: gl.shared_memory_descriptor, queries: Queries, TRANSPOSE: gl.constexpr
+    tile: gl.shared_memory_descriptor,
+    queries: Queries,
+    TRANSPOSE: gl.constexpr,
+    OPERAND: gl.constexpr = 1,
 ) -> gl.tensor:
-    """Load each warp's [key, column] share of a tile, in the layout of a B operand.
+    """Load each warp's [key, column] share of a tile, in the layout of that OPERAND.
 
     The warps are numbered as [split, row block, packed head].
     """
@@ -168,7 +186,7 @@ def _load_operand(
     SPLITS: gl.constexpr = WARPS // (BLOCKS * HEADS)
     KEYS: gl.constexpr = tile.shape[0] // SPLITS
     COLUMNS: gl.constexpr = tile.shape[1] // HEADS
-    LAYOUT: gl.constexpr = _mma_layout(WARPS, 1)
+    LAYOUT: gl.constexpr = _mma_layout(WARPS, OPERAND, tile.dtype.primitive_bitwidth)
     # Reshaping a dummy operand backwards gives the layout in which the load needs no shuffle.
     if TRANSPOSE:
         like = gl.zeros([WARPS, COLUMNS, KEYS], gl.int16, LAYOUT).permute(0, 2, 1)
@@ -220,7 +238,7 @@ def _indices(like: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def _bias_of_products(q: gl.tuple, ROWS: gl.constexpr) -> gl.tensor:
+def _bias_of_products(q: gl.tuple) -> gl.tensor:
     """Return by how much the biases of `int4.masked_levels` raise each row's products."""
     SHAPE: gl.constexpr = [gl.num_warps(), q[0].shape[1], 8]
     found = _zeros(8)
@@ -230,7 +248,85 @@ def _bias_of_products(q: gl.tuple, ROWS: gl.constexpr) -> gl.tensor:
             _mma_layout(gl.num_warps(), 1),
         )  # fmt: skip
         found = _dot(q[nth], biases, found)
-    return gl.max(_own_rows(found, ROWS), 1)
+    return gl.max(found, 1)
+
+
+# Q tiles of 8 rows. A warp waits for each of its mma.syncs, so both matmuls avoid the padding to 16
+# rows, which halves their number. `Q K^T` over int4 is in 8-bit integers: Q's high bytes take 8
+# rows and its low bytes the others. `P V` is transposed, which makes the rows its N axis.
+
+
+@gluon.jit
+def _nibble_columns(x: gl.tensor) -> tuple:
+    """Cut [row, column] into the columns of a head's low nibbles and of its high ones, by byte."""
+    return gl.split(
+        x.reshape(x.shape[0], 2, 2, x.shape[1] // 4)
+        .permute(0, 3, 1, 2)
+        .reshape(x.shape[0], x.shape[1] // 2, 2)
+    )
+
+
+@gluon.jit
+def _integer_zeros(WIDTH: gl.constexpr) -> gl.tensor:
+    """Return [warp x row, column] zeros, whose `_nibble_columns` are laid out as A operands."""
+    WARPS: gl.constexpr = gl.num_warps()
+    part = gl.zeros([WARPS, DECODE_ROWS, WIDTH // 2], gl.float32, _mma_layout(WARPS, 0, 8))
+    both = gl.join(part, part).reshape(WARPS * DECODE_ROWS, WIDTH // 4, 2, 2)
+    return both.permute(0, 2, 3, 1).reshape(WARPS * DECODE_ROWS, WIDTH)
+
+
+@gluon.jit
+def _integer_q(q: gl.tensor) -> tuple:
+    """Return the parts of `q / _UNIT` in integers, and the bias of each row's products.
+
+    That bias is NaN if q is not finite.
+    """
+    whole = (q * (1 / _UNIT) + 1.5 * 2**23).to(gl.int32, bitcast=True) - 0x4B400000  # it rounds
+    low, high = _nibble_columns(_stacked((whole + 128) >> 8, whole).to(gl.int8))
+    return (low, high), gl.sum(whole.to(gl.float32) + q * 0.0, 1) * (15 * _UNIT)
+
+
+@gluon.jit
+def _integer_products(
+    q: gl.tuple, keys: gl.shared_memory_descriptor, queries: Queries
+) -> gl.tensor:
+    """Return each warp's `Q K^T`, with twice a nibble for its level."""
+    BYTES: gl.constexpr = gl.NVMMASharedLayout(keys.layout.swizzle_byte_width, 8)
+    codes = reinterpret(keys, gl.int8, [keys.shape[0], 2 * keys.shape[1]], BYTES)
+    nibbles = gl.inline_asm_elementwise(
+        "{ .reg .b32 x; shr.u32 x, $2, 4; and.b32 $0, $2, 0x0F0F0F0F; and.b32 $1, x, 0x0F0F0F0F; }",
+        "=r,=r,r", [_load_operand(codes, queries, True)], (gl.int8, gl.int8), True, 4,
+    )  # fmt: skip
+    sums = _zeros(nibbles[0].shape[2]).to(gl.int32)
+    high, low = _unstacked(_dot(q[1], nibbles[1], _dot(q[0], nibbles[0], sums)))
+    return (high * 256 + low).to(gl.float32) * (2 * _UNIT)
+
+
+@gluon.jit
+def _transposed_zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    WARPS: gl.constexpr = gl.num_warps()
+    return gl.zeros([WARPS, COLUMNS, 8], gl.float32, _mma_layout(WARPS, None))
+
+
+@gluon.jit
+def _by_rows(transposed: gl.tensor) -> gl.tensor:
+    """View [warp, column, row] as [warp x row, column]."""
+    return transposed.permute(0, 2, 1).reshape(8 * gl.num_warps(), transposed.shape[1])
+
+
+@gluon.jit
+def _transposed_dot(probs: gl.tensor, values: gl.tensor) -> gl.tensor:
+    """Return each warp's `P V`. `values` is a part of an A operand, [warp, column, key]."""
+    WARPS: gl.constexpr = gl.num_warps()
+    probs = probs.reshape(WARPS, 8, probs.shape[1]).permute(0, 2, 1)
+    probs = gl.convert_layout(probs, _mma_layout(WARPS, 1), assert_trivial=True)
+    return _by_rows(mma_v2(values, probs, _transposed_zeros(values.shape[1])))
+
+
+@gluon.jit
+def _for_rows_of(acc_o: gl.tensor, x: gl.tensor) -> gl.tensor:
+    """Do `by_row`, with the shuffles that a transposed accumulator needs."""
+    return gl.convert_layout(x, gl.SliceLayout(1, acc_o.type.layout))[:, None]
 
 
 # Each warp's attention over a segment.
@@ -253,13 +349,18 @@ def begin_segment(
     no_scores = _own_rows(_zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps()), ROWS)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    if inputs.k_parts == 4:
+    IN_INTEGERS: gl.constexpr = ROWS == 8 and PARTS == 4 and inputs.q_terms == 1
+    if IN_INTEGERS:
+        like = _own_rows(_integer_zeros(inputs.width), ROWS)
+    elif inputs.k_parts == 4:
         like = _own_rows(_zeros(inputs.width, 0), ROWS)
     else:
         like = join_parts((_own_rows(_zeros(inputs.width // PARTS, 0), ROWS),) * PARTS)
     row, column = _indices(like)
     row = _q_tile_row(partition.queries, row) + zero
-    q, row_descale, shifts = load_q(inputs, partition.queries, segment.q_tile, row, column)
+    q, row_descale, shifts = load_q(
+        inputs, partition.queries, segment.q_tile, row, column, not IN_INTEGERS
+    )
     if len(row_descale.shape):
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
     if len(shifts):
@@ -267,15 +368,20 @@ def begin_segment(
     row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
-    acc_o = (_own_rows(_zeros(inputs.v_width // V_PARTS), ROWS),) * V_PARTS
+    COLUMNS: gl.constexpr = inputs.v_width // V_PARTS
+    acc_o = (_by_rows(_transposed_zeros(COLUMNS)) if ROWS == 8 else _zeros(COLUMNS),) * V_PARTS
     terms: gl.tuple = ()
-    for nth in gl.static_range(len(q)):
-        terms = terms + (_padded(q[nth]),)
-    parts = split_q(terms, PARTS)
     biases: gl.tuple = ()
     peaks: gl.tuple = ()
-    if PARTS == 4 and len(q) == 1:  # a second term is there for accuracy, which biases would cost
-        biases = (_bias_of_products(parts, ROWS),)
+    if IN_INTEGERS:
+        parts, bias = _integer_q(q[0])
+        biases = (bias,)
+    else:
+        for nth in gl.static_range(len(q)):
+            terms = terms + (_padded(q[nth]),)
+        parts = split_q(terms, PARTS)
+        if PARTS == 4 and len(q) == 1:  # a second term is for accuracy, which biases would cost
+            biases = (_bias_of_products(parts),)
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
     return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
@@ -298,14 +404,17 @@ def qk_step(
     ROWS: gl.constexpr = _warp_rows(partition.queries.block_m, HEADS)
     SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
     WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
-    operand = _load_operand(keys, partition.queries, True)
-    if len(q.biases):
-        parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
+    if q.parts[0].dtype == gl.int8:
+        products = _integer_products(q.parts, keys, partition.queries)
     else:
-        parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
-    for nth in gl.static_range(len(q.parts)):
-        products = _dot(q.parts[nth], parts[nth % PARTS], products)
-    products = _own_rows(products, ROWS)
+        operand = _load_operand(keys, partition.queries, True)
+        if len(q.biases):
+            parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
+        else:
+            parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
+        for nth in gl.static_range(len(q.parts)):
+            products = _dot(q.parts[nth], parts[nth % PARTS], products)
+        products = _own_rows(products, ROWS)
     if len(q.biases):
         products -= by_row(q.biases[0], products)
     if scales is not None:
@@ -337,27 +446,32 @@ def pv_step(
     )
     peaks: gl.tuple = ()
     if scales is None:
-        probs = cast_probs(probs, q.parts[0].dtype)
+        probs = cast_probs(probs, mma_type(inputs.k.ptr.dtype))
     else:
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
-    probs, operand = _padded(probs), _load_operand(values, partition.queries, False)
+    operand = _load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
     parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
-        pv = _own_rows(_dot(probs, parts[nth], _zeros(parts[nth].shape[2])), ROWS)
-        acc_o = acc_o + (state.acc_o[nth] * by_row(row_scale, pv) + pv,)
+        if ROWS == 8:
+            pv = _transposed_dot(probs, parts[nth])
+        else:
+            pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
+        acc_o = acc_o + (state.acc_o[nth] * _for_rows_of(pv, row_scale) + pv,)
     return WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
 def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     """Return each warp's normalised output, and its LSE in log2 units."""
-    norm, log2_sum = finish(state.softmax, q.rows, q.parts[0].dtype)
+    norm, log2_sum = finish(
+        state.softmax, q.rows, gl.float16 if q.parts[0].dtype == gl.int8 else q.parts[0].dtype
+    )
     if len(state.peaks):
         norm *= state.peaks[0]
     acc_o = join_parts(state.acc_o)
-    return acc_o * by_row(norm, acc_o), log2_sum
+    return acc_o * _for_rows_of(acc_o, norm), log2_sum
 
 
 @gluon.constexpr_function
