@@ -19,6 +19,7 @@ from support.paged_variants import (
     FP8_DECODE,
     INT4_DECODE,
     INT4_INVARIANT,
+    INT4_MODIFIED,
     INT4_PREFILL,
     INVARIANT,
     MODIFIED,
@@ -200,7 +201,7 @@ def test_invariant_requests_have_their_lone_bits(backend, variant):
         assert_same(alone, [x[problem.rows(request)] for x in result])
 
 
-@each([DECODE, TREES[1], MODIFIED[1], INVARIANT[1], INT4_DECODE])
+@each([DECODE, TREES[1], MODIFIED[1], INVARIANT[1], INT4_MODIFIED])
 def test_torch_compile_passes_on_every_argument(variant):
     problem = random_problem([70, 3, 200], variant, window=(50, 0), softmax_scale=0.1)
     arguments = problem.lay_out()

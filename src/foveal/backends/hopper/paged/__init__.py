@@ -49,7 +49,7 @@ def _copy_bytes(x: PagedAttention) -> int:
 # The m16 kernel. Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV
 # heads of dim 128, unless a comment says otherwise.
 
-_M16_REGISTERS = 57344  # for a CTA: seven eighths of an SM's, so that a merge CTA fits beside it
+_M16_REGISTERS = 57344  # seven eighths of an SM's, so that a merge CTA fits beside it
 # Memory delivers less when a CTA reads only a short piece of each token's keys: 2.5 TB/s for 64
 # bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
 _PACKED_BYTES = 512
@@ -62,10 +62,13 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     width, row_blocks = paged.padded_head_dim(x), -(-block_m // DECODE_ROWS.value)
     row_bytes = 2 * width // min(map(paged.parts_of, x.caches))
     warp_keys = min(max(4096 // row_bytes, 16), 64)
-    if block_m == 8 and row_bytes == width // 2 >= 64:
-        # In int4, 1 x 512 takes 8.2 us, and 10.1 with 64 keys for each warp. With 16/2 heads of dim
-        # 256, 32 x 16384 takes 139 us, and 214 with 4 warps of 16 keys.
-        num_warps, num_stages, warp_keys = 8, 384 // row_bytes, 32
+    is_light = block_m == 8 and row_bytes == width // 2 and paged.q_terms(x) == 1  # int4 alone
+    ctas_per_sm = 1
+    if is_light and width == 128 and x.prefixes is None:
+        # Two CTAs overlap their phases. 4 x 120000 takes 137 us, and 147 with one of 8 warps.
+        num_warps, num_stages, ctas_per_sm = 4, 3, 2
+    elif is_light and width == MAX_HEAD_SIZE:  # a third slower with 4 warps of 16 keys
+        num_warps, num_stages = 8, 3
     elif width == MAX_HEAD_SIZE > row_bytes:  # not timed: int4 spills less with half the keys
         num_warps, num_stages, warp_keys = 4 if row_blocks == 1 else 8, 6, warp_keys // 2
     elif width == 128 and paged.q_terms(x) > 1:  # likewise
@@ -86,6 +89,7 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
         block_m,
         block_n,
         num_stages,
+        ctas_per_sm,
         num_warps=num_warps,
         # With 16/8 heads of dim 256, three short requests take 12.8 us, and 15.0 in groups of four.
         max_ctas_per_group=8,
@@ -110,7 +114,7 @@ def _m16_kernel(
     are_paired = _are_scales_paired(x)
     constants = config.num_stages, copy_bytes, are_paired
     arguments = inputs, partition, results, *map(tl.constexpr, constants)
-    registers = min(_M16_REGISTERS // (32 * config.num_warps), 255)
+    registers = min(_M16_REGISTERS // (32 * config.num_warps * config.ctas_per_sm), 255)
     options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
     attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
     merge = merge_launch(partition, results, target, has_room=True)
