@@ -106,6 +106,8 @@ def main() -> None:
     args = parser.parse_args()
     if len(args.windows) != len(args.tokens):
         parser.error("pass as many numbers in --windows as in --tokens")
+    if max(args.tokens) < 2048:
+        parser.error(f"the {FACTS} facts need a window of 2048 or more; add one to --tokens")
     for row in rows(args):
         print(row, flush=True)
 
