@@ -34,7 +34,10 @@ _FIELDS = {
     "host_us": dict,
     "rows": list,
 }
-_OPTIONAL = {"fp8_query": False, "q_indptr": False, "value_size": 0, "spans": 0}  # of a case
+_OPTIONAL = {  # of a case
+    **dict.fromkeys(("fp8_query", "q_indptr", "peer_rounds"), False),
+    **dict.fromkeys(("value_size", "spans"), 0),
+}
 _TIMED_FIELDS = {
     **dict.fromkeys(("us", "gb_s", "tflop_s"), _NUMBER),
     "error": _NUMBER | None,
