@@ -129,7 +129,8 @@ def test_kernels_use_the_planned_partition(kernel, variant, scratches):
         arguments = problem.lay_out()
         plan, layout = plan_and_layout(problem, kernel, arguments)
         problem.decode(kernel, arguments)
-        assert is_split(plan) or lengths != batches[0]
+        is_one_chunk = variant.invariant and variant.has_window  # the window is shorter than one
+        assert is_split(plan) or lengths != batches[0] or is_one_chunk
         assert_scratch_as_planned(problem, plan, layout, scratches[-1])
 
 

@@ -47,8 +47,8 @@ def test_every_layout_gives_the_same_bits(backend, variant):
 
 
 def dirty_out(problem, arguments):
-    """Shaped like q, and NaN."""
-    shape = arguments.q.data.shape
+    """Shaped like the output, and NaN."""
+    shape = *arguments.q.data.shape[:2], problem.variant.out_size
     if problem.variant.fp8_out:
         data = torch.full(shape, 0xFF, dtype=torch.uint8, device=DEVICE).view(FN)
         return foveal.Quantized(data, arguments.out_scale)

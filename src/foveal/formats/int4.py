@@ -142,7 +142,7 @@ class Int4(Format):
     def decode(self, codes: torch.Tensor, scale: Any) -> torch.Tensor:
         low, high = codes[..., 0::2], codes[..., 1::2]
         levels = 2 * torch.cat([low & 15, low >> 4, high & 15, high >> 4], -1).double() - 15
-        return _butterflies(levels * scale.double()) * _signs(levels)
+        return _butterflies(levels * scale.double()) * _signs(levels) + 0.0  # without -0
 
 
 INT4 = Int4(
