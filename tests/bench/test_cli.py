@@ -30,7 +30,7 @@ def test_info_lists_every_op_and_format(on_reference, capsys):
     assert main(["info"]) == 0
     served = re.findall(r"  (\S.*?) +reference \(requested\)", capsys.readouterr().out)
     decodes = [f"mla_decode, {name} cache" for name in FORMATS]
-    paged = [f"paged_attention, {name} cache" for name in ("bf16", "fp16", "fp8")]
+    paged = [f"paged_attention, {name} cache" for name in ("bf16", "fp16", "fp8", "int4")]
     sparse = "indexer_logits", "top_k", "select_keys", "sparse_mla"
     others = "merge_states", "quantize", "dequantize", "append_kv"
     assert served == [*decodes, *paged, "flash_attention", *sparse, *others]

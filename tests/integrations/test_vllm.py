@@ -89,23 +89,28 @@ def test_two_ranks_share_the_heads_and_the_keys(start, case):
     assert_right(run(start, case)[0])
 
 
-def test_a_refusal_says_why_and_what_to_use(start):
-    expected = {
-        "wide": "head_size not supported.*TRITON_ATTN",
-        "llama-e5m2": "kv_cache_dtype not supported.*TRITON_ATTN",
-        "llama-invariant": "batch invariance not supported.*TRITON_ATTN",
-        "mimo-int4": "keys of 192 and values of 128, and Foveal needs 64, 128 or 256",
-        "deepseek-int4": "kv_cache_dtype not supported.*TRITON_MLA",
-        "llama-calibrated": "it is for Foveal's int4 cache; pass --attention-backend FOVEAL",
-        "llama-int4-foreign": "is for another model: .* has 2 for num_key_value_heads",
-        "llama-int4-calibrated-longer": "for up to 384 tokens, but --max-model-len is 512",
-        "llama-int4-connector": "a KV connector is configured; leave that out",
-        "deepseek-gqa": "use FOVEAL_MLA",
-        "sparse-mla": "use FOVEAL_MLA_SPARSE",
-        "sparse-logits": "indexer_logits_dtype is 'bfloat16'",
-        "gemma-spans": "span of 31 tokens must see past a layer's window of 24.*TRITON_ATTN",
-        "gemma-fixed": "Gemma2Attention.attn always uses TRITON_ATTN; leave out",
-    }
+REFUSALS = {
+    "wide": "head_size not supported.*TRITON_ATTN",
+    "llama-e5m2": "kv_cache_dtype not supported.*TRITON_ATTN",
+    "llama-invariant": "batch invariance not supported.*TRITON_ATTN",
+    "deepseek-gqa": "use FOVEAL_MLA",
+    "sparse-mla": "use FOVEAL_MLA_SPARSE",
+    "sparse-logits": "indexer_logits_dtype is 'bfloat16'",
+    "gemma-spans": "span of 31 tokens must see past a layer's window of 24.*TRITON_ATTN",
+    "gemma-fixed": "Gemma2Attention.attn always uses TRITON_ATTN; leave out",
+}
+INT4_REFUSALS = {
+    "mimo-int4": "keys of 192 and values of 128, and Foveal needs 64, 128 or 256",
+    "deepseek-int4": "kv_cache_dtype not supported.*TRITON_MLA",
+    "llama-calibrated": "it is for Foveal's int4 cache; pass --attention-backend FOVEAL",
+    "llama-int4-foreign": "is for another model: .* has 2 for num_key_value_heads",
+    "llama-int4-calibrated-longer": "for up to 384 tokens, but --max-model-len is 512",
+    "llama-int4-connector": "a KV connector is configured; leave that out",
+}
+
+
+@pytest.mark.parametrize("expected", [REFUSALS, INT4_REFUSALS], ids=["usual", "int4"])
+def test_a_refusal_says_why_and_what_to_use(start, expected):
     for case, result in run(start, *expected)[0].items():
         assert re.search(expected[case], result.get("refusal", "")), result
 
