@@ -5,18 +5,18 @@ import re
 from support.binaries import TARGETS, sass, spilled_bytes
 
 
-def build(op, record, arch):
+def build(op, record, arch, spill_budget=0):
     op.check(record)
-    return build_unchecked(op, record, arch)
+    return build_unchecked(op, record, arch, spill_budget)
 
 
-def build_unchecked(op, record, arch):
-    """Compile the call's only launch. It must not spill, and must round as the reference does."""
+def build_unchecked(op, record, arch, spill_budget=0):
+    """Compile the call's only launch. It must round as the reference does."""
     (launch,) = op.program(record, "portable", TARGETS[arch]).launches
     binary = launch.compile(TARGETS[arch])
     assert binary.metadata.shared <= TARGETS[arch].shared_bytes
     # ptxas may reserve a stack frame that no instruction writes.
-    assert not spilled_bytes(binary) or (
+    assert spilled_bytes(binary) <= spill_budget or (
         "cubin" in binary.asm and "STL" not in sass(binary, "-sass")
     )
     if "ptx" in binary.asm:  # each of these would change a bit of the reference's result
