@@ -293,13 +293,20 @@ def _check_block_size(size: int) -> None:
         raise ValueError(f"block_size is {size!r}; pass a power of two up to {BLOCK_SIZES[-1]}")
 
 
-def _block_size_of(blocks: torch.Tensor | None, size: int | None) -> int:
+def _inputs_of(
+    q: torch.Tensor, k: Quantized, weights: torch.Tensor, ends: torch.Tensor,
+    starts: OptionalTensor, table: OptionalTensor, q_indptr: OptionalTensor,
+    blocks: OptionalTensor, size: int | None,
+) -> IndexerInputs:  # fmt: skip
+    """Return the record of the arguments that `indexer_logits` and `select_keys` share."""
+    checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
+    data, scale = key_parts(k)
     if (blocks is None) != (size is None):
         found = "blocks is None" if blocks is None else "blocks is given"
         raise ValueError(f"block_size is {size!r}, but {found}; pass both or neither")
     if size is not None:
         _check_block_size(size)
-    return size or 0
+    return IndexerInputs(q, data, weights, ends, scale, starts, table, q_indptr, blocks, size or 0)
 
 
 def _check_records(x: IndexerInputs) -> None:
@@ -420,16 +427,13 @@ def indexer_logits(
             column for each key, and its rows are padded, so it need not be contiguous.
         backend: "auto", "hopper", "portable" or "reference". Defaults to FOVEAL_BACKEND, or "auto".
     """
-    checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
+    inputs = _inputs_of(q, k, weights, ends, starts, block_table, q_indptr, blocks, block_size)
     checks.check_flag("fill", fill)
-    data, scale = key_parts(k)
-    size = _block_size_of(blocks, block_size)
-    inputs = IndexerInputs(
-        q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
-    )
     if is_new := out is None:
         count = getattr(blocks, "shape", (0, 0))[1:2]  # the op refuses other blocks
-        out = new_logits(q, sum(count) * size if size else max_keys(data, block_table))
+        out = new_logits(
+            q, sum(count) * block_size if block_size else max_keys(inputs.k, block_table)
+        )
     return INDEXER_LOGITS(IndexerLogits(inputs, out, fill), backend, is_new)
 
 
@@ -543,16 +547,11 @@ def select_keys(
         `out`: each row's keys in the order of their positions, and then -1. With a table they are
         slots of the cache, `page * page_size + offset`. `sparse_mla` takes either as it is.
     """
-    checks.check_type("q", q, torch.Tensor, "pass FP8 codes, and fold their scales into weights")
+    inputs = _inputs_of(q, k, weights, ends, starts, block_table, q_indptr, blocks, block_size)
     checks.check_count("count", count, 1, MAX_K)
     checks.check_flag("positions", positions)
     if not checks.is_count(max_scratch_bytes, 0):
         raise ValueError(f"max_scratch_bytes is {max_scratch_bytes!r}; pass a Python int from 0 up")
-    data, scale = key_parts(k)
-    size = _block_size_of(blocks, block_size)
-    inputs = IndexerInputs(
-        q, data, weights, ends, scale, starts, block_table, q_indptr, blocks, size
-    )
     if is_new := out is None:
         out = new_rows("q", q, count, torch.int32)
     call = SelectKeys(inputs, out, count, min(max_scratch_bytes, 2**62), positions)
