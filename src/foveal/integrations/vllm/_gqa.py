@@ -124,7 +124,8 @@ class Impl(base.AttentionImpl):
         self._warm: set[Hashable] = set()
         self._is_int4 = kv_cache_dtype == INT4_DTYPE and not self._is_encoder
         self._calibration: torch.Tensor | None = None
-        self._calibration_path = calibration_path(self._config)
+        writes_int4 = self._is_int4 and kv_sharing_target_layer_name is None
+        self._calibration_path = calibration_path(self._config) if writes_int4 else None
         if self._is_int4:
             _int4.refuse_transfers(self._config)
         _common.report_draft_backend(self._config)
@@ -148,7 +149,7 @@ class Impl(base.AttentionImpl):
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """Load any calibration. Warm up an encoder, which vLLM's own warm-up may not run."""
         # After a reload of the weights, captured graphs still read the first tensor.
-        if self._is_int4 and self._calibration_path is not None and self._calibration is None:
+        if self._calibration_path is not None and self._calibration is None:
             self._calibration = _int4.calibration_of(self, self._calibration_path, self._config)
         if not self._is_encoder:
             return

@@ -18,6 +18,7 @@ from foveal.integrations.calibration import Calibration, load_calibration
 from foveal.integrations.vllm import CALIBRATION, INT4_DTYPE
 
 _SCALES_BYTES = 4  # of a key and its value
+_files: dict[tuple[str, str], Calibration] = {}  # by engine and path; only the latest is kept
 
 
 def token_bytes(head_size: int) -> int:
@@ -63,9 +64,13 @@ def refuse_transfers(config: Any) -> None:
 
 
 def _file_of(path: str, config: Any) -> Calibration:
-    """Each layer reads the file anew, which is small."""
-    model = config.model_config
-    found = load_calibration(path, model.model, config=model.hf_config, revision=model.revision)
+    model, key = config.model_config, (config.instance_id, path)
+    if key not in _files:
+        _files.clear()
+        _files[key] = load_calibration(
+            path, model.model, config=model.hf_config, revision=model.revision
+        )
+    found = _files[key]
     if model.max_model_len > found.context:
         raise ValueError(
             f"{CALIBRATION} is {path}, which is for up to {found.context} tokens, but"
@@ -79,8 +84,7 @@ def calibration_of(impl: Any, path: str, config: Any) -> torch.Tensor:
     """The calibration of this rank's KV heads in the layer that `impl` serves."""
     layers = config.compilation_config.static_forward_context.values()
     layer = next(x for x in layers if getattr(x, "impl", None) is impl)
-    index = extract_layer_index(layer.kv_sharing_target_layer_name or layer.layer_name)
-    whole = _file_of(path, config).layers.get(index)
+    whole = _file_of(path, config).layers.get(extract_layer_index(layer.layer_name))
     ranks, rank = get_tensor_model_parallel_world_size(), get_tensor_model_parallel_rank()
     sizes = impl.num_kv_heads, impl.head_size
     if whole is None or (max(whole.shape[1] // ranks, 1), whole.shape[2]) != sizes:
