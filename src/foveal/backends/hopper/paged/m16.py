@@ -20,18 +20,17 @@ FP8 is converted to float16 in registers. Codes are loaded in pairs, so they com
 deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
 Int4 comes as four parts, and its scales go onto the products and the probabilities. Its softmax
 costs as much as its loads, so it also has Q tiles of 8 rows, which only the matmuls pad to 16.
-Tensors are [warp x row, column], and have the warp as a batch axis only around the matmuls.
+Tensors are [warp x row, column], as in warp_matmuls.py.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from foveal.backends.common import int4
 from foveal.backends.common.paged import (
-    PREFILL_BLOCK_M,
     PagedInputs,
     decode_parts,
     describe_rows,
@@ -43,8 +42,8 @@ from foveal.backends.common.paged import (
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
-from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, next_segment
-from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
+from foveal.backends.common.scheduler import Partition, Segment, next_segment
+from foveal.backends.common.scores import Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
     cast_probs,
@@ -55,7 +54,6 @@ from foveal.backends.common.softmax import (
 from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max
 from foveal.backends.hopper.paged.int4_tiles import (
     copy_scales,
-    load_scales,
     look_up_pairs,
     make_scale_buffers,
     scales_of,
@@ -68,10 +66,27 @@ from foveal.backends.hopper.paged.loads import (
     make_prefetch_buffer,
     prefetch_table,
 )
-from foveal.backends.hopper.pipeline import reinterpret
+from foveal.backends.hopper.paged.warp_matmuls import (
+    bias_of_products,
+    by_rows,
+    for_rows_of,
+    integer_products,
+    integer_q,
+    integer_zeros,
+    load_operand,
+    own_rows,
+    pad_rows,
+    q_tile_row,
+    row_blocks,
+    tile_indices,
+    transposed_dot,
+    transposed_zeros,
+    warp_dot,
+    warp_rows,
+    warp_scales,
+    warp_zeros,
+)
 from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, wait_for_inputs
-
-_UNIT = gl.constexpr(1.01)  # `convert_q` keeps Q under 2**15, and its high byte must stay under 128
 
 
 class WarpQuery(NamedTuple):
@@ -79,7 +94,7 @@ class WarpQuery(NamedTuple):
 
     parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
-    biases: Any  # a tuple with `_bias_of_products` if the keys' levels keep theirs, or empty
+    biases: Any  # a tuple with `bias_of_products` if the keys' levels keep theirs, or empty
 
 
 class WarpState(NamedTuple):
@@ -88,245 +103,6 @@ class WarpState(NamedTuple):
     softmax: Softmax
     acc_o: Any  # an accumulator for each part of V
     peaks: Any  # a tuple with the `peak` of `int4.weigh` if it has scales, or empty
-
-
-# Matmuls in which each warp has operands of its own.
-
-
-@gluon.constexpr_function
-def _mma_layout(
-    warps: int, operand: int | None, bits: int = 16
-) -> gl.DotOperandLayout | gl.NVMMADistributedLayout:
-    """Return the [warp, row, column] layout of operand 0 or 1, or for None of the accumulator."""
-    acc = gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
-    return acc if operand is None else gl.DotOperandLayout(operand, acc, 32 // bits)
-
-
-@gluon.jit
-def _zeros(COLUMNS: gl.constexpr, OPERAND: gl.constexpr = None) -> gl.tensor:
-    """Return [warp x row, column] zeros, laid out as an accumulator or as that OPERAND."""
-    WARPS: gl.constexpr = gl.num_warps()
-    zeros = gl.zeros([WARPS, DECODE_ROWS, COLUMNS], gl.float32, _mma_layout(WARPS, OPERAND))
-    return zeros.reshape(WARPS * DECODE_ROWS, COLUMNS)
-
-
-@gluon.jit
-def _batched(x: gl.tensor, OPERAND: gl.constexpr = None) -> gl.tensor:
-    """View [warp x row, column] as [warp, row, column]."""
-    WARPS: gl.constexpr = gl.num_warps()
-    x = x.reshape(WARPS, x.shape[0] // WARPS, x.shape[1])
-    return gl.convert_layout(
-        x, _mma_layout(WARPS, OPERAND, x.dtype.primitive_bitwidth), assert_trivial=True
-    )
-
-
-@gluon.jit
-def _dot(a: gl.tensor, b: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    """Return each warp's `acc + a b`. `b` is a part of `_load_operand`'s result."""
-    return mma_v2(_batched(a, 0), b, _batched(acc)).reshape(acc.shape)
-
-
-@gluon.constexpr_function
-def _warp_rows(block_m: int, packed_heads: int) -> int:
-    return min(block_m // packed_heads, DECODE_ROWS.value)
-
-
-@gluon.constexpr_function
-def _row_blocks(block_m: int, packed_heads: int) -> int:
-    """Return the blocks of rows of each packed head. The decode path of m128.py has only one."""
-    rows = block_m // packed_heads
-    return 1 if rows == PREFILL_BLOCK_M else rows // _warp_rows(block_m, packed_heads)
-
-
-@gluon.jit
-def _own_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    """Keep the first ROWS, 8 or 16, of the 16 rows that each warp has in a matmul."""
-    return _unstacked(x)[0] if ROWS < DECODE_ROWS else x
-
-
-@gluon.jit
-def _stacked(first: gl.tensor, last: gl.tensor) -> gl.tensor:
-    """Give each warp its 8 rows of `first`, and then those of `last`."""
-    WARPS: gl.constexpr = gl.num_warps()
-    both = gl.join(first, last).reshape(WARPS, 8, first.shape[1], 2)
-    return both.permute(0, 3, 1, 2).reshape(WARPS * DECODE_ROWS, first.shape[1])
-
-
-@gluon.jit
-def _unstacked(x: gl.tensor) -> tuple:
-    WARPS: gl.constexpr = gl.num_warps()
-    first, last = gl.split(x.reshape(WARPS, 2, 8, x.shape[1]).permute(0, 2, 3, 1))
-    return first.reshape(WARPS * 8, x.shape[1]), last.reshape(WARPS * 8, x.shape[1])
-
-
-@gluon.jit
-def _padded(x: gl.tensor) -> gl.tensor:
-    """Undo `_own_rows` for float16. The added rows give results that nothing reads.
-
-    They are the squares of the others. With zeros or copies, ptxas would assemble the operand again
-    for every matmul.
-    """
-    return _stacked(x, x * x) if x.shape[0] < gl.num_warps() * DECODE_ROWS else x
-
-
-@gluon.jit
-def _load_operand(
-    tile: gl.shared_memory_descriptor,
-    queries: Queries,
-    TRANSPOSE: gl.constexpr,
-    OPERAND: gl.constexpr = 1,
-) -> gl.tensor:
-    """Load each warp's [key, column] share of a tile, in the layout of that OPERAND.
-
-    The warps are numbered as [split, row block, packed head].
-    """
-    WARPS: gl.constexpr = gl.num_warps()
-    HEADS: gl.constexpr = queries.packed_heads
-    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
-    SPLITS: gl.constexpr = WARPS // (BLOCKS * HEADS)
-    KEYS: gl.constexpr = tile.shape[0] // SPLITS
-    COLUMNS: gl.constexpr = tile.shape[1] // HEADS
-    LAYOUT: gl.constexpr = _mma_layout(WARPS, OPERAND, tile.dtype.primitive_bitwidth)
-    # Reshaping a dummy operand backwards gives the layout in which the load needs no shuffle.
-    if TRANSPOSE:
-        like = gl.zeros([WARPS, COLUMNS, KEYS], gl.int16, LAYOUT).permute(0, 2, 1)
-    else:
-        like = gl.zeros([WARPS, KEYS, COLUMNS], gl.int16, LAYOUT)
-    every = like.reshape(SPLITS, BLOCKS, HEADS, KEYS, COLUMNS)
-    like = gl.zeros([SPLITS, HEADS, KEYS, COLUMNS], gl.int16, gl.SliceLayout(1, every.type.layout))
-    x = tile.load(like.permute(0, 2, 1, 3).reshape(tile.shape).type.layout)
-    x = x.reshape(SPLITS, KEYS, HEADS, COLUMNS).permute(0, 2, 1, 3)
-    x = gl.expand_dims(gl.convert_layout(x, like.type.layout, assert_trivial=True), 1)
-    x = gl.broadcast(x, every)[0].reshape(WARPS, KEYS, COLUMNS)
-    if TRANSPOSE:
-        x = x.permute(0, 2, 1)
-    return gl.convert_layout(x, LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _warp_scales(
-    words: gl.shared_memory_descriptor,
-    queries: Queries,
-    like: gl.tensor,
-    segment: Segment | None = None,
-    first: gl.tensor = None,
-) -> gl.tensor:
-    """Do `load_scales` for a [warp x row, key] tensor."""
-    HEADS: gl.constexpr = queries.packed_heads
-    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
-    SPLITS: gl.constexpr = gl.num_warps() // (BLOCKS * HEADS)
-    by_warp = like.reshape(SPLITS, BLOCKS, HEADS, like.shape[0] // gl.num_warps(), like.shape[1])
-    scales = load_scales(words, by_warp, segment, first).reshape(like.shape)
-    return gl.convert_layout(scales, like.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _q_tile_row(queries: Queries, row: gl.tensor) -> gl.tensor:
-    """Map an index of [warp x row] to a row of the Q tile, in which packed heads alternate."""
-    HEADS: gl.constexpr = queries.packed_heads
-    BLOCKS: gl.constexpr = _row_blocks(queries.block_m, HEADS)
-    ROWS: gl.constexpr = _warp_rows(queries.block_m, HEADS)
-    warp = row // ROWS
-    return (warp // HEADS % BLOCKS * ROWS + row % ROWS) * HEADS + warp % HEADS
-
-
-@gluon.jit
-def _indices(like: gl.tensor) -> tuple:
-    """Return the row and the column indices of a tensor, shaped to broadcast over it."""
-    row = gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
-    return row[:, None], gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def _bias_of_products(q: gl.tuple) -> gl.tensor:
-    """Return by how much the biases of `int4.masked_levels` raise each row's products."""
-    SHAPE: gl.constexpr = [gl.num_warps(), q[0].shape[1], 8]
-    found = _zeros(8)
-    for nth in gl.static_range(4):
-        biases = gl.full(
-            SHAPE, int4.ODD_BIAS if nth % 2 else int4.EVEN_BIAS, gl.float16,
-            _mma_layout(gl.num_warps(), 1),
-        )  # fmt: skip
-        found = _dot(q[nth], biases, found)
-    return gl.max(found, 1)
-
-
-# Q tiles of 8 rows. A warp waits for each of its mma.syncs, so both matmuls avoid the padding to 16
-# rows, which halves their number. `Q K^T` over int4 is in 8-bit integers: Q's high bytes take 8
-# rows and its low bytes the others. `P V` is transposed, which makes the rows its N axis.
-
-
-@gluon.jit
-def _nibble_columns(x: gl.tensor) -> tuple:
-    """Cut [row, column] into the columns of a head's low nibbles and of its high ones, by byte."""
-    return gl.split(
-        x.reshape(x.shape[0], 2, 2, x.shape[1] // 4)
-        .permute(0, 3, 1, 2)
-        .reshape(x.shape[0], x.shape[1] // 2, 2)
-    )
-
-
-@gluon.jit
-def _integer_zeros(WIDTH: gl.constexpr) -> gl.tensor:
-    """Return [warp x row, column] zeros, whose `_nibble_columns` are laid out as A operands."""
-    WARPS: gl.constexpr = gl.num_warps()
-    part = gl.zeros([WARPS, DECODE_ROWS, WIDTH // 2], gl.float32, _mma_layout(WARPS, 0, 8))
-    both = gl.join(part, part).reshape(WARPS * DECODE_ROWS, WIDTH // 4, 2, 2)
-    return both.permute(0, 2, 3, 1).reshape(WARPS * DECODE_ROWS, WIDTH)
-
-
-@gluon.jit
-def _integer_q(q: gl.tensor) -> tuple:
-    """Return the parts of `q / _UNIT` in integers, and the bias of each row's products.
-
-    That bias is NaN if q is not finite.
-    """
-    whole = (q * (1 / _UNIT) + 1.5 * 2**23).to(gl.int32, bitcast=True) - 0x4B400000  # it rounds
-    low, high = _nibble_columns(_stacked((whole + 128) >> 8, whole).to(gl.int8))
-    return (low, high), gl.sum(whole.to(gl.float32) + q * 0.0, 1) * (15 * _UNIT)
-
-
-@gluon.jit
-def _integer_products(
-    q: gl.tuple, keys: gl.shared_memory_descriptor, queries: Queries
-) -> gl.tensor:
-    """Return each warp's `Q K^T`, with twice a nibble for its level."""
-    BYTES: gl.constexpr = gl.NVMMASharedLayout(keys.layout.swizzle_byte_width, 8)
-    codes = reinterpret(keys, gl.int8, [keys.shape[0], 2 * keys.shape[1]], BYTES)
-    nibbles = gl.inline_asm_elementwise(
-        "{ .reg .b32 x; shr.u32 x, $2, 4; and.b32 $0, $2, 0x0F0F0F0F; and.b32 $1, x, 0x0F0F0F0F; }",
-        "=r,=r,r", [_load_operand(codes, queries, True)], (gl.int8, gl.int8), True, 4,
-    )  # fmt: skip
-    sums = _zeros(nibbles[0].shape[2]).to(gl.int32)
-    high, low = _unstacked(_dot(q[1], nibbles[1], _dot(q[0], nibbles[0], sums)))
-    return (high * 256 + low).to(gl.float32) * (2 * _UNIT)
-
-
-@gluon.jit
-def _transposed_zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    WARPS: gl.constexpr = gl.num_warps()
-    return gl.zeros([WARPS, COLUMNS, 8], gl.float32, _mma_layout(WARPS, None))
-
-
-@gluon.jit
-def _by_rows(transposed: gl.tensor) -> gl.tensor:
-    """View [warp, column, row] as [warp x row, column]."""
-    return transposed.permute(0, 2, 1).reshape(8 * gl.num_warps(), transposed.shape[1])
-
-
-@gluon.jit
-def _transposed_dot(probs: gl.tensor, values: gl.tensor) -> gl.tensor:
-    """Return each warp's `P V`. `values` is a part of an A operand, [warp, column, key]."""
-    WARPS: gl.constexpr = gl.num_warps()
-    probs = probs.reshape(WARPS, 8, probs.shape[1]).permute(0, 2, 1)
-    probs = gl.convert_layout(probs, _mma_layout(WARPS, 1), assert_trivial=True)
-    return _by_rows(mma_v2(values, probs, _transposed_zeros(values.shape[1])))
-
-
-@gluon.jit
-def _for_rows_of(acc_o: gl.tensor, x: gl.tensor) -> gl.tensor:
-    """Do `by_row`, with the shuffles that a transposed accumulator needs."""
-    return gl.convert_layout(x, gl.SliceLayout(1, acc_o.type.layout))[:, None]
 
 
 # Each warp's attention over a segment.
@@ -344,20 +120,20 @@ def begin_segment(
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     V_PARTS: gl.constexpr = inputs.v_parts if values.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
-    BLOCKS: gl.constexpr = _row_blocks(partition.queries.block_m, HEADS)
-    ROWS: gl.constexpr = _warp_rows(partition.queries.block_m, HEADS)
-    no_scores = _own_rows(_zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps()), ROWS)
+    BLOCKS: gl.constexpr = row_blocks(partition.queries.block_m, HEADS)
+    ROWS: gl.constexpr = warp_rows(partition.queries.block_m, HEADS)
+    no_scores = own_rows(warp_zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps()), ROWS)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
     IN_INTEGERS: gl.constexpr = ROWS == 8 and PARTS == 4 and inputs.q_terms == 1
     if IN_INTEGERS:
-        like = _own_rows(_integer_zeros(inputs.width), ROWS)
+        like = own_rows(integer_zeros(inputs.width), ROWS)
     elif inputs.k_parts == 4:
-        like = _own_rows(_zeros(inputs.width, 0), ROWS)
+        like = own_rows(warp_zeros(inputs.width, 0), ROWS)
     else:
-        like = join_parts((_own_rows(_zeros(inputs.width // PARTS, 0), ROWS),) * PARTS)
-    row, column = _indices(like)
-    row = _q_tile_row(partition.queries, row) + zero
+        like = join_parts((own_rows(warp_zeros(inputs.width // PARTS, 0), ROWS),) * PARTS)
+    row, column = tile_indices(like)
+    row = q_tile_row(partition.queries, row) + zero
     q, row_descale, shifts = load_q(
         inputs, partition.queries, segment.q_tile, row, column, not IN_INTEGERS
     )
@@ -365,23 +141,23 @@ def begin_segment(
         row_descale = gl.convert_layout(row_descale, BY_ROW, assert_trivial=True)
     if len(shifts):
         shifts = (as_rows(shifts[0], no_scores),)
-    row = _q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
+    row = q_tile_row(partition.queries, gl.arange(0, no_scores.shape[0], BY_ROW)) + zero
     rows = describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
     softmax = Softmax(gl.max(no_scores, 1) - float("inf"), gl.sum(no_scores, 1, keep_dims=True))
     COLUMNS: gl.constexpr = inputs.v_width // V_PARTS
-    acc_o = (_by_rows(_transposed_zeros(COLUMNS)) if ROWS == 8 else _zeros(COLUMNS),) * V_PARTS
+    acc_o = (by_rows(transposed_zeros(COLUMNS)) if ROWS == 8 else warp_zeros(COLUMNS),) * V_PARTS
     terms: gl.tuple = ()
     biases: gl.tuple = ()
     peaks: gl.tuple = ()
     if IN_INTEGERS:
-        parts, bias = _integer_q(q[0])
+        parts, bias = integer_q(q[0])
         biases = (bias,)
     else:
         for nth in gl.static_range(len(q)):
-            terms = terms + (_padded(q[nth]),)
+            terms = terms + (pad_rows(q[nth]),)
         parts = split_q(terms, PARTS)
         if PARTS == 4 and len(q) == 1:  # a second term is for accuracy, which biases would cost
-            biases = (_bias_of_products(parts),)
+            biases = (bias_of_products(parts),)
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
     return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
@@ -401,25 +177,25 @@ def qk_step(
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
     BLOCK_N: gl.constexpr = keys.shape[0]
-    ROWS: gl.constexpr = _warp_rows(partition.queries.block_m, HEADS)
-    SHARERS: gl.constexpr = HEADS * _row_blocks(partition.queries.block_m, HEADS)
+    ROWS: gl.constexpr = warp_rows(partition.queries.block_m, HEADS)
+    SHARERS: gl.constexpr = HEADS * row_blocks(partition.queries.block_m, HEADS)
     WARP_KEYS: gl.constexpr = BLOCK_N * SHARERS // gl.num_warps()
     if q.parts[0].dtype == gl.int8:
-        products = _integer_products(q.parts, keys, partition.queries)
+        products = integer_products(q.parts, keys, partition.queries)
     else:
-        operand = _load_operand(keys, partition.queries, True)
+        operand = load_operand(keys, partition.queries, True)
         if len(q.biases):
-            parts, products = int4.masked_levels(operand, True), _zeros(WARP_KEYS)
+            parts, products = int4.masked_levels(operand, True), warp_zeros(WARP_KEYS)
         else:
-            parts, products = decode_parts(inputs, operand, PARTS, True), _zeros(WARP_KEYS)
+            parts, products = decode_parts(inputs, operand, PARTS, True), warp_zeros(WARP_KEYS)
         for nth in gl.static_range(len(q.parts)):
-            products = _dot(q.parts[nth], parts[nth % PARTS], products)
-        products = _own_rows(products, ROWS)
+            products = warp_dot(q.parts[nth], parts[nth % PARTS], products)
+        products = own_rows(products, ROWS)
     if len(q.biases):
         products -= by_row(q.biases[0], products)
     if scales is not None:
-        products *= _warp_scales(scales, partition.queries, products)
-    row, key = _indices(products)
+        products *= warp_scales(scales, partition.queries, products)
+    row, key = tile_indices(products)
     key += row // (ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
         products, inputs.scoring, partition.queries, segment, q.rows, first, key, BLOCK_N
@@ -450,15 +226,15 @@ def pv_step(
     else:
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
-    operand = _load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
+    operand = load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
     parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
         if ROWS == 8:
-            pv = _transposed_dot(probs, parts[nth])
+            pv = transposed_dot(probs, parts[nth])
         else:
-            pv = _dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
-        acc_o = acc_o + (state.acc_o[nth] * _for_rows_of(pv, row_scale) + pv,)
+            pv = warp_dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
+        acc_o = acc_o + (state.acc_o[nth] * for_rows_of(pv, row_scale) + pv,)
     return WarpState(softmax, acc_o, peaks)
 
 
@@ -471,7 +247,7 @@ def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     if len(state.peaks):
         norm *= state.peaks[0]
     acc_o = join_parts(state.acc_o)
-    return acc_o * _for_rows_of(acc_o, norm), log2_sum
+    return acc_o * for_rows_of(acc_o, norm), log2_sum
 
 
 @gluon.constexpr_function
@@ -485,7 +261,7 @@ def splits_layout(splits: int, rows: int, width: int, warps: int) -> gl.BlockedL
 def in_own_basis(results: Results, acc_o: gl.tensor) -> gl.tensor:
     """Rotate an accumulator over int4 values back. Each of its rows must lie within one warp."""
     if results.is_rotated is not None:
-        rotated = int4.rotated_back(acc_o, _indices(acc_o)[1])
+        rotated = int4.rotated_back(acc_o, tile_indices(acc_o)[1])
         acc_o = gl.convert_layout(rotated, acc_o.type.layout, assert_trivial=True)
     return acc_o
 
@@ -498,8 +274,8 @@ def merge_and_store(
     weight, row_max, row_sum = merge_weights(log2_sums[:, :, None], 0)
     acc_o, row_max, row_sum = gl.sum(outs * weight, 0), gl.sum(row_max, 0), gl.sum(row_sum, 0)
     acc_o = in_own_basis(results, acc_o)
-    row, column = _indices(acc_o)
-    row = _q_tile_row(partition.queries, row) + opaque_zero(segment.first)
+    row, column = tile_indices(acc_o)
+    row = q_tile_row(partition.queries, row) + opaque_zero(segment.first)
     log2_sum = row_max + gl.log2(row_sum)
     factor = finish_rows(results, partition.queries, segment, row, reciprocal(row_sum), log2_sum)
     store_out(results, partition.queries, segment, row, column, acc_o * factor)
@@ -570,7 +346,7 @@ def _attend_tile(
     v_scales = None
     if inputs.v_token_scales is not None:
         words = stages.scales[len(stages.scales) - 1].index(stage)
-        v_scales = _warp_scales(words, partition.queries, scores, segment, first)
+        v_scales = warp_scales(words, partition.queries, scores, segment, first)
     return pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
 
 
@@ -639,7 +415,7 @@ def paged_m16_kernel(
     ARE_PAIRED says that there are int4 scales, and that `cp.async` can copy them.
     """
     BLOCK_M: gl.constexpr = results.block_m
-    ROWS: gl.constexpr = _warp_rows(BLOCK_M, partition.queries.packed_heads)
+    ROWS: gl.constexpr = warp_rows(BLOCK_M, partition.queries.packed_heads)
     SPLITS: gl.constexpr = gl.num_warps() * ROWS // BLOCK_M
     LAYOUT: gl.constexpr = splits_layout(SPLITS, BLOCK_M, results.width, gl.num_warps())
     prefetch_indices(partition.requests, partition.ctas)
