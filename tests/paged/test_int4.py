@@ -29,8 +29,9 @@ from foveal.backends.common import int4, paged
 from foveal.ops.paged import PAGED_ATTENTION
 
 BOTH_LOOPS = [INT4_DECODE, INT4_DRAFTS, INT4_PREFILL, INT4_TREE, INT4_MODIFIED]
-# Their Q has two terms.
-FINE = [x for x in INT4 if "k" in x.int4 and x.has("lse") and x.query.itemsize == 2]
+ROTATING = [x for x in INT4 if "k" in x.int4 and x.query.itemsize == 2]
+# Hopper multiplies the second term of their Q only where it must.
+SPARING = [x for x in ROTATING if x.query == BF16 and not x.has("lse")]
 LONG = 40_000 if HAS_GPU else 200
 
 
@@ -109,7 +110,7 @@ def test_a_long_tail_of_large_values_under_one_small_peak(backend, variant):
     problem.check(backend)
 
 
-@each(FINE, FINE[:1])
+@each(ROTATING, [INT4_DECODE, INT4_TREE])
 def test_two_terms_keep_an_outlier_channel_of_q_from_the_others(backend, variant):
     problem = random_problem([130, 70], variant, [3]).neutral()
     problem.q[:, :, 20] *= 300
@@ -125,6 +126,24 @@ def test_one_term_bears_scores_with_a_spread_of_eight(backend, variant, channel)
     problem = random_problem([130, 70], variant, [3])
     problem.calibration[1] = 1
     problem.q[:, :, channel] = 8 * variant.size**0.5
+    problem.check(backend)
+
+
+@each(SPARING, [INT4_DECODE])
+@pytest.mark.parametrize("spread", [10, 40, 400])
+@pytest.mark.parametrize("window", [None, (100, 0)])
+def test_the_bound_holds_at_any_spread_of_the_scores(backend, variant, spread, window):
+    lengths = [300, 70, 129] * (8 if HAS_GPU else 1)
+    random_problem(lengths, variant, q_gain=spread, window=window).neutral().check(backend)
+
+
+@each(SPARING, [INT4_DECODE])
+@pytest.mark.parametrize("large", [slice(40), slice(300, 340), slice(-40, None)], ids=str)
+def test_a_few_large_keys_get_the_second_term(backend, variant, large):
+    problem = random_problem([600], variant, [64 if HAS_GPU else 4]).neutral()
+    keys = heads_like(problem)
+    keys[large] *= 150
+    store(problem, "k", keys)
     problem.check(backend)
 
 
@@ -146,7 +165,7 @@ def test_the_plan_says_when_a_decode_cannot_copy_its_scales():
     assert said == [False, True, True]
 
 
-def test_only_a_fine_result_over_int4_keys_pays_for_a_second_term():
+def test_only_a_fine_result_over_int4_keys_always_pays_for_a_second_term():
     variants = INT4_DECODE, INT4_VALUES, INT4_DECODE._replace(features="lse")
     variants += (INT4_DECODE._replace(query=torch.float16),)
     assert [paged.q_terms(program_of(x)[0]) for x in variants] == [1, 1, 2, 2]

@@ -21,6 +21,7 @@ _MAX_INPUT, _MAX_SCALE = tl.constexpr(int4.MAX_INPUT), tl.constexpr(int4.MAX_SCA
 _SCALE_CUT = tl.constexpr(24 - int4.SCALE_BITS)
 _HALF_CUT = tl.constexpr(2**_SCALE_CUT.value // 2)
 _LEAST_WEIGHT = tl.constexpr(2.0**-100)
+LEVEL_RMS = tl.constexpr(2 / int4.STEP)  # the root mean square of a head's levels
 
 # The rotation.
 

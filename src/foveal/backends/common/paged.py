@@ -36,6 +36,7 @@ from foveal.backends.common.scores import (
     scale_rows,
     with_head_descales,
 )
+from foveal.backends.common.softmax import LOG2_E
 from foveal.backends.common.split_kv import (
     Extent,
     Schedule,
@@ -56,6 +57,10 @@ from foveal.runtime.target import Target
 
 PREFILL_BLOCK_M = 128
 _LEAST_WIDTH = 64
+_FP16_ERROR = tl.constexpr(2.3e-4)  # the relative L2 error of rounding a row to float16
+# Scores that are off by this, in log2 units and as a root mean square, put the worst of a thousand
+# bfloat16 output rows off by 5e-3. Rounding Q to float16 does so if they spread by 11 nats.
+_MOST_SCORE_ERROR = tl.constexpr(3.6e-3)
 
 
 class PagedInputs(NamedTuple):
@@ -82,7 +87,7 @@ class PagedInputs(NamedTuple):
     v_token_scales: Any = None
     calibration: Any = None  # View [2, KV heads, head dim]
     adds_means: Any = None  # constexpr: the scores get back what centring the keys took from them
-    q_terms: Any = None  # constexpr: the float16 terms whose sum is the Q that is multiplied
+    q_terms: Any = None  # constexpr: the terms of Q that Hopper's kernels always multiply
 
 
 @triton.constexpr_function
@@ -151,8 +156,8 @@ def convert_q(
     """Return the terms of [row, column] of Q as `mma_type`, each row's descale, and its shifts.
 
     Q is one exact term, except over int4 keys. There it is balanced and rotated like them, and then
-    rounded to `q_terms` terms, unless ROUNDS is false. The shifts are a tuple with `q . mean`, or
-    an empty one.
+    rounded, unless ROUNDS is false. A second term has what the rounding lost. The shifts are a
+    tuple with `q . mean`, or an empty one.
     """
     TYPE: tl.constexpr = mma_type(inputs.k.ptr.dtype)
     shifts: tl.tuple = ()
@@ -170,9 +175,9 @@ def convert_q(
         x = int4.rotated(x, column)
         row_descale, quant_scale = fp16_descale(tl.max(tl.abs(x), 1))
         x *= quant_scale[:, None]
-        terms = (x.to(TYPE) if ROUNDS else x,)
-        if inputs.q_terms == 2:
-            terms = terms + ((x - terms[0].to(tl.float32)).to(TYPE),)
+        terms = (x,)
+        if ROUNDS:
+            terms = x.to(TYPE), (x - x.to(TYPE).to(tl.float32)).to(TYPE)
     return terms, row_descale, shifts
 
 
@@ -212,6 +217,26 @@ def describe_rows(
         row_descale, inputs.q_head_scales, queries, segment.q_tile, row
     )
     return scale_rows(inputs.scoring, queries, segment, row, descale, row_descale, shift)
+
+
+@triton.jit
+def rounding_error(term: tl.tensor) -> tl.tensor:
+    """Estimate the L2 norm of what each row of Q's first term lacks."""
+    x = term.to(tl.float32)
+    return tl.sqrt(tl.sum(x * x, 1)) * _FP16_ERROR
+
+
+@triton.jit
+def most_key_scale(scoring: Scoring, rows: Rows, q_error: tl.tensor) -> tl.tensor:
+    """Return the scale of an int4 key beyond which a row needs Q's second term.
+
+    `q_error` is the L2 norm of that term. Its direction is as good as random, so a product lacks
+    about that times the root mean square of the key's values.
+    """
+    gain = tl.abs(rows.product_scale * rows.exp_scale)
+    if scoring.softcap is not None:
+        gain *= scoring.softcap * LOG2_E
+    return (_MOST_SCORE_ERROR / int4.LEVEL_RMS) / (q_error * gain)
 
 
 @triton.jit
@@ -267,10 +292,11 @@ def parts_of(cache: Heads) -> int:
 
 
 def q_terms(x: PagedAttention) -> int:
-    """Return the float16 terms of Q.
+    """Return the terms of Q that Hopper's kernels always multiply.
 
     A rotated Q is not exact in one term: a score is off by about 2e-4 of the scores' spread. That
-    is too coarse for a float16 output or an LSE, which therefore pay for a second `Q K^T`.
+    is too coarse for a float16 output or an LSE, which therefore pay for a second `Q K^T`. Other
+    calls pay for it only where a key passes `most_key_scale`.
     """
     is_fine = x.lse is not None or x.out.dtype == torch.float16
     return 2 if x.k_format is not None and is_fine else 1

@@ -132,6 +132,17 @@ def _on_barrier(operation: str, threads: int) -> str:
 
 
 @triton.jit
+def any_in_warpgroup(flag: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """Join a warpgroup at a named barrier, and return whether any thread has a true `flag`."""
+    TEXT: tl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $1, 0;"
+        " bar.red.or.pred p, $2, 128, p; selp.b32 $0, 1, 0, p; }"
+    )
+    operands = [flag.to(tl.int32), number]
+    return tl.inline_asm_elementwise(TEXT, "=r,r,r", operands, tl.int32, False, 1) != 0
+
+
+@triton.jit
 def run_apart(IS_APART: tl.constexpr) -> None:
     """From here on, skip Triton's barriers among the launch's warps, or obey them again.
 

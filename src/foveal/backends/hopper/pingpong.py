@@ -37,7 +37,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from foveal.backends.common.paged_kv import MAX_KEYS, opaque_zero
-from foveal.backends.common.ptx import named_barrier, pinned, run_apart, warpgroup_index
+from foveal.backends.common.ptx import (
+    any_in_warpgroup,
+    named_barrier,
+    pinned,
+    run_apart,
+    warpgroup_index,
+)
 from foveal.backends.common.scores import (
     LANE,
     Queries,
@@ -91,6 +97,7 @@ class Scorer(NamedTuple):
     span: Any
     rows: Any
     stride: Any  # constexpr: the change in position from one KV tile to the next; may be negative
+    second_term: Any = None  # the result of `second_term_of`, if Q has a term that few tiles need
 
 
 class LoopState(NamedTuple):
@@ -257,6 +264,51 @@ def _issue_pv(pingpong: PingPong, loop: LoopState, stage: gl.tensor) -> gl.tenso
     return warpgroup_mma(probs, values, loop.acc_o, is_async=True)
 
 
+# Over int4 keys, Q has a second term. A warpgroup multiplies it only if a key's scale is large.
+
+
+@gluon.constexpr_function
+def _warp_keys_layout(block_n: int, warps: int) -> gl.BlockedLayout:
+    """Return a [warp, key] layout in which each warp has all of a KV tile's keys."""
+    return gl.BlockedLayout([1, block_n // 32], [1, 32], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def second_term_of(
+    q: Tiles, q_stage: gl.tensor, scales: gl.shared_memory_descriptor, limits: gl.tensor
+) -> tuple:
+    """`scales` has those of the keys in each stage, and `limits` each row's `most_key_scale`."""
+    BY_WARP: gl.constexpr = gl.SliceLayout(1, _warp_keys_layout(scales.shape[1], gl.num_warps()))
+    limit = gl.min(limits.reshape(gl.num_warps(), 16), 1)
+    return q.slices[1], scales, gl.convert_layout(limit, BY_WARP, assert_trivial=True), q_stage
+
+
+@gluon.jit
+def _needs_second_term(pingpong: PingPong, scorer: Scorer, stage: gl.tensor) -> gl.tensor:
+    found = False
+    if scorer.second_term is not None:
+        scales, limit = scorer.second_term[1].index(stage), scorer.second_term[2]
+        sizes = gl.abs(scales.load(gl.SliceLayout(0, limit.type.layout.parent)).to(gl.float32))
+        is_over = (sizes[None, :] > limit[:, None]).to(gl.int32)
+        is_over = is_over.reshape(limit.shape[0], 32, sizes.shape[0] // 32)
+        in_warp = lazy_softmax.any_in_warp(gl.max(is_over, 2))
+        found = any_in_warpgroup(in_warp, _FIRST_BARRIER - 2 + pingpong.warpgroup)
+    return found
+
+
+@gluon.jit
+def _with_second_term(
+    pingpong: PingPong, scorer: Scorer, products: gl.tensor, stage: gl.tensor, is_needed: gl.tensor
+) -> gl.tensor:
+    if scorer.second_term is not None:
+        if is_needed:
+            keys = _slice_at(pingpong.k, 0, stage).permute((1, 0))
+            term = scorer.second_term[0].index(opaque_zero(pinned(stage)) + scorer.second_term[3])
+            qk = warpgroup_mma(term, keys, products, is_async=True)
+            products = warpgroup_mma_wait(0, deps=[qk])
+    return products
+
+
 # The softmax of one KV tile.
 
 
@@ -396,6 +448,9 @@ def first_tile(
     )
     products = warpgroup_mma_wait(0, deps=[qk])
     stage = pipeline.stage_of(pingpong.k.pipe.full, step)
+    products = _with_second_term(
+        pingpong, scorer, products, stage, _needs_second_term(pingpong, scorer, stage)
+    )
     if not q[0].dtype.is_fp8():
         pipeline.consumer_release(pingpong.k.pipe, stage)
     limit = _limit(pingpong, scorer, q, products, first, stage)
@@ -436,9 +491,13 @@ def later_tiles(
         if AHEAD:  # the matmuls are running
             values = pipeline.consumer_wait(pingpong.v.pipe, step + 1)
             keys = pipeline.consumer_wait(pingpong.k.pipe, step + 2, nth + 1 < count)
+        is_needed = _needs_second_term(
+            pingpong, scorer, pipeline.stage_of(pingpong.k.pipe.full, step + 1)
+        )
         acc_o, products = warpgroup_mma_wait(0, deps=[pv, qk])
         at, stage = first + nth * scorer.stride, pipeline.stage_of(pingpong.k.pipe.full, step + 1)
         pipeline.consumer_release(pingpong.v.pipe, pipeline.stage_of(pingpong.v.pipe.full, step))
+        products = _with_second_term(pingpong, scorer, products, stage, is_needed)
         if not q[0].dtype.is_fp8():
             pipeline.consumer_release(pingpong.k.pipe, stage)
         scores = _scores(scorer, products, at)
@@ -495,7 +554,8 @@ def _serial_tile(
         pingpong.k.slices[0].dtype, pingpong.v.slices[0].dtype
     )
     state, products = loop[0], warpgroup_mma_wait(0, deps=[_issue_qk(pingpong, q, stages[0])])
-    limit = state.limit
+    is_needed, limit = _needs_second_term(pingpong, scorer, stages[0]), state.limit
+    products = _with_second_term(pingpong, scorer, products, stages[0], is_needed)
     if not has_begun:
         limit = _limit(pingpong, scorer, q, products, first, stages[0])
     scores = _scores(scorer, products, first)

@@ -171,7 +171,7 @@ def _stages(
     converted = 0 if x.k.itemsize == 2 else 1 if qk_in_fp8 else 2
     qk_bytes = width * (1 if qk_in_fp8 else 2)
     k_row, v_row = width >> bool(x.k_format), v_width >> bool(x.v_format)  # of codes, in bytes
-    q_bytes = block_m * qk_bytes * paged.q_terms(x)
+    q_bytes = block_m * qk_bytes * (2 if x.k_format else 1)
     codes_bytes = block_n * (v_row * (converted > 0) + k_row * (converted > 1))
     sizes = q_bytes, block_n * qk_bytes, block_n * v_width * 2, codes_bytes
     choices = [(2, 4, 4, 4), (2, 4, 3, 4), (1, 4, 3, 3), (1, 3, 3, 3), (1, 3, 3, 2), (1, 2, 2, 2)]

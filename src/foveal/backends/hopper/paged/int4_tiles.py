@@ -109,12 +109,12 @@ def copy_scales(
 
 
 @gluon.jit
-def load_scales(
+def load_scale_words(
     words: gl.shared_memory_descriptor, like: gl.tensor, segment: Segment, first: gl.tensor
 ) -> gl.tensor:
-    """Load a stage as float32 scales for `like`, [split, row block, packed head, row, key].
+    """Load a stage for `like`, [split, row block, packed head, row, key], with pairs for keys.
 
-    The other half of a pair may be a stale NaN. With `first`, the KV tile's position, it becomes 0.
+    `first` is the KV tile's position. A pair's other half may be a stale NaN, and then becomes 0.
     """
     SPLITS: gl.constexpr = like.shape[0]
     HEADS: gl.constexpr = like.shape[2]
@@ -124,16 +124,31 @@ def load_scales(
     own = gl.sum(gl.sum(every, 3), 1)
     FLAT: gl.constexpr = own.permute(1, 0, 2).reshape(words.shape).type.layout
     x = words.load(FLAT)
-    if first is not None:
-        if (first < segment.low) | (first + 2 * SPLITS * PAIRS > segment.keys):
-            position = first + gl.arange(0, words.shape[0], FLAT) % (SPLITS * PAIRS) * 2
-            x = gl.where(position + 1 == segment.low, x & -0x10000, x)
-            x = gl.where(position + 1 == segment.keys, x & 0xFFFF, x)
+    if (first < segment.low) | (first + 2 * SPLITS * PAIRS > segment.keys):
+        position = first + gl.arange(0, words.shape[0], FLAT) % (SPLITS * PAIRS) * 2
+        x = gl.where(position + 1 == segment.low, x & -0x10000, x)
+        x = gl.where(position + 1 == segment.keys, x & 0xFFFF, x)
     x = x.reshape(HEADS, SPLITS, PAIRS).permute(1, 0, 2)
     x = gl.convert_layout(x, own.type.layout, assert_trivial=True)
-    x = gl.broadcast(gl.expand_dims(gl.expand_dims(x, 1), 3), every)[0]
-    halves = gl.join(x.to(gl.int16), (x >> 16).to(gl.int16))
-    return halves.to(gl.float16, bitcast=True).to(gl.float32)
+    return gl.broadcast(gl.expand_dims(gl.expand_dims(x, 1), 3), every)[0]
+
+
+@gluon.jit
+def scales_in(words: gl.tensor) -> gl.tensor:
+    """Unpack [row, pair] to float32 [row, key]."""
+    halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))
+    return (
+        halves.reshape(words.shape[0], 2 * words.shape[1])
+        .to(gl.float16, bitcast=True)
+        .to(gl.float32)
+    )
+
+
+@gluon.jit
+def larger_scales(words: gl.tensor, others: gl.tensor) -> gl.tensor:
+    """Return the larger size in each half of the words, with any sign. A NaN does not count."""
+    TEXT: gl.constexpr = "max.xorsign.abs.f16x2 $0, $1, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [words, others], gl.int32, True, 1)
 
 
 # The helper of the m128 kernel.
@@ -177,6 +192,15 @@ def load_key_scales(
             load_token_scales(scales[nth], partition.requests, segment, pages[0], position),
         )
     return found
+
+
+@gluon.jit
+def make_key_scale_buffer(
+    STAGES: gl.constexpr, BLOCK_N: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Allocate [stage, key], in which the helper shows the consumers the scales of K."""
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return gl.allocate_shared_memory(gl.float16, [STAGES, BLOCK_N], LAYOUT)
 
 
 @gluon.jit

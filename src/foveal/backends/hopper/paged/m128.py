@@ -13,6 +13,7 @@ The decode path
     memory needs to deliver it. So a segment of up to 16 rows takes the mma.sync loop of m16.py, on
     which each of the eight consumer warps has an eighth of every KV tile. The scheduler knows from
     `Partition.costs` that such tiles are cheaper. A kernel without `costs` has no decode path.
+    Nor has one over int4 keys, whose helper takes as long as one consumer does.
 
 Throughout, `step` counts the KV tiles that have gone through the K and V pipelines.
 """
@@ -21,12 +22,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from foveal.backends.common.paged import PagedInputs, convert_q, describe_rows, load_q
+from foveal.backends.common.paged import (
+    PagedInputs,
+    convert_q,
+    describe_rows,
+    load_q,
+    most_key_scale,
+    rounding_error,
+)
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pinned, run_apart
 from foveal.backends.common.results import Results, acc_scratch_base, finish_rows
 from foveal.backends.common.scheduler import DECODE_ROWS, Partition, Segment, chunk_at
-from foveal.backends.common.scores import Queries, Rows, live_rows, row_coords
+from foveal.backends.common.scores import Queries, live_rows, row_coords
 from foveal.backends.common.softmax import FLUSH_INTERVAL
 from foveal.backends.hopper import pipeline
 from foveal.backends.hopper.dequant import mma_layout, own_rows_layout, whole_sectors
@@ -58,6 +66,7 @@ from foveal.backends.hopper.pingpong import (
     later_tiles,
     pass_turn,
     query_at,
+    second_term_of,
     short_loop,
     start_pingpong,
     take_turn,
@@ -181,7 +190,8 @@ def _attend_chunk(
     A segment's last chunk releases the Q stage as soon as it no longer reads it.
     """
     chunk, count = scorer.span, scorer.span.stop - scorer.span.first
-    q = query_at(pingpong, smem.q, pinned(q_stage), config.q_in_registers)
+    terms = Tiles(smem.q.pipe, smem.q.slices[: len(pingpong.k.slices)])
+    q = query_at(pingpong, terms, pinned(q_stage), config.q_in_registers)
     if config.is_short:
         tokens = (
             row_coords(scorer.queries, chunk.q_tile, pingpong.warpgroup * ROWS)[0],
@@ -244,8 +254,8 @@ def _prepare_q(
     buffers: gl.tuple,
     warpgroup: gl.tensor,
     IS_COPIED: gl.constexpr,
-) -> Rows:
-    """Make `buffers` hold the terms of Q as operands, and return its Rows.
+) -> tuple:
+    """Make `buffers` hold the terms of Q as operands. Return its Rows and its `rounding_error`.
 
     If the producer has not copied Q, this loads it. A copied bfloat16 Q over an FP8 cache is
     converted to float16 in place, and any Q over int4 keys is rotated there. Either way a warp
@@ -257,6 +267,7 @@ def _prepare_q(
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(gl.num_warps(), partition.block_n))
     STORED: gl.constexpr = inputs.q.ptr.dtype.element_ty
     row_descale = gl.full([BLOCK_M], 1.0, gl.float32, BY_ROW)
+    error = gl.zeros_like(row_descale)
     shifts: gl.tuple = ()
     if inputs.adds_means:
         shifts = (gl.zeros_like(row_descale),)
@@ -276,6 +287,8 @@ def _prepare_q(
             terms, descale, means = found
             for term in gl.static_range(len(terms)):
                 buffers[term].store(terms[term])
+            if len(terms) > inputs.q_terms:
+                error = gl.convert_layout(rounding_error(terms[0]), BY_ROW, assert_trivial=True)
             if len(means):
                 shifts = (gl.convert_layout(means[0], BY_ROW, assert_trivial=True),)
             if len(descale.shape):
@@ -283,7 +296,7 @@ def _prepare_q(
             fence_async_shared()
             join_warpgroup(warpgroup)
     row = pinned(gl.arange(0, BLOCK_M, BY_ROW))
-    return describe_rows(inputs, partition.queries, segment, row, row_descale, shifts)
+    return describe_rows(inputs, partition.queries, segment, row, row_descale, shifts), error
 
 
 @gluon.jit
@@ -300,9 +313,15 @@ def _consume_segment(
 ) -> None:
     """Compute and store a segment's chunks, which may have no KV tiles."""
     buffers: gl.tuple = ()
-    for nth in gl.static_range(inputs.q_terms):
+    for nth in gl.static_range(len(smem.q.slices)):
         buffers = buffers + (smem.q.slices[nth].index(pinned(q_stage)),)
-    rows = _prepare_q(inputs, partition, segment, buffers, pingpong.warpgroup, config.copies_q)
+    rows, error = _prepare_q(
+        inputs, partition, segment, buffers, pingpong.warpgroup, config.copies_q
+    )
+    second_term = None
+    if len(smem.k.scales):
+        limits = most_key_scale(inputs.scoring, rows, error)
+        second_term = second_term_of(smem.q, q_stage, smem.k.scales[0], limits)
     has_rows = live_rows(partition.queries, segment.q_tile) > pingpong.warpgroup * ROWS
     if ~has_rows & (segment.stop > segment.first):
         pipeline.consumer_release(smem.q.pipe, q_stage)
@@ -312,10 +331,12 @@ def _consume_segment(
         acc_o, norm = zero_acc(pingpong), gl.zeros_like(rows.exp_scale)
         log2_sum = norm - float("inf")
         if has_rows & (chunk.stop > chunk.first):
+            scorer = Scorer(
+                inputs.scoring, partition.queries, chunk, rows, partition.block_n, second_term
+            )
             acc_o, norm, log2_sum = _attend_chunk(
-                results, smem, config, pingpong,
-                Scorer(inputs.scoring, partition.queries, chunk, rows, partition.block_n),
-                q_stage, step + chunk.first - segment.first, chunk.stop == segment.stop,
+                results, smem, config, pingpong, scorer, q_stage,
+                step + chunk.first - segment.first, chunk.stop == segment.stop,
             )  # fmt: skip
         _store_chunk(results, partition.queries, chunk, acc_o, norm, log2_sum)
 
@@ -338,7 +359,11 @@ def _consumers(
     received, q_step, step = 0, 0, 0
     segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
-        if partition.costs is not None and is_decode(partition, segment):
+        if (
+            partition.costs is not None
+            and inputs.k_parts < 4
+            and is_decode(inputs, partition, segment)
+        ):
             _consume_decode(inputs, partition, results, smem, segment, step)
         else:
             has_q = segment.stop > segment.first

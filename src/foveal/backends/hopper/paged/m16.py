@@ -20,6 +20,7 @@ FP8 is converted to float16 in registers. Codes are loaded in pairs, so they com
 deinterleaved parts, of the even and the odd columns; Q and the accumulator then have two parts too.
 Int4 comes as four parts, and its scales go onto the products and the probabilities. Its softmax
 costs as much as its loads, so it also has Q tiles of 8 rows, which only the matmuls pad to 16.
+If a key's scale shows that Q's first term was too coarse, the CTA attends to that segment again.
 Tensors are [warp x row, column], as in warp_matmuls.py.
 """
 
@@ -37,13 +38,15 @@ from foveal.backends.common.paged import (
     join_parts,
     load_q,
     mma_type,
+    most_key_scale,
+    rounding_error,
     split_q,
 )
 from foveal.backends.common.paged_kv import opaque_zero
 from foveal.backends.common.ptx import pdl_launch_dependents
 from foveal.backends.common.results import Results, finish_rows, store_out
 from foveal.backends.common.scheduler import Partition, Segment, next_segment
-from foveal.backends.common.scores import Rows, finish, live_rows, tile_scores
+from foveal.backends.common.scores import Queries, Rows, finish, live_rows, tile_scores
 from foveal.backends.common.softmax import (
     Softmax,
     cast_probs,
@@ -51,11 +54,13 @@ from foveal.backends.common.softmax import (
     reciprocal,
     softmax_step,
 )
-from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max
+from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max, thread_sums
 from foveal.backends.hopper.paged.int4_tiles import (
     copy_scales,
+    larger_scales,
     look_up_pairs,
     make_scale_buffers,
+    scales_in,
     scales_of,
 )
 from foveal.backends.hopper.paged.loads import (
@@ -83,7 +88,7 @@ from foveal.backends.hopper.paged.warp_matmuls import (
     transposed_zeros,
     warp_dot,
     warp_rows,
-    warp_scales,
+    warp_scale_words,
     warp_zeros,
 )
 from foveal.backends.hopper.split_kv import find_own_work_range, prefetch_indices, wait_for_inputs
@@ -95,6 +100,7 @@ class WarpQuery(NamedTuple):
     parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
     biases: Any  # a tuple with `bias_of_products` if the keys' levels keep theirs, or empty
+    limits: Any  # a tuple with `most_key_scale` if Q's second term is left out, or empty
 
 
 class WarpState(NamedTuple):
@@ -109,26 +115,34 @@ class WarpState(NamedTuple):
 
 
 @gluon.jit
+def _no_scores(queries: Queries, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """Return zeros in the shape and the layout of a KV tile's scores."""
+    HEADS: gl.constexpr = queries.packed_heads
+    KEYS: gl.constexpr = BLOCK_N * row_blocks(queries.block_m, HEADS) * HEADS // gl.num_warps()
+    return own_rows(warp_zeros(KEYS), warp_rows(queries.block_m, HEADS))
+
+
+@gluon.jit
 def begin_segment(
     inputs: PagedInputs,
     partition: Partition,
     segment: Segment,
     keys: gl.shared_memory_descriptor,
     values: gl.shared_memory_descriptor,
+    TERMS: gl.constexpr = 1,
 ) -> tuple:
-    """Return the WarpQuery and an empty WarpState, for tiles of the types of these."""
+    """Return the WarpQuery with TERMS of Q, and an empty WarpState, for tiles like these."""
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
     V_PARTS: gl.constexpr = inputs.v_parts if values.dtype == gl.int16 else 1
     HEADS: gl.constexpr = partition.queries.packed_heads
-    BLOCKS: gl.constexpr = row_blocks(partition.queries.block_m, HEADS)
     ROWS: gl.constexpr = warp_rows(partition.queries.block_m, HEADS)
-    no_scores = own_rows(warp_zeros(keys.shape[0] * BLOCKS * HEADS // gl.num_warps()), ROWS)
+    no_scores = _no_scores(partition.queries, keys.shape[0])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, no_scores.type.layout)
     zero = opaque_zero(segment.first)
-    IN_INTEGERS: gl.constexpr = ROWS == 8 and PARTS == 4 and inputs.q_terms == 1
+    IN_INTEGERS: gl.constexpr = ROWS == 8 and PARTS == 4 and TERMS == 1
     if IN_INTEGERS:
         like = own_rows(integer_zeros(inputs.width), ROWS)
-    elif inputs.k_parts == 4:
+    elif PARTS == 4:
         like = own_rows(warp_zeros(inputs.width, 0), ROWS)
     else:
         like = join_parts((own_rows(warp_zeros(inputs.width // PARTS, 0), ROWS),) * PARTS)
@@ -148,19 +162,23 @@ def begin_segment(
     acc_o = (by_rows(transposed_zeros(COLUMNS)) if ROWS == 8 else warp_zeros(COLUMNS),) * V_PARTS
     terms: gl.tuple = ()
     biases: gl.tuple = ()
+    limits: gl.tuple = ()
     peaks: gl.tuple = ()
     if IN_INTEGERS:
-        parts, bias = integer_q(q[0])
-        biases = (bias,)
+        parts, bias, error = integer_q(q[0])
+        biases, limits = (bias,), (most_key_scale(inputs.scoring, rows, error),)
     else:
-        for nth in gl.static_range(len(q)):
+        for nth in gl.static_range(TERMS):
             terms = terms + (pad_rows(q[nth]),)
         parts = split_q(terms, PARTS)
-        if PARTS == 4 and len(q) == 1:  # a second term is for accuracy, which biases would cost
+        if PARTS == 4 and TERMS == 1:  # a second term is for accuracy, which biases would cost
             biases = (bias_of_products(parts),)
+            limits = (
+                most_key_scale(inputs.scoring, rows, as_rows(rounding_error(q[0]), no_scores)),
+            )
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
-    return WarpQuery(parts, rows, biases), WarpState(softmax, acc_o, peaks)
+    return WarpQuery(parts, rows, biases, limits), WarpState(softmax, acc_o, peaks)
 
 
 @gluon.jit
@@ -171,7 +189,7 @@ def qk_step(
     q: WarpQuery,
     keys: gl.shared_memory_descriptor,
     first: gl.tensor,
-    scales: gl.shared_memory_descriptor = None,
+    scales: gl.tensor = None,
 ) -> gl.tensor:
     """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
@@ -194,7 +212,7 @@ def qk_step(
     if len(q.biases):
         products -= by_row(q.biases[0], products)
     if scales is not None:
-        products *= warp_scales(scales, partition.queries, products)
+        products *= gl.convert_layout(scales, products.type.layout, assert_trivial=True)
     row, key = tile_indices(products)
     key += row // (ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
@@ -224,6 +242,7 @@ def pv_step(
     if scales is None:
         probs = cast_probs(probs, mma_type(inputs.k.ptr.dtype))
     else:
+        scales = gl.convert_layout(scales, probs.type.layout, assert_trivial=True)
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
     operand = load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
@@ -339,15 +358,28 @@ def _attend_tile(
     stages: Stages,
     stage: gl.tensor,
     first: gl.tensor,
-) -> WarpState:
-    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales."""
-    k_scales = stages.scales[0].index(stage) if inputs.k_token_scales is not None else None
+) -> tuple:
+    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales.
+
+    It returns the next state, and a tuple with each thread's largest scales of K, or an empty one.
+    """
+    like, k_scales = _no_scores(partition.queries, partition.block_n), None
+    largest: gl.tuple = ()
+    if inputs.k_token_scales is not None:
+        words = warp_scale_words(
+            stages.scales[0].index(stage), partition.queries, like, segment, first
+        )
+        k_scales = scales_in(words)
+        largest = (
+            gl.reduce(words.reshape(words.shape[0], words.shape[1] // 4, 4), 1, larger_scales),
+        )
     scores = qk_step(inputs, partition, segment, q, stages.kv[0].index(stage), first, k_scales)
     v_scales = None
     if inputs.v_token_scales is not None:
-        words = stages.scales[len(stages.scales) - 1].index(stage)
-        v_scales = warp_scales(words, partition.queries, scores, segment, first)
-    return pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
+        buffer = stages.scales[len(stages.scales) - 1].index(stage)
+        v_scales = scales_in(warp_scale_words(buffer, partition.queries, like, segment, first))
+    state = pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
+    return state, largest
 
 
 @gluon.jit
@@ -358,8 +390,9 @@ def _attend_segment(
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
     ARE_PAIRED: gl.constexpr,
+    TERMS: gl.constexpr,
 ) -> tuple:
-    """Run the main loop, and return the results of `end_segment`.
+    """Run the main loop. Return the results of `end_segment`, and whether TERMS were too few.
 
     The copies run STAGES - 1 KV tiles ahead of the matmuls, and the page lookups one tile further.
     """
@@ -383,8 +416,9 @@ def _attend_segment(
         )
     pdl_launch_dependents()
     next_pages = ahead[STAGES - 1]
-    q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1])
-    stage = 0
+    q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1], TERMS)
+    stage, like = 0, _no_scores(partition.queries, partition.block_n)
+    largest = thread_sums(like).to(gl.int32)  # a pair of K's scales for each thread
     for tile in range(segment.first, segment.stop):
         pages = next_pages
         # This lookup must come before the wait. Otherwise ptxas moves it behind the copies, which
@@ -395,10 +429,18 @@ def _attend_segment(
         prefetch_table(partition, segment, tile + 1, unread)
         _issue_copies(inputs, partition, segment, stages, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.block_n
-        state = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
+        state, latest = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
+        if len(q.limits):
+            found = gl.convert_layout(latest[0], largest.type.layout, assert_trivial=True)
+            largest = larger_scales(largest, found)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     async_copy.wait_group(0)
-    return end_segment(q, state)
+    outs, log2_sums = end_segment(q, state)
+    is_coarse = False
+    if len(q.limits):
+        sizes = gl.abs(scales_in(largest))
+        is_coarse = gl.max((sizes > by_row(q.limits[0], sizes)).to(gl.int32)) > 0
+    return outs, log2_sums, is_coarse
 
 
 @gluon.jit
@@ -424,7 +466,14 @@ def paged_m16_kernel(
     while cursor.left > 0:
         segment, cursor = next_segment(partition, cursor)
         if live_rows(partition.queries, segment.q_tile) > 0:
-            outs, log2_sums = _attend_segment(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
+            outs, log2_sums, is_coarse = _attend_segment(
+                inputs, partition, segment, STAGES, BYTES, ARE_PAIRED, inputs.q_terms
+            )
+            if inputs.k_parts == 4 and inputs.q_terms == 1:
+                if is_coarse:
+                    outs, log2_sums, is_coarse = _attend_segment(
+                        inputs, partition, segment, STAGES, BYTES, ARE_PAIRED, 2
+                    )
             # These conversions bring the warps' results together, through shared memory.
             outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)
             log2_sums = gl.convert_layout(

@@ -53,6 +53,7 @@ from foveal.backends.hopper.dequant import widen_pairs
 from foveal.backends.hopper.paged.int4_tiles import (
     load_key_scales,
     look_up_keys,
+    make_key_scale_buffer,
     scales_of,
     widen_int4,
 )
@@ -95,6 +96,7 @@ class Operand(NamedTuple):
     tiles: Tiles  # [stage, key, column], which the consumers read
     codes: Any  # a tuple, with a buffer of codes as int16 if the helper converts them
     code_pipe: Any  # the fields of their Pipeline if TMA fills them, or else an empty tuple
+    scales: Any  # a tuple, with the scales of K's tiles if they decide about Q's second term
 
 
 class PagedStorage(NamedTuple):
@@ -129,7 +131,10 @@ def _make_operand(
             full, empty = pipeline.make_pipeline(config.code_stages, ARRIVALS, 1)
             code_pipe = full, empty
     tiles = Tiles(pipeline.make_pipeline(STAGES, PRODUCERS, gl.num_warps(), at), (buffer,))
-    return Operand(tiles, codes, code_pipe)
+    scales: gl.tuple = ()
+    if not IS_V and inputs.k_parts == 4 and inputs.q_terms == 1:
+        scales = (make_key_scale_buffer(STAGES, partition.block_n),)
+    return Operand(tiles, codes, code_pipe, scales)
 
 
 @gluon.jit
@@ -142,7 +147,7 @@ def make_storage(
     RECEIVERS: gl.constexpr = gl.num_warps() + 1 + len(maps) + 4 * min(config.helper_registers, 1)
     at = warp_barriers.allocate(4)
     q: gl.tuple = ()
-    for _ in gl.static_range(inputs.q_terms):
+    for _ in gl.static_range(2 if inputs.k_parts == 4 else 1):
         q = q + (
             pipeline.make_rows(config.q_stages, partition.queries.block_m, inputs.width, K_TYPE),
         )
@@ -192,10 +197,10 @@ def scheduler(
 
 
 @gluon.jit
-def is_decode(partition: Partition, segment: Segment) -> gl.tensor:
+def is_decode(inputs: PagedInputs, partition: Partition, segment: Segment) -> gl.tensor:
     """Return whether a segment takes the decode path, which does not use the Q pipeline."""
     found = segment.stop < 0
-    if partition.costs is not None:
+    if partition.costs is not None and inputs.k_parts < 4:
         rows = live_rows(partition.queries, segment.q_tile)
         found = (rows > 0) & (rows <= DECODE_ROWS) & (segment.stop > segment.first)
     return found
@@ -271,7 +276,7 @@ def q_producer(
     received, q_step = 0, 0
     segment = receive_segment(smem.segments, received)
     while segment.chunks > 0:
-        if (segment.stop > segment.first) & ~is_decode(partition, segment):
+        if (segment.stop > segment.first) & ~is_decode(inputs, partition, segment):
             count = gl.minimum(live_rows(partition.queries, segment.q_tile), buffer.shape[1])
             if config.q_stages == 1 and not config.q_in_registers:  # the stage is released late
                 for first in range(0, count, 32):
@@ -469,6 +474,8 @@ def _convert(operand: Operand, step: gl.tensor, scales: gl.tuple, IS_V: gl.const
         source = operand.codes[0].index(code_stage)
         if 4 * source.shape[1] == WIDTH:
             stage = pipeline.producer_acquire(tiles.pipe, step)
+            if len(operand.scales):
+                operand.scales[0].index(stage).store(scales[0])
             widen_int4(source, tiles.slices[0].index(stage), scales[len(scales) - 1 if IS_V else 0])
         else:
             ahead = source.slice(0, KEYS).load(LAYOUT)

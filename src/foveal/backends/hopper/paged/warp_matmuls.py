@@ -12,7 +12,7 @@ from foveal.backends.common import int4
 from foveal.backends.common.paged import PREFILL_BLOCK_M
 from foveal.backends.common.scheduler import DECODE_ROWS, Segment
 from foveal.backends.common.scores import Queries
-from foveal.backends.hopper.paged.int4_tiles import load_scales
+from foveal.backends.hopper.paged.int4_tiles import load_scale_words
 from foveal.backends.hopper.pipeline import reinterpret
 
 _UNIT = gl.constexpr(1.01)  # `convert_q` keeps Q under 2**15, and its high byte must stay under 128
@@ -126,20 +126,21 @@ def load_operand(
 
 
 @gluon.jit
-def warp_scales(
+def warp_scale_words(
     words: gl.shared_memory_descriptor,
     queries: Queries,
     like: gl.tensor,
-    segment: Segment | None = None,
-    first: gl.tensor = None,
+    segment: Segment,
+    first: gl.tensor,
 ) -> gl.tensor:
-    """Do `load_scales` for a [warp x row, key] tensor."""
+    """Do `load_scale_words` for a [warp x row, key] tensor, and return [warp x row, pair]."""
     HEADS: gl.constexpr = queries.packed_heads
     BLOCKS: gl.constexpr = row_blocks(queries.block_m, HEADS)
     SPLITS: gl.constexpr = gl.num_warps() // (BLOCKS * HEADS)
     by_warp = like.reshape(SPLITS, BLOCKS, HEADS, like.shape[0] // gl.num_warps(), like.shape[1])
-    scales = load_scales(words, by_warp, segment, first).reshape(like.shape)
-    return gl.convert_layout(scales, like.type.layout, assert_trivial=True)
+    return load_scale_words(words, by_warp, segment, first).reshape(
+        like.shape[0], like.shape[1] // 2
+    )
 
 
 @gluon.jit
@@ -199,13 +200,14 @@ def integer_zeros(WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def integer_q(q: gl.tensor) -> tuple:
-    """Return the parts of `q / _UNIT` in integers, and the bias of each row's products.
+    """Return the parts of `q / _UNIT` in integers, each row's bias, and the norm of its rounding.
 
-    That bias is NaN if q is not finite.
+    The bias is that of the row's products, and is NaN if q is not finite.
     """
     whole = (q * (1 / _UNIT) + 1.5 * 2**23).to(gl.int32, bitcast=True) - 0x4B400000  # it rounds
     low, high = _nibble_columns(_stacked((whole + 128) >> 8, whole).to(gl.int8))
-    return (low, high), gl.sum(whole.to(gl.float32) + q * 0.0, 1) * (15 * _UNIT)
+    bias = gl.sum(whole.to(gl.float32) + q * 0.0, 1) * (15 * _UNIT)
+    return (low, high), bias, _UNIT * (q.shape[1] / 12) ** 0.5
 
 
 @gluon.jit
