@@ -108,6 +108,8 @@ def join_quarters(parts: tl.tuple) -> tl.tensor:
 # In bits 2 to 5 of the float16 512, a nibble n makes it `512 + 2 n`, and in bits 6 to 9 of 32 it
 # makes `32 + 2 n`. So a mask gives the level plus one of these biases, for even and odd quarters.
 EVEN_BIAS, ODD_BIAS = tl.constexpr(527), tl.constexpr(47)
+# Without those bases the nibbles are subnormal numbers, in which a level of 1 is worth this.
+EVEN_UNIT, ODD_UNIT = tl.constexpr(2.0**-23), tl.constexpr(2.0**-19)
 
 
 @triton.constexpr_function
@@ -127,6 +129,18 @@ def _levels_ptx(is_biased: bool) -> str:
 def masked_levels(words: tl.tensor, IS_BIASED: tl.constexpr) -> tuple:
     """Do `decode_levels` on NVIDIA. If IS_BIASED, the levels keep their biases."""
     TEXT: tl.constexpr = _levels_ptx(IS_BIASED)
+    return tl.inline_asm_elementwise(
+        TEXT, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
+    )
+
+
+@triton.jit
+def subnormal_nibbles(words: tl.tensor) -> tuple:
+    """Return each quarter's levels plus 15, in EVEN_UNIT and ODD_UNIT by turns. It needs NVIDIA."""
+    TEXT: tl.constexpr = (
+        "{ .reg .b32 a, b; shl.b32 a, $4, 2; shr.u32 b, $4, 6; and.b32 $0, a, 0x003C003C;"
+        " and.b32 $1, a, 0x03C003C0; and.b32 $2, b, 0x003C003C; and.b32 $3, b, 0x03C003C0; }"
+    )
     return tl.inline_asm_elementwise(
         TEXT, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
     )

@@ -83,9 +83,12 @@ from foveal.backends.hopper.paged.warp_matmuls import (
     pad_rows,
     q_tile_row,
     row_blocks,
+    stack_rows,
     tile_indices,
     transposed_dot,
+    transposed_nibble_dots,
     transposed_zeros,
+    unstack_rows,
     warp_dot,
     warp_rows,
     warp_scale_words,
@@ -167,6 +170,8 @@ def begin_segment(
     if IN_INTEGERS:
         parts, bias, error = integer_q(q[0])
         biases, limits = (bias,), (most_key_scale(inputs.scoring, rows, error),)
+    elif ROWS == 8 and TERMS == 2:  # the second term takes the rows that would be padding
+        parts = split_q((stack_rows(q[0], q[1]),), PARTS)
     else:
         for nth in gl.static_range(TERMS):
             terms = terms + (pad_rows(q[nth]),)
@@ -208,7 +213,11 @@ def qk_step(
             parts, products = decode_parts(inputs, operand, PARTS, True), warp_zeros(WARP_KEYS)
         for nth in gl.static_range(len(q.parts)):
             products = warp_dot(q.parts[nth], parts[nth % PARTS], products)
-        products = own_rows(products, ROWS)
+        if ROWS == 8 and PARTS == 4:
+            first_term, second_term = unstack_rows(products)
+            products = first_term + second_term
+        else:
+            products = own_rows(products, ROWS)
     if len(q.biases):
         products -= by_row(q.biases[0], products)
     if scales is not None:
@@ -246,10 +255,16 @@ def pv_step(
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
     operand = load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
-    parts = decode_parts(inputs, operand, len(state.acc_o), True)
+    IN_NIBBLES: gl.constexpr = q.parts[0].dtype == gl.int8 and len(state.acc_o) == 4
+    if IN_NIBBLES:
+        parts = transposed_nibble_dots(probs, operand)
+    else:
+        parts = decode_parts(inputs, operand, len(state.acc_o), True)
     acc_o: gl.tuple = ()
     for nth in gl.static_range(len(parts)):
-        if ROWS == 8:
+        if IN_NIBBLES:
+            pv = parts[nth]
+        elif ROWS == 8:
             pv = transposed_dot(probs, parts[nth])
         else:
             pv = warp_dot(probs, parts[nth], gl.zeros_like(state.acc_o[nth]))
@@ -263,9 +278,14 @@ def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     norm, log2_sum = finish(
         state.softmax, q.rows, gl.float16 if q.parts[0].dtype == gl.int8 else q.parts[0].dtype
     )
+    parts = state.acc_o
     if len(state.peaks):
         norm *= state.peaks[0]
-    acc_o = join_parts(state.acc_o)
+        if q.parts[0].dtype == gl.int8:
+            EVEN: gl.constexpr = 1 / int4.EVEN_UNIT
+            ODD: gl.constexpr = 1 / int4.ODD_UNIT
+            parts = parts[0] * EVEN, parts[1] * ODD, parts[2] * EVEN, parts[3] * ODD
+    acc_o = join_parts(parts)
     return acc_o * for_rows_of(acc_o, norm), log2_sum
 
 

@@ -66,11 +66,11 @@ def row_blocks(block_m: int, packed_heads: int) -> int:
 @gluon.jit
 def own_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
     """Keep the first ROWS, 8 or 16, of the 16 rows that each warp has in a matmul."""
-    return _unstacked(x)[0] if ROWS < DECODE_ROWS else x
+    return unstack_rows(x)[0] if ROWS < DECODE_ROWS else x
 
 
 @gluon.jit
-def _stacked(first: gl.tensor, last: gl.tensor) -> gl.tensor:
+def stack_rows(first: gl.tensor, last: gl.tensor) -> gl.tensor:
     """Give each warp its 8 rows of `first`, and then those of `last`."""
     WARPS: gl.constexpr = gl.num_warps()
     both = gl.join(first, last).reshape(WARPS, 8, first.shape[1], 2)
@@ -78,7 +78,7 @@ def _stacked(first: gl.tensor, last: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _unstacked(x: gl.tensor) -> tuple:
+def unstack_rows(x: gl.tensor) -> tuple:
     WARPS: gl.constexpr = gl.num_warps()
     first, last = gl.split(x.reshape(WARPS, 2, 8, x.shape[1]).permute(0, 2, 3, 1))
     return first.reshape(WARPS * 8, x.shape[1]), last.reshape(WARPS * 8, x.shape[1])
@@ -91,7 +91,7 @@ def pad_rows(x: gl.tensor) -> gl.tensor:
     They are the squares of the others. With zeros or copies, ptxas would assemble the operand again
     for every matmul.
     """
-    return _stacked(x, x * x) if x.shape[0] < gl.num_warps() * DECODE_ROWS else x
+    return stack_rows(x, x * x) if x.shape[0] < gl.num_warps() * DECODE_ROWS else x
 
 
 @gluon.jit
@@ -205,7 +205,7 @@ def integer_q(q: gl.tensor) -> tuple:
     The bias is that of the row's products, and is NaN if q is not finite.
     """
     whole = (q * (1 / _UNIT) + 1.5 * 2**23).to(gl.int32, bitcast=True) - 0x4B400000  # it rounds
-    low, high = _nibble_columns(_stacked((whole + 128) >> 8, whole).to(gl.int8))
+    low, high = _nibble_columns(stack_rows((whole + 128) >> 8, whole).to(gl.int8))
     bias = gl.sum(whole.to(gl.float32) + q * 0.0, 1) * (15 * _UNIT)
     return (low, high), bias, _UNIT * (q.shape[1] / 12) ** 0.5
 
@@ -220,7 +220,7 @@ def integer_products(q: gl.tuple, keys: gl.shared_memory_descriptor, queries: Qu
         "=r,=r,r", [load_operand(codes, queries, True)], (gl.int8, gl.int8), True, 4,
     )  # fmt: skip
     sums = warp_zeros(nibbles[0].shape[2]).to(gl.int32)
-    high, low = _unstacked(warp_dot(q[1], nibbles[1], warp_dot(q[0], nibbles[0], sums)))
+    high, low = unstack_rows(warp_dot(q[1], nibbles[1], warp_dot(q[0], nibbles[0], sums)))
     return (high * 256 + low).to(gl.float32) * (2 * _UNIT)
 
 
@@ -237,12 +237,32 @@ def by_rows(transposed: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def transposed_dot(probs: gl.tensor, values: gl.tensor) -> gl.tensor:
-    """Return each warp's `P V`. `values` is a part of an A operand, [warp, column, key]."""
+def _transposed_probs(probs: gl.tensor) -> gl.tensor:
     WARPS: gl.constexpr = gl.num_warps()
     probs = probs.reshape(WARPS, 8, probs.shape[1]).permute(0, 2, 1)
-    probs = gl.convert_layout(probs, _mma_layout(WARPS, 1), assert_trivial=True)
-    return by_rows(mma_v2(values, probs, transposed_zeros(values.shape[1])))
+    return gl.convert_layout(probs, _mma_layout(WARPS, 1), assert_trivial=True)
+
+
+@gluon.jit
+def transposed_dot(probs: gl.tensor, values: gl.tensor) -> gl.tensor:
+    """Return each warp's `P V`. `values` is a part of an A operand, [warp, column, key]."""
+    return by_rows(mma_v2(values, _transposed_probs(probs), transposed_zeros(values.shape[1])))
+
+
+@gluon.jit
+def transposed_nibble_dots(probs: gl.tensor, words: gl.tensor) -> tuple:
+    """Do `transposed_dot` for each quarter of int4 values, in the units of `subnormal_nibbles`.
+
+    One more matmul takes the 15 off all levels, which would cost an instruction for each pair.
+    """
+    probs, nibbles = _transposed_probs(probs), int4.subnormal_nibbles(words)
+    offsets = gl.full_like(nibbles[0], -15 * int4.ODD_UNIT)
+    odd = mma_v2(offsets, probs, transposed_zeros(words.shape[1]))
+    starts = odd * (int4.EVEN_UNIT / int4.ODD_UNIT), odd
+    found: gl.tuple = ()
+    for nth in gl.static_range(4):
+        found = found + (by_rows(mma_v2(nibbles[nth], probs, starts[nth % 2])),)
+    return found
 
 
 @gluon.jit
