@@ -1,5 +1,6 @@
 """What is particular to paged_attention over int4. Its variants also go through the other files."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -110,6 +111,13 @@ def test_a_long_tail_of_large_values_under_one_small_peak(backend, variant):
     problem.check(backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [0.1, 1, 2])
+def test_the_mean_of_many_values_shows_no_offset(kernel, spread):
+    """It is far smaller than the levels' offset, which Hopper's decode takes off in a matmul."""
+    random_problem([500_000], INT4_DECODE._replace(kv_heads=1), q_gain=spread).check(kernel)
+
+
 @each(ROTATING, [INT4_DECODE, INT4_TREE])
 def test_two_terms_keep_an_outlier_channel_of_q_from_the_others(backend, variant):
     problem = random_problem([130, 70], variant, [3]).neutral()
@@ -165,6 +173,15 @@ def test_the_plan_says_when_a_decode_cannot_copy_its_scales():
     assert said == [False, True, True]
 
 
+@pytest.mark.parametrize("int4", ["k", "v", "kv"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_hopper_has_room_for_every_mix_of_formats(int4, size):
+    for rows, page_size, features in itertools.product((64, 128), (1, 16), ("", "lse")):
+        changes = {"rows": rows, "page_size": page_size, "features": features}
+        program = program_of(INT4_PREFILL._replace(int4=int4, size=size, **changes))[1]
+        assert program.launches[0].kernel.__name__ == "paged_m128_kernel"
+
+
 def test_only_a_fine_result_over_int4_keys_always_pays_for_a_second_term():
     variants = INT4_DECODE, INT4_VALUES, INT4_DECODE._replace(features="lse")
     variants += (INT4_DECODE._replace(query=torch.float16),)
@@ -215,6 +232,25 @@ def test_the_masks_decode_every_word(is_biased):
     biases = torch.tensor([int4.EVEN_BIAS.value, int4.ODD_BIAS.value] * 2, device=DEVICE)
     expected = int4_heads.levels_of(words.view(torch.uint8).view(-1, 2)) + biases * is_biased
     assert torch.equal(out.long(), expected)
+
+
+@triton.jit
+def nibbles_kernel(words, out):
+    nth = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    parts = int4.subnormal_nibbles(tl.load(words + nth))
+    for part in tl.static_range(4):
+        tl.store(out + 4 * nth + part, parts[part])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.hip is not None, reason="it is PTX")
+def test_subnormal_nibbles_decode_every_word():
+    words = torch.randperm(2**16, device=DEVICE).short()
+    out = torch.empty(2**16, 4, dtype=torch.float16, device=DEVICE)
+    nibbles_kernel[(64,)](words, out)
+    units = torch.tensor([int4.EVEN_UNIT.value, int4.ODD_UNIT.value] * 2, device=DEVICE)
+    expected = int4_heads.levels_of(words.view(torch.uint8).view(-1, 2)) + 15
+    assert torch.equal((out / units).long(), expected)
 
 
 def test_the_check_of_contents_refuses_a_factor_of_zero(monkeypatch):

@@ -141,6 +141,7 @@ INT4 = [
     Variant(64, "paged", 64, 128, BF16, FN, "", group=5, int4="kv"),
     Variant(128, "paged", 64, 64, BF16, FN, "sinks calibrated", group=8, int4="kv"),
     Variant(128, "paged", 16, 256, BF16, FN, "", int4="kv", scales_by_head=False),
+    Variant(128, "paged", 16, 128, BF16, FN, "", int4="k"),
     Variant(128, "paged", 16, 128, FN, FN, "", per_head=True, int4="v"),
     Variant(128, "indexed", 3, 128, BF16, FN, "", int4="v"),
     INT4_DECODE._replace(features="lse calibrated", kv_heads=2, layout="joined"),

@@ -65,7 +65,7 @@ ROWS = gl.constexpr(64)  # of a warpgroup
 MEAN_REGISTERS = 168  # for each thread at launch, with a producer warpgroup beside the consumers
 OTHER_SHARED_BYTES = 3072  # what a CTA needs beside its stages
 SHORT_WINDOW = 256  # the largest `left + right` under which the short loop is the faster one
-_FIRST_BARRIER = gl.constexpr(14)  # the turns use named barriers 14 and 15, and joins 12 and 13
+_FIRST_BARRIER = gl.constexpr(14)  # turns use named barriers 14 and 15; joins and votes, 12 and 13
 
 
 class Tiles(NamedTuple):
@@ -277,7 +277,10 @@ def _warp_keys_layout(block_n: int, warps: int) -> gl.BlockedLayout:
 def second_term_of(
     q: Tiles, q_stage: gl.tensor, scales: gl.shared_memory_descriptor, limits: gl.tensor
 ) -> tuple:
-    """`scales` has those of the keys in each stage, and `limits` each row's `most_key_scale`."""
+    """Return the stages of Q's second term, `scales`, each warp's least limit, and `q_stage`.
+
+    `scales` has those of the keys in each stage, and `limits` each row's `most_key_scale`.
+    """
     BY_WARP: gl.constexpr = gl.SliceLayout(1, _warp_keys_layout(scales.shape[1], gl.num_warps()))
     limit = gl.min(limits.reshape(gl.num_warps(), 16), 1)
     return q.slices[1], scales, gl.convert_layout(limit, BY_WARP, assert_trivial=True), q_stage

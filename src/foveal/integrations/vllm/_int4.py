@@ -64,7 +64,7 @@ def refuse_transfers(config: Any) -> None:
 
 
 def _file_of(path: str, config: Any) -> Calibration:
-    model, key = config.model_config, (config.instance_id, path)
+    model, key = config.model_config, (config.instance_id, str(path))
     if key not in _files:
         _files.clear()
         _files[key] = load_calibration(

@@ -189,7 +189,9 @@ def _block_n(x: PagedAttention, consumers: int, is_short: bool, qk_in_fp8: bool)
     has_terms = x.softcap is not None or x.alibi_slopes is not None  # these need registers too
     # Memory bounds one consumer over 16-bit keys, and smaller tiles start sooner and divide better.
     is_waiting = consumers == 1 and x.k.itemsize == 2
-    return 64 if is_short or has_terms or is_waiting or paged.q_terms(x) > 1 else 128
+    # Two terms of Q leave no shared memory for 128 keys beside FP8 values.
+    is_full = paged.q_terms(x) > 1 or (x.k_format is not None and x.v_format is None)
+    return 64 if is_short or has_terms or is_waiting or is_full else 128
 
 
 def _small_work(block_n: int, is_fp8: bool) -> SmallWork:

@@ -318,10 +318,10 @@ def _consume_segment(
     rows, error = _prepare_q(
         inputs, partition, segment, buffers, pingpong.warpgroup, config.copies_q
     )
-    second_term = None
+    term = None  # Q's second, if only some KV tiles need it
     if len(smem.k.scales):
         limits = most_key_scale(inputs.scoring, rows, error)
-        second_term = second_term_of(smem.q, q_stage, smem.k.scales[0], limits)
+        term = second_term_of(smem.q, q_stage, smem.k.scales[0], limits)
     has_rows = live_rows(partition.queries, segment.q_tile) > pingpong.warpgroup * ROWS
     if ~has_rows & (segment.stop > segment.first):
         pipeline.consumer_release(smem.q.pipe, q_stage)
@@ -331,12 +331,10 @@ def _consume_segment(
         acc_o, norm = zero_acc(pingpong), gl.zeros_like(rows.exp_scale)
         log2_sum = norm - float("inf")
         if has_rows & (chunk.stop > chunk.first):
-            scorer = Scorer(
-                inputs.scoring, partition.queries, chunk, rows, partition.block_n, second_term
-            )
             acc_o, norm, log2_sum = _attend_chunk(
-                results, smem, config, pingpong, scorer, q_stage,
-                step + chunk.first - segment.first, chunk.stop == segment.stop,
+                results, smem, config, pingpong,
+                Scorer(inputs.scoring, partition.queries, chunk, rows, partition.block_n, term),
+                q_stage, step + chunk.first - segment.first, chunk.stop == segment.stop,
             )  # fmt: skip
         _store_chunk(results, partition.queries, chunk, acc_o, norm, log2_sum)
 

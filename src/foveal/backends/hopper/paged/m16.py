@@ -213,7 +213,7 @@ def qk_step(
             parts, products = decode_parts(inputs, operand, PARTS, True), warp_zeros(WARP_KEYS)
         for nth in gl.static_range(len(q.parts)):
             products = warp_dot(q.parts[nth], parts[nth % PARTS], products)
-        if ROWS == 8 and PARTS == 4:
+        if ROWS == 8 and PARTS == 4:  # Q has two terms, one above the other
             first_term, second_term = unstack_rows(products)
             products = first_term + second_term
         else:
@@ -227,6 +227,16 @@ def qk_step(
     return tile_scores(
         products, inputs.scoring, partition.queries, segment, q.rows, first, key, BLOCK_N
     )
+
+
+@gluon.constexpr_function
+def _is_in_nibbles(q_type: gl.dtype, v_parts: int) -> bool:
+    """Return whether `P V` uses `transposed_nibble_dots`.
+
+    Tensor cores keep fewer bits of subnormal products. So it serves only the results for which Q
+    is in integers, which are not the fine ones.
+    """
+    return q_type == gl.int8 and v_parts == 4
 
 
 @gluon.jit
@@ -255,7 +265,7 @@ def pv_step(
         probs, peak, row_scale = int4.weigh(probs, scales, state.peaks[0], row_scale)
         peaks = (peak,)
     operand = load_operand(values, partition.queries, ROWS == 8, 0 if ROWS == 8 else 1)
-    IN_NIBBLES: gl.constexpr = q.parts[0].dtype == gl.int8 and len(state.acc_o) == 4
+    IN_NIBBLES: gl.constexpr = _is_in_nibbles(q.parts[0].dtype, len(state.acc_o))
     if IN_NIBBLES:
         parts = transposed_nibble_dots(probs, operand)
     else:
@@ -281,10 +291,10 @@ def end_segment(q: WarpQuery, state: WarpState) -> tuple:
     parts = state.acc_o
     if len(state.peaks):
         norm *= state.peaks[0]
-        if q.parts[0].dtype == gl.int8:
-            EVEN: gl.constexpr = 1 / int4.EVEN_UNIT
-            ODD: gl.constexpr = 1 / int4.ODD_UNIT
-            parts = parts[0] * EVEN, parts[1] * ODD, parts[2] * EVEN, parts[3] * ODD
+    if _is_in_nibbles(q.parts[0].dtype, len(parts)):
+        EVEN: gl.constexpr = 1 / int4.EVEN_UNIT
+        ODD: gl.constexpr = 1 / int4.ODD_UNIT
+        parts = parts[0] * EVEN, parts[1] * ODD, parts[2] * EVEN, parts[3] * ODD
     acc_o = join_parts(parts)
     return acc_o * for_rows_of(acc_o, norm), log2_sum
 
