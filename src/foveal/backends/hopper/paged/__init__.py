@@ -49,7 +49,8 @@ def _copy_bytes(x: PagedAttention) -> int:
 # The m16 kernel. Timings are from an H200, for requests x keys. They have 32 query heads and 8 KV
 # heads of dim 128, unless a comment says otherwise.
 
-_M16_REGISTERS = 57344  # seven eighths of an SM's, so that a merge CTA fits beside it
+_SM_REGISTERS = 65536
+_M16_REGISTERS = 57344  # seven eighths of those, so that a merge CTA fits beside it
 # Memory delivers less when a CTA reads only a short piece of each token's keys: 2.5 TB/s for 64
 # bytes, 4.2 for 128 and 4.5 for 512. The m16 kernel packs KV heads up to this length.
 _PACKED_BYTES = 512
@@ -64,8 +65,8 @@ def _m16_config(x: PagedAttention, block_m: int) -> paged.PagedConfig:
     warp_keys = min(max(4096 // row_bytes, 16), 64)
     is_light = block_m == 8 and row_bytes == width // 2 and paged.q_terms(x) == 1  # int4 alone
     ctas_per_sm = 1
-    if is_light and width == 128 and x.prefixes is None:
-        # Two CTAs overlap their phases. 4 x 120000 takes 137 us, and 147 with one of 8 warps.
+    if is_light and width <= 128 and x.prefixes is None:
+        # Two CTAs overlap their phases. 4 x 120000 takes 6 to 7% longer with one of 8 warps.
         num_warps, num_stages, ctas_per_sm = 4, 3, 2
     elif is_light and width == MAX_HEAD_SIZE:  # a third slower with 4 warps of 16 keys
         num_warps, num_stages = 8, 3
@@ -114,10 +115,14 @@ def _m16_kernel(
     are_paired = _are_scales_paired(x)
     constants = config.num_stages, copy_bytes, are_paired
     arguments = inputs, partition, results, *map(tl.constexpr, constants)
-    registers = min(_M16_REGISTERS // (32 * config.num_warps * config.ctas_per_sm), 255)
+    threads = 32 * config.num_warps * config.ctas_per_sm
+    # Over int4 keys, a warp with so large an accumulator would spill, which costs a fifth.
+    is_large = paged.padded_head_dim(x) * min(block_m, DECODE_ROWS.value) > 1024
+    has_room = not (x.k_format is not None and is_large and threads > 128)
+    registers = min((_M16_REGISTERS if has_room else _SM_REGISTERS) // threads, 255)
     options = {"num_warps": config.num_warps, "launch_pdl": True, "maxnreg": registers}
     attend = Launch(paged_m16_kernel, schedule.ctas, arguments, options)
-    merge = merge_launch(partition, results, target, has_room=True)
+    merge = merge_launch(partition, results, target, has_room)
     slow = ", scales without cp.async" if x.has_int4 and not are_paired else ""
     return SplitKernel(schedule, attend, merge, f"{config.num_stages} stages{slow}")
 

@@ -114,7 +114,7 @@ def load_scale_words(
 ) -> gl.tensor:
     """Load a stage for `like`, [split, row block, packed head, row, key], with pairs for keys.
 
-    `first` is the KV tile's position. A pair's other half may be a stale NaN, and then becomes 0.
+    A pair's other half may be a stale NaN. With `first`, the KV tile's position, it becomes 0.
     """
     SPLITS: gl.constexpr = like.shape[0]
     HEADS: gl.constexpr = like.shape[2]
@@ -124,10 +124,11 @@ def load_scale_words(
     own = gl.sum(gl.sum(every, 3), 1)
     FLAT: gl.constexpr = own.permute(1, 0, 2).reshape(words.shape).type.layout
     x = words.load(FLAT)
-    if (first < segment.low) | (first + 2 * SPLITS * PAIRS > segment.keys):
-        position = first + gl.arange(0, words.shape[0], FLAT) % (SPLITS * PAIRS) * 2
-        x = gl.where(position + 1 == segment.low, x & -0x10000, x)
-        x = gl.where(position + 1 == segment.keys, x & 0xFFFF, x)
+    if first is not None:
+        if (first < segment.low) | (first + 2 * SPLITS * PAIRS > segment.keys):
+            position = first + gl.arange(0, words.shape[0], FLAT) % (SPLITS * PAIRS) * 2
+            x = gl.where(position + 1 == segment.low, x & -0x10000, x)
+            x = gl.where(position + 1 == segment.keys, x & 0xFFFF, x)
     x = x.reshape(HEADS, SPLITS, PAIRS).permute(1, 0, 2)
     x = gl.convert_layout(x, own.type.layout, assert_trivial=True)
     return gl.broadcast(gl.expand_dims(gl.expand_dims(x, 1), 3), every)[0]

@@ -54,7 +54,7 @@ from foveal.backends.common.softmax import (
     reciprocal,
     softmax_step,
 )
-from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max, thread_sums
+from foveal.backends.hopper.lazy_softmax import as_rows, by_row, reduce_row_max
 from foveal.backends.hopper.paged.int4_tiles import (
     copy_scales,
     larger_scales,
@@ -103,7 +103,7 @@ class WarpQuery(NamedTuple):
     parts: Any  # an A operand for each part of K, and for each term of Q
     rows: Rows
     biases: Any  # a tuple with `bias_of_products` if the keys' levels keep theirs, or empty
-    limits: Any  # a tuple with `most_key_scale` if Q's second term is left out, or empty
+    limits: Any  # a tuple with `_warp_limit` if Q's second term is left out, or empty
 
 
 class WarpState(NamedTuple):
@@ -123,6 +123,13 @@ def _no_scores(queries: Queries, BLOCK_N: gl.constexpr) -> gl.tensor:
     HEADS: gl.constexpr = queries.packed_heads
     KEYS: gl.constexpr = BLOCK_N * row_blocks(queries.block_m, HEADS) * HEADS // gl.num_warps()
     return own_rows(warp_zeros(KEYS), warp_rows(queries.block_m, HEADS))
+
+
+@gluon.jit
+def _warp_limit(inputs: PagedInputs, rows: Rows, q_error: gl.tensor) -> gl.tensor:
+    """Return the least `most_key_scale` among each warp's rows."""
+    limits = most_key_scale(inputs.scoring, rows, q_error)
+    return gl.min(limits.reshape(gl.num_warps(), limits.numel // gl.num_warps()), 1)
 
 
 @gluon.jit
@@ -169,7 +176,7 @@ def begin_segment(
     peaks: gl.tuple = ()
     if IN_INTEGERS:
         parts, bias, error = integer_q(q[0])
-        biases, limits = (bias,), (most_key_scale(inputs.scoring, rows, error),)
+        biases, limits = (bias,), (_warp_limit(inputs, rows, error),)
     elif ROWS == 8 and TERMS == 2:  # the second term takes the rows that would be padding
         parts = split_q((stack_rows(q[0], q[1]),), PARTS)
     else:
@@ -178,9 +185,7 @@ def begin_segment(
         parts = split_q(terms, PARTS)
         if PARTS == 4 and TERMS == 1:  # a second term is for accuracy, which biases would cost
             biases = (bias_of_products(parts),)
-            limits = (
-                most_key_scale(inputs.scoring, rows, as_rows(rounding_error(q[0]), no_scores)),
-            )
+            limits = (_warp_limit(inputs, rows, as_rows(rounding_error(q[0]), no_scores)),)
     if V_PARTS == 4:
         peaks = (gl.zeros_like(softmax.row_max),)
     return WarpQuery(parts, rows, biases, limits), WarpState(softmax, acc_o, peaks)
@@ -194,7 +199,7 @@ def qk_step(
     q: WarpQuery,
     keys: gl.shared_memory_descriptor,
     first: gl.tensor,
-    scales: gl.tensor = None,
+    scales: gl.shared_memory_descriptor = None,
 ) -> gl.tensor:
     """Return each warp's `tile_scores` for its share of `keys`, which start at position `first`."""
     PARTS: gl.constexpr = inputs.k_parts if keys.dtype == gl.int16 else 1
@@ -221,7 +226,8 @@ def qk_step(
     if len(q.biases):
         products -= by_row(q.biases[0], products)
     if scales is not None:
-        products *= gl.convert_layout(scales, products.type.layout, assert_trivial=True)
+        factors = scales_in(warp_scale_words(scales, partition.queries, products))
+        products *= gl.convert_layout(factors, products.type.layout, assert_trivial=True)
     row, key = tile_indices(products)
     key += row // (ROWS * SHARERS) * WARP_KEYS
     return tile_scores(
@@ -388,28 +394,23 @@ def _attend_tile(
     stages: Stages,
     stage: gl.tensor,
     first: gl.tensor,
-) -> tuple:
-    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales.
-
-    It returns the next state, and a tuple with each thread's largest scales of K, or an empty one.
-    """
-    like, k_scales = _no_scores(partition.queries, partition.block_n), None
-    largest: gl.tuple = ()
-    if inputs.k_token_scales is not None:
-        words = warp_scale_words(
-            stages.scales[0].index(stage), partition.queries, like, segment, first
-        )
-        k_scales = scales_in(words)
-        largest = (
-            gl.reduce(words.reshape(words.shape[0], words.shape[1] // 4, 4), 1, larger_scales),
-        )
+) -> WarpState:
+    """Do `qk_step` and `pv_step` for the KV tile in a stage, with any scales."""
+    k_scales = stages.scales[0].index(stage) if inputs.k_token_scales is not None else None
     scores = qk_step(inputs, partition, segment, q, stages.kv[0].index(stage), first, k_scales)
     v_scales = None
     if inputs.v_token_scales is not None:
         buffer = stages.scales[len(stages.scales) - 1].index(stage)
-        v_scales = scales_in(warp_scale_words(buffer, partition.queries, like, segment, first))
-    state = pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
-    return state, largest
+        v_scales = scales_in(warp_scale_words(buffer, partition.queries, scores, segment, first))
+    return pv_step(inputs, partition, q, state, scores, stages.kv[1].index(stage), v_scales)
+
+
+@gluon.jit
+def _warp_keys(partition: Partition) -> gl.tensor:
+    """Return [warp, key] zeros for a warp's share of a KV tile, with a pair for each lane."""
+    KEYS: gl.constexpr = _no_scores(partition.queries, partition.block_n).shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [gl.num_warps(), 1], [1, 0])
+    return gl.zeros([gl.num_warps(), KEYS], gl.int32, LAYOUT)
 
 
 @gluon.jit
@@ -447,8 +448,8 @@ def _attend_segment(
     pdl_launch_dependents()
     next_pages = ahead[STAGES - 1]
     q, state = begin_segment(inputs, partition, segment, kv[0].index(0), kv[1], TERMS)
-    stage, like = 0, _no_scores(partition.queries, partition.block_n)
-    largest = thread_sums(like).to(gl.int32)  # a pair of K's scales for each thread
+    stage, keys = 0, _warp_keys(partition)
+    largest = gl.sum(keys.reshape(keys.shape[0], keys.shape[1] // 2, 2), 2)  # pairs of K's scales
     for tile in range(segment.first, segment.stop):
         pages = next_pages
         # This lookup must come before the wait. Otherwise ptxas moves it behind the copies, which
@@ -459,10 +460,13 @@ def _attend_segment(
         prefetch_table(partition, segment, tile + 1, unread)
         _issue_copies(inputs, partition, segment, stages, free, tile + (STAGES - 1), pages, BYTES)
         first = tile * partition.block_n
-        state, latest = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
+        state = _attend_tile(inputs, partition, segment, q, state, stages, stage, first)
         if len(q.limits):
-            found = gl.convert_layout(latest[0], largest.type.layout, assert_trivial=True)
-            largest = larger_scales(largest, found)
+            words = warp_scale_words(
+                scales[0].index(stage), partition.queries, keys, segment, first
+            )
+            words = gl.convert_layout(words, largest.type.layout, assert_trivial=True)
+            largest = larger_scales(largest, words)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
     async_copy.wait_group(0)
     outs, log2_sums = end_segment(q, state)
@@ -471,6 +475,29 @@ def _attend_segment(
         sizes = gl.abs(scales_in(largest))
         is_coarse = gl.max((sizes > by_row(q.limits[0], sizes)).to(gl.int32)) > 0
     return outs, log2_sums, is_coarse
+
+
+@gluon.jit
+def _attend_again(
+    inputs: PagedInputs,
+    partition: Partition,
+    segment: Segment,
+    STAGES: gl.constexpr,
+    BYTES: gl.constexpr,
+    ARE_PAIRED: gl.constexpr,
+) -> tuple:
+    """Do `_attend_segment` with both terms of Q, on KV tiles of half the size where that can be.
+
+    With whole ones, this rare loop would spill, and ptxas would then spill in the usual one too.
+    """
+    CUTS: gl.constexpr = 2 if _warp_keys(partition).shape[1] > 16 else 1
+    q_tile, start, keys, low, first, stop, slot, chunks, bits = segment
+    return _attend_segment(
+        inputs,
+        Partition(*partition[:2], partition.block_n // CUTS, *partition[3:]),
+        Segment(q_tile, start, keys, low, first * CUTS, stop * CUTS, slot, chunks, bits),
+        STAGES, BYTES, ARE_PAIRED, 2,
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -501,8 +528,10 @@ def paged_m16_kernel(
             )
             if inputs.k_parts == 4 and inputs.q_terms == 1:
                 if is_coarse:
-                    outs, log2_sums, is_coarse = _attend_segment(
-                        inputs, partition, segment, STAGES, BYTES, ARE_PAIRED, 2
+                    again = _attend_again(inputs, partition, segment, STAGES, BYTES, ARE_PAIRED)
+                    outs = gl.convert_layout(again[0], outs.type.layout, assert_trivial=True)
+                    log2_sums = gl.convert_layout(
+                        again[1], log2_sums.type.layout, assert_trivial=True
                     )
             # These conversions bring the warps' results together, through shared memory.
             outs = gl.convert_layout(outs.reshape(SPLITS, BLOCK_M, results.width), LAYOUT)

@@ -130,8 +130,8 @@ def warp_scale_words(
     words: gl.shared_memory_descriptor,
     queries: Queries,
     like: gl.tensor,
-    segment: Segment,
-    first: gl.tensor,
+    segment: Segment | None = None,
+    first: gl.tensor = None,
 ) -> gl.tensor:
     """Do `load_scale_words` for a [warp x row, key] tensor, and return [warp x row, pair]."""
     HEADS: gl.constexpr = queries.packed_heads
