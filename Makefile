@@ -7,7 +7,7 @@ ifneq ($(origin PYTHON),undefined)
 else
   PYTHON := .venv/bin/python
   READY := .venv/ready
-  APART := .venv/newest-triton/ready .venv/vllm-triton/ready .venv/engines-ready
+  APART := .venv/triton-3.6/ready .venv/triton-3.8/ready .venv/engines-ready
 endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -28,12 +28,12 @@ test: lint wheel $(APART)
 	$(PYTEST) -m "$(SELECT)"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
-	PYTHONPATH=.venv/newest-triton $(PYTEST) -m "$(or $(NEWEST_SELECT),smoke)"
-	PYTHONPATH=.venv/vllm-triton $(PYTEST) -m smoke
+	PYTHONPATH=.venv/triton-3.6 $(PYTEST) -m "$(or $(OLDEST_SELECT),smoke)"
+	PYTHONPATH=.venv/triton-3.8 $(PYTEST) -m smoke
 endif
 
 test-all:
-	$(MAKE) test SELECT= NEWEST_SELECT=compiles
+	$(MAKE) test SELECT= OLDEST_SELECT=compiles
 
 lint: $(READY)
 ifdef READY
@@ -57,17 +57,15 @@ endif
 	.venv/bin/python -m pip install -c constraints.txt -e ".[dev]"
 	touch $@
 
-.venv/newest-triton/ready: .venv/ready
-	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) triton
+# 3.6 is the oldest that Foveal takes, and 3.8 is the one that vLLM pins.
+.venv/triton-%/ready: .venv/ready
+	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) "triton==$*.*"
 	touch $@
 
-# The release that vLLM pins.
-.venv/vllm-triton/ready: .venv/ready
-	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) "triton==3.8.*"
-	touch $@
-
+# SGLang has no wheel past Python 3.13. The tests import none of its compiled parts.
 .venv/engines-ready: .venv/ready tests/engines.txt
 	.venv/bin/python -m pip install -c constraints.txt -r tests/engines.txt
 	$(INSTALL_APART) .venv/vllm vllm
-	$(INSTALL_APART) .venv/sglang sglang torchvision
+	$(INSTALL_APART) .venv/sglang torchvision
+	$(INSTALL_APART) .venv/sglang --python-version 3.13 sglang
 	touch $@

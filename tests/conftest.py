@@ -10,7 +10,6 @@ from support.machine import (
     INTERPRETER_WORKS,
     INTERPRETING,
     IS_HOPPER,
-    IS_TRITON_3_6,
 )
 from support.ops import forget_calls
 
@@ -26,7 +25,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-if INTERPRETING and IS_TRITON_3_6:
+if INTERPRETING:
     from support import quick_interpreter
 
     quick_interpreter.speed_up()

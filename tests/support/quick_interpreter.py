@@ -1,4 +1,4 @@
-"""Work that Triton 3.6's interpreter repeats or throws away, which is half of its time."""
+"""Work that Triton's interpreter repeats or throws away, which is half of its time."""
 
 import dataclasses
 import functools

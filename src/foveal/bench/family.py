@@ -6,7 +6,7 @@ import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
@@ -321,7 +321,6 @@ def find_peers(
 
 Flag = dict[str, Any]  # the keywords of `add_argument`
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # batch sizes, and lengths
-AnyCase = TypeVar("AnyCase", bound=Case)
 
 
 def with_out(op: Callable[..., Any], inputs: Inputs) -> Attend:
@@ -392,7 +391,7 @@ def switch(help: str) -> Flag:
 INVARIANT_FLAG = {"--invariant": switch("batch_invariant=True, beside the default mode")}
 
 
-def varied(plain: AnyCase, args: argparse.Namespace) -> list[AnyCase]:
+def varied[C: Case](plain: C, args: argparse.Namespace) -> list[C]:
     """Vary `plain` over every combination of the flags that are named after its fields."""
     given = {
         name: vars(args).get(name) for name in plain._asdict() if name not in ("batch", "keys")

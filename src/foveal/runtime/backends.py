@@ -4,13 +4,12 @@ import contextlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import triton
 
 from foveal.runtime.target import Target
 
-T = TypeVar("T")
 _AMD = ("gfx942", "gfx950")
 REFERENCE = "reference"
 
@@ -85,7 +84,7 @@ def check_backend(backend: object) -> None:
         raise TypeError(f"backend is {backend!r}; pass 'auto' or one of {tuple(BACKENDS)}")
 
 
-def choose(
+def choose[T](
     requested: str, target: Target, on_cpu: bool, prepare: Callable[[str], T]
 ) -> tuple[T, str, str]:
     """Return `prepare(backend)`, that back end and the reason for it.

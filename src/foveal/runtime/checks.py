@@ -38,7 +38,7 @@ def finite_float(name: str, value: float) -> float:
 
 
 def is_count(value: object, least: int) -> bool:
-    return isinstance(value, _INTEGERS) and not isinstance(value, bool) and value >= least
+    return isinstance(value, _INTEGERS) and not isinstance(value, bool) and bool(value >= least)
 
 
 def check_count(name: str, value: Any, least: int, most: int) -> None:

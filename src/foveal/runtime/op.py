@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -32,8 +32,6 @@ _is_compiling, _is_dynamo_compiling = (
     torch.compiler.is_dynamo_compiling,
 )
 
-R = TypeVar("R", bound=tuple[Any, ...])
-T = TypeVar("T")
 REGISTERED: dict[object, "Op[Any]"] = {}
 
 
@@ -55,7 +53,7 @@ def _is_checkpointing() -> bool:
     return type(private.innermost_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 
 
-class Op(Generic[R]):
+class Op[R: tuple[Any, ...]]:
     """It is called with its record. The caller allocates the results, and uses those returned."""
 
     check_errors = staticmethod(check_errors)
@@ -298,7 +296,7 @@ class Op(Generic[R]):
             self.check_contents(call)
         self.reference(call)
 
-    def resolve(
+    def resolve[T](
         self, call: R, backend: str | None, target: Target, build: Callable[[Program | None], T]
     ) -> tuple[T, Program, str, str]:
         """Check a call and choose its back end, for calls, plans, warm-up and the benchmark alike.

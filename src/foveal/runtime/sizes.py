@@ -13,9 +13,8 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
-F = TypeVar("F", bound=Callable[..., Any])
 _VARIABLE = re.compile(r"\bv\d+\b")
 _LONGEST_INLINED = 200  # characters, since Python limits how deeply parentheses nest
 
@@ -203,7 +202,7 @@ def specialized(x: Any) -> Any:
     return x.value
 
 
-def _inlined(template: str) -> Callable[[F], F]:
+def _inlined[F: Callable[..., Any]](template: str) -> Callable[[F], F]:
     """Trace a function of ints as one expression, which has no guard."""
 
     def decorate(function: F) -> F:
@@ -249,7 +248,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << maximum(n - 1, 0).bit_length()
 
 
-def untraced(function: F) -> F:
+def untraced[F: Callable[..., Any]](function: F) -> F:
     """For a pure function from ints to an int or a tuple of them, which may branch and loop freely.
 
     It runs again for each new shape, so it adds no guard.

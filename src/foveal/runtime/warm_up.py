@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,6 @@ _RANDOM_POINTS = 256
 _loaded: set[Variant] = set()
 
 Point = tuple[int, ...]
-T = TypeVar("T", bound=Hashable)
 
 
 def default_workers(ranks: int = 1) -> int:
@@ -215,7 +214,7 @@ def _grid(limit: int) -> list[int]:
     return sorted(size for size in sizes if 1 <= size <= limit)
 
 
-def explore(
+def explore[T: Hashable](
     needs: Callable[[Point], tuple[frozenset[T], frozenset[Any]]], limits: Sequence[int]
 ) -> set[T]:
     """All the binaries that `needs` returns beside its classes, for sizes from 1 up to the limits.

@@ -355,6 +355,7 @@ def _evaluated(
             rows, min(step, tokens - at), room, kv_offset + live - tokens + at, kv_offset, rule,
             allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
         )  # fmt: skip
+        assert seen is not None  # since no skip is allowed
         parts.append(_bounds(seen[:, 0]))
     first, end, has_gap = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     own = torch.arange(live - tokens, live, device=device)
