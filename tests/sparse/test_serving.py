@@ -219,6 +219,8 @@ def test_matches_the_attention_module_of_deepseek_v32(backend):
     position = torch.arange(length, device=DEVICE)
     angles = deepseek.DeepseekV32RotaryEmbedding(config).to(DEVICE)(hidden, position[None])
     mask = hidden.new_full((1, 1, length, length), -torch.inf).triu(1)
+    if hasattr(deepseek, "create_compression_mask"):  # it takes running counts of the tokens
+        mask = torch.arange(length + 1, device=DEVICE)[None]
     expected = module(hidden, angles, mask)[0].view(length, 16, 128)
 
     to_key, to_value = module.kv_b_proj.weight.view(16, 256, 512).split(128, 1)

@@ -46,7 +46,9 @@ class CompressedAttention(ConvertedLayer):
 
         self.check_call(keywords)
         cache, hidden = past_key_values if cache is None else cache, hidden_states
-        mask = _checked(attention_mask, hidden.device, keywords | {"position_ids": position_ids})
+        masks = attention_mask if isinstance(attention_mask, dict) else {}  # 5.17 has only one
+        window_mask = masks.get("sliding_attention", attention_mask)
+        mask = _checked(window_mask, hidden.device, keywords | {"position_ids": position_ids})
         cos, sin = position_embeddings[self.rope_layer_type]
         with torch.no_grad():
             low_q = self.q_a_norm(self.q_a_proj(hidden))
@@ -58,7 +60,8 @@ class CompressedAttention(ConvertedLayer):
             mask.check_fits(q.shape[0], q.shape[1], keys.shape[2])
             extra = {}
             if self.compressor is not None:
-                found = self.compressor(hidden, low_q, position_ids, cache, self.layer_idx)
+                state = (masks["compression"], cache) if masks else (cache, self.layer_idx)
+                found = self.compressor(hidden, low_q, position_ids, *state)
                 extra = self._selected(*found, q.shape[1])
             out = sparse_mla(
                 q.flatten(0, 1).bfloat16(), _slots(keys),
@@ -73,16 +76,22 @@ class CompressedAttention(ConvertedLayer):
         return self.o_b_proj(self.o_a_proj(groups).flatten(2)), None
 
     def _selected(
-        self: Any, keys: torch.Tensor, bias: torch.Tensor | None, tokens: int
+        self: Any, keys: torch.Tensor, seen: torch.Tensor | None, tokens: int
     ) -> dict[str, torch.Tensor]:
-        """`sparse_mla`'s second cache. `bias` is 0 where a token sees a key, or None for all."""
+        """`sparse_mla`'s second cache. `seen` says whether a token sees a key.
+
+        In transformers 5.17 it is a bias, which is 0 for those keys, or None for all.
+        """
         rows, _, count, _ = keys.shape
         if not count:
             return {}
-        bias = keys.new_zeros(rows, tokens, count) if bias is None else bias[:, 0]
-        most = self.config.index_topk if hasattr(self.compressor, "indexer") else count
-        best, columns = bias.topk(min(most, count), sorted=False)
-        return {"extra_kv": _slots(keys), "extra_indices": _indices(columns, best == 0, count)}
+        if seen is None:
+            seen = keys.new_ones(rows, tokens, count)
+        elif seen.is_floating_point():
+            seen = seen[:, 0] == 0
+        most = self.config.index_topk if getattr(self.compressor, "indexer", None) else count
+        best, columns = seen.float().topk(min(most, count), sorted=False)
+        return {"extra_kv": _slots(keys), "extra_indices": _indices(columns, best > 0, count)}
 
 
 def _checked(mask: Any, device: torch.device, keywords: dict[str, Any]) -> Mask:

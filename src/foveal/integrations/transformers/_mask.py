@@ -180,9 +180,8 @@ class Mask:
         return starts.flatten(), ends.flatten()
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _NoSuchAttribute(
-            *unsupported(f"attention_mask.{name} is read: {_NOT_A_TENSOR}", "eager").args
-        )
+        problem = f"attention_mask.{name} is read: {_NOT_A_TENSOR}"
+        raise _NoSuchAttribute(*unsupported(problem, "eager", self.config).args)
 
     def _as_tensor(self, *operands: object) -> NoReturn:
         raise unsupported(_NOT_A_TENSOR, "eager", self.config)
