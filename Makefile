@@ -12,7 +12,8 @@ endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
-SELECT := not matrix
+SELECT := not matrix and (smoke or not compiles)
+OLDEST_SELECT := compiles and not matrix
 INSTALL_APART := .venv/bin/python -m pip install -c constraints.txt --upgrade --no-deps --target
 
 .PHONY: run docs test test-all lint wheel
@@ -28,7 +29,7 @@ test: lint wheel $(APART)
 	$(PYTEST) -m "$(SELECT)"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 ifdef READY
-	PYTHONPATH=.venv/triton-3.6 $(PYTEST) -m "$(or $(OLDEST_SELECT),smoke)"
+	PYTHONPATH=.venv/triton-3.6 $(PYTEST) -m "$(OLDEST_SELECT)"
 	PYTHONPATH=.venv/triton-3.8 $(PYTEST) -m smoke
 endif
 

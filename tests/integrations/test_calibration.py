@@ -146,10 +146,10 @@ def test_the_command_replaces_no_other_file(saved, folder, tmp_path, capsys):
 def test_the_command_on_a_real_model(tmp_path, monkeypatch, capsys):
     real_model.load()
     monkeypatch.chdir(tmp_path)
-    flags = ["--context", "128", "--windows", "4", "--test-windows", "2"]
+    flags = ["--context", "128", "--windows", "8", "--test-windows", "8"]
     assert main(["calibrate", real_model.NAME, *flags]) == 0
     output, (path,) = capsys.readouterr().out, tmp_path.glob("*.int4.safetensors")
-    assert "Calibrating: 4 windows" in output and "over 2 x 128 other tokens" in output
+    assert "Calibrating: 8 windows" in output and "over 8 x 128 other tokens" in output
     plain, rounded, calibrated = map(float, re.findall(r" (\d+\.\d{3}) ", output))
     assert plain < rounded < 1.3 * plain and calibrated < rounded
     found = load_calibration(path, real_model.NAME)

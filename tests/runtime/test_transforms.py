@@ -121,6 +121,8 @@ USES = {
 @pytest.mark.filterwarnings("ignore")  # of SDPA's slow rules, and of torch.jit's age
 @pytest.mark.parametrize("use", USES)
 def test_it_gives_what_sdpa_gives(on_reference, use):
+    if use == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     x = normal(1, 6, 2, 16)
     ours(x)  # a prepared call must not be taken for the next
     with sdpa_kernel(SDPBackend.MATH):  # on a GPU, its fused backward fails under vmap
