@@ -75,21 +75,6 @@ def _round_as_a_gpu_does():
     interpreter._convert_float = convert
 
 
-def _keep_masks_boolean():
-    """The interpreter gives a comparison its operands' type, so a broadcast makes it an integer."""
-    import numpy
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    original = InterpreterBuilder.create_splat
-
-    def splat(builder, result, x):
-        is_mask = x.data.dtype == numpy.bool_
-        return original(builder, result, TensorHandle(x.data, tl.int1) if is_mask else x)
-
-    InterpreterBuilder.create_splat = splat
-
-
 def _worker():
     import torch
     from triton.runtime.interpreter import InterpretedFunction
@@ -106,5 +91,4 @@ def _worker():
     torch.ops._C_cache_ops.cp_gather_cache = gather
     InterpretedFunction.constexprs = ()
     _round_as_a_gpu_does()
-    _keep_masks_boolean()
     return CPUWorker

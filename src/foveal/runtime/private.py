@@ -152,11 +152,13 @@ def repair_interpreter() -> None:
     """Triton's interpreter truncates casts to bfloat16, and takes its dots as integers.
 
     This routes both through PyTorch. Other arithmetic in bfloat16 stays wrong there, so kernels do
-    it in float32.
+    it in float32. It also gives a comparison its operands' type, so that a broadcast would turn a
+    mask into integers, which Triton 3.9's loads and stores refuse.
     """
     from triton.runtime import interpreter
 
     original, original_dot = interpreter._convert_float, interpreter.InterpreterBuilder.create_dot
+    original_splat = interpreter.InterpreterBuilder.create_splat
 
     def convert(data: Any, source: tl.dtype, result: tl.dtype, rounding: Any) -> Any:
         if (source, result) == (tl.float32, tl.bfloat16) and "RTZ" not in str(rounding):
@@ -175,4 +177,9 @@ def repair_interpreter() -> None:
     def dot(builder: Any, a: Any, b: Any, *others: Any) -> Any:
         return original_dot(builder, widened(a), widened(b), *others)
 
+    def splat(builder: Any, result: Any, x: Any) -> Any:
+        typed = interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x
+        return original_splat(builder, result, typed)
+
     interpreter._convert_float, interpreter.InterpreterBuilder.create_dot = convert, dot
+    interpreter.InterpreterBuilder.create_splat = splat
