@@ -87,7 +87,9 @@ def saved_model(name, folder):
     model = auto.from_config(MODELS[name](), dtype=torch.bfloat16)
     enliven(model)
     model.save_pretrained(folder)
-    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    # transformers 5.27 adds a key to MiMo's sliding_window_size, and vLLM does not.
+    same = {"sliding_window": WINDOW} if name == "mimo" else {}
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **same)
     return model.to(DEVICE).requires_grad_(False)
 
 
