@@ -167,7 +167,7 @@ def headline(found: dict[str, Result]) -> str:
 def _engine_runs(found: dict[str, Result]) -> Iterator[tuple[list[str], Row, Row]]:
     """Each engine result's model, card, cache and default back end, and both engines' figures."""
     for one in found.values():
-        if one["benchmark"] == ENGINE:
+        if one["benchmark"] == ENGINE and DEFAULT in one["engines"]:
             theirs, ours = one["engines"][DEFAULT], one["engines"][FOVEAL]
             cache = one["settings"].get("kv_cache_dtype", "bf16")
             card = one["device"].split()[1]
