@@ -12,7 +12,8 @@ endif
 
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup
-SELECT := not matrix and (smoke or not compiles)
+# Where Triton 3.6 is installed apart, the compile tests run there.
+SELECT := not matrix$(if $(READY), and (smoke or not compiles))
 OLDEST_SELECT := compiles and not matrix
 INSTALL_APART := .venv/bin/python -m pip install -c constraints.txt --upgrade --no-deps --target
 
